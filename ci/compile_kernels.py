@@ -22,12 +22,25 @@ import torch
 
 from trainready_kernels import Activation, triton_operations
 from trainready_runtime.engine.matrices import ALIGNMENT
+from trainready_runtime.train.devices import Compute
+from trainready_runtime.train.fusion_trial import Mlp
 
 DEFAULT_TARGETS = ["gfx942", "gfx1100", "sm_90"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+META = torch.device("meta")
 MAX_THREADS = 1024
-# What every GPU of the vendor grants a program. Some grant more, which no kernel here needs.
-MAX_SHARED_BYTES = {"hip": 64 * 1024, "cuda": 48 * 1024}
+# The KiB of shared memory that a program may have. Every GPU that Triton serves grants the last.
+SHARED_KIB = {
+    "sm_80": 163,
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_86": 99,
+    "sm_89": 99,
+    "sm_120": 99,
+    "gfx950": 160,
+}
+LEAST_SHARED_KIB = 64
+RANKS = 16, 32
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,10 @@ class AbsentGpu:
             self.target = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
         else:
             self.target = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
+        self.shared_bytes, self.utils = 1024 * SHARED_KIB.get(target, LEAST_SHARED_KIB), self
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"max_shared_mem": self.shared_bytes}
 
     def get_current_target(self) -> Any:
         return self.target
@@ -92,16 +109,16 @@ class AbsentGpu:
         return 0
 
 
-def run_operations(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype | None) -> None:
+def run_operations(model: Model, dtype: torch.dtype, length: int, target: str) -> None:
     def activation(*shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+        return torch.empty(shape, dtype=dtype, device=META, requires_grad=True)
 
     operations = triton_operations()
     hidden, gate = activation(length, model.hidden), activation(length, model.intermediate)
     q, k = (activation(1, length, heads, model.head).transpose(1, 2) for heads in (32, 8))
     table = activation(1, length, model.head).detach()
     head = activation(model.vocabulary, model.hidden).detach()
-    labels = torch.empty(length, dtype=torch.int64, device="meta")
+    labels = torch.empty(length, dtype=torch.int64, device=META)
     outputs = [
         operations.rms_norm(hidden, activation(model.hidden), 1e-5),
         *operations.rope(q, k, table, table),
@@ -111,19 +128,20 @@ def run_operations(model: Model, dtype: torch.dtype, length: int, fp8: torch.dty
     torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
     with torch.no_grad():
         operations.linear_cross_entropy(hidden, head, labels, softcap=model.softcap)
-        run_passes(model, dtype, length, fp8)
+        run_passes(model, dtype, length, fp8_of(target))
+        run_fused_products(model, dtype, length, target)
 
 
 def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype | None) -> None:
     """As the engine calls them: on matrices with spare columns."""
 
     def matrix(width: int, rows: int = length) -> torch.Tensor:
-        return torch.empty(rows, width + ALIGNMENT, dtype=dtype, device="meta")[:, :width]
+        return torch.empty(rows, width + ALIGNMENT, dtype=dtype, device=META)[:, :width]
 
     passes = triton_operations().passes
     hidden, wide = matrix(model.hidden), matrix(model.intermediate)
     weight = hidden.new_empty(model.hidden)
-    passes.norm_backward(hidden, weight, passes.norm(hidden, weight, 1e-5, hidden), hidden, hidden)
+    passes.norm_backward(hidden, weight, passes.norm(hidden, weight, 1e-5, hidden, hidden), hidden, hidden)
     passes.glu_backward(wide, wide, model.activation, wide)
     passes.copy(hidden, hidden)
     blocks = model.hidden // 64
@@ -133,7 +151,19 @@ def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype |
     )
     passes.dequantize(packed, scales, scales, matrix(64 * blocks, 16))
     if fp8 and dtype == torch.bfloat16:
-        passes.quantize(wide, torch.empty_like(wide, dtype=fp8))
+        passes.quantize(wide, wide.new_empty(length, -(-model.intermediate // 128) * 128, dtype=fp8))
+
+
+def run_fused_products(model: Model, dtype: torch.dtype, length: int, target: str) -> None:
+    from trainready_kernels import fused_adapters
+
+    products, compute = fused_adapters.FusedProducts(triton_operations().passes), Compute(META, dtype, True)
+    for rank in RANKS:
+        if fused_adapters.can_fuse(target, dtype, rank, (model.hidden, model.intermediate)):
+            mlp = Mlp(compute, model.hidden, model.intermediate, rank, model.activation, length)
+            with mock.patch.object(fused_adapters, "FEW_ROWS", 0):
+                mlp.run(products)
+                products.copy_through_a(mlp.grad, mlp.second, mlp.x)
 
 
 def fp8_of(target: str) -> torch.dtype | None:
@@ -156,7 +186,7 @@ def compile_operations(model: Model, dtype: torch.dtype, length: int, target: st
         binaries[binary.hash] = binary
 
     with mock.patch.object(JITFunction, "run", compile_only):
-        run_operations(model, dtype, length, fp8_of(target))
+        run_operations(model, dtype, length, target)
     return binaries
 
 
@@ -180,10 +210,10 @@ def cubin_resources(cubin: bytes) -> str:
         return subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
 
 
-def exceeded_limits(kernel: Kernel, backend: str) -> list[str]:
+def exceeded_limits(kernel: Kernel, shared_bytes: int) -> list[str]:
     limits = [
         ("bytes of spilled registers", kernel.spilled_bytes, 0),
-        ("bytes of shared memory", kernel.shared_bytes, MAX_SHARED_BYTES[backend]),
+        ("bytes of shared memory", kernel.shared_bytes, shared_bytes),
         ("threads", kernel.threads, MAX_THREADS),
     ]
     return [
@@ -208,7 +238,7 @@ def compile_target(target: str, models: list[str], dtypes: list[str]) -> Result:
                 threads = binary.metadata.num_warps * gpu.target.warp_size
                 usage = threads, *registers_and_spills(binary), binary.metadata.shared
                 kernels.append(Kernel(binary.name, model, dtype, *usage))
-                problems += exceeded_limits(kernels[-1], gpu.target.backend)
+                problems += exceeded_limits(kernels[-1], gpu.shared_bytes)
             for length in (1, 1031):
                 problems += [
                     f"{binary.name} ({model}, {dtype}) compiles again at a length of {length}"

@@ -36,10 +36,11 @@ class Passes:
     Those may be columns of wider ones. `trainready_kernels.reference_passes` defines what each computes.
     """
 
-    norm: Callable[[Tensor, Tensor, float, Tensor], Tensor]
+    norm: Callable[[Tensor, Tensor, float, Tensor, Tensor | None], Tensor]
     norm_backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     glu: Callable[[Tensor, Tensor, Activation, Tensor], None]
     glu_backward: Callable[[Tensor, Tensor, Activation, Tensor], None]
+    rotate: Callable[[Tensor, Tensor, Tensor, Tensor, bool], None]
     copy: Callable[[Tensor, Tensor], None]
     dequantize: Callable[[Tensor, Tensor, Tensor, Tensor], None]
     quantize: Callable[[Tensor, Tensor], Tensor]
@@ -72,8 +73,8 @@ def triton_operations() -> Operations:
     from trainready_kernels.four_bit import dequantize
     from trainready_kernels.fp8 import quantize
     from trainready_kernels.rms_norm import norm, norm_backward, rms_norm
-    from trainready_kernels.rope import rope
+    from trainready_kernels.rope import rope, rotate
     from trainready_kernels.swiglu import glu, glu_backward, swiglu
 
-    passes = Passes(norm, norm_backward, glu, glu_backward, copy, dequantize, quantize)
+    passes = Passes(norm, norm_backward, glu, glu_backward, rotate, copy, dequantize, quantize)
     return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes)

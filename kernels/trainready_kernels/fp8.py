@@ -13,7 +13,8 @@ from trainready_kernels.launch import Tile, ceil_div, launch
 @triton.jit(do_not_specialize=["row_count"])
 def _quantize_rows(
     x_ptr: tl.tensor, out_ptr: tl.tensor, scales_ptr: tl.tensor, row_count: tl.tensor, x_stride: tl.tensor,
-    LARGEST: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    LARGEST: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = rows < row_count
@@ -26,11 +27,10 @@ def _quantize_rows(
     scale = tl.maximum(tl.max(peaks, 1)[:, None] / LARGEST, 1e-30)
     tl.store(scales_ptr + rows, scale, live)
 
-    for start in range(0, WIDTH, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)[None, :]
-        inside = live & (columns < WIDTH)
-        x = tl.load(x_ptr + rows * x_stride + columns, inside, 0.0).to(tl.float32)
-        tl.store(out_ptr + rows * WIDTH + columns, x * (1 / scale), inside)
+    for tile in range((PADDED - 1) // COLUMNS, -1, -1):  # backwards: the last tile is still in the cache
+        columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        x = tl.load(x_ptr + rows * x_stride + columns, live & (columns < WIDTH), 0.0).to(tl.float32)
+        tl.store(out_ptr + rows * PADDED + columns, x * (1 / scale), live & (columns < PADDED))
 
 
 def quantize(x: Tensor, out: Tensor) -> Tensor:
@@ -38,6 +38,6 @@ def quantize(x: Tensor, out: Tensor) -> Tensor:
     scales = x.new_empty(row_count, dtype=torch.float32)
     tile = Tile.for_width(width)
     arguments = x, out, scales, row_count, x.stride(0)
-    largest = torch.finfo(out.dtype).max
-    launch(_quantize_rows, ceil_div(row_count, tile.rows), tile, *arguments, LARGEST=largest, WIDTH=width)
+    constants = {"LARGEST": torch.finfo(out.dtype).max, "WIDTH": width, "PADDED": out.shape[1]}
+    launch(_quantize_rows, ceil_div(row_count, tile.rows), tile, *arguments, **constants)
     return scales

@@ -27,6 +27,8 @@ class Tile:
 
     rows: int
     columns: int
+    warps: int | None = None  # or as many as make THREADS
+    stages: int | None = None  # of a loop's loads that are under way at once
 
     @classmethod
     @functools.cache
@@ -60,8 +62,10 @@ def launch(
     # Triton launches on the current GPU, wherever the tensors are.
     gpus = None if device.index is None else getattr(torch, device.type)
     with gpus.device(device) if gpus and gpus.current_device() != device.index else nullcontext():
-        # Triton 3.9 warns unless told whether to fuse multiplications with additions.
-        options = {"num_warps": THREADS // _warp_size(device), "enable_fp_fusion": True} if compiled else {}
+        options: dict[str, int] = {}
+        if compiled:  # Triton 3.9 warns unless told whether to fuse multiplications with additions
+            options = {"num_warps": tile.warps or THREADS // _warp_size(device), "enable_fp_fusion": True}
+            options |= {"num_stages": tile.stages} if tile.stages else {}
         kernel[(programs,)](first, *arguments, ROWS=tile.rows, COLUMNS=tile.columns, **constants, **options)
 
 
@@ -80,6 +84,14 @@ def own_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tup
     rows = (tl.program_id(0) // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = (tl.program_id(0) % tiles_across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     return rows[:, None], columns[None, :]
+
+
+@functools.cache
+def shared_memory_bytes(device: torch.device) -> int:
+    """The most that one program may have."""
+    if device.type == "cpu":
+        return 0
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"])
 
 
 @functools.cache

@@ -8,8 +8,10 @@ from trainready_kernels import Activation
 from trainready_kernels.reference import activate
 
 
-def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
-    """Writes the RMSNorm of x[N, D], and returns the fp32 factor of each row."""
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, twin: Tensor | None) -> Tensor:
+    """Writes the RMSNorm of x[N, D], and x itself into a dense `twin`. Returns each row's fp32 factor."""
+    if twin is not None:
+        twin.copy_(x)
     wide = x.float()
     inverse_rms = torch.rsqrt(wide.square().mean(1) + eps)
     out.copy_((wide * inverse_rms[:, None]).to(x.dtype) * weight)
@@ -39,6 +41,15 @@ def glu_backward(gate: Tensor, up: Tensor, activation: Activation, grad: Tensor)
     up.copy_(grad_up)
 
 
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> None:
+    """RoPE on x[N, heads * D], by tables [1, N, D]. `out` may be x."""
+    first, second = x.unflatten(1, (-1, cos.shape[2])).float().chunk(2, 2)
+    (cos1, cos2), (sin1, sin2) = (table[0, :, None].chunk(2, 2) for table in (cos, sin))
+    if backward:
+        sin1, sin2 = -sin2, -sin1
+    out.copy_(torch.cat([first * cos1 - second * sin1, second * cos2 + first * sin2], 2).flatten(1))
+
+
 def copy(x: Tensor, out: Tensor) -> None:
     out.copy_(x)
 
@@ -51,7 +62,10 @@ def dequantize(packed: Tensor, scales: Tensor, code: Tensor, out: Tensor) -> Non
 
 
 def quantize(x: Tensor, out: Tensor) -> Tensor:
-    """Writes x[N, D] in the FP8 of `out`, each row scaled so that it just fits. Returns the scales."""
+    """Writes x[N, D] in the FP8 of `out`, each row scaled so that it just fits. Returns the scales.
+
+    Further columns of `out` become zero.
+    """
     scales = (x.abs().amax(1).float() / torch.finfo(out.dtype).max).clamp_(min=1e-30)
-    out.copy_(x / scales[:, None])
+    out.copy_(torch.nn.functional.pad(x / scales[:, None], (0, out.shape[1] - x.shape[1])))
     return scales

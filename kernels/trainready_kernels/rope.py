@@ -14,8 +14,8 @@ from trainready_kernels.arguments import check_rope
 from trainready_kernels.launch import Tile, ceil_div, launch
 
 
-# A row is one head of one token. Strides count rows, not elements: the compiler then knows their alignment
-# without specialising on them, and one compiled kernel serves q and k in any layout and at any length.
+# A row is one head of one token. The source's strides count rows, not elements: the compiler then knows their
+# alignment without specialising on them, and one kernel serves q and k in any layout and at any length.
 @triton.jit(
     do_not_specialize=[
         "row_count", "heads", "length", "table_rows", "batch_stride", "head_stride", "position_stride",
@@ -24,7 +24,7 @@ from trainready_kernels.launch import Tile, ceil_div, launch
 def _rope_rotate(
     x_ptr: tl.tensor, cos_ptr: tl.tensor, sin_ptr: tl.tensor, out_ptr: tl.tensor,
     row_count: tl.tensor, heads: tl.tensor, length: tl.tensor, table_rows: tl.tensor,
-    batch_stride: tl.tensor, head_stride: tl.tensor, position_stride: tl.tensor,
+    batch_stride: tl.tensor, head_stride: tl.tensor, position_stride: tl.tensor, out_stride: tl.tensor,
     HALF: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -42,7 +42,7 @@ def _rope_rotate(
         sin1, sin2 = _load_halves(sin_ptr + table_row * (2 * HALF) + columns, inside, HALF)
         if BACKWARD:  # the transposed matrix
             sin1, sin2 = -sin2, -sin1
-        out = out_ptr + rows * (2 * HALF) + columns
+        out = out_ptr + token.to(tl.int64) * out_stride + head * (2 * HALF) + columns
         tl.store(out, x1 * cos1 - x2 * sin1, inside)
         tl.store(out + HALF, x2 * cos2 + x1 * sin2, inside)
 
@@ -53,20 +53,30 @@ def _load_halves(first: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tup
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> Tensor:
-    batches, heads, length, width = x.shape
+    _, heads, length, width = x.shape
     # Tokens before heads, as the projections write them and read their gradients.
     out = x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1))
+    _rotate_into(x, cos, sin, out, heads * width, backward)
+    return out
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> None:
+    heads = x.unflatten(1, (-1, cos.shape[2])).transpose(0, 1)[None]
+    _rotate_into(heads, cos.contiguous(), sin.contiguous(), out, out.stride(0), backward)
+
+
+def _rotate_into(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, out_stride: int, backward: bool) -> None:
+    batches, heads, length, width = x.shape
     if x.numel() == 0:
-        return out
+        return
     if x.stride(3) != 1 or any(stride % width for stride in x.stride()[:3]):
         x = x.contiguous()
     row_count = batches * length * heads
     strides = [stride // width for stride in x.stride()[:3]]
     tile = Tile.for_width(width)
-    arguments = cos, sin, out, row_count, heads, length, len(cos) * length, *strides
+    arguments = cos, sin, out, row_count, heads, length, len(cos) * length, *strides, out_stride
     programs = ceil_div(row_count, tile.rows)
     launch(_rope_rotate, programs, tile, x, *arguments, HALF=width // 2, BACKWARD=backward)
-    return out
 
 
 class _Rope(torch.autograd.Function):

@@ -25,7 +25,7 @@ def _swiglu_forward(
     inside = (rows < row_count) & (columns < width)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + columns, inside, 0.0).to(tl.float32)
-    share, _ = _share_and_slope(gate, ACTIVATION)
+    share, _ = share_and_slope(gate, ACTIVATION)
     tl.store(out_ptr + rows * out_stride + columns, gate * share * up, inside)
 
 
@@ -41,7 +41,7 @@ def _swiglu_backward(
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + columns, inside, 0.0).to(tl.float32)
     grad = tl.load(grad_ptr + rows * grad_stride + columns, inside, 0.0).to(tl.float32)
-    share, slope = _share_and_slope(gate, ACTIVATION)
+    share, slope = share_and_slope(gate, ACTIVATION)
     tl.store(grad_gate_ptr + rows * grad_gate_stride + columns, grad * up * (share + gate * slope), inside)
     tl.store(grad_up_ptr + rows * grad_up_stride + columns, grad * gate * share, inside)
     if REBUILD:
@@ -49,7 +49,7 @@ def _swiglu_backward(
 
 
 @triton.jit
-def _share_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def share_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each activation lets through a share of x. That share, and its derivative."""
     if ACTIVATION == "silu":
         share = tl.sigmoid(x)

@@ -20,6 +20,7 @@ KERNELS = {
     "_copy",
     "_dequantize",
 }
+FUSED = {"_mix_through_a", "_back_through_b", "_back_through_glu"}
 
 
 def compile_kernels(*arguments, prelude=""):
@@ -40,8 +41,8 @@ def test_every_kernel_fits_the_default_targets():
     assert status == 0
     for name, target in targets.items():
         fp8 = set() if name == "gfx1100" else {"_quantize_rows"}
-        assert {kernel["name"] for kernel in target["kernels"]} == KERNELS | fp8
-        assert {kernel["threads"] for kernel in target["kernels"]} == {512}
+        assert {kernel["name"] for kernel in target["kernels"]} == KERNELS | FUSED | fp8
+        assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] not in FUSED} == {512}
 
 
 def test_exceeded_limits_and_an_unknown_target_fail():

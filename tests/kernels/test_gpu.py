@@ -1,11 +1,16 @@
 """What the interpreter cannot show: offsets beyond 2^31, real memory, a second GPU."""
 
+import copy
+
 import pytest
 import torch
 
 from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close, assert_matches, trainable
+from tests.kernels.test_adapters import expected_of
 from trainready_kernels import reference_passes
+from trainready_runtime.train.devices import Compute
+from trainready_runtime.train.fusion_trial import Mlp
 
 GIB = 2**30
 BF16 = torch.bfloat16
@@ -106,3 +111,16 @@ def test_passes_beyond_int32(kernels, plenty_of_memory):
     if torch.version.cuda and torch.cuda.get_device_capability() >= (8, 9):
         factors = kernels.passes.quantize(x, narrow)
         assert_close(narrow[-16:].float() * factors[-16:, None], x[-16:].double(), 2**-4)
+
+
+def test_fused_products_beyond_int32(kernels, plenty_of_memory):
+    from trainready_kernels.fused_adapters import FusedProducts
+
+    mlp = Mlp(Compute(torch.device("cuda"), BF16, True), 4096, 4096, 16, "silu", 2**19 + 9)
+    mlp.grad[:-16] = mlp.grad_out[:-16] = 0
+    tail = copy.copy(mlp)
+    for name in "gate_up", "low", "grad", "grad_out":
+        setattr(tail, name, getattr(mlp, name)[-16:])
+    expected = expected_of(tail)
+    for actual, wanted in zip(mlp.run(FusedProducts(kernels.passes)), expected, strict=True):
+        assert_close(actual[-len(wanted) :], wanted, TOLERANCE[BF16])

@@ -34,7 +34,8 @@ def test_norm(operations, dtype, among_marks, width):
     exact_x, exact_grad, before = wide(x, grad, total)
     expected = exact.rms_norm(exact_x, weight.double(), 0.01)
 
-    inverse_rms = operations.passes.norm(x, weight, 0.01, out)
+    inverse_rms = operations.passes.norm(x, weight, 0.01, out, twin := x.new_zeros(x.shape))
+    assert torch.equal(twin, x)
     operations.passes.norm_backward(x, weight, inverse_rms, grad, total)
     assert_close(out, expected, TOLERANCE[dtype])
     assert torch.equal(grad, out)
@@ -54,6 +55,22 @@ def test_glu(operations, dtype, among_marks, activation):
         assert_close(actual, wanted, TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_rotate(operations, dtype, in_place):
+    whole, (cos, sin) = torch.randn(7, 5 * 12).to(dtype), torch.randn(2, 1, 7, 12).to(dtype)
+    x, values, grad = whole[:, :36], whole[:, 36:].clone(), torch.randn(7, 36).to(dtype)
+    exact_x, exact_grad = wide(x, grad)
+    heads = exact_x.view(1, 7, 3, 12).transpose(1, 2)
+    expected = exact.rope(heads, heads, cos.double(), sin.double())[0].transpose(1, 2).reshape(7, 36)
+
+    out = x if in_place else torch.zeros_like(whole)[:, 5:41]
+    operations.passes.rotate(x, cos, sin, out, False)
+    assert_close(out, expected, TOLERANCE[dtype])
+    operations.passes.rotate(grad, cos, sin, out, True)
+    assert_close(out, torch.autograd.grad(expected, exact_x, exact_grad)[0], TOLERANCE[dtype])
+    assert torch.equal(whole[:, 36:], values)
+
+
 def test_copy(operations, dtype, among_marks):
     x, out = (among_marks(torch.randn(9, 601).to(dtype)) for _ in range(2))
     operations.passes.copy(x, out)
@@ -71,10 +88,11 @@ def test_dequantize(operations, dtype, among_marks, shape):
 
 def test_quantize(operations, among_marks):
     x = among_marks((torch.randn(4, 4100) * torch.tensor([[1e-12], [1], [1e4], [0]])).bfloat16())
-    out, expected = (torch.empty(x.shape, dtype=torch.float8_e4m3fn) for _ in range(2))
+    out, expected = (torch.ones(4, 4224).to(torch.float8_e4m3fn) for _ in range(2))
     scales = operations.passes.quantize(x, out)
     torch.testing.assert_close(scales, reference_passes.quantize(x, expected), atol=0, rtol=1e-6)
     assert out.float().abs().amax(1).tolist() == [448, 448, 448, 0]
+    assert not out[:, 4100:].float().any()
     # The interpreter's rounding to FP8 is its own, and loses the carry into the exponent.
-    errors = (out.double() * scales[:, None] / x.double() - 1)[:3].abs()
+    errors = (out[:, :4100].double() * scales[:, None] / x.double() - 1)[:3].abs()
     assert errors.nanmedian() < 2**-5

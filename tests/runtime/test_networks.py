@@ -18,6 +18,8 @@ from tests.runtime.tiny import (
     transformers_loss,
     worst_error,
 )
+from tests.support.triton_mode import HAS_TRITON
+from trainready_kernels import reference_operations, triton_operations
 from trainready_runtime.engine import blocks, parking, recording
 from trainready_runtime.settings import Settings
 from trainready_runtime.train import attention
@@ -100,7 +102,7 @@ def test_what_is_parked_has_left_the_device():
     held = sum(storage.nbytes() for each in node.passed for storage, _ in each.parcel.storages)
     assert held <= LEAN.kept_bytes < sum(each.parcel.bytes for each in node.passed)
     present = [block.first.frozen[0].untyped_storage().nbytes() > 0 for block in network.stack.blocks]
-    assert present == [False] * 4 + [True] * 2
+    assert present == [True] * 2 + [False] * 4
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
@@ -117,6 +119,33 @@ def test_bf16_is_as_close_to_fp32_as_pefts_own(name):
         theirs = flat(gradients(transformers_loss(peft), trained_parameters(peft)))
     ours = flat(gradients(network.losses(BATCH), parameters))
     assert worst_error(ours, exact) < 1.25 * worst_error(theirs, exact)
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+@pytest.mark.parametrize(
+    ("name", "targets", "plan"),
+    [("llama", (), MemoryPlan()), ("gemma2", (), LEAN), ("qwen3", ("v_proj", "up_proj"), MemoryPlan())],
+)
+def test_fused_products_give_the_same_gradients(name, targets, plan, monkeypatch):
+    from trainready_kernels import fused_adapters
+
+    if FP32.device.type == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(fused_adapters, "FEW_ROWS", 0)
+    monkeypatch.setattr(fused_adapters, "_STRIP_ROWS", 64)
+    passes = (reference_operations() if FP32.device.type == "cpu" else triton_operations()).passes
+    model, half = (
+        model_of(name, Settings(rank=8, alpha=6, targets=targets)),
+        replace(FP32, dtype=torch.float16),
+    )
+    exact = gradients(transformers_loss(model), trained_parameters(model))
+
+    def error(products):
+        model.zero_grad()
+        network, parameters = network_of("engine", model, half, plan, products=products)
+        return worst_error(gradients(network.losses(BATCH), parameters), exact)
+
+    assert error(fused_adapters.FusedProducts(passes)) < 1.5 * error(None) < 0.1
 
 
 @pytest.mark.parametrize("plan", [MemoryPlan(), LEAN], ids=["resident", "streamed"])

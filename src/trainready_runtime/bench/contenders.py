@@ -79,7 +79,7 @@ class _Timekeeper(Channel):
         if event["event"] == "planned":
             plan = event["plan"]
             self.told |= {"plan": f"{plan['micro_batch_tokens']} tokens at a time; {plan['memory_strategy']}"}
-            self.told |= {"expected_memory_bytes": sum(plan["memory"].values())}
+            self.told |= {"expected_memory_bytes": sum(plan["memory"].values()), "path": plan["path_reason"]}
         elif event["event"] == "notice":
             self.told["notices"].append(event["message"])
         elif event["event"] == "trained":

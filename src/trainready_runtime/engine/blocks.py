@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trainready_kernels import Activation, Operations
+from trainready_kernels.adapters import Adapters, ThinProducts
 from trainready_runtime.engine.matrices import Matrix
 from trainready_runtime.engine.projection import Projection
 from trainready_runtime.train import families
@@ -53,6 +54,7 @@ class Kept:
 @dataclass
 class Block(ABC):
     operations: Operations
+    products: ThinProducts
     norm: tuple[Tensor, float]
     first: Projection
     second: Projection
@@ -62,63 +64,69 @@ class Block(ABC):
         first, second = self.first.matrix(), self.second.matrix()
         out, kept = torch.empty_like(hidden), []
         for rows in self.pieces(len(hidden)):
-            inverse_rms, inner = self._inner(first, hidden[rows], context, trace=keep_inner)
-            x, mixed = self.second.new_input(len(inverse_rms))
-            self.finish_mix(inner, mixed)
-            add = None if self.post_norm else hidden[rows]
-            low = self.second.forward(second, x, out[rows], adapters=context.adapters, add=add)
+            total = None if self.post_norm else out[rows]  # the norm leaves its input there, to be added to
+            inverse_rms, inner = self._inner(first, hidden[rows], context, total, trace=keep_inner)
+            x = self.second.new_input(len(inverse_rms))
+            low = self.finish_mix(inner, self.second.adapters(second), x)
+            self.second.forward(second, x, out[rows], adapters=context.adapters, add=total)
             kept.append(Kept(rows, inverse_rms, low, inner if keep_inner else None))
             if self.post_norm:
-                before = out[rows].clone()
-                kept[-1].before_post_norm = [
-                    before,
-                    self.operations.passes.norm(before, *self.post_norm, out[rows]),
-                ]
+                before = torch.empty_like(out[rows])
+                inverse_rms = self.operations.passes.norm(out[rows], *self.post_norm, out[rows], before)
+                kept[-1].before_post_norm = [before, inverse_rms]
                 out[rows] += hidden[rows]
-            del inner, x, mixed
+            del inner, x
         return out, kept
 
     def backward(self, hidden: Tensor, context: Context, kept: list[Kept], grad: Tensor) -> None:
         """`grad`, which has spare columns, turns from the output's gradient into the input's."""
         first, second, passes = self.first.matrix(), self.second.matrix(), self.operations.passes
-        width = hidden.shape[1]
+        adapters, width = (self.first.adapters(first), self.second.adapters(second)), hidden.shape[1]
         while kept:
             piece = kept.pop()
             grad_out, grad_hidden = grad[piece.rows], grad[piece.rows, :width]
-            inner = piece.inner or self._inner(first, hidden[piece.rows], context, trace=True)[1]
+            inner = piece.inner or self._inner(first, hidden[piece.rows], context, None, trace=True)[1]
             if self.post_norm:
                 grad_out, (before, inverse_rms) = torch.zeros_like(grad_out), piece.before_post_norm
                 passes.norm_backward(
                     before, self.post_norm[0], inverse_rms, grad_hidden.clone(), grad_out[:, :width]
                 )
 
-            grad_mixed, grad_low = self.second.backward(second, grad_out, piece.low)
-            grad_projected, mixed = self.mix_backward(inner, grad_mixed)
-            self.second.finish_backward(grad_low, mixed)
-
-            x, grad_low = self.first.backward(first, grad_projected, inner.low)
+            self.products.back_through_b(adapters[1], grad_out, piece.low)
+            grad_projected = self.mix_backward(inner, second.backward(grad_out), *adapters, grad_out)
+            x = first.backward(grad_projected)
             passes.norm_backward(hidden[piece.rows], self.norm[0], piece.inverse_rms, x, grad_hidden)
-            self.first.finish_backward(grad_low, x)  # the pass left the norm's output in x
-            del inner, grad_mixed, grad_projected, mixed, grad_low, x
+            self.products.add_to_a(adapters[0], grad_projected, x)  # the pass left the norm's output in x
+            del inner, grad_projected, x
 
-    def _inner(self, first: Matrix, hidden: Tensor, context: Context, *, trace: bool) -> tuple[Tensor, Inner]:
-        x, normalised = self.first.new_input(len(hidden))
-        inverse_rms = self.operations.passes.norm(hidden, *self.norm, normalised)
-        return inverse_rms, self.start_mix(first, x, context, trace=trace)
+    def _inner(
+        self, first: Matrix, hidden: Tensor, context: Context, twin: Tensor | None, *, trace: bool
+    ) -> tuple[Tensor, Inner]:
+        x, adapters = self.first.new_input(len(hidden)), self.first.adapters(first)
+        inverse_rms = self.operations.passes.norm(hidden, *self.norm, adapters.inputs(x), twin)
+        low, projected = self.products.through_a(adapters, x), self.new_projected(x)
+        self.first.forward(first, x, projected, adapters=context.adapters)
+        return inverse_rms, self.start_mix(low, projected, context, trace=trace)
 
     def pieces(self, tokens: int) -> list[slice]:
         return [slice(tokens)]
 
-    @abstractmethod
-    def start_mix(self, first: Matrix, x: Tensor, context: Context, *, trace: bool) -> Inner:
-        """The first projection, and as much of the mix as backward needs."""
+    def new_projected(self, x: Tensor) -> Tensor:
+        return x.new_empty(len(x), self.first.outputs)
 
     @abstractmethod
-    def finish_mix(self, inner: Inner, out: Tensor) -> None: ...
+    def start_mix(self, low: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
+        """As much of the mix as backward needs."""
 
     @abstractmethod
-    def mix_backward(self, inner: Inner, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient of the first projection's output, with spare columns, and the mix's output."""
+    def finish_mix(self, inner: Inner, second: Adapters, x: Tensor) -> Tensor:
+        """Writes the mix into x, and x·Aᵀ beside it, which it returns."""
+
+    @abstractmethod
+    def mix_backward(
+        self, inner: Inner, grad: Tensor, first: Adapters, second: Adapters, grad_out: Tensor
+    ) -> Tensor:
+        """Adds to the gradients of the second A and the first B. Returns the first projection's output's."""
 
 
 @dataclass
@@ -128,22 +136,22 @@ class MlpBlock(Block):
     def pieces(self, tokens: int) -> list[slice]:
         return [slice(start, start + MLP_ROWS) for start in range(0, tokens, MLP_ROWS)]
 
-    def start_mix(self, first: Matrix, x: Tensor, context: Context, *, trace: bool) -> Inner:
-        # With spare columns, so that its gradient can take its place.
-        gate_up = x.new_empty(len(x), self.first.outputs + self.first.spare)
-        low = self.first.forward(first, x, gate_up, adapters=context.adapters)
-        return Inner(low, [gate_up])
+    def new_projected(self, x: Tensor) -> Tensor:
+        """With spare columns, so that its gradient can take its place."""
+        return x.new_empty(len(x), self.first.outputs + self.first.spare)
 
-    def finish_mix(self, inner: Inner, out: Tensor) -> None:
-        self.operations.passes.glu(*self._halves(inner), self.activation, out)
+    def start_mix(self, low: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
+        return Inner(low, [projected])
 
-    def mix_backward(self, inner: Inner, grad: Tensor) -> tuple[Tensor, Tensor]:
-        self.operations.passes.glu_backward(*self._halves(inner), self.activation, grad)
-        return inner.tensors[0], grad
+    def finish_mix(self, inner: Inner, second: Adapters, x: Tensor) -> Tensor:
+        return self.products.glu_through_a(inner.tensors[0], self.activation, second, x)
 
-    def _halves(self, inner: Inner) -> tuple[Tensor, Tensor]:
-        gate_up, width = inner.tensors[0], self.second.inputs
-        return gate_up[:, :width], gate_up[:, width : 2 * width]
+    def mix_backward(
+        self, inner: Inner, grad: Tensor, first: Adapters, second: Adapters, grad_out: Tensor
+    ) -> Tensor:
+        gate_up = inner.tensors[0]
+        self.products.back_through_glu(gate_up, self.activation, grad, first, inner.low, second, grad_out)
+        return gate_up
 
 
 @dataclass
@@ -152,10 +160,9 @@ class AttentionBlock(Block):
 
     module: Any
 
-    def start_mix(self, first: Matrix, x: Tensor, context: Context, *, trace: bool) -> Inner:
-        qkv = x.new_empty(len(x), self.first.outputs)
-        inner = Inner(self.first.forward(first, x, qkv, adapters=context.adapters), [])
+    def start_mix(self, low: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
         tables = context.tables.get(None) or context.tables[self.module.layer_type]
+        early, late = (tables, None) if families.rotates_first(self.module) else (None, tables)
         shared = {table.data_ptr() for table in tables}
         # The hook lives as long as the graph, so it must not lead back to the graph's output.
         saved: list[Tensor] = []
@@ -167,35 +174,49 @@ class AttentionBlock(Block):
             return tensor
 
         with torch.set_grad_enabled(trace), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            inner.anchor = (
-                x.new_empty(()).expand(len(x), self.first.outputs + self.first.spare).requires_grad_(trace)
-            )
-            q, k, v = _Split.apply(inner.anchor, qkv, self)  # type: ignore[no-untyped-call]
-            mixed = families.mix(self.module, self.operations, tables, context.attend, q, k, v)
-        inner.tensors = [mixed, *saved]
-        return inner
+            anchor = low.new_empty(()).expand(len(low), self.first.outputs + self.first.spare)
+            q, k, v = _Split.apply(anchor.requires_grad_(trace), projected, self, early)  # type: ignore[no-untyped-call]
+            mixed = families.mix(self.module, self.operations, late, context.attend, q, k, v)
+        return Inner(low, [mixed, *saved], anchor)
 
-    def finish_mix(self, inner: Inner, out: Tensor) -> None:
-        self.operations.passes.copy(inner.tensors[0], out)
+    def finish_mix(self, inner: Inner, second: Adapters, x: Tensor) -> Tensor:
+        return self.products.copy_through_a(inner.tensors[0], second, x)
 
-    def mix_backward(self, inner: Inner, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def mix_backward(
+        self, inner: Inner, grad: Tensor, first: Adapters, second: Adapters, grad_out: Tensor
+    ) -> Tensor:
         assert inner.anchor is not None
-        mixed = inner.tensors[0]
-        return torch.autograd.grad(mixed, inner.anchor, grad)[0], mixed
+        self.products.add_to_a(second, grad_out, inner.tensors[0])
+        (grad_qkv,) = torch.autograd.grad(inner.tensors[0], inner.anchor, grad)
+        self.products.back_through_b(first, grad_qkv, inner.low)
+        return grad_qkv
 
 
 class _Split(torch.autograd.Function):
-    """Starts a graph that does not hold qkv, and gathers its gradient beside spare columns."""
+    """Starts a graph at q, k and v, and gathers their gradients beside spare columns.
+
+    Given RoPE's tables, it rotates q and k where they lie, and their gradients as it gathers them.
+    """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, qkv: Tensor, block: Block) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.block, ctx.shape = block, anchor.shape
+    def forward(
+        ctx: Any, anchor: Tensor, qkv: Tensor, block: Block, tables: families.Tables | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.block, ctx.shape, ctx.tables = block, anchor.shape, tables
         q, k, v = torch.split(qkv, block.first.widths, 1)
-        return q, k, v.contiguous()
+        if tables is None:  # q and k will be replaced, and v must not hold on to them
+            return q, k, v.contiguous()
+        q_and_k = qkv[:, : -v.shape[1]]
+        block.operations.passes.rotate(q_and_k, *tables, q_and_k, False)
+        return q, k, v
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        whole, first = grads[0].new_empty(ctx.shape), ctx.block.first
-        for grad, out in zip(grads, torch.split(whole[:, : first.outputs], first.widths, 1), strict=True):
-            ctx.block.operations.passes.copy(grad if grad.stride(1) == 1 else grad.contiguous(), out)
-        return whole, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        whole, first, passes = grads[0].new_empty(ctx.shape), ctx.block.first, ctx.block.operations.passes
+        outs = torch.split(whole[:, : first.outputs], first.widths, 1)
+        for grad, out, tables in zip(grads, outs, (ctx.tables, ctx.tables, None), strict=True):
+            if tables:
+                passes.rotate(grad, *tables, out, True)
+            else:
+                passes.copy(grad if grad.stride(1) == 1 else grad.contiguous(), out)
+        return whole, None, None, None

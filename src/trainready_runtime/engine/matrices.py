@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trainready_kernels import Passes
 from trainready_runtime.train.devices import architecture
 
 ALIGNMENT = 64  # spare columns come in multiples of this, which keeps rows aligned for the matrix units
-_FP8_HEADROOM = (
-    8  # for adapters that outgrow the weights beside them; FP8's precision is the same at any size
-)
+_FP8_ALIGNMENT = 128  # of what a product sums over; 64 is 8% slower on an H100
+# For adapters that outgrow the weights beside them. FP8's precision is the same at any size.
+_FP8_HEADROOM = 8
 
 
 def spare_columns(rank: int) -> int:
@@ -32,7 +33,7 @@ class Matrix:
         """After `a` and `b` were written. Here they are the matrix's own."""
 
     def forward(self, x: Tensor, out: Tensor, add: Tensor | None) -> None:
-        """`out` may have spare columns, for the backward pass to use."""
+        """`out` may have spare columns, for the backward pass to use, or be `add` itself."""
         out = out[:, : len(self.b)]
         if add is None:
             torch.mm(x, self._forward, out=out)
@@ -40,7 +41,7 @@ class Matrix:
             torch.addmm(add, x, self._forward, out=out)
 
     def backward(self, grad: Tensor) -> Tensor:
-        return torch.mm(grad, self._backward)
+        return torch.mm(grad[:, : len(self._backward)], self._backward)
 
 
 def fp8_dtype(device: torch.device) -> torch.dtype:
@@ -57,28 +58,36 @@ class Fp8Matrix(Matrix):
         # One scale serves: a trained matrix's rows differ by far less than FP8's range.
         self.scale = max(float(source.whole.abs().max()), 1e-3) * _FP8_HEADROOM / self.largest
         self.scales = torch.full((1, max(source.whole.shape)), self.scale, device=self.a.device)
-        self.whole = self._narrowed(source.whole)
-        self.turned = self.whole.T[: self.a.shape[1]].contiguous()
+        self.whole, self.turned = (
+            self._narrowed(pad(x, (0, -x.shape[1] % _FP8_ALIGNMENT)).contiguous())
+            for x in (source.whole, source.whole.T[: self.a.shape[1]])
+        )
         self.frozen = [self.whole, self.turned]
 
     def adopt_margins(self) -> None:
-        outputs, inputs, a = len(self.b), len(self.turned), self._narrowed(self.a)
-        self.whole[:outputs, inputs:], self.turned[:, outputs:] = self._narrowed(self.b), a.T
+        (outputs, spare), inputs = self.b.shape, len(self.turned)
+        self.whole[:outputs, inputs : inputs + spare] = self._narrowed(self.b)
+        self.turned[:, outputs : outputs + spare] = self._narrowed(self.a).T
 
     def forward(self, x: Tensor, out: Tensor, add: Tensor | None) -> None:
-        self._product(x, self.whole[: out.shape[1]], out)
+        product = out if add is None else torch.empty_like(out)
+        self._product(x, self.whole[: out.shape[1]], product)
         if add is not None:
-            out[:, : len(self.b)] += add
+            torch.add(add, product[:, : len(self.b)], out=out[:, : len(self.b)])
 
     def backward(self, grad: Tensor) -> Tensor:
-        return self._product(grad, self.turned, grad.new_empty(len(grad), len(self.turned)))
+        return self._product(
+            grad[:, : len(self.whole)], self.turned, grad.new_empty(len(grad), len(self.turned))
+        )
 
     def _product(self, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-        narrow = torch.empty(x.shape, dtype=self.dtype, device=x.device)
+        narrow = torch.empty(len(x), weight.shape[1], dtype=self.dtype, device=x.device)
         scales = self.passes.quantize(x, narrow)[:, None]
+        # Fast accumulation is off by up to 0.5%, where rounding to FP8 is off by 4%.
         return torch._scaled_mm(
-            narrow, weight.T, scales, self.scales[:, : len(weight)], out_dtype=x.dtype, out=out
-        )
+            narrow, weight.T, scales, self.scales[:, : len(weight)],
+            out_dtype=x.dtype, use_fast_accum=True, out=out,
+        )  # fmt: skip
 
     def _narrowed(self, x: Tensor) -> Tensor:
         return (x.float() / self.scale).clamp_(-self.largest, self.largest).to(self.dtype)

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import Embedding
 
 from trainready_kernels import Operations
+from trainready_kernels.adapters import ThinProducts
 from trainready_runtime.data.examples import Row
 from trainready_runtime.engine import generation
 from trainready_runtime.engine.blocks import AttentionBlock, Context, MlpBlock
@@ -37,9 +39,11 @@ class Engine:
         attention: Attention,
         plan: MemoryPlan,
         *,
+        products: ThinProducts | None = None,
         quantize: bool = False,
     ) -> None:
         self.compute, self.operations, self.attention = compute, operations, attention
+        self.products = products or ThinProducts(operations.passes)
         base = model.get_base_model()
         decoder = base.get_decoder()
         self.config, self.rotary = decoder.config, decoder.rotary_emb.to(compute.device)
@@ -94,9 +98,13 @@ class Engine:
 
     def embed(self, tokens: Tensor) -> Tensor:
         device, table = self.compute.device, self.embedding.weight.device
-        hidden: Tensor = self.embedding(tokens.to(table, non_blocking=table.type == "cuda"))
-        if table != device and self.stack.activation_lane.pinned:
-            hidden = hidden.pin_memory()  # or the host would wait here for all the GPU's work so far
+        if table != device and self.stack.activation_lane.pinned and type(self.embedding) is Embedding:
+            # From other memory the host would wait for all the GPU's work so far.
+            weight = self.embedding.weight.data
+            hidden = torch.empty(len(tokens), weight.shape[1], dtype=weight.dtype, pin_memory=True)
+            torch.index_select(weight, 0, tokens.cpu(), out=hidden)
+        else:
+            hidden = self.embedding(tokens.to(table, non_blocking=table.type == "cuda"))
         return hidden.to(device, self.compute.dtype, non_blocking=device.type == "cuda")
 
     def tables(self, positions: Tensor) -> dict[str | None, families.Tables]:
@@ -119,9 +127,10 @@ class Engine:
                 getattr(attention, name).to(self.compute.device)
         qkv, out = project(attention.q_proj, attention.k_proj, attention.v_proj), project(attention.o_proj)
         gate_up, down = project(mlp.gate_proj, mlp.up_proj), project(mlp.down_proj)
+        means = self.operations, self.products
         self.stack.blocks += [
-            AttentionBlock(self.operations, norms[0], qkv, out, norms[1], attention),
-            MlpBlock(self.operations, norms[2], gate_up, down, norms[3], families.activation(self.config)),
+            AttentionBlock(*means, norms[0], qkv, out, norms[1], attention),
+            MlpBlock(*means, norms[2], gate_up, down, norms[3], families.activation(self.config)),
         ]
 
     def _factors(self, norm: Any) -> tuple[Tensor, float]:

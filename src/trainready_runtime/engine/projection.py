@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainready_kernels import Passes
-from trainready_kernels.products import add_product
+from trainready_kernels.adapters import Adapters
 from trainready_runtime.engine.matrices import Fp8Matrix, Matrix, spare_columns
 from trainready_runtime.train.devices import Compute
 
@@ -41,7 +41,7 @@ class Projection:
         if not any(isinstance(part, Packed) for part in self.parts):
             self._matrix, self.parts = self._assemble(), []
         # Where a checkpoint left some weights unquantised, they need memory of their own to be parked.
-        self.parts = [part if isinstance(part, Packed) else part.clone() for part in self.parts]
+        self.parts = [x if isinstance(x, Packed) else x.to(self.device, copy=True) for x in self.parts]
         self.stale = True  # the matrix may hold older adapters than the parameters
 
     @property
@@ -68,39 +68,22 @@ class Projection:
     def narrow_to_fp8(self) -> None:
         self._matrix = Fp8Matrix(self.matrix(), self.passes)
 
-    def new_input(self, rows: int) -> tuple[Tensor, Tensor]:
-        """A matrix with its spare columns, and the part that the caller fills."""
-        x = torch.empty(rows, self.inputs + self.spare, dtype=self.dtype, device=self.device)
-        return x, x[:, : self.inputs]
+    def adapters(self, matrix: Matrix) -> Adapters:
+        b_grads = [(cast(Tensor, b.grad), rows, columns) for b, rows, columns in self.b]
+        return Adapters(matrix.a, matrix.b, self.scale, self.a_grad, b_grads)
+
+    def new_input(self, rows: int) -> Tensor:
+        """With spare columns, for x·Aᵀ."""
+        return torch.empty(rows, self.inputs + self.spare, dtype=self.dtype, device=self.device)
 
     def forward(
         self, matrix: Matrix, x: Tensor, out: Tensor, *, adapters: bool, add: Tensor | None = None
-    ) -> Tensor:
-        """Returns x·Aᵀ, which backward needs."""
-        low = x[:, self.inputs :]
-        if adapters:
-            torch.mm(x[:, : self.inputs], matrix.a.T, out=low)
-        else:
-            low.zero_()
+    ) -> None:
+        if not adapters:
+            x[:, self.inputs :].zero_()
         if self.bias is not None:
             add = self.bias if add is None else add + self.bias
         matrix.forward(x, out, add)
-        return low.clone()
-
-    def backward(self, matrix: Matrix, grad: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:
-        """`grad` has spare columns. Adds to B's gradient; returns the gradients of x and of x·Aᵀ."""
-        grad = grad[:, : self.outputs + self.spare]
-        grad_low = grad[:, self.outputs :]
-        torch.mm(grad[:, : self.outputs], matrix.b, out=grad_low)
-        for b, rows, columns in self.b:
-            assert b.grad is not None
-            add_product(b.grad, grad[:, rows].T, low[:, columns])
-        return matrix.backward(grad), grad_low[:, : len(self.a)]
-
-    def finish_backward(self, grad_low: Tensor, x: Tensor) -> None:
-        """Adds to A's gradient, once the next pass has rebuilt x."""
-        if len(self.a):
-            add_product(self.a_grad, grad_low.T, x, self.scale)
 
     def _adopt_adapters(self, modules: Sequence[Any]) -> None:
         rank = sum(module.r["default"] for module in modules if hasattr(module, "lora_A"))
@@ -119,18 +102,20 @@ class Projection:
             row += width
 
     def _take_weight(self, layer: Any, quantize: bool) -> Tensor | Packed:
-        weight, state = layer.weight.data.to(self.device), getattr(layer.weight, "quant_state", None)
+        """What needs no packing stays on the host: a passing copy would leave a hole in the GPU's memory."""
+        weight, state = layer.weight.data, getattr(layer.weight, "quant_state", None)
         layer.weight = None
         if state is None and not quantize:
             return cast(Tensor, weight)
         from bitsandbytes import functional
 
         if state is None:
-            weight, state = functional.quantize_4bit(weight.to(self.dtype), quant_type="nf4")
+            weight, state = functional.quantize_4bit(weight.to(self.device, self.dtype), quant_type="nf4")
         scales = state.absmax
         if state.nested:
             scales = functional.dequantize_blockwise(scales, state.state2) + state.offset
-        values, scales = weight.view(torch.uint8).clone(), scales.to(self.device, torch.float32, copy=True)
+        values = weight.view(torch.uint8).to(self.device, copy=True)
+        scales = scales.to(self.device, torch.float32, copy=True)
         return Packed(values, scales, state.code.to(self.device, torch.float32))
 
     def _assemble(self) -> Matrix:
@@ -145,5 +130,5 @@ class Projection:
             if isinstance(part, Packed):
                 self.passes.dequantize(part.values, part.scales, part.code, out)
             else:
-                out.copy_(part)
+                out.copy_(part.to(self.device))
         return Matrix(matrix, self.outputs, self.inputs)

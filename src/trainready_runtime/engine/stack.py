@@ -46,7 +46,8 @@ class Stack:
         self.place_weights()
 
     def place_weights(self) -> None:
-        layers = spread(self.plan.streamed, self.layers)
+        # The first layer stays if any does, so that a pass can start while the next one's weights travel.
+        layers = set(range(self.layers)) - spread(self.layers - self.plan.streamed, self.layers)
         for number, block in enumerate(self.blocks):
             if number // 2 in layers:
                 if number not in self.streamed:

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 from trainready_kernels import Operations
+from trainready_kernels.adapters import ThinProducts
 from trainready_runtime.engine.network import Engine
 from trainready_runtime.settings import Settings
 from trainready_runtime.train import checkpoints, families, lora
@@ -44,6 +45,7 @@ class Blueprint:
     route: Route
     four_bit: bool = False
     sharded: bool = False
+    products: ThinProducts | None = None
 
     @property
     def precision(self) -> str:
@@ -75,7 +77,15 @@ class Blueprint:
         network: Network
         if self.route == "engine":
             quantize = self.four_bit and not families.quantization(model.config)
-            network = Engine(model, self.compute, self.operations, self.attention, plan, quantize=quantize)
+            network = Engine(
+                model,
+                self.compute,
+                self.operations,
+                self.attention,
+                plan,
+                products=self.products,
+                quantize=quantize,
+            )
         elif self.route == "patched":
             network = PatchedNetwork(model, self.compute, self.operations, self.attention)
         else:

@@ -15,6 +15,10 @@ from trainready_runtime.train.devices import Compute, seconds_of
 
 _TOLERANCE = 2.0**-5  # both sides round to 16 bits; attention to a wrong token is off by over 0.1
 _TIMED_TOKENS = 4096
+_TWO_RUNTIMES = (
+    "cuDNN's attention, which may be faster, does not start while two CUDA runtimes are in sight; "
+    "take every CUDA but {} out of LD_LIBRARY_PATH and /etc/ld.so.conf.d"
+)
 
 
 def choose_attention(compute: Compute, config: Any, common_length: int | None = None) -> Attention:
@@ -28,13 +32,14 @@ def choose_attention(compute: Compute, config: Any, common_length: int | None = 
     def runner(lengths: Sequence[int], window: int | None = None) -> _Trial:
         batch = pack([continued([0], [0] * length) for length in lengths]).to(compute.device)
         generator = torch.Generator(compute.device).manual_seed(0)
-        q, k, v, upstream = (
+        qkv, upstream = (
             torch.randn(
                 sum(lengths), count, width, generator=generator, device=compute.device, dtype=compute.dtype
             )
-            for count in (heads, kv_heads, kv_heads, heads)
+            for count in (heads + 2 * kv_heads, heads)
         )
-        return _Trial(batch, Heads(0, width**-0.5, window), [q, k, v], upstream)
+        inputs = list(torch.split(qkv, [heads, kv_heads, kv_heads], 1))  # side by side, as in the engine
+        return _Trial(batch, Heads(0, width**-0.5, window), inputs, upstream)
 
     if runner([77, 3, 150]).agrees(packed := replace(chosen, packed=True), Attention(fused=False)):
         chosen = packed
@@ -47,13 +52,15 @@ def choose_attention(compute: Compute, config: Any, common_length: int | None = 
         cudnn = replace(chosen, cudnn_length=length)
         if trial.agrees(cudnn, chosen) and trial.seconds(cudnn) < trial.seconds(chosen):
             chosen = replace(chosen, cudnn_length=common_length)
+        elif "Multiple libcudart" in trial.refusal:
+            chosen = replace(chosen, obstacle=_TWO_RUNTIMES.format(torch.version.cuda))
     return chosen
 
 
 class _Trial:
     def __init__(self, batch: Batch, heads: Heads, inputs: list[Tensor], upstream: Tensor) -> None:
         self.batch, self.heads, self.upstream = batch, heads, upstream
-        self.inputs = [x.requires_grad_() for x in inputs]
+        self.inputs, self.refusal = [x.requires_grad_() for x in inputs], ""
 
     def run(self, attention: Attention) -> list[Tensor]:
         mixed = attention(self.batch, self.heads, *self.inputs)
@@ -62,7 +69,8 @@ class _Trial:
     def agrees(self, tried: Attention, trusted: Attention) -> bool:
         try:
             pairs = list(zip(self.run(tried), self.run(trusted), strict=True))
-        except RuntimeError:
+        except RuntimeError as error:
+            self.refusal = str(error)
             return False
         return all((a - b).float().norm() <= _TOLERANCE * b.float().norm() for a, b in pairs)
 

@@ -61,13 +61,24 @@ def norm_factors(norm: Any) -> tuple[Tensor, float]:
     return 1 + norm.weight.float(), norm.eps  # Gemma stores the difference from one
 
 
-def mix(attention: Any, operations: Operations, tables: Tables, attend: Attend, *projected: Tensor) -> Tensor:
-    """All that lies between a layer's projections of q, k and v and its `o_proj`."""
+def rotates_first(attention: Any) -> bool:
+    """Whether RoPE is the first thing that happens to q and k."""
+    return _rotates(attention) and not hasattr(attention, "q_norm")
+
+
+def _rotates(attention: Any) -> bool:
+    return getattr(attention, "use_rope", True)  # SmolLM 3 leaves it out of every fourth layer
+
+
+def mix(
+    attention: Any, operations: Operations, tables: Tables | None, attend: Attend, *projected: Tensor
+) -> Tensor:
+    """All between a layer's projections of q, k and v and its `o_proj`; without tables, all after RoPE."""
     q, k, v = (x.view(len(x), -1, attention.head_dim) for x in projected)
     if hasattr(attention, "q_norm"):
         q = operations.rms_norm(q, *norm_factors(attention.q_norm))
         k = operations.rms_norm(k, *norm_factors(attention.k_norm))
-    if getattr(attention, "use_rope", True):  # SmolLM 3 leaves it out of every fourth layer
+    if tables and _rotates(attention):
         rotated = operations.rope(q[None].transpose(1, 2), k[None].transpose(1, 2), *tables)
         q, k = (x.transpose(1, 2).squeeze(0) for x in rotated)
     config = attention.config

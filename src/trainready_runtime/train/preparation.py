@@ -22,6 +22,7 @@ from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.devices import DTYPE_NAMES, Compute
 from trainready_runtime.train.fitting import Fitting, describe_model, measure_room
 from trainready_runtime.train.fp8 import require_fp8
+from trainready_runtime.train.fusion_trial import choose_products
 from trainready_runtime.train.grpo import Grpo
 from trainready_runtime.train.hub import find_model
 from trainready_runtime.train.memory import MemoryPlan, Workload
@@ -69,11 +70,16 @@ class Preparation:
             "patched": f"{kernels} and packed examples, inside transformers' model",
             "generic": f"transformers' own code, as {why}",
         }
+        extras = {
+            "cuDNN's attention": blueprint.attention.cudnn_length,
+            "the adapters' products are fused": blueprint.products and blueprint.products.fused,
+            "vLLM draws the answers": self.vllm,
+        }
         return RunPlan(
             model_revision=blueprint.files.revision,
             model_type=config.model_type,
             path="generic" if blueprint.route == "generic" else "fast",
-            path_reason=reasons[blueprint.route] + "; vLLM draws the answers" * bool(self.vllm),
+            path_reason="; ".join([reasons[blueprint.route], *(what for what, has in extras.items() if has)]),
             device_name=devices.device_name(team.device),
             precision=blueprint.precision,
             four_bit=blueprint.four_bit,
@@ -132,6 +138,8 @@ def prepare_run(
     route = choose_route(config, settings, team.device)
     triton = team.device.type not in ("cpu", "mps") and "triton" not in job["disabled"]
     attention = Attention() if route == "generic" else _attention(compute, config, training, settings)
+    if attention.obstacle:
+        channel.notice(attention.obstacle)
     room = measure_room(
         compute, team, settings.max_memory, unified=job["unified_memory"], packed_attention=attention.packed
     )
@@ -155,6 +163,11 @@ def prepare_run(
     route = choose_route(config, settings, team.device, sharded=sharded)
     if settings.fp8:
         require_fp8(compute, operations, in_engine=route == "engine" and not four_bit)
+    products = None
+    if route == "engine":
+        products = choose_products(
+            compute, operations.passes, work, families.activation(config.get_text_config())
+        )
     objective = Supervised()
     if settings.method == "dpo":
         objective = Preference(_DPO_BETA if settings.beta is None else settings.beta)
@@ -162,7 +175,7 @@ def prepare_run(
         sampling = Sampling(settings.max_new_tokens, settings.temperature, training.corpus.end_tokens)
         objective = Grpo(tokenizer, rewards, settings.generations, sampling, settings.beta or 0.0)
     preparation = Preparation(
-        Blueprint(files, settings, compute, operations, attention, route, four_bit, sharded),
+        Blueprint(files, settings, compute, operations, attention, route, four_bit, sharded, products),
         tokenizer, training, validation, Schedule(settings, len(training), work.hidden), objective,
         fitting, fitting.plan(resumed.micro_batch_tokens if resumed else None), max_length, vllm,
     )  # fmt: skip

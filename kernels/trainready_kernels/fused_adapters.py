@@ -1,0 +1,221 @@
+"""The thin products, taken while a tile is in registers for other work, so that a matrix is read only once.
+
+Backward, programs add their shares with atomics, as fused attention does: the last bits vary from run to run.
+"""
+
+# mypy: allow-untyped-decorators
+
+from collections.abc import Iterable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainready_kernels import Activation
+from trainready_kernels.adapters import Adapters, ThinProducts
+from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_bytes
+from trainready_kernels.swiglu import share_and_slope
+
+MAX_RANK = 32  # beyond it the sums no longer fit in registers
+FEW_ROWS = 1024  # forward, a program takes whole rows, and fewer would leave most of a GPU idle
+_STRIP_ROWS = 256  # that a backward program works through
+_ROOMY_BYTES = 160 * 2**10
+# For a GPU with little shared memory, and for one with much. The latter were tuned on an H100.
+_FORWARD = Tile(16, 128, warps=4, stages=2), Tile(16, 256, warps=4, stages=5)
+_BACKWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
+_GLU_BACKWARD = Tile(32, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _mix_through_a(
+    source_ptr: tl.tensor, a_ptr: tl.tensor, x_ptr: tl.tensor, low_ptr: tl.tensor,
+    row_count: tl.tensor, source_stride: tl.tensor, a_stride: tl.tensor,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPARE: tl.constexpr, LANES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Without an activation it copies the source."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    live, lanes = rows < row_count, tl.arange(0, LANES)[None, :]
+    source_ptr, x_ptr = source_ptr + rows * source_stride, x_ptr + rows * (WIDTH + SPARE)
+    low = tl.zeros((ROWS, LANES), tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        inside = live & (columns < WIDTH)[None, :]
+        x = tl.load(source_ptr + columns[None, :], inside, 0.0)
+        a = tl.load(a_ptr + lanes * a_stride + columns[:, None], (columns < WIDTH)[:, None], 0.0)
+        if ACTIVATION is not None:
+            gate, up = x.to(tl.float32), tl.load(source_ptr + WIDTH + columns[None, :], inside, 0.0)
+            share, _ = share_and_slope(_once(gate, live), ACTIVATION)
+            x = (gate * share * up.to(tl.float32)).to(a.dtype)
+        tl.store(x_ptr + columns[None, :], x, inside)
+        low = tl.dot(x, a, low)
+    tl.store(low_ptr + rows * LANES + lanes, low, live)
+    tl.store(x_ptr + WIDTH + lanes, low, live)
+    for start in range(LANES, SPARE, LANES):
+        tl.store(x_ptr + WIDTH + start + lanes, 0.0, live)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _back_through_b(
+    grad_ptr: tl.tensor, low_ptr: tl.tensor, b_ptr: tl.tensor, b_grad_ptr: tl.tensor, sums_ptr: tl.tensor,
+    row_count: tl.tensor, width: tl.tensor,
+    grad_stride: tl.tensor, low_stride: tl.tensor, b_stride: tl.tensor, sums_stride: tl.tensor,
+    RANK: tl.constexpr, LANES: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns, lanes = _strip_columns(width, COLUMNS), tl.arange(0, LANES)[None, :]
+    in_b = (columns < width)[:, None] & (lanes < RANK)
+    b = tl.load(b_ptr + columns[:, None] * b_stride + lanes, in_b, 0.0)
+    b_grad = tl.zeros((COLUMNS, LANES), tl.float32)
+    for tile in range(TILES):
+        rows = _strip_rows(tile, width, TILES, ROWS, COLUMNS)
+        inside, in_low = (rows < row_count) & (columns < width)[None, :], (rows < row_count) & (lanes < RANK)
+        grad = tl.load(grad_ptr + rows * grad_stride + columns[None, :], inside, 0.0)
+        b_grad = tl.dot(tl.trans(grad), tl.load(low_ptr + rows * low_stride + lanes, in_low, 0.0), b_grad)
+        tl.atomic_add(sums_ptr + rows * sums_stride + lanes, tl.dot(grad, b), in_low, sem="relaxed")
+    tl.atomic_add(b_grad_ptr + columns[:, None] * RANK + lanes, b_grad, in_b, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _back_through_glu(
+    gate_ptr: tl.tensor, grad_ptr: tl.tensor, low_ptr: tl.tensor, grad_low_ptr: tl.tensor, b_ptr: tl.tensor,
+    gate_b_grad_ptr: tl.tensor, up_b_grad_ptr: tl.tensor, a_grad_ptr: tl.tensor, sums_ptr: tl.tensor,
+    row_count: tl.tensor, gate_stride: tl.tensor, grad_low_stride: tl.tensor, b_stride: tl.tensor,
+    scale: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPARE: tl.constexpr,
+    RANK: tl.constexpr, LANES: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """In each matrix, up's part follows gate's."""
+    columns, lanes = _strip_columns(WIDTH, COLUMNS), tl.arange(0, LANES)[None, :]
+    in_b, b_ptr = (columns < WIDTH)[:, None] & (lanes < RANK), b_ptr + columns[:, None] * b_stride + lanes
+    gate_b, up_b = tl.load(b_ptr, in_b, 0.0), tl.load(b_ptr + WIDTH * b_stride + RANK, in_b, 0.0)
+    gate_b_grad = tl.zeros((COLUMNS, LANES), tl.float32)
+    up_b_grad, a_grad = gate_b_grad, gate_b_grad
+    for tile in range(TILES):
+        rows = _strip_rows(tile, WIDTH, TILES, ROWS, COLUMNS)
+        live = rows < row_count
+        inside, in_low = live & (columns < WIDTH)[None, :], live & (lanes < RANK)
+        gates, in_spare = gate_ptr + rows * gate_stride + columns[None, :], rows * SPARE + lanes
+        gate = tl.load(gates, inside, 0.0).to(tl.float32)
+        up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+        grad = tl.load(grad_ptr + rows * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
+        gate_low = tl.load(low_ptr + in_spare, in_low, 0.0)
+        up_low = tl.load(low_ptr + RANK + in_spare, in_low, 0.0)
+        grad_low = tl.load(grad_low_ptr + rows * grad_low_stride + lanes, in_low, 0.0)
+
+        share, slope = share_and_slope(_once(gate, live), ACTIVATION)
+        grad_gate = (grad * up * (share + gate * slope)).to(up_b.dtype)
+        grad_up, mixed = (grad * gate * share).to(up_b.dtype), (gate * share * up).to(up_b.dtype)
+        tl.store(gates, grad_gate, inside)
+        tl.store(gates + WIDTH, grad_up, inside)
+
+        up_b_grad = tl.dot(tl.trans(grad_up), up_low, up_b_grad)
+        a_grad = tl.dot(tl.trans(mixed), grad_low, a_grad)
+        tl.atomic_add(sums_ptr + RANK + in_spare, tl.dot(grad_up, up_b), in_low, sem="relaxed")
+        gate_b_grad = tl.dot(tl.trans(grad_gate), gate_low, gate_b_grad)
+        tl.atomic_add(sums_ptr + in_spare, tl.dot(grad_gate, gate_b), in_low, sem="relaxed")
+    tl.atomic_add(gate_b_grad_ptr + columns[:, None] * RANK + lanes, gate_b_grad, in_b, sem="relaxed")
+    tl.atomic_add(up_b_grad_ptr + columns[:, None] * RANK + lanes, up_b_grad, in_b, sem="relaxed")
+    tl.atomic_add(a_grad_ptr + lanes * WIDTH + columns[:, None], a_grad * scale, in_b, sem="relaxed")
+
+
+@triton.jit
+def _once(x: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Changes no value. Without it Triton computes all that follows anew for each product, and spills."""
+    return tl.where(live, x, 0.0)
+
+
+@triton.jit
+def _strip_columns(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0) % ((width - 1) // COLUMNS + 1) * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def _strip_rows(
+    tile: tl.tensor, width: tl.tensor, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """Neighbours start at different tiles, so that their atomics meet less."""
+    first = (tl.program_id(0) // ((width - 1) // COLUMNS + 1)).to(tl.int64) * TILES
+    return (first + (tile + tl.program_id(0)) % TILES) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+def can_fuse(architecture: str, dtype: torch.dtype, rank: int, widths: Iterable[int]) -> bool:
+    """The kernels want matrix units, and rows that can be loaded as vectors."""
+    units = architecture.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")) or (
+        architecture.startswith("sm_") and int(architecture[3:]) >= 80
+    )
+    return units and dtype.itemsize == 2 and rank <= MAX_RANK and all(n % 8 == 0 for n in (rank, *widths))
+
+
+class FusedProducts(ThinProducts):
+    """A linear layer without an adapter goes the plain way."""
+
+    fused = True
+
+    def copy_through_a(self, source: Tensor, adapters: Adapters, x: Tensor) -> Tensor:
+        if not adapters.b_grads or len(x) < FEW_ROWS:
+            return super().copy_through_a(source, adapters, x)
+        return _through_a(source, None, adapters, x)
+
+    def glu_through_a(self, gate_up: Tensor, activation: Activation, adapters: Adapters, x: Tensor) -> Tensor:
+        if not adapters.b_grads or len(x) < FEW_ROWS:
+            return super().glu_through_a(gate_up, activation, adapters, x)
+        return _through_a(gate_up, activation, adapters, x)
+
+    def back_through_b(self, adapters: Adapters, grad: Tensor, low: Tensor) -> None:
+        sums = grad.new_zeros(len(grad), len(adapters.a), dtype=torch.float32)
+        for total, rows, columns in adapters.b_grads:
+            matrices = grad[:, rows], low[:, columns], adapters.b[rows, columns], total, sums[:, columns]
+            strides = grad.stride(0), low.stride(0), adapters.b.stride(0), sums.stride(0)
+            _over_strips(_back_through_b, _BACKWARD, total, *matrices, len(grad), len(total), *strides)
+        self.passes.copy(sums, adapters.grad_low(grad))
+
+    def back_through_glu(
+        self, gate_up: Tensor, activation: Activation, grad: Tensor,
+        first: Adapters, low: Tensor, second: Adapters, grad_out: Tensor,
+    ) -> None:  # fmt: skip
+        if (len(first.b_grads), len(second.b_grads)) != (2, 1):
+            super().back_through_glu(gate_up, activation, grad, first, low, second, grad_out)
+            return
+        (gate_total, *_), (up_total, *_) = first.b_grads
+        sums, grad_low = torch.zeros_like(low, dtype=torch.float32), second.grad_low(grad_out)
+        _over_strips(
+            _back_through_glu, _GLU_BACKWARD, gate_total,
+            gate_up, grad, low, grad_low, first.b, gate_total, up_total, second.a_grad, sums,
+            len(grad), gate_up.stride(0), grad_low.stride(0), first.b.stride(0), float(second.scale),
+            ACTIVATION=activation, WIDTH=grad.shape[1], SPARE=low.shape[1],
+        )  # fmt: skip
+        self.passes.copy(sums, first.grad_low(gate_up))
+
+
+def _through_a(source: Tensor, activation: Activation | None, adapters: Adapters, x: Tensor) -> Tensor:
+    tile, (spare, width) = _fitting(_FORWARD, x), adapters.a.shape
+    low = x.new_empty(len(x), _lanes(len(adapters.a_grad)))
+    launch(
+        _mix_through_a, ceil_div(len(x), tile.rows), tile,
+        source, adapters.a, x, low, len(x), source.stride(0), adapters.a.stride(0),
+        ACTIVATION=activation, WIDTH=width, SPARE=spare, LANES=low.shape[1],
+    )  # fmt: skip
+    return low
+
+
+def _over_strips(
+    kernel: object,
+    tiles: tuple[Tile, Tile],
+    b_grad: Tensor,
+    first: Tensor,
+    *rest: object,
+    **constants: object,
+) -> None:
+    tile, (width, rank) = _fitting(tiles, first), b_grad.shape
+    programs = ceil_div(len(first), _STRIP_ROWS) * ceil_div(width, tile.columns)
+    sizes = {"RANK": rank, "LANES": _lanes(rank), "TILES": _STRIP_ROWS // tile.rows}
+    launch(kernel, programs, tile, first, *rest, **sizes, **constants)
+
+
+def _fitting(tiles: tuple[Tile, Tile], tensor: Tensor) -> Tile:
+    return tiles[shared_memory_bytes(tensor.device) > _ROOMY_BYTES]
+
+
+def _lanes(rank: int) -> int:
+    """What the matrix units take."""
+    return max(16, 1 << (rank - 1).bit_length())

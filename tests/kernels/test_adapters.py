@@ -1,0 +1,110 @@
+"""The thin products, plain and fused, against autograd on the formula in fp64."""
+
+import pytest
+import torch
+
+from tests.kernels import exact
+from tests.kernels.exact import TOLERANCE, assert_close
+from tests.support.triton_mode import DEVICE
+from trainready_kernels import reference_operations
+from trainready_kernels.adapters import ThinProducts
+from trainready_runtime.train import fusion_trial
+from trainready_runtime.train.devices import Compute
+from trainready_runtime.train.fusion_trial import Mlp
+from trainready_runtime.train.memory import Workload
+
+# The interpreter cannot multiply matrices in bf16.
+DTYPES = [torch.float16] if DEVICE == "cpu" else [torch.float16, torch.bfloat16]
+
+
+@pytest.fixture
+def fused_adapters(kernels, monkeypatch):
+    from trainready_kernels import fused_adapters
+
+    monkeypatch.setattr(fused_adapters, "FEW_ROWS", 0)
+    return fused_adapters
+
+
+@pytest.fixture(params=["fused", "plain"])
+def products(request):
+    if request.param == "plain":
+        return ThinProducts(reference_operations().passes)
+    return request.getfixturevalue("fused_adapters").FusedProducts(request.getfixturevalue("kernels").passes)
+
+
+def expected_of(mlp):
+    """In the order of `Mlp.run`."""
+    first, second, width = mlp.first, mlp.second, mlp.grad.shape[1]
+    gate_up = mlp.gate_up[:, : 2 * width].double().requires_grad_()
+    mixed = exact.swiglu(*gate_up.chunk(2, 1), mlp.activation)
+    (grad_gate_up,) = torch.autograd.grad(mixed, gate_up, mlp.grad.double())
+    low, grad_out = mixed @ second.a.double().T, mlp.grad_out[:, : len(second.b)].double()
+    grad_low, grad_first_low = grad_out @ second.b.double(), grad_gate_up @ first.b.double()
+    a_grad = second.a_grad + second.scale * grad_low[:, : len(second.a_grad)].T @ mixed
+    b_grads = [
+        total + grad[:, rows].T @ own_low[:, columns].double()
+        for adapters, grad, own_low in ((first, grad_gate_up, mlp.low), (second, grad_out, low))
+        for total, rows, columns in adapters.b_grads
+    ]
+    whole = torch.cat([grad_gate_up, grad_first_low], 1)
+    return [mixed, low, grad_low, a_grad, whole, grad_first_low, *b_grads]
+
+
+@pytest.mark.parametrize("kind", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width", "rank", "activation"),
+    [(1, 8, 8, 8, "gelu"), (300, 72, 136, 16, "silu"), (33, 200, 72, 24, "gelu_pytorch_tanh")],
+)
+def test_all_between_an_mlps_large_products(products, kind, rows, hidden, width, rank, activation):
+    mlp = Mlp(Compute(torch.device(DEVICE), kind, True), hidden, width, rank, activation, rows)
+    expected = expected_of(mlp)
+    for actual, wanted in zip(mlp.run(products), expected, strict=True):
+        assert_close(actual, wanted, TOLERANCE[kind])
+
+
+@pytest.mark.parametrize("kind", DTYPES, ids=str)
+def test_a_copy_through_a(products, kind):
+    mlp = Mlp(Compute(torch.device(DEVICE), kind, True), 8, 264, 8, "silu", 19)
+    source = mlp.gate_up[:, 8:272]
+    low = products.copy_through_a(source, mlp.second, mlp.x)
+    assert torch.equal(mlp.second.inputs(mlp.x), source)
+    assert torch.equal(low[:, :8], mlp.second.low(mlp.x)[:, :8])
+    assert_close(mlp.second.low(mlp.x), source.double() @ mlp.second.a.double().T, TOLERANCE[kind])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "rank", "width", "can"),
+    [
+        ("gfx942", torch.bfloat16, 16, 4096, True),
+        ("gfx1201", torch.float16, 32, 1000, True),
+        ("sm_120", torch.bfloat16, 8, 576, True),
+        ("gfx1030", torch.float16, 16, 4096, False),
+        ("sm_75", torch.float16, 16, 4096, False),
+        ("sm_90", torch.float32, 16, 4096, False),
+        ("sm_90", torch.bfloat16, 64, 4096, False),
+        ("sm_90", torch.bfloat16, 4, 4096, False),
+        ("sm_90", torch.bfloat16, 16, 4100, False),
+    ],
+)
+def test_where_fusing_is_tried(fused_adapters, architecture, kind, rank, width, can):
+    assert fused_adapters.can_fuse(architecture, kind, rank, [width]) == can
+
+
+@pytest.mark.parametrize("fault", [None, "slower", "a lost tile", "no binary"])
+def test_the_trial_takes_only_what_is_right_and_faster(fused_adapters, kernels, monkeypatch, fault):
+    def refuse(*arguments, **constants):
+        raise ValueError("out of resources")
+
+    def seconds_of(run, device):
+        return float(run.args[0].fused == (fault == "slower"))
+
+    monkeypatch.setattr(fusion_trial, "architecture", lambda device: "gfx1100")
+    monkeypatch.setattr(fusion_trial, "seconds_of", seconds_of)
+    monkeypatch.setattr(fusion_trial, "_ROWS", 40)
+    if fault == "no binary":
+        monkeypatch.setattr(fused_adapters, "launch", refuse)
+    if fault == "a lost tile":
+        monkeypatch.setattr(fused_adapters, "ceil_div", lambda count, size: max(count // size, 1))
+    work = Workload(1, 16, 32, 16, 16, 8, 0, 0, 0, 8, 8, triton=True)
+    compute = Compute(torch.device(DEVICE), torch.float16, True)
+    assert fusion_trial.choose_products(compute, kernels.passes, work, "silu").fused == (fault is None)
