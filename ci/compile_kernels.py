@@ -32,15 +32,16 @@ MAX_THREADS = 1024
 # The KiB of shared memory that a program may have. Every GPU that Triton serves grants the last.
 SHARED_KIB = {
     "sm_80": 163,
-    "sm_90": 227,
-    "sm_100": 227,
     "sm_86": 99,
     "sm_89": 99,
+    "sm_90": 227,
+    "sm_100": 227,
     "sm_120": 99,
     "gfx950": 160,
 }
 LEAST_SHARED_KIB = 64
-RANKS = 16, 32
+# For the fused products: the usual case, and the one that needs the most registers.
+ADAPTED: dict[int, Activation] = {16: "silu", 32: "gelu_pytorch_tanh"}
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,9 @@ def run_fused_products(model: Model, dtype: torch.dtype, length: int, target: st
     from trainready_kernels import fused_adapters
 
     products, compute = fused_adapters.FusedProducts(triton_operations().passes), Compute(META, dtype, True)
-    for rank in RANKS:
+    for rank, activation in ADAPTED.items():
         if fused_adapters.can_fuse(target, dtype, rank, (model.hidden, model.intermediate)):
-            mlp = Mlp(compute, model.hidden, model.intermediate, rank, model.activation, length)
+            mlp = Mlp(compute, model.hidden, model.intermediate, rank, activation, length)
             with mock.patch.object(fused_adapters, "FEW_ROWS", 0):
                 mlp.run(products)
                 products.copy_through_a(mlp.grad, mlp.second, mlp.x)

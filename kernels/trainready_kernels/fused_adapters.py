@@ -24,7 +24,7 @@ _ROOMY_BYTES = 160 * 2**10
 # For a GPU with little shared memory, and for one with much. The latter were tuned on an H100.
 _FORWARD = Tile(16, 128, warps=4, stages=2), Tile(16, 256, warps=4, stages=5)
 _BACKWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
-_GLU_BACKWARD = Tile(32, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
+_GLU_BACKWARD = Tile(32, 32, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
 
 
 @triton.jit(do_not_specialize=["row_count"])
