@@ -17,8 +17,10 @@ from trainready_runtime.settings import Settings
 from trainready_runtime.train.attention_trial import choose_attention
 from trainready_runtime.train.batches import continued, pack
 from trainready_runtime.train.devices import Compute, torch_device
+from trainready_runtime.train.fitting import describe_model
+from trainready_runtime.train.fusion_trial import choose_products
 from trainready_runtime.train.lora import add_adapters, trained_parameters
-from trainready_runtime.train.memory import MemoryPlan
+from trainready_runtime.train.memory import MemoryPlan, Workload
 from trainready_runtime.train.models import load_model
 
 
@@ -30,8 +32,15 @@ def gradient(folder: Path, tokens: list[int], compute: Compute, *, ours: bool) -
         if "lora_B" in name:  # at zero, A would have no gradient
             parameter.data.copy_(0.02 * torch.randn(parameter.shape))
     if ours:
-        operations = reference_operations() if compute.device.type == "cpu" else triton_operations()
-        engine = Engine(model, compute, operations, choose_attention(compute, model.config), MemoryPlan())
+        on_gpu = compute.device.type != "cpu"
+        operations = triton_operations() if on_gpu else reference_operations()
+        work = Workload(
+            **describe_model(model, 0), longest=len(tokens), step_tokens=len(tokens), triton=on_gpu
+        )
+        products = choose_products(compute, operations.passes, work, "silu")
+        attention = choose_attention(compute, model.config, len(tokens) - 1)
+        print(f"fused products: {products.fused}; cuDNN's attention: {bool(attention.cudnn_length)}")
+        engine = Engine(model, compute, operations, attention, MemoryPlan(), products=products)
         loss = engine.losses(pack([continued(tokens[:1], tokens[1:])])) / (len(tokens) - 1)
     else:
         row = torch.tensor([tokens], device=compute.device)

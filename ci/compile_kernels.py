@@ -162,9 +162,8 @@ def run_fused_products(model: Model, dtype: torch.dtype, length: int, target: st
     for rank, activation in ADAPTED.items():
         if fused_adapters.can_fuse(target, dtype, rank, (model.hidden, model.intermediate)):
             mlp = Mlp(compute, model.hidden, model.intermediate, rank, activation, length)
-            with mock.patch.object(fused_adapters, "FEW_ROWS", 0):
-                mlp.run(products)
-                products.copy_through_a(mlp.grad, mlp.second, mlp.x)
+            mlp.run(products)
+            products.copy_through_a(mlp.grad, mlp.second, mlp.x)
 
 
 def fp8_of(target: str) -> torch.dtype | None:

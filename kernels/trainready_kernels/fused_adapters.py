@@ -18,29 +18,28 @@ from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_byte
 from trainready_kernels.swiglu import share_and_slope
 
 MAX_RANK = 32  # beyond it the sums no longer fit in registers
-FEW_ROWS = 1024  # forward, a program takes whole rows, and fewer would leave most of a GPU idle
-_STRIP_ROWS = 256  # that a backward program works through
+_STRIP_COLUMNS, _STRIP_ROWS = 512, 256  # that a program works through, forward and backward
 _ROOMY_BYTES = 160 * 2**10
 # For a GPU with little shared memory, and for one with much. The latter were tuned on an H100.
-_FORWARD = Tile(16, 128, warps=4, stages=2), Tile(16, 256, warps=4, stages=5)
+_FORWARD = Tile(32, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
 _BACKWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
 _GLU_BACKWARD = Tile(32, 32, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _mix_through_a(
-    source_ptr: tl.tensor, a_ptr: tl.tensor, x_ptr: tl.tensor, low_ptr: tl.tensor,
+    source_ptr: tl.tensor, a_ptr: tl.tensor, x_ptr: tl.tensor, shares_ptr: tl.tensor,
     row_count: tl.tensor, source_stride: tl.tensor, a_stride: tl.tensor,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPARE: tl.constexpr, LANES: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STRIPS: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without an activation it copies the source."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    live, lanes = rows < row_count, tl.arange(0, LANES)[None, :]
+    """Without an activation it copies the source. Each strip of columns leaves its share of x·Aᵀ."""
+    rows = (tl.program_id(0) // STRIPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    strip, live, lanes = tl.program_id(0) % STRIPS, rows < row_count, tl.arange(0, LANES)[None, :]
     source_ptr, x_ptr = source_ptr + rows * source_stride, x_ptr + rows * (WIDTH + SPARE)
     low = tl.zeros((ROWS, LANES), tl.float32)
-    for start in range(0, WIDTH, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)
+    for tile in range(TILES):
+        columns = (strip * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
         inside = live & (columns < WIDTH)[None, :]
         x = tl.load(source_ptr + columns[None, :], inside, 0.0)
         a = tl.load(a_ptr + lanes * a_stride + columns[:, None], (columns < WIDTH)[:, None], 0.0)
@@ -50,10 +49,22 @@ def _mix_through_a(
             x = (gate * share * up.to(tl.float32)).to(a.dtype)
         tl.store(x_ptr + columns[None, :], x, inside)
         low = tl.dot(x, a, low)
-    tl.store(low_ptr + rows * LANES + lanes, low, live)
-    tl.store(x_ptr + WIDTH + lanes, low, live)
-    for start in range(LANES, SPARE, LANES):
-        tl.store(x_ptr + WIDTH + start + lanes, 0.0, live)
+    tl.store(shares_ptr + (rows * STRIPS + strip) * LANES + lanes, low, live)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _add_shares(
+    shares_ptr: tl.tensor, low_ptr: tl.tensor, spare_ptr: tl.tensor, row_count: tl.tensor,
+    x_stride: tl.tensor, STRIPS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """In a fixed order, so that a forward pass always gives the same bits."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    in_low, low = (rows < row_count) & (columns < LANES), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for strip in tl.range(STRIPS, loop_unroll_factor=8):
+        low += tl.load(shares_ptr + (rows * STRIPS + strip) * LANES + columns, in_low, 0.0)
+    tl.store(low_ptr + rows * LANES + columns, low, in_low)
+    tl.store(spare_ptr + rows * x_stride + columns, low, rows < row_count)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -152,12 +163,12 @@ class FusedProducts(ThinProducts):
     fused = True
 
     def copy_through_a(self, source: Tensor, adapters: Adapters, x: Tensor) -> Tensor:
-        if not adapters.b_grads or len(x) < FEW_ROWS:
+        if not adapters.b_grads:
             return super().copy_through_a(source, adapters, x)
         return _through_a(source, None, adapters, x)
 
     def glu_through_a(self, gate_up: Tensor, activation: Activation, adapters: Adapters, x: Tensor) -> Tensor:
-        if not adapters.b_grads or len(x) < FEW_ROWS:
+        if not adapters.b_grads:
             return super().glu_through_a(gate_up, activation, adapters, x)
         return _through_a(gate_up, activation, adapters, x)
 
@@ -188,13 +199,16 @@ class FusedProducts(ThinProducts):
 
 
 def _through_a(source: Tensor, activation: Activation | None, adapters: Adapters, x: Tensor) -> Tensor:
-    tile, (spare, width) = _fitting(_FORWARD, x), adapters.a.shape
-    low = x.new_empty(len(x), _lanes(len(adapters.a_grad)))
+    tile, (spare, width), lanes = _fitting(_FORWARD, x), adapters.a.shape, _lanes(len(adapters.a_grad))
+    rows, strips = len(x), ceil_div(width, _STRIP_COLUMNS)
+    shares, low = x.new_empty(rows, strips, lanes, dtype=torch.float32), x.new_empty(rows, lanes)
     launch(
-        _mix_through_a, ceil_div(len(x), tile.rows), tile,
-        source, adapters.a, x, low, len(x), source.stride(0), adapters.a.stride(0),
-        ACTIVATION=activation, WIDTH=width, SPARE=spare, LANES=low.shape[1],
+        _mix_through_a, strips * ceil_div(rows, tile.rows), tile,
+        source, adapters.a, x, shares, rows, source.stride(0), adapters.a.stride(0), ACTIVATION=activation,
+        WIDTH=width, SPARE=spare, LANES=lanes, STRIPS=strips, TILES=_STRIP_COLUMNS // tile.columns,
     )  # fmt: skip
+    tile, arguments = Tile(8, spare, warps=4), (shares, low, adapters.low(x), rows, x.stride(0))
+    launch(_add_shares, ceil_div(rows, tile.rows), tile, *arguments, STRIPS=strips, LANES=lanes)
     return low
 
 

@@ -18,10 +18,9 @@ DTYPES = [torch.float16] if DEVICE == "cpu" else [torch.float16, torch.bfloat16]
 
 
 @pytest.fixture
-def fused_adapters(kernels, monkeypatch):
+def fused_adapters(kernels):
     from trainready_kernels import fused_adapters
 
-    monkeypatch.setattr(fused_adapters, "FEW_ROWS", 0)
     return fused_adapters
 
 
@@ -53,7 +52,7 @@ def expected_of(mlp):
 @pytest.mark.parametrize("kind", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("rows", "hidden", "width", "rank", "activation"),
-    [(1, 8, 8, 8, "gelu"), (300, 72, 136, 16, "silu"), (33, 200, 72, 24, "gelu_pytorch_tanh")],
+    [(1, 8, 8, 8, "gelu"), (300, 72, 136, 16, "silu"), (33, 200, 520, 24, "gelu_pytorch_tanh")],
 )
 def test_all_between_an_mlps_large_products(products, kind, rows, hidden, width, rank, activation):
     mlp = Mlp(Compute(torch.device(DEVICE), kind, True), hidden, width, rank, activation, rows)
@@ -64,8 +63,8 @@ def test_all_between_an_mlps_large_products(products, kind, rows, hidden, width,
 
 @pytest.mark.parametrize("kind", DTYPES, ids=str)
 def test_a_copy_through_a(products, kind):
-    mlp = Mlp(Compute(torch.device(DEVICE), kind, True), 8, 264, 8, "silu", 19)
-    source = mlp.gate_up[:, 8:272]
+    mlp = Mlp(Compute(torch.device(DEVICE), kind, True), 8, 1032, 8, "silu", 19)
+    source = mlp.gate_up[:, 8:1040]
     low = products.copy_through_a(source, mlp.second, mlp.x)
     assert torch.equal(mlp.second.inputs(mlp.x), source)
     assert torch.equal(low[:, :8], mlp.second.low(mlp.x)[:, :8])

@@ -20,7 +20,7 @@ KERNELS = {
     "_copy",
     "_dequantize",
 }
-FUSED = {"_mix_through_a", "_back_through_b", "_back_through_glu"}
+FUSED = {"_mix_through_a", "_add_shares", "_back_through_b", "_back_through_glu"}
 
 
 def compile_kernels(*arguments, prelude=""):

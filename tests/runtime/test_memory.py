@@ -38,6 +38,16 @@ def test_an_8b_model_fits_small_cards(free, four_bit):
     assert fitting(free, four_bit=four_bit).fits()
 
 
+def test_under_a_cap_a_larger_micro_batch_costs_nothing():
+    """With 4,096 tokens the host could not queue the work as fast as an H100 does it."""
+    assert fitting(7, four_bit=True).plan().tokens > 4096
+
+
+def test_streamed_weights_do_not_travel_for_a_small_remainder():
+    plan = fitting(8, repetitive=False, step_tokens=30000, usual_step_tokens=18000).plan()
+    assert plan.streamed and 9000 <= plan.tokens < 9500
+
+
 @settings(max_examples=25)
 @given(st.floats(1, 100), st.floats(0, 64), st.booleans(), st.booleans(), st.sampled_from([100, 2048, 32768]))
 def test_a_plan_keeps_within_the_device_and_the_host(free, host, linked, four_bit, longest):

@@ -105,6 +105,23 @@ def test_what_is_parked_has_left_the_device():
     assert present == [True] * 2 + [False] * 4
 
 
+def test_no_copy_starts_late_when_the_plan_counts_a_little_too_few_bytes(monkeypatch):
+    network, _ = network_of("engine", model_of("llama"))
+    sizes, send, release = [], parking.Parcel.send, parking.Parcel.release
+    monkeypatch.setattr(parking.Parcel, "send", lambda own: own.pages or sizes.append(own.bytes) or send(own))
+    network.arrange(MemoryPlan(kept_bytes=0))
+    network.losses(BATCH)
+
+    counted = int(0.99 * sum(sizes) / len(BATCH.tokens))
+    network.arrange(MemoryPlan(kept_bytes=sum(sizes[2:]) - 1, kept_token_bytes=counted))
+    sent_before = []
+    monkeypatch.setattr(
+        parking.Parcel, "release", lambda own: sent_before.append(bool(own.pages)) or release(own)
+    )
+    network.losses(BATCH)
+    assert sent_before == [True] * 3
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
 def test_bf16_is_as_close_to_fp32_as_pefts_own(name):
     model = model_of(name)
@@ -131,7 +148,7 @@ def test_fused_products_give_the_same_gradients(name, targets, plan, monkeypatch
 
     if FP32.device.type == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(fused_adapters, "FEW_ROWS", 0)
+    monkeypatch.setattr(fused_adapters, "_STRIP_COLUMNS", 64)
     monkeypatch.setattr(fused_adapters, "_STRIP_ROWS", 64)
     passes = (reference_operations() if FP32.device.type == "cpu" else triton_operations()).passes
     model, half = (

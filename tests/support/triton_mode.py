@@ -21,3 +21,4 @@ if HAS_TRITON:
     with pytest.MonkeyPatch.context() as during_import:
         choose_triton_mode(during_import)
         triton_operations()
+        importlib.import_module("trainready_kernels.fused_adapters")

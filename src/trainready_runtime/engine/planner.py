@@ -10,7 +10,9 @@ from trainready_runtime.engine.matrices import spare_columns
 from trainready_runtime.train import memory
 from trainready_runtime.train.memory import MemoryPlan, Room, Workload
 
-WORTH_MORE_MEMORY = 1.04  # a larger micro-batch must be this much faster
+# A larger micro-batch must be this much faster, unless it takes hardly more of the device's memory.
+WORTH_MORE_MEMORY, _WORTH_ANYWAY, _HARDLY_MORE = 1.04, 1.01, 1.05
+_PACKING_SLACK = 1.02  # rows do not fill a micro-batch to the last token
 # Reading a weight takes as long as computing so many tokens with it; unpacking it from 4 bits, so many.
 _READING_TOKENS, _UNPACKING_TOKENS = 32, 450
 _SUSTAINED = 0.78  # of the rate of a lone product: the power limit and the small kernels take the rest
@@ -37,16 +39,32 @@ def plan_engine(work: Workload, room: Room, most_tokens: int | None, recompute: 
     streamed = [*range(0, work.layers, stride), work.layers] if room.link else [0]
     loss_rows = memory.loss_rows(work), memory.loss_rows(work, _FEW_LOGITS_BYTES)
     best = []
-    for tokens in memory.token_counts(work, most_tokens):
+    for tokens in _token_counts(work, room, most_tokens):
         plans = [costs.plan(_Way(tokens, *way)) for way in product(recomputed, streamed, loss_rows)]
         if fitting := [plan for plan in plans if plan.bytes <= room.free]:
-            best.append(min(fitting, key=costs.token_seconds))
+            best.append(min(fitting, key=costs.step_seconds))
         elif not best:
             return min(plans, key=lambda plan: plan.bytes)
     if most_tokens:
         return best[-1]
-    enough = min(map(costs.token_seconds, best)) * WORTH_MORE_MEMORY
-    return next(plan for plan in best if costs.token_seconds(plan) <= enough)
+
+    def near_the_fastest(plans: list[MemoryPlan], within: float) -> MemoryPlan:
+        enough = min(map(costs.step_seconds, plans)) * within
+        return next(plan for plan in plans if costs.step_seconds(plan) <= enough)
+
+    thrifty = near_the_fastest(best, WORTH_MORE_MEMORY)
+    return near_the_fastest(
+        [plan for plan in best if plan.bytes <= thrifty.bytes * _HARDLY_MORE], _WORTH_ANYWAY
+    )
+
+
+def _token_counts(work: Workload, room: Room, most: int | None) -> list[int]:
+    """Also even shares of a step, since streamed weights cross the link for the smallest remainder too."""
+    counts = memory.token_counts(work, most)
+    if not room.link or work.repetitive:
+        return counts
+    shares = (int(_PACKING_SLACK * work.usual_step_tokens / passes) for passes in (1, 2, 3))
+    return sorted({*counts, *(share for share in shares if counts[0] < share < counts[-1])})
 
 
 class _Costs:
@@ -143,8 +161,14 @@ class _Costs:
         in_loss = memory.loss_bytes(work, tokens, way.loss_rows)
         return in_block + in_loss if self.recorded(way) else max(in_block, in_loss)  # graphs share nothing
 
-    def token_seconds(self, plan: MemoryPlan) -> float:
-        work, room, tokens = self.work, self.room, plan.tokens
+    def step_seconds(self, plan: MemoryPlan) -> float:
+        passes, rest = divmod(self.work.usual_step_tokens or self.work.step_tokens, plan.tokens)
+        seconds = passes * self.pass_seconds(plan, plan.tokens) + (rest and self.pass_seconds(plan, rest))
+        # Every drawn token would bring the streamed weights over again.
+        return seconds * (1 + plan.streamed * bool(self.work.generated_rows))
+
+    def pass_seconds(self, plan: MemoryPlan, tokens: int) -> float:
+        work, room = self.work, self.room
         mlps, attentions = self.twice(plan.recomputed)
         per_weight = 2 * (tokens + _READING_TOKENS)
         # Fused attention reaches two thirds of the rate of a product.
@@ -164,7 +188,7 @@ class _Costs:
         forward = (work.layers * (products + attending) + head) / (room.flops * _SUSTAINED)
         backward = (work.layers * (products + 2.5 * attending) + head + again) / (room.flops * _SUSTAINED)
         if room.link:
-            parked = plan.kept_token_bytes * tokens - plan.parts["activations"]
+            parked = max(plan.kept_token_bytes * tokens - plan.parts["activations"], 0)
             weights, activations = (
                 count / (room.link * _LINK_EFFICIENCY) for count in (plan.streamed * self.layer_bytes, parked)
             )
@@ -172,8 +196,6 @@ class _Costs:
             forward = max(forward, both_ways) + _COPIES_SLOW_COMPUTE * both_ways
             backward = max(backward, weights + activations) + _COPIES_SLOW_COMPUTE * (weights + activations)
         # Recomputing, unpacking and copying each have more kernels to queue.
-        more = (0.25 * plan.recomputed + 0.4 * plan.streamed) / work.layers + 0.5 * work.four_bit
-        queueing = (1 + more + 0.4 * (plan.kept_bytes is not None)) * work.layers * room.launch_seconds
-        seconds = max(forward + backward + _GAPS * queueing, 0 if plan.recorded else queueing) / tokens
-        # Every drawn token would bring the streamed weights over again.
-        return seconds * (1 + plan.streamed * bool(work.generated_rows))
+        more = (0.25 * plan.recomputed + 0.7 * plan.streamed) / work.layers + 0.8 * work.four_bit
+        queueing = (1 + more + 0.7 * (plan.kept_bytes is not None)) * work.layers * room.launch_seconds
+        return max(forward + backward + _GAPS * queueing, 0 if plan.recorded else queueing)

@@ -13,6 +13,8 @@ from trainready_runtime.engine.parking import Lane, Parcel
 from trainready_runtime.engine.projection import Projection
 from trainready_runtime.train.memory import MemoryPlan
 
+_SLACK = 1.02  # kernels keep a little that no plan counts, and a copy that starts late stalls the pass
+
 
 def spread(count: int, among: int) -> set[int]:
     """So many of the numbers below `among`, evenly apart."""
@@ -86,7 +88,7 @@ class Stack:
         passed: list[Passed] = []
         room = self.plan.kept_bytes
         # Memory peaks at the end, so the first blocks' activations have the whole pass to leave.
-        to_send = 0 if room is None else self.plan.kept_token_bytes * len(hidden) - room
+        to_send = 0 if room is None else _SLACK * self.plan.kept_token_bytes * len(hidden) - room
         held: list[Parcel] = []
         for number in self._with_weights(range(len(self.blocks))):
             out, kept = self.blocks[number].forward(hidden, context, keep_inner=number not in self.recomputed)

@@ -26,6 +26,7 @@ class Workload:
     trained_parameters: int  # of adapters; 0 where all are trained
     longest: int  # the most tokens that must be computed together
     step_tokens: int  # the most that a step gives one process
+    usual_step_tokens: int = 0  # what five steps in six stay within; 0 where that is the most
     itemsize: int = 2
     rank: int = 16
     four_bit: bool = False

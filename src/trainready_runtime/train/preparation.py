@@ -218,11 +218,14 @@ def _workload(settings: Settings, team: Team, parts: list[Rows], sizes: dict[str
     rows = -(-settings.batch_size // team.size)
     longest = max(int(part.lengths.max(initial=0)) for part in parts)
     step_tokens = int(np.sort(parts[0].lengths)[-rows:].sum())
+    usual = min(step_tokens, int(rows * parts[0].lengths.mean() + rows**0.5 * parts[0].lengths.std()))
     if settings.method == "grpo":
         longest += settings.max_new_tokens
-        step_tokens = settings.generations * (step_tokens + rows * settings.max_new_tokens)
+        step_tokens, usual = (
+            settings.generations * (n + rows * settings.max_new_tokens) for n in (step_tokens, usual)
+        )
         sizes = sizes | {"generated_length": longest, "generated_rows": rows * settings.generations}
-    sizes = sizes | {"repetitive": share_of_longest(parts[0], settings) > 0.99}
+    sizes = sizes | {"repetitive": share_of_longest(parts[0], settings) > 0.99, "usual_step_tokens": usual}
     optimizer_bytes = 2 if settings.optimizer == "adamw-8bit" else 8
     return Workload(
         **sizes, longest=longest, step_tokens=step_tokens, rank=settings.rank, optimizer_bytes=optimizer_bytes
