@@ -38,6 +38,8 @@ def quantize(x: Tensor, out: Tensor) -> Tensor:
     scales = x.new_empty(row_count, dtype=torch.float32)
     tile = Tile.for_width(width)
     arguments = x, out, scales, row_count, x.stride(0)
-    constants = {"LARGEST": torch.finfo(out.dtype).max, "WIDTH": width, "PADDED": out.shape[1]}
-    launch(_quantize_rows, ceil_div(row_count, tile.rows), tile, *arguments, **constants)
+    launch(
+        _quantize_rows, ceil_div(row_count, tile.rows), tile, *arguments,
+        LARGEST=torch.finfo(out.dtype).max, WIDTH=width, PADDED=out.shape[1],
+    )  # fmt: skip
     return scales

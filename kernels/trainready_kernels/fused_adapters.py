@@ -20,8 +20,8 @@ from trainready_kernels.swiglu import share_and_slope
 MAX_RANK = 32  # beyond it the sums no longer fit in registers
 _STRIP_COLUMNS, _STRIP_ROWS = 512, 256  # that a program works through, forward and backward
 _ROOMY_BYTES = 160 * 2**10
-# For a GPU with little shared memory, and for one with much. The latter were tuned on an H100.
-_FORWARD = Tile(32, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
+# Modest tiles, and those for a low rank on a GPU with much shared memory, which were tuned on Hopper.
+_FORWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
 _BACKWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
 _GLU_BACKWARD = Tile(32, 32, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
 
@@ -199,8 +199,8 @@ class FusedProducts(ThinProducts):
 
 
 def _through_a(source: Tensor, activation: Activation | None, adapters: Adapters, x: Tensor) -> Tensor:
-    tile, (spare, width), lanes = _fitting(_FORWARD, x), adapters.a.shape, _lanes(len(adapters.a_grad))
-    rows, strips = len(x), ceil_div(width, _STRIP_COLUMNS)
+    (spare, width), lanes = adapters.a.shape, _lanes(len(adapters.a_grad))
+    tile, rows, strips = _fitting(_FORWARD, x, lanes), len(x), ceil_div(width, _STRIP_COLUMNS)
     shares, low = x.new_empty(rows, strips, lanes, dtype=torch.float32), x.new_empty(rows, lanes)
     launch(
         _mix_through_a, strips * ceil_div(rows, tile.rows), tile,
@@ -220,14 +220,15 @@ def _over_strips(
     *rest: object,
     **constants: object,
 ) -> None:
-    tile, (width, rank) = _fitting(tiles, first), b_grad.shape
+    width, rank = b_grad.shape
+    tile = _fitting(tiles, first, rank)
     programs = ceil_div(len(first), _STRIP_ROWS) * ceil_div(width, tile.columns)
     sizes = {"RANK": rank, "LANES": _lanes(rank), "TILES": _STRIP_ROWS // tile.rows}
     launch(kernel, programs, tile, first, *rest, **sizes, **constants)
 
 
-def _fitting(tiles: tuple[Tile, Tile], tensor: Tensor) -> Tile:
-    return tiles[shared_memory_bytes(tensor.device) > _ROOMY_BYTES]
+def _fitting(tiles: tuple[Tile, Tile], tensor: Tensor, rank: int) -> Tile:
+    return tiles[rank <= 16 and shared_memory_bytes(tensor.device) > _ROOMY_BYTES]
 
 
 def _lanes(rank: int) -> int:

@@ -43,7 +43,7 @@ def glu_backward(gate: Tensor, up: Tensor, activation: Activation, grad: Tensor)
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> None:
     """RoPE on x[N, heads * D], by tables [1, N, D]. `out` may be x."""
-    first, second = x.unflatten(1, (-1, cos.shape[2])).float().chunk(2, 2)
+    first, second = torch.unflatten(x, 1, (-1, cos.shape[2])).float().chunk(2, 2)
     (cos1, cos2), (sin1, sin2) = (table[0, :, None].chunk(2, 2) for table in (cos, sin))
     if backward:
         sin1, sin2 = -sin2, -sin1

@@ -61,7 +61,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> None:
-    heads = x.unflatten(1, (-1, cos.shape[2])).transpose(0, 1)[None]
+    heads = torch.unflatten(x, 1, (-1, cos.shape[2])).transpose(0, 1)[None]
     _rotate_into(heads, cos.contiguous(), sin.contiguous(), out, out.stride(0), backward)
 
 

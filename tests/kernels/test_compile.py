@@ -31,13 +31,10 @@ def compile_kernels(*arguments, prelude=""):
     return result.returncode, json.loads(result.stdout)["targets"]
 
 
-def test_every_kernel_fits_the_default_targets():
-    status, targets = compile_kernels("--dtype", "bf16", "--model", "llama-8b")
-    assert {name: target["problems"] for name, target in targets.items()} == {
-        "gfx942": [],
-        "gfx1100": [],
-        "sm_90": [],
-    }
+def test_no_kernel_is_left_out():
+    """`compile_planned.py` has the other targets."""
+    status, targets = compile_kernels("gfx1100", "sm_90", "--dtype", "bf16", "--model", "llama-8b")
+    assert {name: target["problems"] for name, target in targets.items()} == {"gfx1100": [], "sm_90": []}
     assert status == 0
     for name, target in targets.items():
         fp8 = set() if name == "gfx1100" else {"_quantize_rows"}
