@@ -104,6 +104,6 @@ def test_the_trial_takes_only_what_is_right_and_faster(fused_adapters, kernels, 
         monkeypatch.setattr(fused_adapters, "launch", refuse)
     if fault == "a lost tile":
         monkeypatch.setattr(fused_adapters, "ceil_div", lambda count, size: max(count // size, 1))
-    work = Workload(1, 16, 32, 16, 16, 8, 0, 0, 0, 8, 8, triton=True)
+    work = Workload(1, 16, 40, 16, 16, 8, 0, 0, 0, 8, 8, triton=True)
     compute = Compute(torch.device(DEVICE), torch.float16, True)
     assert fusion_trial.choose_products(compute, kernels.passes, work, "silu").fused == (fault is None)
