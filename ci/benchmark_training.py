@@ -98,15 +98,22 @@ class Contender:
             try:
                 result: dict[str, Any] = json.loads(self.child.communicate(json.dumps(order), patience)[0])
             except (ValueError, subprocess.TimeoutExpired):
-                self.child.kill()
                 self.log.seek(0)
-                return {"failed": self.log.read()[-2500:]}
+                return self.dismiss(self.log.read()[-2500:])
         return result
+
+    def dismiss(self, why: str) -> dict[str, Any]:
+        self.child.kill()
+        return {"failed": why}
+
+
+def last_line(log: str) -> str:
+    return log.strip().rpartition("\n")[2][:200]
 
 
 def line(name: str, result: dict[str, Any], peer: dict[str, Any]) -> str:
     if "failed" in result:
-        return f"| {name} | failed: {result['failed'].strip().rpartition(chr(10))[2][:200]} |"
+        return f"| {name} | failed: {last_line(result['failed'])} |"
     memory = [
         f"{result[key] / GIB:.1f}" if key in result else ""
         for key in ("peak_memory_bytes", "peak_reserved_bytes")
@@ -129,6 +136,12 @@ def main() -> int:
     parser.add_argument("--ahead", type=int, default=0, help="so many contenders import while one runs")
     parser.add_argument("--patience", type=float, default=600, help="seconds for each contender")
     options = parser.parse_args()
+
+    if options.ahead < 0:
+        parser.error("--ahead cannot be negative")
+    names = {name: None for key in options.tables for name in TABLES[key].contenders}
+    if unknown := set(options.only or ()) - set(names):
+        parser.error(f"there is no `{min(unknown)}` among: {'; '.join(names)}")
 
     turns = [
         (key, name, kind, own)
@@ -161,12 +174,16 @@ def main() -> int:
             if not Path(order["file"]).exists() and "failed" in (
                 made := Contender("make", backends[key]).run(order, 600)
             ):
-                sys.exit(made["failed"])
-            peak = peers.get(key, {}).get("peak_memory_bytes")
-            cap = {"max_memory": peak} if own == AT_PEERS_PEAK else {}
-            result = waiting[place].run(order | {"options": own | cap}, options.patience)
+                sys.exit(f"no model could be made for {backends[key]}: {last_line(made['failed'])}")
+            cap = {"max_memory": peers.get(key, {}).get("peak_memory_bytes")} if own == AT_PEERS_PEAK else {}
+            if None in cap.values():
+                result = waiting[place].dismiss("its peer gave no peak to keep within")
+            else:
+                result = waiting[place].run(order | {"options": own | cap}, options.patience)
+            if name == next(iter(table.contenders)):
+                peers[key] = result
             failures += "failed" in result
-            print(line(f"{key}: {name}", result, peers.setdefault(key, result)), flush=True)
+            print(line(f"{key}: {name}", result, peers.get(key, {})), flush=True)
             if options.json:
                 with options.json.open("a") as file:
                     print(json.dumps({"table": key, "contender": name, **result}), file=file)

@@ -163,7 +163,7 @@ def run_fused_products(model: Model, dtype: torch.dtype, length: int, target: st
         if fused_adapters.can_fuse(target, dtype, rank, (model.hidden, model.intermediate)):
             mlp = Mlp(compute, model.hidden, model.intermediate, rank, activation, length)
             mlp.run(products)
-            products.copy_through_a(mlp.grad, mlp.second, mlp.x)
+            mlp.run_as_attention(products)
 
 
 def fp8_of(target: str) -> torch.dtype | None:

@@ -22,8 +22,8 @@ _STRIP_COLUMNS, _STRIP_ROWS = 512, 256  # that a program works through, forward 
 _ROOMY_BYTES = 160 * 2**10
 # Modest tiles, and those for a low rank on a GPU with much shared memory, which were tuned on Hopper.
 _FORWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
-_BACKWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
-_GLU_BACKWARD = Tile(32, 32, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
+_BACKWARD = Tile(32, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
+_GLU_BACKWARD = Tile(32, 32, warps=4, stages=1), Tile(64, 64, warps=4, stages=3)
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -20,7 +20,10 @@ class Check(Struct, frozen=True):
 class Timing(Struct, frozen=True, omit_defaults=True):
     seconds: float  # of a step
     peak_memory_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
     plan: str = ""
+    path: str = ""  # what computed, as the trials chose
+    notices: tuple[str, ...] = ()
 
 
 class Benchmark(Struct, frozen=True):

@@ -73,7 +73,7 @@ class Settings:
     four_bit: bool = option(False, MEMORY, "hold the frozen weights in NF4, as qlora does, for dpo or grpo", fixed=True)
     fp8: bool = option(False, MEMORY, "multiply in FP8, where the GPU can: faster, and less exact")
     max_memory: int | None = option(None, MEMORY, "a cap for each GPU, such as 6GiB", "SIZE", least=2**20, most=2**50, local=True)
-    micro_batch_tokens: int | None = option(None, MEMORY, "how many tokens to compute at a time", "N", least=1, most=2**24, local=True)
+    micro_batch_tokens: int | None = option(None, MEMORY, "the most tokens to compute at a time", "N", least=1, most=2**24, local=True)
     recompute: bool | None = option(None, MEMORY, "save memory by computing each layer twice", local=True)
 
     save_every: int | None = option(None, RECORDS, "steps between checkpoints; by default five minutes", "N", least=1, most=10**9)

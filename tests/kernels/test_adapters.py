@@ -89,10 +89,16 @@ def test_where_fusing_is_tried(fused_adapters, architecture, kind, rank, width, 
     assert fused_adapters.can_fuse(architecture, kind, rank, [width]) == can
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on what a lost tile leaves unwritten
 @pytest.mark.parametrize("fault", [None, "slower", "a lost tile", "no binary"])
 def test_the_trial_takes_only_what_is_right_and_faster(fused_adapters, kernels, monkeypatch, fault):
+    launch = fused_adapters.launch
+
     def refuse(*arguments, **constants):
         raise ValueError("out of resources")
+
+    def leave_one_out(kernel, programs, *arguments, **constants):
+        launch(kernel, max(programs - 1, 1), *arguments, **constants)
 
     def seconds_of(run, device):
         return float(run.args[0].fused == (fault == "slower"))
@@ -103,7 +109,7 @@ def test_the_trial_takes_only_what_is_right_and_faster(fused_adapters, kernels, 
     if fault == "no binary":
         monkeypatch.setattr(fused_adapters, "launch", refuse)
     if fault == "a lost tile":
-        monkeypatch.setattr(fused_adapters, "ceil_div", lambda count, size: max(count // size, 1))
+        monkeypatch.setattr(fused_adapters, "launch", leave_one_out)
     work = Workload(1, 16, 40, 16, 16, 8, 0, 0, 0, 8, 8, triton=True)
     compute = Compute(torch.device(DEVICE), torch.float16, True)
     assert fusion_trial.choose_products(compute, kernels.passes, work, "silu").fused == (fault is None)

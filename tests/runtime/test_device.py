@@ -69,6 +69,16 @@ def test_bf16_goes_by_the_architecture(radeon, arch, expected):
     assert has_bf16(GPU) is expected
 
 
+@pytest.mark.parametrize(
+    ("avx512", "native", "expected"), [(True, False, False), (True, True, True), (False, False, True)]
+)
+def test_a_cpu_that_only_imitates_bf16_has_none(monkeypatch, avx512, native, expected):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: avx512)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert has_bf16(torch.device("cpu")) is expected
+
+
 def test_a_tensor_left_on_the_cpu_is_named():
     with pytest.raises(Failure, match="the loss is on cpu, and should be on cuda:0"):
         check_placement({"the loss": torch.ones(())}, GPU)

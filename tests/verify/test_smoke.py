@@ -106,5 +106,6 @@ def test_bench_times_three_ways_and_writes_a_record_that_proves_its_row(installe
     timed = evidence.benchmark.contenders
     assert list(timed) == ["trainready", "transformers + PEFT", "the limit"]
     assert all(f"{each.seconds:.3f}" in shown for each in timed.values())
+    assert "our own backward pass" in timed["trainready"].path and timed["trainready"].path in shown
     assert str(installed.folder) not in (installed.folder / "timed.json").read_text()
     assert "exists" in installed.run("bench", "--output", "timed.json", status=2).stderr

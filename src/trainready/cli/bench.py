@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from trainready import documents
 from trainready.cli import output, verify
-from trainready.errors import BadInput
+from trainready.errors import BadInput, TrainreadyError
 from trainready.evidence import Benchmark
 from trainready.home import Home
 from trainready.phrases import memory_size
@@ -26,6 +26,11 @@ def bench(arguments: Namespace) -> int:
         raise BadInput(f"{file} {problem}", hint="name a new file with `--output`")
     evidence = verify.gather_evidence(arguments, home, Options(bench=True))
     if not (timed := evidence.benchmark):
+        if any(check.name == "adapter_reload" and check.status == "passed" for check in evidence.checks):
+            hint = "see that nothing else holds the device or its memory, and run `trainready bench` again"
+            raise TrainreadyError(
+                f"the environment trains, but timing it failed: {evidence.cause}", hint=hint
+            )
         raise verify.failure(evidence, arguments, home)
     evidence = replace(evidence, command="trainready bench")  # without the paths of this machine
     documents.write(file, evidence)
@@ -37,9 +42,12 @@ def bench(arguments: Namespace) -> int:
             f"LoRA on the shape of {timed.shape}, {step}, on {evidence.device_name} in {evidence.dtype}\n"
         )
         output.table([("", "s a step", "tokens/s", "peak memory"), *_rows(timed)])
-    output.say(
-        f"\nThe record is in {file}. Send it in, and the support table can show this machine.", sys.stderr
+        ours = timed.contenders["trainready"]
+        output.say("\n".join([f"\ntrainready used {ours.path}; {ours.plan}.", *ours.notices]))
+    invitation = (
+        "Attach it to an issue where you got trainready, and the support table can show this machine."
     )
+    output.say(f"\nThe record is in {file}. {invitation}", sys.stderr)
     return 0
 
 

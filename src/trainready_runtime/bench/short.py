@@ -7,9 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainready_runtime.bench import contenders
 from trainready_runtime.bench.contenders import Stopwatch
 from trainready_runtime.bench.subjects import SHAPES, write_data, write_model
+from trainready_runtime.failures import is_out_of_memory
 from trainready_runtime.protocol import Device, Feature
 from trainready_runtime.settings import Settings
 from trainready_runtime.train.attention_trial import choose_attention
@@ -27,7 +30,8 @@ def benchmark(
     scratch: Path,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    roomy = backend != "cpu" and free_memory_bytes(compute.device, unified=False) >= _ROOM_FOR_1B
+    unified = _shares_memory(compute.device)
+    roomy = backend != "cpu" and free_memory_bytes(compute.device, unified=unified) >= _ROOM_FOR_1B
     name = "Llama-3.2-1B" if roomy else "SmolLM2-135M"
     rows, tokens = (2, 128) if backend == "cpu" else (8, 2048 if roomy else 1024)
     shape, folder, data = SHAPES[name], scratch / "timed", scratch / "timed.jsonl"
@@ -42,10 +46,24 @@ def benchmark(
 
     attention = choose_attention(compute, load_config(folder), tokens)
     results = {
-        "trainready": contenders.ours(settings, watch(), backend, disabled, unified=False, progress=progress),
-        "transformers + PEFT": contenders.transformers_and_peft(
-            settings, watch(), compute, micro_batch=1, checkpointing=backend != "cpu", progress=progress
-        ),
-        "the limit": contenders.limit(shape, rows, tokens, STEPS, compute, attention),
+        "trainready": contenders.ours(
+            settings, watch(), backend, disabled, unified=unified, progress=progress
+        )
     }
+    try:
+        results["transformers + PEFT"] = contenders.transformers_and_peft(
+            settings, watch(), compute, micro_batch=1, checkpointing=backend != "cpu", progress=progress
+        )
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        results["trainready"]["notices"].append("transformers + PEFT ran out of memory, and is left out")
+    gc.collect()
+    results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute, attention)
     return {"shape": name, "rows": rows, "tokens": tokens, "contenders": results}
+
+
+def _shares_memory(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.get_device_properties(device).is_integrated)
+    return device.type == "mps"

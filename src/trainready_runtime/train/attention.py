@@ -33,7 +33,6 @@ class Attention:
     packed: bool = False  # one kernel takes examples of any lengths
     packed_windows: bool = False
     cudnn_length: int | None = None  # cuDNN compiles for each length, so it serves the commonest alone
-    obstacle: str = ""  # to a faster kernel, which the user can remove
 
     def __call__(self, batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         longest = max(batch.lengths)

@@ -15,10 +15,6 @@ from trainready_runtime.train.devices import Compute, seconds_of
 
 _TOLERANCE = 2.0**-5  # both sides round to 16 bits; attention to a wrong token is off by over 0.1
 _TIMED_TOKENS = 4096
-_TWO_RUNTIMES = (
-    "cuDNN's attention, which may be faster, does not start while two CUDA runtimes are in sight; "
-    "take every CUDA but {} out of LD_LIBRARY_PATH and /etc/ld.so.conf.d"
-)
 
 
 def choose_attention(compute: Compute, config: Any, common_length: int | None = None) -> Attention:
@@ -52,15 +48,13 @@ def choose_attention(compute: Compute, config: Any, common_length: int | None = 
         cudnn = replace(chosen, cudnn_length=length)
         if trial.agrees(cudnn, chosen) and trial.seconds(cudnn) < trial.seconds(chosen):
             chosen = replace(chosen, cudnn_length=common_length)
-        elif "Multiple libcudart" in trial.refusal:
-            chosen = replace(chosen, obstacle=_TWO_RUNTIMES.format(torch.version.cuda))
     return chosen
 
 
 class _Trial:
     def __init__(self, batch: Batch, heads: Heads, inputs: list[Tensor], upstream: Tensor) -> None:
         self.batch, self.heads, self.upstream = batch, heads, upstream
-        self.inputs, self.refusal = [x.requires_grad_() for x in inputs], ""
+        self.inputs = [x.requires_grad_() for x in inputs]
 
     def run(self, attention: Attention) -> list[Tensor]:
         mixed = attention(self.batch, self.heads, *self.inputs)
@@ -69,8 +63,7 @@ class _Trial:
     def agrees(self, tried: Attention, trusted: Attention) -> bool:
         try:
             pairs = list(zip(self.run(tried), self.run(trusted), strict=True))
-        except RuntimeError as error:
-            self.refusal = str(error)
+        except RuntimeError:
             return False
         return all((a - b).float().norm() <= _TOLERANCE * b.float().norm() for a, b in pairs)
 

@@ -45,7 +45,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     ballast, times = torch.ones(2**24, device=device), []
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        for _ in range(32):  # keeps the GPU busy while the host queues the work
+        for _ in range(64):  # keeps the GPU busy while the host queues the work
             ballast.sqrt_()
         start.record()
         work()
@@ -72,10 +72,10 @@ def device_name(device: torch.device) -> str:
 def has_bf16(device: torch.device) -> bool:
     """Whether bf16 is worth using. torch emulates it elsewhere, several times slower than the fallback."""
     if device.type == "cpu":
-        ask = getattr(
-            torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None
-        )  # absent from builds without oneDNN
-        return ask is not None and bool(ask())
+        ask = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)  # absent without oneDNN
+        # oneDNN says yes to any AVX-512.
+        emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+        return ask is not None and bool(ask()) and not emulated
     if device.type != "cuda":
         return True
     if torch.version.hip:  # where torch claims bf16 for every GPU

@@ -30,9 +30,11 @@ def choose_products(compute: Compute, passes: Passes, work: Workload, activation
     fused = FusedProducts(passes)
     try:
         mlp = partial(Mlp, compute, work.hidden, work.intermediate, work.rank, activation, _ROWS)
+        narrow = partial(Mlp, compute, work.keys, work.queries, work.rank, activation, _ROWS)
         agrees = all(
             (tried - trusted).float().norm() <= _TOLERANCE * trusted.float().norm()
-            for tried, trusted in zip(mlp().run(fused), mlp().run(plain), strict=True)
+            for make, run in ((mlp, Mlp.run), (narrow, Mlp.run_as_attention))
+            for tried, trusted in zip(run(make(), fused), run(make(), plain), strict=True)
         )
         seconds = [seconds_of(partial(mlp().run, each), device) for each in (fused, plain)]
     except Exception:  # Triton's refusals are of its own classes
@@ -86,3 +88,14 @@ class Mlp:
             self.gate_up, first.grad_low(self.gate_up),
             *(total for total, _, _ in (*first.b_grads, *second.b_grads)),
         ]  # fmt: skip
+
+    def run_as_attention(self, products: ThinProducts) -> list[Tensor]:
+        """Whose mix is only copied."""
+        low = products.copy_through_a(self.grad, self.second, self.x)
+        products.back_through_b(self.second, self.grad_out, low)
+        return [
+            self.x,
+            self.second.low(self.x),
+            self.second.grad_low(self.grad_out),
+            self.second.b_grads[0][0],
+        ]

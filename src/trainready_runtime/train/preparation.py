@@ -71,6 +71,7 @@ class Preparation:
             "generic": f"transformers' own code, as {why}",
         }
         extras = {
+            "one attention kernel for all examples": blueprint.attention.packed,
             "cuDNN's attention": blueprint.attention.cudnn_length,
             "the adapters' products are fused": blueprint.products and blueprint.products.fused,
             "vLLM draws the answers": self.vllm,
@@ -138,8 +139,6 @@ def prepare_run(
     route = choose_route(config, settings, team.device)
     triton = team.device.type not in ("cpu", "mps") and "triton" not in job["disabled"]
     attention = Attention() if route == "generic" else _attention(compute, config, training, settings)
-    if attention.obstacle:
-        channel.notice(attention.obstacle)
     room = measure_room(
         compute, team, settings.max_memory, unified=job["unified_memory"], packed_attention=attention.packed
     )
