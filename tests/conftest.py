@@ -7,19 +7,18 @@ import sys
 import pytest
 from hypothesis import settings
 
-from tests.support import triton_mode  # noqa: F401
+from tests.support import prepared, triton_mode  # noqa: F401
+from tests.support.bytecode import leave_bytecode_in_cache
 from tests.support.cli import REPOSITORY, User
-from tests.support.copies import leave_bytecode_in_cache, mirror
+from tests.support.copies import mirror
 from trainready.lock import lockfile
-from trainready.sources.network import local_path
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-PREPARED = REPOSITORY / ".test/home"
+os.environ["POWERSHELL_TELEMETRY_OPTOUT"] = "1"  # it is also nearly half of each start
 
 
 @pytest.fixture
@@ -29,23 +28,13 @@ def user(tmp_path):
 
 @pytest.fixture(scope="session")
 def real_lock():
-    path = PREPARED / "current/pylock.toml"
-    assert path.exists(), "`sh ci/test.sh` prepares the wheels that these tests install"
-    return lockfile.read(path)
+    assert prepared.LOCK.exists(), "`sh ci/test.sh` prepares the wheels that these tests install"
+    return lockfile.read(prepared.LOCK)
 
 
 @pytest.fixture(scope="session")
 def real_wheels(real_lock):
-    """A folder with every wheel of a real CPU environment. It stays, so that uv's cache knows them again."""
-    folder = REPOSITORY / ".test" / f"wheels-{(PREPARED / 'current').resolve().name}"
-    folder.mkdir(exist_ok=True)
-    for file in real_lock.files:
-        if not os.path.lexists(folder / file.filename):
-            with contextlib.suppress(FileExistsError):
-                (folder / file.filename).symlink_to(
-                    local_path(file.url) or PREPARED / "wheelhouse" / file.filename
-                )
-    return folder
+    return prepared.wheels()
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +42,7 @@ def offline_settings(real_wheels):
     return {
         "PIP_FIND_LINKS": str(real_wheels),
         "PIP_NO_INDEX": "1",
-        "UV_CACHE_DIR": str(PREPARED / "uv-cache"),
+        "UV_CACHE_DIR": str(prepared.CACHE),
     }
 
 
@@ -62,7 +51,7 @@ def template(tmp_path_factory, offline_settings):
     """A real install, verified. Tests take copies of it."""
     user = User.new(tmp_path_factory.mktemp("template"), **offline_settings)
     user.run("install", "--yes", "--backend", "cpu")
-    leave_bytecode_in_cache(user.site_packages(1), PREPARED / "uv-cache")
+    leave_bytecode_in_cache(user.site_packages(1), prepared.CACHE)
     return user
 
 

@@ -2,9 +2,6 @@
 
 import os
 import shutil
-from contextlib import suppress
-
-from trainready.environment.bytecode import share_bytecode
 
 
 def mirror(source, target):
@@ -25,12 +22,3 @@ def mirror(source, target):
             mirror(entry.path, f"{target}/{name}")
         elif name not in kept:
             os.link(entry, f"{target}/{name}", follow_symlinks=False)
-
-
-def leave_bytecode_in_cache(site, cache):
-    """uv links all that lies in an unpacked wheel, so later installs need not compile torch again."""
-    for metadata in cache.glob("archive-*/*/*.dist-info/METADATA"):
-        wheel = metadata.parents[1]
-        with suppress(OSError):  # not one of this environment's
-            if metadata.samefile(site / metadata.relative_to(wheel)):
-                share_bytecode(site, wheel, ())

@@ -1,0 +1,52 @@
+"""The environment that `ci/test.sh` installs, and the steps by which it lets the tests build on it."""
+
+import compileall
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from tests.support.bytecode import leave_bytecode_in_cache, lend_bytecode
+from tests.support.cli import REPOSITORY
+from trainready.environment.contents import site_packages
+from trainready.lock import lockfile
+from trainready.sources.network import local_path
+
+HOME = REPOSITORY / ".test/home"
+LOCK, CACHE = HOME / "current/pylock.toml", HOME / "uv-cache"
+SITE = site_packages(REPOSITORY / ".venv")
+# What the tests import in many environments, and a smoke fine-tune does not.
+OFTEN_IMPORTED = "import setuptools.build_meta, torch.utils.cpp_extension"
+
+
+def wheels():
+    """A folder with every wheel of the environment. It stays, so that uv's cache knows them again."""
+    folder = REPOSITORY / ".test" / f"wheels-{(HOME / 'current').resolve().name}"
+    folder.mkdir(exist_ok=True)
+    for file in lockfile.read(LOCK).files:
+        if not os.path.lexists(link := folder / file.filename):
+            with suppress(FileExistsError):
+                link.symlink_to(local_path(file.url) or HOME / "wheelhouse" / file.filename)
+    return folder
+
+
+def write_lock():
+    """For .venv. With the wheels where the tests find them, uv unpacks each once for both."""
+    lock, folder = lockfile.read(LOCK), wheels()
+    files = tuple(replace(file, url=(folder / file.filename).as_uri()) for file in lock.files)
+    (REPOSITORY / ".test/pylock.toml").write_text(lockfile.dumps(replace(lock, files=files)))
+
+
+def spread_bytecode():
+    """From the first smoke fine-tune to .venv, and from there to whatever uv's cache is linked into."""
+    lend_bytecode(site_packages(HOME / "current"), SITE)
+    compileall.compile_dir(SITE / "pip", quiet=1)
+    subprocess.run([sys.executable, "-c", OFTEN_IMPORTED], capture_output=True, check=False)
+    for site in SITE, *map(site_packages, HOME.glob("managers/*")):
+        leave_bytecode_in_cache(site, CACHE)
+
+
+if __name__ == "__main__":
+    {"lock": write_lock, "bytecode": spread_bytecode}[sys.argv[1]]()
