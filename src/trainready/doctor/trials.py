@@ -18,7 +18,9 @@ BASE_TRIALS = {
 
 
 def _failure(python: Path, env: Mapping[str, str], statement: str) -> str | None:
-    command = [str(python), "-I", "-B", "-c", f"{statement}; print({MARKER!r})"]
+    # Collecting garbage among torch's objects, and unloading them, would take a third of the time.
+    script = f"import gc, os; gc.disable(); {statement}; print({MARKER!r}, flush=True); os._exit(0)"
+    command = [str(python), "-I", "-B", "-c", script]
     try:
         done = subprocess.run(
             command,
