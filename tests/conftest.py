@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -77,14 +78,26 @@ def installed(tmp_path, template, offline_settings):
 
 
 @pytest.fixture
-def quick(installed, template):
+def quick_command(template):
+    return [sys.executable, str(REPOSITORY / "tests/support/quick_manager.py"), str(template.home)]
+
+
+@pytest.fixture
+def quick(installed, quick_command):
     """`installed`, whose new generations borrow the template's proof where they have its packages."""
-    installed.command = [
-        sys.executable,
-        str(REPOSITORY / "tests/support/quick_manager.py"),
-        str(template.home),
-    ]
+    installed.command = quick_command
     return installed
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports millions of objects that all stay, and each search for garbage would go through them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from tests.support.cli import COMMAND
 from tests.support.indexes import Package, torch, wheelhouse
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
@@ -81,7 +80,7 @@ def test_a_package_that_breaks_training_is_not_activated(shop):
     wheel = Package(
         "spoiler", "1.0", files={"spoiler.pth": "import sys; sys.modules['peft'] = None\n"}
     ).write(shop.folder)
-    said = shop.run("add", wheel, status=1, command=COMMAND).stderr
+    said = shop.run("add", wheel, status=1, FINE_TUNE="1").stderr
     assert "with that change the environment failed its smoke fine-tune" in said
     assert shop.active() == 1
 

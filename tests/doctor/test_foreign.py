@@ -6,7 +6,7 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from tests.support import indexes
+from tests.support import indexes, prepared
 from tests.support.cli import machine_file, overwrite
 from tests.support.fake_machine import inside, needs_bubblewrap
 from tests.support.indexes import Package
@@ -20,13 +20,15 @@ def labelled_torch(version, runtime="", requires=()):
     return Package("torch", version, list(requires), {"torch/__init__.py": "", "torch/version.py": text})
 
 
-def environment(user, *packages):
+def environment(user, *packages, real=False):
     def uv(*arguments):
         subprocess.run([find_uv_bin(), "--quiet", *arguments], env=user.env, cwd=user.folder, check=True)
 
     uv("venv", "--python", sys.executable, "theirs")
+    if real:
+        uv("pip", "install", "--python", "theirs", "--preview-features", "pylock", "-r", prepared.VENV_LOCK)
     for package in packages:  # one at a time, as they came over the months
-        path = package.write(user.folder / "history") if isinstance(package, Package) else package
+        path = package.write(user.folder / "history")
         uv("pip", "install", "--python", "theirs", "--no-deps", "--no-index", path)
     return user.folder / "theirs"
 
@@ -103,12 +105,12 @@ def test_a_cuda_torch_on_a_radeon_is_replaced_with_consent_and_the_pins_hold(use
     assert user.json("doctor", "--python", venv, "--fix", command=command)["repaired"] == []
 
 
-def test_a_real_environment_is_mended_and_then_fine_tunes(user, offline_settings, real_wheels):
+def test_a_real_environment_is_mended_and_then_fine_tunes(user, offline_settings):
     user.env |= offline_settings
     mismatched = Package(
         "flash-attn", "2.8.3+cu12torch2.4", files={"flash_attn/__init__.py": "raise OSError"}
     )
-    venv = environment(user, *real_wheels.iterdir(), mismatched, Package("mine", "1.0"))
+    venv = environment(user, mismatched, Package("mine", "1.0"), real=True)
     next(venv.glob("lib/*/site-packages/safetensors/__init__.py")).unlink()
     assert errors(user.json("doctor", "--python", venv, status=1)).keys() == {
         "files-missing",

@@ -77,7 +77,7 @@ def test_what_pip_did_is_undone_and_what_the_user_added_stays(installed):
     assert python(installed, "import by_pip, its_helper; print(by_pip.VALUE)") == "1"
 
 
-def test_damage_that_reached_the_cache_and_the_wheelhouse_does_not_come_back(installed):
+def test_damage_that_reached_the_cache_and_the_wheelhouse_does_not_come_back(installed, quick_command):
     own, cut, lost, added = (tiny(unique(name)) for name in ("own", "cut", "lost", "added"))
     wheelhouse = installed.home / "wheelhouse"
     installed.env["PIP_FIND_LINKS"] += f" {installed.folder / 'wheels'}"
@@ -86,7 +86,7 @@ def test_damage_that_reached_the_cache_and_the_wheelhouse_does_not_come_back(ins
     with serve(installed.folder / "wheels") as server:
         for package in (own, cut, lost):
             broken.add_to_lock(installed, package, f"{server.url}/{package.filename}")
-        installed.run("add", added.name)
+        installed.run("add", added.name, command=quick_command)
         site = installed.site_packages()
         for package in (own, added):
             broken.corrupt_in_place(site / package.name / "__init__.py")

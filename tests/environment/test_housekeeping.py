@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 from ci import kill_installs
-from tests.support.cli import COMMAND
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -27,7 +26,7 @@ def test_an_environment_in_the_users_place_updates_rolls_back_and_leaves_their_f
             "-c", "import numpy; print(numpy.__file__)", command=[str(place / "bin/python")]
         ).stdout
 
-    made = quick.json("install", "--venv", "other drive/my env", command=COMMAND)
+    made = quick.json("install", "--venv", "other drive/my env", FINE_TUNE="1")
     assert made["python"] == str(place / "bin/python")
     first = imported_from()
     assert first.startswith(str(place))

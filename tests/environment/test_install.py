@@ -43,7 +43,7 @@ def test_an_environment_that_lost_files_is_not_called_up_to_date(quick):
 
 def test_update_rollback_and_the_rule_for_old_generations(quick):
     assert "no earlier environment" in quick.run("rollback", status=1).stderr
-    evidence = quick.json("install", "--no-kernels", command=COMMAND)["evidence"]
+    evidence = quick.json("install", "--no-kernels", FINE_TUNE="1")["evidence"]
     assert (quick.active(), evidence["kernels"]) == (2, "reference")
     assert quick.json("plan", "--offline")["request"] == {
         "backend": "cpu",
@@ -77,30 +77,30 @@ def test_update_rollback_and_the_rule_for_old_generations(quick):
     assert [each["number"] for each in quick.json("list")["environments"]] == [2, 3]
 
 
-def test_kill_9_at_each_stage_costs_nothing_and_the_next_run_finishes(installed):
+def test_kill_9_at_each_stage_costs_nothing_and_the_next_run_finishes(quick):
     stages = ["scratch", "environments/2", "environments/3/bin/torchrun", "environments/4/environment.json"]
     for stage in stages:
-        with installed.start("install", "--no-kernels") as child:
-            wait_for(installed.home / stage, child)
+        with quick.start("install", "--no-kernels", FINE_TUNE="1") as child:
+            wait_for(quick.home / stage, child)
             os.killpg(child.pid, signal.SIGKILL)
-        assert installed.active() == 1
-    installed.run("verify")
-    assert installed.active() == 1  # a cancelled install is not activated behind the user's back
-    assert "Environment 4 already holds" in installed.run("install", "--no-kernels").stderr
-    assert sorted(path.name for path in (installed.home / "environments").iterdir()) == ["1", "4"]
+        assert quick.active() == 1
+    quick.run("verify")
+    assert quick.active() == 1  # a cancelled install is not activated behind the user's back
+    assert "Environment 4 already holds" in quick.run("install", "--no-kernels", FINE_TUNE="1").stderr
+    assert sorted(path.name for path in (quick.home / "environments").iterdir()) == ["1", "4"]
 
 
 @pytest.mark.parametrize("stage", ["environments/2", "environments/2/environment.json"])
-def test_ctrl_c_says_how_things_stand(installed, stage):
-    with installed.start("install", "--force") as child:
-        wait_for(installed.home / stage, child)
+def test_ctrl_c_says_how_things_stand(quick, stage):
+    with quick.start("install", "--force", FINE_TUNE="1") as child:
+        wait_for(quick.home / stage, child)
         os.killpg(child.pid, signal.SIGINT)
         stderr = child.communicate()[1]
     assert child.returncode == 130
     assert stderr.endswith(
         "error: interrupted\n\nhint: run the same command again; finished downloads are kept\n"
     )
-    assert installed.active() == 1
+    assert quick.active() == 1
 
 
 def test_a_second_install_at_once_is_told_so(installed):

@@ -16,7 +16,7 @@ from trainready.sources.network import local_path
 
 HOME = REPOSITORY / ".test/home"
 LOCK, CACHE = HOME / "current/pylock.toml", HOME / "uv-cache"
-SITE = site_packages(REPOSITORY / ".venv")
+VENV_LOCK, SITE = REPOSITORY / ".test/pylock.toml", site_packages(REPOSITORY / ".venv")
 # What the tests import in many environments, and a smoke fine-tune does not.
 OFTEN_IMPORTED = "import setuptools.build_meta, torch.utils.cpp_extension"
 
@@ -36,7 +36,7 @@ def write_lock():
     """For .venv. With the wheels where the tests find them, uv unpacks each once for both."""
     lock, folder = lockfile.read(LOCK), wheels()
     files = tuple(replace(file, url=(folder / file.filename).as_uri()) for file in lock.files)
-    (REPOSITORY / ".test/pylock.toml").write_text(lockfile.dumps(replace(lock, files=files)))
+    VENV_LOCK.write_text(lockfile.dumps(replace(lock, files=files)))
 
 
 def spread_bytecode():

@@ -1,8 +1,10 @@
 """`python quick_manager.py PROVEN ARGUMENTS`: trainready, for tests that are about neither proof nor damage.
 
 A new generation with the packages of the home PROVEN, all files at their sizes, is not hashed or fine-tuned.
+With FINE_TUNE set, it is fine-tuned all the same.
 """
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +15,8 @@ from trainready.environment import assemble, contents, verification
 from trainready.environment.generation import numbered
 from trainready.environment.integrity import find_damage
 from trainready.home import Home
+from trainready.lock import lockfile
+from trainready.sources.download import Wheelhouse
 from trainready.verify.smoke import smoke_test
 
 
@@ -20,15 +24,24 @@ def smoke_test_unless_proven(subject, options, reporter):
     python = subject.command[0]
     site = contents.site_packages(Path(python).parents[1])
     same = proven.record().installed.items() <= contents.installed_versions(site).items()
-    if not same or find_damage(site).names:
+    if "FINE_TUNE" in os.environ or not same or find_damage(site).names:
         return smoke_test(subject, options, reporter)
     subprocess.run([python, "-I", "-c", "import trainready_runtime"], env=subject.env, check=True)
     return proven.evidence()
 
 
+def fetch_unless_proven(wheelhouse, file, *rest, fetch=Wheelhouse.fetch):
+    known = proven_files.get(file.url)
+    if known and file.sha256 in (None, known.sha256) and file.size == known.size:
+        return known
+    return fetch(wheelhouse, file, *rest)
+
+
 if __name__ == "__main__":
     proven = numbered(Home(Path(sys.argv.pop(1))), 1)
+    proven_files = {file.url: file for file in lockfile.read(proven.lock_file).files}
     with (
+        mock.patch.object(Wheelhouse, "fetch", fetch_unless_proven),
         mock.patch.object(verification, "smoke_test", smoke_test_unless_proven),
         mock.patch.object(assemble, "find_damage", lambda site, hashed: find_damage(site)),
     ):
