@@ -10,6 +10,9 @@ import sys
 
 def after_import(name, change):
     """The runtime must be the first to import these libraries, so each is changed as it arrives."""
+    if name in sys.modules:  # in a fork of warm.py
+        change(sys.modules[name])
+        return
 
     class Finder(importlib.abc.MetaPathFinder):
         def find_spec(self, fullname, path, target=None):
@@ -184,9 +187,13 @@ def refuse_import(package, error):
     sys.meta_path.insert(0, Finder())
 
 
-if __name__ == "__main__":
-    for fault in sys.argv[1:]:
+def run_with(faults):
+    for fault in faults:
         function, *arguments = fault.split(":")
         globals()[function](*arguments)
     sys.argv[1:] = ["verify"]
     runpy.run_module("trainready_runtime", run_name="__main__")
+
+
+if __name__ == "__main__":
+    run_with(sys.argv[1:])

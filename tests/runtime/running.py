@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from tests.support.cli import REPOSITORY
 
 DEVICE = os.environ.get("TRAINREADY_TEST_DEVICE", "cpu")
 COMMAND = [sys.executable, "-m", "trainready_runtime", "verify"]
@@ -68,5 +71,27 @@ def run_runtime(*faults, env=None, cwd=None, stdin=None, **changes):
         timeout=600,
         check=False,
     )
-    events = [json.loads(line, parse_constant=pytest.fail) for line in done.stdout.splitlines()]
-    return Run(done.returncode, events, done.stderr)
+    return Run(done.returncode, events_in(done.stdout), done.stderr)
+
+
+def events_in(text):
+    return [json.loads(line, parse_constant=pytest.fail) for line in text.splitlines()]
+
+
+@contextmanager
+def warm_runtime(folder):
+    """A `run_runtime` that imports torch only once, for faults that come after the imports."""
+
+    def run(*faults, **changes):
+        for name, text in {"stdin": job(**changes), "stdout": "", "stderr": ""}.items():
+            (folder / name).write_text(text)
+        print(json.dumps([faults, str(folder)]), file=server.stdin, flush=True)
+        status = int(server.stdout.readline())
+        return Run(status, events_in((folder / "stdout").read_text()), (folder / "stderr").read_text())
+
+    if DEVICE != "cpu" or sys.platform != "linux":  # only there is a fork safe
+        yield run_runtime
+        return
+    command, pipe = [sys.executable, "-m", "tests.runtime.warm"], subprocess.PIPE
+    with subprocess.Popen(command, cwd=REPOSITORY, stdin=pipe, stdout=pipe, text=True) as server:
+        yield run

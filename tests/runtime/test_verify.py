@@ -7,12 +7,14 @@ import sys
 
 import pytest
 
-from tests.runtime.running import COMMAND, DEVICE, job, run_runtime
+from tests.runtime.running import COMMAND, DEVICE, job, run_runtime, warm_runtime
 from tests.support.llama import real_llama
 from trainready.llama.server import running
 
 KERNELS = ["rms_norm", "rope", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]
+# On the CPU, the test of install.sh verifies the second.
+REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", *["distilbert/distilgpt2"] * (DEVICE != "cpu")]
 
 
 def assert_failed(run, check, words, blame="build"):
@@ -47,6 +49,12 @@ def specimen(tmp_path_factory):
 def sound(folder, specimen):
     places = dict.fromkeys(["HOME", "USERPROFILE", "TMPDIR", "XDG_CACHE_HOME"], str(folder))
     return run_runtime("noisy_library", "no_network", env=places, specimen=str(specimen))
+
+
+@pytest.fixture(scope="module")
+def run_warm(tmp_path_factory):
+    with warm_runtime(tmp_path_factory.mktemp("warm")) as run:
+        yield run
 
 
 def test_a_sound_environment_passes_every_check(sound):
@@ -133,41 +141,50 @@ def test_a_malformed_job_is_refused(text):
         ("loss_kernel_counts_ignored_tokens", "linear_cross_entropy", "is off by"),
     ],
 )
-def test_a_wrong_kernel_fails_the_run(fault, check, words):
-    run = run_runtime(fault)
+def test_a_wrong_kernel_fails_the_run(run_warm, fault, check, words):
+    run = run_warm(fault)
     assert_failed(run, check, words)
     assert "trainready install --no-kernels" in run.outcome["hint"]
 
 
 @pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("missing:torch", "torch is not installed"),
+        ("broken:transformers", "transformers cannot be imported: OSError: libtransformers.so"),
+        ("missing:peft", "peft is not installed"),
+    ],
+)
+def test_a_package_with_no_fallback_fails_the_run(fault, words):
+    assert_failed(run_runtime(fault), "imports", words)
+
+
+@pytest.mark.parametrize(
     ("fault", "check", "words"),
     [
-        ("missing:torch", "imports", "torch is not installed"),
-        ("broken:transformers", "imports", "transformers cannot be imported: OSError: libtransformers.so"),
-        ("missing:peft", "imports", "peft is not installed"),
         ("optimizer_does_nothing", "training", "the loss did not fall by a fifth"),
         ("optimizer_writes_nan", "training", "the loss is nan at step 2"),
         ("adapter_saved_wrongly", "adapter_reload", "reloaded adapter is off by"),
     ],
 )
-def test_a_fault_with_no_fallback_fails_the_run(fault, check, words):
-    assert_failed(run_runtime(fault), check, words)
+def test_a_fault_with_no_fallback_fails_the_run(run_warm, fault, check, words):
+    assert_failed(run_warm(fault), check, words)
 
 
-def test_wrong_adapter_gradients_fail_the_run():
-    run = run_runtime("wrong_gradient_in_the_model", disabled={"triton": "not wanted"})
+def test_wrong_adapter_gradients_fail_the_run(run_warm):
+    run = run_warm("wrong_gradient_in_the_model", disabled={"triton": "not wanted"})
     assert_failed(run, "adapter_gradients", "up_proj.lora_")
 
 
-def test_another_build_than_the_plans_is_named():
+def test_another_build_than_the_plans_is_named(run_warm):
     planned, name = ("cuda", "CUDA") if DEVICE == "rocm" else ("rocm", "ROCm")
-    run = run_runtime(device=planned)
+    run = run_warm(device=planned)
     assert_failed(run, "device", f"the plan is for {name}, but torch")
     assert "device" not in run.facts
 
 
-def test_a_lack_of_memory_is_the_machines_fault_and_switches_nothing_off():
-    run = run_runtime("kernel_runs_out_of_memory")
+def test_a_lack_of_memory_is_the_machines_fault_and_switches_nothing_off(run_warm):
+    run = run_warm("kernel_runs_out_of_memory")
     assert_failed(run, "rms_norm", "out of memory", blame="machine")
     assert run.switched_off == {}
 
@@ -181,8 +198,8 @@ def test_packages_with_a_fallback_may_be_broken(tmp_path):
     assert not run.facts["versions"].keys() & {"triton", "bitsandbytes"}
 
 
-def test_parts_that_raise_or_are_wrong_give_way_to_their_fallbacks():
-    run = run_runtime("kernel_cannot_compile", "attention_gives_zeros", "bf16_raises", "four_bit_decodes_nan")
+def test_parts_that_raise_or_are_wrong_give_way_to_their_fallbacks(run_warm):
+    run = run_warm("kernel_cannot_compile", "attention_gives_zeros", "bf16_raises", "four_bit_decodes_nan")
     assert_passed_without(run, "triton", "ptxas does not know this GPU", KERNELS[1:])
     assert_passed_without(run, "fused_attention", "is off by 1,", ["attention"])
     assert_passed_without(run, "bf16", "no bf16 product here", ["bf16"])
@@ -205,15 +222,15 @@ def test_disabled_parts_are_not_tried():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no signals")
-def test_a_part_that_ruins_the_device_asks_for_a_new_process():
-    run = run_runtime("kernel_ruins_the_device")
+def test_a_part_that_ruins_the_device_asks_for_a_new_process(run_warm):
+    run = run_warm("kernel_ruins_the_device")
     assert run.status == -signal.SIGABRT
     assert run.of_kind("check_started")[-1]["feature"] == "triton"
     assert "illegal memory access" in run.switched_off["triton"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize("name", REAL_MODELS)
 def test_a_real_model_passes(name):
     run = run_runtime(model=name)
     if "could not be downloaded" in run.outcome["cause"]:
