@@ -3,8 +3,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -12,7 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from ci.loopback import serve
-from tests.end_to_end.test_install_script import newcomer, trainready, wheel  # noqa: F401
+from tests.end_to_end.test_install_script import newcomer, path_with_pip_and_no_uv, trainready, wheel  # noqa: F401
 from tests.probe.stand_ins import PWSH, needs_pwsh, tool
 from tests.support.cli import REPOSITORY
 
@@ -181,10 +179,7 @@ def test_with_no_uv_the_archive_must_have_its_hash_and_the_stores_python_is_not_
 
 @pytest.mark.slow
 def test_with_no_uv_it_comes_through_pip(echoing):
-    (echoing.folder / "tools/uv").unlink()
-    subprocess.run([sys._base_executable, "-m", "venv", echoing.folder / "with-pip"], check=True)
-    path = f"{echoing.folder}/with-pip/bin:/usr/bin:/bin"
-    echoing.run(SCRIPT, command=AS_FILE, status=3, PATH=path, PIP_NO_INDEX=None)
+    echoing.run(SCRIPT, command=AS_FILE, status=3, PATH=path_with_pip_and_no_uv(echoing), PIP_NO_INDEX=None)
     assert (echoing.home / "bootstrap-uv/uv").exists()
 
 

@@ -13,9 +13,11 @@ import pytest
 from uv import find_uv_bin
 
 from ci.loopback import serve
-from tests.support import indexes
+from tests.support import indexes, prepared
+from tests.support.bytecode import lending_bytecode
 from tests.support.cli import REPOSITORY
 from trainready.bundle.layout import SCRIPTS
+from trainready.environment.contents import site_packages
 
 pytestmark = pytest.mark.linux
 
@@ -56,6 +58,14 @@ def echo_wheel(newcomer):
 
 def trainready(user):
     return [str(user.folder / "bin/trainready")]
+
+
+def path_with_pip_and_no_uv(user):
+    (user.folder / "tools/uv").unlink()
+    venv = user.folder / "with-pip"
+    subprocess.run([sys._base_executable, "-m", "venv", "--without-pip", venv], check=True)
+    (site_packages(venv) / "pip").symlink_to(prepared.SITE / "pip")  # ensurepip takes seconds
+    return f"{venv}/bin:/usr/bin:/bin"
 
 
 def test_the_script_is_short():
@@ -138,7 +148,7 @@ def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, rea
     sha256 = hashlib.sha256(wheel.read_bytes()).hexdigest()
     (site / "install.sh").write_text(stamped.replace("RELEASE_SHA256=''", f"RELEASE_SHA256='{sha256}'"))
 
-    with serve(site) as server:
+    with serve(site) as server, lending_bytecode(prepared.SITE, newcomer.home):
         newcomer.env |= {"TRAINREADY_MIRROR": server.url, "PIP_FIND_LINKS": str(others), "PIP_NO_INDEX": None}
         line = f"curl -fsSL {server.url}/install.sh | sh -s -- --backend cpu"
         done = newcomer.run("-c", line, command=["dash"])
@@ -146,6 +156,9 @@ def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, rea
         assert f"{newcomer.folder}/bin/trainready run -- python" in done.stdout
         assert server.sent[torch.name] < 1.1 * torch.stat().st_size
         assert "is up to date" in newcomer.run("-c", line, command=["dash"]).stdout
+        as_file = (SCRIPT, "--yes", "--backend", "cpu")
+        done = newcomer.run(*as_file, command=["bash"], TRAINREADY_SOURCE=str(wheel))
+        assert "is up to date" in done.stdout
 
     assert len(list((newcomer.home / "managers").iterdir())) == 1
     assert not (newcomer.folder / ".bashrc").exists()
@@ -163,9 +176,10 @@ def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, rea
         "trainready"
     )
 
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = "distilbert/distilgpt2"
     evidence = newcomer.json("verify", "--model", model, command=trainready(newcomer), HOME=str(Path.home()))
     assert (evidence["passed"], evidence["model"], len(evidence["model_revision"])) == (True, model, 40)
+    assert {check["name"] for check in evidence["checks"] if check["status"] == "skipped"} <= {"bf16"}
     assert evidence["losses"][-1] <= 0.8 * evidence["losses"][0]
 
     newcomer.run("uninstall", "--yes", command=trainready(newcomer))
@@ -175,15 +189,13 @@ def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, rea
 
 
 @pytest.mark.slow
-def test_the_wheel_installs_and_verifies_away_from_the_checkout(newcomer, wheel):
+def test_the_wheel_holds_the_three_packages(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.partition("/")[0] for name in names if "dist-info" not in name} == {
         "trainready",
         "trainready_runtime",
         "trainready_kernels",
     }
-    done = newcomer.run(SCRIPT, "--yes", "--backend", "cpu", command=["bash"], TRAINREADY_SOURCE=str(wheel))
-    assert "Verified in" in done.stdout
 
 
 @pytest.mark.slow
@@ -195,7 +207,8 @@ def test_a_git_url_installs_and_the_same_command_updates(newcomer, tmp_path):
     commit = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm change"
     subprocess.run(commit, shell=True, cwd=clone, check=True)
     newcomer.env |= {"TRAINREADY_SOURCE": f"git+{clone.as_uri()}", "PIP_NO_INDEX": None}
-    assert "Verified in" in newcomer.run(SCRIPT, "--backend", "cpu", command=["dash"]).stdout
+    with lending_bytecode(prepared.SITE, newcomer.home):
+        assert "Verified in" in newcomer.run(SCRIPT, "--backend", "cpu", command=["dash"]).stdout
 
     version = clone / "src/trainready/__init__.py"
     version.write_text(re.sub(r'__version__ = ".*"', '__version__ = "99.0"', version.read_text()))
@@ -206,16 +219,13 @@ def test_a_git_url_installs_and_the_same_command_updates(newcomer, tmp_path):
 
 @pytest.mark.slow
 def test_with_no_uv_it_comes_through_pip(newcomer, wheel):
-    (newcomer.folder / "tools/uv").unlink()
-    subprocess.run([sys._base_executable, "-m", "venv", newcomer.folder / "with-pip"], check=True)
-    path = f"{newcomer.folder}/with-pip/bin:/usr/bin:/bin"
     newcomer.run(
         SCRIPT,
         *NO_GPU,
         command=["dash"],
         status=3,
         TRAINREADY_SOURCE=str(wheel),
-        PATH=path,
+        PATH=path_with_pip_and_no_uv(newcomer),
         PIP_NO_INDEX=None,
     )
     assert (newcomer.home / "bootstrap-uv/uv").exists()

@@ -89,7 +89,7 @@ def test_a_real_model_learns_a_form_and_answers_in_it_through_llama_cpp(installe
     )
     data = Place(installed.folder, SMOL).data(rows)
     # A CPU that only emulates bf16 would take several times as long.
-    flags = ["--output", "out", "--max-steps", "30", "--precision", "fp32"]
+    flags = ["--output", "out", "--max-steps", "30", "--batch-size", "2", "--precision", "fp32"]
     installed.run("train", "--model", SMOL, "--data", data, *flags)
     tokenizer = AutoTokenizer.from_pretrained(installed.folder / "out")
     base = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
