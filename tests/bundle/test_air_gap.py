@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.bundle.parts import without_network
-from tests.support import indexes
+from tests.support import indexes, prepared
+from tests.support.bytecode import lending_bytecode
 from tests.support.cli import User
 from tests.support.fake_machine import needs_bubblewrap
 from tests.support.llama import publish_as_prebuilt
@@ -43,7 +44,8 @@ def test_from_an_environment_to_a_repair_with_no_network(quick, tmp_path):
         tmp_path / "carried.tar", user.folder, **({"filter": "data"} if sys.version_info >= (3, 12) else {})
     )
     script, command = without_network("dash"), without_network(user.folder / "bin/trainready")
-    assert "Verified in" in user.run("carried/install.sh", "--backend", "cpu", command=script).stdout
+    with lending_bytecode(prepared.SITE, user.home):
+        assert "Verified in" in user.run("carried/install.sh", "--backend", "cpu", command=script).stdout
     again = user.run("carried/install.sh", "--from", tmp_path / "carried.tar", command=script)
     assert "is up to date" in again.stdout
     said = user.json("install", "--from", tmp_path / "carried.tar", command=command)
@@ -63,7 +65,8 @@ def test_from_an_environment_to_a_repair_with_no_network(quick, tmp_path):
     (site / "torch/nn/functional.py").unlink()
     (site / "helper.py").unlink()
     user.run("doctor", command=command, status=1)
-    user.run("doctor", "--fix", "--yes", command=command)
+    with lending_bytecode(prepared.SITE, user.home):
+        user.run("doctor", "--fix", "--yes", command=command)
     user.run("run", "--", "python", "-c", "import mine, private, torch.nn.functional", command=command)
     assert user.active() == 2
     shutil.rmtree(user.home)
