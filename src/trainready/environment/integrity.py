@@ -9,7 +9,6 @@ import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,7 +16,6 @@ from msgspec import Struct
 from trainready.environment.contents import identity, info_folders
 
 Row = tuple[str, str, str]  # path, hash, size
-BATCH = 200  # files for a thread at a time: handing over a small one takes longer than hashing it
 
 
 class Damage(Struct, frozen=True):
@@ -52,7 +50,7 @@ def recorded_files(info: Path) -> list[Row] | None:
 
 def _has_hash(path: str, expected: str) -> bool:
     digest = hashlib.sha256()
-    with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
+    with suppress(OSError), open(path, "rb") as file:  # noqa: PTH123
         while block := file.read(2**20):
             digest.update(block)
     return record_hash(digest.digest()) == expected
@@ -85,9 +83,8 @@ def find_damage(site: Path, hashed: Collection[str] = ()) -> Damage:
             else:
                 sound.add(path)
     with ThreadPoolExecutor() as pool:
-        batches = (to_hash[start : start + BATCH] for start in range(0, len(to_hash), BATCH))
-        results = pool.map(lambda rows: [_has_hash(prefix + row[1], row[2]) for row in rows], batches)
-        for (name, path, _), is_sound in zip(to_hash, chain.from_iterable(results), strict=True):
+        results = pool.map(lambda row: _has_hash(prefix + row[1], row[2]), to_hash)
+        for (name, path, _), is_sound in zip(to_hash, results, strict=True):
             if is_sound:
                 sound.add(path)
             else:
