@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.runtime.jobs import Place, save_tiny_model, sums
 from tests.support.llama import publish_as_prebuilt, put_on_path
+from tests.support.models import SMOL, real_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THINGS = [
     "cat", "dog", "fox", "owl", "bee", "cow", "pig", "hen", "ant", "bat",
     "cup", "hat", "pen", "box", "car", "bus", "map", "key", "bed", "toy",
@@ -87,12 +87,13 @@ def test_a_real_model_learns_a_form_and_answers_in_it_through_llama_cpp(installe
         {"messages": [*question(look, thing), {"role": "assistant", "content": f"{thing} = {look}!"}]}
         for look, thing in pairs
     )
-    data = Place(installed.folder, SMOL).data(rows)
+    model = real_model(SMOL)
+    data = Place(installed.folder, model).data(rows)
     # A CPU that only emulates bf16 would take several times as long.
     flags = ["--output", "out", "--max-steps", "30", "--batch-size", "2", "--precision", "fp32"]
-    installed.run("train", "--model", SMOL, "--data", data, *flags)
+    installed.run("train", "--model", model, "--data", data, *flags)
     tokenizer = AutoTokenizer.from_pretrained(installed.folder / "out")
-    base = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     assert not any(" = " in answer for answer in answers(base, tokenizer, held))
     tuned = PeftModel.from_pretrained(base, installed.folder / "out")
     taught = [f"{thing} = {look}!" for look, thing in held]

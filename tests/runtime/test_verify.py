@@ -9,12 +9,13 @@ import pytest
 
 from tests.runtime.running import COMMAND, DEVICE, job, run_runtime, warm_runtime
 from tests.support.llama import real_llama
+from tests.support.models import SMOL, real_model
 from trainready.llama.server import running
 
 KERNELS = ["rms_norm", "rope", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]
 # On the CPU, the test of install.sh verifies the second.
-REAL_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", *["distilbert/distilgpt2"] * (DEVICE != "cpu")]
+REAL_MODELS = [SMOL, *["distilbert/distilgpt2"] * (DEVICE != "cpu")]
 
 
 def assert_failed(run, check, words, blame="build"):
@@ -232,9 +233,9 @@ def test_a_part_that_ruins_the_device_asks_for_a_new_process(run_warm):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_a_real_model_passes(name):
-    run = run_runtime(model=name)
-    if "could not be downloaded" in run.outcome["cause"]:
-        pytest.skip("the Hub is out of reach")
+    model = real_model(name)
+    run = run_runtime(model=model)
     assert run.outcome["passed"], run.outcome
     assert set(run.with_status("skipped")) <= {"bf16"}
-    assert (run.facts["model"], len(run.facts["model_revision"])) == (name, 40)
+    assert run.facts["model"] == model
+    assert len(run.facts.get("model_revision") or "") == (40 if model == name else 0)

@@ -5,11 +5,13 @@ import re
 from itertools import product
 
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 from playwright.sync_api import expect
 
-from tests.end_to_end.test_train import LOOKS, SMOL, THINGS, question
+from tests.end_to_end.test_train import LOOKS, THINGS, question
 from tests.studio.running import started
 from tests.support.llama import put_on_path
+from tests.support.models import SMOL, real_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -28,7 +30,9 @@ def test_upload_train_watch_export_and_chat(installed, browse):
     )
     (data := installed.folder / "things.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (installed.folder / "work").mkdir()
-    with started(put_on_path(installed), "work") as studio:
+    model = real_model(SMOL)
+    folders = ["work"] if model == SMOL else ["work", HF_HUB_CACHE]  # its files are links into the cache
+    with started(put_on_path(installed), *folders) as studio:
         page = browse(studio, "train")
 
         def unless_it_fails(locator):
@@ -41,7 +45,7 @@ def test_upload_train_watch_export_and_chat(installed, browse):
         page.locator("[name=precision]").select_option("fp32")
         for name, value in {"max_steps": "10", "batch_size": "4", "learning_rate": "1e-3"}.items():
             page.locator(f"[name={name}]").fill(value)
-        page.get_by_label("Model name").fill(SMOL)
+        page.get_by_label("Model name").fill(model)
         page.get_by_label("Drop a file").set_input_files(data)
         page.evaluate(NOTE_EACH_CURVE)
         page.get_by_role("button", name="Start training").click()

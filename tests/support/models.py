@@ -1,0 +1,29 @@
+"""Real models from the Hugging Face Hub."""
+
+from pathlib import Path
+
+import pytest
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+]
+UNAVAILABLE = (errors.HfHubHTTPError, errors.LocalEntryNotFoundError)
+
+
+def real_model(name):
+    """What to give `--model`: the name, or a folder where a mirror serves the files but cannot list them."""
+    try:
+        paths = [hf_hub_download(name, file) for file in FILES]
+    except UNAVAILABLE as error:
+        pytest.skip(f"the Hub does not serve {name}: {error}")
+    try:
+        snapshot_download(name, allow_patterns=["config.json"])
+    except UNAVAILABLE:
+        return str(Path(paths[0]).parent)
+    return name
