@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.data.tiny import chat, learnt, shown, tiny_tokenizer
+from tests.support.models import SMOL
 from trainready_runtime.data.chat import ensure_template
 
 TWO_TURNS = [{"messages": chat("q1", "a1", "q2", "a2", system="S")}]
@@ -150,7 +151,7 @@ def test_generation_stops_at_the_end_of_turn_and_at_the_eos(load):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "end"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>"), ("distilbert/distilgpt2", "<|endoftext|>")],
+    [(SMOL, "<|im_end|>"), ("distilbert/distilgpt2", "<|endoftext|>")],
 )
 def test_real_tokenizers(load, model, end):
     try:

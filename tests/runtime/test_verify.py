@@ -238,4 +238,4 @@ def test_a_real_model_passes(name):
     assert run.outcome["passed"], run.outcome
     assert set(run.with_status("skipped")) <= {"bf16"}
     assert run.facts["model"] == model
-    assert len(run.facts.get("model_revision") or "") == (40 if model == name else 0)
+    assert len(run.facts["model_revision"] or "") == (40 if model == name else 0)
