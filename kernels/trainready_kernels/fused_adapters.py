@@ -15,7 +15,7 @@ from torch import Tensor
 from trainready_kernels import Activation
 from trainready_kernels.adapters import Adapters, ThinProducts
 from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_bytes
-from trainready_kernels.swiglu import share_and_slope
+from trainready_kernels.swiglu import value_and_slope
 
 MAX_RANK = 32  # beyond it the sums no longer fit in registers
 _STRIP_COLUMNS, _STRIP_ROWS = 512, 256  # that a program works through, forward and backward
@@ -45,8 +45,8 @@ def _mix_through_a(
         a = tl.load(a_ptr + lanes * a_stride + columns[:, None], (columns < WIDTH)[:, None], 0.0)
         if ACTIVATION is not None:
             gate, up = x.to(tl.float32), tl.load(source_ptr + WIDTH + columns[None, :], inside, 0.0)
-            share, _ = share_and_slope(_once(gate, live), ACTIVATION)
-            x = (gate * share * up.to(tl.float32)).to(a.dtype)
+            activated, _ = value_and_slope(_once(gate, live), ACTIVATION)
+            x = (activated * up.to(tl.float32)).to(a.dtype)
         tl.store(x_ptr + columns[None, :], x, inside)
         low = tl.dot(x, a, low)
     tl.store(shares_ptr + (rows * STRIPS + strip) * LANES + lanes, low, live)
@@ -113,9 +113,9 @@ def _back_through_glu(
         up_low = tl.load(low_ptr + RANK + in_spare, in_low, 0.0)
         grad_low = tl.load(grad_low_ptr + rows * grad_low_stride + lanes, in_low, 0.0)
 
-        share, slope = share_and_slope(_once(gate, live), ACTIVATION)
-        grad_gate = (grad * up * (share + gate * slope)).to(up_b.dtype)
-        grad_up, mixed = (grad * gate * share).to(up_b.dtype), (gate * share * up).to(up_b.dtype)
+        activated, slope = value_and_slope(_once(gate, live), ACTIVATION)
+        grad_gate = (grad * up * slope).to(up_b.dtype)
+        grad_up, mixed = (grad * activated).to(up_b.dtype), (activated * up).to(up_b.dtype)
         tl.store(gates, grad_gate, inside)
         tl.store(gates + WIDTH, grad_up, inside)
 

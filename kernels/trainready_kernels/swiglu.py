@@ -25,8 +25,8 @@ def _swiglu_forward(
     inside = (rows < row_count) & (columns < width)
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + columns, inside, 0.0).to(tl.float32)
-    share, _ = share_and_slope(gate, ACTIVATION)
-    tl.store(out_ptr + rows * out_stride + columns, gate * share * up, inside)
+    activated, _ = value_and_slope(gate, ACTIVATION)
+    tl.store(out_ptr + rows * out_stride + columns, activated * up, inside)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -41,26 +41,33 @@ def _swiglu_backward(
     gate = tl.load(gate_ptr + rows * gate_stride + columns, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + columns, inside, 0.0).to(tl.float32)
     grad = tl.load(grad_ptr + rows * grad_stride + columns, inside, 0.0).to(tl.float32)
-    share, slope = share_and_slope(gate, ACTIVATION)
-    tl.store(grad_gate_ptr + rows * grad_gate_stride + columns, grad * up * (share + gate * slope), inside)
-    tl.store(grad_up_ptr + rows * grad_up_stride + columns, grad * gate * share, inside)
+    activated, slope = value_and_slope(gate, ACTIVATION)
+    tl.store(grad_gate_ptr + rows * grad_gate_stride + columns, grad * up * slope, inside)
+    tl.store(grad_up_ptr + rows * grad_up_stride + columns, grad * activated, inside)
     if REBUILD:
-        tl.store(grad_ptr + rows * grad_stride + columns, gate * share * up, inside)
+        tl.store(grad_ptr + rows * grad_stride + columns, activated * up, inside)
 
 
 @triton.jit
-def share_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each activation lets through a share of x. That share, and its derivative."""
+def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each activation lets through a share of x. `rise` is x times that share's derivative."""
     if ACTIVATION == "silu":
-        share = tl.sigmoid(x)
-        slope = share * (1 - share)
+        share = _sigmoid(x)
+        rise = x * share * (1 - share)
     elif ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        slope = tl.exp(-0.5 * x * x) * 0.3989422804014327
+        rise = x * tl.exp(-0.5 * x * x) * 0.3989422804014327
     else:  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
-        slope = share * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
-    return share, slope
+        share = _sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        rise = x * share * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    return x * share, share + rise
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """`tl.sigmoid` divides, which makes the fused backward pass a fifth slower."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 def glu(gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
