@@ -50,6 +50,11 @@ def test_a_folder_that_holds_no_usable_model(tmp_path, config, words):
 def own_hub(tmp_path, monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if "unlisted" in self.path:
+                self.send_response(404 if "/tree/" in self.path else 200)
+                self.end_headers()
+                self.wfile.write(json.dumps({"id": "some/unlisted", "sha": "a" * 40}).encode())
+                return
             status, code = (403, "GatedRepo") if "gated" in self.path else (404, "RepoNotFound")
             self.send_response(status)
             self.send_header("X-Error-Code", code)
@@ -78,6 +83,13 @@ def test_a_name_that_the_hub_does_not_serve(own_hub, name, words, hint):
     assert failure.blame == "input"
     assert words in failure.cause
     assert hint in failure.hint
+
+
+def test_a_mirror_that_lists_no_files_does_not_blame_the_name(own_hub):
+    failure = refusal("some/unlisted")
+    assert failure.blame == "machine"
+    assert "does not list its files" in failure.cause
+    assert "HF_ENDPOINT" in failure.hint
 
 
 def test_an_unreachable_hub_is_the_machines_fault(own_hub):

@@ -135,6 +135,10 @@ def _explain(name: str, error: Exception) -> Failure:
         return Failure(f"`{name}` is neither a folder nor a Hub name", blame="input", hint=_NAME_HINT)
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     status = getattr(response, "status_code", None)
+    if type(error) is errors.HfHubHTTPError and status == 404 and "/tree/" in error.response.url.path:
+        cause = f"the Hub has `{name}`, but does not list its files (HTTP 404), as some mirrors cannot"
+        hint = "try without `HF_ENDPOINT` or your proxy, or put the model's files in a folder and give that"
+        return Failure(cause, blame="machine", hint=hint)
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         cause = f"`{name}` is no folder, and the Hub does not have it or refuses it (HTTP {status})"
         return Failure(cause, blame="input", hint=f"check the name; for a private model, {_LOGIN_HINT}")
