@@ -12,6 +12,8 @@ from typing import Any, Literal, TypedDict
 
 VLLM = "TRAINREADY_VLLM"  # a variable that holds, as JSON, the `python` that has vLLM and its `variables`
 FORMAT = 1
+PYTHON_FLAGS = ("-I", "-X", "utf8")
+MERGED_HINT = "`--format merged` writes it as safetensors, for transformers or vLLM"
 
 Device = Literal["cpu", "cuda", "rocm", "xpu", "mps"]
 Feature = Literal["triton", "fused_attention", "bf16", "four_bit"]

@@ -21,6 +21,7 @@ from trainready.plan import Plan
 from trainready.reporter import Reporter
 from trainready.verify.smoke import Options, Subject, smoke_test
 from trainready.verify.trial import ARITHMETIC, run_trial
+from trainready_runtime.protocol import PYTHON_FLAGS
 
 RUN_FROM_FOLDER = (
     "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
@@ -59,7 +60,7 @@ def require_verified(
 def verify_generation(generation: Generation, reporter: Reporter, options: Options | None = None) -> Evidence:
     record = generation.record()
     subject = Subject(
-        command=(str(generation.python), "-I", "-X", "utf8", "-m", "trainready_runtime"),
+        command=(str(generation.python), *PYTHON_FLAGS, "-m", "trainready_runtime"),
         env=variables.applied(os.environ, variables.changes(generation, record, os.environ)),
         device=record.candidate.backend,
         archs=record.archs,
@@ -105,10 +106,8 @@ def verify_foreign(python: Path, plan: Plan, reporter: Reporter, options: Option
         subject = Subject(
             command=(
                 str(python),
-                "-I",
+                *PYTHON_FLAGS,
                 "-B",
-                "-X",
-                "utf8",
                 "-c",
                 RUN_FROM_FOLDER,
                 str(Path(folder, "runtime")),

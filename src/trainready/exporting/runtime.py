@@ -19,7 +19,7 @@ from trainready.reporter import Reporter
 from trainready.runs import launch
 from trainready.verify import child
 from trainready_runtime import protocol, startup
-from trainready_runtime.protocol import Blame, ExportStep
+from trainready_runtime.protocol import PYTHON_FLAGS, Blame, ExportStep
 
 
 class Runtime(Struct, frozen=True):
@@ -44,7 +44,7 @@ def started(home: Home, reporter: Reporter) -> Iterator[Runtime]:
         stack.callback(os.close, startup.hold(str(environment.generation.venv)))
         output = stack.enter_context(tempfile.TemporaryFile("a+b"))
         process = subprocess.Popen(
-            [python, *launch.PYTHON_FLAGS, "-m", "trainready_runtime", "export"],
+            [python, *PYTHON_FLAGS, "-m", "trainready_runtime", "export"],
             env=environment.env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -20,8 +20,8 @@ from trainready.reporter import Reporter
 from trainready.sources.settings import read_settings
 from trainready.sources.uv import Uv, index_variables
 from trainready.verify.child import Ending
+from trainready_runtime.protocol import MERGED_HINT
 
-MERGED_HINT = "`--format merged` writes it as safetensors, for transformers or vLLM"
 CONVERTER_PACKAGES = ("sentencepiece", "protobuf")  # all that it needs and an environment lacks
 
 Show = Callable[[str], None]

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trainready.errors import TrainreadyError
-from trainready.exporting.tools import MERGED_HINT
 from trainready.llama.build import LlamaCpp
 from trainready.llama.server import running
-from trainready_runtime.protocol import Reply
+from trainready_runtime.protocol import MERGED_HINT, Reply
 
 BEST = 16
 Post = Callable[..., Any]

@@ -19,10 +19,8 @@ from trainready.evidence import Evidence
 from trainready.home import Home
 from trainready.machine import BACKEND_OF, Gpu, Machine
 from trainready.runs.conflicts import address
-from trainready_runtime.protocol import VLLM, Device
+from trainready_runtime.protocol import PYTHON_FLAGS, VLLM, Device
 from trainready_runtime.settings import Settings
-
-PYTHON_FLAGS = ("-I", "-X", "utf8")
 
 
 class Environment(Struct, frozen=True):

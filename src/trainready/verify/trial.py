@@ -13,6 +13,7 @@ from trainready.evidence import Trial
 from trainready.reporter import Reporter
 from trainready.verify.child import Ending, run_runtime
 from trainready.verify.smoke import Subject
+from trainready_runtime.protocol import PYTHON_FLAGS
 
 PATIENCE_SECONDS = 900  # engines compile kernels at their first start
 ARITHMETIC = "trainready_runtime.profiles.judging:arithmetic"
@@ -33,7 +34,7 @@ def run_trial(
         fields.update(event["facts"] if event["event"] == "facts" else event)
 
     python = subject.command[0]
-    command = [python, "-I", "-X", "utf8", "-m", "trainready_runtime.profiles"]
+    command = [python, *PYTHON_FLAGS, "-m", "trainready_runtime.profiles"]
     env = {name: value for name, value in subject.env.items() if name != "TRITON_INTERPRET"}
     job = {"check": check, "device": subject.device, "archs": subject.archs}
     with reporter.working(f"Checking {name}"):

@@ -16,13 +16,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from trainready_runtime.export.adapters import Adapter
 from trainready_runtime.export.weights import Weight, Weights, held
 from trainready_runtime.failures import Failure
+from trainready_runtime.protocol import MERGED_HINT
 from trainready_runtime.train.families import FAMILIES
 
 ARCHITECTURES = {
     "llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma": "gemma",
     "gemma2": "gemma2", "gemma3_text": "gemma3", "smollm3": "smollm3",
 }  # fmt: skip
-MERGED_HINT = "`--format merged` writes it as safetensors, for transformers or vLLM"
 WHOLE_HINT = "`--format gguf` writes the model with the adapter merged in"
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3_text": 62}
 _STORED = re.compile(r"(?:(?:language_)?model\.)*(?:layers\.(\d+)\.(?:\w+\.)?)?(\w+)\.(weight|bias)")

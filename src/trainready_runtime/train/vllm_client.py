@@ -16,7 +16,7 @@ import torch
 
 from trainready_runtime.channel import Channel
 from trainready_runtime.failures import Failure
-from trainready_runtime.protocol import VLLM
+from trainready_runtime.protocol import PYTHON_FLAGS, VLLM
 from trainready_runtime.train.devices import Compute
 from trainready_runtime.train.fitting import Fitting, gibibytes
 from trainready_runtime.train.network import Sampling
@@ -24,7 +24,7 @@ from trainready_runtime.train.network import Sampling
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 _OVERHEAD = 3 * 2**30  # a guess at its context, activations and graphs
 _BLOCK = 128  # tokens; no page of its cache is larger
-_WORKER = ("-I", "-X", "utf8", "-m", "trainready_runtime.profiles.vllm_worker")
+_WORKER = (*PYTHON_FLAGS, "-m", "trainready_runtime.profiles.vllm_worker")
 _HINT = "`--no-vllm` lets the trainer draw them itself"
 
 
