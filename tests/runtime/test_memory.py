@@ -11,7 +11,7 @@ from tests.runtime.jobs import sums
 from trainready_runtime.engine.network import Engine
 from trainready_runtime.failures import Failure
 from trainready_runtime.settings import Settings
-from trainready_runtime.train import devices
+from trainready_runtime.train import devices, preparation
 from trainready_runtime.train.fitting import Fitting
 from trainready_runtime.train.memory import Room, Workload
 
@@ -93,6 +93,15 @@ def test_unified_memory_is_what_the_host_has_free(monkeypatch):
     assert [devices.free_memory_bytes(device, unified=each) for each in (False, True)] == [1 * GIB, 3 * GIB]
     Gpu.total_memory = 2**50  # more than the host has, so it was set aside
     assert devices.free_memory_bytes(device, unified=True) == 1 * GIB
+
+
+def test_the_cap_holds_for_the_trial_of_the_fused_products(place, monkeypatch):
+    calls = []
+    monkeypatch.setattr(devices, "limit_memory", lambda device, limit: calls.append(limit))
+    monkeypatch.setattr(preparation, "choose_products", lambda *_: calls.append("trial"))
+    monkeypatch.setattr(devices, "process_memory_bytes", lambda: 0)
+    place.train(max_memory=GIB, max_steps=1)
+    assert calls == [GIB, "trial"]
 
 
 def run_out_beyond(monkeypatch, tokens):

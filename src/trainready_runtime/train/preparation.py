@@ -162,6 +162,7 @@ def prepare_run(
     route = choose_route(config, settings, team.device, sharded=sharded)
     if settings.fp8:
         require_fp8(compute, operations, in_engine=route == "engine" and not four_bit)
+    devices.limit_memory(team.device, fitting.room.free)  # before the one trial that takes much
     products = None
     if route == "engine":
         products = choose_products(

@@ -79,7 +79,6 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
         return
 
     channel.progress("loading the model")
-    devices.limit_memory(team.device, run.fitting.room.free)
     try:
         claim = partial(_claim_folder, Path(settings.output), job["attempt"], channel)
         with Session(run, team, channel, resumed, claim) as session:
