@@ -71,10 +71,11 @@ class Trainer:
         started = time.perf_counter()
         work, count, figures = self._prepare(number, rows)
         while True:
-            figures |= self._means(work, count, number, self.scale)
+            shares = self._shares(work, count, number, self.scale)
+            norm = self._finish_gradients()  # first, so that it is queued while the GPU is still busy
+            figures |= self._means(shares)
             if not math.isfinite(figures["loss"]):
                 raise Diverged(f"the loss is {figures['loss']} at step {number}")
-            norm = self._finish_gradients()
             if math.isfinite(norm):
                 break
             if self.scale <= 1:
@@ -110,7 +111,7 @@ class Trainer:
     def evaluate(self, rows: Sequence[Row]) -> tuple[dict[str, float], int]:
         """The means, and what the loss is a mean over."""
         work, count, figures = self._prepare(0, rows)
-        figures |= self._means(work, count, 0, None)
+        figures |= self._means(self._shares(work, count, 0, None))
         return {name: value for name, value in figures.items() if name not in _TOTALS}, count
 
     def _prepare(self, number: int, rows: Sequence[Row]) -> tuple[Work, int, dict[str, float]]:
@@ -122,10 +123,13 @@ class Trainer:
             work = Work(rows[:1], 0, {})
         return work, count, {name: x if name in _TOTALS else x / len(rows) for name, x in sums.items()}
 
-    def _means(self, work: Work, count: int, number: int, scale: float | None) -> dict[str, float]:
-        """With a scale, it also leaves this process's share of the gradients."""
+    def _means(self, shares: dict[str, Tensor]) -> dict[str, float]:
+        return {"loss": 0.0} | self.team.sum({name: float(x) for name, x in shares.items()})
 
-        def compute() -> dict[str, float]:
+    def _shares(self, work: Work, count: int, number: int, scale: float | None) -> dict[str, Tensor]:
+        """This process's part of the means. With a scale, it also leaves its part of the gradients."""
+
+        def compute() -> dict[str, Tensor]:
             if scale:
                 self.optimizer.zero_grad(set_to_none=self.sharded)
             groups = self.network.groups(work.rows)
@@ -143,9 +147,9 @@ class Trainer:
                     )
                 totals |= {name: totals.get(name, 0) + x.detach() * weight for name, x in sums.items()}
                 del sums
-            return {name: float(total) for name, total in totals.items()}
+            return totals
 
-        return {"loss": 0.0} | self.team.sum(self._fitting(number, compute))
+        return self._fitting(number, compute)
 
     def _finish_gradients(self) -> float:
         """Adds them up over the processes, takes the scale out and clips them. Returns their norm."""
