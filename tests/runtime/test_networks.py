@@ -93,16 +93,61 @@ def test_saving_memory_changes_nothing(name, plan, monkeypatch):
     assert_matches_transformers("engine", model_of(name), plan=plan)
 
 
-def test_what_is_parked_has_left_the_device():
-    network, _ = network_of("engine", model_of("llama"), plan=LEAN)
-    losses = network.losses(BATCH)
-    node = losses.grad_fn
+def present(network):
+    blocks = enumerate(network.stack.blocks)
+    return [number for number, block in blocks if block.first.frozen[0].untyped_storage().nbytes()]
+
+
+def passed_of(loss):
+    node = loss.grad_fn
     while not hasattr(node, "passed"):
         node = node.next_functions[0][0]
-    held = sum(storage.nbytes() for each in node.passed for storage, _ in each.parcel.storages)
-    assert held <= LEAN.kept_bytes < sum(each.parcel.bytes for each in node.passed)
-    present = [block.first.frozen[0].untyped_storage().nbytes() > 0 for block in network.stack.blocks]
-    assert present == [True] * 2 + [False] * 4
+    return node.passed
+
+
+def test_what_is_parked_has_left_the_device():
+    network, _ = network_of("engine", model_of("llama"), plan=LEAN)
+    passed = passed_of(network.losses(BATCH))
+    held = sum(storage.nbytes() for each in passed for storage, _ in each.parcel.storages)
+    assert held <= LEAN.kept_bytes < sum(each.parcel.bytes for each in passed)
+    assert present(network) == [0, 1, 4, 5]
+
+
+def test_weights_stay_where_a_pass_turns_back_and_never_more_than_three_blocks(monkeypatch):
+    network, _ = network_of("engine", model_of("llama"), plan=MemoryPlan(streamed=3))
+    fetch, counts = parking.Parcel.fetch, []
+
+    def counting(parcel):
+        travels = not parcel.here
+        fetch(parcel)
+        counts.extend([len(present(network))] * travels)
+
+    network.losses(BATCH).backward()
+    monkeypatch.setattr(parking.Parcel, "fetch", counting)
+    network.losses(BATCH).backward()
+    assert len(counts) == 2 * (6 - 2)
+    with torch.no_grad():
+        assert network.losses(BATCH) == network.losses(BATCH)
+    assert max(counts) == 3
+
+
+def test_parked_activations_return_by_degrees_and_each_before_its_turn(monkeypatch):
+    model = model_of("llama", num_hidden_layers=12)
+    network, _ = network_of("engine", model, plan=MemoryPlan(kept_bytes=2**40))
+    sizes = [each.parcel.bytes for each in passed_of(network.losses(BATCH))]
+    network.arrange(MemoryPlan(kept_bytes=sum(sizes[12:])))
+    loss = network.losses(BATCH)
+    parcels, away, backward = [each.parcel for each in passed_of(loss)], [], blocks.Block.backward
+
+    def counting(*arguments):
+        away.append(sum(not parcel.here for parcel in parcels))
+        backward(*arguments)
+
+    monkeypatch.setattr(blocks.Block, "backward", counting)
+    loss.backward()
+    assert away[0] == 12
+    assert 4 <= away[12] <= 6  # at full speed none would be left by half-way
+    assert all(count < 23 - turn for turn, count in enumerate(away[:-1]))
 
 
 def test_no_copy_starts_late_when_the_plan_counts_a_little_too_few_bytes(monkeypatch):

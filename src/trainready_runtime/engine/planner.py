@@ -15,8 +15,8 @@ WORTH_MORE_MEMORY, _WORTH_ANYWAY, _HARDLY_MORE = 1.04, 1.01, 1.05
 _PACKING_SLACK = 1.02  # rows do not fill a micro-batch to the last token
 # Reading a weight takes as long as computing so many tokens with it; unpacking it from 4 bits, so many.
 _READING_TOKENS, _UNPACKING_TOKENS = 32, 450
-_SUSTAINED = 0.78  # of the rate of a lone product: the power limit and the small kernels take the rest
-_LINK_EFFICIENCY = 0.8  # copies cannot start at a pass's first moment, nor end at its last
+_SUSTAINED = 0.72  # of the rate of a lone product: the power limit and the small kernels take the rest
+_LINK_EFFICIENCY = 0.88  # copies cannot start at a pass's first moment, nor end at its last
 _COPIES_SLOW_COMPUTE = 0.04
 _GAPS = 0.02  # what the GPU idles between kernels, as a share of the time to queue them
 _FEW_LOGITS_BYTES = 64 * 2**20
@@ -96,13 +96,9 @@ class _Costs:
         hurried = mostly_here and layer_seconds < 2 * self.room.launch_seconds
         return hurried and self.room.graphs and self.work.repetitive
 
-    def twice(self, recomputed: int) -> tuple[int, int]:
-        """How many MLPs are computed twice, and how many attentions."""
-        return min(recomputed, self.work.layers), max(recomputed - self.work.layers, 0)
-
     def plan(self, way: _Way) -> MemoryPlan:
         work, room, tokens = self.work, self.room, way.tokens
-        mlps, attentions = self.twice(way.recomputed)
+        mlps, attentions = memory.computed_twice(way.recomputed, work.layers)
         token_bytes = (
             2 * work.layers * self.outer
             + (work.layers - mlps) * self.mlp
@@ -149,7 +145,8 @@ class _Costs:
 
     def working_bytes(self, way: _Way) -> int:
         """At the worst moment: in a block's backward pass, or in the loss."""
-        work, tokens, (mlps, attentions) = self.work, way.tokens, self.twice(way.recomputed)
+        work, tokens = self.work, way.tokens
+        mlps, attentions = memory.computed_twice(way.recomputed, work.layers)
         in_attention = tokens * (
             self.attention * bool(attentions) + work.itemsize * (5 * work.queries + self.qkv)
         )
@@ -169,7 +166,7 @@ class _Costs:
 
     def pass_seconds(self, plan: MemoryPlan, tokens: int) -> float:
         work, room = self.work, self.room
-        mlps, attentions = self.twice(plan.recomputed)
+        mlps, attentions = memory.computed_twice(plan.recomputed, work.layers)
         per_weight = 2 * (tokens + _READING_TOKENS)
         # Fused attention reaches two thirds of the rate of a product.
         attending = 3 * work.queries * work.longest * tokens

@@ -58,6 +58,7 @@ class Recording:
             return record(partial(_with_lanes, stack, work), pool)
 
         pool = torch.cuda.graph_pool_handle()
+        stack.place_weights()  # a graph cannot count on what an earlier pass left on the device
         stack.outdate()
         try:
             self.refresh_graph = (

@@ -11,9 +11,10 @@ from torch import Tensor
 from trainready_runtime.engine.blocks import Block, Context, Kept
 from trainready_runtime.engine.parking import Lane, Parcel
 from trainready_runtime.engine.projection import Projection
-from trainready_runtime.train.memory import MemoryPlan
+from trainready_runtime.train.memory import MemoryPlan, computed_twice
 
 _SLACK = 1.02  # kernels keep a little that no plan counts, and a copy that starts late stalls the pass
+_STREAMED_AT_A_TIME = 3  # blocks
 
 
 def spread(count: int, among: int) -> set[int]:
@@ -42,9 +43,10 @@ class Stack:
 
     def arrange(self, plan: MemoryPlan) -> None:
         self.plan = plan
-        # MLPs first: they free the most for what they cost.
-        self.recomputed = {2 * layer + 1 for layer in spread(min(plan.recomputed, self.layers), self.layers)}
-        self.recomputed |= {2 * layer for layer in spread(max(plan.recomputed - self.layers, 0), self.layers)}
+        mlps, attentions = (
+            spread(count, self.layers) for count in computed_twice(plan.recomputed, self.layers)
+        )
+        self.recomputed = {2 * layer + 1 for layer in mlps} | {2 * layer for layer in attentions}
         self.place_weights()
 
     def place_weights(self) -> None:
@@ -120,7 +122,10 @@ class Stack:
             self.blocks[number].backward(own.hidden, context, own.kept, grad)
 
     def _fetch_ahead(self, parcels: list[Parcel]) -> None:
-        room = self.plan.kept_bytes or 0
+        """Less far as the pass goes on. At full speed they would hold up weights that are needed sooner."""
+        most = self.plan.kept_bytes or 0
+        least = min(most, 2 * max((parcel.bytes for parcel in parcels), default=0))
+        room = least + (most - least) * len(parcels) // len(self.blocks)
         for parcel in parcels:
             if (room := room - parcel.bytes) < 0:
                 break
@@ -129,13 +134,15 @@ class Stack:
     def _with_weights(self, order: Sequence[int]) -> Iterator[int]:
         """Has each block's weights on the device in its turn, and the next two that wait on their way."""
         coming = [number for number in order if number in self.streamed]
+        for number in coming[_STREAMED_AT_A_TIME:]:
+            self.streamed[number].release()
+        coming += coming[::-1]  # the next pass is likely to turn back, so the last ones stay for it
         for number in order:
-            for ahead in coming[:3]:
+            for ahead in coming[:_STREAMED_AT_A_TIME]:
                 self.streamed[ahead].fetch()
             if parcel := self.streamed.get(number):
                 parcel.wait()
                 self.blocks[number].first.stale = self.blocks[number].second.stale = True
             yield number
-            if parcel:
-                coming.pop(0)
+            if parcel and coming.pop(0) not in coming[:_STREAMED_AT_A_TIME]:
                 parcel.release()

@@ -83,6 +83,11 @@ class MemoryPlan:
         return "; ".join(filter(None, means)) or "all stays on the device, and nothing is computed twice"
 
 
+def computed_twice(blocks: int, layers: int) -> tuple[int, int]:
+    """How many MLPs, and how many attentions. MLPs go first: they free the most for what they cost."""
+    return min(blocks, layers), max(blocks - layers, 0)
+
+
 def token_counts(work: Workload, most: int | None) -> list[int]:
     """The micro-batch sizes to weigh, smallest first."""
     least, top = work.longest, max(work.longest, min(most or 16384, work.step_tokens))
