@@ -44,8 +44,11 @@ def against_unsloth(micro_batch: int) -> dict[str, tuple[str, dict[str, Any]]]:
 
 LARGE, SMALL = "Llama-3.1-8B", "Llama-3.2-1B"
 TABLES = {
-    "default": Table(LARGE, "text", 8, 2048, against_unsloth(2) | {
-        "ours": ("ours", {}),
+    "default": Table(LARGE, "text", 8, 2048, {
+        "Unsloth": ("unsloth", {"micro_batch": 2}),
+        "ours": ("ours", {}),  # like its peer, the first of its side to fill Triton's cache
+        "ours, again": ("ours", {}),
+        "ours, at its peak": ("ours", AT_PEERS_PEAK),
         "ours, in 6 GiB": ("ours", {"max_memory": 6 * GIB}),
         "ours, in FP8": ("ours", {"fp8": True}),
         "Unsloth, no checkpointing": ("unsloth", {"micro_batch": 2, "checkpointing": False}),
