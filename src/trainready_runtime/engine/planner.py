@@ -16,7 +16,7 @@ _PACKING_SLACK = 1.02  # rows do not fill a micro-batch to the last token
 # Reading a weight takes as long as computing so many tokens with it; unpacking it from 4 bits, so many.
 _READING_TOKENS, _UNPACKING_TOKENS = 32, 450
 _SUSTAINED = 0.72  # of the rate of a lone product: the power limit and the small kernels take the rest
-_LINK_EFFICIENCY = 0.88  # copies cannot start at a pass's first moment, nor end at its last
+_LINK_EFFICIENCY = 0.8  # a busy GPU slows the copies, and they cannot fill a pass from end to end
 _COPIES_SLOW_COMPUTE = 0.04
 _GAPS = 0.02  # what the GPU idles between kernels, as a share of the time to queue them
 _FEW_LOGITS_BYTES = 64 * 2**20
