@@ -100,9 +100,10 @@ class Contender:
         with self.log, self.folder:
             try:
                 result: dict[str, Any] = json.loads(self.child.communicate(json.dumps(order), patience)[0])
-            except (ValueError, subprocess.TimeoutExpired):
+            except (ValueError, subprocess.TimeoutExpired) as error:
+                late = f"\nno result after {patience:g} s; raise `--patience`"
                 self.log.seek(0)
-                return self.dismiss(self.log.read()[-2500:])
+                return self.dismiss(self.log.read()[-2500:] + late * (not isinstance(error, ValueError)))
         return result
 
     def dismiss(self, why: str) -> dict[str, Any]:
@@ -135,13 +136,17 @@ def main() -> int:
     parser.add_argument("--backend", default="cuda", choices=("cuda", "rocm"), help="for all tables but cpu")
     parser.add_argument("--only", action="append", help="a contender's name; may be repeated")
     parser.add_argument("--folder", type=Path, help="keeps the random models between runs")
-    parser.add_argument("--json", type=Path, help="adds a line for each contender to this file")
+    parser.add_argument(
+        "--json", type=argparse.FileType("a"), help="adds a line for each contender to this file"
+    )
     parser.add_argument("--ahead", type=int, default=0, help="so many contenders import while one runs")
     parser.add_argument("--patience", type=float, default=600, help="seconds for each contender")
     options = parser.parse_args()
 
     if options.ahead < 0:
         parser.error("--ahead cannot be negative")
+    if not 0 < options.patience < 10**6:
+        parser.error("--patience must be a positive number of seconds, under a million")
     names = {name: None for key in options.tables for name in TABLES[key].contenders}
     if unknown := set(options.only or ()) - set(names):
         parser.error(f"there is no `{min(unknown)}` among: {'; '.join(names)}")
@@ -177,7 +182,8 @@ def main() -> int:
             if not Path(order["file"]).exists() and "failed" in (
                 made := Contender("make", backends[key]).run(order, 600)
             ):
-                sys.exit(f"no model could be made for {backends[key]}: {last_line(made['failed'])}")
+                other = "; without a GPU, ask for the table `cpu`" * (key != "cpu")
+                sys.exit(f"no model could be made for {backends[key]}: {last_line(made['failed'])}{other}")
             cap = {"max_memory": peers.get(key, {}).get("peak_memory_bytes")} if own == AT_PEERS_PEAK else {}
             if None in cap.values():
                 result = waiting[place].dismiss("its peer gave no peak to keep within")
@@ -188,10 +194,12 @@ def main() -> int:
             failures += "failed" in result
             print(line(f"{key}: {name}", result, peers.get(key, {})), flush=True)
             if options.json:
-                with options.json.open("a") as file:
-                    print(json.dumps({"table": key, "contender": name, **result}), file=file)
+                print(json.dumps({"table": key, "contender": name, **result}), file=options.json, flush=True)
     return int(failures > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
