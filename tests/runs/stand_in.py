@@ -106,6 +106,7 @@ if FAULT == "bad row":
     finish("input", "data.jsonl, line 3 is not JSON", "mend that line")
 wait_until(lambda: FAULT != "loading")
 send("notice", message="2 rows were cut")
+PLAN["free_memory_bytes"] = SETTINGS["max_memory"] or PLAN["free_memory_bytes"]
 send("planned", plan=PLAN, samples=[SAMPLE])
 if not JOB["dry_run"] and not SETTINGS["node_rank"]:
     if FAULT == "no memory":

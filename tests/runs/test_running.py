@@ -89,6 +89,8 @@ def test_a_dry_run_tells_trained_from_masked_and_writes_nothing(trainer):
     wanted = {"learning_rate": 2e-4, "rank": 8, "rslora": False, "epochs": None, "max_steps": 5}
     assert wanted.items() <= stored(trainer, "worker-0.json")["job"]["settings"].items()
     assert not (trainer.folder / "runs").exists()
+    capped = trainer.json(*TRAIN, "--dry-run", "--max-memory", "1GiB")
+    assert (document["fits"], capped["fits"]) == (True, False)
 
 
 def test_an_early_failure_does_not_block_the_corrected_command(trainer):

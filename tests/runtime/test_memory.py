@@ -1,5 +1,6 @@
 """Plans for memory, and what happens when it runs out all the same."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -78,6 +79,17 @@ def test_advice_names_only_what_would_fit():
     full = fitting(24, engine=False, asked=Settings(method="full"), trained_parameters=0)
     assert full.refusal().hint == "this would fit: `--method lora`, or `--method qlora`"
     assert "smaller model" in fitting(1, room=unified).refusal().hint
+
+
+def test_a_refusal_tells_the_need_from_the_cap_and_names_a_cap_that_fits():
+    def capped(cap):
+        own = fitting(0, four_bit=True, longest=128, asked=Settings(max_memory=cap))
+        return replace(own, room=replace(own.room, free=cap))
+
+    refusal = capped(capped(1).plan().bytes - 1).refusal()
+    needed, allowed = map(float, re.findall(r"([\d.]+) GiB", refusal.cause))
+    assert needed == pytest.approx(allowed + 0.01)
+    assert capped(int(float(re.search(r"to ([\d.]+)GiB", refusal.hint)[1]) * GIB)).fits()
 
 
 def test_unified_memory_is_what_the_host_has_free(monkeypatch):

@@ -89,7 +89,7 @@ def test_a_mirror_that_lists_no_files_does_not_blame_the_name(own_hub):
     failure = refusal("some/unlisted")
     assert failure.blame == "machine"
     assert "does not list its files" in failure.cause
-    assert "HF_ENDPOINT" in failure.hint
+    assert "'some/unlisted'" in failure.hint and failure.hint.endswith("`--model unlisted`")
 
 
 def test_an_unreachable_hub_is_the_machines_fault(own_hub):

@@ -64,7 +64,9 @@ def _document(order: Order, outcome: Outcome) -> dict[str, object]:
     document: dict[str, object] = {"output": order.settings.output or None}
     document |= {name: getattr(outcome, name) for name in ("status", "steps", "loss", "plan", "warnings")}
     if outcome.status == "planned":
+        assert outcome.plan
         document["samples"] = outcome.samples
+        document["fits"] = sum(outcome.plan["memory"].values()) <= outcome.plan["free_memory_bytes"]
     if outcome.error:
         document["error"] = {
             name: redact(getattr(outcome.error, name)) for name in ("message", "details", "hint")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,12 +19,14 @@ from trainready_runtime.train.team import Team
 
 _LAUNCH_SECONDS = 4e-3  # measured on a server; a desktop's processor is faster
 _CPU_CACHES = 300 * 2**20  # oneDNN keeps code and buffers for each shape that it meets
+_VARIATION = 100 * 2**20
 _HOST_SHARE = 0.5  # pinned memory cannot be swapped, so the system needs the rest
 _HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
 
 
-def gibibytes(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count < 10 * 2**30 else f"{count / 2**30:.1f} GiB"
+def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
+    places = 2 if count < 10 * 2**30 else 1
+    return f"{rounding(round(count / 2**30 * 10**places, 4)) / 10**places:.{places}f} GiB"
 
 
 def measure_room(
@@ -129,7 +132,7 @@ class Fitting:
     def refusal(self) -> Failure:
         plan, cap = self.plan(), self.settings.max_memory
         limit = "`--max-memory` allows" if cap == self.room.free else "there are"
-        needed, free = gibibytes(plan.bytes), gibibytes(self.room.free)
+        needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.room.free, math.floor)
         cause = f"this run needs at least {needed} of memory, and {limit} {free}"
         return Failure(cause, blame="input" if cap == self.room.free else "machine", hint=self.advice(plan))
 
@@ -137,9 +140,9 @@ class Fitting:
         """Only changes that are expected to fit."""
         ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
         cap = self.settings.max_memory
-        more = (
-            "raise `--max-memory`" if cap and cap <= plan.bytes else "close other programs that hold memory"
-        )
+        more = "close other programs that hold memory"
+        if cap and cap <= plan.bytes:  # with a little over, as a process's own size varies from run to run
+            more = f"raise `--max-memory` to {gibibytes(plan.bytes + _VARIATION, math.ceil).replace(' ', '')}"
         return (
             f"this would fit: {', or '.join(f'`{way}`' for way in ways[:3])}"
             if ways

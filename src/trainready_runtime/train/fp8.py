@@ -11,20 +11,26 @@ from trainready_runtime.data.examples import Row
 from trainready_runtime.engine.matrices import Fp8Matrix, Matrix
 from trainready_runtime.engine.network import Engine
 from trainready_runtime.failures import Failure, describe
+from trainready_runtime.train.assembly import Route
 from trainready_runtime.train.batches import continued
-from trainready_runtime.train.devices import Compute, device_name, release_memory
+from trainready_runtime.train.devices import DTYPE_NAMES, Compute, device_name, release_memory
 from trainready_runtime.train.network import Network
 from trainready_runtime.train.objectives import batch_of
 
 _TOLERANCE = 0.08  # rounding both sides to three bits is off by 0.04
 
 
-def require_fp8(compute: Compute, operations: Operations, *, in_engine: bool) -> None:
+def require_fp8(compute: Compute, operations: Operations, route: Route, *, four_bit: bool) -> None:
     """By a trial, with a number of rows that is no multiple of anything."""
-    hint = "leave out `--fp8`"
-    if not in_engine or compute.dtype != torch.bfloat16:
-        cause = "`--fp8` needs adapters without dropout, on the bf16 weights of a model with a fast path"
-        raise Failure(cause, blame="input", hint=hint)
+    hint = "pass `--no-fp8`"
+    needs = {
+        "a model with a fast path, and this one has none": route == "generic",
+        "our own backward pass, which FSDP and Apple's GPUs do without": route == "patched",
+        "16-bit weights, and this model's are in 4 bits": four_bit,
+        f"bf16, and this run would be in {DTYPE_NAMES[compute.dtype]}": compute.dtype != torch.bfloat16,
+    }
+    if unmet := [need for need, lacking in needs.items() if lacking]:
+        raise Failure(f"`--fp8` needs {unmet[0]}", blame="input", hint=hint)
     x, weight = (torch.randn(rows, 128, device=compute.device, dtype=compute.dtype) for rows in (37, 64))
     try:
         out = x.new_empty(37, 64)

@@ -137,7 +137,9 @@ def _explain(name: str, error: Exception) -> Failure:
     status = getattr(response, "status_code", None)
     if type(error) is errors.HfHubHTTPError and status == 404 and "/tree/" in error.response.url.path:
         cause = f"the Hub has `{name}`, but does not list its files (HTTP 404), as some mirrors cannot"
-        hint = "try without `HF_ENDPOINT` or your proxy, or put the model's files in a folder and give that"
+        load, folder = f"t.pipeline('text-generation', '{name}', device='cpu')", name.rpartition("/")[2]
+        save = f"import transformers as t; {load}.save_pretrained('{folder}')"
+        hint = f'save it with `trainready run -- python -c "{save}"`, and give `--model {folder}`'
         return Failure(cause, blame="machine", hint=hint)
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         cause = f"`{name}` is no folder, and the Hub does not have it or refuses it (HTTP {status})"

@@ -161,7 +161,9 @@ def prepare_run(
     operations = triton_operations() if triton else reference_operations()
     route = choose_route(config, settings, team.device, sharded=sharded)
     if settings.fp8:
-        require_fp8(compute, operations, in_engine=route == "engine" and not four_bit)
+        require_fp8(compute, operations, route, four_bit=four_bit)
+        if team.device.type == "cpu":
+            channel.notice("a CPU only imitates FP8, which is slower than training without `--fp8`")
     devices.limit_memory(team.device, fitting.room.free)  # before the one trial that takes much
     products = None
     if route == "engine":

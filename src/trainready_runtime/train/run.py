@@ -76,6 +76,8 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
     if job["dry_run"]:
         if refusal:
             channel.notice(f"{refusal.cause}; {refusal.hint}")
+        if resumed:
+            channel.notice(f"the run would go on after step {resumed.step}")
         return
 
     channel.progress("loading the model")

@@ -58,8 +58,6 @@ class Session(ExitStack):
         if resumed:
             self.saver.restore(resumed)
         if self.settings.fp8:
-            if team.device.type == "cpu":
-                channel.notice("a CPU only imitates FP8, which is slower than training without `--fp8`")
             channel.notice(narrow_to_fp8(network, run.training.take(slice(self.settings.batch_size))))
         self.recorded_step = self.saver.saved_step
         self.records: Records | None = None
