@@ -257,6 +257,11 @@ def test_changed_data_and_a_damaged_checkpoint_are_named(place):
     assert len(place.metrics()) == 2
 
 
+def test_a_dry_run_of_a_stopped_run_says_where_it_would_go_on(place):
+    place.train(stop_after=2)
+    assert "the run would go on after step 2" in place.train(resume=True, dry_run=True).notices
+
+
 def test_a_dry_run_needs_no_weights_and_writes_nothing(place):
     place.model = shutil.copytree(
         place.model, place.folder / "m", ignore=shutil.ignore_patterns("*.safetensors")
