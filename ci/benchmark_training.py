@@ -100,11 +100,15 @@ class Contender:
         with self.log, self.folder:
             try:
                 result: dict[str, Any] = json.loads(self.child.communicate(json.dumps(order), patience)[0])
-            except (ValueError, subprocess.TimeoutExpired) as error:
-                late = f"\nno result after {patience:g} s; raise `--patience`"
-                self.log.seek(0)
-                return self.dismiss(self.log.read()[-2500:] + late * (not isinstance(error, ValueError)))
+            except subprocess.TimeoutExpired:
+                return self.dismiss(f"{self.log_tail()}\nno result after {patience:g} s; raise `--patience`")
+            except ValueError:
+                return self.dismiss(self.log_tail())
         return result
+
+    def log_tail(self) -> str:
+        self.log.seek(0)
+        return self.log.read()[-2500:]
 
     def dismiss(self, why: str) -> dict[str, Any]:
         self.child.kill()

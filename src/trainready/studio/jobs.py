@@ -24,8 +24,9 @@ from trainready.phrases import command_line
 from trainready.reporter import redact
 from trainready.studio.places import Missing, Places
 from trainready.verify.child import tail
+from trainready_runtime.protocol import PYTHON_FLAGS
 
-PYTHON = (sys.executable, "-I", "-X", "utf8", "-m")  # -I: the user's folder may hold a json.py
+PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
 KEPT = 100
 ANSWER_SECONDS = 120
 
