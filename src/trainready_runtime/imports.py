@@ -59,6 +59,7 @@ def import_for_training(
 
 
 def import_torch() -> None:
+    os.environ["USE_HUB_KERNELS"] = "0"  # or each `from_pretrained` asks for the hidden `kernels`
     for package in _KEPT_OUT:
         hide(package)
     _import("torch")
