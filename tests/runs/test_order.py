@@ -118,7 +118,7 @@ def test_a_newer_run_is_left_alone():
 def test_another_machine_joins_the_rendezvous_and_has_no_folder():
     store()
     order = make_order(BASICS | {"nodes": 2, "node_rank": 1, "rendezvous": "node0:29500"})
-    command = launch.train_command(Path("python"), Path("job.json"), order.settings, 1)
+    command = launch.train_command(["python"], Path("job.json"), order.settings, 1)
     assert {"--nnodes=2", "--node-rank=1", "--master-addr=node0", "--master-port=29500"} <= set(command)
     assert order.folder is None
     assert order.resuming_words(["train", "--overwrite", "--nodes=2"]) == ["train", "--nodes=2", "--resume"]

@@ -5,19 +5,30 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import io
+import shutil
+import tempfile
 import zipfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from trainready import __version__, documents
+from trainready.environment.generation import Generation
 from trainready.environment.integrity import record_hash
 from trainready.sources.files import File
+from trainready_runtime.protocol import PYTHON_FLAGS
 
 PACKAGES = ("trainready_runtime", "trainready_kernels")
 NAME = "trainready-runtime"
 STARTUP = (
     b"import trainready_runtime.startup as startup; "
     b"startup.prepare(startup.__file__[: -len('/trainready_runtime/startup.py')])\n"
+)
+# The environment's .pth file has already imported its own copy, which must give way.
+RUN_FROM_FOLDER = (
+    "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
+    "[sys.modules.pop(name) for name in list(sys.modules) if name.startswith('trainready_runtime')]; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 
 
@@ -80,3 +91,21 @@ def write_folder(folder: Path) -> None:
     for name, content in runtime_files().items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
+
+
+def runtime_command(generation: Generation, module: str = "trainready_runtime") -> tuple[str, ...]:
+    """Starts this release's runtime in that environment, also where another release installed it."""
+    python = (str(generation.python), *PYTHON_FLAGS)
+    if generation.record().runtime == runtime_hash():
+        return (*python, "-m", module)
+    folder = generation.folder / "runtimes" / runtime_hash()
+    if not folder.is_dir():
+        folder.parent.mkdir(exist_ok=True)
+        staged = Path(tempfile.mkdtemp(dir=folder.parent))
+        try:
+            write_folder(staged)
+            with suppress(OSError):  # another command was quicker
+                documents.rename(staged, folder)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+    return (*python, "-c", RUN_FROM_FOLDER, str(folder), module)

@@ -23,11 +23,6 @@ from trainready.verify.smoke import Options, Subject, smoke_test
 from trainready.verify.trial import ARITHMETIC, run_trial
 from trainready_runtime.protocol import PYTHON_FLAGS
 
-RUN_FROM_FOLDER = (
-    "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
-    "runpy.run_module('trainready_runtime', run_name='__main__')"
-)
-
 
 class FailedSmokeTest(BuildFault):
     pass
@@ -60,7 +55,7 @@ def require_verified(
 def verify_generation(generation: Generation, reporter: Reporter, options: Options | None = None) -> Evidence:
     record = generation.record()
     subject = Subject(
-        command=(str(generation.python), *PYTHON_FLAGS, "-m", "trainready_runtime"),
+        command=runtime_wheel.runtime_command(generation),
         env=variables.applied(os.environ, variables.changes(generation, record, os.environ)),
         device=record.candidate.backend,
         archs=record.archs,
@@ -109,8 +104,9 @@ def verify_foreign(python: Path, plan: Plan, reporter: Reporter, options: Option
                 *PYTHON_FLAGS,
                 "-B",
                 "-c",
-                RUN_FROM_FOLDER,
+                runtime_wheel.RUN_FROM_FOLDER,
                 str(Path(folder, "runtime")),
+                "trainready_runtime",
             ),
             env={
                 **os.environ,

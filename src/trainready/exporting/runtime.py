@@ -13,13 +13,14 @@ from typing import IO, Any
 
 from msgspec import Struct
 
+from trainready.environment.runtime_wheel import runtime_command
 from trainready.errors import BadInput, TrainreadyError
 from trainready.home import Home
 from trainready.reporter import Reporter
 from trainready.runs import launch
 from trainready.verify import child
 from trainready_runtime import protocol, startup
-from trainready_runtime.protocol import PYTHON_FLAGS, Blame, ExportStep
+from trainready_runtime.protocol import Blame, ExportStep
 
 
 class Runtime(Struct, frozen=True):
@@ -44,7 +45,7 @@ def started(home: Home, reporter: Reporter) -> Iterator[Runtime]:
         stack.callback(os.close, startup.hold(str(environment.generation.venv)))
         output = stack.enter_context(tempfile.TemporaryFile("a+b"))
         process = subprocess.Popen(
-            [python, *PYTHON_FLAGS, "-m", "trainready_runtime", "export"],
+            [*runtime_command(environment.generation), "export"],
             env=environment.env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -35,8 +35,6 @@ def proven_environment(home: Home) -> Environment:
     record, evidence = generation.record(), generation.evidence()
     name = f"environment {generation.number}"
     generation.require_python()
-    if record.runtime != runtime_hash():
-        raise TrainreadyError(f"{name} was made by another version of trainready", hint="trainready install")
     if not evidence or not evidence.passed:
         raise TrainreadyError(f"{name} has not passed verification", hint="trainready verify")
     # With TRITON_INTERPRET left set, a GPU's kernels would never be compiled.
@@ -100,13 +98,16 @@ def process_count(settings: Settings, device: Device, gpus: int, system: str) ->
     return settings.processes, ""
 
 
-def train_command(python: Path, job_file: Path, settings: Settings, processes: int) -> Sequence[str]:
-    worker = (str(python), *PYTHON_FLAGS, "-m", "trainready_runtime", "train", str(job_file))
+def train_command(
+    runtime: Sequence[str], job_file: Path, settings: Settings, processes: int
+) -> Sequence[str]:
+    """`runtime` is the command that starts the runtime, with its Python first."""
+    python, worker = runtime[0], (*runtime, "train", str(job_file))
     if processes * settings.nodes == 1:
         return worker
     host, port = (settings.nodes > 1 and address(settings.rendezvous or "")) or ("127.0.0.1", _free_port())
     return (
-        *(str(python), *PYTHON_FLAGS, "-m", "torch.distributed.run"),
+        *(python, *PYTHON_FLAGS, "-m", "torch.distributed.run"),
         *(f"--nproc-per-node={processes}", f"--nnodes={settings.nodes}", f"--node-rank={settings.node_rank}"),
         *("--rdzv-backend=static", f"--master-addr={host}", f"--master-port={port}", "--max-restarts=0"),
         f"--log-dir={job_file.parent / 'torchrun'}",

@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
+from trainready.environment.runtime_wheel import runtime_command
 from trainready.home import Home
 from trainready.reporter import Reporter
 from trainready.runs import index, launch, workers
@@ -94,7 +95,9 @@ def _run(
     )
     Path(job["scratch"]).mkdir()
     job_file.write_text(json.dumps(job), encoding="utf-8")
-    command = launch.train_command(environment.generation.python, job_file, order.settings, processes)
+    command = launch.train_command(
+        runtime_command(environment.generation), job_file, order.settings, processes
+    )
     env = launch.thread_variables(candidate.backend, processes) | environment.env
     with log.open("w+b") as stderr:
         with workers.started(command, env, log) as process:
