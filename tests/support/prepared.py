@@ -14,16 +14,17 @@ from trainready.environment.contents import site_packages
 from trainready.lock import lockfile
 from trainready.sources.network import local_path
 
-HOME = REPOSITORY / ".test/home"
+FOLDER = (REPOSITORY / ".test").resolve()  # git worktrees may share one through a link
+HOME = FOLDER / "home"
 LOCK, CACHE = HOME / "current/pylock.toml", HOME / "uv-cache"
-VENV_LOCK, SITE = REPOSITORY / ".test/pylock.toml", site_packages(REPOSITORY / ".venv")
+VENV_LOCK, SITE = FOLDER / "pylock.toml", site_packages(REPOSITORY / ".venv")
 # What the tests import in many environments, and a smoke fine-tune does not.
 OFTEN_IMPORTED = "import setuptools.build_meta, torch.utils.cpp_extension"
 
 
 def wheels():
     """A folder with every wheel of the environment. It stays, so that uv's cache knows them again."""
-    folder = REPOSITORY / ".test" / f"wheels-{(HOME / 'current').resolve().name}"
+    folder = FOLDER / f"wheels-{(HOME / 'current').resolve().name}"
     folder.mkdir(exist_ok=True)
     for file in lockfile.read(LOCK).files:
         if not os.path.lexists(link := folder / file.filename):
