@@ -235,8 +235,8 @@ class Answer(TypedDict):
     value: Any
 
 
-Blame = Literal["build", "machine", "input"]
-"""Whose fault a failure is: another build may cure only the first."""
+Blame = Literal["build", "machine", "input", "internal"]
+"""Whose fault a failure is: another build may cure only the first. `internal` is a bug of ours."""
 
 
 class Finished(TypedDict):

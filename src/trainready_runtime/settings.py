@@ -48,6 +48,7 @@ class Settings:
     split: str | None = option(None, DATA, "of a Hub dataset; by default train", "NAME", fixed=True)
     subset: str | None = option(None, DATA, "of a Hub dataset", "NAME", fixed=True)
     chat_template: str | None = option(None, DATA, "a Jinja file to use in place of the model's", "FILE", local=True)
+    template_option: tuple[str, ...] = option((), DATA, "a variable for the chat template, such as enable_thinking=false", "NAME=VALUE", fixed=True)
     max_length: int | None = option(None, DATA, "cut examples after so many tokens", "N", least=2, most=2**24, fixed=True)
     skip_bad_rows: bool = option(False, DATA, "count and leave out the rows that cannot be read")
     validation: float = option(0.0, DATA, "hold out this share of the rows, as 0.1 or 10%, or from 1 up, this many", "SHARE", least=0, most=10**9, fixed=True)
