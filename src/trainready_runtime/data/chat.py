@@ -12,6 +12,8 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
 from trainready_runtime.data import fallbacks
 from trainready_runtime.data.messages import Chat, Message
 from trainready_runtime.data.records import BadRow, refusal
@@ -210,11 +212,12 @@ class ChatFormat:
             return ""
 
     def _apply(self, chat: Chat, *, prompt: bool = False) -> str:
-        options: dict[str, Any] = {"tools": chat.tools, "strftime_now": _TODAY.strftime, "tokenize": False}
+        # `apply_chat_template` takes only plain data, so it cannot be given a fixed date.
+        variables: dict[str, Any] = {"messages": chat.messages, "tools": chat.tools, "documents": None}
+        variables |= self._tokenizer.special_tokens_map | {"strftime_now": _TODAY.strftime}
         try:
-            return str(
-                self._tokenizer.apply_chat_template(chat.messages, add_generation_prompt=prompt, **options)
-            )
+            template = _compile_jinja_template(self._tokenizer.get_chat_template(None, chat.tools))
+            return str(template.render(add_generation_prompt=prompt, **variables))
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the chat template fails on the row: {describe(error)}") from error
 
