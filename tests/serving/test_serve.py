@@ -15,6 +15,7 @@ from tests.serving.conftest import assert_no_server_is_left, served, servers_of
 from tests.serving.tiny import write_model
 from trainready.home import Home
 from trainready.llama.server import explain
+from trainready.reporter import Reporter
 from trainready.serving.hosting import being_served, lasting_key
 from trainready.serving.limits import Limits, fitting_arguments, read_limits
 from trainready.verify.child import Ending
@@ -34,7 +35,7 @@ def test_it_listens_on_loopback_alone_and_keeps_the_key_private(hello):
     assert [f"http://{ip}:{port}" for ip, port in listening] == [hello.url]
     assert hello.url.startswith("http://127.0.0.1:")
     assert hello.api_key not in " ".join(process.cmdline()) + Path(hello.log).read_text()
-    assert lasting_key(Home(hello.user.home)) == hello.api_key
+    assert lasting_key(Home(hello.user.home), Reporter()) == hello.api_key
     assert stat.S_IMODE((hello.user.home / "serving/key.json").stat().st_mode) == 0o600
 
 

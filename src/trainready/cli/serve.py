@@ -112,7 +112,7 @@ def serve(arguments: argparse.Namespace) -> int:
         host=host,
         port=port,
     )
-    with hosting as (server, endpoint), announced(home, endpoint), suppress(KeyboardInterrupt):
+    with hosting as (server, endpoint), announced(home, endpoint, reporter), suppress(KeyboardInterrupt):
         for number in STOPS:
             signal.signal(number, _stop)
         warn_of_less_context(arguments.context, endpoint, reporter)

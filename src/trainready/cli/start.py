@@ -77,7 +77,7 @@ def start(arguments: argparse.Namespace) -> int:
         warn_of_less_context(arguments.context, endpoint, reporter)
         _warn(agent, endpoint, reporter)
         folder = hosting.private_folder(home, agent.id)
-        setup = agents.SETUPS[agent.id](endpoint, hosting.lasting_key(home), folder)
+        setup = agents.SETUPS[agent.id](endpoint, hosting.lasting_key(home, reporter), folder)
         for path, settings in setup.files.items():
             agents.write_settings(path, settings)
         env = setup.env | agents.past_proxies(endpoint, os.environ)

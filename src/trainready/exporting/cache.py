@@ -7,12 +7,11 @@ import json
 import shutil
 from pathlib import Path
 
-import filelock
-
 from trainready.exporting.export import export
 from trainready.exporting.order import make_order
 from trainready.exporting.source import Source, find_source
 from trainready.home import Home
+from trainready.locks import locked
 from trainready.reporter import Reporter
 
 _READ = (".json", ".jinja", ".safetensors", ".bin", ".model")
@@ -24,7 +23,7 @@ def gguf_of(source: str, home: Home, reporter: Reporter, *, base: bool = False) 
     place = home.models / "converted" / _digest([str(found.folder or source), base])
     order = make_order(found, output=str(place / _digest([found.parts, _stamps(found)])), overwrite=True)
     place.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(place / "lock"):  # a second command waits, and then finds the file
+    with locked(place / "lock", reporter.say, f"converting {found.name}"):
         if not order.output.is_file():
             for older in filter(Path.is_dir, place.iterdir()):
                 shutil.rmtree(older, ignore_errors=True)

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
-import filelock
 from msgspec import Meta, Struct
 
 from trainready import documents
@@ -17,6 +16,7 @@ from trainready.errors import Damaged
 from trainready.home import Home
 from trainready.llama.build import LlamaCpp
 from trainready.llama.server import LOOPBACK, Server, new_key, running
+from trainready.locks import is_locked, locked
 from trainready.reporter import Reporter
 from trainready.serving.limits import fitting_arguments, read_limits
 from trainready.serving.models import Model
@@ -47,10 +47,10 @@ def private_folder(home: Home, name: str = "") -> Path:
     return home.serving / name
 
 
-def lasting_key(home: Home) -> str:
+def lasting_key(home: Home, reporter: Reporter) -> str:
     """The same at every start, so that clients are set up once."""
     file = private_folder(home) / "key.json"
-    with filelock.FileLock(file.with_suffix(".lock")):
+    with locked(file.with_suffix(".lock"), reporter.say, "making the API key"):
         if not file.exists():
             documents.replace_file(file, documents.encode(StoredKey(new_key())).encode(), mode=0o600)
     return documents.read(file, StoredKey, Damaged, "delete that file, and a new key is made").key
@@ -73,7 +73,7 @@ def hosted(
     own += fitting_arguments(read_limits(), on_gpu=bool(llama.devices))
     own += ["--ctx-size", str(context)] if context else []
     device = ", ".join(each.name for each in llama.devices) or "CPU"
-    log, key = _new_log(home), lasting_key(home)
+    log, key = _new_log(home), lasting_key(home, reporter)
     with ExitStack() as stack:
         with reporter.working(f"Loading {model.name} on {device}"):
             server = stack.enter_context(
@@ -114,11 +114,11 @@ def _new_name() -> str:
 
 
 @contextmanager
-def announced(home: Home, endpoint: Endpoint) -> Iterator[None]:
+def announced(home: Home, endpoint: Endpoint, reporter: Reporter) -> Iterator[None]:
     """The record counts while its lock is held: after a kill, another program may have the port."""
     record = private_folder(home, "servers") / f"{_new_name()}.json"
     try:
-        with filelock.FileLock(record.with_suffix(".lock")):
+        with locked(record.with_suffix(".lock"), reporter.say, "listing the servers"):
             documents.write(record, endpoint)
             yield
     finally:
@@ -128,9 +128,7 @@ def announced(home: Home, endpoint: Endpoint) -> Iterator[None]:
 def being_served(home: Home) -> Iterator[Endpoint]:
     """The newest first."""
     for record in sorted(home.serving.glob("servers/*.json"), reverse=True):
-        try:
-            filelock.FileLock(record.with_suffix(".lock")).acquire(timeout=0).lock.release()
-        except filelock.Timeout:
+        if is_locked(record.with_suffix(".lock")):
             yield documents.read(record, Endpoint, Damaged, "start that `trainready serve` anew")
         else:
             _forget(record)

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-import filelock
 import httpx
 import msgspec
 
 from trainready.environment.space import require_room
 from trainready.errors import BadInput, TrainreadyError, Unreachable
+from trainready.locks import locked
 from trainready.phrases import download_size, listed
 from trainready.reporter import Reporter
 from trainready.sources.download import Wheelhouse
@@ -157,7 +157,7 @@ def _fetch(
     version = folder / re.sub(r"\W", "", files[0].sha256 or listing.sha)[:12]
     store = Wheelhouse((version / first).parent, client)
     folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".lock"):
+    with locked(folder / ".lock", reporter.say, f"fetching {repo}"):
         # A file gets its name only after its hash was checked, and hashing it again would take minutes.
         missing = [store.with_size(file) for file in files if not store.path_of(file).is_file()]
         if missing:
