@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +10,8 @@ from typing import TypeVar
 import msgspec
 
 from trainready.errors import TrainreadyError
+from trainready_runtime.storage import rename as rename
+from trainready_runtime.storage import replace_file as replace_file
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20  # a snapshot of 64 GPUs is under 1 MiB
@@ -68,30 +69,6 @@ def encode(value: object) -> str:
 
 def write(path: Path, value: object) -> None:
     replace_file(path, encode(value).encode())
-
-
-def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """Readers see the old content or the new, whenever the process or the power stops."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        rename(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def rename(source: Path, target: Path) -> None:
-    # On Windows a virus scanner or a reader holds either file for a moment.
-    for pause in (0.05, 0.2, 0.5, 1, 2) if os.name == "nt" else ():
-        try:
-            source.replace(target)
-            return
-        except PermissionError:
-            time.sleep(pause)
-    source.replace(target)
 
 
 def now() -> str:
