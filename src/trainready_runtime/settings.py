@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 Method = Literal["lora", "qlora", "full", "dpo", "grpo"]
 Shape = Literal["messages", "alpaca", "completion", "text"]
+Sources = str | tuple[str, ...]  # one source is a string, also in `run.json`
 
 WHAT, DATA, ADAPTER, UPDATES, MEMORY, RECORDS, MACHINES, REWARDS = (
     "what to train", "data", "adapter", "updates", "memory and precision", "records", "many GPUs",
@@ -33,26 +34,33 @@ def option(default: object, group: str, text: str, metavar: str | None = None, *
     return field(default=default, metadata={"option": Option(group, text, metavar, **more)})
 
 
+def each_source(sources: Sources | None) -> tuple[str, ...]:
+    if isinstance(sources, tuple):
+        return sources
+    return (sources,) if sources else ()
+
+
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
     model: str = option("", WHAT, "a Hub name or a folder", "NAME", fixed=True, local=True)
-    data: str = option("", WHAT, "a JSON, JSONL, CSV, TSV, Parquet or text file, or a Hub dataset", "FILE", local=True)
+    data: Sources = option("", WHAT, "a JSON, JSONL, CSV, TSV, Excel, Parquet or text file, a folder, or a Hub dataset", "FILE", local=True)
     output: str = option("", WHAT, "the folder for the result, its checkpoints and its metrics", "DIR", local=True)
     method: Method = option("lora", WHAT, "dpo and grpo train a LoRA adapter too", fixed=True)
     trust_remote_code: bool = option(False, WHAT, "run the code that comes with the model", local=True)
     seed: int = option(0, WHAT, "for the adapter's start and the data's order", "N", least=0, most=2**32 - 1, fixed=True)
 
     shape: Shape | None = option(None, DATA, "how to read a row; by default, by its columns", fixed=True)
-    columns: tuple[str, ...] = option((), DATA, "such as prompt=question,completion=answer", "ROLE=NAME", fixed=True)
-    split: str | None = option(None, DATA, "of a Hub dataset; by default train", "NAME", fixed=True)
-    subset: str | None = option(None, DATA, "of a Hub dataset", "NAME", fixed=True)
+    columns: tuple[str, ...] = option((), DATA, "such as prompt=question,completion=answer; ignore=NAME leaves a column out", "ROLE=NAME", fixed=True)
+    split: str | None = option(None, DATA, "of a dataset, or a slice such as train[:1000]; by default train", "NAME", fixed=True)
+    subset: str | None = option(None, DATA, "of a dataset, or one sheet of a workbook", "NAME", fixed=True)
+    encoding: str | None = option(None, DATA, "of the data's text files, such as cp1252; by default UTF-8", "NAME", local=True)
     chat_template: str | None = option(None, DATA, "a Jinja file to use in place of the model's", "FILE", local=True)
     template_option: tuple[str, ...] = option((), DATA, "a variable for the chat template, such as enable_thinking=false", "NAME=VALUE", fixed=True)
     max_length: int | None = option(None, DATA, "cut examples after so many tokens", "N", least=2, most=2**24, fixed=True)
     skip_bad_rows: bool = option(False, DATA, "count and leave out the rows that cannot be read")
     validation: float = option(0.0, DATA, "hold out this share of the rows, as 0.1 or 10%, or from 1 up, this many", "SHARE", least=0, most=10**9, fixed=True)
-    validation_data: str | None = option(None, DATA, "validate on this file", "FILE", local=True)
+    validation_data: Sources | None = option(None, DATA, "validate on this file", "FILE", local=True)
 
     rank: int = option(16, ADAPTER, "of each adapter", "N", least=1, most=4096, fixed=True)
     alpha: float | None = option(None, ADAPTER, "by default twice the rank", "N", least=1e-6, most=10**6, fixed=True)

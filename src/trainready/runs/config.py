@@ -148,4 +148,4 @@ def _toml_scalar(value: object, line: int) -> str:
         raise Malformed(TOO_DEEP, line)
     if isinstance(value, int) and value.bit_length() > 64:
         raise Malformed("the number is too large", line)
-    return str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -86,9 +87,27 @@ def _of_data(settings: Settings) -> Iterator[Conflict]:
                 f"`{flag(name)} {value:g}` is neither a share nor a count",
                 "give a share below 1, or a whole number",
             )
-    roles = [column.partition("=")[0] for column in settings.columns]
-    if twice := [role for role in roles if roles.count(role) > 1]:
-        yield f"`--columns` names two columns for `{twice[0]}`", "leave one of them out"
+    roles = [role for role in _given_twice(settings.columns) if role not in ("input", "ignore")]
+    if roles and isinstance(settings.data, str):  # several sources may each have their own name for a role
+        yield f"`--columns` names two columns for `{roles[0]}`", "leave one of them out"
+    if names := _given_twice(settings.template_option):
+        yield f"`--template-option` gives `{names[0]}` two values", "leave one of them out"
+    if settings.encoding and not _is_text_encoding(settings.encoding):
+        hint = "give one of Python's names for an encoding, such as cp1252, gbk, shift_jis or utf-16-le"
+        yield f"`--encoding {shown(settings.encoding)}` is no text encoding", hint
+
+
+def _given_twice(entries: tuple[str, ...]) -> list[str]:
+    counts = Counter(entry.partition("=")[0] for entry in entries)
+    return [name for name, count in counts.items() if count > 1]
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, UnicodeError):
+        return False
+    return True
 
 
 def _of_machines(settings: Settings) -> Iterator[Conflict]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from msgspec import Struct
 
 from trainready.errors import BadInput
-from trainready_runtime.settings import Option, Settings, option
+from trainready_runtime.settings import Option, Settings, Sources, option
 
 Raw = str | list[str] | dict[str, str]
 Values = dict[str, Any]
@@ -28,7 +28,8 @@ NAMES_ELSEWHERE = {
     "eval_steps": "validate_every", "gradient_accumulation_steps": "batch_size",
 }  # fmt: skip
 EMPTY_LISTS = {"targets": "all-linear", "report_to": "none"}  # as PEFT and transformers spell the default
-UNSPLIT = ("reward",)  # a path or a pattern may hold commas
+SOURCES = ("data", "validation_data")
+UNSPLIT = (*SOURCES, "reward", "template_option")  # a path, a pattern or a value may hold commas
 TRUTHS = {
     "true": True,
     "yes": True,
@@ -68,7 +69,7 @@ def _specs(table: type[Settings | Mode]) -> Iterator[Spec]:
     hints = get_type_hints(table)
     for field in fields(table):
         hint = hints[field.name]
-        many = get_origin(hint) is tuple
+        many = get_origin(hint) is tuple or field.name in SOURCES
         if many or type(None) in get_args(hint):
             hint = get_args(hint)[0]
         choices = get_args(hint) if get_origin(hint) is Literal else ()
@@ -114,6 +115,8 @@ def checked(spec: Spec, raw: Raw, label: str) -> object:
     try:
         if spec.many:
             items = _items(spec, raw)
+            if spec.name in SOURCES:
+                return _sources(spec, items)
             if [item.strip().lower().replace("_", "-") for item in items] == [EMPTY_LISTS.get(spec.name)]:
                 return ()
             return tuple(dict.fromkeys(_one(spec, item) for item in items))
@@ -122,6 +125,13 @@ def checked(spec: Spec, raw: Raw, label: str) -> object:
         return _one(spec, raw)
     except ValueError as error:
         raise BadInput(f"{label} {error}", hint=HELP) from None
+
+
+def _sources(spec: Spec, items: list[str]) -> Sources:
+    if not items:
+        raise ValueError("is empty")
+    sources = tuple(_one(spec, item) for item in items)
+    return str(sources[0]) if len(sources) == 1 else tuple(map(str, sources))
 
 
 def _items(spec: Spec, raw: Raw) -> list[str]:
@@ -152,7 +162,7 @@ def _one(spec: Spec, text: str) -> object:
         role, _, name = map(str.strip, text.partition("="))
         if not role or not name:
             raise ValueError(f"takes {spec.option.metavar}, not `{shown(text)}`")
-        return f"{role.lower()}={name}"
+        return f"{role.lower() if spec.name == 'columns' else role}={name}"
     return text
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from trainready.errors import BadInput
 from trainready.runs.options import flag, shown
-from trainready_runtime.settings import Settings
+from trainready_runtime.settings import Settings, Sources, each_source
 
 # A Hub name is `name` or `owner/name`, in few kinds of characters.
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 FILE_ENDING = re.compile(
-    r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|xlsx?|gz|zst|zip|gguf|safetensors)$", re.IGNORECASE
+    r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|xls[xmb]?|ods|gz|zst|zip|gguf|safetensors)$",
+    re.IGNORECASE,
 )
 REWARD_FILE = re.compile(r"(.+\.py)(:[^:/\\]*)?", re.IGNORECASE)
 
@@ -37,10 +38,9 @@ def located(settings: Settings) -> Settings:
     return replace(
         settings,
         model=model,
-        data=_local_or_hub(settings.data, "data"),
+        data=_sources(settings.data, "data"),
         output=settings.output and str(absolute(settings.output, "output")),
-        validation_data=settings.validation_data
-        and _local_or_hub(settings.validation_data, "validation_data"),
+        validation_data=settings.validation_data and _sources(settings.validation_data, "validation_data"),
         chat_template=settings.chat_template and _file(settings.chat_template, "chat_template"),
         reward=tuple(map(_reward, settings.reward)),
     )
@@ -48,8 +48,15 @@ def located(settings: Settings) -> Settings:
 
 def local_inputs(settings: Settings) -> list[Path]:
     rewards = (found[1] for each in settings.reward if (found := REWARD_FILE.fullmatch(each)))
-    names = (settings.model, settings.data, settings.validation_data, settings.chat_template, *rewards)
+    sources = (*each_source(settings.data), *each_source(settings.validation_data))
+    names = (settings.model, *sources, settings.chat_template, *rewards)
     return [Path(name) for name in names if name and Path(name).is_absolute()]
+
+
+def _sources(sources: Sources, name: str) -> Sources:
+    if isinstance(sources, str):
+        return _local_or_hub(sources, name)
+    return tuple(_local_or_hub(source, name) for source in sources)
 
 
 def _local_or_hub(text: str, name: str) -> str:

@@ -22,7 +22,9 @@ from trainready.sources.network import open_client, unreachable
 from trainready.sources.settings import YES, read_settings
 from trainready.studio.places import Places
 
-DATA_FILE = re.compile(r"\.((jsonl?|ndjson|[ct]sv|tab|te?xt|md)(\.gz)?|parquet|pq)$", re.IGNORECASE)
+DATA_FILE = re.compile(
+    r"\.((jsonl?|ndjson|[ct]sv|tab|te?xt|md)(\.gz)?|parquet|pq|xls[xmb]?|ods)$", re.IGNORECASE
+)
 SKIPPED = re.compile(r"\..*|node_modules|__pycache__|site-packages|AppData|Library")
 DEPTH, MOST_ENTRIES, FRESH_SECONDS = 3, 20_000, 10  # a home folder is looked through in a moment
 NF4_BYTES = 0.6  # for a weight: its 4 bits, their scale, and the embeddings, which stay in 16

@@ -15,6 +15,7 @@ from trainready.runs.conflicts import METHODS_OF
 from trainready.runs.options import SPECS, Mode, Values, checked, flag, spec_of
 from trainready.runs.order import Order, make_order, require_free, require_ours
 from trainready.studio.places import Places
+from trainready_runtime.settings import each_source
 
 PATHS = ("model", "data", "output", "validation_data", "chat_template", "reward")
 
@@ -52,6 +53,11 @@ def words_of(values: Values) -> list[str]:
     return words
 
 
+def _lines(text: str) -> list[str]:
+    """A field holds a repeatable option's values one to a line."""
+    return [line for line in text.split("\n") if line.strip()]
+
+
 class Orders:
     def __init__(self, places: Places) -> None:
         self.places = places
@@ -60,14 +66,14 @@ class Orders:
         """Those of the form's fields that are not blank, as `train` reads its flags."""
         specs = ((spec_of(key, "the form"), text) for key, text in typed.items() if text.strip())
         return {
-            spec.name: checked(spec, text, f"`{flag(spec.name)}`")
+            spec.name: checked(spec, _lines(text) if spec.many else text, f"`{flag(spec.name)}`")
             for spec, text in specs
             if spec.name not in asdict(Mode())  # the page overwrites no run
         }
 
     def order(self, values: Values) -> Order:
         for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
-            for text in values[name] if name == "reward" else [values[name]]:
+            for text in values[name] if isinstance(values[name], tuple) else [values[name]]:
                 self.places.inside(text)
         order = make_order(values)
         outputs = [Path(order.settings.output)] if order.settings.output else []
@@ -83,7 +89,8 @@ class Orders:
     def training(self, typed: Mapping[str, str]) -> tuple[list[str], Path]:
         values = self.values(typed)
         if "output" not in values and {"model", "data"} <= values.keys():
-            stem = f"{Path(values['model']).name}-{Path(values['data']).name.partition('.')[0]}"
+            data = each_source(values["data"])[0]
+            stem = f"{Path(values['model']).name}-{Path(data).name.partition('.')[0]}"
             folder = unused(
                 self.places.folders[0] / "runs", re.sub(r"[^\w.-]+", "-", stem.lower())[:80].strip("-.")
             )

@@ -26,7 +26,7 @@ def safe_name(name: str) -> tuple[str, str]:
     """A stem that every system takes, and the ending that says what the file is."""
     name = re.split(r"[/\\]", name.strip())[-1]
     if not (ending := DATA_FILE.search(name)):
-        hint = "give a JSON, JSONL, CSV, TSV, Parquet or text file; a spreadsheet can be saved as CSV"
+        hint = "give a JSON, JSONL, CSV, TSV, Excel, Parquet or text file"
         raise BadInput(f"`{name[:100]}` is no kind of file that `train` reads", hint=hint)
     stem = re.sub(r'[\x00-\x1f\x7f<>:"|?*]', "_", name[: ending.start()]).strip(". ")
     stem = re.sub(r"(?i)^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", r"\1_", stem)

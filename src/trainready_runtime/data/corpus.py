@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ from trainready_runtime.data.tally import Fate, Tally
 from trainready_runtime.data.tokens import Splitter, Tokenizer, encode
 from trainready_runtime.data.wrappers import unwrapped
 from trainready_runtime.protocol import DataReport, Sample
-from trainready_runtime.settings import Settings
+from trainready_runtime.settings import Settings, Sources, each_source
 
 _BATCH = 2**18  # characters; a tokenizer takes a hundred bytes and more for each
 
@@ -33,6 +33,8 @@ class Corpus:
     report: DataReport
     notices: list[str]
     end_tokens: tuple[int, ...]  # generation stops at any of these
+    too_long: int  # source rows that were cut or left out because of `max_length`
+    longest_row: int  # the `max_length` that takes every row whole; raw text is split, and does not count
     _store: Store
     _tokenizer: Tokenizer
 
@@ -68,22 +70,31 @@ class Corpus:
 
 
 def prepare(
-    source: str,
+    sources: Sources,
     tokenizer: Tokenizer,
     settings: Settings,
     max_length: int,
     folder: Path,
     progress: Callable[[str], None],
+    *,
+    text_length: int | None = None,
+    validation: bool = False,
+    resumed: str | None = None,
 ) -> Corpus:
+    source = each_source(sources)[0]
+    longest_row = 0
     parse_mapping(settings.columns)  # a mistake in the flag is named before anything is downloaded
     limit = _token_limit(tokenizer, settings, max_length)
-    tally, splitter = Tally(), Splitter(tokenizer, max_length)
+    tally, splitter = Tally(), Splitter(tokenizer, min(text_length or max_length, max_length))
     drafter = Drafter(tokenizer, settings, tally)
 
     def recognise(names: Collection[str]) -> int:
         return len(find_layout(names, settings).required)
 
-    records = unwrapped(read_source(source, settings, folder, recognise, progress), recognise)
+    records = chain.from_iterable(
+        unwrapped(read_source(each, settings, folder, recognise, progress), recognise)
+        for each in each_source(sources)
+    )
     reported_at = time.monotonic()
     with Store(folder) as store:
         for draft, examples in _encoded(drafter.drafts(records), tokenizer, limit):
@@ -91,6 +102,7 @@ def prepare(
                 for piece in splitter.feed(examples[0], last=draft.kind == "end of text"):
                     store.add(draft.where, [piece], {})
             else:
+                longest_row = max(longest_row, max(map(len, examples)) + max_length - limit)
                 if fate := _fate(draft, examples, limit):
                     tally.note(fate, draft.where)
                 if fate in (None, "cut"):
@@ -110,7 +122,9 @@ def prepare(
     ends = drafter.format.ends if drafter.format else [tokenizer.eos_token]
     end_tokens = tuple(tokenizer.convert_tokens_to_ids(list(ends)))
     report = _report(drafter.layout, drafter, store, tally)
-    return Corpus(store.lengths, report, [*_doubts(drafter.layout), *notices], end_tokens, store, tokenizer)
+    too_long = tally.counts["cut"] + tally.counts["answer cut off"] + tally.counts["long prompt"]
+    notices = [*_doubts(drafter.layout), *notices]
+    return Corpus(store.lengths, report, notices, end_tokens, too_long, longest_row, store, tokenizer)
 
 
 def _token_limit(tokenizer: Tokenizer, settings: Settings, max_length: int) -> int:

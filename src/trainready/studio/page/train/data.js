@@ -54,7 +54,7 @@ export function dataPicker(screen, choose) {
       h("input.unseen", { type: "file", onchange }),
       icon("upload"),
       h("b", send.busy ? `Uploading, ${Math.round(sent * 100)}%` : "Drop a file here, or choose one"),
-      send.busy ? meter("Upload", sent) : h("small", `JSON, JSONL, CSV, TSV, Parquet or text, up to ${memory(about.value?.upload_limit)}`),
+      send.busy ? meter("Upload", sent) : h("small", `JSON, JSONL, CSV, TSV, Excel, Parquet or text, up to ${memory(about.value?.upload_limit)}`),
     ),
     problem(send.error ?? remove.error),
     input(chosen, choose, { "aria-label": "Data path", placeholder: "Or a path, or a Hub dataset" }),
