@@ -1,0 +1,89 @@
+"""The README's commands, as a new user types them."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from itertools import takewhile
+from pathlib import Path
+
+import pytest
+from openai import OpenAI
+from uv import find_uv_bin
+
+from tests.support import prepared
+from tests.support.bytecode import lending_bytecode
+from tests.support.cli import REPOSITORY, User
+from tests.support.llama import real_llama
+from tests.support.models import SMOL, real_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
+
+# What a machine needs to reach its package registry and the Hub.
+NETWORK = re.compile(r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(HTTPS?|NO)_PROXY", re.IGNORECASE)
+THINGS = ["cat", "dog", "fox", "owl", "bee", "cow", "pig", "hen", "ant", "bat", "cup", "hat", "pen", "box"]
+LOOKS = ["red", "blue", "green", "black", "white", "small", "big", "old", "new", "wet", "dry", "hot"]
+
+
+def readme_commands():
+    """The words of each command in "From your data to an answer", by the command's name."""
+    section = (REPOSITORY / "README.md").read_text("utf-8").partition("## From your data to an answer")[2]
+    block = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
+    commands = [shlex.split(line, comments=True) for line in block.splitlines()]
+    return {words[1]: words[1:] for words in commands}
+
+
+@pytest.fixture
+def newcomer(tmp_path, real_wheels):
+    """An empty HOME and no pip settings. Only torch comes from a folder, in place of its vendor's index."""
+    for name in ("home", "work", "tools", "torch", "mirror"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "tools/uv").symlink_to(find_uv_bin())
+    (tmp_path / "tools/python3").symlink_to(Path(sys.executable).resolve())
+    (torch,) = real_wheels.glob("torch-*.whl")
+    (tmp_path / "torch" / torch.name).symlink_to(torch)
+    env = {name: value for name, value in os.environ.items() if NETWORK.fullmatch(name)}
+    env |= {
+        "HOME": str(tmp_path / "home"),
+        "PATH": f"{tmp_path}/home/.local/bin:{tmp_path}/tools:{real_llama().folder}:/usr/bin:/bin",
+        "XDG_CONFIG_DIRS": str(tmp_path / "none"),
+        "PIP_FIND_LINKS": str(tmp_path / "torch"),
+        "TRAINREADY_MIRROR": str(tmp_path / "mirror"),
+        "UV_CACHE_DIR": str(prepared.CACHE),
+    }
+    return User(tmp_path / "work", env, ["trainready"])
+
+
+def test_from_an_empty_home_to_a_served_answer(newcomer):
+    commands = readme_commands()
+    with lending_bytecode(prepared.SITE, Path(newcomer.env["HOME"], ".local/share/trainready")):
+        newcomer.run(REPOSITORY / "install.sh", "--yes", "--backend", "cpu", command=["sh"])
+    assert {finding["severity"] for finding in newcomer.json("doctor")["findings"]} <= {"info"}
+
+    with (newcomer.folder / "chats.jsonl").open("w") as file:
+        for look in LOOKS:
+            for thing in THINGS:
+                question = {"role": "user", "content": f"a {look} {thing}"}
+                answer = {"role": "assistant", "content": f"{thing} = {look}!"}
+                print(json.dumps({"messages": [question, answer]}), file=file)
+    train = [real_model(SMOL) if word == SMOL else word for word in commands["train"]]
+    # A CPU that only emulates bf16 would take several times as long.
+    trained = newcomer.json(*train, "--max-steps", 30, "--batch-size", 2, "--precision", "fp32")
+    assert (trained["status"], trained["warnings"]) == ("finished", [])
+
+    compared = newcomer.run(*commands["chat"], "a tall tree", "--temperature", 0, "--max-tokens", 12)
+    assert compared.stdout.count("tree = tall!") == 1
+
+    exported = newcomer.json(*commands["export"])
+    assert (exported["check"]["loaded_by"], exported["warnings"]) == ("llama.cpp", [])
+
+    with newcomer.start(*commands["serve"], "--port", 0, "--json") as server:
+        try:
+            address = json.loads("".join(takewhile(lambda line: line != "}\n", server.stdout)) + "}")
+            client = OpenAI(base_url=f"{address['url']}/v1", api_key=address["api_key"])
+            question = {"role": "user", "content": "a cold lake"}
+            reply = client.chat.completions.create(model="any", messages=[question], temperature=0)
+        finally:
+            server.terminate()
+    assert reply.choices[0].message.content == "lake = cold!"
