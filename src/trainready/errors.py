@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 MORE_ROOM = "free some space, or set TRAINREADY_HOME to a larger drive; then run it again"
+REPORT_IT = (
+    "this is a bug in trainready; please report it with this message "
+    "and the file that `trainready doctor --report report.json` writes"
+)
 
 
 class TrainreadyError(Exception):
@@ -35,3 +39,19 @@ class Unreachable(TrainreadyError):
 
 class Damaged(TrainreadyError):
     """A file that trainready stored cannot be read."""
+
+
+class InternalError(TrainreadyError):
+    """A bug of ours. Neither the user nor another build can cure it."""
+
+    def __init__(self, cause: str, *, details: str = "") -> None:
+        super().__init__(f"internal error: {cause}", hint=REPORT_IT, details=details)
+
+
+def runtime_failure(cause: str, blame: str | None, hint: str = "", *, details: str = "") -> TrainreadyError:
+    """The error to show for a failure that the runtime reported. `blame` is None if it only died."""
+    if blame == "internal":
+        return InternalError(cause, details=details)
+    if blame == "input":
+        return BadInput(cause, hint=hint or "correct that, then run it again", details=details)
+    return TrainreadyError(cause, hint=hint or "trainready doctor --deep", details=details)

@@ -31,13 +31,13 @@ def read_job(text: bytes, **kinds: Any) -> Any:
     return job
 
 
-def run_job(work: Callable[[], None]) -> Finished:
+def run_job(work: Callable[[], None], *, verifying: bool = False) -> Finished:
     try:
         work()
     except Exception as error:
         if not isinstance(error, Failure):
             traceback.print_exc()
-        failure = as_failure(error)
+        failure = as_failure(error, verifying=verifying)
         return Finished(
             event="finished", passed=False, blame=failure.blame, cause=failure.cause, hint=failure.hint
         )
@@ -62,7 +62,7 @@ def main() -> NoReturn:
         cause = f"the runtime cannot read its job: {error}"
         channel.send({"event": "finished", "passed": False, "blame": "input", "cause": cause, "hint": ""})
         sys.exit(2)
-    outcome = run_job(work)
+    outcome = run_job(work, verifying=words == ["verify"])
     sys.stdout.flush()
     sys.stderr.flush()
     channel.send(outcome)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import re
+import subprocess
+import traceback
 
 from trainready_runtime.protocol import Blame
 
@@ -22,6 +24,13 @@ _MACHINE_FAULTS = {
     r"no NVIDIA driver|No (CUDA|HIP) GPUs are available": "`trainready doctor` examines the driver",
     rf"\[Errno {errno.ENOSPC}\]|No space left on device": "free some disk space, then run it again",
 }
+_DEVICE_FAULT = (
+    r"\b(CUDA|HIP|HSA|XPU|MPS|SYCL|UR) (error|driver|backend|runtime|kernel)|AcceleratorError|Native API"
+    r"|cublas|cudnn|cusparse|hipblas|rocblas|miopen|onednn|mkldnn|[nr]ccl|ptxas|Triton Error"
+    r"|no kernel image|invalid device function|illegal (memory access|instruction)|primitive descriptor"
+    r"|could not create a primitive|not implemented for|module '(torch|triton)[\w.]*' has no attribute"
+)
+_KERNEL_PACKAGES = ("triton", "bitsandbytes")
 
 
 class Failure(Exception):
@@ -54,8 +63,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return not isinstance(error, Failure) and bool(re.search(_OUT_OF_MEMORY, describe(error), re.IGNORECASE))
 
 
-def as_failure(error: Exception) -> Failure:
-    """Whatever is not known to be the machine's fault is the build's."""
+def as_failure(error: Exception, *, verifying: bool = False) -> Failure:
+    """Blames the machine or the build where the error points to one, and otherwise a bug of ours.
+
+    While `verifying`, the build is not proven yet, so any error from torch counts against it.
+    """
     if isinstance(error, Failure):
         return error
     cause = describe(error)
@@ -65,4 +77,22 @@ def as_failure(error: Exception) -> Failure:
     for pattern, hint in _MACHINE_FAULTS.items():
         if re.search(pattern, cause, re.IGNORECASE):
             return Failure(cause, blame="machine", hint=hint)
-    return Failure(cause)
+    if _points_to_build(error, verifying) or re.search(_DEVICE_FAULT, cause, re.IGNORECASE):
+        return Failure(cause)
+    return Failure(cause, blame="internal")
+
+
+def _points_to_build(error: Exception, verifying: bool) -> bool:
+    if isinstance(error, ImportError):
+        return not (error.name or "").startswith("trainready")
+    if isinstance(error, OSError | subprocess.SubprocessError):  # a library or a compiler that does not load
+        return True
+    packages = [
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    raised_in = packages[-1] if packages else ""
+    if raised_in in _KERNEL_PACKAGES:
+        return True
+    # torch's native code has no frame of its own, and raises `RuntimeError`.
+    return verifying and (raised_in == "torch" or isinstance(error, RuntimeError))

@@ -12,7 +12,7 @@ from importlib import import_module
 
 from trainready.cli import output
 from trainready.cli.parser import build_parser
-from trainready.errors import MORE_ROOM, TrainreadyError
+from trainready.errors import MORE_ROOM, InternalError, TrainreadyError
 
 INTERRUPTED = 130
 
@@ -59,6 +59,8 @@ def guarded(command: Callable[[], int | None], *, as_json: bool = False) -> int:
         ):
             return 1
         failure = _explained(error)
+    except Exception as error:
+        failure = _internal(error)
     output.show_error(failure, as_json=as_json)
     return failure.exit_status
 
@@ -69,3 +71,21 @@ def _explained(error: OSError) -> TrainreadyError:
         return TrainreadyError(f"the disk is full{where}", hint=MORE_ROOM)
     hint = "see that this path is yours to use; TRAINREADY_HOME and TRAINREADY_BIN_DIR can name others"
     return TrainreadyError(f"{error.strerror or error}{where}", hint=hint)
+
+
+def _internal(error: Exception) -> InternalError:
+    """Puts the traceback in the log, which a bug report includes."""
+    import traceback
+
+    from trainready.home import Home
+    from trainready.reporter import redact
+
+    trace = "".join(traceback.format_exception(error))
+    try:
+        log = Home.locate().log
+        with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(redact(trace))
+        details = f"The traceback is in {log}."
+    except (OSError, TrainreadyError):  # nothing is installed, or the log cannot be written
+        details = trace
+    return InternalError(f"{type(error).__name__}: {error}", details=details)

@@ -41,10 +41,10 @@ def main() -> None:
         channel.facts(detail=str(pkgutil.resolve_name(job["check"])(device)))
     except Exception as error:
         traceback.print_exc()
-        fault = as_failure(error)
-        outcome = Finished(
-            event="finished", passed=False, blame=fault.blame, cause=fault.cause, hint=fault.hint
-        )
+        fault = as_failure(error, verifying=True)
+        # A check runs the profile's own libraries, which may raise anything.
+        blame = "build" if fault.blame == "internal" else fault.blame
+        outcome = Finished(event="finished", passed=False, blame=blame, cause=fault.cause, hint=fault.hint)
     sys.stderr.flush()
     channel.send(outcome)
 

@@ -86,8 +86,8 @@ class Grader:
         except Exception as error:
             if not isinstance(error, Failure) or error.__cause__:
                 traceback.print_exc()
-            failure = as_failure(error)
-            fatal = failure.blame != "build"
+            failure = as_failure(error, verifying=True)
+            fatal = failure.blame in ("machine", "input")
         else:
             if deviation is None or deviation.acceptable:
                 self._finish(name, "passed", "", deviation)

@@ -67,7 +67,7 @@ def check_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Deviati
             return compare(tested, reference, inputs, constants, device=device, dtype=dtype)
     except Exception as error:
         failure = as_failure(error)
-        if failure.blame != "build":
+        if failure.blame in ("machine", "input"):
             raise
         raise Failure(f"Triton cannot run `{name}`: {_missing_tool(error) or failure.cause}") from error
 
