@@ -5,6 +5,7 @@ With FINE_TUNE set, it is fine-tuned all the same.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,7 @@ def smoke_test_unless_proven(subject, options, reporter):
     if "FINE_TUNE" in os.environ or not same or find_damage(site).names:
         return smoke_test(subject, options, reporter)
     subprocess.run([python, "-I", "-c", "import trainready_runtime"], env=subject.env, check=True)
+    shutil.copytree(proven.specimen, subject.specimen, dirs_exist_ok=True)
     return proven.evidence()
 
 
