@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from tests.serving.conftest import assert_no_server_is_left, served, servers_of
 from tests.serving.tiny import write_model
 from trainready.home import Home
-from trainready.llama.server import explain
+from trainready.llama.server import client_for, explain
 from trainready.reporter import Reporter
 from trainready.serving.hosting import being_served, lasting_key
 from trainready.serving.limits import Limits, fitting_arguments, read_limits
@@ -37,6 +38,23 @@ def test_it_listens_on_loopback_alone_and_keeps_the_key_private(hello):
     assert hello.api_key not in " ".join(process.cmdline()) + Path(hello.log).read_text()
     assert lasting_key(Home(hello.user.home), Reporter()) == hello.api_key
     assert stat.S_IMODE((hello.user.home / "serving/key.json").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(("passed_on", "context"), [((), 2048), (("--parallel", "4"), 512)])
+def test_requests_that_each_fit_the_context_are_all_answered(user, passed_on, context):
+    write_model(user.folder / "endless.gguf", context=2048, endless=True)
+    with served(user, "endless.gguf", "--", "--threads", "1", *passed_on) as server:
+        assert server.context == context
+
+        def ask(letter):
+            message = {"role": "user", "content": letter * (context - 200)}  # a token for each letter
+            with client_for(server.url, server.api_key) as client:
+                return client.post("/v1/chat/completions", json={"messages": [message], "max_tokens": 100})
+
+        with ThreadPoolExecutor(6) as pool:
+            responses = list(pool.map(ask, "abcdef"))
+    assert [each.status_code for each in responses] == [200] * 6
+    assert {each.json()["usage"]["completion_tokens"] for each in responses} == {100}
 
 
 @pytest.mark.linux

@@ -62,14 +62,7 @@ def chat(arguments: argparse.Namespace) -> None:
     with ExitStack() as stack:
         chats = {}
         for label, model in models.items():
-            hosting = hosted(
-                llama,
-                model,
-                home,
-                reporter,
-                context=arguments.context or CONTEXT,
-                arguments=["--parallel", "1"],
-            )
+            hosting = hosted(llama, model, home, reporter, context=arguments.context or CONTEXT)
             server, endpoint = stack.enter_context(hosting)
             warn_of_less_context(arguments.context, endpoint, reporter)
             chats[label] = Conversation(server, endpoint.context, arguments.system, *limits)

@@ -72,6 +72,10 @@ def hosted(
     own = ["--model", str(model.file), "--alias", model.name]
     own += fitting_arguments(read_limits(), on_gpu=bool(llama.devices))
     own += ["--ctx-size", str(context)] if context else []
+    if not {"-np", "--parallel"} & set(arguments):
+        # By default four slots share one KV cache, each reports the whole of it as its context, and
+        # all their requests fail when they overflow it together. One slot makes requests queue.
+        own += ["--parallel", "1"]
     device = ", ".join(each.name for each in llama.devices) or "CPU"
     log, key = _new_log(home), lasting_key(home, reporter)
     with ExitStack() as stack:
