@@ -50,7 +50,14 @@ $windows = $env:OS -eq 'Windows_NT' -or $IsWindows
 $exe, $python = if ($windows) { '.exe', 'Scripts\python.exe' } else { '', 'bin/python' }
 $room = 'free some space, or set TRAINREADY_HOME to a folder of yours'
 
-function Exit-Setup($Status, $Cause, $Hint) { throw @{ Status = $Status; Text = "error: $Cause`n`nhint: $Hint" } }
+function Test-FullDisk($Said) { # tools delete their half-written files as they fail, so too little room for uv and the manager counts
+    try { $Said -match 'No space left|not enough space|quota exceeded|os error 112' -or ($root -and ([IO.DriveInfo]$root).AvailableFreeSpace -lt 100MB) } catch { $false }
+}
+function Get-Failure($Status, $Cause, $Hint, $Said) {
+    if ($Status -eq 1 -and (Test-FullDisk "$Cause $Said")) { $Cause, $Hint = "the disk is full: $root", $room }
+    @{ Status = $Status; Text = "error: $Cause`n`nhint: $Hint" }
+}
+function Exit-Setup($Status, $Cause, $Hint, $Said) { throw (Get-Failure $Status $Cause $Hint $Said) }
 function Write-Talk($Text) { [Console]::Error.WriteLine(($Text -replace '://[^/\s]*@', '://')) }
 function Get-FullPath($Path) { $ExecutionContext.SessionState.Path.GetUnresolvedProviderPathFromPSPath($Path) -replace '(?<=[^:])[\\/]+$' }
 function Get-FileUrl($Path) { 'file:' + ([Uri]::EscapeDataString($Path) -replace '%5C|%2F', '/' -replace '^(\w)%3A', '/$1:' -replace '^/(?!/)', '///') }
@@ -189,7 +196,7 @@ function Install-Manager($Uv, $Source) {
         $done = Invoke-Program $Uv ($quietly + 'venv', '--allow-existing', '--no-project', '--python', $version, '.') $variables
         if (-not $done.Status) { break }
     }
-    if ($done.Status) { Write-Talk $done.Said; Exit-Setup 1 "Python $version is not installed, and could not be fetched" 'install it, then run this again' }
+    if ($done.Status) { Write-Talk $done.Said; Exit-Setup 1 "Python $version is not installed, and could not be fetched" 'install it, then run this again' $done.Said }
     $install = $quietly + 'pip', 'install', '--python', (Get-FullPath "$copy/$python"), $Source
     # From the cache alone where that is enough: quick, and it works with no network.
     if ($Source -match '@ file:|#sha256=' -and -not (Invoke-Program $Uv ($install + '--offline') $variables).Status) { return }
@@ -200,11 +207,10 @@ function Install-Manager($Uv, $Source) {
     $done = Invoke-Program $Uv ($install + $from) $variables
     if (-not $done.Status) { return }
     Write-Talk $done.Said
-    if ($done.Said -match 'No space|os error 112') { Exit-Setup 1 'the disk is full' $room }
-    Exit-Setup 1 'the manager could not be installed' "check $(if ($bundle) { 'that the bundle is for this system' } else { 'the connection and TRAINREADY_SOURCE' }), then run this again"
+    Exit-Setup 1 'the manager could not be installed' "check $(if ($bundle) { 'that the bundle is for this system' } else { 'the connection and TRAINREADY_SOURCE' }), then run this again" $done.Said
 }
 
-$status, $unfinished, $named = 0, $null, $env:TRAINREADY_HOME
+$status, $root, $unfinished, $named = 0, $null, $null, $env:TRAINREADY_HOME
 try {
     $options = Read-Option $args
     if ($options.help) { $usage } else {
@@ -214,7 +220,7 @@ try {
         $data = if ($windows) { $env:LOCALAPPDATA } elseif ($env:XDG_DATA_HOME) { $env:XDG_DATA_HOME } elseif ($IsMacOS) { '~/Library/Application Support' } else { '~/.local/share' }
         $root = $env:TRAINREADY_HOME = Get-FullPath $(if ($named) { $named } else { "$data/trainready" })
         $copy = $unfinished = Get-FullPath "$root/managers/manager-$("$([Guid]::NewGuid())".Substring(0, 6))"
-        try { $null = [IO.Directory]::CreateDirectory($copy) } catch { Exit-Setup 1 "cannot write to $root" $room }
+        try { $null = [IO.Directory]::CreateDirectory($copy) } catch { Exit-Setup 1 "cannot write to $root" $room "$_" }
         Install-Manager $(if ($bundle) { Get-FullPath "$bundle/bin/uv$exe" } else { Find-Uv }) $source
         $unfinished = $null # from here on, this copy may be the active one
         $done = Invoke-Program (Get-FullPath "$copy/$python") '-I', '-X', 'utf8', '-m', 'trainready.cli.bootstrap'
@@ -231,7 +237,7 @@ try {
         $status = $global:LASTEXITCODE
     }
 } catch {
-    $failure = if ($_.TargetObject -is [hashtable]) { $_.TargetObject } else { @{ Status = 1; Text = "error: $_`n`nhint: $room; then run this again" } }
+    $failure = if ($_.TargetObject -is [hashtable]) { $_.TargetObject } else { Get-Failure 1 "$_" "$room; then run this again" }
     Write-Talk $failure.Text
     $status = $failure.Status
 } finally {

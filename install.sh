@@ -1,10 +1,9 @@
 #!/bin/sh
 # Installs or updates trainready:   curl -fsSL <url>/install.sh | sh -s -- --yes
-# It gets uv, installs the manager with it, and hands over. It knows no GPU.
-# Everything is a function until the last line, so half a download does nothing.
+# It gets uv, installs the manager and hands over. It knows no GPU. Only its last line acts, so half a download does nothing.
 
 settings() {
-    set -eu
+    set -eu && home='' said=''       # `said` is the output of the last tool that may fail
     RELEASE_URL='' RELEASE_SHA256='' # a release stamps its wheel's address and hash here
     UV_RELEASE='0.12.5'              # this uv only installs the manager, which brings its own
     ROOM='free some space, or set TRAINREADY_HOME to a larger drive of yours'
@@ -37,7 +36,10 @@ TRAINREADY_BIN_DIR   where the trainready command goes (~/.local/bin)
 TRAINREADY_SOURCE    the manager to install: a wheel, a folder or a git URL
 TRAINREADY_MIRROR    a URL or folder that stands in for the hosts of vendors'; }
 
-fail() { printf 'error: %s\n\nhint: %s\n' "$2" "$3" >&2 && exit "$1"; } # status, cause, next step
+# Tools delete their half-written files as they fail, so under 100 MB, too little for uv and the manager, counts as full.
+is_full() { printf %s "$said" | grep -qiE 'no space left|quota exceeded' || df -Pk "$home" 2>/dev/null | grep -qE ' [0-9]{1,5} +[0-9]+% '; }
+stop() { printf 'error: %s\n\nhint: %s\n' "$2" "$3" >&2 && exit "$1"; } # status, cause, next step
+fail() { if [ "$1" = 1 ] && is_full; then stop 1 "the disk is full: $home" "$ROOM"; else stop "$@"; fi; }
 has() { command -v "$1" >/dev/null 2>&1; }
 sha256() { if has sha256sum; then sha256sum "$@"; else shasum -a 256 "$@"; fi; }
 absolute() { case "$1" in /*) printf %s "$1" ;; \~/*) printf %s "$HOME/${1#??}" ;; *) printf %s "$PWD/$1" ;; esac }
@@ -81,7 +83,7 @@ make_home() {
     [ "$(uname -s)" != Darwin ] || default="${HOME:-}/Library/Application Support"
     home=$(absolute "${TRAINREADY_HOME:-${XDG_DATA_HOME:-$default}/trainready}") && export TRAINREADY_HOME="$home"
     for name in uv-cache bootstrap-uv pythons .; do [ -e "$home/$name" ] || new="$new $name"; done
-    { mkdir -p "$home/managers" && copy=$(mktemp -d "$home/managers/manager-XXXXXX"); } || fail 1 "cannot write to $home" "$ROOM"
+    { said=$(mkdir -p "$home/managers" 2>&1) && copy=$(mktemp -d "$home/managers/manager-XXXXXX"); } || fail 1 "cannot write to $home" "$ROOM"
     chmod go+rx "$copy" && trap discard EXIT && trap 'fail 130 interrupted "run the same command again"' INT TERM HUP
 }
 
@@ -115,7 +117,7 @@ open_bundle() {
         printf '%s\n' "$said" | grep -qF "${path#"$folder"/}: OK" || fail 1 "${path#"$folder"/} is missing from the bundle's SHA256SUMS" "$AGAIN"
     done
     source="trainready @ $(url "$path")" minor=$(sed -n 's/.*"python": *"\([0-9.]*\)".*/\1/p' "$folder/bundle.json") uv=$copy/uv
-    cp "$folder/bin/uv" "$uv" && chmod +x "$uv" # the bundle's drive may run no programs
+    { cp "$folder/bin/uv" "$uv" && chmod +x "$uv"; } || fail 1 "cannot write to $home" "$ROOM" # the bundle's drive may run no programs
     "$uv" --version >/dev/null 2>&1 || fail 3 "this bundle is not for $(uname -sm)" 'make one with "trainready bundle --for NAME"'
     unset UV_INDEX UV_DEFAULT_INDEX UV_INDEX_URL UV_EXTRA_INDEX_URL UV_FIND_LINKS
     UV_CONFIG_FILE=/dev/null UV_PYTHON_INSTALL_MIRROR=$(url "$folder/python") && export UV_CONFIG_FILE UV_PYTHON_INSTALL_MIRROR
@@ -143,9 +145,9 @@ find_uv() {
     uv=$home/bootstrap-uv/uv && [ -x "$uv" ] && return
     if has uv && uv --version 2>/dev/null | grep -qv '^uv 0\.[0-8]\.'; then uv=uv && return; fi # an older one may know no current Python
     echo 'Getting uv' >&2 && mkdir "$copy/uv"
-    PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 pip install -q --retries 1 --only-binary :all: --target "$copy/uv" \
-        "uv>=$UV_RELEASE" >/dev/null 2>&1 || { rm -rf "${copy:?}/uv/bin" && uv_archive; } || fail 1 'cannot unpack uv' "$ROOM"
-    mkdir -p "$home/bootstrap-uv" && mv "$copy/uv/bin/uv" "$uv"
+    said=$(TMPDIR=$copy/uv PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 pip install -q --retries 1 --only-binary :all: --target "$copy/uv" \
+        "uv>=$UV_RELEASE" 2>&1) || { rm -rf "${copy:?}/uv/bin" && uv_archive; } || fail 1 'cannot unpack uv' "$ROOM"
+    { mkdir -p "$home/bootstrap-uv" && mv "$copy/uv/bin/uv" "$uv"; } || fail 1 "cannot write to $home" "$ROOM"
 }
 
 run_uv() ( # of the user's settings, only those that say where packages lie and how to reach them are kept
@@ -178,7 +180,6 @@ install_manager() (
     fi
     echo 'Installing the manager' >&2 && said=$(run_uv "$@" --refresh-package trainready 2>&1) && return
     printf '%s\n' "$said" | sed 's|://[^/ ]*@|://|g' >&2
-    case "$said" in *'No space'*) fail 1 'the disk is full' "$ROOM" ;; esac
     fail 1 'the manager could not be installed' "check ${bundle:-the connection, the settings of pip and TRAINREADY_SOURCE}, then run this again"
 )
 

@@ -10,7 +10,13 @@ import pytest
 from uv import find_uv_bin
 
 from ci.loopback import serve
-from tests.end_to_end.test_install_script import newcomer, path_with_pip_and_no_uv, trainready, wheel  # noqa: F401
+from tests.end_to_end.test_install_script import (  # noqa: F401
+    newcomer,
+    on_a_small_disk,
+    path_with_pip_and_no_uv,
+    trainready,
+    wheel,
+)
 from tests.probe.stand_ins import PWSH, needs_pwsh, tool
 from tests.support.cli import REPOSITORY
 
@@ -232,3 +238,9 @@ def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, tmp
     assert len(list((newcomer.home / "managers").iterdir())) == 1
     newcomer.run("uninstall", "--yes", command=trainready(newcomer))
     assert not newcomer.home.exists()
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+def test_a_full_disk_is_named(echoing):
+    done = echoing.run(command=[*on_a_small_disk(echoing, 4), *AS_FILE, str(SCRIPT)], status=1)
+    assert f"error: the disk is full: {echoing.home}\n\nhint: free some space" in done.stderr

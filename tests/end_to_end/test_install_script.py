@@ -262,3 +262,30 @@ def test_somebody_elses_command_is_not_overwritten(newcomer, wheel):
     done = newcomer.run(SCRIPT, command=["dash"], status=2, TRAINREADY_SOURCE=str(wheel))
     assert "is not trainready's launcher" in done.stderr
     assert (newcomer.folder / "bin/trainready").read_text() == "mine"
+
+
+def on_a_small_disk(user, kilobytes):
+    """The start of a command line under which the user's home is a disk of that size."""
+    user.home.mkdir(exist_ok=True)
+    return [
+        shutil.which("bwrap"),
+        "--dev-bind",
+        "/",
+        "/",
+        "--size",
+        f"{kilobytes}000",
+        "--tmpfs",
+        str(user.home),
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+@pytest.mark.parametrize(("has_uv", "kilobytes"), [(True, 4), (True, 70), (False, 2000)])
+def test_a_full_disk_is_named_at_whichever_step_meets_it(newcomer, echo_wheel, has_uv, kilobytes):
+    if not has_uv:
+        newcomer.env["PATH"] = path_with_pip_and_no_uv(newcomer)
+    command = [*on_a_small_disk(newcomer, kilobytes), "sh", str(SCRIPT)]
+    indexes.Package("needed", "1", [], {"needed.py": "#" * 10**5}).write(newcomer.folder)
+    links = f"{newcomer.folder} {newcomer.env['PIP_FIND_LINKS']}"
+    done = newcomer.run(command=command, status=1, TRAINREADY_SOURCE=str(echo_wheel), PIP_FIND_LINKS=links)
+    assert f"error: the disk is full: {newcomer.home}\n\nhint: free some space" in done.stderr
