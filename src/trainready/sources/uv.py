@@ -6,12 +6,12 @@ import errno
 import os
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from uv import find_uv_bin
 
-from trainready.errors import TrainreadyError, Unreachable
+from trainready.errors import BadInput, TrainreadyError, Unreachable
 from trainready.home import Home
 from trainready.reporter import Reporter, redact
 from trainready.sources.network import hint_for
@@ -26,6 +26,7 @@ PYTHON_DOWNLOADS = "https://releases.astral.sh/github/python-build-standalone/re
 NETWORK_TROUBLE = re.compile(
     r"(?i)failed to (fetch|download)[^\n]*https?://|request failed after|error sending request|dns error"
 )
+NOT_SERVED = re.compile(r"\((?P<status>403 Forbidden|404 Not Found|410 Gone)\) for url \((?P<url>[^\s)]+)")
 
 
 class UvFailed(TrainreadyError):
@@ -80,6 +81,8 @@ class Uv:
         details = said.strip()[-1500:] or f"exit status {done.returncode}"
         if re.search("No space left|not enough space|quota exceeded", said):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.env["UV_CACHE_DIR"])
+        if missing := NOT_SERVED.search(said):
+            raise _not_served(missing["url"], missing["status"], arguments, details)
         if NETWORK_TROUBLE.search(said):
             host = re.search(r"https?://([^/\s`)]+)", said)
             raise IndexUnreachable(
@@ -88,6 +91,16 @@ class Uv:
         raise UvFailed(
             f"`uv {arguments[0]} {arguments[1]}` failed", details=details, hint="run the command again"
         )
+
+
+def _not_served(url: str, status: str, arguments: Sequence[str | Path], details: str) -> TrainreadyError:
+    """The server was reached, so the fault is in the address: the user's own, or one that an index gave."""
+    outcome = "was not found, or is private" if status.startswith("403") else "was not found"
+    message = f"{url} {outcome}: the server answers {status}"
+    if any("://" in str(argument) for argument in arguments):
+        return BadInput(message, hint="check the URL; a private file also needs a login, in ~/.netrc")
+    hint = "the index does not serve that file: run it again later, or use another mirror"
+    return IndexUnreachable(message, details=details, hint=hint)
 
 
 def index_variables(settings: Settings) -> dict[str, str]:

@@ -1,0 +1,23 @@
+"""How the real uv's failures are reported."""
+
+import sys
+
+import pytest
+
+from ci.loopback import serve
+from trainready.errors import BadInput
+from trainready.home import Home
+from trainready.reporter import Reporter
+from trainready.sources.settings import read_settings
+from trainready.sources.uv import Uv
+
+
+@pytest.mark.parametrize("line", ["{}/gone-1-py3-none-any.whl", "{}/gone-1.tar.gz", "gone @ {}/gone.zip"])
+@pytest.mark.parametrize("status", [404, 403])
+def test_a_url_that_the_server_lacks_is_not_found(line, status, tmp_path):
+    uv = Uv(Home(tmp_path), read_settings(), Reporter())
+    with serve(tmp_path, missing_status=status) as server, pytest.raises(BadInput) as caught:
+        wanted = line.format(server.url)
+        uv.run("pip", "install", "--python", sys.executable, "--dry-run", "--no-index", wanted)
+    assert caught.value.message.startswith(f"{wanted.removeprefix('gone @ ')} was not found")
+    assert f"the server answers {status}" in caught.value.message
