@@ -10,12 +10,12 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
-import filelock
 from packaging.requirements import Requirement
 
 from trainready import documents
 from trainready.errors import TrainreadyError, Unreachable
 from trainready.home import Home
+from trainready.locks import locked
 from trainready.reporter import Reporter
 from trainready.sources.settings import read_settings
 from trainready.sources.uv import Uv, UvFailed, index_variables
@@ -49,7 +49,7 @@ def installed(requirements: list[str], home: Home, store: Path, reporter: Report
     identity = [*requirements, sys.implementation.cache_tag, sysconfig.get_platform()]
     folder, draft = store / hashlib.sha256(repr(identity).encode()).hexdigest()[:12], store / "partial"
     store.mkdir(exist_ok=True)
-    with filelock.FileLock(store / "lock"):
+    with locked(store / "lock", reporter.say, "installing studio's server"):
         if folder.is_dir():
             return folder
         shutil.rmtree(draft, ignore_errors=True)
