@@ -144,6 +144,7 @@ def test_bad_input(tuned, tmp_path):
         (whole.untrained, "has no base model"),
         (lambda: make_order(whole, "gguf-adapter"), "has no adapter"),
         (lambda: make_order(source, "merged", "q4_k_m"), "has no type 'q4_k_m'"),
+        (lambda: make_order(source, "gguf", "IQ2_XS"), "only with an importance matrix"),
         (lambda: make_order(source, "gguf", "4bit"), "has no type '4bit'"),
         (lambda: make_order(source, output='a"\nSYSTEM x.gguf'), "a quote or a line break"),
         (lambda: make_order(source, repository="a/b/c"), "is no Hub name"),

@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard, constants
 
 from tests.export.parts import listing, save_adapter, save_model
 from trainready.errors import BadInput, TrainreadyError
+from trainready_runtime.export.publishing import repository_of
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -21,7 +22,7 @@ class Hub(BaseHTTPRequestHandler):
         if self.headers.get("Authorization") != "Bearer hf_good":
             status = 401
         elif self.path.endswith("/whoami-v2"):
-            answer = {"name": "zoe"}
+            answer = {"name": "zoe", "orgs": [{"name": "Lab"}], "auth": {"accessToken": hub.token}}
         elif self.path.endswith("/repos/create"):
             hub.created = json.loads(body)
             answer = {"url": f"{hub.url}/zoe/{hub.created['name']}"}
@@ -60,6 +61,7 @@ def hub(monkeypatch, tmp_path):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url, server.files, server.is_full = f"http://127.0.0.1:{server.server_port}", {}, False
+        server.token = {"role": "write"}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -100,6 +102,36 @@ def test_a_missing_login_is_found_before_the_work(token, words, hub, exported, t
     with pytest.raises(BadInput, match=words):
         exported(tuned, "merged", repository="zoe/tuned")
     assert listing(tmp_path) == []
+
+
+def fine_grained(name, permission):
+    scope = {"entity": {"name": name}, "permissions": [permission]}
+    return {"role": "fineGrained", "fineGrained": {"scoped": [scope]}}
+
+
+@pytest.mark.parametrize(
+    ("token", "repository", "words"),
+    [
+        ({"role": "read"}, "tuned", "the token is read-only"),
+        (fine_grained("zoe", "repo.content.read"), "zoe/tuned", "no write permission"),
+        (fine_grained("zoe/other", "repo.write"), "zoe/tuned", "no write permission"),
+        ({"role": "write"}, "stranger/tuned", "no member of `stranger`"),
+    ],
+)
+def test_so_is_a_login_that_cannot_write(token, repository, words, hub, exported, tuned, tmp_path):
+    hub.token = token
+    with pytest.raises(BadInput, match=words):
+        exported(tuned, "merged", repository=repository)
+    assert listing(tmp_path) == []
+
+
+def test_a_token_that_can_write_there_is_accepted(hub):
+    for hub.token in (
+        {"role": "write"},
+        fine_grained("Lab", "repo.write"),
+        fine_grained("lab/x", "repo.write"),
+    ):
+        assert repository_of("lab/x") == "lab/x"
 
 
 def test_a_failed_push_keeps_the_export(hub, exported, tuned, tmp_path):

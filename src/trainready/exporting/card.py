@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainready.exporting.order import Order
 from trainready_runtime.protocol import Comparison
+from trainready_runtime.settings import each_source
 
 _WHAT = {
     "adapter": "a PEFT adapter",
@@ -19,12 +20,13 @@ _LIBRARY = {"adapter": "peft", "merged": "transformers"}
 
 def model_card(order: Order, comparison: Comparison, repository: str | None) -> str:
     source, run = order.source, order.source.run
-    base, data = (_on_hub(name) for name in (source.base, run.settings.data if run else None))
+    base = _on_hub(source.base)
+    datasets = [name for name in each_source(run.settings.data) if _on_hub(name)] if run else []
     metadata = {
         "library_name": _LIBRARY.get(order.format, "gguf"),
         "pipeline_tag": "text-generation",
         "base_model": base,
-        "datasets": data and [data],
+        "datasets": datasets,
         "tags": ["trainready", *([run.settings.method] if run else [])],
     }
     name = repository or source.name

@@ -17,6 +17,8 @@ Format = Literal["gguf", "gguf-adapter", "merged", "adapter"]
 BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5}  # the types that need no llama-quantize
 _SPELLINGS = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", "bfloat16": "bf16"}
 _QUANTISED = re.compile(r"[it]?q\d_(\d|k(_[sml])?|x{0,2}[sm]|nl)|[a-z]{2}fp\d(_[a-z]+)?", re.ASCII)
+# llama-quantize refuses these without an importance matrix, but only once it has the whole model.
+_NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 _FLOATS = ("f32", "f16", "bf16")
 
 
@@ -71,6 +73,11 @@ def make_order(
     )  # fmt: skip
 
 
+def needs_imatrix(kind: str) -> BadInput:
+    hint = "give `--type q2_k` or `q3_k_m`; or export f16, and use llama.cpp's `llama-imatrix`"
+    return BadInput(f"llama.cpp makes {kind} only with an importance matrix", hint=hint)
+
+
 def _type(format: Format, given: str | None) -> str | None:
     if given is None:
         return {"gguf": "q8_0", "gguf-adapter": "f16"}.get(format)
@@ -78,6 +85,8 @@ def _type(format: Format, given: str | None) -> str | None:
     kind = _SPELLINGS.get(kind, kind)
     if format == "adapter":
         raise BadInput("an adapter is written as it was trained", hint="leave `--type` out")
+    if format == "gguf" and kind in _NEED_IMATRIX:
+        raise needs_imatrix(kind)
     if kind in _FLOATS or (format == "gguf" and _QUANTISED.fullmatch(kind)):
         return kind
     others = "; `--format gguf` has the smaller ones"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trainready import documents
 from trainready.errors import BadInput, TrainreadyError
+from trainready.exporting.order import needs_imatrix
 from trainready.exporting.runtime import Runtime, death
 from trainready.home import Home
 from trainready.llama.build import LlamaCpp
@@ -45,8 +46,7 @@ def quantize(llama: LlamaCpp, model: Path, output: Path, kind: str, reporter: Re
     if ending.status:
         reporter.log(ending.output)
         if re.search("importance matrix|imatrix", ending.output):
-            hint = "give `--type q2_k` or a larger one; or export f16, and use llama.cpp's `llama-imatrix`"
-            raise BadInput(f"llama.cpp makes {kind} only with an importance matrix", hint=hint)
+            raise needs_imatrix(kind)
         if not ending.signal_name and (cause := re.search(r".*(failed to|error).*", ending.output)):
             hint = "give `--type q8_0` or `f16`, which suit a matrix of any size"
             raise TrainreadyError(f"llama.cpp cannot make {kind} of this model", details=cause[0], hint=hint)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, errors
 
@@ -15,10 +16,32 @@ _LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set `HF_TOKEN`;
 
 
 def repository_of(name: str) -> str:
-    """With its owner. Asked first, so that a missing login costs no export."""
+    """The name with its owner. Asked first, so that a login that cannot push costs no export."""
     with _explained(name):
-        user = HfApi().whoami()["name"]
-    return name if "/" in name else f"{user}/{name}"
+        login = HfApi().whoami()
+    repository = name if "/" in name else f"{login['name']}/{name}"
+    if reason := _why_not_writable(repository, login):
+        raise Failure(f"cannot push to `{repository}`: {reason}", blame="input", hint=_LOGIN_HINT)
+    return repository
+
+
+def _why_not_writable(repository: str, login: dict[str, Any]) -> str | None:
+    """Judges the Hub's `whoami`. What it leaves open, the Hub decides at the push."""
+    owner = repository.partition("/")[0].lower()
+    token = (login.get("auth") or {}).get("accessToken") or {}
+    if token.get("role") == "read":
+        return "the token is read-only"
+    if token.get("fineGrained"):
+        for scope in token["fineGrained"].get("scoped", []):
+            covers = scope["entity"].get("name", owner).lower() in (owner, repository.lower())
+            writes = any(each.startswith("repo.") and each.endswith("write") for each in scope["permissions"])
+            if covers and writes:
+                return None
+        return "the fine-grained token has no write permission for it"
+    if owner != login["name"].lower() and "orgs" in login:
+        if owner not in [org["name"].lower() for org in login["orgs"]]:
+            return f"you are logged in as `{login['name']}`, who is no member of `{owner}`"
+    return None
 
 
 def push(name: str, files: dict[str, str], card: str, channel: Channel, *, public: bool) -> str:
