@@ -127,4 +127,5 @@ def edit_json(path, **changes):
 
 
 def listing(folder):
-    return sorted(path.name for path in folder.iterdir())
+    """Without the receipts of GGUF files."""
+    return sorted(path.name for path in folder.iterdir() if ".gguf.trainready-" not in path.name)

@@ -136,4 +136,4 @@ def test_uninstall_moves_the_running_files_aside_and_they_go_afterwards(tmp_path
     if powershell:
         assert (kept, children[0].wait(), home.root.exists()) == ([], 0, False)
     else:
-        assert [len(list(folder.iterdir())) for folder in kept] == [2]
+        assert [len(list(Path(each.path).iterdir())) for each in kept] == [2]

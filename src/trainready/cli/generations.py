@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from trainready.cli import output
 from trainready.cli.questions import require_consent
 from trainready.environment import named, notebooks, state
+from trainready.environment.deleting import Kept
 from trainready.environment.generation import Generation, Record, generations, numbered
+from trainready.environment.housekeeping import exclusive_on_any_disk
 from trainready.errors import BadInput, TrainreadyError
 from trainready.home import Home
 from trainready.manager import removal
@@ -103,16 +105,22 @@ def _uninstall_named(home: Home, *, yes: bool) -> None:
         raise BadInput(f"there is no environment named `{home.name}`", hint="`trainready list` shows them")
     command = f"trainready uninstall --name {home.name}"
     require_consent(f"Delete the environment `{home.name}`?", yes=yes, command=command)
-    with state.exclusive(home):
+    with exclusive_on_any_disk(home):
         main = named.newest(home.under(None))
         record = main.readable_record() if main else None
         own = named.settled(home.under(None), [str(home.name)])
-        named.delete(home)
+        kept = named.delete(home)
         notebooks.unregister(home)
         if main and record:  # or the next update would bring its profile back
             extras = tuple(name for name in record.request.extras if name not in own)
             named.remember(main, replace(record.request, extras=extras))
     output.say(f"Removed the environment `{home.name}`. `trainready clean` frees its downloads.")
+    _show_kept(kept)
+
+
+def _show_kept(kept: list[Kept]) -> None:
+    for each in sorted(kept):
+        output.say(f"Kept {each.path}: {each.reason}")
 
 
 def uninstall(arguments: Namespace) -> None:
@@ -127,15 +135,14 @@ def uninstall(arguments: Namespace) -> None:
     require_consent(question, yes=arguments.yes, command="trainready uninstall")
     kept = removal.uninstall(home)
     output.say(f"Removed trainready from {home.root}.")
-    for path in kept:
-        output.say(f"Kept {path}")
+    _show_kept(kept)
 
 
 def clean(arguments: Namespace) -> None:
     from trainready.environment import cleaning
 
     home = Home.locate()
-    freed: dict[str, int] = {}
+    cleaned = cleaning.Cleaned()
     if home.marker.exists():
         what = (
             "every environment but the active one, and all downloads"
@@ -145,10 +152,12 @@ def clean(arguments: Namespace) -> None:
         require_consent(
             f"Delete {what}?", yes=arguments.yes, command="trainready clean" + " --all" * arguments.all
         )
-        with state.exclusive(home):
-            freed = cleaning.clean(home, everything=arguments.all)
+        with exclusive_on_any_disk(home):
+            cleaned = cleaning.clean(home, everything=arguments.all)
+    freed = cleaned.freed
     if arguments.json:
-        output.show_json({"freed_bytes": sum(freed.values()), "freed": freed})
+        output.show_json({"freed_bytes": sum(freed.values()), "freed": freed, "kept": cleaned.kept})
         return
     output.table((f"  {what}", download_size(size)) for what, size in freed.items())
     output.say(f"Freed {download_size(sum(freed.values()))}." if freed else "There was nothing to clean.")
+    _show_kept(cleaned.kept)

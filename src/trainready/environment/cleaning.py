@@ -2,58 +2,83 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainready import documents
-from trainready.environment import housekeeping, named, state
+from trainready.environment import home_layout, housekeeping, named, state
+from trainready.environment.deleting import Kept, Survey, survey
+from trainready.environment.generation import Generation, generations
 from trainready.errors import Damaged
 from trainready.home import Home
 from trainready.lock import lockfile
 
 
-def _own_bytes(path: Path) -> int:
-    """A file that has a link elsewhere too takes its room there."""
-    seen: dict[int, tuple[int, int]] = {}
-    inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-    for file in [path] if path.is_file() else inside:
-        with suppress(OSError):
-            status = file.lstat()
-            seen[status.st_ino] = (seen.get(status.st_ino, (status.st_nlink, 0))[0] - 1, status.st_size)
-    return sum(size for links_elsewhere, size in seen.values() if links_elsewhere <= 0)
+@dataclass
+class Cleaned:
+    freed: dict[str, int] = field(default_factory=dict)  # bytes, by what held them
+    kept: list[Kept] = field(default_factory=list)
 
-
-def clean(home: Home, *, everything: bool) -> dict[str, int]:
-    """Bytes freed, by what held them. `everything` also gives up the rollback and offline repairs."""
-    freed: dict[str, int] = {}
-
-    def free(what: str, path: Path, delete: Callable[[], object]) -> None:
-        size = _own_bytes(path)
-        delete()
+    def count(self, what: str, size: int) -> None:
         if size:
-            freed[what] = freed.get(what, 0) + size
+            self.freed[what] = size
 
-    for place in (home, *named.homes(home)):
-        if everything and (active := state.recovered_state(place).active) is not None:
-            documents.write(place.state, state.State(active))
-        for generation in housekeeping.old_generations(place):
-            free(
-                f"environment {generation.number}" + (f" of {place.name}" if place.name else ""),
-                generation.venv,
-                partial(housekeeping.delete_generation, generation),
+    def delete(self, what: str, found: Survey) -> None:
+        size = _own_bytes(found.files)
+        self.kept += found.delete()
+        self.count(what, size)
+
+
+def clean(home: Home, *, everything: bool) -> Cleaned:
+    """`everything` also gives up the rollback and offline repairs. On a full disk, deleting comes first."""
+    cleaned, rules = Cleaned(), home_layout.rules(home)
+    active = {place: state.recovered_state(place).active for place in (home, *named.homes(home))}
+    for place in active:
+        given_up = _fallbacks(place) if everything else []
+        for generation in sorted({*housekeeping.old_generations(place), *given_up}, key=lambda g: g.number):
+            found = housekeeping.survey_generation(generation)
+            size = _own_bytes(found.files)
+            cleaned.kept += housekeeping.delete_generation(generation, found)
+            cleaned.count(
+                f"environment {generation.number}" + (f" of {place.name}" if place.name else ""), size
             )
+
     needed = set()
     for generation in () if everything else named.all_generations(home):
         with suppress(Damaged):
             needed |= {file.filename for file in lockfile.read(generation.lock_file).files}
-    for path in list(home.wheelhouse.rglob("*")):
-        if path.is_file() and path.name not in needed:
-            free("downloads", path, path.unlink)
+    downloads = survey(home.wheelhouse, rules[home.wheelhouse])
+    downloads.files = [file for file in downloads.files if file.name not in needed]
+    cleaned.delete("downloads", downloads)
+
     spare = {"uv's cache": home.cache, "scratch files": home.scratch}
-    for what, folder in (spare | ({"models for chat and serve": home.models} if everything else {})).items():
-        free(what, folder, partial(shutil.rmtree, folder, ignore_errors=True))
-    return freed
+    if everything:
+        spare["models for chat and serve"] = home.models
+    for what, folder in spare.items():
+        cleaned.delete(what, survey(folder, rules[folder]))
+
+    for place, number in active.items():
+        if everything and number is not None:
+            with (
+                housekeeping.unless_disk_full()
+            ):  # a state that still names a deleted generation does no harm
+                documents.write(place.state, state.State(number))
+    return cleaned
+
+
+def _fallbacks(home: Home) -> list[Generation]:
+    """The generation that `rollback` would return to, if it can be deleted."""
+    previous = state.recovered_state(home).previous
+    return [each for each in generations(home) if each.number == previous and not each.is_in_use()]
+
+
+def _own_bytes(files: Iterable[Path]) -> int:
+    """A file that has a link elsewhere too takes its room there."""
+    seen: dict[int, tuple[int, int]] = {}
+    for file in files:
+        with suppress(OSError):
+            status = file.lstat()
+            seen[status.st_ino] = (seen.get(status.st_ino, (status.st_nlink, 0))[0] - 1, status.st_size)
+    return sum(size for links_elsewhere, size in seen.values() if links_elsewhere <= 0)

@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
-import shutil
-from contextlib import suppress
+import errno
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
-from trainready.environment import place, state
+from trainready.environment import home_layout, place, state
+from trainready.environment.deleting import Kept, Survey, survey
 from trainready.environment.generation import Generation, generations, numbered
 from trainready.home import Home
 
+DELETED = ".deleted"  # marks a generation that was in use once, and so may hold files of the user's
 
-def delete_generation(generation: Generation) -> None:
+
+def survey_generation(generation: Generation) -> Survey:
+    """Finds its own files. All of an unfinished one is ours, though its packages have no RECORDs yet."""
+    was_finished = generation.record_file.exists() or (generation.folder / DELETED).exists()
+    folders = [generation.folder]
+    if generation.venv.parent.name == place.OURS:
+        folders.insert(0, generation.venv)
+    whole = Survey()
+    for folder in folders:
+        found = survey(folder, home_layout.generation_rule(folder) if was_finished else lambda _: None)
+        whole.files += [file for file in found.files if file.name != DELETED]
+        whole.folders += found.folders
+        whole.kept += found.kept
+    return whole
+
+
+def delete_generation(generation: Generation, found: Survey | None = None) -> list[Kept]:
+    """Returns the user's files in it, which stay. `found` saves a second survey."""
+    found, venv, marker = found or survey_generation(generation), generation.venv, generation.folder / DELETED
     # The record goes first, so that a half-deleted generation never looks finished.
     with suppress(OSError):
-        generation.record_file.unlink(missing_ok=True)
-    place.delete_venv(generation.venv)
-    shutil.rmtree(generation.folder, ignore_errors=True)
+        generation.record_file.replace(marker)
+    place.close_doors(venv)
+    kept = found.delete()
+    with suppress(OSError):
+        if list(generation.folder.iterdir()) == [marker]:
+            marker.unlink()
+            generation.folder.rmdir()
+    place.remove_if_empty(venv)
+    return kept
 
 
 def old_generations(home: Home) -> list[Generation]:
@@ -29,4 +56,22 @@ def old_generations(home: Home) -> list[Generation]:
 def tidy(home: Home) -> None:
     for generation in old_generations(home):
         delete_generation(generation)
-    shutil.rmtree(home.scratch, ignore_errors=True)
+    survey(home.scratch, home_layout.rules(home)[home.scratch]).delete()
+
+
+@contextmanager
+def exclusive_on_any_disk(home: Home) -> Iterator[None]:
+    """The home's lock. Where there is no room even for its empty file, nobody else can hold it."""
+    with ExitStack() as stack:
+        with unless_disk_full():
+            stack.enter_context(state.exclusive(home))
+        yield
+
+
+@contextmanager
+def unless_disk_full() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterable
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from trainready import documents
 from trainready.environment import state
+from trainready.environment.deleting import Kept, survey
 from trainready.environment.generation import Generation, Record, generations, numbered
-from trainready.environment.housekeeping import delete_generation
+from trainready.environment.home_layout import NOT_OURS
+from trainready.environment.housekeeping import DELETED, delete_generation
 from trainready.environment.links import unlink
 from trainready.errors import TrainreadyError
 from trainready.home import Home
@@ -65,11 +67,19 @@ def require_idle(home: Home, generations: Iterable[Generation]) -> None:
         raise TrainreadyError(message, hint="stop it, then run this command again")
 
 
-def delete(home: Home) -> None:
+def delete(home: Home) -> list[Kept]:
+    """Returns the user's files in its folder, which stay."""
     assert home.name
     require_idle(home, generations(home))
     home.state.unlink(missing_ok=True)
     unlink(home.current)
     for generation in generations(home):
         delete_generation(generation)
-    shutil.rmtree(home.place, ignore_errors=True)
+    return left_in(home.place)
+
+
+def left_in(folder: Path) -> list[Kept]:
+    """After its generations were deleted: lists the user's files, and removes the empty folders."""
+    found = survey(folder, lambda file: None if file.name == DELETED else NOT_OURS)
+    found.files = [file for file in found.files if file.name != DELETED]
+    return found.delete()

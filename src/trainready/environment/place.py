@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import secrets
 import shlex
-import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -56,8 +55,8 @@ def open_doors(venv: Path) -> None:
     documents.replace_file(place / "pyvenv.cfg", (venv / "pyvenv.cfg").read_bytes())
 
 
-def delete_venv(venv: Path) -> None:
-    """With the last one go the doors, and the folder if nothing else is in it."""
+def close_doors(venv: Path) -> None:
+    """Removes the links in the user's folder, if they lead to this virtual environment."""
     if venv.parent.name != OURS:
         return
     place = venv.parents[1]
@@ -65,7 +64,11 @@ def delete_venv(venv: Path) -> None:
         for name in DOORS:
             unlink(place / name)
         (place / "pyvenv.cfg").unlink(missing_ok=True)
-    shutil.rmtree(venv, ignore_errors=True)
-    with suppress(OSError):
-        venv.parent.rmdir()
-        place.rmdir()
+
+
+def remove_if_empty(venv: Path) -> None:
+    """After the last virtual environment, the user's folder goes if nothing else is in it."""
+    if venv.parent.name == OURS:
+        with suppress(OSError):
+            venv.parent.rmdir()
+            venv.parents[1].rmdir()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-import shutil
+from functools import partial
 from pathlib import Path
 
+from trainready.environment.deleting import survey
+from trainready.environment.home_layout import in_models
 from trainready.exporting.export import export
 from trainready.exporting.order import make_order
 from trainready.exporting.source import Source, find_source
@@ -26,7 +28,7 @@ def gguf_of(source: str, home: Home, reporter: Reporter, *, base: bool = False) 
     with locked(place / "lock", reporter.say, f"converting {found.name}"):
         if not order.output.is_file():
             for older in filter(Path.is_dir, place.iterdir()):
-                shutil.rmtree(older, ignore_errors=True)
+                survey(older, partial(in_models, home.models)).delete()
             export(order, home, reporter)
     return order.output
 

@@ -9,53 +9,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
-from msgspec import Struct
 
-from trainready import documents
-from trainready.errors import BadInput, Damaged, TrainreadyError
-from trainready.exporting.order import Order
-
-ANOTHER_PLACE = "name another place with `--output`"
-RECEIPT = ".trainready-export.json"
-
-
-class Receipt(Struct, frozen=True):
-    """Tells an earlier export from any other model's folder."""
-
-    sizes: dict[str, int]
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    files = (
-        path for path in folder.rglob("*") if not path.is_dir() and path.name not in (RECEIPT, ".DS_Store")
-    )
-    return {path.relative_to(folder).as_posix(): path.lstat().st_size for path in files}
-
-
-def _require_exported(folder: Path) -> None:
-    written = {}
-    with suppress(TrainreadyError):
-        written = documents.read(folder / RECEIPT, Receipt, Damaged, "").sizes
-    if strays := [name for name, size in _sizes(folder).items() if written.get(name) != size]:
-        raise BadInput(f"{folder} holds `{min(strays)}`, which no export has written so", hint=ANOTHER_PLACE)
-
-
-def require_free(order: Order) -> None:
-    """`--overwrite` replaces an earlier export, and nothing else."""
-    output, parts = order.output, order.source.parts
-    inputs = parts["model"], parts["adapter"], parts["origin"], parts["tokenizer"]
-    if str(output) in inputs:
-        raise BadInput(f"{output} is what the export is made from", hint=ANOTHER_PLACE)
-    if order.is_folder and (os.path.ismount(output) or output == Path.cwd()):
-        raise BadInput(f"{output} cannot be replaced in one step", hint="give `--output` a folder inside it")
-    for path in filter(None, (output, order.modelfile)):
-        if path.exists() and path.is_dir() != order.is_folder:
-            raise BadInput(f"{path} is a {'folder' if path.is_dir() else 'file'}", hint=ANOTHER_PLACE)
-        if path.is_dir():
-            _require_exported(path)
-        held = any(path.iterdir()) if path.is_dir() else path.exists()
-        if held and not order.overwrite:
-            raise BadInput(f"{path} exists", hint=f"`--overwrite` replaces it; or {ANOTHER_PLACE}")
+from trainready import documents, receipts
+from trainready.errors import BadInput
+from trainready.exporting.replacing import ANOTHER_PLACE
+from trainready_runtime.ownership import files_in
 
 
 @contextmanager
@@ -85,7 +43,7 @@ def drafting(output: Path) -> Iterator[Path]:
 def publish(made: Path, output: Path) -> None:
     """`made` lies in the folder that `drafting` gave."""
     if made.is_dir():
-        documents.write(made / RECEIPT, Receipt(_sizes(made)))
+        receipts.write(made / receipts.IN_FOLDER, files_in(made))
     for path in filter(Path.is_file, (made, *made.rglob("*"))):
         with path.open("rb+") as file:
             os.fsync(file.fileno())

@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from trainready import receipts
 from trainready.errors import TrainreadyError
-from trainready.exporting import draft, runtime, tools, verdict
+from trainready.exporting import draft, replacing, runtime, tools, verdict
 from trainready.exporting.card import model_card
 from trainready.exporting.order import BITS, Order
 from trainready.exporting.trial import try_out
@@ -19,6 +20,7 @@ from trainready.llama import provide
 from trainready.llama.build import LlamaCpp
 from trainready.phrases import download_size
 from trainready.reporter import Reporter
+from trainready_runtime.ownership import files_in
 from trainready_runtime.protocol import Comparison
 
 _BESIDES_WEIGHTS = 50 * 10**6  # a large vocabulary
@@ -60,7 +62,7 @@ class _Remembering(Reporter):
 def export(order: Order, home: Home, reporter: Reporter) -> Exported:
     heard = _Remembering(reporter)
     with draft.drafting(order.output) as work:
-        draft.require_free(order)
+        replacing.require_free(order)
         if (run := order.source.run) and run.status != "finished" and not order.source.is_checkpoint:
             heard.warn("the run has gone on since it saved this result; its checkpoints are newer")
         with runtime.started(home, heard) as started:
@@ -94,18 +96,7 @@ class _Export:
         card = model_card(order, comparison, repository)
         if order.is_folder:
             (self.made / "README.md").write_text(card, encoding="utf-8")
-        if order.modelfile:
-            text = self.runtime.ask("modelfile", file=order.output.name)
-            (self.work / "Modelfile").write_bytes(text.encode())
-        draft.require_free(order)  # it may have been an hour
-        draft.publish(self.made, order.output)
-        if order.modelfile:
-            draft.publish(self.work / "Modelfile", order.modelfile)
-
-        root = order.output if order.is_folder else order.output.parent
-        paths = root.rglob("*") if order.is_folder else filter(None, (order.output, order.modelfile))
-        files = {path.relative_to(root).as_posix(): path for path in paths if path.is_file()}
-        files.pop(draft.RECEIPT, None)
+        files = self._publish_folder() if order.is_folder else self._publish_gguf()
         check = Check(
             self.loaded_by, comparison["positions"], comparison["same_tokens"], comparison["deviation"],
             self.tolerance,
@@ -120,6 +111,34 @@ class _Export:
             url=self._push(repository, files, card) if repository else None,
             warnings=self.heard.warnings,
         )
+
+    def _publish_folder(self) -> dict[str, Path]:
+        """Puts the export in its place, and returns its files by name."""
+        names = files_in(self.made)
+        replacing.require_free(self.order)  # it may have been an hour
+        draft.publish(self.made, self.order.output)
+        return {name: self.order.output / name for name in names}
+
+    def _publish_gguf(self) -> dict[str, Path]:
+        """Likewise. A Modelfile of the user's stays, since it still names the right file."""
+        order = self.order
+        drafts = {order.output: self.made}
+        if order.modelfile:
+            text = self.runtime.ask("modelfile", file=order.output.name).encode()
+            if replacing.may_write_modelfile(order, text):
+                drafts[order.modelfile] = self.work / "Modelfile"
+                drafts[order.modelfile].write_bytes(text)
+            else:
+                self.heard.warn(
+                    f"{order.modelfile} is kept, since it was edited or is not ours; "
+                    "to get a new one, move it away and export again"
+                )
+        replacing.require_free(order)
+        for place, made in drafts.items():
+            draft.publish(made, place)
+        files = {place.name: place for place in drafts}
+        receipts.write(receipts.beside(order.output), files)
+        return files
 
     def _folder(self) -> Comparison:
         self.made.mkdir()
@@ -232,7 +251,7 @@ class _Export:
         needed = self.model["parameters"] * bits / 8 + more + min(_BESIDES_WEIGHTS, self.model["parameters"])
         if (free := shutil.disk_usage(self.work).free) < needed:
             sizes = f"{download_size(needed)} needed, {download_size(free)} free"
-            hint = f"free some space, or {draft.ANOTHER_PLACE}"
+            hint = f"free some space, or {replacing.ANOTHER_PLACE}"
             raise TrainreadyError(f"not enough disk space in {self.order.output.parent}: {sizes}", hint=hint)
 
     def _do(self, doing: str, step: str, /, **arguments: Any) -> Any:

@@ -5,45 +5,62 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.environment import named, notebooks, state
-from trainready.environment.housekeeping import delete_generation
+from trainready.environment import home_layout, named, notebooks
+from trainready.environment.deleting import Kept, survey, why_keep_all
+from trainready.environment.housekeeping import delete_generation, exclusive_on_any_disk
 from trainready.home import Home
 from trainready.manager import launcher, search_path
 from trainready.manager.trash import Trash
 
 
-def uninstall(home: Home) -> list[Path]:
-    """Returns what is left in the home, such as the user's own files."""
-    trash = Trash(home.root)
-    with state.exclusive(home):
-        named.require_idle(home, named.all_generations(home))
+def uninstall(home: Home) -> list[Kept]:
+    """Returns what is left, such as the user's own files."""
+    trash, rules = Trash(home.root), home_layout.rules(home)
+    kept: list[Kept] = []
+    with exclusive_on_any_disk(home):
+        generations = named.all_generations(home)
+        named.require_idle(home, generations)
         command = launcher.installed(home)
-        # First, so that an interrupted removal leaves no half of an active environment.
-        trash.remove(home.state)
-        for each in (home, *named.homes(home)):
-            notebooks.unregister(each)
-        for generation in named.all_generations(home):
-            delete_generation(generation)
-        for path in (*home.contents, home.cache, home.bootstrap_uv, home.log):
-            trash.remove(path)
+        for place in (home, *named.homes(home)):
+            # First, so that an interrupted removal leaves no half of an active environment.
+            trash.remove(place.state)
+            trash.remove(place.current)
+            notebooks.unregister(place)
+        for generation in generations:
+            is_elsewhere = generation.venv != generation.folder
+            left = delete_generation(generation)
+            if is_elsewhere:
+                kept += [each for each in left if not Path(each.path).is_relative_to(home.root)]
+        kept += named.left_in(home.environments) + named.left_in(home.named)
+        running_on = (home.managers, home.pythons)
+        for folder in (each for each in rules if each not in running_on):
+            kept += survey(folder, rules[folder]).delete(trash.remove)
         # The launcher may by now be that of another home.
         if command and launcher.is_ours(command) and launcher.serves(command, home):
             search_path.remove(command.parent)
             command.unlink()
-        # Last of all, what this very process runs on.
-        for path in (home.manager, *home.managers.glob("manager-*"), *home.pythons.glob("cpython-*")):
+        for path in (home.log, home.studio / "mcp.log", home.manager):
             trash.remove(path)
-    for path in (home.lock, home.marker, *home.pythons.glob(".*")):
+        # Last of all, what this very process runs on.
+        for folder in running_on:
+            kept += survey(folder, rules[folder]).delete(trash.remove)
+    for path in (home.lock, home.marker):
         trash.remove(path)
-    for folder in (
-        *home.studio.glob("*"),
-        home.studio,
-        home.managers,
-        home.pythons,
-        home.root / "bin",
-        home.root,
-    ):
+    for folder in (*home.studio.glob("*"), home.studio, home.root / "bin", home.root):
         with suppress(OSError):
             folder.rmdir()
+
     swept = trash.folder.exists() and trash.empty_after_exit()
-    return sorted(path for path in home.root.glob("*") if not (swept and path == trash.folder))
+    for path in (*home.root.glob("*"), *home.studio.glob("*")):
+        is_listed = any(Path(each.path).is_relative_to(path) for each in kept)
+        if not is_listed and path != home.studio and not (swept and path == trash.folder):
+            kept.append(Kept(str(path), _why_left(path, home, trash)))
+    return sorted(kept)
+
+
+def _why_left(path: Path, home: Home, trash: Trash) -> str:
+    if path == trash.folder:
+        return "it was in use, and can be deleted now"
+    if path.parent == home.studio and path.name in ("conversations", "uploads", "mcp.json"):
+        return "it is yours, from studio"
+    return why_keep_all(path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -24,12 +23,12 @@ class Trash:
         self._count = 0
 
     def remove(self, path: Path) -> None:
-        with suppress(OSError):
-            path.unlink()  # a file, a link or a junction, and never what it points to
-        if sys.platform == "win32":
-            shutil.rmtree(path, onerror=lambda _, name, __: self._set_aside(Path(name)))
-        else:
-            shutil.rmtree(path, ignore_errors=True)
+        """Deletes a file, a link or a junction, and never what a link points to."""
+        try:
+            path.unlink(missing_ok=True)
+        except OSError:
+            if sys.platform == "win32":
+                self._set_aside(path)
 
     def _set_aside(self, path: Path) -> None:
         with suppress(OSError):

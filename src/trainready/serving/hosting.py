@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from trainready import documents
+from trainready.environment.home_layout import SERVER_NAME
 from trainready.errors import Damaged
 from trainready.home import Home
 from trainready.llama.build import LlamaCpp
@@ -107,10 +109,15 @@ def hosted(
 
 def _new_log(home: Home) -> Path:
     folder = private_folder(home, "logs")
-    for old in sorted(folder.glob("*.log"))[: 1 - KEPT_LOGS]:
+    for old in _own_files(folder, ".log")[: 1 - KEPT_LOGS]:
         with suppress(OSError):
             old.unlink()
     return folder / f"{_new_name()}.log"
+
+
+def _own_files(folder: Path, suffix: str) -> list[Path]:
+    """Those that `_new_name` named, the oldest first."""
+    return sorted(path for path in folder.glob(f"*{suffix}") if re.fullmatch(SERVER_NAME, path.stem))
 
 
 def _new_name() -> str:
@@ -131,7 +138,7 @@ def announced(home: Home, endpoint: Endpoint, reporter: Reporter) -> Iterator[No
 
 def being_served(home: Home) -> Iterator[Endpoint]:
     """The newest first."""
-    for record in sorted(home.serving.glob("servers/*.json"), reverse=True):
+    for record in reversed(_own_files(home.serving / "servers", ".json")):
         if is_locked(record.with_suffix(".lock")):
             yield documents.read(record, Endpoint, Damaged, "start that `trainready serve` anew")
         else:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 import httpx
 import msgspec
 
+from trainready import receipts
+from trainready.environment.deleting import survey
+from trainready.environment.home_layout import in_models
 from trainready.environment.space import require_room
 from trainready.errors import BadInput, TrainreadyError, Unreachable
 from trainready.locks import locked
@@ -167,9 +170,10 @@ def _fetch(
             with reporter.transfers({file.filename: file.size for file in missing}) as advance:
                 for file in missing:
                     store.fetch(file, advance, threading.Event())
+                    receipts.write(receipts.beside(store.path_of(file)), [file.filename])
             for other in folder.iterdir():
                 if other != version and (other / first).is_file():
-                    shutil.rmtree(other, ignore_errors=True)
+                    survey(other, partial(in_models, folder.parents[1])).delete()
     return version / first
 
 

@@ -38,9 +38,9 @@ def _why_not_writable(repository: str, login: dict[str, Any]) -> str | None:
             if covers and writes:
                 return None
         return "the fine-grained token has no write permission for it"
-    if owner != login["name"].lower() and "orgs" in login:
-        if owner not in [org["name"].lower() for org in login["orgs"]]:
-            return f"you are logged in as `{login['name']}`, who is no member of `{owner}`"
+    accounts = [account["name"].lower() for account in (login, *login.get("orgs", []))]
+    if "orgs" in login and owner not in accounts:
+        return f"you are logged in as `{login['name']}`, who is no member of `{owner}`"
     return None
 
 
