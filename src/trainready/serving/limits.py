@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
+from trainready_runtime import cgroups
+
 MEBIBYTE = 2**20
 PROMPT_CACHE_MIB = 8192  # its default, on a machine of any size
-# The files of cgroup v2, and those of v1.
-CPU_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
-MEMORY_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 class Limits(Struct, frozen=True):
@@ -24,19 +21,15 @@ class Limits(Struct, frozen=True):
     usable_bytes: int
 
 
-def read_limits(cgroup: Path = Path("/sys/fs/cgroup")) -> Limits:
+def read_limits(cgroup: Path = cgroups.ROOT) -> Limits:
     usable_cores = cores = os.cpu_count() or 1
-    usable = memory = _memory_bytes()
+    memory = _memory_bytes()
     if sys.platform == "linux":
         usable_cores = len(os.sched_getaffinity(0))
-    for names in CPU_FILES:
-        with suppress(OSError, ValueError):  # no limit reads `max` or -1
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
-            usable_cores = min(usable_cores, math.ceil(quota / period) if quota > 0 else cores)
-    for name in MEMORY_FILES:
-        with suppress(OSError, ValueError):
-            usable = min(usable, int((cgroup / name).read_text()))
-    return Limits(cores, usable_cores, memory, usable)
+    group = cgroups.read_cgroup_limits(cgroup)
+    return Limits(
+        cores, min(usable_cores, group.cores or cores), memory, min(memory, group.memory_bytes or memory)
+    )
 
 
 def _memory_bytes() -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from trainready_runtime.cgroups import read_cgroup_limits
 from trainready_runtime.protocol import Device
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -91,13 +92,8 @@ def avoid_cudnn_attention() -> None:
 
 def free_host_memory_bytes() -> int:
     free = int(psutil.virtual_memory().available)
-    with suppress(
-        OSError, ValueError, KeyError
-    ):  # a container's limit, of which the system's figure is unaware
-        group = Path("/sys/fs/cgroup")
-        used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(used["anon"]))
-    return free
+    in_group = read_cgroup_limits().free_memory_bytes  # the system's figure knows of no container
+    return free if in_group is None else min(free, in_group)
 
 
 def process_memory_bytes() -> int:
