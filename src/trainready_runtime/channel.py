@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from trainready_runtime.protocol import FORMAT, Event
 
@@ -16,6 +18,16 @@ from trainready_runtime.protocol import FORMAT, Event
 def finite(number: float | None) -> float | None:
     """JSON has no NaN and no infinity."""
     return number if number is not None and math.isfinite(number) else None
+
+
+class _Log(io.FileIO):
+    """Drops what a full disk cannot take. Printing a traceback would otherwise fail, and hide its cause."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 class Channel:
@@ -33,7 +45,8 @@ class Channel:
         """Keep descriptor 1 for events; what libraries print, native ones too, goes to stderr."""
         channel = cls(os.dup(1))
         os.dup2(2, 1)
-        sys.stdout = sys.stderr
+        log = _Log(2, "w", closefd=False)
+        sys.stdout = sys.stderr = io.TextIOWrapper(log, "utf-8", "backslashreplace", write_through=True)
         threading.Thread(target=channel._beat, name="heartbeat", daemon=True).start()
         return channel
 

@@ -46,7 +46,7 @@ def model_fingerprint(folder: Path) -> str | None:
 
     Safetensors give the same result however they are sharded. A Hub model needs none: it has a revision.
     """
-    files = _weight_files(folder)
+    files = weight_files(folder)
     if not files or not all(path.is_file() for path in files):
         return None
     spans = {path: _spans(path) for path in files}
@@ -55,7 +55,8 @@ def model_fingerprint(folder: Path) -> str | None:
     return _fingerprint([line for path in files for line in _hash_spans(path, spans[path], stride)])
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load the weights from."""
     for name in _WEIGHT_FILES:
         if (folder / name).is_file():
             return [folder / name]

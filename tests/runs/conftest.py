@@ -9,6 +9,7 @@ from trainready import documents
 from trainready.environment.generation import numbered
 from trainready.environment.state import State
 from trainready.home import Home
+from trainready.request import Request
 
 
 @pytest.fixture
@@ -19,11 +20,15 @@ def trainer(user):
     generation.python.parent.mkdir(parents=True)
     python, stand_in = shlex.quote(sys.executable), shlex.quote(str(Path(__file__).with_name("stand_in.py")))
     generation.python.write_text(
-        f'#!/bin/sh\n[ "$5" = trainready_runtime ] && exec {python} -I -S {stand_in} "$@"\n'
+        f'#!/bin/sh\ncase " $* " in *"torch"*" --nproc-per-node"*) exec {python} "$@";; esac\n'
+        f'case " $* " in *" trainready_runtime "*) exec {python} -I -S {stand_in} "$@";; esac\n'
         f'exec {python} "$@"\n'
     )
     generation.python.chmod(0o755)
-    documents.write(generation.record_file, record_for("cpu", disabled={"bf16": "an old CPU"}))
+    documents.write(
+        generation.record_file,
+        record_for("cpu", request=Request(backend="cpu"), disabled={"bf16": "an old CPU"}),
+    )
     documents.write(generation.evidence_file, EVIDENCE)
     documents.write(home.state, State(1))
     (user.folder / "data.jsonl").write_text("{}\n")

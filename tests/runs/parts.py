@@ -10,13 +10,13 @@ EVIDENCE = Evidence(
 )  # fmt: skip
 
 
-def record_for(backend, archs=(), **more):
+def record_for(backend, archs=(), request=None, **more):
     candidate = Candidate(
         build=backend, backend=backend, torch="2.13.0", label=backend, runtime=None, index="", status="",
         on_default_index=False, targets=(), triton=None, requirements=(), pythons=(), download_bytes=0,
         **more,
     )  # fmt: skip
     return Record(
-        created="", request=Request(), candidate=candidate, python="3.12", runtime=runtime_hash(),
+        created="", request=request or Request(), candidate=candidate, python="3.12", runtime=runtime_hash(),
         archs=archs, os="linux",
     )  # fmt: skip

@@ -2,11 +2,13 @@
 
 import json
 import os
-import shutil
 import signal
 import sys
 import time
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "src"))
+from trainready_runtime.train import checkpoints, layout
 
 JOB = json.loads(Path(sys.argv[-1]).read_text())
 SETTINGS, FAULT, RANK = JOB["settings"], os.environ.get("FAULT"), os.environ.get("LOCAL_RANK", "0")
@@ -46,21 +48,24 @@ def has_folder():
 
 
 def save(step, final=False):
-    folder = OUTPUT / f"checkpoints/step-{step:06}"
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "checkpoint.json").write_text("{}")
+    def fill(draft):
+        (draft / "adapter_model.safetensors").write_text(f"{SETTINGS['seed']} {step}")
+
+    checkpoint = checkpoints.Checkpoint(step, "", None, 1, 1.0)
+    checkpoints.write(OUTPUT, checkpoint, fill)
     if final:
-        (OUTPUT / "adapter_model.safetensors").write_text(f"{SETTINGS['seed']} {step}")
+        checkpoints.publish(OUTPUT, fill)
+    folder = checkpoint.folder(OUTPUT)
     send("saved", step=step, folder=str(folder), final=final)
 
 
-def diverge(saved_step):
-    send("set_back", saved_step=saved_step, cure=["--learning-rate", "1e-04"])
+def diverge(saved_step, *flags):
+    send("set_back", saved_step=saved_step, cure=[*flags, "--learning-rate", "1e-04"])
     finish("machine", "the loss is nan", "the rate is too high")
 
 
 def train():
-    first = max((int(each.name[5:]) for each in OUTPUT.glob("checkpoints/step-*")), default=0) * JOB["resume"]
+    first = max(layout.saved_steps(OUTPUT), default=0) * JOB["resume"]
     send("training", after_step=first)
     for step in range(first + 1, STEPS + 1):
         loss = 6 * step if FAULT == "rising" else 6 / step
@@ -84,9 +89,10 @@ def train():
             save(step)
             os.kill(os.getpid(), signal.SIGKILL)
         if step == 2 and FAULT == "nan":
-            save(step)
-            shutil.rmtree(OUTPUT / "checkpoints")
             diverge(0)
+        if step == 2 and FAULT == "nan in the only checkpoint":
+            save(step)
+            diverge(step, "--overwrite")
         if step == 2 and FAULT == "late":  # as when another process fails first
             send("finished", passed=False, blame="machine", cause="no memory", hint="pass `--method qlora`")
             save(step)

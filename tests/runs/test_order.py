@@ -3,16 +3,20 @@
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.runs.parts import record_for
 from tests.support.cli import machine_file
 from trainready import documents
 from trainready.detect import detect
+from trainready.environment.generation import numbered
 from trainready.errors import BadInput
+from trainready.home import Home
 from trainready.manifests import load_manifests
+from trainready.request import Request
 from trainready.runs import launch
-from trainready.runs.folder import RunRecord
+from trainready.runs.folder import Folder, RunRecord
 from trainready.runs.order import make_order, require_ours
 from trainready.snapshot import read_snapshot
 from trainready_runtime.settings import Settings
@@ -63,6 +67,7 @@ def test_local_paths_become_absolute_and_hub_names_stay(tmp_path):
         ({"fp8": True, "method": "full"}, "`--fp8` does not go with `--method full`"),
         ({"fp8": True, "method": "qlora", "dropout": 0.1}, "with `--method qlora` and `--dropout`"),
         ({"fp8": True, "four_bit": True, "precision": "fp16"}, "with `--four-bit` and `--precision fp16`"),
+        ({"output": "caf\udce9/out"}, "`--output` is not valid UTF-8: "),
         ({"nodes": 2}, "needs a rendezvous"),
         ({"nodes": 2, "rendezvous": "node0"}, "takes HOST:PORT"),
         ({"node_rank": 1}, "is not below `--nodes 1`"),
@@ -115,10 +120,11 @@ def test_a_newer_run_is_left_alone():
     assert caught.value.exit_status == 2
 
 
-def test_another_machine_joins_the_rendezvous_and_has_no_folder():
+def test_another_machine_joins_the_rendezvous_and_has_no_folder(trainer):
+    generation = numbered(Home(trainer.home), 1)
     store()
     order = make_order(BASICS | {"nodes": 2, "node_rank": 1, "rendezvous": "node0:29500"})
-    command = launch.train_command(["python"], Path("job.json"), order.settings, 1)
+    command = launch.train_command(generation, Path("job.json"), order.settings, 1)
     assert {"--nnodes=2", "--node-rank=1", "--master-addr=node0", "--master-port=29500"} <= set(command)
     assert order.folder is None
     assert order.resuming_words(["train", "--overwrite", "--nodes=2"]) == ["train", "--nodes=2", "--resume"]
@@ -158,3 +164,39 @@ def test_only_selected_and_visible_gpus_count(name, arch, mask, unified):
     env = {"HIP_VISIBLE_DEVICES": mask} if mask else {}
     gpus = launch.usable_gpus(machine, record_for("rocm", (arch,), env=env), env)
     assert [gpu.unified_memory for gpu in gpus] == unified
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "idle"),
+    [
+        ("mi355x-container-one-of-eight", {}, True),
+        ("r9700-two-linux-igpu-last", {}, True),
+        ("r9700-two-linux-igpu-last", {"ROCR_VISIBLE_DEVICES": "-1"}, False),
+    ],
+)
+def test_a_cpu_environment_is_refused_beside_a_usable_gpu_unless_it_was_chosen(
+    monkeypatch, tmp_path, name, variables, idle
+):
+    snapshot = msgspec.structs.replace(read_snapshot(machine_file(name)), env=variables)
+    monkeypatch.setattr("trainready.probe.take_snapshot", lambda: snapshot)
+    refusal = launch.idle_gpu_refusal(record_for("cpu"), Home(tmp_path))
+    assert bool(refusal and "`trainready install`" in refusal.hint) == idle
+    assert not launch.idle_gpu_refusal(record_for("cpu", request=Request(backend="cpu")), Home(tmp_path))
+
+
+def test_a_gpu_that_no_build_supports_leaves_the_cpu_free_to_train():
+    manifests = load_manifests(None)
+    machine = detect(read_snapshot(machine_file("mi355x-container-one-of-eight")), manifests)
+    ancient = tuple(msgspec.structs.replace(gpu, arch="gfx701") for gpu in machine.gpus)
+    assert not launch.trainable_gpu(msgspec.structs.replace(machine, gpus=ancient), manifests)
+
+
+def test_only_a_model_with_a_fingerprint_may_be_resumed_from_another_folder(tmp_path):
+    store(model="model")
+    Path("model").rename("moved")
+    resuming = {"output": "out", "resume": True, "model": "moved"}
+    with pytest.raises(BadInput, match="cannot change this: `--model`"):
+        make_order(resuming)
+    record = Folder(Path("out")).record()
+    documents.write(Path("out/run.json"), msgspec.structs.replace(record, plan={"model_fingerprint": "a"}))
+    assert make_order(resuming).settings.model == str(tmp_path / "moved")

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
+import sys
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ import pytest
 from tests.support.cli import COMMAND
 from trainready.runs.workers import explain, of_first_worker_to_fail
 from trainready.verify.child import Ending
+from trainready_runtime import ownership
 
 pytestmark = pytest.mark.linux
 
@@ -73,7 +76,7 @@ def test_a_run_is_shown_and_recorded(trainer):
     assert stored(trainer, "runs/out/evidence.json") == stored(
         trainer, trainer.environment(1) / "evidence.json"
     )
-    assert (out / "train.log").read_text() == "a library's chatter\n"
+    assert (out / "train.log").read_text() == "warning: 2 rows were cut\na library's chatter\n"
     assert (out / "loss.svg").read_text().count("<circle") == 3
 
 
@@ -107,7 +110,10 @@ def test_overwriting_takes_a_flag_and_a_step_and_spares_the_users_files(trainer)
     trainer.run(*TRAIN)
     out = trainer.folder / "runs/out"
     theirs = {"README.md": b"notes", "config.json": b"mine", "checkpoints/best": b"copy"}
+    more = ("vocab.txt", "wandb/run", "tensorboard/events", "checkpoints/step-000003-keep-v2/checkpoint.json")
+    theirs |= dict.fromkeys((*more, "checkpoints/step-000003/notes.txt"), b"theirs")
     for name, content in theirs.items():
+        (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(content)
     before = contents(out)
     assert "`--resume` to go on with it or `--overwrite`" in trainer.run(*TRAIN, status=2).stderr
@@ -207,6 +213,11 @@ def test_a_killed_runtime_is_explained(trainer):
     ("fault", "state", "hint"),
     [
         ("nan", "It has no checkpoint. To start again from step 1", "the command above allows for that"),
+        (
+            "nan in the only checkpoint",
+            "The checkpoint of step 2 is kept. It has diverged too. To start again",
+            "allows for that",
+        ),
         ("bad first update", "To try again", "the command above allows for that"),
         ("late", "The checkpoint of step 2 is kept. To go on from it", "`--method` needs the first command"),
     ],
@@ -223,7 +234,9 @@ def test_a_failure_gives_one_command_and_it_works(trainer, fault, state, hint):
 def test_a_ruined_run_ends_with_a_warning_and_a_cap_is_not_called_free(trainer):
     done = trainer.run(*TRAIN, "--json", "--max-memory", "8GiB", FAULT="rising")
     assert "of the 8.0 GiB that `--max-memory` allows;" in done.stderr
-    (warning,) = json.loads(done.stdout)["warnings"]
+    notice, warning = json.loads(done.stdout)["warnings"]
+    assert done.stderr.count(notice) == 1 and notice == "2 rows were cut"
+    assert f"warning: {warning}\n" in (trainer.folder / "runs/out/train.log").read_text()
     assert "the loss rose from 6.0000 to 18.0000" in warning and done.stderr.endswith(f"{warning}\n")
 
 
@@ -245,16 +258,62 @@ def test_a_finished_run_goes_on_only_for_more_steps(trainer):
     assert "has finished its 3 steps" in trainer.run(*TRAIN, "--resume").stderr
     trainer.run(*TRAIN, "--resume", "--max-steps", "9", FAULT="no memory", status=1)
     after = contents(trainer.folder / "runs")
-    assert [name for name in after if after[name] != before[name]] == ["out/train.log"]
+    assert {name for name in after if after[name] != before[name]} == {
+        "out/train.log",
+        f"out/{ownership.RECORD}",
+    }
     assert trainer.json(*TRAIN, "--resume", "--max-steps", "4")["loss"] == 1.5
 
 
-@pytest.mark.parametrize(
-    ("name", "change", "hint"),
-    [("environment.json", {"runtime": "old"}, "install"), ("evidence.json", {"passed": False}, "verify")],
-)
-def test_an_unfit_environment_names_the_next_command(trainer, name, change, hint):
+def change_record(trainer, name, **change):
     path = trainer.environment(1) / name
     path.write_text(json.dumps(stored(trainer, path) | change))
-    assert trainer.json(*TRAIN, status=1)["error"]["hint"] == f"trainready {hint}"
+
+
+def test_an_unverified_environment_names_the_next_command(trainer):
+    change_record(trainer, "evidence.json", passed=False)
+    assert trainer.json(*TRAIN, status=1)["error"]["hint"] == "trainready verify"
     assert not (trainer.folder / "runs").exists()
+
+
+def test_an_environment_that_another_version_made_trains(trainer):
+    change_record(trainer, "environment.json", runtime="old")
+    assert trainer.json(*TRAIN)["status"] == "finished"
+
+
+def test_a_run_that_has_lost_its_checkpoints_is_not_trained_again(trainer):
+    out = trainer.folder / "runs/out"
+    for fault, status in (None, 0), ("SIGKILL", 1):
+        trainer.run(*TRAIN, "--overwrite", FAULT=fault, status=status)
+        shutil.rmtree(out / "checkpoints")
+        before = contents(out)
+        assert "cannot be resumed" in trainer.run(*TRAIN, "--resume", "--max-steps", "4", status=2).stderr
+        assert contents(out) == before
+
+
+def test_a_file_in_the_way_is_named_before_the_runtime_starts(trainer):
+    trainer.run(*TRAIN)
+    out = trainer.folder / "runs/out"
+    (trainer.folder / "worker-0.json").unlink()
+    for name, flags in {
+        "config.json": ("--overwrite", "--method", "full"),
+        "checkpoints/step-000003/adapter_model.safetensors": ("--overwrite",),
+        "adapter_model.safetensors": ("--resume", "--max-steps", "4"),
+        "loss.svg": ("--overwrite",),
+    }.items():
+        (out / name).write_text("the user's")
+        before = contents(out)
+        assert name in trainer.json(*TRAIN, *flags, status=2)["error"]["message"]
+        assert contents(out) == before and not (trainer.folder / "worker-0.json").exists()
+        (out / name).unlink()
+    trainer.run(*TRAIN, "--overwrite")
+
+
+def test_a_silent_runtime_is_reported(trainer):
+    script = (
+        "import sys, trainready.cli as c, trainready.runs.silence as s; s.SECONDS = 0.2; sys.exit(c.main())"
+    )
+    with trainer.start(*TRAIN, FAULT="loading", command=[sys.executable, "-c", script]) as manager:
+        read_until(manager, "training has made no progress")
+        manager.send_signal(signal.SIGINT)
+        manager.stderr.read()

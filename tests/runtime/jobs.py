@@ -74,7 +74,7 @@ class Place:
         }
         if "data" not in settings:
             usual["data"] = self.data(sums(21))
-        if not dry_run:
+        if not dry_run and not (self.folder / output / "run.json").exists():
             (self.folder / output).mkdir(exist_ok=True)
             (self.folder / output / "run.json").write_text('{"attempt": "ours", "created": "today"}')
         scratch = tempfile.mkdtemp(dir=self.folder)
@@ -106,15 +106,9 @@ class Place:
     def train_in_processes(self, count, output="out", *, passes=True, **options):
         job = self.job(output, **options)
         (file := Path(job["scratch"], "job.json")).write_text(json.dumps(job))
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={count}",
-        ]
+        torchrun = ["-m", "trainready_runtime.train.local_torchrun", f"--nproc-per-node={count}"]
         command = [sys.executable, *torchrun * (count > 1), "-m", "trainready_runtime", "train", file]
-        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "GLOO_SOCKET_IFNAME": "lo"}
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
         done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=300, check=False)
         run = Run(done.returncode, list(map(json.loads, done.stdout.splitlines())), done.stderr)
         assert {event["passed"] for event in run.of_kind("finished")} == {passes}, (run.events, run.stderr)

@@ -45,3 +45,21 @@ def test_a_failure_in_the_second_process_is_named_and_the_first_writes_a_checkpo
     run = place.train_in_processes(2, passes=False, **options)
     assert all(each["cause"].startswith("in process 1, the reward `f`") for each in run.of_kind("finished"))
     assert [each["step"] for each in run.of_kind("saved")] == [2]
+
+
+def test_the_processes_of_one_machine_listen_on_loopback_alone(place):
+    (file := place.folder / "r.py").write_text(
+        "import psutil\n"
+        "def f(completions):\n"
+        "    sockets = psutil.Process().net_connections() + psutil.Process().parent().net_connections()\n"
+        "    ports = [each for each in sockets if each.status == 'LISTEN']\n"
+        f"    with open({str(place.folder / 'addresses')!r}, 'a') as file:\n"
+        "        print(*(each.laddr.ip for each in ports), file=file)\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    place.train_in_processes(
+        2, method="grpo", reward=(str(file),), max_new_tokens=2, generations=2, max_steps=1
+    )
+    lines = [line.split() for line in (place.folder / "addresses").read_text().splitlines()]
+    assert min(map(len, lines)) >= 2  # torchrun's store, and gloo
+    assert {address for line in lines for address in line} <= {"127.0.0.1", "::1"}

@@ -36,7 +36,7 @@ def train(arguments: Namespace) -> int:
         train_report.show_dry_run(order.settings, outcome)
     elif outcome.status == "finished":
         train_report.show_result(order, outcome)
-    for warning in outcome.warnings:
+    for warning in outcome.doubts:
         sys.stdout.flush()  # so that it comes last
         output.labelled("warning", warning, sys.stderr)
     if outcome.error:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -14,24 +15,15 @@ from msgspec.structs import replace
 
 from trainready import documents
 from trainready.errors import BadInput
+from trainready.runs.unrecorded import UnrecordedRun
+from trainready_runtime import ownership
 from trainready_runtime.settings import Settings
+from trainready_runtime.train import checkpoints, layout
 
 Status = Literal["running", "finished", "interrupted", "failed"]
 
 LOCK = ".trainready.lock"
 ANOTHER_FOLDER = "name another folder with `--output`"
-# Patterns, since the user may keep files of their own in the folder.
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "generation_config.json")
-MODEL_FILES = (
-    "config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json",
-    "model-?????-of-?????.safetensors",
-)  # fmt: skip
-RUN_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "merges.txt",
-    "added_tokens.json", "vocab.json", "vocab.txt", "chat_template.jinja", "additional_chat_templates",
-    ".partial*", "checkpoints/step-[0-9]*[0-9]", "checkpoints/.partial*", "tensorboard", "wandb",
-    "metrics.jsonl", "loss.svg", "train.log", "evidence.json",
-)  # fmt: skip
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
@@ -39,6 +31,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
     status: Status
     step: int
+    saved_step: int = 0  # of the newest checkpoint
     attempt: str  # the runtime leaves the folder alone until it finds its own here
     settings: Settings
     plan: dict[str, Any]
@@ -69,31 +62,81 @@ class Folder(Struct, frozen=True):
     def plot(self) -> Path:
         return self.path / "loss.svg"
 
+    @property
+    def evidence(self) -> Path:
+        return self.path / "evidence.json"
+
     def record(self) -> RunRecord | None:
         if not self.record_file.is_file():
             return None
         return documents.read(self.record_file, RunRecord, BadInput, ANOTHER_FOLDER)
 
     def is_empty(self) -> bool:
-        return not self.path.exists() or all(each.name == LOCK for each in self.path.iterdir())
+        return not self.path.exists() or all(
+            each.name in (LOCK, ownership.RECORD) for each in self.path.iterdir()
+        )
 
-    def has_checkpoint(self) -> bool:
-        return any(self.path.glob("checkpoints/step-*/checkpoint.json"))
+    def saved_step(self) -> int:
+        """The step of the newest checkpoint, or 0."""
+        return max(layout.saved_steps(self.path), default=0)
+
+    def has_result(self) -> bool:
+        return bool(layout.matching(self.path, (*layout.ADAPTER_FILES, *layout.MODEL_WEIGHTS)))
 
     def holds_work(self, record: RunRecord) -> bool:
         """A killed run's record lags behind its files."""
         measured = self.metrics.is_file() and self.metrics.stat().st_size > 0
-        return record.step > 0 or measured or self.has_checkpoint()
+        return record.step > 0 or measured or self.saved_step() > 0
+
+    def in_the_way(self, earlier: RunRecord, method: str, *, continues: bool) -> list[Path]:
+        """The user's files, and ours that they changed, which a run of `method` would delete or replace."""
+        # transformers would load a stray adapter on top of a whole model.
+        patterns = [*layout.ADAPTER_FILES, *layout.USUAL_SIDE_FILES, self.plot.name, self.evidence.name]
+        if method == "full":
+            patterns += layout.MODEL_FILES
+        if not continues:  # a resumed run appends to it, as every run does to `train.log`
+            patterns.append(self.metrics.name)
+        found = self._foreign(earlier, self.path, patterns)
+        after = self.saved_step() if continues else 0
+        for step, folder in layout.step_folders(self.path).items():
+            if step <= after:
+                continue
+            if folder.is_symlink():
+                found.append(folder)
+            else:
+                found += self._foreign(earlier, folder, layout.CHECKPOINT_FILES)
+                found += [folder / name for name in ownership.foreign(folder, ownership.recorded(folder))]
+        return list(dict.fromkeys(found))
+
+    def _foreign(self, earlier: RunRecord, folder: Path, patterns: Sequence[str]) -> list[Path]:
+        names = ownership.foreign(folder, layout.matching(folder, patterns))
+        if not ownership.has_record(self.path) and not ownership.has_record(folder):
+            ours = self._unrecorded(earlier).files(folder)
+            names = [name for name in names if name not in ours]
+        return [folder / name for name in names]
+
+    def _unrecorded(self, earlier: RunRecord) -> UnrecordedRun:
+        return UnrecordedRun(self.path, earlier.settings.method, earlier.ended)
+
+    def adopt(self, earlier: RunRecord) -> Path | None:
+        """Give a run without a record of its files one. Returns the folder of a backup, if that took one."""
+        return None if ownership.has_record(self.path) else self._unrecorded(earlier).adopt()
 
     def clear(self, record: RunRecord) -> None:
+        """Delete the run's own, unchanged files."""
         # First, so that a half-cleared run never looks finished.
         documents.write(self.record_file, replace(record, status="interrupted"))
-        for pattern in (*(MODEL_FILES if record.settings.method == "full" else ADAPTER_FILES), *RUN_FILES):
-            for path in list(self.path.glob(pattern)):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+        for folder in layout.step_folders(self.path).values():
+            checkpoints.discard(folder)
+        for parent in (self.path, self.path / "checkpoints"):
+            shutil.rmtree(parent / layout.DRAFT, ignore_errors=True)
+        ownership.remove(self.path)
+
+    def open_logs(self) -> None:
+        """Record the files that a run keeps writing to. One that the user has changed stays theirs."""
+        names = [path.name for path in (self.metrics, self.log, self.plot, self.evidence)]
+        theirs = ownership.foreign(self.path, names)
+        ownership.record_growing(self.path, [name for name in names if name not in theirs])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -105,8 +148,9 @@ class Folder(Struct, frozen=True):
                     yield
                 finally:
                     if not self.record_file.exists():
-                        with suppress(OSError):
-                            (self.path / LOCK).unlink()
+                        for name in (LOCK, ownership.RECORD):
+                            with suppress(OSError):
+                                (self.path / name).unlink()
         finally:
             for path in made:
                 with suppress(OSError):
@@ -119,6 +163,8 @@ class Folder(Struct, frozen=True):
         except filelock.Timeout:
             raise self.busy() from None
         except OSError as error:
+            if error.errno == errno.ENOSPC:
+                raise
             raise BadInput(f"cannot write to {self.path}: {error.strerror}", hint=ANOTHER_FOLDER) from None
 
     def busy(self) -> BadInput:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO
 
@@ -12,16 +12,22 @@ from msgspec.structs import replace
 from trainready import __version__, documents
 from trainready.evidence import Evidence
 from trainready.phrases import command_line
+from trainready.reporter import redact
 from trainready.runs import plot
 from trainready.runs.curves import read_curves
 from trainready.runs.folder import RunRecord, Status
 from trainready.runs.order import Order
+from trainready_runtime import ownership
 from trainready_runtime.protocol import Event, Finished, Planned
 
 
 class Journal:
-    def __init__(self, order: Order, evidence: Evidence, words: Sequence[str]) -> None:
-        self.order, self.evidence, self.words = order, evidence, words
+    def __init__(
+        self, order: Order, evidence: Evidence, words: Sequence[str], show: Callable[[Event], None]
+    ) -> None:
+        self.order, self.evidence, self.words, self.show = order, evidence, words, show
+        self.notices: list[str] = []
+        self.unlogged = b""  # for `train.log`, once the folder is this run's
         self.attempt = secrets.token_hex(8)
         self.started = documents.now()
         self.step = order.earlier.step if order.earlier and order.continues else 0
@@ -38,8 +44,19 @@ class Journal:
             order.mode.overwrite and order.earlier and order.folder and order.folder.holds_work(order.earlier)
         )
 
+    def notice(self, message: str) -> None:
+        self.take({"event": "notice", "message": message})
+
     def take(self, event: Event) -> None:
-        if event["event"] == "planned" and not self.planned:
+        """Note an event, and then show it."""
+        self._note(event)
+        self.show(event)
+
+    def _note(self, event: Event) -> None:
+        if event["event"] == "notice":
+            self.notices.append(redact(event["message"]))
+            self.log_warning(self.notices[-1])
+        elif event["event"] == "planned" and not self.planned:
             self.planned = event
             if not self.sparing:
                 self._begin(event)
@@ -64,33 +81,47 @@ class Journal:
         folder, earlier = self.order.folder, self.order.earlier
         if not folder:
             return
+        if earlier and (backup := folder.adopt(earlier)):
+            self.notice(f"the stored run's small files were copied to {backup}, in case they were edited")
         if earlier and not self.order.continues:
             folder.clear(earlier)
+        folder.open_logs()
         record = RunRecord(
             status="running",
             step=self.step,
+            saved_step=folder.saved_step(),
             attempt=self.attempt,
             settings=self.order.settings,
             plan=dict(event["plan"]),
             created=earlier.created if earlier and self.order.continues else self.started,
             started=self.started,
-            command=command_line(self.words),
+            command=command_line(self.words).encode(errors="backslashreplace").decode(),
             version=__version__,
         )
         documents.write(folder.record_file, record)  # the runtime waits for this
         self.record = record
-        documents.write(folder.path / "evidence.json", self.evidence)
+        documents.write(folder.evidence, self.evidence)
 
     def _update(self, **fields: object) -> None:
         if self.record and self.order.folder:
-            self.record = replace(self.record, step=self.step, **fields)
+            saved_step = self.order.folder.saved_step()
+            self.record = replace(self.record, step=self.step, saved_step=saved_step, **fields)
             with suppress(OSError):  # a full disk must come out as the runtime's error
                 documents.write(self.order.folder.record_file, self.record)
 
     def copy_log(self, stderr: IO[bytes]) -> None:
-        if self.record and self.order.folder and (news := stderr.read()):
+        if self.record:
+            self._log(stderr.read())
+
+    def log_warning(self, message: str) -> None:
+        self._log(f"warning: {message}\n".encode(errors="backslashreplace"))
+
+    def _log(self, news: bytes) -> None:
+        self.unlogged += news
+        if self.record and self.order.folder and self.unlogged:
             with suppress(OSError), self.order.folder.log.open("ab") as log:
-                log.write(news)
+                log.write(self.unlogged)
+            self.unlogged = b""
 
     def close(self, status: Status, cause: str = "") -> None:
         if self.record and self.order.continues and not self.training:
@@ -102,5 +133,8 @@ class Journal:
         if self.record and (folder := self.order.folder):
             with suppress(OSError):
                 folder.log.touch()
-                if curves := read_curves(folder.metrics):
+                curves = read_curves(folder.metrics)
+                if curves and not ownership.foreign(folder.path, [folder.plot.name]):
                     documents.replace_file(folder.plot, plot.svg(curves).encode())
+            with suppress(OSError):
+                ownership.seal(folder.path)

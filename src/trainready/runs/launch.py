@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import socket
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,12 +12,15 @@ from msgspec import Struct
 
 from trainready.environment import named, state, variables
 from trainready.environment.generation import Generation, Record
-from trainready.environment.runtime_wheel import runtime_hash
+from trainready.environment.runtime_wheel import runtime_command
 from trainready.errors import BadInput, TrainreadyError
 from trainready.evidence import Evidence
 from trainready.home import Home
 from trainready.machine import BACKEND_OF, Gpu, Machine
+from trainready.manifests import Manifests
+from trainready.request import Request
 from trainready.runs.conflicts import address
+from trainready_runtime.cgroups import read_cgroup_limits
 from trainready_runtime.protocol import PYTHON_FLAGS, VLLM, Device
 from trainready_runtime.settings import Settings
 
@@ -48,22 +50,55 @@ def _vllm(home: Home, backend: str, ours: variables.Changes) -> str | None:
     for generation in filter(None, map(named.newest, (home, *named.homes(home)))):
         record, evidence = generation.readable_record(), generation.evidence()
         passed = evidence and any(trial.name == "vllm" and trial.passed for trial in evidence.profiles)
-        if passed and record and (record.runtime, record.candidate.backend) == (runtime_hash(), backend):
+        if passed and record and record.candidate.backend == backend:
             theirs = {name: os.environ.get(name) for name in ours}
             theirs |= variables.changes(generation, record, os.environ) | {"TRITON_INTERPRET": None}
-            return json.dumps({"python": str(generation.python), "variables": theirs})
+            command = runtime_command(generation, "trainready_runtime.profiles.vllm_worker")
+            return json.dumps({"python": str(generation.python), "command": command, "variables": theirs})
     return None
 
 
 def gpus_of(environment: Environment, home: Home) -> list[Gpu]:
     if environment.record.candidate.backend in ("cpu", "mps"):
         return []
+    machine, _ = _this_machine(home)
+    return usable_gpus(machine, environment.record, environment.env)
+
+
+def _this_machine(home: Home) -> tuple[Machine, Manifests]:
     from trainready.detect import detect
     from trainready.manifests import load_manifests
     from trainready.probe import take_snapshot
 
-    machine = detect(take_snapshot(), load_manifests(home.manifests))
-    return usable_gpus(machine, environment.record, environment.env)
+    manifests = load_manifests(home.manifests)
+    return detect(take_snapshot(), manifests), manifests
+
+
+def idle_gpu_refusal(record: Record, home: Home) -> TrainreadyError | None:
+    """An error for an environment that was made where there was no GPU, if this machine has one."""
+    if record.candidate.backend != "cpu" or record.request.backend == "cpu":
+        return None
+    gpu = trainable_gpu(*_this_machine(home))
+    if not gpu:
+        return None
+    return TrainreadyError(
+        f"this machine has a GPU, {gpu.title}, but the environment's torch is a CPU build and cannot use it",
+        hint="run `trainready install` here; or, to train on the CPU, `trainready install --backend cpu`",
+    )
+
+
+def trainable_gpu(machine: Machine, manifests: Manifests) -> Gpu | None:
+    """A GPU that an install here and now would train on."""
+    # On a Mac the CPU build and the GPU's are the same wheel.
+    reachable = [gpu for gpu in machine.gpus if gpu.offered and not gpu.fault and gpu.vendor != "apple"]
+    if not reachable:
+        return None
+    from trainready.resolve import resolve
+
+    plan = resolve(machine, Request(), manifests)
+    if any(finding.severity == "error" for finding in plan.findings):
+        return None
+    return next((gpu for gpu in plan.gpus if gpu in reachable), None)
 
 
 def usable_gpus(machine: Machine, record: Record, env: Mapping[str, str]) -> list[Gpu]:
@@ -99,18 +134,22 @@ def process_count(settings: Settings, device: Device, gpus: int, system: str) ->
 
 
 def train_command(
-    runtime: Sequence[str], job_file: Path, settings: Settings, processes: int
+    generation: Generation, job_file: Path, settings: Settings, processes: int
 ) -> Sequence[str]:
-    """`runtime` is the command that starts the runtime, with its Python first."""
-    python, worker = runtime[0], (*runtime, "train", str(job_file))
+    worker = (*runtime_command(generation), "train", str(job_file))
     if processes * settings.nodes == 1:
         return worker
-    host, port = (settings.nodes > 1 and address(settings.rendezvous or "")) or ("127.0.0.1", _free_port())
+    if settings.nodes > 1 and (rendezvous := address(settings.rendezvous or "")):
+        torchrun: Sequence[str] = (
+            *(str(generation.python), *PYTHON_FLAGS, "-m", "torch.distributed.run"),
+            *(f"--master-addr={rendezvous[0]}", f"--master-port={rendezvous[1]}"),
+        )
+    else:
+        torchrun = runtime_command(generation, "trainready_runtime.train.local_torchrun")
     return (
-        *(python, *PYTHON_FLAGS, "-m", "torch.distributed.run"),
+        *torchrun,
         *(f"--nproc-per-node={processes}", f"--nnodes={settings.nodes}", f"--node-rank={settings.node_rank}"),
-        *("--rdzv-backend=static", f"--master-addr={host}", f"--master-port={port}", "--max-restarts=0"),
-        f"--log-dir={job_file.parent / 'torchrun'}",
+        *("--rdzv-backend=static", "--max-restarts=0", f"--log-dir={job_file.parent / 'torchrun'}"),
         "--no-python",  # torchrun's own way to start Python has no `-I`
         *worker,
     )
@@ -123,10 +162,5 @@ def thread_variables(device: Device, processes: int) -> dict[str, str]:
     cores = os.cpu_count() or 1
     if sys.platform == "linux":
         cores = len(os.sched_getaffinity(0))
+    cores = min(cores, read_cgroup_limits().cores or cores)
     return {"OMP_NUM_THREADS": str(max(cores // processes, 1))}
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from msgspec import Struct
 
 from trainready.errors import BadInput
-from trainready.phrases import listed
+from trainready.phrases import listed, some
 from trainready.runs import places
 from trainready.runs.conflicts import changes_to_fixed, conflicts
 from trainready.runs.folder import ANOTHER_FOLDER, Folder, RunRecord
 from trainready.runs.options import Mode, Values, flag
 from trainready_runtime.settings import Settings
+from trainready_runtime.train.layout import IN_THE_WAY_HINT
 
 RIVALS = (("resume", "overwrite"), ("epochs", "max_steps"), ("validation", "validation_data"))
 
@@ -67,13 +70,35 @@ def make_order(given: Values) -> Order:
     values = layered(asdict(earlier.settings), given) if earlier and mode.resume else given
     _require_basics(values, mode, folder if not earlier else None)
     settings = places.located(Settings(**values))
+    _require_utf8(settings)
     continues = bool(mode.resume and folder and earlier and folder.holds_work(earlier))
-    if earlier and continues and (changes := changes_to_fixed(earlier.settings, settings)):
+    if earlier and continues and (changes := changes_to_fixed(_to_keep(earlier, settings), settings)):
         hint = "leave that out to go on; or start anew with `--overwrite`, or in another folder"
         raise BadInput(f"a resumed run cannot change this: {listed(changes)}", hint=hint)
     for message, hint in conflicts(settings, given):
         raise BadInput(message, hint=hint)
     return Order(settings, mode, earlier, continues)
+
+
+def _to_keep(earlier: RunRecord, wanted: Settings) -> Settings:
+    """The settings that a resumed run is held to. A model that is known by its fingerprint may move."""
+    if earlier.plan.get("model_fingerprint") and Path(wanted.model).is_absolute():
+        return replace(earlier.settings, model=wanted.model)
+    return earlier.settings
+
+
+def _require_utf8(settings: Settings) -> None:
+    """tokenizers and safetensors cannot open any other path, and `run.json` cannot hold one."""
+    for name, value in asdict(settings).items():
+        text = json.dumps(value, ensure_ascii=False)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            shown = os.fsencode(text).decode(errors="backslashreplace")
+            hint = (
+                "rename that file or folder, or work in another; a relative path includes the current folder"
+            )
+            raise BadInput(f"`{flag(name)}` is not valid UTF-8: {shown}", hint=hint) from None
 
 
 def _require_basics(values: Values, mode: Mode, without_run: Folder | None) -> None:
@@ -98,8 +123,38 @@ def require_free(order: Order, folder: Folder) -> None:
     earlier = order.earlier
     if folder.record() != earlier:
         raise folder.busy()
-    if not earlier or order.continues:
+    if not earlier:
         return
+    if order.continues:
+        _require_checkpoint(earlier, folder)
+    else:
+        _require_overwritable(order, earlier, folder)
+    if paths := folder.in_the_way(earlier, order.settings.method, continues=order.continues):
+        names = some([path.relative_to(folder.path).as_posix() for path in paths], 8)
+        raise BadInput(
+            f"this run would replace {names} in {folder.path}",
+            details="trainready replaces only files that it wrote, and that are unchanged since.",
+            hint=f"{IN_THE_WAY_HINT}; or {ANOTHER_FOLDER}",
+        )
+
+
+def _require_checkpoint(earlier: RunRecord, folder: Folder) -> None:
+    """Only a run that never reached a checkpoint or a result may start again from step 1."""
+    saved = folder.saved_step()
+    if earlier.status == "finished" and saved < earlier.step:
+        problem = f"has finished, and its checkpoint of step {earlier.step} is gone"
+    elif not saved and (earlier.saved_step or folder.has_result()):
+        problem = "has no checkpoint left"
+    else:
+        return
+    raise BadInput(
+        f"the run in {folder.path} {problem}, so it cannot be resumed",
+        details="Training those steps again would replace what the folder holds.",
+        hint="put its `checkpoints` folder back; or start anew in another folder, or with `--overwrite`",
+    )
+
+
+def _require_overwritable(order: Order, earlier: RunRecord, folder: Folder) -> None:
     if folder.holds_work(earlier) and not order.mode.overwrite:
         hint = f"add `--resume` to go on with it or `--overwrite` to replace it, or {ANOTHER_FOLDER}"
         raise BadInput(f"{folder.path} already holds a run", hint=hint)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from trainready.errors import BadInput, TrainreadyError
+from trainready.errors import TrainreadyError, runtime_failure
+from trainready.home import Home
 from trainready.phrases import command_line, listed
-from trainready.runs import workers
+from trainready.runs import disks, workers
 from trainready.runs.curves import read_curves
 from trainready.runs.doubts import doubts
 from trainready.runs.folder import Folder
@@ -33,7 +35,12 @@ class Outcome(Struct, frozen=True):
     plan: Mapping[str, Any] | None
     samples: Sequence[Sample] = ()
     error: TrainreadyError | None = None
-    warnings: Sequence[str] = ()  # of a finished run that may be of no use
+    notices: Sequence[str] = ()  # shown while it ran
+    doubts: Sequence[str] = ()  # of a finished run that may be of no use
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.notices, *self.doubts]
 
 
 def already_done(order: Order) -> Outcome:
@@ -41,20 +48,24 @@ def already_done(order: Order) -> Outcome:
     return Outcome("finished", order.earlier.step, _last_loss(order), order.earlier.plan)
 
 
-def outcome_of(journal: Journal, ending: Ending | None, home_log: Path) -> Outcome:
+def outcome_of(journal: Journal, ending: Ending | None, home: Home) -> Outcome:
     """`ending` is None for a runtime that was stopped at the user's wish."""
+    return replace(_outcome(journal, ending, home), notices=journal.notices)
+
+
+def _outcome(journal: Journal, ending: Ending | None, home: Home) -> Outcome:
     order, planned = journal.order, journal.planned
     plan, samples = (planned["plan"], planned["samples"]) if planned else (None, [])
     passed = bool(journal.finished and journal.finished["passed"])
     if journal.complete and (passed or not journal.finished):  # the result is whole, whatever came after
         loss = _last_loss(order) if journal.loss is None else journal.loss
         warnings = list(doubts(read_curves(order.folder.metrics))) if order.folder else []
-        return Outcome("finished", journal.step, loss, plan, warnings=warnings)
+        return Outcome("finished", journal.step, loss, plan, doubts=warnings)
     if passed and order.mode.dry_run:
         return Outcome("planned", 0, None, plan, samples)
     if passed or ending is None:
         return Outcome("interrupted", journal.step, journal.loss, plan, error=_interruption(journal))
-    return Outcome("failed", journal.step, journal.loss, plan, error=_failure(journal, ending, home_log))
+    return Outcome("failed", journal.step, journal.loss, plan, error=_failure(journal, ending, home))
 
 
 def _last_loss(order: Order) -> float | None:
@@ -64,6 +75,12 @@ def _last_loss(order: Order) -> float | None:
 
 def _resuming(journal: Journal) -> str:
     return command_line([*journal.order.resuming_words(journal.words), *journal.cure])
+
+
+def _starting_anew(journal: Journal) -> str:
+    if journal.order.mode.resume:  # its words need not name the model or the data
+        return f"the command that began the run, with `{' '.join(journal.cure)}`"
+    return command_line([*(word for word in journal.words if word != "--overwrite"), *journal.cure])
 
 
 def _spared(journal: Journal) -> str:
@@ -86,6 +103,8 @@ def _interruption(journal: Journal) -> Interrupted:
 def _way_on(journal: Journal) -> str:
     """Nothing where the same command would do."""
     where = ", on each machine its own command, here" * (journal.order.settings.nodes > 1)
+    if "--overwrite" in journal.cure:  # the only checkpoint has the weights that failed
+        return f"{_kept(journal)} It has diverged too. To start again{where}: {_starting_anew(journal)}"
     if journal.training and journal.step:
         how = "go on from it" if journal.saved_step else "start again from step 1"
         return f"{_kept(journal)} To {how}{where}: {_resuming(journal)}"
@@ -104,19 +123,21 @@ def _leading_on(hint: str) -> str:
     return f"{first}; then run the command above{anew}"
 
 
-def _failure(journal: Journal, ending: Ending, home_log: Path) -> TrainreadyError:
+def _failure(journal: Journal, ending: Ending, home: Home) -> TrainreadyError:
     order, finished = journal.order, journal.finished
     # When one worker is killed, the others can only report that their peer is gone.
     if finished and not (ending.crashed or ending.signal_name == "SIGKILL"):
         cause, hint, blame = finished["cause"], finished["hint"], finished["blame"]
     else:
         (cause, hint), blame = workers.explain(ending), None
-    hint = hint or ("correct that, then run it again" if blame == "input" else "trainready doctor --deep")
+    unexplained = blame in (None, "build", "internal") or disks.says_full(cause)
+    if unexplained and (full := disks.explain_full(home, order.settings.output, cause)):
+        (cause, hint), blame = full, "machine"
+    hint = runtime_failure(cause, blame, hint).hint  # the usual one, where there is none
     if way_on := _way_on(journal):
         hint = f"{hint}; the command above allows for that" if journal.cure else _leading_on(hint)
     if journal.training and journal.step:
         cause = f"training stopped after step {journal.step}: {cause}"
-    log = order.folder.log if journal.record and order.folder else home_log
+    log = order.folder.log if journal.record and order.folder else home.log
     details = [f"The runtime's output is in {log}." * (blame != "input"), _spared(journal), way_on]
-    fault = BadInput if blame == "input" else TrainreadyError
-    return fault(cause, details="\n".join(filter(None, details)), hint=hint)
+    return runtime_failure(cause, blame, hint, details="\n".join(filter(None, details)))

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from trainready.environment.generation import Generation
+from trainready.locks import locked
 
 
 @contextmanager
-def scratch_folder(generation: Generation) -> Iterator[Path]:
+def scratch_folder(generation: Generation, say: Callable[[str], None]) -> Iterator[Path]:
     root = generation.folder / "scratch"
     root.mkdir(exist_ok=True)
     with ExitStack() as stack:
-        with filelock.FileLock(root / "lock"):  # or a folder that is not yet locked would look stale
+        # Without this lock, a folder that is not yet locked would look stale.
+        with locked(root / "lock", say, "removing the temporary files of earlier runs"):
             for other in root.glob("run-*"):
                 _remove_if_stale(other)
             folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))

@@ -12,14 +12,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
-from trainready.environment.runtime_wheel import runtime_command
+from trainready.errors import TrainreadyError
 from trainready.home import Home
 from trainready.reporter import Reporter
-from trainready.runs import index, launch, workers
+from trainready.runs import disks, index, launch, workers
 from trainready.runs.journal import Journal
 from trainready.runs.order import Order, require_free, require_ours
 from trainready.runs.outcome import Outcome, already_done, outcome_of
 from trainready.runs.scratch import scratch_folder
+from trainready.runs.silence import Silence
 from trainready.verify import child
 from trainready_runtime import protocol, startup
 from trainready_runtime.protocol import Event, TrainJob
@@ -42,6 +43,19 @@ def train(order: Order, home: Home, watcher: Watcher, words: Sequence[str]) -> O
     """Raises only where the runtime was never started. `words` are the command's own."""
     if order.is_done:
         return already_done(order)
+    try:
+        return _train(order, home, watcher, words)
+    except OSError as error:
+        full = disks.says_full(str(error)) and disks.explain_full(home, order.settings.output, str(error))
+        if not full:
+            raise
+        raise TrainreadyError(full[0], hint=full[1]) from None
+
+
+def _train(order: Order, home: Home, watcher: Watcher, words: Sequence[str]) -> Outcome:
+    def say(message: str) -> None:
+        watcher.show({"event": "progress", "message": message})
+
     with ExitStack() as stack:
         if folder := order.folder:
             require_ours(order, folder)
@@ -49,16 +63,22 @@ def train(order: Order, home: Home, watcher: Watcher, words: Sequence[str]) -> O
             require_free(order, folder)
         environment = launch.proven_environment(home)
         stack.callback(os.close, startup.hold(str(environment.generation.venv)))
-        scratch = stack.enter_context(scratch_folder(environment.generation))
+        scratch = stack.enter_context(scratch_folder(environment.generation, say))
+        journal = Journal(order, environment.evidence, words, watcher.show)
+        if refusal := launch.idle_gpu_refusal(environment.record, home):
+            if not order.mode.dry_run:
+                raise refusal
+            journal.notice(f"{refusal.message}; {refusal.hint}")
         if folder:
             index.note(home, folder.path)
-        journal = Journal(order, environment.evidence, words)
         try:
             ending = _run(environment, home, scratch, journal, watcher)
         except BaseException as error:
             journal.close("failed" if isinstance(error, Exception) else "interrupted", str(error))
             raise
-        outcome = outcome_of(journal, ending, home.log)
+        outcome = outcome_of(journal, ending, home)
+        for doubt in outcome.doubts:
+            journal.log_warning(doubt)
         if outcome.status != "planned":
             journal.close(outcome.status, outcome.error.message if outcome.error and ending else "")
         if outcome.status == "failed" and ending and not journal.record:
@@ -76,7 +96,7 @@ def _run(
         order.settings, candidate.backend, len(gpus), environment.record.os
     )
     if notice:
-        watcher.show({"event": "notice", "message": notice})
+        journal.notice(notice)
     if others := order.settings.nodes - 1:
         waiting = f"waiting for {others} more machine{'s' * (others > 1)} at {order.settings.rendezvous}"
         watcher.show({"event": "progress", "message": waiting})
@@ -95,12 +115,10 @@ def _run(
     )
     Path(job["scratch"]).mkdir()
     job_file.write_text(json.dumps(job), encoding="utf-8")
-    command = launch.train_command(
-        runtime_command(environment.generation), job_file, order.settings, processes
-    )
+    command = launch.train_command(environment.generation, job_file, order.settings, processes)
     env = launch.thread_variables(candidate.backend, processes) | environment.env
     with log.open("w+b") as stderr:
-        with workers.started(command, env, log) as process:
+        with workers.started(command, env, log, torchrun=processes * order.settings.nodes > 1) as process:
             ended = _follow(process, stderr, stop_file, journal, watcher)
             status = process.poll()
         journal.copy_log(stderr)
@@ -112,12 +130,14 @@ def _follow(
     process: subprocess.Popen[bytes], stderr: IO[bytes], stop_file: Path, journal: Journal, watcher: Watcher
 ) -> bool:
     """Whether the runtime came to an end by itself."""
-    last_word = None
+    last_word, silence = None, Silence()
     with closing(child.events(process)) as events:
         for event in events:
             if event:
                 journal.take(event)
-                watcher.show(event)
+                silence.heard()
+            elif warning := silence.warning("training"):
+                journal.notice(warning)
             journal.copy_log(stderr)
             if journal.finished:  # where one process has failed, another may yet write a checkpoint
                 last_word = last_word or time.monotonic()

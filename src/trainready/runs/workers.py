@@ -19,7 +19,9 @@ TORCHRUN_SECONDS = 35  # it gives its workers 30 to heed SIGTERM, and then kills
 
 
 @contextmanager
-def started(command: Sequence[str], env: Mapping[str, str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def started(
+    command: Sequence[str], env: Mapping[str, str], log: Path, *, torchrun: bool
+) -> Iterator[subprocess.Popen[bytes]]:
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_PROCESS_GROUP
@@ -39,7 +41,7 @@ def started(command: Sequence[str], env: Mapping[str, str], log: Path) -> Iterat
     try:
         yield child
     finally:
-        _end(child, gently="torch.distributed.run" in command)
+        _end(child, gently=torchrun)
 
 
 def _end(child: subprocess.Popen[bytes], *, gently: bool) -> None:

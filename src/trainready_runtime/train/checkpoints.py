@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
+from trainready_runtime import ownership
 from trainready_runtime.failures import Failure
+from trainready_runtime.storage import rename
+from trainready_runtime.train import layout
 
 FORMAT = 1
 KEPT = 2  # the newest may turn out to be where a run went wrong
-OPTIMIZER = "optimizer.pt"
-_RECORD = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -26,37 +27,36 @@ class Checkpoint:
     micro_batch_tokens: int  # sums round differently with another
     loss_scale: float
     precision: str = ""  # as in the plan; a resumed run may have another
+    max_length: int | None = None  # None in 0.1.0's checkpoints, as are the next two
+    model_fingerprint: str | None = None  # of a local base model
+    columns: dict[str, str] | None = None  # the fingerprints of the columns that GRPO's rewards can read
+    tokenisation: int = 1  # which way of making tokens `fingerprint` comes from
 
     def folder(self, output: Path) -> Path:
-        return output / "checkpoints" / f"step-{self.step:06}"
-
-
-def _folders(output: Path) -> list[Path]:
-    """Oldest first."""
-    found = [path for path in output.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
-    return sorted(found, key=lambda path: int(path.name[5:]))
+        return layout.checkpoint_folder(output, self.step)
 
 
 def newest(output: Path) -> Checkpoint | None:
-    for folder in _folders(output)[-1:]:
-        try:
-            values = json.loads((folder / _RECORD).read_bytes())
-            if values.pop("format") > FORMAT:
-                raise Failure(
-                    f"a newer trainready wrote {folder}",
-                    blame="input",
-                    hint="update trainready with its installer",
-                )
-            return Checkpoint(
-                **{each.name: values[each.name] for each in fields(Checkpoint) if each.name in values}
-            )
-        except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise damaged(folder, error) from error
-    return None
+    steps = layout.saved_steps(output)
+    if not steps:
+        return None
+    folder = layout.checkpoint_folder(output, steps[-1])
+    try:
+        values = json.loads((folder / layout.CHECKPOINT_RECORD).read_bytes())
+        if values.pop("format") > FORMAT:
+            hint = "update trainready with its installer"
+            raise Failure(f"a newer trainready wrote {folder}", blame="input", hint=hint)
+        return Checkpoint(
+            **{each.name: values[each.name] for each in fields(Checkpoint) if each.name in values}
+        )
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(folder, error) from error
 
 
 def damaged(folder: Path, error: Exception) -> Failure:
-    hint = "delete that folder, and `--resume` goes on from the checkpoint before it"
+    hint = "restore it from a copy, or start anew with `--overwrite` or in another folder"
+    if len(layout.saved_steps(folder.parent.parent)) > 1:
+        hint = "delete that folder, and `--resume` goes on from the checkpoint before it"
     return Failure(f"the checkpoint {folder} is damaged: {str(error)[:200]}", blame="input", hint=hint)
 
 
@@ -65,38 +65,63 @@ def write(output: Path, checkpoint: Checkpoint, fill: Callable[[Path], None]) ->
 
     def complete(draft: Path) -> None:
         fill(draft)
-        (draft / _RECORD).write_text(json.dumps({"format": FORMAT, **asdict(checkpoint)}, indent=2) + "\n")
+        text = json.dumps({"format": FORMAT, **asdict(checkpoint)}, indent=2)
+        (draft / layout.CHECKPOINT_RECORD).write_text(f"{text}\n")
+        ownership.record(draft, ownership.files_in(draft))
 
-    _drafted(place.parent, complete).rename(place)
+    draft = _drafted(place.parent, complete)
+    if place.exists():  # the user's files are left there, from an earlier checkpoint of this step
+        _move_in(draft, place, last=[layout.CHECKPOINT_RECORD])
+    else:
+        rename(draft, place)
     prune(output, KEPT)
 
 
 def publish(output: Path, fill: Callable[[Path], None]) -> None:
-    """The configuration comes last, so what loads is whole."""
+    """Write the result. The configuration comes last, so what loads is whole."""
     draft = _drafted(output, fill)
-    for path in sorted(draft.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")):
-        if path.is_dir():
-            shutil.rmtree(output / path.name, ignore_errors=True)
-        path.replace(output / path.name)
-    draft.rmdir()
+    stale = set(layout.matching(output, layout.MODEL_WEIGHTS)) - set(ownership.files_in(draft))
+    _move_in(draft, output, last=["config.json", "adapter_config.json"])
+    ownership.remove(output, stale)
+
+
+def require_replaceable(folder: Path, names: Iterable[str]) -> None:
+    for name in ownership.foreign(folder, names):
+        cause = f"{folder / name} would be replaced, and is not as trainready wrote it"
+        raise Failure(cause, blame="input", hint=layout.IN_THE_WAY_HINT)
 
 
 def prune(output: Path, keep: int) -> None:
-    for folder in _folders(output)[:-keep]:
-        discard(folder)
+    kept = layout.saved_steps(output)[-keep:]
+    for step, folder in layout.step_folders(output).items():
+        if kept and step < kept[0]:
+            discard(folder)
 
 
 def discard(folder: Path) -> None:
-    shutil.rmtree(folder.rename(_vacant(folder.parent)))
+    """Delete our files of a checkpoint. One that the user has changed, or has linked here, stays whole."""
+    names = ownership.recorded(folder)
+    if folder.is_symlink() or not names or ownership.foreign(folder, names):
+        return
+    with suppress(PermissionError):  # Windows holds a file that another program has open
+        ownership.remove(folder, [layout.CHECKPOINT_RECORD])  # first, so that half of one is no checkpoint
+        ownership.remove(folder)
+    with suppress(OSError):  # the user may have added files
+        folder.rmdir()
 
 
-def _vacant(parent: Path) -> Path:
-    shutil.rmtree(parent / ".partial", ignore_errors=True)
-    return parent / ".partial"
+def _move_in(draft: Path, folder: Path, last: list[str]) -> None:
+    try:
+        require_replaceable(folder, ownership.files_in(draft))
+        ownership.move_in(draft, folder, last)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _drafted(parent: Path, fill: Callable[[Path], None]) -> Path:
-    (draft := _vacant(parent)).mkdir(parents=True)
+    draft = parent / layout.DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
     try:
         fill(draft)
         for path in filter(Path.is_file, draft.rglob("*")):

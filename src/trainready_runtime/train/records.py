@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from trainready_runtime import ownership
 from trainready_runtime.channel import finite
 from trainready_runtime.failures import Failure, describe
 from trainready_runtime.settings import Settings
@@ -27,6 +28,16 @@ def require_reporters(names: Sequence[str]) -> None:
                 blame="input",
                 hint=f"trainready add {name}",
             )
+
+
+def _outlasts(line: bytes, step: int) -> bool:
+    """Whether a line of `metrics.jsonl` stays when the run goes back to `step`."""
+    try:
+        return bool(json.loads(line)["step"] <= step)
+    except ValueError:
+        return not line.startswith((b"{", b"\0"))  # a power cut can leave zeros
+    except (KeyError, TypeError):
+        return True
 
 
 class Records(ExitStack):
@@ -52,7 +63,7 @@ class Records(ExitStack):
         os.fsync(self._file.fileno())
 
     def _forget_steps_after(self, step: int) -> None:
-        """They are about to be trained again. A killed run may have left half a line."""
+        """They are about to be trained again. A killed run may have left half a line, and a user a note."""
         self._file.seek(0)
         end = 0
         with suppress(ValueError, KeyError, TypeError):
@@ -60,12 +71,19 @@ class Records(ExitStack):
                 if json.loads(line)["step"] > step or not line.endswith(b"\n"):
                     break
                 end += len(line)
+        self._file.seek(end)
+        kept = [line.rstrip(b"\n") + b"\n" for line in self._file if _outlasts(line, step)]
         self._file.truncate(end)
+        self._file.writelines(kept)
 
     def _open_tensorboard(self, output: Path, after_step: int) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
-        writer: Any = SummaryWriter(output / "tensorboard", purge_step=after_step + 1, flush_secs=10)
+        folder = output / "tensorboard"
+        before = set(ownership.files_in(folder))
+        writer: Any = SummaryWriter(folder, purge_step=after_step + 1, flush_secs=10)
+        new = set(ownership.files_in(folder)) - before
+        ownership.record_growing(output, [f"{folder.name}/{name}" for name in new])
         self.callback(writer.close)
         self._reporters.append(lambda step, row: [writer.add_scalar(*each, step) for each in row.items()])
 

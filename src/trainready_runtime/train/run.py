@@ -8,16 +8,20 @@ import shutil
 import signal
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from trainready_runtime import imports
+from trainready_runtime import imports, ownership
 from trainready_runtime.channel import Channel
 from trainready_runtime.failures import Failure, is_out_of_memory
 from trainready_runtime.protocol import RunPlan, TrainJob
 from trainready_runtime.settings import Settings
-from trainready_runtime.train import agreement, checkpoints
+from trainready_runtime.train import agreement, checkpoints, layout
 from trainready_runtime.train.records import require_reporters
+
+if TYPE_CHECKING:
+    from trainready_runtime.train.preparation import Preparation
+    from trainready_runtime.train.resuming import Inputs
 
 SAMPLES = 3
 
@@ -43,13 +47,14 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
     from trainready_runtime.train.team import Team
 
     settings = Settings.from_json(job["settings"])
-    resumed = checkpoints.newest(Path(settings.output)) if job["resume"] else None
+    output = Path(settings.output)
+    resumed = checkpoints.newest(output) if job["resume"] else None
     devices.avoid_cudnn_attention()
     team = Team.join(job["device"])
     agreement.require_same(
         team.gather((settings.node_rank, agreement.asked(settings, dry_run=job["dry_run"])))
     )
-    if len(set(team.gather(resumed))) > 1:
+    if any(other != resumed for other in team.gather(resumed)):
         hint = (
             "put `--output` on storage that they share, or copy the folder to each, and give all `--resume`"
         )
@@ -59,6 +64,7 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
     run, plan = prepare_run(job, team, channel, resumed)
     found = agreement.found(plan, run.validation.corpus.report["fingerprint"])
     agreement.require_same(team.gather((settings.node_rank, found)))
+    inputs = _checked_inputs(run, plan, resumed, channel)
     for reward in run.objective.rewards if isinstance(run.objective, Grpo) else ():
         if warning := reward.try_out(run.training.corpus[0].fields, settings.generations):
             channel.notice(warning)
@@ -68,10 +74,15 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
     if resumed and resumed.step > plan["steps"]:
         cause = f"the checkpoint is at step {resumed.step}, past the {plan['steps']} steps that are asked for"
         raise Failure(cause, blame="input", hint=f"give `--max-steps {resumed.step}` or more")
+    tokenizer_files: list[str] = []
+    if team.rank == 0 and not job["dry_run"]:
+        tokenizer_files = _tokenizer_files(run, Path(job["scratch"], "tokenizer"))
+        if ownership.has_record(output):  # else the manager has yet to find out which files are ours
+            checkpoints.require_replaceable(output, tokenizer_files)
     if not job["dry_run"]:
         hub.fetch_weights(run.blueprint.files, channel.progress)
         if team.rank == 0:
-            _require_disk(Path(settings.output), plan, settings)
+            _require_disk(output, plan, settings)
     channel.send({"event": "planned", "plan": plan, "samples": run.training.corpus.samples(SAMPLES)})
     if job["dry_run"]:
         if refusal:
@@ -80,10 +91,13 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
             channel.notice(f"the run would go on after step {resumed.step}")
         return
 
+    def claim() -> None:
+        _claim_folder(output, job["attempt"], channel)
+        checkpoints.require_replaceable(output, tokenizer_files)
+
     channel.progress("loading the model")
     try:
-        claim = partial(_claim_folder, Path(settings.output), job["attempt"], channel)
-        with Session(run, team, channel, resumed, claim) as session:
+        with Session(run, inputs, team, channel, resumed, claim) as session:
             session.train(Path(job["stop_file"]))
     except Exception as error:
         if is_out_of_memory(error):  # outside a step's passes, where a smaller micro-batch is no cure
@@ -91,10 +105,34 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
         raise
 
 
+def _checked_inputs(
+    run: Preparation, plan: RunPlan, resumed: checkpoints.Checkpoint | None, channel: Channel
+) -> Inputs:
+    """Fingerprint what the run trains from, and refuse to resume from anything else."""
+    from trainready_runtime.train import resuming
+    from trainready_runtime.train.grpo import Grpo
+
+    settings = run.blueprint.settings
+    rewards = run.objective.rewards if isinstance(run.objective, Grpo) else ()
+    columns = resuming.column_fingerprints(run.training.corpus) if rewards else {}
+    inputs = resuming.Inputs(plan.get("model_fingerprint"), plan["data"]["fingerprint"], columns)
+    if resumed:
+        resuming.require_same_model(resumed, inputs, settings.model)
+        resuming.require_same_tokens(resumed, plan, settings, channel.notice)
+        resuming.require_same_columns(resumed, inputs, rewards)
+    return inputs
+
+
+def _tokenizer_files(run: Preparation, scratch: Path) -> list[str]:
+    """The names that the tokenizer will be saved under. Only saving it tells."""
+    run.tokenizer.save_pretrained(scratch)
+    return ownership.files_in(scratch)
+
+
 def _require_disk(output: Path, plan: RunPlan, settings: Settings) -> None:
     """Two checkpoints stand while a third is written."""
     checkpoint = plan["trained_parameters"] * (6 if settings.optimizer == "adamw-8bit" else 12)
-    needed = checkpoint * (checkpoints.KEPT + 1 - len(list(output.glob("checkpoints/step-*"))))
+    needed = checkpoint * (checkpoints.KEPT + 1 - len(layout.saved_steps(output)))
     free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
     if needed > free:
         cause = f"checkpoints need {needed / 1e9:.2f} GB, and {output} has {free / 1e9:.2f} GB free"

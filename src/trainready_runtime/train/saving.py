@@ -8,19 +8,23 @@ from typing import Any
 import torch
 
 from trainready_runtime.channel import Channel
-from trainready_runtime.train import checkpoints
+from trainready_runtime.train import checkpoints, layout
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.loop import Trainer
 from trainready_runtime.train.preparation import Preparation
+from trainready_runtime.train.resuming import TOKENISATION, Inputs
 from trainready_runtime.train.team import divided_like, whole
 
 
 class Saver:
     """The first process writes. Only where the weights are sharded does a checkpoint need the others."""
 
-    def __init__(self, run: Preparation, model: Any, trainer: Trainer, channel: Channel) -> None:
+    def __init__(
+        self, run: Preparation, inputs: Inputs, model: Any, trainer: Trainer, channel: Channel
+    ) -> None:
         self.run, self.model, self.trainer, self.channel = run, model, trainer, channel
         self.blueprint, self.team, self.output = run.blueprint, trainer.team, Path(trainer.settings.output)
+        self.inputs = inputs
         self.saved_step = 0
 
     def checkpoint(self, step: int) -> None:
@@ -34,18 +38,22 @@ class Saver:
 
         def fill(folder: Path) -> None:
             self.blueprint.save(self.model, values, folder, final=False)
-            torch.save(state, folder / checkpoints.OPTIMIZER)
+            self.run.tokenizer.save_pretrained(folder)  # its chat template may not be the model's
+            torch.save(state, folder / layout.OPTIMIZER)
 
         values = self.blueprint.gather(self.model, self.team, final=False)
         state = on_host(self.trainer.optimizer.state_dict()["state"])
-        fingerprint = self.run.training.corpus.report["fingerprint"]
         checkpoint = Checkpoint(
-            step,
-            fingerprint,
-            self.blueprint.files.revision,
-            self.trainer.plan.tokens,
-            self.trainer.scale,
-            self.blueprint.precision,
+            step=step,
+            fingerprint=self.inputs.tokens,
+            model_revision=self.blueprint.files.revision,
+            micro_batch_tokens=self.trainer.plan.tokens,
+            loss_scale=self.trainer.scale,
+            precision=self.blueprint.precision,
+            max_length=self.run.max_length,
+            model_fingerprint=self.inputs.model,
+            columns=self.inputs.columns,
+            tokenisation=TOKENISATION,
         )
         if self.team.rank == 0:
             checkpoints.write(self.output, checkpoint, fill)
@@ -59,20 +67,18 @@ class Saver:
         values = self.blueprint.gather(self.model, self.team, final=False)
         self.blueprint.save(self.model, values, folder, final=False)
 
-    def discard(self, step: int) -> None:
-        """The checkpoint whose weights have just failed, unless another precision is the likelier cause."""
-        if self.team.rank == 0 and step and step == self.saved_step:
-            newest = checkpoints.newest(self.output)
-            if newest and newest.precision == self.blueprint.precision:
-                checkpoints.discard(newest.folder(self.output))
-                self.saved_step = older.step if (older := checkpoints.newest(self.output)) else 0
+    def fall_back(self) -> None:
+        """Discard the newest checkpoint, whose weights have just failed, unless it is the only one."""
+        if self.team.rank == 0 and len(layout.saved_steps(self.output)) > 1:
+            checkpoints.discard(layout.checkpoint_folder(self.output, self.saved_step))
+            self.saved_step = layout.saved_steps(self.output)[-1]
         self.saved_step = self.team.gather(self.saved_step)[0]
 
     def restore(self, checkpoint: Checkpoint) -> None:
         optimizer, folder = self.trainer.optimizer, checkpoint.folder(self.output)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         try:
-            state = torch.load(folder / checkpoints.OPTIMIZER, weights_only=True)
+            state = torch.load(folder / layout.OPTIMIZER, weights_only=True)
         except Exception as error:
             raise checkpoints.damaged(folder, error) from error
         for index, own in state.items() if self.blueprint.sharded else ():

@@ -22,6 +22,7 @@ from trainready_runtime.train.loop import Diverged, Trainer
 from trainready_runtime.train.memory import MemoryPlan
 from trainready_runtime.train.preparation import Preparation
 from trainready_runtime.train.records import Records
+from trainready_runtime.train.resuming import Inputs
 from trainready_runtime.train.saving import Saver
 from trainready_runtime.train.team import SharedFailure, Team, whole
 from trainready_runtime.train.vllm_client import Vllm
@@ -37,6 +38,7 @@ class Session(ExitStack):
     def __init__(
         self,
         run: Preparation,
+        inputs: Inputs,
         team: Team,
         channel: Channel,
         resumed: Checkpoint | None,
@@ -44,6 +46,7 @@ class Session(ExitStack):
     ) -> None:
         super().__init__()
         self.run, self.team, self.channel, self.claim = run, team, channel, claim
+        self.resumed = resumed
         self.blueprint, self.settings = run.blueprint, run.blueprint.settings
         model = self.blueprint.load(resumed.folder(Path(self.settings.output)) if resumed else None)
         network = self.blueprint.network(model, run.memory, team)
@@ -51,7 +54,7 @@ class Session(ExitStack):
             network, list(lora.trained_parameters(model).values()), self.blueprint.compute, team,
             self.settings, run.memory, run.objective, self._leaner, self.blueprint.sharded,
         )  # fmt: skip
-        self.saver = Saver(run, model, self.trainer, channel)
+        self.saver = Saver(run, inputs, model, self.trainer, channel)
         if run.vllm and isinstance(run.objective, Grpo):
             vllm = self.enter_context(Vllm(run.vllm, self.saver.weights, channel.notice))
             self.trainer.objective = replace(run.objective, draw=vllm.draw)
@@ -136,12 +139,36 @@ class Session(ExitStack):
             raise
 
     def _set_back(self, error: Diverged) -> Failure:
+        """Find what is to blame for a loss that is not finite, and which checkpoint can go on."""
+        files, resumed = self.blueprint.files, self.resumed
+        if weight := divergence.broken_weight(files.folder):
+            cause = f"{error.cause}, as the model `{files.name}` has NaN or infinite values in `{weight}`"
+            return Failure(cause, blame="input", hint="restore the model's files, or download them again")
         failed = max(self.trainer.reached or 0, self.recorded_step)  # the step whose weights these are
-        self.saver.discard(failed)
+        if resumed and failed == resumed.step:
+            return self._failed_on_resuming(error, resumed)
         hint, flags = divergence.cure(
             self.blueprint.precision, self.run.schedule.peak_rate, updated=failed > 0
         )
+        if failed and failed == self.saver.saved_step:
+            self.saver.fall_back()
+            if failed == self.saver.saved_step:
+                flags = ["--overwrite", *flags]
         self.channel.send({"event": "set_back", "saved_step": self.saver.saved_step, "cure": flags})
+        return Failure(error.cause, blame="machine", hint=hint)
+
+    def _failed_on_resuming(self, error: Diverged, resumed: Checkpoint) -> Failure:
+        """Nothing has been trained since, so the checkpoint may be sound, and stays."""
+        hint, flags = divergence.cure(self.blueprint.precision, self.run.schedule.peak_rate, updated=False)
+        if flags:
+            hint = f"{hint}, and need `{' '.join(flags)}`"
+            self.channel.send({"event": "set_back", "saved_step": resumed.step, "cure": flags})
+        else:
+            folder = resumed.folder(Path(self.settings.output))
+            hint = (
+                f"check that the base model is the one that it was trained on. If it is, {folder} has "
+                "diverged: move it away to go on from an earlier checkpoint, or start anew"
+            )
         return Failure(error.cause, blame="machine", hint=hint)
 
     def _watch_cap(self, peak: int) -> None:
