@@ -1,245 +1,252 @@
-"""Applying the chat template, and finding the assistant's turns in what it wrote.
+"""From a conversation to the texts that are trained.
 
-Templates move and rewrite turns, so a shorter conversation is no prefix of a longer one. Instead each message
-gets a mark at its end, which is taken out again. An answer starts after the mark before it and the text that
-would prompt it, and ends with the first end token after its own mark.
+An answer is trained after exactly the text that prompts it at inference, and up to the token at which the
+model must stop. Turns share an example only where that gives each of them those same tokens.
 """
 
 from __future__ import annotations
 
-import re
-from datetime import date
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
 
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
-from trainready_runtime.data import fallbacks
+from trainready_runtime.data.formatted import FormattedText
 from trainready_runtime.data.messages import Chat, Message
-from trainready_runtime.data.records import BadRow, refusal
-from trainready_runtime.failures import describe
+from trainready_runtime.data.reasoning import with_reasoning_apart, without_reasoning
+from trainready_runtime.data.records import BadRow
+from trainready_runtime.data.templates import Template, ensure_template
+from trainready_runtime.data.tokens import Marked, Seams, Tokenizer, added_start, token_ids
+from trainready_runtime.data.traits import Traits
+from trainready_runtime.data.turns import Turn, TurnRenderer
 
-if TYPE_CHECKING:
-    from trainready_runtime.data.tokens import Tokenizer
+__all__ = ["ChatFormat", "Marked", "added_start", "ensure_template"]
 
-_BUILT_IN = (
-    "{% for message in messages %}"
-    "{{ '### ' + message.role | capitalize + ':\\n' + message.content | trim }}"
-    "{{ eos_token + '\\n' if message.role == 'assistant' else '\\n\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
-)
-_MARK = re.compile(r"TRAINREADYMARK(\d+)X")  # letters and digits, which no filter escapes
-_TEMPLATE_HINT = "give a Jinja chat template that works with `--chat-template`"
-# Some templates write today's date, and a run that is resumed tomorrow needs the same tokens.
-_TODAY = date(2025, 1, 1)
-
-_ASK, _ANSWER = {"role": "user", "content": "probe_ask"}, {"role": "assistant", "content": "probe_answer"}
-_SYSTEM = {"role": "system", "content": "probe_system"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"x": {"type": "string", "description": "x"}},
-    "required": ["x"],
-}
-_TOOLS = [
-    {"type": "function", "function": {"name": "probe_tool", "description": "x", "parameters": _PARAMETERS}}
-]
-_CALL = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {"x": "probe_argument"}}}
-_CALLING: list[Message] = [
-    _ASK,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "name": "f", "tool_call_id": "call_1", "content": "probe_result"},
-]
-
-
-class Marked(NamedTuple):
-    text: str
-    spans: list[tuple[int, int]]  # the characters that are trained
-
-
-def added_start(tokenizer: Tokenizer) -> str:
-    """The BOS, if this tokenizer puts one before plain text."""
-    return str(tokenizer.bos_token) if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else ""
-
-
-def ensure_template(tokenizer: Tokenizer, template_file: str | None) -> str:
-    """Sets the tokenizer's template, and says whose it is."""
-    if template_file:
-        path = Path(template_file).expanduser()
-        try:
-            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise refusal(f"{path.name} cannot be read: {describe(error)}", _TEMPLATE_HINT) from error
-        return path.name
-    if not tokenizer.chat_template:
-        tokenizer.chat_template = ("{{ bos_token }}" if added_start(tokenizer) else "") + _BUILT_IN
-    return "built-in" if str(tokenizer.chat_template).endswith(_BUILT_IN) else "the model's"
+_MANY_TURNS = 12  # above this, rendering every prefix of a conversation costs more than rendering windows
+_CHARACTERS_A_TOKEN = 32  # at most
 
 
 class ChatFormat:
-    """What a few probes show of the tokenizer's template."""
+    """Renders rows with the tokenizer's template, and keeps that template equal to what was rendered."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
-        try:
-            asking = self._apply(Chat([_ASK]), prompt=True)
-            answered = self._apply(Chat([_ASK, _ANSWER, _ASK, _ANSWER]))
-        except BadRow as bad:
-            raise refusal(bad.problem.replace("the row", "a plain conversation"), _TEMPLATE_HINT) from bad
-        if "probe_ask" not in asking or answered.count("probe_answer") != 2:
-            raise refusal("the chat template leaves out the messages' content", _TEMPLATE_HINT)
-        self._after_user = asking.rpartition("probe_ask")[2]
-        bos = tokenizer.bos_token or ""
-        self._start = bos if asking.startswith(bos) else ""
+        self._traits = Traits(Template.of(tokenizer, options), tokenizer)
+        self._template = self._traits.template
+        self._seams = Seams(tokenizer)
+        self._rows: Counter[bool] = Counter()  # by whether they have reasoning
+        self._update_tokenizer()
 
-        self._has_system = "probe_system" in self._probe(Chat([_SYSTEM, _ASK]))
-        self._lists_tools = "probe_tool" in self._probe(Chat([_ASK], _TOOLS))
-        calling = Chat(_CALLING, _TOOLS)
-        self._needs_short_ids = not self._probe(calling)
-        calling = fallbacks.with_short_ids(calling)
-        self._writes_calls = all(word in self._probe(calling) for word in ("probe_argument", "probe_result"))
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """The tokens at which generation stops."""
+        return self._traits.ends
 
-        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        _, midway, at_end = answered.split("probe_answer")
-        ends = [next((t for t in added if after.lstrip().startswith(t)), "") for after in (at_end, midway)]
-        ends.append(tokenizer.eos_token)
-        if self._writes_calls:
-            called = self._probe(Chat(calling.messages[:2], _TOOLS)).rstrip()
-            ends.append(next((token for token in added if called.endswith(token)), ""))
-        self.ends: tuple[str, ...] = tuple(dict.fromkeys(filter(None, ends)))
-        self._end = re.compile("|".join(map(re.escape, self.ends)))
+    def pieces(self, chat: Chat, limit: int | None = None) -> list[Marked]:
+        """The examples that between them train each answer once. None starts far beyond `limit` tokens."""
+        if self._formatted.is_prompt(chat):
+            marked = self._formatted.marked("".join(message["content"] for message in chat.messages))
+            return [marked] if marked.spans else []
+        trained = [index for index, message in enumerate(chat.messages) if index and _is_trained(message)]
+        if not trained:
+            return []
+        chat = Chat(chat.messages[: trained[-1] + 1], chat.tools)
+        renderer, messages = self._prepare(chat, [chat.messages[index] for index in trained])
+        trained = [index for index in trained if _is_trained(messages[index])]
+        if len(trained) > 1 and not renderer.can_prompt(messages[: trained[0]]):
+            del trained[0]
+        if len(trained) > _MANY_TURNS and (whole := self._in_one_piece(renderer, messages, trained)):
+            return [whole]
+        pieces: list[Marked] = []
+        for turn in self._turns(renderer, messages, trained, limit):
+            shares = pieces and _leads_to(pieces[-1], turn)
+            pieces.append(self._marked(turn, pieces.pop().spans if shares else []))
+        return pieces
 
-        header = _shared_start(self._after_user, answered.split("probe_ask")[1])
-        pattern = r"\s*".join(map(re.escape, header.split())) + (r"\s*" if header[-1:].isspace() else "")
-        self._header = re.compile(pattern if header.strip() else "(?!)")
-
-    def spells_out_tools(self, chat: Chat) -> bool:
-        """Whether the template would drop this row's tools or calls, so that they are written as text."""
-        return bool(chat.tools and not self._lists_tools) or (not self._writes_calls and _has_calls(chat))
-
-    def prompt(self, chat: Chat) -> Marked:
-        if self._is_formatted(chat):
-            return Marked(self._started(chat.messages[0]["content"]), [])
-        return Marked(self._apply(self._adapted(chat), prompt=True), [])
+    def pair(self, chosen: Chat, rejected: Chat) -> list[Marked]:
+        """The last answer of each side, after the same prompt."""
+        answers = [side.messages[-1] for side in (chosen, rejected)]
+        sides = []
+        for side in (chosen, rejected):
+            if self._formatted.is_prompt(side):
+                marked = self._formatted.marked("".join(message["content"] for message in side.messages))
+                sides.append(Marked(marked.text, marked.spans[-1:]))
+            elif len(side.messages) > 1 and _is_trained(side.messages[-1]):
+                renderer, messages = self._prepare(side, answers, counted=side is chosen)
+                sides.append(self._marked(renderer.last_turn(messages), []))
+            else:
+                sides.append(Marked("", []))
+        return sides
 
     def answers(self, chat: Chat) -> Marked:
-        """The conversation up to its last answer, with a span for each answer that is to be learnt."""
-        if self._is_formatted(chat):
-            return self.formatted("".join(message["content"] for message in chat.messages)) or Marked("", [])
-        learnt = [i for i, message in enumerate(chat.messages) if i and _is_learnt(message)]
-        if not learnt:
-            return Marked("", [])
-        chat = self._adapted(Chat(chat.messages[: learnt[-1] + 1], chat.tools))
-        messages = [self._with_mark(message, index) for index, message in enumerate(chat.messages)]
-        text, marks = _without_marks(self._apply(Chat(messages, chat.tools)))
-        spans = []
-        for index, message in enumerate(chat.messages):
-            if index not in marks and message["content"].strip() and "tool_calls" not in message:
-                raise BadRow(f"the chat template leaves out a `{message['role']}` turn", _TEMPLATE_HINT)
-            if index and _is_learnt(message) and index - 1 in marks:
-                cue = self._cue(Chat(messages[:index], chat.tools))
-                start = marks[index - 1]
-                start += len(_shared_start(cue, text[start : start + len(cue)]))
-                said = max(start, marks.get(index, start))
-                if end := self._end.search(text, said, marks.get(index + 1, len(text))):
-                    said = end.end()
-                elif index == len(messages) - 1:  # without an end, the model would never learn to stop
-                    text += self.ends[0]
-                    said = len(text)
-                spans.append((start, said))
-        return Marked(text, spans)
+        return (self.pieces(chat) or [Marked("", [])])[-1]
 
     def last_answer(self, chat: Chat) -> Marked:
-        text, spans = self.answers(chat)
-        return Marked(text, spans[-1:] if _is_learnt(chat.messages[-1]) else [])
+        return self.pair(chat, chat)[0]
+
+    def prompt(self, chat: Chat) -> Marked:
+        if self._formatted.is_prompt(chat):
+            return Marked(self._formatted.started(chat.messages[0]["content"]), [])
+        renderer, messages = self._prepare(chat, [])
+        return Marked(renderer.prompt(messages), [])
 
     def formatted(self, text: str) -> Marked | None:
         """Text to which the template was applied before it came here; None for any other."""
-        if not self._header.search(text):
+        return self._formatted.marked(text) if self._formatted.is_conversation(text) else None
+
+    def spells_out_tools(self, chat: Chat) -> bool:
+        """Whether the template would drop this row's tools or calls, so that they are written as text."""
+        return chat.uses_tools and self._traits.spells_out_tools
+
+    def notices(self) -> list[str]:
+        """What the user should know about the rows so far."""
+        count = self._rows[True]
+        option = self._traits.disabled_thinking if count else None
+        if not option:
+            return []
+        rows = "1 row" if count == 1 else f"{count:,} rows"
+        thinking = f"{option.name}={str(option.on).lower()}"
+        if self._thinking_is_refused:
+            return [
+                f"the reasoning of {rows} was left out, because `{option.name}` turns thinking off; "
+                f"`--template-option {thinking}` trains it"
+            ]
+        default = "and that is now its default" if self._mostly_reasons else "which requests must ask for"
+        return [f"for the reasoning of {rows}, the chat template was given `{thinking}`, {default}"]
+
+    @cached_property
+    def _formatted(self) -> FormattedText:
+        return FormattedText(self._traits, self._tokenizer.bos_token or "")
+
+    @property
+    def _thinking_is_refused(self) -> bool:
+        """Whether the user has turned thinking off."""
+        option = self._traits.disabled_thinking
+        return option is not None and option.name in self._template.options
+
+    @property
+    def _mostly_reasons(self) -> bool:
+        return 0 < self._rows[True] >= self._rows[False]
+
+    def _update_tokenizer(self) -> None:
+        template = self._template
+        if self._mostly_reasons and not self._thinking_is_refused:
+            template = template.with_options(self._traits.thinking_on)
+        if template.options or template.fallbacks or self._rows[True]:
+            self._tokenizer.chat_template = template.to_save()
+
+    def _prepare(
+        self, chat: Chat, answers: list[Message], *, counted: bool = True
+    ) -> tuple[TurnRenderer, list[Message]]:
+        """Fits the template to the conversation, of which `answers` are trained, and the messages to it."""
+        traits = self._traits
+        reasons = any("reasoning_content" in self._apart(answer) for answer in answers)
+        messages = [self._fitted(message) for message in traits.with_accepted_ids(chat).messages]
+        before = (self._template.fallbacks, self._mostly_reasons)
+        needed = traits.fallbacks_for(Chat(messages, chat.tools))
+        if not needed <= self._template.fallbacks:
+            self._template = self._template.with_fallbacks(needed)
+        if counted and answers:
+            self._rows[reasons] += 1
+        if before != (self._template.fallbacks, self._mostly_reasons):
+            self._update_tokenizer()
+
+        template = self._template
+        if reasons and traits.thinking_on and not self._thinking_is_refused:
+            template = template.with_options(traits.thinking_on)
+        renderer = TurnRenderer(template, traits, chat.tools)
+        for message in messages:
+            renderer.require_calls(message)
+        return renderer, messages
+
+    def _apart(self, message: Message) -> Message:
+        return with_reasoning_apart(message, opened=self._traits.opens_reasoning)
+
+    def _fitted(self, message: Message) -> Message:
+        """An assistant's message with its reasoning where the template looks for it, and no end token."""
+        if message["role"] != "assistant":
+            return message
+        if self._thinking_is_refused:
+            message = without_reasoning(self._apart(message))
+        elif self._traits.reads_reasoning or "reasoning_content" in message:
+            message = self._apart(message)
+        body = message["content"].rstrip()
+        space = message["content"][len(body) :]
+        for end in self.ends:  # the template adds its own
+            body = body.removesuffix(end).rstrip()
+        return message | {"content": body + space}
+
+    def _marked(self, turn: Turn, earlier: list[tuple[int, int]]) -> Marked:
+        start = len(turn.prompt)
+        seam = start if self._seams.merges(turn.prompt, turn.answer) else 0
+        return Marked("".join(turn), [*earlier, (start, start + len(turn.answer))], seam)
+
+    def _turns(
+        self, renderer: TurnRenderer, messages: list[Message], trained: list[int], limit: int | None
+    ) -> Iterator[Turn]:
+        """Each trained turn, up to the first whose prompt is longer than the limit."""
+        surely_fits = limit or 0  # characters
+        for index in trained:
+            turn = renderer.last_turn(messages[: index + 1])
+            yield turn
+            # Only a prompt that ends with a user's turn is sure to be shorter than all later ones.
+            asked = messages[index - 1]["role"] == "user"
+            if limit and asked and index != trained[-1] and len(turn.prompt) > surely_fits:
+                tokens = len(token_ids(self._tokenizer, turn.prompt[: _CHARACTERS_A_TOKEN * limit]))
+                if tokens >= limit:
+                    return
+                surely_fits = len(turn.prompt) + limit - tokens
+
+    def _in_one_piece(
+        self, renderer: TurnRenderer, messages: list[Message], trained: list[int]
+    ) -> Marked | None:
+        """A long conversation as one example, in linear time; None if it must be split.
+
+        Each turn is rendered with only the exchange before it. The joined result must equal the real prompt
+        of the last turn, which shows that the earlier messages made no difference.
+        """
+        questions = _latest_questions(messages)
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        turn = renderer.last_turn(messages[: trained[0] + 1])
+        parts = [turn.prompt, turn.answer]
+        for previous, index in pairwise(trained):
+            question = questions[previous]
+            if question is None or messages[previous - 1]["role"] == "assistant":
+                context = messages[question or 0 : previous]
+                context = system + context if question else context
+            else:
+                context = [*system, messages[question]]
+            if self._seams.merges(turn.prompt, turn.answer):
+                return None
+            before = renderer.last_turn([*context, messages[previous]])
+            turn = renderer.last_turn(context + messages[previous : index + 1])
+            said = before.prompt + before.answer
+            if before.answer != parts[-1] or not turn.prompt.startswith(said):
+                return None
+            parts += [turn.prompt[len(said) :], turn.answer]
+
+        last = renderer.last_turn(messages[: trained[-1] + 1])
+        if last.prompt + last.answer != "".join(parts):
             return None
-        text, spans = self._started(text), []
-        for header in self._header.finditer(text):
-            end = self._end.search(text, header.end())
-            if text[header.end() : end.start() if end else None].strip():
-                text += "" if end else self.ends[0]
-                spans.append((header.end(), end.end() if end else len(text)))
-        return Marked(text, spans)
-
-    def _is_formatted(self, chat: Chat) -> bool:
-        """A prompt that runs into the assistant's header. One that merely quotes it is wrapped as usual."""
-        if [message["role"] for message in chat.messages] not in (["user"], ["user", "assistant"]):
-            return False
-        seam = len(chat.messages[0]["content"].rstrip())
-        headers = self._header.finditer("".join(message["content"] for message in chat.messages))
-        return any(header.start() < seam <= header.end() for header in headers)
-
-    def _started(self, text: str) -> str:
-        return self._start + text.removeprefix(self._start)
-
-    def _adapted(self, chat: Chat) -> Chat:
-        if _has_calls(chat):
-            if not self._writes_calls:
-                chat = fallbacks.calls_as_text(chat)
-            elif self._needs_short_ids:
-                chat = fallbacks.with_short_ids(chat)
-        if chat.tools and not self._lists_tools:
-            chat = fallbacks.tools_as_text(chat)
-        return chat if self._has_system else fallbacks.system_as_user(chat)
-
-    def _with_mark(self, message: Message, index: int) -> Message:
-        content = message["content"]
-        body = content.rstrip()
-        space = content[len(body) :]  # stays last, for the template to trim
-        if message["role"] == "assistant":
-            if not body:
-                return message
-            for end in self.ends:  # the template adds its own
-                body = body.removesuffix(end).rstrip()
-        return message | {"content": f"{body}TRAINREADYMARK{index}X{space}"}
-
-    def _cue(self, before: Chat) -> str:
-        """What follows the last mark when the model is prompted at this point."""
-        last = before.messages[-1]
-        if last["role"] == "user" and not last["content"][-1].isspace():
-            return self._after_user
-        text, marks = _without_marks(self._apply(before, prompt=True))
-        return text[marks.get(len(before.messages) - 1, len(text)) :]
-
-    def _probe(self, chat: Chat) -> str:
-        try:
-            return self._apply(chat)
-        except BadRow:
-            return ""
-
-    def _apply(self, chat: Chat, *, prompt: bool = False) -> str:
-        # `apply_chat_template` takes only plain data, so it cannot be given a fixed date.
-        variables: dict[str, Any] = {"messages": chat.messages, "tools": chat.tools, "documents": None}
-        variables |= self._tokenizer.special_tokens_map | {"strftime_now": _TODAY.strftime}
-        try:
-            template = _compile_jinja_template(self._tokenizer.get_chat_template(None, chat.tools))
-            return str(template.render(add_generation_prompt=prompt, **variables))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow(f"the chat template fails on the row: {describe(error)}") from error
+        offsets = list(accumulate(map(len, parts[:-2])))
+        return self._marked(last, list(zip(offsets[::2], offsets[1::2], strict=True)))
 
 
-def _shared_start(one: str, other: str) -> str:
-    return next(one[:length] for length in range(len(one), -1, -1) if other.startswith(one[:length]))
-
-
-def _has_calls(chat: Chat) -> bool:
-    return any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
-
-
-def _is_learnt(message: Message) -> bool:
-    says_something = message["content"].strip() or "tool_calls" in message
+def _is_trained(message: Message) -> bool:
+    says_something = message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
     return bool(message["role"] == "assistant" and says_something and message.get("weight") != 0)
 
 
-def _without_marks(text: str) -> tuple[str, dict[int, int]]:
-    """The text, and where in it each message ends."""
-    parts = _MARK.split(text)
-    marks, position = {}, 0
-    for part, index in zip(parts[::2], parts[1::2], strict=False):
-        position += len(part)
-        marks[int(index)] = position
-    return "".join(parts[::2]), marks
+def _leads_to(piece: Marked, turn: Turn) -> bool:
+    """Whether the turn's prompt starts with the piece's tokens."""
+    return not piece.seam and turn.prompt.startswith(piece.text[: piece.spans[-1][1]])
+
+
+def _latest_questions(messages: list[Message]) -> list[int | None]:
+    """For each message, the index of the latest user turn up to it."""
+    latest, found = None, []
+    for index, message in enumerate(messages):
+        if message["role"] == "user":
+            latest = index
+        found.append(latest)
+    return found

@@ -1,42 +1,168 @@
-"""Rewriting a conversation for a template that lacks a role or knows no tools."""
+"""What is added to a chat template that lacks a role, tools or reasoning.
+
+Each fallback is Jinja that rewrites `messages` before the model's template reads them, and leaves a
+conversation that does not need it as it is. It is saved with the run, so servers render what was trained.
+It must keep to the part of Jinja that llama.cpp implements.
+"""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Collection
+from typing import Literal
 
-from trainready_runtime.data.messages import Chat, Message, as_text
+from trainready_runtime.data.messages import Chat, Message
+
+Fallback = Literal[
+    "think tags",
+    "calls as text",
+    "arguments as text",
+    "tools as text",
+    "system as user",
+    "later system as user",
+    "joined user turns",
+    "content as parts",
+]
+
+# At inference, content may also be null or a list of parts.
+_HELPERS = """\
+{%- macro trainready_text(content) %}
+  {%- if content is string %}{{- content }}
+  {%- elif content %}{%- for part in content %}{{- part.text or '' }}{%- endfor %}
+  {%- endif %}
+{%- endmacro %}
+{%- macro trainready_json(value) %}{{- value if value is string else value | tojson }}{%- endmacro %}
+"""
+
+# Only the last turn gets its reasoning: clients do not send that of earlier turns back.
+_THINK_TAGS = r"""
+  {%- if loop.last and turn.role == 'assistant' and turn.reasoning_content and not add_generation_prompt %}
+    {%- set text = '<think>\n' + turn.reasoning_content | trim + '\n</think>\n\n' %}
+    {%- set text = text + trainready_text(turn.content) %}
+    {%- if turn.tool_calls %}
+      {%- set new.turn = {'role': 'assistant', 'content': text, 'tool_calls': turn.tool_calls} %}
+    {%- else %}
+      {%- set new.turn = {'role': 'assistant', 'content': text} %}
+    {%- endif %}
+  {%- endif %}
+"""
+
+_CALLS_AS_TEXT = r"""
+  {%- if turn.tool_calls %}
+    {%- set new.text = trainready_text(turn.content) %}
+    {%- for call in turn.tool_calls %}
+      {%- set new.text = new.text + ('\n' if new.text else '') + '<tool_call>\n{"name": ' %}
+      {%- set new.text = new.text + call.function.name | tojson + ', "arguments": ' %}
+      {%- set new.text = new.text + trainready_json(call.function.arguments) + '}\n</tool_call>' %}
+    {%- endfor %}
+    {%- if turn.reasoning_content %}
+      {%- set new.turn = {'role': 'assistant', 'content': new.text,
+                          'reasoning_content': turn.reasoning_content, 'thinking': turn.reasoning_content} %}
+    {%- else %}
+      {%- set new.turn = {'role': 'assistant', 'content': new.text} %}
+    {%- endif %}
+  {%- elif turn.role == 'tool' %}
+    {%- set text = trainready_text(turn.content) %}
+    {%- set text = '<tool_response>\n' + text + ('\n' if text else '') + '</tool_response>' %}
+    {%- set new.turn = {'role': 'user', 'content': text} %}
+  {%- endif %}
+  {%- if new.turn.role == 'user' and not loop.first and messages[loop.index0 - 1].role == 'tool' %}
+    {%- set text = new.turns[-1].content + '\n\n' + trainready_text(new.turn.content) %}
+    {%- set new.turn = {'role': 'user', 'content': text} %}
+    {%- set new.turns = new.turns[:-1] %}
+  {%- endif %}
+"""
+
+_ARGUMENTS_AS_TEXT = r"""
+  {%- if turn.tool_calls %}
+    {%- set new.calls = [] %}
+    {%- for call in turn.tool_calls %}
+      {%- set called = {'name': call.function.name, 'arguments': trainready_json(call.function.arguments)} %}
+      {%- set new.calls = new.calls + [{'id': call.id or '', 'type': 'function', 'function': called}] %}
+    {%- endfor %}
+    {%- set new.turn = {'role': 'assistant', 'content': trainready_text(turn.content),
+                        'reasoning_content': turn.reasoning_content or '', 'tool_calls': new.calls} %}
+  {%- endif %}
+"""
+
+_TOOLS_AS_TEXT = r"""{%- if tools %}
+  {%- set listing = namespace(text='<tools>\n') %}
+  {%- for tool in tools %}{%- set listing.text = listing.text + tool | tojson + '\n' %}{%- endfor %}
+  {%- if messages[0].role == 'system' %}
+    {%- set listing.text = trainready_text(messages[0].content) + '\n\n' + listing.text %}
+    {%- set messages = messages[1:] %}
+  {%- endif %}
+  {%- set messages = [{'role': 'system', 'content': listing.text + '</tools>'}] + messages %}
+  {%- set tools = none %}
+{%- endif %}
+"""
+
+_SYSTEM_AS_USER = """
+  {%- if turn.role == 'system' and loop.index0 >= FIRST %}
+    {%- set new.turn = {'role': 'user', 'content': turn.content} %}
+  {%- endif %}
+  {%- if new.turn.role == 'user' and loop.index0 > FIRST and new.turns[-1].role == 'user'
+         and 'system' in [turn.role, messages[loop.index0 - 1].role] %}
+JOIN
+  {%- endif %}
+"""
+
+_JOINED_USER_TURNS = """
+  {%- if turn.role == 'user' and not loop.first and new.turns[-1].role == 'user' %}
+JOIN
+  {%- endif %}
+"""
+
+_JOIN = r"""    {%- set before = new.turns[-1].content %}
+    {%- if turn.content is string %}
+      {%- set new.turn = {'role': 'user', 'content': trainready_text(before) + '\n\n' + turn.content} %}
+    {%- else %}
+      {%- set part = {'type': 'text', 'text': trainready_text(before) + '\n\n'} %}
+      {%- set new.turn = {'role': 'user', 'content': [part] + turn.content} %}
+    {%- endif %}
+    {%- set new.turns = new.turns[:-1] %}"""
+
+_CONTENT_AS_PARTS = """
+  {%- if turn.content is string and not turn.tool_calls %}
+    {%- set new.turn = {'role': turn.role, 'content': [{'type': 'text', 'text': turn.content}]} %}
+  {%- endif %}
+"""
 
 
-def system_as_user(chat: Chat) -> Chat:
-    return Chat(
-        _joined([m | {"role": "user"} if m["role"] == "system" else m for m in chat.messages]), chat.tools
+def _for_each_turn(body: str) -> str:
+    """A loop that replaces each `turn` by what the body leaves in `new.turn`."""
+    return (
+        "{%- set new = namespace(turns=[], turn=none, text='', calls=[]) %}\n"
+        "{%- for turn in messages %}\n"
+        "  {%- set new.turn = turn %}"
+        + body.replace("JOIN", _JOIN)
+        + "  {%- set new.turns = new.turns + [new.turn] %}\n"
+        "{%- endfor %}\n"
+        "{%- set messages = new.turns %}\n"
     )
 
 
-def tools_as_text(chat: Chat) -> Chat:
-    listing = "\n".join(["<tools>", *map(as_text, chat.tools or []), "</tools>"])
-    messages = chat.messages
-    after_system = int(messages[0]["role"] == "system")
-    return Chat(
-        _joined([*messages[:after_system], {"role": "system", "content": listing}, *messages[after_system:]])
-    )
+# In the order in which they run.
+_JINJA: dict[Fallback, str] = {
+    "think tags": _for_each_turn(_THINK_TAGS),
+    "calls as text": _for_each_turn(_CALLS_AS_TEXT),
+    "arguments as text": _for_each_turn(_ARGUMENTS_AS_TEXT),
+    "tools as text": _TOOLS_AS_TEXT,
+    "system as user": _for_each_turn(_SYSTEM_AS_USER.replace("FIRST", "0")),
+    "later system as user": _for_each_turn(_SYSTEM_AS_USER.replace("FIRST", "1")),
+    "joined user turns": _for_each_turn(_JOINED_USER_TURNS),
+    "content as parts": _for_each_turn(_CONTENT_AS_PARTS),
+}
 
 
-def calls_as_text(chat: Chat) -> Chat:
-    messages = []
-    for message in chat.messages:
-        role, parts = message["role"], [message["content"]]
-        if role == "tool":
-            role, parts = "user", ["<tool_response>", *parts, "</tool_response>"]
-        for call in message.get("tool_calls", []):
-            parts += ["<tool_call>", as_text(call["function"]), "</tool_call>"]
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        messages.append(rest | {"role": role, "content": "\n".join(filter(None, parts))})
-    return Chat(_joined(messages), chat.tools)
+def preamble(fallbacks: Collection[Fallback]) -> str:
+    """The Jinja that goes before the model's template."""
+    steps = [f"{{#- trainready: {name} #}}\n{jinja}" for name, jinja in _JINJA.items() if name in fallbacks]
+    return _HELPERS + "".join(steps) if steps else ""
 
 
 def with_short_ids(chat: Chat) -> Chat:
-    """Mistral's templates insist on an id of nine characters for each call and each result."""
+    """Gives each call and each result an id of nine characters, on which Mistral's templates insist."""
     messages, unanswered = [], []
     for index, message in enumerate(chat.messages):
         changes: Message = {}
@@ -52,14 +178,3 @@ def with_short_ids(chat: Chat) -> Chat:
 
 def _short(name: str) -> str:
     return name if len(name) == 9 and name.isalnum() else hashlib.sha256(name.encode()).hexdigest()[:9]
-
-
-def _joined(messages: list[Message]) -> list[Message]:
-    """Templates that lack a role tend to insist that the others alternate."""
-    joined: list[Message] = []
-    for message in messages:
-        if joined and message["role"] == joined[-1]["role"] != "tool":
-            joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{message['content']}"}
-        else:
-            joined.append(message)
-    return joined

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from trainready_runtime.data.json_rows import Number, unpacked
+from trainready_runtime.data.content import MEDIA_HINT, as_text, is_parts, read_content, tool_call
+from trainready_runtime.data.json_rows import unpacked
 from trainready_runtime.data.records import BadRow, is_blank
+
+__all__ = ["Chat", "Message", "as_text", "chat_of", "is_messages", "joined_answers", "opening", "turns"]
 
 Message = dict[str, Any]
 
@@ -18,7 +20,11 @@ _ROLES = {
     "chatgpt": "assistant", "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool",
 }  # fmt: skip
-_KEPT = ("name", "tool_call_id", "reasoning_content", "thinking", "weight")
+_KEPT = ("name", "tool_call_id")
+_CONTENT = ("content", "value", "text", "parts")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_MASKS = ("weight", "loss_weight", "loss", "train", "training")
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 
@@ -27,19 +33,9 @@ class Chat:
     messages: list[Message]
     tools: list[Any] | None = None
 
-
-def as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, Number):
-        return value.spelling
-    if isinstance(value, bytes):
-        raise BadRow("a cell holds bytes in place of text", "store it as a string")
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, dict | list | bool)
-        else str(value)
-    )
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(m["role"] == "tool" or "tool_calls" in m for m in self.messages)
 
 
 def is_messages(value: Any) -> bool:
@@ -47,14 +43,18 @@ def is_messages(value: Any) -> bool:
         return bool(_MESSAGES_AS_JSON.match(value))
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and any(
-        str(first.get(role)).lower() in _ROLES and (content in first or "tool_calls" in first)
-        for role, content in [("role", "content"), ("from", "value")]
+        str(first.get(role)).lower() in _ROLES and first.keys() & {*_CONTENT, "tool_calls", "function_call"}
+        for role in ("role", "from")
     )
 
 
 def turns(value: Any, role: str) -> list[Message]:
     """The messages that a cell holds, or else its text as one turn of this role."""
-    return _messages(value) if is_messages(value) else [{"role": role, "content": as_text(value)}]
+    if is_messages(value):
+        return _messages(value)
+    if is_parts(value):
+        return _read_message({"role": role, "content": value}, 1)
+    return [{"role": role, "content": as_text(value)}]
 
 
 def opening(cells: dict[str, Any]) -> list[Message]:
@@ -63,6 +63,8 @@ def opening(cells: dict[str, Any]) -> list[Message]:
         messages = _messages(cells["messages"])
     elif is_messages(cells.get("prompt")):
         messages = _messages(cells["prompt"])
+    elif is_parts(cells.get("prompt")) and is_blank(cells.get("input")):
+        messages = _history(cells["history"]) + turns(cells["prompt"], "user")
     else:
         parts = [as_text(cells.get(role)) for role in ("prompt", "input")]
         content = "\n\n".join(part for part in parts if part.strip())
@@ -71,22 +73,43 @@ def opening(cells: dict[str, Any]) -> list[Message]:
 
 
 def chat_of(messages: list[Message], cells: dict[str, Any]) -> Chat:
-    """Adds the row's `system` and `tools`, and joins assistant turns that follow one another."""
+    """Adds the row's `system` and `tools`, and joins consecutive assistant turns that are masked alike."""
     joined: list[Message] = []
     if not is_blank(cells["system"]) and not (messages and messages[0]["role"] == "system"):
         joined.append({"role": "system", "content": as_text(cells["system"])})
     for message in messages:
-        if joined and message["role"] == joined[-1]["role"] == "assistant":
-            before = joined.pop()
-            content = "\n\n".join(filter(None, [before["content"], message["content"]]))
-            calls = before.get("tool_calls", []) + message.get("tool_calls", [])
-            joined.append(before | message | {"content": content} | ({"tool_calls": calls} if calls else {}))
+        if joined and _are_answers(joined[-1], message) and joined[-1].get("weight") == message.get("weight"):
+            joined[-1] = _one_answer(joined[-1], message)
         elif message["role"] != "system" or message["content"].strip():
             joined.append(message)
     tools = [] if is_blank(cells["tools"]) else _objects(cells["tools"], "`tools`")
     return Chat(
         joined, [t if "function" in t else {"type": "function", "function": t} for t in tools] or None
     )
+
+
+def joined_answers(messages: list[Message]) -> list[Message]:
+    """Joins all consecutive assistant turns, for a template in which the roles must alternate."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and _are_answers(joined[-1], message):
+            joined[-1] = _one_answer(joined[-1], message)
+        else:
+            joined.append(message)
+    return joined
+
+
+def _are_answers(first: Message, second: Message) -> bool:
+    return bool(first["role"] == second["role"] == "assistant")
+
+
+def _one_answer(first: Message, second: Message) -> Message:
+    message = first | second
+    for key in message.keys() & {"content", "reasoning_content"}:
+        message[key] = "\n\n".join(filter(None, [first.get(key), second.get(key)]))
+    if "tool_calls" in message:
+        message["tool_calls"] = first.get("tool_calls", []) + second.get("tool_calls", [])
+    return message
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
@@ -109,41 +132,66 @@ def _history(value: Any) -> list[Message]:
 def _messages(value: Any) -> list[Message]:
     if is_blank(value):
         raise BadRow("the conversation is empty")
-    return [_message(item, number) for number, item in enumerate(_objects(value, "the conversation"), 1)]
+    items = enumerate(_objects(value, "the conversation"), 1)
+    return [message for number, item in items for message in _read_message(item, number)]
 
 
-def _message(item: dict[str, Any], number: int) -> Message:
+def _read_message(item: dict[str, Any], number: int) -> list[Message]:
+    """The message, after any tool results that it holds as parts."""
     given = {key.lower(): value for key, value in item.items()}
     role = str(given.get("role") or given.get("from") or "").strip().lower()
     if role not in _ROLES:
         problem = f"has the role `{role[:40]}`" if role else "has no `role`"
         raise BadRow(f"message {number} {problem}", "use system, user, assistant or tool")
-    content = next((given[key] for key in ("content", "value", "text") if given.get(key) is not None), None)
+    value = next((given[key] for key in _CONTENT if given.get(key) is not None), None)
     calls = given.get("tool_calls") or given.get("function_call")
     if role == "function_call":
-        content, calls = None, content
-    if not calls and not given.keys() & {"content", "value", "text"}:
+        value, calls = None, value
+    if not calls and not given.keys() & {*_CONTENT, *_REASONING}:
         raise BadRow(f"message {number} has no `content`")
-    message: Message = {"role": _ROLES[role], "content": _content(content, _ROLES[role], number)}
-    if calls:  # some templates ask only whether the key is there
-        message["tool_calls"] = [_call(call) for call in _objects(calls, f"message {number}'s tool call")]
-    return message | {key: given[key] for key in _KEPT if given.get(key) is not None}
+    for key in _MEDIA:
+        if given.get(key):
+            raise BadRow(f"message {number} has `{key}`, and only text is trained", MEDIA_HINT)
+
+    role = _ROLES[role]
+    content = read_content(value, role, f"message {number}")
+    message: Message = {"role": role, "content": content.text}
+    message |= {key: given[key] for key in _KEPT if given.get(key) is not None}
+    if calls:
+        content.calls += map(tool_call, _objects(calls, f"message {number}'s tool call"))
+    if content.calls and role != "assistant":
+        raise BadRow(f"message {number} has tool calls, and is not the assistant's")
+    if content.calls:  # some templates ask only whether the key is there
+        message["tool_calls"] = content.calls
+    if role == "assistant":
+        if reasoning := _reasoning(given, number) or content.reasoning:
+            message["reasoning_content"] = reasoning
+        if _is_masked(given, number):
+            message["weight"] = 0
+    if content.results and not content.text.strip():
+        return content.results
+    return [*content.results, message]
 
 
-def _content(content: Any, role: str, number: int) -> str:
-    if not (isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)):
-        return as_text(content)
-    if others := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-        if role == "tool":
-            return as_text(content)
-        raise BadRow(f"message {number} has a part of type `{others[0]}`, and only text is trained")
-    return "".join(part["text"] for part in content)
+def _reasoning(given: dict[str, Any], number: int) -> str:
+    for key in _REASONING:
+        if given.get(key):
+            if not isinstance(given[key], str):
+                raise BadRow(f"message {number}'s `{key}` is not text", "store the reasoning as a string")
+            if given[key].strip():
+                return str(given[key])
+    return ""
 
 
-def _call(call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow("a tool call has no `name`")
-    arguments = unpacked(function.get("arguments") or {}, "a tool call's `arguments`")
-    named = {"id": as_text(call["id"])} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _is_masked(given: dict[str, Any], number: int) -> bool:
+    """Whether any of the fields that other trainers use says not to train this turn."""
+    masked = False
+    for key in _MASKS:
+        if is_blank(given.get(key)):
+            continue
+        value = str(given[key]).strip().lower()
+        if value not in ("0", "0.0", "false", "1", "1.0", "true"):
+            problem = f"message {number} has `{key}: {value[:40]}`, and a turn is either trained or not"
+            raise BadRow(problem, "use 1 or true to train it, and 0 or false not to")
+        masked = masked or value in ("0", "0.0", "false")
+    return masked

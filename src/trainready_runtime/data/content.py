@@ -1,0 +1,96 @@
+"""What a message holds: text, or a list of parts as the providers' APIs and other trainers store them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainready_runtime.data.json_rows import Number, unpacked
+from trainready_runtime.data.records import BadRow
+
+MEDIA_HINT = "remove the images, audio, video and files, or leave those rows out"
+_PARTS_HINT = 'give `content` as a string, or as parts like `{"type": "text", "text": "..."}`'
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document", "inline_data", "inlinedata")
+
+
+@dataclass
+class Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)  # as messages of the role `tool`
+
+
+def as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, Number):
+        return value.spelling
+    if isinstance(value, bytes):
+        raise BadRow("a cell holds bytes in place of text", "store it as a string")
+    return (
+        json.dumps(value, ensure_ascii=False, default=str)
+        if isinstance(value, dict | list | bool)
+        else str(value)
+    )
+
+
+def is_parts(value: Any) -> bool:
+    """Whether a cell is clearly a list of content parts, and not some other structure."""
+    if not isinstance(value, list) or not value or not all(isinstance(part, dict) for part in value):
+        return False
+    return any(part.get("type") in _TEXT_TYPES and _text_of(part) is not None for part in value)
+
+
+def read_content(value: Any, role: str, where: str) -> Content:
+    if not isinstance(value, dict | list):
+        return Content(as_text(value))
+    if role == "tool" and not is_parts(value):  # a tool's result is any JSON
+        return Content(as_text(value))
+    content = Content()
+    for part in value if isinstance(value, list) else [value]:
+        if not isinstance(part, dict):
+            raise BadRow(f"{where}'s content is a list of something other than parts", _PARTS_HINT)
+        # Parquet gives each part the keys of all, with null for those that it lacks.
+        _add_part(content, {key: item for key, item in part.items() if item is not None}, where)
+    return content
+
+
+def tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """A call in the form that chat templates take."""
+    function = call.get("function") or call
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow("a tool call has no `name`")
+    given = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+    arguments = unpacked(given, "a tool call's `arguments`")
+    named = {"id": as_text(call["id"])} if call.get("id") else {}
+    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
+    kind = str(part.get("type", ""))[:40]
+    text = _text_of(part)
+    media = [name for name in ([kind] if kind else part) if any(word in name.lower() for word in _MEDIA_WORDS)]
+    if media:
+        raise BadRow(f"{where} has a part of type `{media[0][:40]}`, and only text is trained", MEDIA_HINT)
+    if text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
+        content.text += text
+    elif kind in ("reasoning", "thinking") and isinstance(part.get(kind, text), str):
+        content.reasoning += part.get(kind, text)
+    elif kind in ("tool_call", "tool_use"):
+        call = unpacked(part.get("value", part), f"{where}'s tool call")
+        content.calls.append(tool_call(call if isinstance(call, dict) else {}))
+    elif kind == "tool_result":
+        result = {"role": "tool", "content": read_content(part.get("content"), "tool", where).text}
+        content.results.append(result | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}))
+    elif kind:
+        raise BadRow(f"{where} has a part of type `{kind}` that cannot be read as text", _PARTS_HINT)
+    else:
+        keys = ", ".join(f"`{key[:40]}`" for key in list(part)[:5]) or "no keys"
+        raise BadRow(f"{where}'s content is an object with {keys}, which is neither text nor a part", _PARTS_HINT)
+
+
+def _text_of(part: dict[str, Any]) -> str | None:
+    return next((part[key] for key in ("text", "value", "content") if isinstance(part.get(key), str)), None)
