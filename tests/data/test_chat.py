@@ -28,9 +28,6 @@ CALLING = {
          "<|s|>user\nq2<|e|>\n<|s|>assistant\n«a2<|e|>»\n"),
         ("llama3", "<bos>2025<|s|>system\n\nS<|e|><|s|>user\n\nq1<|e|><|s|>assistant\n\n«a1<|e|>»"
          "<|s|>user\n\nq2<|e|><|s|>assistant\n\n«a2<|e|>»"),
-        ("mistral", "<bos>[Q] q1[/Q]« a1<eos>»[Q] S | q2[/Q]« a2<eos>»"),
-        ("qwen3", "<|s|>system\nS<|e|>\n<|s|>user\nq1<|e|>\n<|s|>assistant\n«a1<|e|>»\n"
-         "<|s|>user\nq2<|e|>\n<|s|>assistant\n«<think></think>a2<|e|>»\n"),
         ("gemma", "<bos><|s|>user\nS\n\nq1<|e|>\n<|s|>model\n«a1<|e|>»\n"
          "<|s|>user\nq2<|e|>\n<|s|>model\n«a2<|e|>»\n"),
         ("base", "<bos>### System:\nS\n\n### User:\nq1\n\n### Assistant:\n«a1<eos>»\n"

@@ -19,8 +19,14 @@ from trainready_runtime.data.tokens import encode
 
 FOLDER = distribution("trl").locate_file("trl/chat_templates")
 NAMES = sorted(file.stem for file in FOLDER.glob("*.jinja"))
-PARAMETERS = {"type": "object", "properties": {"q": {"type": "string", "description": "Q"}}, "required": ["q"]}
-TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Finds.", "parameters": PARAMETERS}}]
+PARAMETERS = {
+    "type": "object",
+    "properties": {"q": {"type": "string", "description": "Q"}},
+    "required": ["q"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "lookup", "description": "Finds.", "parameters": PARAMETERS}}
+]
 CONTROL = r"<[|｜][^<>\s'\"]+>|<\w+\|>|<\w+_of_\w+>|</?think>|</?assistant>|</?tool_call>|\[/?[A-Z_]{4,}\]"  # noqa: RUF001
 # Where each family's generation config stops, after an answer and after a call. The first match counts.
 STOPS = {
@@ -91,7 +97,8 @@ def conversation(seed, *, reasoning, tools, exchanges=3):
             ]
             messages.append(answer(tool_calls=calls, content=word() if tools == "with text" else ""))
             messages += [
-                {"role": "tool", "name": "lookup", "tool_call_id": call["id"], "content": word()} for call in calls
+                {"role": "tool", "name": "lookup", "tool_call_id": call["id"], "content": word()}
+                for call in calls
             ]
         messages.append(answer())
     messages[-1].pop("weight", None)

@@ -14,7 +14,6 @@ from itertools import accumulate, pairwise
 from trainready_runtime.data.formatted import FormattedText
 from trainready_runtime.data.messages import Chat, Message
 from trainready_runtime.data.reasoning import with_reasoning_apart, without_reasoning
-from trainready_runtime.data.records import BadRow
 from trainready_runtime.data.templates import Template, ensure_template
 from trainready_runtime.data.tokens import Marked, Seams, Tokenizer, added_start, token_ids
 from trainready_runtime.data.traits import Traits

@@ -63,7 +63,9 @@ def tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no `name`")
-    given = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+    given = next(
+        (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {}
+    )
     arguments = unpacked(given, "a tool call's `arguments`")
     named = {"id": as_text(call["id"])} if call.get("id") else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -72,7 +74,9 @@ def tool_call(call: dict[str, Any]) -> dict[str, Any]:
 def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
     kind = str(part.get("type", ""))[:40]
     text = _text_of(part)
-    media = [name for name in ([kind] if kind else part) if any(word in name.lower() for word in _MEDIA_WORDS)]
+    media = [
+        name for name in ([kind] if kind else part) if any(word in name.lower() for word in _MEDIA_WORDS)
+    ]
     if media:
         raise BadRow(f"{where} has a part of type `{media[0][:40]}`, and only text is trained", MEDIA_HINT)
     if text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
@@ -84,12 +88,16 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
         content.calls.append(tool_call(call if isinstance(call, dict) else {}))
     elif kind == "tool_result":
         result = {"role": "tool", "content": read_content(part.get("content"), "tool", where).text}
-        content.results.append(result | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}))
+        content.results.append(
+            result | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {})
+        )
     elif kind:
         raise BadRow(f"{where} has a part of type `{kind}` that cannot be read as text", _PARTS_HINT)
     else:
         keys = ", ".join(f"`{key[:40]}`" for key in list(part)[:5]) or "no keys"
-        raise BadRow(f"{where}'s content is an object with {keys}, which is neither text nor a part", _PARTS_HINT)
+        raise BadRow(
+            f"{where}'s content is an object with {keys}, which is neither text nor a part", _PARTS_HINT
+        )
 
 
 def _text_of(part: dict[str, Any]) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from trainready_runtime.data.fallbacks import Fallback, with_short_ids
@@ -85,7 +86,7 @@ class Traits:
             needed.add("system as user")
         elif "system" in roles[1:] and not self._has_later_system:
             needed.add("later system as user")
-        if ("user", "user") in zip(roles, roles[1:], strict=False) and not self._repeats_user:
+        if ("user", "user") in pairwise(roles) and not self._repeats_user:
             needed.add("joined user turns")
         if any("reasoning_content" in message for message in chat.messages) and self.takes_think_tags:
             needed.add("think tags")
@@ -159,7 +160,9 @@ class Traits:
         calling = _CALLING | {"content": "probe_text"}
         if "probe_text" in self._probe_calls([ASK, calling]):
             return "in the turn"
-        return "after the results" if "probe_text" in self._probe_calls([ASK, calling, _RESULT]) else "dropped"
+        return (
+            "after the results" if "probe_text" in self._probe_calls([ASK, calling, _RESULT]) else "dropped"
+        )
 
     # Reasoning
 
@@ -238,10 +241,11 @@ class Traits:
     def answer_stop(self) -> Stop:
         last = self.added_token.findall(self._after_last_answer)
         if not last:
-            following = self.added_token.search(self.before_question)
-            if following and self.before_question[: following.start()].strip() == self._after_last_answer.strip():
+            following = self.added_token.match(self.before_question.lstrip())
+            if following and not self._after_last_answer.strip():
                 # The next role's token ends the turn, as in GLM.
-                return Stop(following[0], self.before_question[len(self._after_last_answer) : following.end()])
+                space = self.before_question.partition(following[0])[0]
+                return Stop(following[0], space.removeprefix(self._after_last_answer) + following[0])
             return Stop(self._eos, self._eos)
         # Only what every turn ends with counts: Phi-3 adds an EOS after the whole conversation.
         shared = []
