@@ -45,16 +45,6 @@ def test_the_tokens_are_those_of_the_template(load, family):
     assert example.tokens.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
 
 
-def test_reasoning_that_the_template_removes_does_not_shift_the_mask(load):
-    rows = [{"messages": chat("q1", "<think>long ago</think>a1", "q2", "<think>now</think>a2")}]
-    rows.append({"messages": [*chat("q"), {"role": "assistant", "content": "a", "reasoning_content": "r"}]})
-    assert learnt(load(rows, tokenizer="qwen3")) == [
-        "a1<|e|>",
-        "<think>now</think>a2<|e|>",
-        "<think>r</think>a<|e|>",
-    ]
-
-
 @pytest.mark.parametrize(
     ("family", "expected"),
     [

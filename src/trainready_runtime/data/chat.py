@@ -58,8 +58,8 @@ class ChatFormat:
             return [whole]
         pieces: list[Marked] = []
         for turn in self._turns(renderer, messages, trained, limit):
-            shares = pieces and _leads_to(pieces[-1], turn)
-            pieces.append(self._marked(turn, pieces.pop().spans if shares else []))
+            shares = pieces and self._leads_to(pieces[-1], turn)
+            pieces.append(_marked(turn, pieces.pop().spans if shares else []))
         return pieces
 
     def pair(self, chosen: Chat, rejected: Chat) -> list[Marked]:
@@ -72,7 +72,7 @@ class ChatFormat:
                 sides.append(Marked(marked.text, marked.spans[-1:]))
             elif len(side.messages) > 1 and _is_trained(side.messages[-1]):
                 renderer, messages = self._prepare(side, answers, counted=side is chosen)
-                sides.append(self._marked(renderer.last_turn(messages), []))
+                sides.append(_marked(renderer.last_turn(messages), []))
             else:
                 sides.append(Marked("", []))
         return sides
@@ -175,10 +175,9 @@ class ChatFormat:
             body = body.removesuffix(end).rstrip()
         return message | {"content": body + space}
 
-    def _marked(self, turn: Turn, earlier: list[tuple[int, int]]) -> Marked:
-        start = len(turn.prompt)
-        seam = start if self._seams.merges(turn.prompt, turn.answer) else 0
-        return Marked("".join(turn), [*earlier, (start, start + len(turn.answer))], seam)
+    def _leads_to(self, piece: Marked, turn: Turn) -> bool:
+        """Whether the turn's prompt starts with the piece's tokens."""
+        return turn.prompt.startswith(piece.text[: piece.spans[-1][1]]) and not self._seams.of(piece)
 
     def _turns(
         self, renderer: TurnRenderer, messages: list[Message], trained: list[int], limit: int | None
@@ -228,7 +227,7 @@ class ChatFormat:
         if last.prompt + last.answer != "".join(parts):
             return None
         offsets = list(accumulate(map(len, parts[:-2])))
-        return self._marked(last, list(zip(offsets[::2], offsets[1::2], strict=True)))
+        return _marked(last, list(zip(offsets[::2], offsets[1::2], strict=True)))
 
 
 def _is_trained(message: Message) -> bool:
@@ -236,9 +235,9 @@ def _is_trained(message: Message) -> bool:
     return bool(message["role"] == "assistant" and says_something and message.get("weight") != 0)
 
 
-def _leads_to(piece: Marked, turn: Turn) -> bool:
-    """Whether the turn's prompt starts with the piece's tokens."""
-    return not piece.seam and turn.prompt.startswith(piece.text[: piece.spans[-1][1]])
+def _marked(turn: Turn, earlier: list[tuple[int, int]]) -> Marked:
+    start = len(turn.prompt)
+    return Marked("".join(turn), [*earlier, (start, start + len(turn.answer))])
 
 
 def _latest_questions(messages: list[Message]) -> list[int | None]:

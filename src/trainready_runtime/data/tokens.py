@@ -20,7 +20,6 @@ _REACH = 64  # characters on each side of a seam that can change the tokens at i
 class Marked(NamedTuple):
     text: str
     spans: list[tuple[int, int]]  # the characters that are trained
-    seam: int = 0  # where the last answer starts, if it must be tokenised apart from its prompt
 
 
 def added_start(tokenizer: Tokenizer) -> str:
@@ -51,28 +50,38 @@ class Seams:
         alone = self._tokens(tail)
         return self._tokens(tail + answer[:_REACH])[: len(alone)] != alone
 
+    def of(self, marked: Marked) -> int | None:
+        """Where the last answer starts, if it must be tokenised apart from its prompt."""
+        if not marked.spans:
+            return None
+        start = marked.spans[-1][0]
+        prompt, answer = marked.text[max(start - _REACH, 0) : start], marked.text[start : start + _REACH]
+        return start if self.merges(prompt, answer) else None
+
 
 def encode(tokenizer: Tokenizer, texts: list[Marked]) -> Iterator[Example]:
-    """Adds no token: a BOS is the template's business."""
+    """Adds no token: a BOS is the template's business. The last answer leaves its prompt's tokens whole."""
+    seams = list(map(Seams(tokenizer).of, texts))
     batch = tokenizer(
-        [marked.text[: marked.seam or None] for marked in texts],
+        [marked.text[:seam] for marked, seam in zip(texts, seams, strict=True)],
         add_special_tokens=False,
         return_attention_mask=False,
         verbose=False,
     )
-    for index, (marked, ids) in enumerate(zip(texts, batch["input_ids"], strict=True)):
+    for index, (marked, seam) in enumerate(zip(texts, seams, strict=True)):
+        ids = batch["input_ids"][index]
         trained = np.zeros(len(ids), np.bool_)
-        for start, end in marked.spans[:-1] if marked.seam else marked.spans:
+        for start, end in marked.spans[:-1] if seam else marked.spans:
             if batch.encodings:
                 first, last = _overlapping(batch.encodings[index], start, end)
             else:  # a tokenizer written in Python knows no offsets
                 first, last = (len(tokenizer.tokenize(marked.text[:at])) for at in (start, end))
             trained[max(first, 1) : last] = True
-        if marked.seam:
+        if seam:
             end = marked.spans[-1][1]
-            answer = _continuation(tokenizer, marked.text[marked.seam : end])
+            answer = _continuation(tokenizer, marked.text[seam:end])
             rest = _continuation(tokenizer, marked.text[end:])
-            ids = [*ids, *answer, *rest]  # noqa: PLW2901
+            ids = [*ids, *answer, *rest]
             trained = np.concatenate([trained, np.arange(len(answer) + len(rest)) < len(answer)])
         yield Example(np.array(ids, np.int64), trained)
 
