@@ -1,8 +1,13 @@
 """The whole mechanism, on a small torch extension that is really compiled."""
 
 import hashlib
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
+import psutil
 import pytest
 
 from trainready.environment.source_build import job_count
@@ -96,3 +101,24 @@ def test_a_build_that_fails_is_named_and_costs_nothing(quick, trouble, cause):
     offer(quick, **trouble)
     assert cause in quick.run("install", "--with", "twice", status=1).stderr
     assert [path.name for path in (quick.home / "environments").iterdir()] == ["1"]
+
+
+BUILDING = """
+import os, pathlib, sys
+from trainready.cli import guarded
+from trainready.environment.source_build import logged
+
+command = ["sh", "-c", "sleep 600 & echo $!; wait"]
+sys.exit(guarded(lambda: logged(command, dict(os.environ), pathlib.Path(), pathlib.Path("log"), print)))
+"""
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
+def test_a_signal_to_the_manager_stops_the_compilers(tmp_path, name):
+    command = ["env", "--default-signal", sys.executable, "-u", "-c", BUILDING]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as manager:
+        compiler = psutil.Process(int(manager.stdout.readline()))
+        os.kill(manager.pid, getattr(signal, name))
+        assert manager.wait(30) == 130
+    assert not compiler.is_running() or compiler.status() == psutil.STATUS_ZOMBIE

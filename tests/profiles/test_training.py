@@ -30,6 +30,8 @@ class LLM:
         shutil.copytree(path, f"{self.seen}/{number}")
         if str(number) == os.environ.get("DIES_AT"):
             os._exit(9)
+        if str(number) == os.environ.get("HANGS_AT"):
+            __import__("time").sleep(600)
         answers = ([70] * (n % 2 * 2) + each.stop_token_ids for n, each in enumerate(settings))
         return [Thing(outputs=[Thing(token_ids=answer)]) for answer in answers]
 """
@@ -69,6 +71,15 @@ def test_a_vllm_that_dies_ends_only_a_run_that_demanded_it(place, seen, monkeypa
     with pytest.raises(Failure, match="vLLM failed"):
         place.train("demanded", **GRPO, vllm=True)
     assert list(place.folder.glob("demanded/checkpoints/step-*"))
+
+
+@pytest.mark.linux
+def test_a_vllm_that_hangs_is_stopped_and_the_trainer_goes_on(place, seen, monkeypatch):
+    monkeypatch.setenv("HANGS_AT", "1")
+    monkeypatch.setattr("trainready_runtime.train.vllm_client.TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("trainready_runtime.train.vllm_client.SECONDS_PER_TOKEN", 0)
+    assert "it gave no answer in 1 s, and was stopped" in " ".join(place.train(**GRPO).notices)
+    assert len(place.metrics()) == 3
 
 
 def test_vllm_is_passed_over_with_the_reason(place, seen, monkeypatch):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ import msgspec
 
 from trainready import documents
 from trainready.environment.generation import Generation
+from trainready.environment.process_tree import process_tree
 from trainready.environment.workshop import Workshop
 from trainready.errors import TrainreadyError
 from trainready.home import SCRIPTS
@@ -153,19 +153,8 @@ def _compile(workshop: Workshop, generation: Generation, build: SourceBuild, fol
 def logged(
     command: list[str], env: dict[str, str], cwd: Path, log: Path, show: Callable[[str], None]
 ) -> bool:
-    with (
-        log.open("a", encoding="utf-8", buffering=1) as file,
-        subprocess.Popen(
-            command,
-            env=env,
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        ) as child,
-    ):
+    """Runs a build into its log, and returns whether it succeeded."""
+    with log.open("a", encoding="utf-8", buffering=1) as file, process_tree(command, env, cwd) as child:
         for line in map(redact, child.stdout or ()):
             file.write(line)
             show(line.strip()[:80])

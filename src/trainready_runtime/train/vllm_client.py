@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import queue
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -25,6 +27,8 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 _OVERHEAD = 3 * 2**30  # a guess at its context, activations and graphs
 _BLOCK = 128  # tokens; no page of its cache is larger
 _WORKER = (*PYTHON_FLAGS, "-m", "trainready_runtime.profiles.vllm_worker")
+TIMEOUT_SECONDS = 900.0  # its first answer comes after it has loaded the model and compiled kernels
+SECONDS_PER_TOKEN = 0.05  # more time for a large order
 _HINT = "`--no-vllm` lets the trainer draw them itself"
 
 
@@ -97,7 +101,7 @@ class Vllm(ExitStack):
                 "stop_token_ids": sampling.end_tokens,
             },
         }
-        reply = self._ask(order)
+        reply = self._ask(order, TIMEOUT_SECONDS + SECONDS_PER_TOKEN * len(prompts) * sampling.max_new_tokens)
         if "error" not in reply:
             return [sampling.cut(answer) for answer in reply["answers"]]
         self.failed = True
@@ -107,18 +111,22 @@ class Vllm(ExitStack):
         self.notice(f"vLLM failed, so the trainer draws the answers from here on: {reply['error']}")
         return None
 
-    def _ask(self, order: object) -> Any:
+    def _ask(self, order: object, timeout: float) -> Any:
         try:
             messages = [order] if self.worker else [self.plan.options, order]
             worker = self.worker = self.worker or self._start()
         except OSError as error:
             return {"error": f"it cannot be started: {error.strerror}"}
-        assert worker.stdin
-        assert worker.stdout
-        with suppress(OSError):  # if it is dead, its last words say more
-            print(*map(json.dumps, messages), sep="\n", file=worker.stdin, flush=True)
-        line = worker.stdout.readline()
-        return json.loads(line) if line else {"error": f"it ended with status {worker.wait()}"}
+        # In a thread, since a worker that hangs may block the write as well as the read.
+        lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=_exchange, args=(worker, messages, lines), daemon=True).start()
+        try:
+            line = lines.get(timeout=timeout)
+            if line.endswith("\n"):
+                return json.loads(line)
+            return {"error": f"it ended with status {worker.wait(timeout)}"}
+        except (queue.Empty, subprocess.TimeoutExpired):
+            return {"error": f"it gave no answer in {timeout:.0f} s, and was stopped"}
 
     def _start(self) -> subprocess.Popen[str]:
         place = json.loads(os.environ[VLLM])
@@ -130,7 +138,19 @@ class Vllm(ExitStack):
             stdout=subprocess.PIPE,
             encoding="utf-8",
         )
-        self.enter_context(suppress(BrokenPipeError))
-        self.enter_context(worker)
-        self.callback(worker.kill)
+        self.callback(_stop, worker)
         return worker
+
+
+def _exchange(worker: subprocess.Popen[str], messages: list[object], lines: queue.SimpleQueue[str]) -> None:
+    assert worker.stdin
+    assert worker.stdout
+    with suppress(OSError):  # if it is dead, its last words say more
+        print(*map(json.dumps, messages), sep="\n", file=worker.stdin, flush=True)
+    lines.put(worker.stdout.readline())
+
+
+def _stop(worker: subprocess.Popen[str]) -> None:
+    worker.kill()
+    with suppress(subprocess.TimeoutExpired):  # inside a wedged driver even a kill has no effect
+        worker.wait(5)
