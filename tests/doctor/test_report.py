@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 
 import pytest
@@ -7,7 +8,7 @@ from tests.support.cli import MACHINES, machine_file
 from tests.support.planning import machine_of, manifests, plan_of
 from trainready.doctor.diagnosis import Case
 from trainready.doctor.observation import Observation
-from trainready.doctor.report import write_report
+from trainready.doctor.report import Anonymizer, write_report
 from trainready.snapshot import read_snapshot
 
 
@@ -63,7 +64,9 @@ def test_a_report_names_nobody_and_replays_the_findings(installed):
 
     live = installed.json("doctor", "--report", "report.json", status=1, USER="alice", MY_TOKEN=secrets[2])
     text = (installed.folder / "report.json").read_text()
-    assert [secret for secret in secrets if secret in text] == []
+    assert [secret for secret in secrets[:5] if secret in text] == []
+    # A short host name is also part of other words, as `vm` is of `tvm`.
+    assert not re.search(rf"\b{re.escape(secrets[5])}\b", json.loads(text)["log"])
     assert {"platform", "plan", "findings", "log"} <= json.loads(text).keys()
 
     elsewhere = installed.json(
@@ -76,3 +79,16 @@ def test_a_plain_snapshot_replays_the_machines_findings(user):
     found = user.json("doctor", "--machine", machine_file("rx7900xtx-linux-kfd-denied"), status=1)["findings"]
     assert [each["code"] for each in found] == ["device-permission"]
     assert "cannot write" in user.run("doctor", "--report", "absent/report.json", status=2).stderr
+
+
+def test_a_short_host_name_is_removed_and_longer_words_stay(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "vm")
+    log = "on vm, VM and /data/vm-1/run_vm.log: llvm, nvme, apache-tvm-ffi"
+    expected = "on <host>, <host> and /data/<host>-1/run_<host>.log: llvm, nvme, apache-tvm-ffi"
+    assert Anonymizer([]).log(log) == expected
+
+
+def test_a_host_named_as_a_package_leaves_the_requirements_whole(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "torch")
+    seen = {"requires": ["torch >=2.0"], "path": "/mnt/torch/env"}
+    assert Anonymizer([]).value(seen) == {"requires": ["torch >=2.0"], "path": "/mnt/<host>/env"}

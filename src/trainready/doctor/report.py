@@ -81,6 +81,14 @@ class Anonymizer:
             text = re.sub(rf"(?<![\w<-]){re.escape(word)}(?![\w>-])", self.words[word], text)
         return text
 
+    def log(self, text: str) -> str:
+        """Nothing replays a log, so names go in any case, and also as part of a name such as `alice-data`."""
+        text = self.text(text, names=False)
+        for word in sorted(filter(None, self.words), key=len, reverse=True):
+            pattern = rf"(?i)(?<![a-z0-9<]){re.escape(word)}(?![a-z0-9>])"
+            text = re.sub(pattern, self.words[word], text)
+        return text
+
     def _host(self, found: re.Match[str]) -> str:
         return found[0] if found[0] in self.public_hosts else "<host>"
 
@@ -100,12 +108,12 @@ class Anonymizer:
             return {name: self.value(item, names=names, key=name) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.value(item, names=names, key=key) for item in value]
-        # A user called `cpu` or `torch` must not rename a backend or a package, so bare words stay.
-        return (
-            self.text(value, names=names and bool(re.search(r"[\s/\\]", value)))
-            if isinstance(value, str)
-            else value
-        )
+        if not isinstance(value, str):
+            return value
+        # A user or host called `cpu` or `torch` must not rename a backend or a package.
+        is_bare_word = not re.search(r"[\s/\\]", value)
+        is_requirement = key == "requires" and "@" not in value
+        return self.text(value, names=names and not is_bare_word and not is_requirement)
 
 
 def write_report(path: Path, snapshot: Snapshot, case: Case, findings: Sequence[Finding], log: str) -> None:
@@ -123,7 +131,7 @@ def write_report(path: Path, snapshot: Snapshot, case: Case, findings: Sequence[
         "plan": case.plan.document(),
         "findings": [finding.document() for finding in findings],
         "environment": msgspec.to_builtins(case.seen),
-        "log": log[-LOG_CHARACTERS:],
     }
     # Kernel files and tools' output have fixed words, which a user's name may happen to be.
-    documents.write(path, anonymizer.value(evidence, names=False) | anonymizer.value(seen))
+    report = anonymizer.value(evidence, names=False) | anonymizer.value(seen)
+    documents.write(path, report | {"log": anonymizer.log(log[-LOG_CHARACTERS:])})
