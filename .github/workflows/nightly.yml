@@ -59,3 +59,21 @@ jobs:
         with:
           name: manifests-diff
           path: manifests.diff
+
+  # The whole suite on the newest releases. Once it passes, the `manifests` job's diff can be applied.
+  newest-libraries:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Let bubblewrap make namespaces
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - run: python -m pip install --editable .
+      - name: Pin the newest releases
+        run: python ci/update_manifests.py --only libraries --write
+      - run: .ci/run

@@ -1,4 +1,4 @@
-"""Edits torch.toml as text, so that a diff holds only the values that changed."""
+"""Edits a manifest as text, so that a diff holds only the values that changed."""
 
 from __future__ import annotations
 
@@ -13,32 +13,34 @@ import msgspec
 import tomli
 
 from trainready.errors import BadInput
-from trainready.manifests import Build, Manifests, Release, Row
+from trainready.manifests import Manifests, Row
 
 WIDTH = 110
 LAST = ("status", "source", "checked")
 UNREADABLE = (OSError, ValueError, msgspec.ValidationError)
 
 
-def read(path: Path) -> tuple[str, Manifests]:
+def read(path: Path, *tables: str) -> tuple[str, Manifests]:
+    """The file must have a row in each of the `tables`."""
     hint = "correct that file, or name another folder in --manifests"
     try:
         text = path.read_text(encoding="utf-8-sig")
         rows = _loaded(text)
     except UNREADABLE as error:
         raise BadInput(f"cannot read the manifest {path}: {error}", hint=hint) from None
-    if not rows.release or not rows.build:
-        raise BadInput(f"{path} needs a `release` and a `build` row to start from", hint=hint)
+    if not all(getattr(rows, table) for table in tables):
+        wanted = " and ".join(f"a `{table}`" for table in tables)
+        raise BadInput(f"{path} needs {wanted} row to start from", hint=hint)
     return text, rows
 
 
-def rewritten(text: str, releases: Sequence[Release], builds: Sequence[Build]) -> str:
+def rewritten(text: str, **tables: Sequence[Row]) -> str:
     try:
         known = _loaded(text)
-        text = _table(text, "release", known.release, releases)
-        text = _table(text, "build", known.build, builds)
+        for table, rows in tables.items():
+            text = _table(text, table, getattr(known, table), rows)
         result = _loaded(text)
-        if (result.release, result.build) != (tuple(releases), tuple(builds)):
+        if any(getattr(result, table) != tuple(rows) for table, rows in tables.items()):
             raise ValueError("it does not read back as it was meant")
     except UNREADABLE as error:
         hint = "begin each row with its `id`, put blank lines only between rows, and run it again"

@@ -85,10 +85,20 @@ class Build(Row, frozen=True, kw_only=True):
 
 class Stack(Row, frozen=True, kw_only=True):
     packages: tuple[str, ...]
+    optional: tuple[str, ...] = ()
     bitsandbytes: str
     pythons: tuple[Version, ...]
     bad_pythons: tuple[Version, ...]
     download_mb: int
+
+
+class Tested(Row, frozen=True, kw_only=True):
+    python: Range
+    packages: tuple[Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9-]*==\d[\w.]*\Z")], ...]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return dict(line.split("==") for line in self.packages)
 
 
 class Triton(Row, frozen=True, kw_only=True):
@@ -277,6 +287,7 @@ class Manifests(Struct, frozen=True, forbid_unknown_fields=True):
     release: tuple[Release, ...] = ()
     build: tuple[Build, ...] = ()
     stack: tuple[Stack, ...] = ()
+    tested: tuple[Tested, ...] = ()
     triton: tuple[Triton, ...] = ()
     bitsandbytes: tuple[Bitsandbytes, ...] = ()
     driver: tuple[Driver, ...] = ()
@@ -297,6 +308,9 @@ class Manifests(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def base(self) -> Stack:
         return next(stack for stack in self.stack if stack.id == "base")
+
+    def tested_versions(self, python: str) -> dict[str, str]:
+        return next((row.versions for row in self.tested if within(python, row.python)), {})
 
 
 def matches(name: str | None, patterns: Iterable[str]) -> bool:

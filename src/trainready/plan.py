@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct, to_builtins
@@ -74,7 +75,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     device_packages: tuple[str, ...] = ()  # what those must bring
     own_packages: tuple[str, ...] = ()  # patterns of names that must come from where torch comes from
     triton: str | None
-    requirements: tuple[str, ...]
+    requirements: tuple[str, ...]  # the supported ranges
+    tested: dict[str, dict[str, str]] = {}  # by Python, the exact versions to take within those ranges
     pythons: tuple[str, ...]
     bad_pythons: tuple[str, ...] = ()
     env: dict[str, str] = {}
@@ -103,6 +105,14 @@ class Candidate(Struct, frozen=True, kw_only=True):
     @property
     def title(self) -> str:
         return f"torch {self.version}"
+
+    def untested(self, python: str, versions: Mapping[str, str]) -> list[str]:
+        """Describes each of these versions that is not the tested one."""
+        return [
+            f"{name} {versions[name]} (tested: {tested})"
+            for name, tested in self.tested.get(python, {}).items()
+            if versions.get(name, tested) != tested
+        ]
 
     def document(self) -> dict[str, object]:
         fields = ("build", "backend", "index", "status", "targets", "requirements", "pythons", "env")

@@ -50,6 +50,7 @@ class Vendors:
 
     def update(self, *arguments, status=0, mirror=None):
         return self.user.run(
+            "--only=torch",
             "--manifests",
             self.path.parent,
             *arguments,

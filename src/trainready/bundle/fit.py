@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -30,13 +32,19 @@ def fitted(plan: Plan, bundle: Bundle, manifests: Manifests) -> Plan:
     candidate = next((each for each in plan.candidates if (each.build, each.version) == build), None)
     if candidate is None:
         raise _off_the_ladder(plan, bundle)
-    _require_contents(plan, candidate, bundle)
+    _require_contents(plan, candidate, bundle, manifests.base.optional)
     absent = [each.package for each in candidate.source_builds if each.package not in bundle.lock.versions]
     if asked := [name for name in absent if name in plan.request.extras]:
         hint = "pass `--with auto` to go without, or bundle an environment that has compiled it"
         raise _refusal(bundle, f"it lacks {listed(asked)}, which `--with` asked for", hint)
+    lacking = [name for name in manifests.base.optional if name not in bundle.lock.versions]
     # Compiling needs the network; what was compiled before bundling is in the lock.
-    plan = starting_at(plan, replace(candidate, source_builds=()), (), manifests)
+    candidate = replace(candidate, source_builds=())
+    # Unless the bundle holds the tested versions, the next install with a network is an update to them.
+    if lacking or candidate.untested(bundle.lock.python, bundle.lock.versions):
+        kept = tuple(line for line in candidate.requirements if _name(line) not in lacking)
+        candidate = replace(candidate, requirements=kept, tested={})
+    plan = starting_at(plan, candidate, (), manifests)
     advice = "run `trainready install` once there is a network"
     notes = [
         Finding("source-build", "warning", f"{name} must be compiled, and is not in the bundle", advice)
@@ -74,7 +82,7 @@ def _off_the_ladder(plan: Plan, bundle: Bundle) -> NoPlan:
     return _refusal(bundle, f"the builds for it are {some([each.version for each in plan.candidates])}")
 
 
-def _require_contents(plan: Plan, candidate: Candidate, bundle: Bundle) -> None:
+def _require_contents(plan: Plan, candidate: Candidate, bundle: Bundle, optional: Sequence[str]) -> None:
     lock, versions = bundle.lock, bundle.lock.versions
     if lacking := [name for name in candidate.device_packages if name not in versions]:
         raise _refusal(bundle, f"it lacks {listed(lacking)}, the code for this GPU")
@@ -85,6 +93,8 @@ def _require_contents(plan: Plan, candidate: Candidate, bundle: Bundle) -> None:
         raise _refusal(bundle, f"{alien.filename} needs a newer system")
     for need in map(Requirement, candidate.requirements):
         version = versions.get(canonicalize_name(need.name))
+        if version is None and need.name in optional:
+            continue
         applies = not need.marker or need.marker.evaluate(target.markers())
         if applies and not (version and need.specifier.contains(version, prereleases=True)):
             raise _refusal(bundle, f"it lacks {need.name}{need.specifier}")

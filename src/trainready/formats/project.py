@@ -38,7 +38,9 @@ def project(candidate: Candidate, system: System, python: str, versions: Mapping
 
     marker = "sys_platform == '{}' and platform_machine == '{}'".format(*MARKERS[system.platform])
     settings: dict[str, object] = {"environments": [marker], "required-environments": [marker]}
-    if pins := [f"{name}=={versions[name]}" for name in sorted(versions.keys() - {"torch", *own})]:
+    # Only a lock can tell which of the tested versions a profile has to move.
+    exact = versions or ({} if candidate.profiles else candidate.tested.get(python, {}))
+    if pins := [f"{name}=={exact[name]}" for name in sorted(exact.keys() - {"torch", *own})]:
         settings["constraint-dependencies"] = pins
     if candidate.left_out:
         settings["exclude-dependencies"] = candidate.left_out

@@ -199,8 +199,11 @@ class Locker:
         siblings = TORCH_SIBLINGS if candidate.profiles and not candidate.on_default_index else ()
         sdists = [name for each in candidate.profiles for name in each.sdists]
         left_out = [*candidate.left_out, *["triton"] * bool(candidate.profiles and _has_own_triton(vendor))]
+        tested = candidate.tested.get(resolver.target.python)
         while True:
-            pins = resolver.pins(wanted, only_wheels=not added, sdists=sdists, left_out=left_out)
+            pins = resolver.pins(
+                wanted, only_wheels=not added, sdists=sdists, left_out=left_out, preferred=tested
+            )
             rest = {name: pin for name, pin in pins.items() if name not in vendor.files}
             # Some other package asks for these.
             strays = [name for name in rest if vendor.sources_of(name) is not None or name in siblings]

@@ -21,8 +21,11 @@ from trainready.sources.uv import Uv, UvFailed, index_variables
 
 
 class Resolver:
-    def __init__(self, uv: Uv, settings: Settings, target: Target, folder: Path) -> None:
+    def __init__(
+        self, uv: Uv, settings: Settings, target: Target, folder: Path, *, newest_of_all_indexes: bool = False
+    ) -> None:
         self.uv, self.settings, self.target, self.folder = uv, settings, target, folder
+        self._strategy = {"UV_INDEX_STRATEGY": "unsafe-best-match"} if newest_of_all_indexes else {}
         self._bound: list[str] = []
         (folder / "bound").mkdir()
 
@@ -46,7 +49,9 @@ class Resolver:
         only_wheels: bool,
         sdists: Sequence[str] = (),
         left_out: Sequence[str] = (),
+        preferred: Mapping[str, str] | None = None,
     ) -> dict[str, str]:
+        """Takes each `preferred` version unless a requirement excludes it, or no source has a wheel of it."""
         index = {"name": "bound", "url": (self.folder / "bound").as_uri(), "format": "flat", "explicit": True}
         project = {
             # uv honours a source only for a direct dependency.
@@ -59,6 +64,10 @@ class Resolver:
         if left_out:
             (self.folder / "excludes.txt").write_text("\n".join(left_out), encoding="utf-8")
             options += ["--excludes", "excludes.txt"]
+        if preferred:  # uv keeps the versions that it finds in its output file
+            lines = "".join(f"{name}=={version}\n" for name, version in preferred.items())
+            (self.folder / "preferred.txt").write_text(lines, encoding="utf-8")
+            options += ["--output-file", "preferred.txt"]
         output = self._compile("pyproject.toml", "--no-annotate", *options)
         return dict(re.findall(r"^([\w.-]+)==(\S+)", output, re.M))
 
@@ -85,7 +94,7 @@ class Resolver:
             return self.uv.run(
                 *(*arguments, "--python", sys.executable),
                 cwd=self.folder,  # relative names, since uv splits some paths at spaces
-                env=index_variables(settings) | self.target.uv_variables(),
+                env=index_variables(settings) | self._strategy | self.target.uv_variables(),
             )
         except UvFailed as error:
             hint = "if pip's or uv's settings name a mirror or a wheelhouse, see that it holds these packages"

@@ -166,6 +166,7 @@ def _candidate(
         own_packages=build.own_packages,
         triton=triton_version if triton else None,
         requirements=tuple(requirements),
+        tested={python: manifests.tested_versions(python) for python in pythons},
         pythons=pythons,
         bad_pythons=base.bad_pythons,
         env={name: value for quirk in quirks for name, value in quirk.env.items()} | env,

@@ -66,7 +66,7 @@ class Site(Struct, frozen=True):
         names = [name for name in request.extras if self.rows(name)]
         if request.name and names:
             own = [line for line in candidate.requirements if line not in self.manifests.base.packages]
-            candidate = replace(candidate, bare=True, requirements=(*BARE, *own))
+            candidate = replace(candidate, bare=True, requirements=(*BARE, *own), tested={})
         for name in names:
             rows = (row for row in self.rows(name) if self.suits(row) and not row.image)
             taken = (self._taking(candidate, row) for row in rows if _may_join(row, request))

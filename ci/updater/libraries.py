@@ -1,0 +1,49 @@
+"""Proposes newer releases for the `tested` rows of companions.toml."""
+
+from __future__ import annotations
+
+import tempfile
+from datetime import date
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from trainready.errors import TrainreadyError
+from trainready.home import Home
+from trainready.lock.resolver import Resolver
+from trainready.lock.target import Target
+from trainready.machine import System
+from trainready.manifests import Manifests, Tested
+from trainready.reporter import Reporter
+from trainready.sources.settings import Settings
+from trainready.sources.uv import Uv
+from trainready.versions import numbers, within
+
+SYSTEM = System(os="linux", arch="x86_64", name="Linux", release="")
+
+
+def with_new(known: Manifests, settings: Settings, today: date) -> tuple[list[Tested], dict[str, str]]:
+    """Also returns, by row, why it could not be checked."""
+    rows, unchecked = [], {}
+    for row in known.tested:
+        try:
+            newest = _newest(row, known, settings)
+        except TrainreadyError as error:
+            unchecked[f"the tested versions `{row.id}`"] = " ".join(
+                f"{error.message} {error.details}".split()
+            )
+            newest = row.versions
+        packages = tuple(f"{name}=={newest[name]}" for name in row.versions)
+        rows.append(row if packages == row.packages else replace(row, packages=packages, checked=today))
+    return rows, unchecked
+
+
+def _newest(row: Tested, known: Manifests, settings: Settings) -> dict[str, str]:
+    """The newest releases within the supported ranges that resolve together on the row's oldest Python."""
+    python = min((each for each in known.base.pythons if within(each, row.python)), key=numbers)
+    floors = [f"{name}>={version}" for name, version in row.versions.items()]
+    with tempfile.TemporaryDirectory() as folder:
+        uv = Uv(Home(Path(folder)), settings, Reporter())
+        # Unlike an install, this must look past the first index that has the package.
+        resolver = Resolver(uv, settings, Target(SYSTEM, python), Path(folder), newest_of_all_indexes=True)
+        return resolver.pins([*known.base.packages, *floors], only_wheels=True, left_out=["torch"])
