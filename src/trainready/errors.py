@@ -46,6 +46,7 @@ class InternalError(TrainreadyError):
 
     def __init__(self, cause: str, *, details: str = "") -> None:
         super().__init__(f"internal error: {cause}", hint=REPORT_IT, details=details)
+        self.cause = cause
 
 
 def runtime_failure(cause: str, blame: str | None, hint: str = "", *, details: str = "") -> TrainreadyError:

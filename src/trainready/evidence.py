@@ -83,8 +83,27 @@ class Evidence(Struct, frozen=True, kw_only=True):
     def failed_profiles(self) -> list[Trial]:
         return [trial for trial in self.profiles if not trial.passed]
 
+    @property
+    def failed_checks(self) -> list[Check]:
+        """If the fine-tune `passed`, these are checks that training does without, such as `gguf_export`."""
+        return [check for check in self.checks if check.status == "failed"]
+
+    @property
+    def fully_passed(self) -> bool:
+        return self.passed and not self.failed_checks and not self.failed_profiles
+
     def findings(self) -> list[Finding]:
         failures = [
+            Finding(
+                "check-failed",
+                "error",
+                f"training works, but the check `{check.name}` failed: {check.detail}",
+                "`export`, `chat` and `serve` depend on it. Report it (`doctor --report`) if it outlasts",
+                "trainready doctor --deep --fix",
+            )
+            for check in (self.failed_checks if self.passed else ())
+        ]
+        failures += [
             Finding(
                 "profile-failed",
                 "error",

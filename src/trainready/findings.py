@@ -47,6 +47,8 @@ CODES = {
     "record-damaged": "the environment's record, lock or variables are gone or unreadable",
     "link-broken": "the path that editors use does not lead to the active environment",
     "unverified": "the environment is installed, and has not passed the smoke fine-tune",
+    "check-failed": "the smoke fine-tune passed, but a later check, such as the GGUF export, failed",
+    "specimen-missing": "the smoke test's GGUF model, on which llama.cpp is verified, is missing",
     "verification-failed": "the last smoke fine-tune failed",
     "python-missing": "the environment's Python is gone, does not start, or is another version now",
     "python-bad": "torch cannot be imported on this patch release of Python",

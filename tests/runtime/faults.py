@@ -118,6 +118,19 @@ def optimizer_does_nothing():
     wrap("torch", "optim.AdamW.step", lambda real, *args, **options: None)
 
 
+def optimizer_is_slow():
+    def step(real, optimizer):
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-4
+        real(optimizer)
+
+    wrap("torch", "optim.AdamW.step", step)
+
+
+def bug_in_the_trainer():
+    wrap("trainready_runtime.train.loop", "Trainer.step", raising(KeyError("rank")))
+
+
 def optimizer_writes_nan():
     def step(real, optimizer):
         optimizer.param_groups[0]["params"][0].data.fill_(float("nan"))

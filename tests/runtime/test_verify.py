@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.runtime.running import COMMAND, DEVICE, job, run_runtime, warm_runtime
+from tests.runtime.tiny import save_tiny_model
 from tests.support.llama import real_llama
 from tests.support.models import SMOL, real_model
 from trainready.llama.server import running
@@ -65,7 +66,7 @@ def test_a_sound_environment_passes_every_check(sound):
     }  # fmt: skip
     assert set(sound.with_status("passed")) | {"bf16"} == {
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
-        *["adapter_gradients", "placement", "training", "adapter_reload"],
+        *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export"],
     }
     assert sound.switched_off == {}
     losses = [step["loss"] for step in sound.of_kind("step")]
@@ -172,6 +173,19 @@ def test_a_fault_with_no_fallback_fails_the_run(run_warm, fault, check, words):
     assert_failed(run_warm(fault), check, words)
 
 
+def test_a_bug_of_ours_is_not_blamed_on_the_build(run_warm):
+    assert_failed(run_warm("bug_in_the_trainer"), "training", "KeyError: 'rank'", blame="internal")
+
+
+def test_a_model_that_learns_slowly_passes_unless_it_learns_nothing(run_warm, tmp_path):
+    model = str(save_tiny_model(tmp_path / "model", "llama"))
+    run = run_warm("optimizer_is_slow", model=model, disabled={"triton": "not wanted"})
+    assert run.outcome["passed"], run.outcome
+    assert 0.8 < run.checks["training"]["error"] < 1
+    stuck = run_warm("optimizer_does_nothing", model=model, disabled={"triton": "not wanted"})
+    assert_failed(stuck, "training", "the loss did not fall:")
+
+
 def test_wrong_adapter_gradients_fail_the_run(run_warm):
     run = run_warm("wrong_gradient_in_the_model", disabled={"triton": "not wanted"})
     assert_failed(run, "adapter_gradients", "up_proj.lora_")
@@ -192,7 +206,8 @@ def test_a_lack_of_memory_is_the_machines_fault_and_switches_nothing_off(run_war
 
 def test_packages_with_a_fallback_may_be_broken(tmp_path):
     run = run_runtime("broken:triton", "broken:bitsandbytes", "missing:gguf", specimen=str(tmp_path))
-    assert "the GGUF specimen was not written: ModuleNotFoundError" in run.stderr
+    assert run.with_status("failed") == ["gguf_export"]
+    assert "No module named 'gguf'" in run.checks["gguf_export"]["detail"]
     assert_passed_without(run, "triton", "libtriton.so", ["triton_import", *KERNELS])
     assert_passed_without(run, "four_bit", "libbitsandbytes.so", FOUR_BIT)
     assert run.facts["kernels"] == "reference"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from trainready import documents
 from trainready.cli import output, verify
-from trainready.errors import BadInput, TrainreadyError
+from trainready.errors import BadInput, InternalError, TrainreadyError
 from trainready.evidence import Benchmark
 from trainready.home import Home
 from trainready.phrases import memory_size
@@ -27,10 +27,11 @@ def bench(arguments: Namespace) -> int:
     evidence = verify.gather_evidence(arguments, home, Options(bench=True))
     if not (timed := evidence.benchmark):
         if any(check.name == "adapter_reload" and check.status == "passed" for check in evidence.checks):
+            cause = f"the environment trains, but timing it failed: {evidence.cause}"
+            if evidence.blame == "internal" and not arguments.python:
+                raise InternalError(cause, details=f"The traceback is in {home.log}.")
             hint = "see that nothing else holds the device or its memory, and run `trainready bench` again"
-            raise TrainreadyError(
-                f"the environment trains, but timing it failed: {evidence.cause}", hint=hint
-            )
+            raise TrainreadyError(cause, hint=hint)
         raise verify.failure(evidence, arguments, home)
     evidence = replace(evidence, command="trainready bench")  # without the paths of this machine
     documents.write(file, evidence)

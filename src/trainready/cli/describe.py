@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from trainready.cli import output
 from trainready.machine import Gpu, Machine
-from trainready.phrases import download_size, memory_size, some
+from trainready.phrases import download_size, listed, memory_size, some
 from trainready.plan import FEATURE_NAMES, Candidate, Placement, Plan
 
 if TYPE_CHECKING:
@@ -176,5 +176,7 @@ def show_evidence(evidence: Evidence) -> None:
     output.say()
     output.table((name, text) for name, text in rows.items() if text)
     output.show_findings(evidence.findings())
-    if evidence.passed:
+    if evidence.passed and evidence.failed_checks:
+        output.say(f"\nTraining works, but {listed(check.name for check in evidence.failed_checks)} failed.")
+    elif evidence.passed:
         print(f"\n{output.styled('Verified', 'good', sys.stdout)} in {evidence.seconds:.0f} s.")

@@ -87,7 +87,8 @@ def _install(
     else:
         rows = [("llama.cpp", served.summary)] if served else []
         _show(home, outcome, command, [*rows, *(row for each in results for row in each.rows(command))])
-    return profiles.report(results) or (served.exit_status if served else 0)
+    status = profiles.report(results) or (served.exit_status if served else 0)
+    return status or (1 if outcome.evidence.failed_checks else 0)
 
 
 def _stable_python(home: Home, outcome: Outcome) -> str:
@@ -113,6 +114,9 @@ def _show(home: Home, outcome: Outcome, command: str, more: list[tuple[str, str]
     if outcome.changed:
         describe.show_evidence(replace(outcome.evidence, profiles=()))  # they follow, with the others
         output.say(f"{title} is active.\n")
+    elif outcome.evidence.failed_checks:
+        describe.show_evidence(replace(outcome.evidence, profiles=()))
+        output.say(f"{title} is unchanged.\n")
     else:
         output.say(f"{title} is up to date; it was verified on {outcome.evidence.created[:10]}.\n")
     uses = [("Use it", f"{command} run{flag} -- python"), ("In an editor", _stable_python(home, outcome))]

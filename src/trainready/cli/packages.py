@@ -18,7 +18,7 @@ from trainready.environment.generation import Generation
 from trainready.environment.holding import Holder
 from trainready.environment.rebuild import rebuild
 from trainready.environment.workshop import Workshop
-from trainready.errors import BadInput, Damaged, TrainreadyError
+from trainready.errors import BadInput, Damaged, InternalError, TrainreadyError
 from trainready.home import Home
 from trainready.manifests import load_manifests
 from trainready.phrases import listed
@@ -119,6 +119,9 @@ def _change(
     try:
         outcome = rebuild(workshop, old, replace(old.record().request, added=added), additions, once=once)
     except TrainreadyError as error:
+        if isinstance(error, InternalError):  # the same code works without this change
+            error.message = f"it failed: {error.cause}"
+            error.hint = "try another version of that package"
         error.message = error.message.replace("it failed", "with that change the environment failed", 1)
         error.details = (
             f"{error.details}\nEnvironment {old.number} is unchanged, and still the active one.".strip()

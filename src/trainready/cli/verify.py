@@ -12,7 +12,7 @@ from trainready.cli import describe, output, planning
 from trainready.cli.progress import ConsoleReporter
 from trainready.environment import state
 from trainready.environment.verification import verify_foreign, verify_generation
-from trainready.errors import BadInput, TrainreadyError
+from trainready.errors import BadInput, InternalError, TrainreadyError
 from trainready.evidence import Evidence
 from trainready.findings import errors_in
 from trainready.home import Home
@@ -33,7 +33,7 @@ def verify(arguments: Namespace) -> int:
     else:
         describe.show_evidence(evidence)
     if evidence.passed:
-        return 1 if evidence.failed_profiles else 0
+        return 0 if evidence.fully_passed else 1
     output.say(stream=sys.stderr)
     output.show_error(failure(evidence, arguments, home))
     return BadInput.exit_status if evidence.blame == "input" else 1
@@ -74,7 +74,7 @@ def _ours(home: Home, options: Options) -> Evidence:
     if waiting:
         reporter.say(f"Environment {waiting.number} is waiting for verification")
     evidence = verify_generation(generation, reporter, options)
-    if waiting and evidence.passed:
+    if waiting and evidence.passed and waiting.is_verified():
         with state.exclusive(home):
             state.activate(home, waiting)
         reporter.say(f"Environment {waiting.number} is now active")
@@ -83,6 +83,9 @@ def _ours(home: Home, options: Options) -> Evidence:
 
 def failure(evidence: Evidence, arguments: Namespace, home: Home) -> TrainreadyError:
     message = f"the smoke fine-tune failed: {evidence.cause}"
+    # Somebody else's environment may hold versions that we do not support.
+    if evidence.blame == "internal" and not arguments.python:
+        return InternalError(message, details=f"The traceback is in {home.log}.")
     if evidence.device != "cpu" and evidence.blame == "machine":
         for finding in errors_in(_plan(arguments, home, Request(backend=evidence.device)).findings):
             return TrainreadyError(message, details=finding.message, hint=finding.fix)

@@ -30,6 +30,7 @@ class Stored(Struct, frozen=True, kw_only=True):
     locked: dict[str, str] = {}
     broken_links: tuple[str, ...] = ()
     lost_files: tuple[str, ...] = ()
+    lacks_specimen: bool = False
 
 
 class Named(Struct, frozen=True):

@@ -126,6 +126,7 @@ def _stored(home: Home, generation: Generation | None) -> Stored:
         is_active=active is not None,
         broken_links=() if active is None else _broken_links(home, generation),
         lost_files=tuple(path.name for path in files if not path.exists()),
+        lacks_specimen=generation.lacks_specimen(),
     )
     try:
         stored = replace(stored, record=generation.record())

@@ -20,7 +20,7 @@ from trainready.environment.integrity import Damage
 from trainready.environment.rebuild import rebuild
 from trainready.environment.verification import verify_generation
 from trainready.environment.workshop import Workshop
-from trainready.errors import BuildFault, TrainreadyError
+from trainready.errors import BuildFault, InternalError, TrainreadyError
 from trainready.home import Home
 from trainready.llama import provide
 from trainready.phrases import listed
@@ -104,12 +104,14 @@ def _is_sound(workshop: Workshop, generation: Generation) -> bool:
     if evidence.passed:
         state.activate(workshop.home, generation)
         housekeeping.tidy(workshop.home)
+    elif evidence.blame == "internal":
+        raise InternalError(evidence.cause, details=f"The traceback is in {workshop.home.log}.")
     elif evidence.blame != "build":
         raise TrainreadyError(
             f"environment {generation.number} failed its smoke fine-tune: {evidence.cause}",
             hint=f"{evidence.hint or 'mend that cause'}; then run `trainready verify`",
         )
-    return evidence.passed
+    return evidence.passed and not evidence.failed_checks
 
 
 def _build_anew(

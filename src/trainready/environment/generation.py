@@ -79,6 +79,13 @@ class Generation(Struct, frozen=True):
         """The smoke test's fine-tuned model as GGUF, with the tokens that llama.cpp must generate from it."""
         return self.folder / "specimen"
 
+    def lacks_specimen(self) -> bool:
+        """An environment that holds only profiles runs no fine-tune, and so needs none."""
+        record = self.readable_record()
+        if record is None or record.candidate.bare:
+            return False
+        return not all((self.specimen / name).is_file() for name in ("smoke.json", "smoke.gguf"))
+
     def record(self) -> Record:
         return documents.read(self.record_file, Record, Damaged, REBUILD)
 

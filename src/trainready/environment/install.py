@@ -19,7 +19,7 @@ from trainready.environment.sharing import lock_together
 from trainready.environment.source_build import NotCompiled
 from trainready.environment.verification import FailedSmokeTest, require_verified, verify_generation
 from trainready.environment.workshop import MAX_FAILED_LOCKS, Workshop
-from trainready.errors import BuildFault, TrainreadyError
+from trainready.errors import BuildFault, InternalError, TrainreadyError
 from trainready.lock.locker import NotOffered
 from trainready.lock.lockfile import Lock
 from trainready.phrases import download_size, listed, some
@@ -109,7 +109,7 @@ class Installer:
         evidence = self.active.evidence() if self.active and self._holds(self.active, candidate) else None
         if not (self.active and evidence and evidence.passed):
             return None
-        if evidence.failed_profiles:  # the cause may be mended by now
+        if not evidence.fully_passed or self.active.lacks_specimen():  # the cause may be mended by now
             evidence = verify_generation(self.active, self.reporter)
         return Outcome(self.active, evidence, changed=False) if evidence.passed else None
 
@@ -175,7 +175,7 @@ class Installer:
         while True:
             try:
                 outcome = self._try(candidate, apart)
-            except (BuildFault, NotCompiled) as fault:
+            except (BuildFault, NotCompiled, InternalError) as fault:
                 names = [each.name for each in without(candidate, apart).profiles]
                 blamed = [] if self.given or candidate.bare else self._blamed(fault, candidate, names)
                 if blamed:
@@ -243,11 +243,23 @@ class Installer:
     def _build(self, candidate: Candidate, lock: Lock, python: Python, apart: dict[str, str]) -> Generation:
         lock = self.workshop.sized(lock)
         self._tell_of_absent_builds()
+        self._tell_of_untested_versions(candidate, lock)
         self.consent(candidate, lock, self.apart | apart)
         self.fetched.add(candidate.version)
         missing = sum(map(self.workshop.wheelhouse.bytes_missing, lock.files))
         self.reporter.say(f"Installing {len(lock.files)} packages, {download_size(missing)} to download")
         return assemble(self.workshop, lock, python, self._record(candidate, lock.python), self.additions)
+
+    def _tell_of_untested_versions(self, candidate: Candidate, lock: Lock) -> None:
+        if not (untested := candidate.untested(lock.python, lock.versions)):
+            return
+        if candidate.profiles:
+            self.reporter.say(f"To suit the profiles, this takes {listed(untested)}")
+        else:
+            self.reporter.warn(
+                f"taking {listed(untested)}, since no source has the tested version for this machine; "
+                "if a mirror lacks it, update that, then run `trainready install --force`"
+            )
 
     def _absent_builds(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}

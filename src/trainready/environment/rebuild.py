@@ -12,7 +12,7 @@ from trainready.environment.additions import Additions
 from trainready.environment.assemble import assemble
 from trainready.environment.generation import Generation, Outcome
 from trainready.environment.runtime_wheel import runtime_hash
-from trainready.environment.verification import require_verified
+from trainready.environment.verification import FailedSmokeTest, require_verified
 from trainready.environment.workshop import Workshop
 from trainready.findings import Finding
 from trainready.lock import lockfile
@@ -33,6 +33,11 @@ def rebuild(
     workshop.reporter.say(f"Building a new environment beside environment {old.number}")
     generation = assemble(workshop, lock, python, record, additions, once)
     evidence = require_verified(generation, workshop.reporter, machine_findings)
+    if evidence.failed_checks and not old.lacks_specimen():
+        housekeeping.delete_generation(generation)
+        check = evidence.failed_checks[0]
+        hint = f"the log has the whole output: {workshop.reporter.log_file}"
+        raise FailedSmokeTest(f"it failed the check `{check.name}`: {check.detail}", hint=hint)
     state.activate(workshop.home, generation)
     housekeeping.tidy(workshop.home)
     return Outcome(generation, evidence, changed=True)

@@ -5,10 +5,8 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import io
-import shutil
 import tempfile
 import zipfile
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -100,12 +98,17 @@ def runtime_command(generation: Generation, module: str = "trainready_runtime") 
         return (*python, "-m", module)
     folder = generation.folder / "runtimes" / runtime_hash()
     if not folder.is_dir():
-        folder.parent.mkdir(exist_ok=True)
-        staged = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
-            write_folder(staged)
-            with suppress(OSError):  # another command was quicker
-                documents.rename(staged, folder)
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
+        _write_folder_whole(folder)
     return (*python, "-c", RUN_FROM_FOLDER, str(folder), module)
+
+
+def _write_folder_whole(folder: Path) -> None:
+    folder.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        staged = Path(scratch, "runtime")  # unlike the temporary folder itself, other users may read it
+        write_folder(staged)
+        try:
+            documents.rename(staged, folder)
+        except OSError:
+            if not folder.is_dir():  # else another command was quicker
+                raise

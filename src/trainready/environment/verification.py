@@ -14,13 +14,13 @@ from trainready import documents
 from trainready.environment import contents, runtime_wheel, variables
 from trainready.environment.generation import Generation
 from trainready.environment.housekeeping import delete_generation
-from trainready.errors import BuildFault, TrainreadyError
+from trainready.errors import REPORT_IT, BuildFault, InternalError, TrainreadyError
 from trainready.evidence import Check, Evidence, Trial
 from trainready.findings import Finding, errors_in
 from trainready.plan import Plan
 from trainready.reporter import Reporter
 from trainready.verify.smoke import Options, Subject, smoke_test
-from trainready.verify.trial import ARITHMETIC, run_trial
+from trainready.verify.trial import ARITHMETIC, CHECKS_MODULE, run_trial
 from trainready_runtime.protocol import PYTHON_FLAGS
 
 
@@ -31,7 +31,7 @@ class FailedSmokeTest(BuildFault):
 def require_verified(
     generation: Generation, reporter: Reporter, machine_findings: Sequence[Finding]
 ) -> Evidence:
-    """A generation that fails by its own fault is deleted; by the machine's, it is kept for `verify`."""
+    """A generation that fails by the machine's fault is kept for `verify`; any other is deleted."""
     evidence = verify_generation(generation, reporter)
     if evidence.passed:
         return evidence
@@ -43,6 +43,10 @@ def require_verified(
         delete_generation(generation)
         hint = evidence.hint or f"the log has the whole output: {reporter.log_file}"
         raise FailedSmokeTest(f"it failed its {test}: {evidence.cause}", hint=hint)
+    if evidence.blame == "internal" and not faults:
+        delete_generation(generation)
+        details = f"No other build would help. The traceback is in {reporter.log_file}."
+        raise InternalError(f"the {test} failed: {evidence.cause}", details=details)
     cause, fix = (faults[0].message, faults[0].fix) if faults else (evidence.cause, evidence.hint)
     details = [*[evidence.cause] * bool(faults), "No other build would help, so it is kept, unverified."]
     raise TrainreadyError(
@@ -69,7 +73,8 @@ def verify_generation(generation: Generation, reporter: Reporter, options: Optio
     def trial(name: str, check: str, packages: Sequence[str] = ()) -> Trial:
         names = (contents.normalized(re.split(r"[^\w.-]", line)[0]) for line in ("torch", name, *packages))
         versions = {each: installed[each] for each in names if each in installed}
-        return run_trial(subject, name, check, versions, reporter, options.patience)
+        checker = replace(subject, command=runtime_wheel.runtime_command(generation, CHECKS_MODULE))
+        return run_trial(checker, name, check, versions, reporter, options.patience)
 
     if record.candidate.bare:
         evidence = _as_evidence(trial("torch", ARITHMETIC))
@@ -78,12 +83,38 @@ def verify_generation(generation: Generation, reporter: Reporter, options: Optio
     if evidence.passed:
         trials = (trial(each.name, each.check, each.packages) for each in record.candidate.profiles)
         evidence = replace(evidence, profiles=tuple(trials))
+    last_failure = generation.folder / "last-failure.json"
+    if (options.model or options.bench) and _casts_doubt(evidence, generation.evidence()):
+        # Only the plain run on the built-in model can tell the environment's faults from the model's.
+        reporter.say("Verifying again with the built-in model alone")
+        plain = verify_generation(generation, reporter, Options(patience=options.patience))
+        if plain.passed and options.model:
+            evidence = _blaming_model(evidence)
+        documents.write(last_failure, evidence)
+        return evidence
     # A busy GPU, a timeout or a model that cannot be had does not undo an earlier proof.
     excused = evidence.blame in ("machine", "input") and (options.model or generation.is_verified())
-    documents.write(
-        generation.folder / "last-failure.json" if excused else generation.evidence_file, evidence
-    )
+    documents.write(last_failure if excused else generation.evidence_file, evidence)
     return evidence
+
+
+def _casts_doubt(evidence: Evidence, proof: Evidence | None) -> bool:
+    """Whether storing this outcome would take away from the earlier proof, or hide one of its failures."""
+    if not evidence.passed:
+        return evidence.blame in ("build", "internal")
+    switched_off = proof.switched_off if proof else {}
+    return not evidence.switched_off.keys() <= switched_off.keys() or bool(proof and proof.failed_checks)
+
+
+def _blaming_model(evidence: Evidence) -> Evidence:
+    """For a failure on the user's model, in an environment that passes on the built-in one."""
+    if evidence.blame != "build":
+        return evidence
+    hint = (
+        "the environment passes with the built-in model, so check this model's files; "
+        f"if they train elsewhere, {REPORT_IT}"
+    )
+    return replace(evidence, blame="input", hint=hint)
 
 
 def _as_evidence(trial: Trial) -> Evidence:
@@ -123,4 +154,8 @@ def verify_foreign(python: Path, plan: Plan, reporter: Reporter, options: Option
                 if part == "bf16" or (part == "triton" and not plan.request.kernels)
             },
         )
-        return smoke_test(subject, options, reporter)
+        evidence = smoke_test(subject, options, reporter)
+        if options.model and evidence.blame == "build":
+            plain = smoke_test(subject, replace(options, model=None), reporter)
+            return _blaming_model(evidence) if plain.passed else evidence
+        return evidence

@@ -13,9 +13,9 @@ from trainready.evidence import Trial
 from trainready.reporter import Reporter
 from trainready.verify.child import Ending, run_runtime
 from trainready.verify.smoke import Subject
-from trainready_runtime.protocol import PYTHON_FLAGS
 
 PATIENCE_SECONDS = 900  # engines compile kernels at their first start
+CHECKS_MODULE = "trainready_runtime.profiles"
 ARITHMETIC = "trainready_runtime.profiles.judging:arithmetic"
 
 
@@ -27,6 +27,7 @@ def run_trial(
     reporter: Reporter,
     patience: float | None,
 ) -> Trial:
+    """The subject's command starts `CHECKS_MODULE`."""
     started, patience = time.monotonic(), patience or PATIENCE_SECONDS
     fields: dict[str, Any] = {}
 
@@ -34,12 +35,11 @@ def run_trial(
         fields.update(event["facts"] if event["event"] == "facts" else event)
 
     python = subject.command[0]
-    command = [python, *PYTHON_FLAGS, "-m", "trainready_runtime.profiles"]
     env = {name: value for name, value in subject.env.items() if name != "TRITON_INTERPRET"}
     job = {"check": check, "device": subject.device, "archs": subject.archs}
     with reporter.working(f"Checking {name}"):
         try:
-            ending = run_runtime(command, env, job, take, patience)
+            ending = run_runtime(subject.command, env, job, take, patience)
         except OSError as error:
             ending = Ending(127, f"{python} cannot be started: {error.strerror}")
     reporter.log(ending.output)

@@ -30,13 +30,15 @@ from trainready_runtime.train.team import Team
 from trainready_runtime.verify.compare import relative_error, worst
 from trainready_runtime.verify.device import check_placement
 from trainready_runtime.verify.grading import Deviation, Skip
-from trainready_runtime.verify.subject import Subject
+from trainready_runtime.verify.subject import BUILT_IN, Subject
 
 # Rounding errors add up with depth, so one tolerance can serve all models only at one depth.
 COMPARED_LAYERS = 2
 GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 2.0**-6, torch.bfloat16: 2.0**-3}
 RELOAD_TOLERANCE = 1e-5
 LOSS_LEFT = 0.8
+# How fast another model learns is its own property, so its loss only has to fall by more than rounding.
+LOSS_LEFT_OF_ANY_MODEL = 0.999
 MIN_STEPS, MAX_STEPS = 5, 30
 FOUR_BIT_STEPS = 3
 SETTINGS = Settings(rank=8)
@@ -117,10 +119,12 @@ class FineTune:
         )
         first, last = steps[0]["loss"], steps[-1]["loss"]
         self._first_loss = first
-        complaint = (
-            f"the loss did not fall by a fifth: it went from {first:.3g} to {last:.3g} in {len(steps)} steps"
-        )
-        return Deviation(last / first, LOSS_LEFT, "the loss", complaint)
+        course = f"it went from {first:.3g} to {last:.3g} in {len(steps)} steps"
+        if self.subject.files.name == BUILT_IN:
+            limit, complaint = LOSS_LEFT, f"the loss did not fall by a fifth: {course}"
+        else:
+            limit, complaint = LOSS_LEFT_OF_ANY_MODEL, f"the loss did not fall: {course}"
+        return Deviation(last / first, limit, "the loss", complaint)
 
     @torch.no_grad()
     def check_reload(self, folder: Path) -> Deviation:

@@ -6,6 +6,7 @@ import math
 import os
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from trainready_runtime.channel import Channel, finite
@@ -72,6 +73,11 @@ class Grader:
         else:
             self.announce(name)
             self._finish(name, "skipped", self._off[feature])
+
+    def record(self, name: str, check: Check) -> None:
+        """Run a check of something that training does not need: if it fails, the run goes on."""
+        with suppress(Failure):  # `require` has reported the check as failed
+            self.require(name, check)
 
     def _run(
         self, name: str, check: Check, feature: Feature | None, hint: str, *, wrong_is_fatal: bool

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 from trainready_kernels import Operations, reference_operations, triton_operations
 from trainready_runtime import imports
 from trainready_runtime.channel import Channel
-from trainready_runtime.failures import describe
 from trainready_runtime.protocol import Feature, VerifyJob
 from trainready_runtime.train.devices import (
     DTYPE_NAMES,
@@ -67,20 +65,17 @@ class SmokeTest:
         self.grader.require("training", fine_tune.check_training, hint=hint)
         self.grader.require("adapter_reload", partial(fine_tune.check_reload, self.scratch / "adapter"))
         if self.job["model"] is None and (folder := self.job.get("specimen")):
-            self._leave_specimen(Path(folder))
+            self.grader.record("gguf_export", partial(self._write_specimen, Path(folder)))
         self.grader.attempt("four_bit_training", "four_bit", fine_tune.check_four_bit_steps)
         if self.job.get("bench"):
             self._benchmark(compute)
 
-    def _leave_specimen(self, folder: Path) -> None:
-        """It proves llama.cpp, and has no say in the verdict on this environment."""
-        try:
-            from trainready_runtime.verify.specimen import write_specimen
+    def _write_specimen(self, folder: Path) -> None:
+        """Exports the fine-tuned model as GGUF. llama.cpp is later verified on that file."""
+        from trainready_runtime.verify.specimen import write_specimen
 
-            with torch.random.fork_rng(devices=[]):
-                write_specimen(self._subject, self.scratch / "adapter", folder)
-        except Exception as error:
-            print(f"the GGUF specimen was not written: {describe(error)}", file=sys.stderr)
+        with torch.random.fork_rng(devices=[]):
+            write_specimen(self._subject, self.scratch / "adapter", folder)
 
     def _benchmark(self, compute: Compute) -> None:
         from trainready_runtime.bench.short import benchmark

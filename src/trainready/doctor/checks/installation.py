@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from trainready.doctor.diagnosis import Case, Diagnosis, Repair
+from trainready.errors import REPORT_IT
 from trainready.findings import Finding
 from trainready.phrases import listed
 
@@ -51,12 +52,23 @@ def python(case: Case) -> Iterator[Diagnosis]:
 def proof(case: Case) -> Iterator[Diagnosis]:
     stored, evidence = case.seen.stored, case.seen.evidence
     if evidence and evidence.passed:
-        yield from map(Diagnosis, evidence.findings())
+        for finding in evidence.findings():
+            yield Diagnosis(finding, "verify" if stored and finding.code == "check-failed" else None)
+        if stored and stored.lacks_specimen and not evidence.failed_checks:
+            message = "the smoke test's GGUF model is missing, so llama.cpp cannot be verified"
+            advice = "`chat`, `serve` and the check of `export` need it; write it again"
+            yield case.mendable("specimen-missing", "error", message, advice, "verify")
     elif evidence:
         message = f"the smoke fine-tune failed: {evidence.cause}"
         if stored and evidence.blame == "build":
             yield case.mendable(
                 "verification-failed", "error", message, "rebuild it from its lock", "restore"
+            )
+        elif evidence.blame == "internal":
+            message = f"internal error: {message}"
+            advice = f"{REPORT_IT}. After an update"
+            yield Diagnosis(
+                Finding("verification-failed", "error", message, advice, evidence.command), "verify"
             )
         else:
             advice = f"{evidence.hint or 'mend that cause'}; then"
