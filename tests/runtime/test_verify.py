@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from tests.runtime.jobs import save_tiny_model
 from tests.runtime.running import COMMAND, DEVICE, job, run_runtime, warm_runtime
-from tests.runtime.tiny import save_tiny_model
 from tests.support.llama import real_llama
 from tests.support.models import SMOL, real_model
 from trainready.llama.server import running
