@@ -62,7 +62,7 @@ def test_each_profile_has_its_own_fate_and_the_rest_go_on_working(offered):
         assert python == place / "current/bin/python" and python.exists()
 
     helper = json.loads(proven_environment(Home(user.home)).env[VLLM])
-    assert "/named/vllm/" in helper["python"] and helper["variables"]["MOOD"] == "apart"
+    assert "/named/vllm/" in helper["command"][0] and helper["variables"]["MOOD"] == "apart"
 
     held = [python, "-c", "import os; print(os.environ['PIP_CONSTRAINT'])"]
     constraints = local_path(user.run(command=held, PIP_CONSTRAINT=None).stdout.strip())

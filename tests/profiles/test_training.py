@@ -40,13 +40,9 @@ class LLM:
 @pytest.fixture
 def seen(tmp_path, monkeypatch):
     (tmp_path / "vllm.py").write_text(STAND_IN)
-    python = tmp_path / "python"
-    python.write_text(
-        f'#!/bin/sh\nshift\nexec "{sys.executable}" "$@"\n'
-    )  # without -I, it finds the stand-in
-    python.chmod(0o755)
+    command = [sys.executable, "-m", "trainready_runtime.profiles.vllm_worker"]
     variables = {"PYTHONPATH": str(tmp_path), "SEEN": str(tmp_path / "seen")}
-    monkeypatch.setenv(VLLM, json.dumps({"python": str(python), "variables": variables}))
+    monkeypatch.setenv(VLLM, json.dumps({"command": command, "variables": variables}))
     monkeypatch.setattr("trainready_runtime.train.vllm_client._OVERHEAD", 2**20)
     return tmp_path / "seen"
 

@@ -18,7 +18,7 @@ import torch
 
 from trainready_runtime.channel import Channel
 from trainready_runtime.failures import Failure
-from trainready_runtime.protocol import PYTHON_FLAGS, VLLM
+from trainready_runtime.protocol import VLLM
 from trainready_runtime.train.devices import Compute
 from trainready_runtime.train.fitting import Fitting, gibibytes
 from trainready_runtime.train.network import Sampling
@@ -26,7 +26,6 @@ from trainready_runtime.train.network import Sampling
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 _OVERHEAD = 3 * 2**30  # a guess at its context, activations and graphs
 _BLOCK = 128  # tokens; no page of its cache is larger
-_WORKER = (*PYTHON_FLAGS, "-m", "trainready_runtime.profiles.vllm_worker")
 TIMEOUT_SECONDS = 900.0  # its first answer comes after it has loaded the model and compiled kernels
 SECONDS_PER_TOKEN = 0.05  # more time for a large order
 _HINT = "`--no-vllm` lets the trainer draw them itself"
@@ -132,7 +131,7 @@ class Vllm(ExitStack):
         place = json.loads(os.environ[VLLM])
         env = {**os.environ, "TORCHDYNAMO_DISABLE": None, "HF_HUB_OFFLINE": "1", **place["variables"]}
         worker = subprocess.Popen(
-            [place["python"], *_WORKER],
+            place["command"],
             env={name: value for name, value in env.items() if value is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
