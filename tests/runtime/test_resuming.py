@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load, save_file
 from tests.runtime.jobs import sums
 from trainready_runtime.failures import Failure
 from trainready_runtime.train.layout import saved_steps
+from trainready_runtime.train.loop import Diverged, Trainer
 
 
 def change_base(place, value):
@@ -57,6 +59,31 @@ def test_the_only_checkpoint_stays_though_it_has_diverged(place):
         place.train(resume=True)
     assert "step-000003 has diverged" in caught.value.hint
     assert saved_steps(place.folder / "out") == [3]
+
+
+def test_a_first_checkpoint_that_diverges_stays_and_the_way_on_is_a_new_run(place):
+    step = Trainer.step
+
+    def failing(trainer, number, *arguments):
+        if number == 3:
+            raise Diverged("nan")
+        return step(trainer, number, *arguments)
+
+    with mock.patch.object(Trainer, "step", failing), pytest.raises(Failure):
+        place.train(save_every=2)
+    assert place.last.events[-1]["cure"][0] == "--overwrite"
+    assert saved_steps(place.folder / "out") == [2]
+
+
+def test_a_resumed_run_keeps_a_users_note_in_the_metrics(place):
+    place.train(stop_after=2)
+    with (file := place.folder / "out/metrics.jsonl").open("a") as metrics:
+        metrics.write('# paused here\n{"step": 3, "lo')
+    for stop_after in 3, 4:
+        place.train(resume=True, stop_after=stop_after)
+    lines = file.read_text().splitlines()
+    assert lines.pop(2) == "# paused here"
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4]
 
 
 def test_pruning_spares_what_the_user_added_or_changed(place):

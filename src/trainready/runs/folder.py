@@ -93,7 +93,7 @@ class Folder(Struct, frozen=True):
         # transformers would load a stray adapter on top of a whole model.
         patterns = [*layout.ADAPTER_FILES, *layout.USUAL_SIDE_FILES, self.plot.name, self.evidence.name]
         if method == "full":
-            patterns += layout.MODEL_FILES
+            patterns += [*layout.MODEL_FILES, "*processor_config.json"]
         if not continues:  # a resumed run appends to it, as every run does to `train.log`
             patterns.append(self.metrics.name)
         found = self._foreign(earlier, self.path, patterns)
@@ -134,9 +134,17 @@ class Folder(Struct, frozen=True):
 
     def open_logs(self) -> None:
         """Record the files that a run keeps writing to. One that the user has changed stays theirs."""
-        names = [path.name for path in (self.metrics, self.log, self.plot, self.evidence)]
+        names = [path.name for path in (self.metrics, self.log)]
         theirs = ownership.foreign(self.path, names)
         ownership.record_growing(self.path, [name for name in names if name not in theirs])
+
+    def write_own(self, path: Path, content: bytes) -> None:
+        """Write a file and record it as ours, unless one of the user's has taken its place."""
+        if ownership.foreign(self.path, [path.name]):
+            return
+        ownership.record_growing(self.path, [path.name])  # so that it is ours wherever this is cut short
+        documents.replace_file(path, content)
+        ownership.record(self.path, [path.name])
 
     @contextmanager
     def locked(self) -> Iterator[None]:

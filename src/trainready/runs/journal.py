@@ -100,7 +100,7 @@ class Journal:
         )
         documents.write(folder.record_file, record)  # the runtime waits for this
         self.record = record
-        documents.write(folder.evidence, self.evidence)
+        folder.write_own(folder.evidence, documents.encode(self.evidence).encode())
 
     def _update(self, **fields: object) -> None:
         if self.record and self.order.folder:
@@ -133,8 +133,7 @@ class Journal:
         if self.record and (folder := self.order.folder):
             with suppress(OSError):
                 folder.log.touch()
-                curves = read_curves(folder.metrics)
-                if curves and not ownership.foreign(folder.path, [folder.plot.name]):
-                    documents.replace_file(folder.plot, plot.svg(curves).encode())
+                if curves := read_curves(folder.metrics):
+                    folder.write_own(folder.plot, plot.svg(curves).encode())
             with suppress(OSError):
                 ownership.seal(folder.path)

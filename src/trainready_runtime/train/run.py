@@ -132,6 +132,8 @@ def _tokenizer_files(run: Preparation, scratch: Path) -> list[str]:
 def _require_disk(output: Path, plan: RunPlan, settings: Settings) -> None:
     """Two checkpoints stand while a third is written."""
     checkpoint = plan["trained_parameters"] * (6 if settings.optimizer == "adamw-8bit" else 12)
+    if settings.method == "full":  # frozen parts, such as a vision tower, are saved too
+        checkpoint += 4 * (plan["parameters"] - plan["trained_parameters"])
     needed = checkpoint * (checkpoints.KEPT + 1 - len(layout.saved_steps(output)))
     free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
     if needed > free:
