@@ -17,6 +17,8 @@ DATA = {"shape": "alpaca", "template": "built-in", "rows": 25, "examples": 24, "
 PLAN = {
     "model_revision": None, "model_type": "llama", "path": "fast", "path_reason": "our kernels",
     "device_name": "CPU", "precision": "fp32", "four_bit": False, "parameters": 135000,
+    "quantized_parameters": 0, "model_class": "AutoModelForCausalLM", "trained_token_rows": [],
+    "trained_modules": ["self_attn.q_proj"], "frozen_modules": [],
     "trained_parameters": 4000, "validation_examples": 0, "max_length": 90, "steps": STEPS,
     "epochs": STEPS / 3, "learning_rate": 0.0002, "processes": SETTINGS["processes"], "parallel": "ddp",
     "micro_batch_tokens": 2048, "memory_strategy": "nothing is computed twice", "free_memory_bytes": 2**33,

@@ -16,6 +16,7 @@ from trainready_runtime.protocol import RunPlan, Sample
 from trainready_runtime.settings import Settings
 
 PLOT_COLUMNS, PLOT_ROWS = 60, 8
+SHOWN_TOKENS = 8
 
 
 def _some(count: float, noun: str) -> str:
@@ -28,6 +29,7 @@ def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
     yield "Path", f"{plan['path']}: {plan['path_reason']}"
     method = settings.method + (f", rank {settings.rank}" if settings.method != "full" else "")
     yield "Method", f"{method}, training {plan['trained_parameters']:,} of {plan['parameters']:,} parameters"
+    yield from _trained_rows(plan)
     held_out = f" ({plan['validation_examples']:,} to validate on)" if plan["validation_examples"] else ""
     rows = f"{_some(data['examples'], 'example')}{held_out} from {_some(data['rows'], 'row')}"
     yield "Data", f"{rows}, read as {data['shape']}; chat template: {data['template']}"
@@ -46,12 +48,29 @@ def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
         f"{batches}; {_some(round(plan['epochs'], 2), 'epoch')}; learning rate {plan['learning_rate']:g}",
     )
     many = f", {plan['processes']} processes by {plan['parallel']}" if plan["processes"] > 1 else ""
-    yield "Device", f"{plan['device_name']}, {plan['precision']}{', 4-bit weights' * plan['four_bit']}{many}"
+    quantized = ""
+    if plan["four_bit"]:
+        quantized = (
+            f", 4-bit weights ({plan['quantized_parameters'] / plan['parameters']:.0%} of the model's)"
+        )
+    yield "Device", f"{plan['device_name']}, {plan['precision']}{quantized}{many}"
     limit = memory_size(plan["free_memory_bytes"])
     capped = plan["free_memory_bytes"] == settings.max_memory
     room = f"about {memory_size(sum(plan['memory'].values()))} of "
     room += f"the {limit} that `--max-memory` allows" if capped else f"{limit} free"
     yield "Memory", f"{room}; {plan['micro_batch_tokens']:,} tokens at a time; {plan['memory_strategy']}"
+
+
+def _trained_rows(plan: RunPlan) -> Iterator[tuple[str, str]]:
+    modules = plan["trained_modules"]
+    yield "Trains", f"adapters on {', '.join(modules)}" if modules else "every weight of the language model"
+    if tokens := plan["trained_token_rows"]:
+        shown = ", ".join(visible(token) for token in tokens[:SHOWN_TOKENS])
+        if len(tokens) > SHOWN_TOKENS:
+            shown += f" and {len(tokens) - SHOWN_TOKENS:,} more"
+        yield "", f"and the embedding and head rows of {shown}, which this model has never learnt"
+    if plan["frozen_modules"]:
+        yield "Frozen", ", ".join(plan["frozen_modules"])
 
 
 def show_plan(settings: Settings, plan: RunPlan, stream: TextIO) -> None:
@@ -97,21 +116,21 @@ def text_plot(curve: Curve) -> list[str]:
     return [*map(str.rstrip, rows), f"{'':>10} +{axis}"]
 
 
-def loading_code(settings: Settings) -> list[str]:
-    trust = ", trust_remote_code=True" * settings.trust_remote_code
-    imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
+def loading_code(settings: Settings, model_class: str) -> list[str]:
+    trust = ", trust_remote_code=True" if settings.trust_remote_code else ""
+    imports = f"from transformers import {model_class}, AutoTokenizer"
     # From the result, since its chat template may not be the base model's.
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({settings.output!r}{trust})"
     if settings.method == "full":
         return [
             imports,
-            f"model = AutoModelForCausalLM.from_pretrained({settings.output!r}{trust})",
+            f"model = {model_class}.from_pretrained({settings.output!r}{trust})",
             tokenizer,
         ]
     return [
         "from peft import PeftModel",
         imports,
-        f"base = AutoModelForCausalLM.from_pretrained({settings.model!r}{trust})",
+        f"base = {model_class}.from_pretrained({settings.model!r}{trust})",
         f"model = PeftModel.from_pretrained(base, {settings.output!r})",
         tokenizer,
     ]
@@ -130,5 +149,5 @@ def show_result(order: Order, outcome: Outcome) -> None:
     output.say(f"\n{trained}.")
     output.say(f"The {'model' if settings.method == 'full' else 'adapter'} is in {settings.output}")
     output.say("\nTo load it, in `trainready run -- python`:")
-    for line in loading_code(settings):
+    for line in loading_code(settings, cast("RunPlan", outcome.plan)["model_class"]):
         output.say(f"  {line}")

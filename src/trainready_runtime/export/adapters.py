@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftConfig
 from peft.utils.other import get_pattern_key
 from torch import Tensor
@@ -17,6 +18,7 @@ from trainready_runtime.export.weights import Weight, Weights, read_file, stored
 from trainready_runtime.train.lora import WEIGHTS
 
 _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 class Unusual(Exception):
@@ -39,11 +41,26 @@ class Pair:
 
 
 @dataclass(frozen=True)
+class TokenRows:
+    """Replaces some rows of an embedding or a head."""
+
+    tokens: list[int]
+    values: Weight
+
+    def put_into(self, weight: Weight) -> Tensor:
+        table = weight.load().to(torch.float32, copy=True)
+        table[self.tokens] = self.values.load().float()
+        return table
+
+
+@dataclass(frozen=True)
 class Adapter:
     pairs: dict[str, Pair]  # by the name of the layer's weight
     whole: Weights  # what it replaces: `modules_to_save`, biases and resized embeddings
+    rows: dict[str, TokenRows]  # by the name of the table's weight
 
     def touches(self, names: tuple[str, ...] | None) -> bool:
+        """Token rows do not count, since they change a tied head and embedding alike."""
         return any(name in self.pairs or name in self.whole for name in names or ())
 
 
@@ -67,9 +84,16 @@ def read_adapter(folder: Path) -> Adapter:
         alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, layer), config.lora_alpha)
         scale = alpha / (math.sqrt(a.shape[0]) if config.use_rslora else a.shape[0])
         pairs[f"{layer}.weight"] = Pair(a, b, scale, embedding=kind == "embedding_A")
+    rows = {}
+    for key in [name for name in stored if name.endswith(_TOKEN_ROWS)]:
+        table, tokens = key.removesuffix(_TOKEN_ROWS), config.trainable_token_indices
+        if isinstance(tokens, dict):
+            tokens = next((each for name, each in tokens.items() if table.endswith(name)), None)
+        if tokens:
+            rows[f"{table}.weight"] = TokenRows(tokens, stored.pop(key))
     if strange := [name for name in stored if "lora_" in name or "trainable_tokens" in name]:
         raise Unusual(f"the adapter holds `{strange[0]}`")
-    return Adapter(pairs, stored)
+    return Adapter(pairs, stored, rows)
 
 
 def merge(weights: Weights, adapter: Adapter, transposed: set[str], tie: tuple[str, str] | None) -> Weights:
@@ -84,6 +108,13 @@ def merge(weights: Weights, adapter: Adapter, transposed: set[str], tie: tuple[s
             return found
         raise Unusual(f"the model's files have no `{name}`")
 
+    for name, rows in adapter.rows.items():
+        if tie and name == tie[0]:
+            raise Unusual("the adapter trains rows of a tied head")
+        weight = weights[place(name)]
+        weights[place(name)] = replace(weight, load=partial(rows.put_into, weight))
+        if tie and name == tie[1] and (head := stored_name(tie[0], weights)):  # stored twice, though tied
+            weights[head] = replace(weights[place(name)], shard=weights[head].shard)
     if tie and adapter.touches(tie):
         head, embedding = tie
         weights[stored_name(head, weights) or head] = weights[place(embedding)]

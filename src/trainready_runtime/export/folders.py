@@ -18,9 +18,10 @@ from trainready_runtime.export.gguf_file import require_f16
 from trainready_runtime.export.trained import Trained
 from trainready_runtime.export.weights import INDEX, SINGLE, Weights
 from trainready_runtime.failures import Failure
+from trainready_runtime.train.models import PROCESSOR_FILES
 
 SHARD_BYTES = 5 * 10**9
-_COMPANIONS = ("tokenizer.model", "*.tiktoken", "*processor_config.json", "LICENSE*")
+_COMPANIONS = ("tokenizer.model", "*.tiktoken", PROCESSOR_FILES, "LICENSE*")
 
 
 def write_adapter(trained: Trained, folder: Path) -> None:
@@ -37,7 +38,7 @@ def write_merged(
     trained: Trained, folder: Path, dtype: torch.dtype | None, progress: Callable[[int, int], None]
 ) -> None:
     """`dtype` None leaves each weight in its own."""
-    text, weights, whole = trained.merged
+    text, weights, whole = trained.merge(in_fp32=dtype == torch.float32)
     if whole:
         (whole.to(dtype) if dtype else whole).save_pretrained(folder, max_shard_size=SHARD_BYTES)
     else:

@@ -121,7 +121,7 @@ def tensors(config: Any, weights: Weights) -> Weights:
 def adapter_tensors(config: Any, adapter: Adapter) -> tuple[GGUFWriter, Weights]:
     """llama.cpp scales by one alpha over each pair's rank; what that leaves goes into B."""
     shared = ("embed_tokens.weight", "lm_head.weight") if config.tie_word_embeddings else ()
-    if others := [*adapter.whole, *(name for name in adapter.pairs if name.endswith(shared))]:
+    if others := [*adapter.whole, *adapter.rows, *(name for name in adapter.pairs if name.endswith(shared))]:
         cause = f"the adapter changes `{others[0]}` in a way that a GGUF adapter cannot hold"
         raise Failure(cause, blame="input", hint=WHOLE_HINT)
     alpha = next(pair.scale * pair.a.shape[0] for pair in adapter.pairs.values())

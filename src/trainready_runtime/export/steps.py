@@ -16,6 +16,7 @@ from trainready_runtime.export.weights import Weights, read_model
 from trainready_runtime.failures import Failure
 from trainready_runtime.protocol import Comparison, ExportSource, Reply
 from trainready_runtime.train.families import quantization
+from trainready_runtime.train.models import class_name
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -30,6 +31,7 @@ class Exporter:
         foreign = layout.why_foreign(trained.config)
         return {
             "model_type": trained.config.model_type,
+            "model_class": class_name(trained.outline),
             "folder": str(trained.files.folder),
             "parameters": trained.outline.num_parameters(),
             "bits": 8 * getattr(trained.config.dtype, "itemsize", 4),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model, load_peft_weights
+from peft.tuners.lora import LoraLayer
 from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
@@ -24,10 +26,20 @@ from trainready_runtime.protocol import ExportSource
 from trainready_runtime.train.devices import Compute
 from trainready_runtime.train.families import quantization
 from trainready_runtime.train.hub import ModelFiles, fetch_weights, find_model
-from trainready_runtime.train.models import blaming_files, load_config, load_model, load_tokenizer, outline
+from trainready_runtime.train.models import (
+    blaming_files,
+    load_config,
+    load_model,
+    load_tokenizer,
+    needs_text_class,
+    outline,
+)
+from trainready_runtime.train.quantization import DEQUANTIZED
+from trainready_runtime.train.structure import decoder_of, name_of
 
 BASE_HINT = "`--base NAME` names the model that it was trained on, in 16 bits"
 QUESTION = {"role": "user", "content": "Who are you, and what do you know best?"}
+_ADAPTER_KEY = re.compile(r"\.lora_|\.trainable_tokens_delta")
 _CPU = Compute(torch.device("cpu"), torch.float32, fused_attention=False)
 
 
@@ -38,7 +50,12 @@ class Trained:
         self.files = self._find(source["model"], None if source["origin"] else source["revision"])
         with blaming_files(self.files.name):
             self.config = load_config(self.files.folder, trust_remote_code=self.trust)
-            self.outline = outline(self.config, trust_remote_code=self.trust)
+            self._lacks_towers = needs_text_class(self.config, self.files.folder)
+        with blaming_files(str(self.adapter or self.files.name)):
+            self.text_only = self._lacks_towers or (
+                self.adapter is not None and needs_text_class(self.config, self.adapter)
+            )
+            self.outline = outline(self.config, text_only=self.text_only, trust_remote_code=self.trust)
         own = source["tokenizer"]
         self.beside = ModelFiles(own, Path(own), None) if own else self.origin()
         self.tokenizer = load_tokenizer(self.beside, trust_remote_code=self.trust)
@@ -46,7 +63,9 @@ class Trained:
             ensure_template(self.tokenizer, source["template"])
 
     def _find(self, name: str, revision: str | None) -> ModelFiles:
-        return find_model(name, self.channel.progress, trust_remote_code=self.trust, revision=revision)
+        return find_model(
+            name, self.channel.progress, trust_remote_code=self.trust, revision=revision, already_trained=True
+        )
 
     def origin(self) -> ModelFiles:
         return self._find(name, self.source["revision"]) if (name := self.source["origin"]) else self.files
@@ -82,7 +101,13 @@ class Trained:
         if not folder:
             fetch_weights(self.files, self.channel.progress)
         with blaming_files(str(folder or self.files.name)):
-            return load_model(folder or self.files.folder, _CPU, as_stored=True, trust_remote_code=self.trust)
+            return load_model(
+                folder or self.files.folder,
+                _CPU,
+                as_stored=True,
+                text_only=self.text_only,
+                trust_remote_code=self.trust,
+            )
 
     def load_for(self, adapter: Path) -> Any:
         """With room for the tokens that the adapter's training added."""
@@ -99,7 +124,9 @@ class Trained:
         try:
             tuned = get_peft_model(model, PeftConfig.from_pretrained(str(adapter)))
             result = tuned.load_adapter(str(adapter), "default", torch_device="cpu")
-            strays = [key for key in (*result.missing_keys, *result.unexpected_keys) if ".lora_" in key]
+            strays = [
+                key for key in (*result.missing_keys, *result.unexpected_keys) if _ADAPTER_KEY.search(key)
+            ]
             if strays:  # PEFT would pass over them
                 raise ValueError(f"only one of them has `{strays[0]}`")
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -109,11 +136,17 @@ class Trained:
 
     @cached_property
     def merged(self) -> tuple[Any, Weights, Any]:
-        """The text model's configuration and the weights; and the model, where it had to be loaded whole."""
-        if (method := quantization(self.config)) not in (None, "4-bit"):
+        return self.merge()
+
+    def merge(self, *, in_fp32: bool = False) -> tuple[Any, Weights, Any]:
+        """The text model's configuration and the weights; and the model, where it had to be loaded whole.
+
+        A whole model is merged in its own dtype, which takes half the memory, unless `in_fp32`.
+        """
+        if (method := quantization(self.config)) not in (None, "4-bit", *DEQUANTIZED):
             cause = f"`{self.files.name}` is quantised with {method}, which cannot be undone here"
             raise Failure(cause, blame="input", hint=BASE_HINT if self.adapter else "give the 16-bit model")
-        if method and self.adapter:
+        if method == "4-bit" and self.adapter:
             self.channel.notice(
                 f"`{self.files.name}` is stored in 4 bits, so the adapter is added to those rounded weights, "
                 "as in training; `--base NAME` with the 16-bit original usually gives a better model"
@@ -128,14 +161,18 @@ class Trained:
             weights, text.tie_word_embeddings = self._streamed((head, embedding) if tied else None)
         except Unusual as reason:
             self.channel.notice(f"the whole model is held in memory, since {reason}")
-            model = self._whole()
+            model = self._whole(in_fp32)
             weights = {name: held(tensor) for name, tensor in model.state_dict().items()}
+            head = f"{name_of(model, model.get_output_embeddings())}.weight"
+            embedding = f"{name_of(model, model.get_input_embeddings())}.weight"
             text.tie_word_embeddings = weights[head].load().data_ptr() == weights[embedding].load().data_ptr()
         text.vocab_size = weights[stored_name(embedding, weights) or embedding].shape[0]
         return text, weights, model
 
     def _streamed(self, tie: tuple[str, str] | None) -> tuple[Weights, bool]:
-        """And whether the head is still the embedding."""
+        """The merged weights, read one at a time, and whether the head is still the embedding."""
+        if (method := quantization(self.config)) in DEQUANTIZED:
+            raise Unusual(f"it must be unpacked from {method}")
         with blaming_files(self.files.name):
             weights = read_model(self.files.folder)
         if not weights:
@@ -151,15 +188,35 @@ class Trained:
         }
         return adapters.merge(weights, adapter, transposed, tie), bool(tie) and not adapter.touches(tie)
 
-    def _whole(self) -> Any:
+    def _whole(self, in_fp32: bool) -> Any:
         if not self.adapter:
             return self.load()
         model = self.load_for(self.adapter)
-        tuned = self.adapted(model.dequantize() if quantization(self.config) else model, self.adapter)
+        if quantization(self.config) == "4-bit":
+            model = model.dequantize()
+        tuned = self.adapted(model.float() if in_fp32 else model, self.adapter)
+        _untie_adapted_head(tuned)
         if not hasattr(tuned.base_model, "merge_and_unload"):
             cause = "an adapter of this kind cannot be merged into weights"
             raise Failure(cause, blame="input", hint="`--format adapter` writes it as it is")
-        return tuned.merge_and_unload()
+        merged = tuned.merge_and_unload()
+        return self._with_towers(merged) if self.text_only and not self._lacks_towers else merged
+
+    def _with_towers(self, text_model: Any) -> Any:
+        """The whole multimodal model, around a language model that was merged on the text-only class."""
+        whole = load_model(self.files.folder, _CPU, as_stored=True, trust_remote_code=self.trust)
+        whole.set_submodule(name_of(whole, decoder_of(whole)), decoder_of(text_model))
+        whole.set_output_embeddings(text_model.get_output_embeddings())
+        return whole
 
     def _name_of(self, module: Any) -> str:
-        return next(f"{name}.weight" for name, each in self.outline.named_modules() if each is module)
+        return f"{name_of(self.outline, module)}.weight"
+
+
+def _untie_adapted_head(tuned: Any) -> None:
+    """LoRA on a tied head or embedding changes only that one, so they cannot share the merged weight."""
+    layers = tuned.get_output_embeddings(), tuned.get_input_embeddings()
+    if any(isinstance(layer, LoraLayer) for layer in layers):
+        head, embedding = (getattr(layer, "base_layer", layer) for layer in layers)
+        if head.weight is embedding.weight:
+            head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)

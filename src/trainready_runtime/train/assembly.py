@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from transformers import AutoConfig, GenerationConfig
 from trainready_kernels import Operations
 from trainready_kernels.adapters import ThinProducts
 from trainready_runtime.engine.network import Engine
+from trainready_runtime.failures import is_out_of_memory
 from trainready_runtime.settings import Settings
 from trainready_runtime.train import checkpoints, families, lora
 from trainready_runtime.train.attention import Attention
@@ -20,16 +22,27 @@ from trainready_runtime.train.autograd_network import GenericNetwork, PatchedNet
 from trainready_runtime.train.devices import DTYPE_NAMES, Compute, release_memory
 from trainready_runtime.train.hub import ModelFiles
 from trainready_runtime.train.memory import MemoryPlan
-from trainready_runtime.train.models import blaming_files, load_model
+from trainready_runtime.train.models import (
+    PROCESSOR_FILES,
+    blaming_files,
+    load_config,
+    load_model,
+    needs_text_class,
+)
 from trainready_runtime.train.network import Network
+from trainready_runtime.train.structure import structure_of
 from trainready_runtime.train.team import Team, shard, whole
 
 Route = Literal["engine", "patched", "generic"]
 
 
-def choose_route(config: Any, settings: Settings, device: torch.device, *, sharded: bool = False) -> Route:
+def choose_route(
+    config: Any, settings: Settings, device: torch.device, *, sharded: bool = False, token_rows: bool = False
+) -> Route:
     if families.why_generic(config, settings.targets):
         return "generic"
+    if token_rows:  # the engine finds no gradients for the embedding or the head
+        return "patched"
     # Metal has had faults in writing to part of a matrix, which the engine does all the time.
     plain = settings.method != "full" and not settings.dropout and not sharded and device.type != "mps"
     return "engine" if plain else "patched"
@@ -46,6 +59,7 @@ class Blueprint:
     four_bit: bool = False
     sharded: bool = False
     products: ThinProducts | None = None
+    token_rows: tuple[int, ...] = ()
 
     @property
     def precision(self) -> str:
@@ -55,22 +69,29 @@ class Blueprint:
         settings, full = self.settings, self.settings.method == "full"
         as_stored = self.route == "engine" or self.sharded or full
         with blaming_files(str(checkpoint) if full and checkpoint else self.files.name):
+            config = load_config(self.files.folder, trust_remote_code=settings.trust_remote_code)
             model = load_model(
                 checkpoint if full and checkpoint else self.files.folder,
                 self.compute,
                 as_stored=as_stored,
                 four_bit=self.four_bit and not as_stored,
                 layers=layers,
+                text_only=checkpoint is not None and needs_text_class(config, checkpoint),
                 trust_remote_code=settings.trust_remote_code,
             )
-        if full:  # a 16-bit weight would round most updates away
+        if full:
+            _freeze_towers(model, checkpoint)
+            # A 16-bit weight would round most updates away.
             return model if self.sharded else model.to(self.compute.device, torch.float32)
-        model = lora.add_adapters(model, settings)
-        if checkpoint:
-            try:
-                lora.load_adapters(model, checkpoint)
-            except Exception as error:
-                raise checkpoints.damaged(checkpoint, error) from error
+        if not checkpoint:
+            return lora.add_adapters(model, settings, self.token_rows)
+        try:
+            model = lora.add_adapters(model, settings, stored=lora.stored_config(checkpoint))
+            lora.load_adapters(model, checkpoint)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise checkpoints.damaged(checkpoint, error) from error
         return model
 
     def network(self, model: Any, plan: MemoryPlan, team: Team) -> Network:
@@ -117,6 +138,8 @@ class Blueprint:
         model.save_pretrained(folder, state_dict=values, max_shard_size="5GB")
         if final:
             self._stored_config().save_pretrained(folder)  # with its own dtype and dropout
+            for path in self.files.folder.glob(PROCESSOR_FILES):
+                shutil.copyfile(path, folder / path.name)
 
     def save_generation_config(self, model: Any, end_tokens: tuple[int, ...], folder: Path) -> None:
         """A base model may not know the template's end of turn as an end."""
@@ -130,3 +153,19 @@ class Blueprint:
         return AutoConfig.from_pretrained(
             self.files.folder, trust_remote_code=self.settings.trust_remote_code
         )
+
+
+def _freeze_towers(model: Any, checkpoint: Path | None) -> None:
+    """Text gives a tower no gradient, but weight decay would still shrink it."""
+    towers = [model.get_submodule(name) for name in structure_of(model).towers]
+    frozen = {parameter for tower in towers for parameter in tower.parameters()}
+    if checkpoint and frozen:
+        # The optimizer's state goes by position, so a run that began with its towers in it keeps them there.
+        try:
+            state = torch.load(checkpoint / checkpoints.OPTIMIZER, weights_only=True, mmap=True)
+        except Exception as error:
+            raise checkpoints.damaged(checkpoint, error) from error
+        if max(state, default=0) >= len(set(model.parameters()) - frozen):
+            return
+    for parameter in frozen:
+        parameter.requires_grad_(False)

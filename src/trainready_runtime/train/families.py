@@ -13,6 +13,7 @@ from trainready_runtime.train.attention import Heads
 # SmolLM 1 and 2 are `llama`; `gemma3` is Gemma 3 with its vision tower, which stays frozen and unused.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "gemma3", "smollm3")
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+ALL_LINEAR = "all-linear"
 
 Attend = Callable[[Heads, Tensor, Tensor, Tensor], Tensor]
 Tables = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [1, tokens, width]
@@ -30,7 +31,7 @@ def why_generic(config: Any, targets: Sequence[str] = ()) -> str | None:
         return "its attention is not causal"
     if quantization(config) not in (None, "4-bit"):
         return f"its weights are quantised with {quantization(config)}"
-    if others := [target for target in targets if target not in PROJECTIONS]:
+    if others := [target for target in targets if target not in (*PROJECTIONS, ALL_LINEAR)]:
         return f"`{others[0]}` is not one of the seven projections"
     return None
 

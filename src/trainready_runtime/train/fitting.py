@@ -15,6 +15,8 @@ from trainready_runtime.settings import Settings
 from trainready_runtime.train import devices
 from trainready_runtime.train.devices import Compute
 from trainready_runtime.train.memory import MemoryPlan, Room, Workload, plan_autograd
+from trainready_runtime.train.quantization import quantizable_parameters
+from trainready_runtime.train.structure import structure_of
 from trainready_runtime.train.team import Team
 
 _LAUNCH_SECONDS = 4e-3  # measured on a server; a desktop's processor is faster
@@ -65,27 +67,47 @@ def _link_rate(x: torch.Tensor) -> float:
 
 
 def describe_model(outline: Any, trained_parameters: int) -> dict[str, Any]:
-    """The fields of a `Workload` that follow from the model."""
-    config = outline.config.get_text_config()
+    """The fields of a `Workload` that follow from the model, which has no adapters yet."""
+    config, parts = outline.config.get_text_config(), structure_of(outline)
     embedding, head = outline.get_input_embeddings().weight, outline.get_output_embeddings()
     vocabulary, hidden = embedding.shape[0], getattr(config, "hidden_size", embedding.shape[1])
-    heads = _number(config, "num_attention_heads", 1)
-    width = _number(config, "head_dim", hidden // heads)
     embeddings = sum(weight.numel() for weight in {embedding, embedding if head is None else head.weight})
+    layers = _number(config, "num_hidden_layers", 1)
+    each_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    widths = [_widths(layer, hidden) for layer in each_layer]
+    intermediate, queries, keys = (max(column) for column in zip(*widths, strict=True))
+    experts = list(parts.experts.values())
+    if experts:  # each expert that a token visits keeps activations as a dense MLP of its width does
+        width = min(weight[0].numel() for weight in experts) // hidden
+        visited = _number(config, "num_experts_per_tok", _number(config, "top_k_experts", 2))
+        intermediate = max(intermediate, visited * (width + hidden))
+    towers = [outline.get_submodule(name) for name in parts.towers]
     return {
-        "layers": _number(config, "num_hidden_layers", 1),
+        "layers": layers,
         "hidden": hidden,
-        "intermediate": _number(config, "intermediate_size", 4 * hidden),
-        "queries": heads * width,
-        "keys": _number(config, "num_key_value_heads", heads) * width,
+        "intermediate": intermediate,
+        "queries": queries,
+        "keys": keys,
         "vocabulary": vocabulary,
-        "parameters": sum(each.numel() for each in outline.parameters()) - trained_parameters,
+        "parameters": sum(each.numel() for each in outline.parameters()),
         "embedding_parameters": embeddings,
         "trained_parameters": trained_parameters,
+        "quantizable_parameters": quantizable_parameters(outline),
+        "tower_parameters": sum(each.numel() for tower in towers for each in tower.parameters()),
+        "expert_parameters": sum(weight.numel() for weight in experts),
+        "expert_rank_parameters": sum(len(weight) * sum(weight.shape[1:]) for weight in experts),
         "can_recompute": outline.supports_gradient_checkpointing,
         "extra_norms": config.model_type in ("qwen3", "gemma3_text"),
         "post_norms": config.model_type in ("gemma2", "gemma3_text"),
     }
+
+
+def _widths(layer: Any, hidden: int) -> tuple[int, int, int]:
+    """Of the MLP, the queries and the keys, from a layer's configuration."""
+    heads = _number(layer, "num_attention_heads", 1)
+    width = _number(layer, "head_dim", hidden // heads)
+    keys = _number(layer, "num_key_value_heads", heads) * width
+    return _number(layer, "intermediate_size", 4 * hidden), heads * width, keys
 
 
 def _number(config: Any, name: str, otherwise: int) -> int:
@@ -98,6 +120,7 @@ class Fitting:
     room: Room
     settings: Settings
     engine: bool
+    resumed: bool = False
 
     def plan(self, most_tokens: int | None = None) -> MemoryPlan:
         """It may not fit, and is then the leanest."""
@@ -160,29 +183,42 @@ class Fitting:
                 f"--micro-batch-tokens {work.longest}",
                 replace(self, settings=replace(settings, micro_batch_tokens=work.longest)),
             )
-        if settings.recompute is False or (work.shards > 1 and not plan.recomputed):
+        held_back = settings.recompute is False or (work.shards > 1 and not plan.recomputed)
+        if held_back and work.can_recompute:
             yield "--recompute", replace(self, settings=replace(settings, recompute=True))
-        methods: dict[str, dict[str, Any]] = {"": {}}
-        if settings.method == "full":
-            if work.optimizer_bytes > 2 and work.shards == 1:
-                methods["--optimizer adamw-8bit"] = {"optimizer_bytes": 2}
-            adapters = {
-                "trained_parameters": work.layers * work.rank * (10 * work.hidden + 3 * work.intermediate)
-            }
-            methods |= {
-                "--method lora": adapters,
-                "--method qlora": adapters | {"four_bit": True, "shards": 1},
-            }
-        elif not work.four_bit:
-            methods["--four-bit" if settings.method in ("dpo", "grpo") else "--method qlora"] = {
-                "four_bit": True,
-                "shards": 1,
-            }
+        if self.resumed:  # `--resume` refuses another method, optimizer or length
+            return
         pair = 2 if settings.method == "dpo" else 1
         lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
-        for flags, changes in methods.items():
+        for flags, changes in self._methods().items():
             shortened = (
                 (f"{flags} --max-length {n}".strip(), changed(**changes, longest=pair * n)) for n in lengths
             )
             tries = [*([(flags, changed(**changes))] if flags else []), *shortened]
             yield from [next((each for each in tries if each[1].fits()), tries[-1])] if tries else []
+
+    def _methods(self) -> dict[str, dict[str, Any]]:
+        """The leaner methods that this model and machine allow: their flags, and what they change."""
+        work, settings = self.work, self.settings
+        methods: dict[str, dict[str, Any]] = {"": {}}
+        adapters = {}
+        if settings.method == "full":
+            sharded = work.shards > 1 or settings.parallel == "fsdp"
+            if work.optimizer_bytes > 2 and work.has_bitsandbytes and not sharded:
+                methods["--optimizer adamw-8bit"] = {"optimizer_bytes": 2}
+            per_rank = work.layers * (10 * work.hidden + 3 * work.intermediate) + work.expert_rank_parameters
+            adapters = {
+                "trained_parameters": work.rank * per_rank,
+                "adapted_expert_parameters": work.expert_parameters,
+            }
+            methods["--method lora"] = adapters
+        if work.has_bitsandbytes and not work.four_bit and not work.stored_quantized:
+            flags = "--four-bit" if settings.method in ("dpo", "grpo") else "--method qlora"
+            if settings.parallel == "fsdp":
+                flags += " --parallel ddp"
+            if settings.fp8:
+                flags += " --no-fp8"
+            if settings.vllm:
+                flags += " --no-vllm"
+            methods[flags] = adapters | {"four_bit": True, "shards": 1}
+        return methods

@@ -25,7 +25,8 @@ def require_fp8(compute: Compute, operations: Operations, route: Route, *, four_
     hint = "pass `--no-fp8`"
     needs = {
         "a model with a fast path, and this one has none": route == "generic",
-        "our own backward pass, which FSDP and Apple's GPUs do without": route == "patched",
+        "our own backward pass, which FSDP, Apple's GPUs and trained token rows do without": route
+        == "patched",
         "16-bit weights, and this model's are in 4 bits": four_bit,
         f"bf16, and this run would be in {DTYPE_NAMES[compute.dtype]}": compute.dtype != torch.bfloat16,
     }

@@ -13,9 +13,9 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 from tqdm import tqdm  # type: ignore[import-untyped]
 from transformers import CONFIG_MAPPING, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from trainready_runtime.failures import Failure, as_failure, describe
+from trainready_runtime.train.generative import is_language_model, require_generative
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
@@ -37,14 +37,18 @@ def find_model(
     *,
     trust_remote_code: bool = False,
     revision: str | None = None,
+    already_trained: bool = False,
 ) -> ModelFiles:
-    """Without the weights, so that a mistake is found before gigabytes are fetched."""
+    """Without the weights, so that a mistake is found before gigabytes are fetched.
+
+    What a run has `already_trained` on needs only to load, whatever it was made for.
+    """
     if (folder := Path(name).expanduser()).is_dir():
         files = ModelFiles(name, folder, None)
     else:
         folder = _download(name, [*_SMALL_FILES, *["*.py"] * trust_remote_code], revision, progress)
         files = ModelFiles(name, folder, folder.name)
-    _require_trainable(name, folder, trust_remote_code)
+    _require_trainable(name, folder, trust_remote_code, already_trained)
     return files
 
 
@@ -59,7 +63,7 @@ def fetch_weights(files: ModelFiles, progress: Callable[[str], None]) -> None:
     raise Failure(f"`{files.name}` has no weights that transformers can load", blame="input", hint=_NAME_HINT)
 
 
-def _require_trainable(name: str, folder: Path, trust_remote_code: bool) -> None:
+def _require_trainable(name: str, folder: Path, trust_remote_code: bool, already_trained: bool) -> None:
     def refusal(problem: str, hint: str = _NAME_HINT) -> Failure:
         return Failure(f"`{name}` {problem}", blame="input", hint=hint)
 
@@ -71,12 +75,16 @@ def _require_trainable(name: str, folder: Path, trust_remote_code: bool) -> None
         config, _ = PreTrainedConfig.get_config_dict(folder)
     except (OSError, TypeError, ValueError) as error:
         raise refusal("has a `config.json` that cannot be read") from error
-    kind, code = config.get("model_type"), config.get("auto_map") or {}
+    if not already_trained:
+        require_generative(name, folder, config)
+    kind, code = str(config.get("model_type")), config.get("auto_map") or {}
     if trust_remote_code and "AutoModelForCausalLM" in code:
         return
-    if kind not in CONFIG_MAPPING and code and not trust_remote_code:
+    if kind not in CONFIG_MAPPING and code:
+        if "AutoModelForCausalLM" not in code:
+            raise refusal("needs code of its own, and that code has no causal language model")
         raise refusal("needs code of its own, which is not run unasked", TRUST_HINT)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not is_language_model(kind):
         raise refusal(
             f"is of type `{kind}`, which this transformers does not know as a causal language model"
         )
@@ -86,8 +94,9 @@ def _base_model_hint(adapter: Path) -> str:
     with suppress(OSError, ValueError, KeyError, TypeError):
         if base := json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"]:
             hint = f"give its base model: `--model {base}`"
-            ours = (adapter / "run.json").is_file()
-            return hint + f"; `--output {adapter} --resume --epochs N` trains the adapter further" * ours
+            if (adapter / "run.json").is_file():
+                hint += f"; `--output {adapter} --resume --epochs N` trains the adapter further"
+            return hint
     return "give the model that it was trained on"
 
 

@@ -40,6 +40,19 @@ class Workload:
     repetitive: bool = False  # nearly all micro-batches have one shape
     generated_length: int = 0  # of a prompt with its answer
     generated_rows: int = 0
+    quantizable_parameters: int | None = None  # those that `four_bit` shrinks; by default all in the layers
+    tower_parameters: int = 0  # of vision and audio encoders, which never train
+    adapted_expert_parameters: int = 0
+    expert_rank_parameters: int = 0  # what adapters on all experts would have for each unit of rank
+    expert_parameters: int = 0
+    trains_token_rows: bool = False
+    stored_quantized: bool = False
+    has_bitsandbytes: bool = True
+
+    @property
+    def updated_parameters(self) -> int:
+        """Those that the optimizer changes."""
+        return self.trained_parameters or self.parameters - self.tower_parameters
 
 
 @dataclass(frozen=True)
@@ -125,17 +138,23 @@ def plan_autograd(work: Workload, room: Room, most_tokens: int | None, recompute
 
 def _autograd_plan(work: Workload, room: Room, tokens: int, recompute: bool) -> MemoryPlan:
     in_layers = work.parameters - work.embedding_parameters
-    trained = work.trained_parameters or work.parameters
-    frozen = (
-        in_layers * (FOUR_BIT_BYTES if work.four_bit else work.itemsize)
-        + work.embedding_parameters * work.itemsize
-    )
-    weights = frozen + 4 * trained if work.trained_parameters else 4 * trained
+    trained = work.updated_parameters
+    quantized = 0
+    if work.four_bit:
+        quantized = in_layers if work.quantizable_parameters is None else work.quantizable_parameters
+    frozen = quantized * FOUR_BIT_BYTES + (work.parameters - quantized) * work.itemsize
+    weights = frozen + 4 * trained if work.trained_parameters else 4 * work.parameters
     # What autograd saves of a token. A model's own code keeps fp32 copies that our operations do not.
     layer = work.itemsize * (12 * work.hidden + 4 * work.intermediate + 4 * (work.queries + work.keys))
     layer *= 2 if work.generic else 1
     kept = tokens * (work.layers * 4 * work.hidden + 2 * layer if recompute else (work.layers + 1) * layer)
     working = 14 * tokens * work.vocabulary if work.generic else loss_bytes(work, tokens, loss_rows(work))
+    # PEFT adds the adapters to a copy of each layer's experts, which autograd keeps and finds a gradient for.
+    experts = work.itemsize * work.adapted_expert_parameters // work.layers
+    kept += experts * (1 if recompute else work.layers)
+    working += 2 * experts
+    if work.trains_token_rows:  # PEFT copies both tables to put the rows in, and the copies get gradients
+        working += work.vocabulary * work.hidden * (2 * work.itemsize + 8)
     if work.shards > 1:  # the embeddings and two layers are gathered whole
         working += (work.embedding_parameters + 2 * in_layers // work.layers) * (
             work.itemsize if work.trained_parameters else 10

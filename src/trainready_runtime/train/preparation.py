@@ -14,19 +14,20 @@ from trainready_runtime.channel import Channel
 from trainready_runtime.failures import Failure
 from trainready_runtime.protocol import RunPlan, TrainJob
 from trainready_runtime.settings import Settings
-from trainready_runtime.train import devices, families, lora
+from trainready_runtime.train import devices, families
 from trainready_runtime.train.assembly import Blueprint, choose_route
 from trainready_runtime.train.attention import Attention
 from trainready_runtime.train.attention_trial import choose_attention
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.devices import DTYPE_NAMES, Compute
-from trainready_runtime.train.fitting import Fitting, describe_model, measure_room
+from trainready_runtime.train.fitting import Fitting, measure_room
 from trainready_runtime.train.fp8 import require_fp8
 from trainready_runtime.train.fusion_trial import choose_products
 from trainready_runtime.train.grpo import Grpo
-from trainready_runtime.train.hub import find_model
+from trainready_runtime.train.hub import fetch_weights, find_model
 from trainready_runtime.train.memory import MemoryPlan, Workload
-from trainready_runtime.train.models import blaming_files, load_config, load_tokenizer, outline
+from trainready_runtime.train.model_plan import ModelPlan, plan_model
+from trainready_runtime.train.models import load_tokenizer
 from trainready_runtime.train.network import Sampling
 from trainready_runtime.train.objectives import Preference, Supervised
 from trainready_runtime.train.rewards import load_rewards
@@ -57,8 +58,8 @@ class Preparation:
     max_length: int
     vllm: VllmPlan | None = None
 
-    def summary(self, team: Team, config: Any) -> RunPlan:
-        blueprint, work = self.blueprint, self.fitting.work
+    def summary(self, team: Team, model: ModelPlan) -> RunPlan:
+        blueprint, work, config = self.blueprint, self.fitting.work, model.config
         kernels = (
             "our PyTorch operations"
             if blueprint.operations == reference_operations()
@@ -75,6 +76,9 @@ class Preparation:
             "cuDNN's attention": blueprint.attention.cudnn_length,
             "the adapters' products are fused": blueprint.products and blueprint.products.fused,
             "vLLM draws the answers": self.vllm,
+            "slower than our own backward pass, which cannot train token rows": (
+                blueprint.route == "patched" and model.token_rows
+            ),
         }
         return RunPlan(
             model_revision=blueprint.files.revision,
@@ -85,7 +89,12 @@ class Preparation:
             precision=blueprint.precision,
             four_bit=blueprint.four_bit,
             parameters=work.parameters,
-            trained_parameters=work.trained_parameters or work.parameters,
+            trained_parameters=work.updated_parameters,
+            quantized_parameters=model.quantized_parameters,
+            model_class=model.model_class,
+            trained_modules=model.trained_modules,
+            frozen_modules=model.frozen_modules,
+            trained_token_rows=self.tokenizer.convert_ids_to_tokens(list(model.token_rows)),
             data=self.training.corpus.report,
             validation_examples=len(self.validation),
             max_length=self.max_length,
@@ -112,15 +121,11 @@ def prepare_run(
         channel.progress,
         trust_remote_code=trust,
         revision=resumed.model_revision if resumed else None,
+        already_trained=resumed is not None,
     )
-    with blaming_files(files.name):
-        config = load_config(files.folder, trust_remote_code=trust)
-        model = outline(config, trust_remote_code=trust)
-    four_bit = _four_bit(job, settings, config)
-    adapters = (
-        {} if settings.method == "full" else lora.trained_parameters(lora.add_adapters(model, settings))
-    )
-    sizes = describe_model(model, sum(each.numel() for each in adapters.values()))
+    checkpoint = resumed.folder(Path(settings.output)) if resumed else None
+    model = plan_model(files, settings, job["disabled"], checkpoint)
+    config, four_bit = model.config, model.four_bit
 
     tokenizer, max_length = (
         load_tokenizer(files, trust_remote_code=trust),
@@ -129,6 +134,8 @@ def prepare_run(
     training, validation = read_rows(
         settings, tokenizer, max_length, Path(job["scratch"], str(team.rank)), channel
     )
+    for notice in model.notices(tokenizer, [training.corpus, validation.corpus]):
+        channel.notice(notice)
     require_same_data(training.corpus, team, resumed)
     for reward in rewards:
         reward.check_columns(training.corpus[0].fields)
@@ -136,7 +143,7 @@ def prepare_run(
     compute = Compute(
         team.device, _precision(job, settings, team.device), "fused_attention" not in job["disabled"]
     )
-    route = choose_route(config, settings, team.device)
+    route = choose_route(config, settings, team.device, token_rows=bool(model.token_rows))
     triton = team.device.type not in ("cpu", "mps") and "triton" not in job["disabled"]
     attention = Attention() if route == "generic" else _attention(compute, config, training, settings)
     room = measure_room(
@@ -146,7 +153,7 @@ def prepare_run(
         settings,
         team,
         [training, validation],
-        sizes
+        model.sizes
         | {
             "itemsize": compute.dtype.itemsize,
             "four_bit": four_bit,
@@ -154,12 +161,20 @@ def prepare_run(
             "triton": triton,
         },
     )
-    fitting = _divided(Fitting(work, room, settings, route == "engine"), team)
+    fitting = _divided(Fitting(work, room, settings, route == "engine", resumed is not None), team)
+    if not resumed:
+        # Only the weights show which tokens were never learnt. A run that cannot fit downloads none.
+        if not job["dry_run"] and fitting.fits():
+            fetch_weights(files, channel.progress)
+        model = model.with_untrained_tokens(tokenizer, training.corpus, channel.notice)
+        if model.token_rows:
+            work = replace(work, **model.sizes)
+            fitting = _divided(Fitting(work, room, settings, engine=False), team)
     vllm, fitting = plan_vllm(fitting, files.folder, compute, team.size, channel)
     sharded = fitting.work.shards > 1
 
     operations = triton_operations() if triton else reference_operations()
-    route = choose_route(config, settings, team.device, sharded=sharded)
+    route = choose_route(config, settings, team.device, sharded=sharded, token_rows=bool(model.token_rows))
     if settings.fp8:
         require_fp8(compute, operations, route, four_bit=four_bit)
         if team.device.type == "cpu":
@@ -176,33 +191,14 @@ def prepare_run(
     elif settings.method == "grpo":
         sampling = Sampling(settings.max_new_tokens, settings.temperature, training.corpus.end_tokens)
         objective = Grpo(tokenizer, rewards, settings.generations, sampling, settings.beta or 0.0)
+    blueprint = Blueprint(
+        files, settings, compute, operations, attention, route, four_bit, sharded, products, model.token_rows
+    )
     preparation = Preparation(
-        Blueprint(files, settings, compute, operations, attention, route, four_bit, sharded, products),
-        tokenizer, training, validation, Schedule(settings, len(training), work.hidden), objective,
+        blueprint, tokenizer, training, validation, Schedule(settings, len(training), work.hidden), objective,
         fitting, fitting.plan(resumed.micro_batch_tokens if resumed else None), max_length, vllm,
     )  # fmt: skip
-    return preparation, preparation.summary(team, config)
-
-
-def _four_bit(job: TrainJob, settings: Settings, config: Any) -> bool:
-    stored = families.quantization(config)
-    asked = settings.four_bit or settings.method == "qlora"
-    if stored and (settings.method == "full" or (asked and stored != "4-bit")):
-        cause = (
-            f"`{settings.model}` is already quantised ({stored}), so its weights can only stay as they are"
-        )
-        raise Failure(
-            cause, blame="input", hint="train an adapter with `--method lora`, or give the unquantised model"
-        )
-    four_bit = asked or stored == "4-bit"
-    if (four_bit or settings.optimizer == "adamw-8bit") and "four_bit" in job["disabled"]:
-        cause = f"this run needs bitsandbytes, which does not work here: {job['disabled']['four_bit']}"
-        raise Failure(
-            cause,
-            blame="machine",
-            hint="`trainready doctor` says how to get it back; `--method lora` needs none",
-        )
-    return four_bit
+    return preparation, preparation.summary(team, model)
 
 
 def _precision(job: TrainJob, settings: Settings, device: torch.device) -> torch.dtype:

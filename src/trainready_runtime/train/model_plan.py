@@ -1,0 +1,197 @@
+"""What a run will do with its model, settled on the meta device: the class, the adapters and the sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from trainready_runtime.data.corpus import Corpus
+from trainready_runtime.data.examples import Row
+from trainready_runtime.export.weights import read_model, stored_name
+from trainready_runtime.failures import Failure
+from trainready_runtime.protocol import Feature
+from trainready_runtime.settings import Settings
+from trainready_runtime.train import checkpoints, lora, quantization, untrained_tokens
+from trainready_runtime.train.families import quantization as stored_quantization
+from trainready_runtime.train.fitting import describe_model, gibibytes
+from trainready_runtime.train.hub import ModelFiles
+from trainready_runtime.train.models import blaming_files, class_name, load_config, needs_text_class, outline
+from trainready_runtime.train.structure import Structure, structure_of
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    files: ModelFiles
+    settings: Settings
+    config: Any
+    model_class: str  # of transformers, on which the result loads
+    structure: Structure
+    four_bit: bool
+    trained_modules: list[str]  # empty where the whole language model trains
+    sizes: dict[str, Any]  # fields of a `Workload`
+    tied: bool  # the head is the embedding
+    embedding_width: int
+    padding_token: int | None
+    token_rows: tuple[int, ...] = ()  # tokens whose rows in the embedding and the head train too
+
+    @property
+    def quantized_parameters(self) -> int:
+        return int(self.sizes["quantizable_parameters"]) if self.four_bit else 0
+
+    @property
+    def frozen_modules(self) -> list[str]:
+        """What one might expect to train, and does not: the towers and, beside adapters, the routers."""
+        names = [name.rpartition(".")[2] for name in self.structure.towers]
+        names = ["cross_attn" if name.isdigit() else name for name in names]
+        if self.trained_modules:
+            routers = {
+                ".".join(name.split(".")[-2:]).lstrip("0123456789.") for name in self.structure.routers
+            }
+            names += sorted(routers.difference(self.trained_modules))
+        return list(dict.fromkeys(names))
+
+    def notices(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
+        """What the user would not expect of this model. Refuses data with a token that it cannot read."""
+        notices = self._check_vocabulary(tokenizer, corpora)
+        experts = sum(weight.numel() for weight in self.structure.experts.values())
+        if self.four_bit and experts:
+            notices.append(
+                f"bitsandbytes does not quantise experts: {experts / self.sizes['parameters']:.0%} of the "
+                f"weights stay in 16 bits, where they take {gibibytes(2 * experts)}"
+            )
+        if (stored := stored_quantization(self.config)) in quantization.DEQUANTIZED:
+            notices.append(
+                f"`{self.files.name}` is stored in {stored}, which has no backward pass, so it is unpacked "
+                f"to 16 bits, where it takes {gibibytes(2 * self.sizes['parameters'])}"
+            )
+        return notices
+
+    def _check_vocabulary(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
+        size = self.sizes["vocabulary"]
+        beyond = {token for token, number in tokenizer.get_vocab().items() if number >= size}
+        if not beyond:
+            return []
+        mismatch = (
+            f"the tokenizer of `{self.files.name}` is larger than the model's embedding "
+            f"({len(tokenizer):,} tokens against {size:,} rows)"
+        )
+        for row in _rows(*corpora):
+            if (largest := max(int(example.tokens.max()) for example in row.examples)) >= size:
+                raise Failure(
+                    f"{mismatch}, and the data uses `{tokenizer.convert_ids_to_tokens(largest)}`, "
+                    "which has no row",
+                    blame="input",
+                    hint="give the model its own tokenizer, or call "
+                    "`model.resize_token_embeddings(len(tokenizer))` and save the model again",
+                )
+        # Gemma 3's text models come with the image token of their multimodal siblings.
+        if beyond <= {getattr(tokenizer, "image_token", None)}:
+            return []
+        return [f"{mismatch}; the data uses none of the extra tokens, and the model cannot read them"]
+
+    def with_untrained_tokens(
+        self, tokenizer: Any, corpus: Corpus, notice: Callable[[str], None]
+    ) -> ModelPlan:
+        """Also trains the rows of the data's tokens that the model never learnt."""
+        tables = (self.structure.embedding, self.structure.head or "")
+        has_lora = any(name.rpartition(".")[2] in self.trained_modules for name in tables)
+        if self.settings.method == "full" or has_lora:  # these reach the rows already
+            return self
+        tokens = self._untrained_tokens(tokenizer, corpus)
+        if not tokens:
+            return self
+        if self.settings.method in ("dpo", "grpo"):  # they only weigh answers that the model can write
+            notice(
+                f"`{self.files.name}` has never learnt `{tokenizer.convert_ids_to_tokens(tokens[-1])}`, and "
+                f"{self.settings.method} cannot teach it; start from an instruct model, or from the merged "
+                "export of a `--method lora` run"
+            )
+            return self
+        count = len(tokens) * self.embedding_width * (1 if self.tied else 2)
+        sizes = self.sizes | {
+            "trained_parameters": self.sizes["trained_parameters"] + count,
+            "trains_token_rows": True,
+        }
+        return replace(self, token_rows=tokens, sizes=sizes)
+
+    def _untrained_tokens(self, tokenizer: Any, corpus: Corpus) -> tuple[int, ...]:
+        """Empty where the weights are not at hand as safetensors."""
+        try:
+            weights = read_model(self.files.folder)
+        except (OSError, SafetensorError):  # a dry run downloads no weights, and loading reports damaged ones
+            return ()
+        embedding_name = stored_name(f"{self.structure.embedding}.weight", weights)
+        head_name = embedding_name if self.tied else stored_name(f"{self.structure.head}.weight", weights)
+        if not embedding_name or not head_name:
+            return ()
+        embedding, head = weights[embedding_name].load(), weights[head_name].load()
+        size = self.sizes["vocabulary"]
+        if len(embedding) != size or len(head) != size:  # loading the model will say so
+            return ()
+
+        added = {n for n, token in tokenizer.added_tokens_decoder.items() if n < size and str(token).strip()}
+        spare = added | set(range(len(tokenizer), size))
+        if self.padding_token is not None and not embedding[self.padding_token].any():
+            added.discard(self.padding_token)  # torch makes this row zero on purpose
+        usage = untrained_tokens.usage_of(_rows(corpus), added, size)
+        return untrained_tokens.find_untrained(embedding, head, usage, spare)
+
+
+def _rows(*corpora: Corpus) -> Iterator[Row]:
+    for corpus in dict.fromkeys(corpora):  # held-out rows are in the training corpus
+        for index in range(len(corpus)):
+            yield corpus[index]
+
+
+def plan_model(
+    files: ModelFiles, settings: Settings, disabled: Mapping[Feature, str], checkpoint: Path | None
+) -> ModelPlan:
+    """A resumed run keeps the class and the adapters that its `checkpoint` has."""
+    trust, full = settings.trust_remote_code, settings.method == "full"
+    with blaming_files(files.name):
+        config = load_config(files.folder, trust_remote_code=trust)
+    four_bit = quantization.choose_four_bit(settings, config, disabled)
+    text_only, stored = False, None
+    if checkpoint:
+        try:
+            text_only = needs_text_class(config, checkpoint)
+            stored = None if full else lora.stored_config(checkpoint)
+        except Exception as error:
+            raise checkpoints.damaged(checkpoint, error) from error
+    with blaming_files(files.name):
+        model = outline(config, text_only=text_only, trust_remote_code=trust)
+
+    structure = structure_of(model)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    sizes = describe_model(model, 0) | {
+        "has_bitsandbytes": "four_bit" not in disabled,
+        "stored_quantized": bool(stored_quantization(config)),
+    }
+    model_class = class_name(model)
+    trained_modules: list[str] = []
+    if not full:
+        adapted = lora.add_adapters(model, settings, stored=stored)
+        trained_modules = lora.adapted_modules(adapted)
+        sizes |= {
+            "trained_parameters": sum(each.numel() for each in lora.trained_parameters(adapted).values()),
+            "adapted_expert_parameters": lora.adapted_expert_parameters(adapted),
+            "trains_token_rows": bool(lora.token_rows_of(stored)),
+        }
+    return ModelPlan(
+        files=files,
+        settings=settings,
+        config=config,
+        model_class=model_class,
+        structure=structure,
+        four_bit=four_bit,
+        trained_modules=trained_modules,
+        sizes=sizes,
+        tied=head is None or head.weight is embedding.weight,
+        embedding_width=embedding.weight.shape[1],
+        padding_token=getattr(embedding, "padding_idx", None),
+        token_rows=lora.token_rows_of(stored),
+    )
