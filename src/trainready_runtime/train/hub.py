@@ -144,7 +144,8 @@ def _explain(name: str, error: Exception) -> Failure:
         return Failure(f"`{name}` is neither a folder nor a Hub name", blame="input", hint=_NAME_HINT)
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     status = getattr(response, "status_code", None)
-    if type(error) is errors.HfHubHTTPError and status == 404 and "/tree/" in error.response.url.path:
+    answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__  # wrapped from Hub 2 on
+    if type(answer) is errors.HfHubHTTPError and status == 404 and "/tree/" in answer.response.url.path:
         cause = f"the Hub has `{name}`, but does not list its files (HTTP 404), as some mirrors cannot"
         load, folder = f"t.pipeline('text-generation', '{name}', device='cpu')", name.rpartition("/")[2]
         save = f"import transformers as t; {load}.save_pretrained('{folder}')"
