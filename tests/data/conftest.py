@@ -11,7 +11,7 @@ from trainready_runtime.settings import Settings
 
 @pytest.fixture
 def load(tmp_path):
-    """Prepares rows, or a file's text or bytes, or a path."""
+    """Prepares rows, or a file's text or bytes, or a path, or a tuple of paths."""
     scratch = (tmp_path / f"scratch-{number}" for number in count())
 
     def load(content, name="d.jsonl", tokenizer="chatml", max_length=512, **options):
@@ -21,8 +21,11 @@ def load(tmp_path):
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
             content = tmp_path / name
         tokenizer = tiny_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        sources = tuple(map(str, content)) if isinstance(content, tuple) else str(content)
+        how = {key: options.pop(key) for key in ("text_length", "resumed") if key in options}
+        how["validation"] = options.pop("as_validation", False)
         return prepare(
-            str(content), tokenizer, Settings(**options), max_length, next(scratch), lambda _: None
+            sources, tokenizer, Settings(**options), max_length, next(scratch), lambda _: None, **how
         )
 
     return load

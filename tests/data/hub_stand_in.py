@@ -66,7 +66,8 @@ def main():
     )
     import datasets
 
-    from trainready_runtime.data.sources import read_source
+    from trainready_runtime.data.reading import Reading
+    from trainready_runtime.data.sources import read_sources
     from trainready_runtime.failures import Failure
     from trainready_runtime.settings import Settings
 
@@ -75,7 +76,8 @@ def main():
     )
     for name in sys.argv[2:]:
         try:
-            print(json.dumps(list(read_source(name, Settings(), ROOT, len, lambda _: None))))
+            rows = read_sources([name], Settings(), Reading(len, print), ROOT, lambda _: None)
+            print(json.dumps([record for _, record in rows]))
         except Failure as failure:
             print(json.dumps(failure.cause))
 

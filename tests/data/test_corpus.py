@@ -23,7 +23,7 @@ ASKING = "<|s|>user\nq<|e|>\n<|s|>assistant\n"
 )
 def test_shapes_are_known_by_their_columns(load, row, shape):
     corpus = load([row])
-    assert (shown(corpus), corpus.report["shape"], corpus.notices) == ([QA], shape, [])
+    assert (shown(corpus), corpus.report["shape"]) == ([QA], shape)
 
 
 def test_system_history_and_input_reach_the_prompt(load):
@@ -40,18 +40,12 @@ def test_flags_map_columns_and_choose_the_shape(load, refused):
     assert refused([row], columns=("promt=src",)).startswith("`--columns promt=src` is not ROLE=NAME")
 
 
-def test_a_column_that_could_have_been_meant_is_named(load):
-    assert load([{"question": "q", "answer": "a", "solution": "s"}]).notices == [
-        "the rows were read with `question` as the prompt, `answer` as the completion, and without "
-        "`solution`; `--columns` chooses otherwise"
-    ]
-
-
 def test_cut_and_useless_rows_are_counted_and_named(load):
     rows = [("q", "a"), ("q", "abcdefgh"), ("q" * 9, "a"), ("q", " "), ("q", None), ("", ""), ("q", "abc")]
     corpus = load([{"prompt": prompt, "completion": answer} for prompt, answer in rows], max_length=24)
     assert learnt(corpus) == ["a<|e|>", "abcd", "abc<|e|>"]
     assert corpus.lengths.tolist() == [23, 24, 24]
+    assert (corpus.too_long, corpus.longest_row) == (2, 31)
     assert corpus.report | {"fingerprint": ""} == {
         "shape": "completion", "template": "the model's", "rows": 6, "examples": 3, "tokens": 71,
         "trained_tokens": 10, "longest": 24, "truncated": 1, "nothing_to_learn": 3, "bad_rows": 0,

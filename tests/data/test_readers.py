@@ -2,17 +2,21 @@ import csv
 import gzip
 import io
 import json
+import random
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tests.data.tiny import learnt, shown
 from trainready_runtime.data import json_rows
 from trainready_runtime.data.columns import find_layout
+from trainready_runtime.data.files import read_file
+from trainready_runtime.data.reading import Reading
 from trainready_runtime.data.records import ROW_LIMIT
 from trainready_runtime.data.tables import read_table
+from trainready_runtime.failures import Failure
 from trainready_runtime.settings import Settings
 
 ROWS = [{"prompt": "é, q", "completion": "two\nlines"}, {"prompt": "NA", "completion": "007"}]
@@ -27,6 +31,7 @@ SAVED = {
     "tabs.csv": TSV,
     "semicolons.csv": "sep=;\n" + TSV.replace("\t", ";"),
     "titled.csv": 'Our data, as of May\n\n Prompt ,COMPLETION,\n,,\n"é, q","two\nlines",\n\nNA,007,\n',
+    "title-like-a-column.csv": "Chat\n\n" + CSV,
     "indexed.csv": ',prompt,completion\n0,"é, q","two\nlines"\n1,NA,007\n',
     "joined.csv": CSV.replace("NA", "\ufeffprompt,completion\nNA"),
     "lines.json": JSONL.replace("}\n", "}\r\n\r\n{}\n"),
@@ -42,6 +47,31 @@ def test_files_as_people_save_them_give_the_same_tokens(load, name):
     assert shown(load(SAVED[name], name)) == shown(load(ROWS))
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("d.csv", "Frage;Größe\nq;a\n"),
+        ("d.csv", "foo,bar\n" + "q,a\n" * 20_000 + "é,a\n"),
+        ("d.jsonl", GOOD + '{"prompt": "é", "completion": "a"}'),
+        ("d.md", "é!"),
+    ],
+    ids=["header", "late", "json", "text"],
+)
+def test_another_encoding_is_refused_first_and_is_never_skipped(refused, name, text):
+    said = refused(text.encode("cp1252"), name, skip_bad_rows=True)
+    assert "is not valid UTF-8 | name its encoding, such as `--encoding cp1252`" in said
+    assert "--skip-bad-rows" not in said
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "gb18030", "mac_roman", "utf-16-le", "utf-32", "utf-8"])
+def test_the_encoding_that_is_named_is_used(load, encoding):
+    assert shown(load(CSV.encode(encoding), "d.csv", encoding=encoding)) == shown(load(ROWS))
+
+
+def test_an_encoding_that_would_garble_utf8_is_refused(refused):
+    assert refused(CSV, "d.csv", encoding="cp1252").startswith("d.csv is UTF-8, and `--encoding cp1252`")
+
+
 def test_values_stay_as_typed(load):
     typed = ["1.50", "1e3", "42", "true", '{"a": [1]}']
     lines = [f'{{"prompt": "q", "completion": {value}}}' for value in [*typed, '"2024-01-02"']]
@@ -53,7 +83,10 @@ def test_values_stay_as_typed(load):
     ("line", "problem"),
     [
         (b'{"prompt": "q", "completion": "a"', "the row is not valid JSON (Expecting ',' delimiter)"),
-        (b'{"prompt": "caf\xe9", "completion": "a"}', "the text is not valid UTF-8"),
+        (
+            b'{"prompt": "\\ud83d", "completion": "a"}',
+            "the text holds half of a Unicode character, such as a lone `\\ud83d`",
+        ),
         (b'{"prompt": "q"}', "the row has no `completion`"),
         (b'{"prompt": "", "completion": "a"}', "the row has no prompt"),
         (b'{"prompt": "q", "prompt": "r"}', "the row is not valid JSON (the key 'prompt' is given twice)"),
@@ -84,7 +117,9 @@ def test_a_bad_row_stops_the_run_or_is_counted(load, refused, line, problem):
         ("d.json", f"[\n{GOOD},\n", "d.json, line 4: the file ends before its closing `]`"),
         ("d.json", '[{\n"a": 1,\n"b" 2}]', "d.json, line 3: the row is not valid JSON"),
         ("d.txt", b"one\ntwo\ncaf\xe9", "d.txt, line 3: the text is not valid UTF-8"),
-        ("d.xlsx", b"PK", "d.xlsx is in no format that is read here"),
+        ("d.xlsx", b"PK", "d.xlsx cannot be read as a workbook"),
+        ("d.docx", b"PK", "d.docx is in no format that is read here"),
+        ("d.tsv", 'prompt\tanswer\na\t"b\nc\t15"\n', "d.tsv, line 2: a quote joins 2 lines"),
         ("d.csv.gz", b"not gzip", "d.csv.gz cannot be read"),
     ],
 )
@@ -101,6 +136,7 @@ cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0") | st.sam
 tables = st.lists(st.fixed_dictionaries({"prompt": cells, "completion": cells}), max_size=5)
 
 
+@seed(0)
 @settings(max_examples=60)
 @given(tables, st.booleans(), st.sampled_from([None, 2]), st.integers(1, 40))
 def test_json_is_read_back_with_its_lines_wherever_the_window_ends(rows, array, indent, block):
@@ -112,6 +148,7 @@ def test_json_is_read_back_with_its_lines_wherever_the_window_ends(rows, array, 
     assert records == [(f"d, line {1 + i * height}", json.loads(part)) for i, part in enumerate(parts)]
 
 
+@seed(0)
 @settings(max_examples=60)
 @given(tables, st.sampled_from(",;\t"), st.sampled_from(["\n", "\r\n"]))
 def test_tables_are_read_back_with_their_lines(rows, separator, newline):
@@ -122,10 +159,29 @@ def test_tables_are_read_back_with_their_lines(rows, separator, newline):
         expected.append((f"d, line {len(file.getvalue().split(chr(10)))}", row))
         writer.writerow(row)
     saved = io.StringIO(file.getvalue().replace("\n", newline), newline=None)
-    assert (
-        list(read_table(saved, "d", ",", lambda names: len(find_layout(names, Settings()).required)))
-        == expected
-    )
+    reading = Reading(lambda names: len(find_layout(names, Settings()).required), pytest.fail)
+    try:
+        assert list(read_table(saved, "d", ",", reading)) == expected
+    except Failure as failure:  # such a file is also TSV with no quoting, and other rows
+        assert separator == "\t"
+        assert "each look like a row" in failure.cause
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_damaged_file_gives_rows_or_a_refusal(tmp_path, name):
+    draw = random.Random(name)
+    whole = SAVED[name].encode() if isinstance(SAVED[name], str) else SAVED[name]
+    reading = Reading(lambda names: len(find_layout(names, Settings()).required), lambda _: None)
+    blames = set()
+    for _ in range(100):
+        at = draw.randrange(len(whole))
+        noise = bytes(draw.choices(b'"[]{},;\t\r\n\\\0\xff:1', k=draw.randrange(3)))
+        (tmp_path / name).write_bytes(whole[:at] + noise + whole[at + draw.choice([0, 1, 9, 999]) :])
+        try:
+            list(read_file(tmp_path / name, name, reading))
+        except Failure as failure:
+            blames.add(failure.blame)
+    assert blames == {"input"}
 
 
 def test_rows_wrapped_in_one_object_are_read(load, refused):

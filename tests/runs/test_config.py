@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import msgspec
 import pytest
 import tomli_w
 import yaml
@@ -12,7 +13,10 @@ from trainready.cli.parser import build_parser
 from trainready.cli.train_flags import given_flags
 from trainready.errors import BadInput
 from trainready.runs.config import parse_config
+from trainready.runs.conflicts import conflicts
 from trainready.runs.options import SPECS, checked, flag
+from trainready.runs.places import located
+from trainready_runtime.settings import Settings
 
 
 def flags(*words):
@@ -33,6 +37,38 @@ def test_flags_take_aliases_lists_and_any_letter_case():
         "learning_rate": 2e-4, "method": "qlora", "targets": ("q", "k", "v"), "recompute": False,
         "reward": ("a,b.py", "c"), "report_to": ("wandb",), "max_steps": 1000,
     }  # fmt: skip
+
+
+def test_data_may_be_repeated_and_one_source_stays_a_string():
+    assert flags("--data", "a,b.csv") == parse_config(b"data: ['a,b.csv']", "c.yaml") == {"data": "a,b.csv"}
+    both = {"data": ("a.csv", "b.txt")}
+    assert flags("--data", "a.csv", "--data", "b.txt") == both
+    assert parse_config(b'data = ["a.csv", "b.txt"]', "c.toml") == both
+
+
+@pytest.mark.parametrize("names", [["a.csv"], ["a.csv", "b.csv"]])
+def test_sources_are_located_and_stored_as_they_were_given(tmp_path, monkeypatch, names):
+    monkeypatch.chdir(tmp_path)
+    paths = [str(tmp_path.resolve() / name) for name in names]
+    settings = Settings(model="some/model", **flags(*(f"--data={name}" for name in names)))
+    for name in names:
+        assert f"{name}, which does not exist" in refusal(located, settings)
+        (tmp_path / name).touch()
+    stored = msgspec.json.encode(located(settings))
+    assert msgspec.json.decode(stored)["data"] == (paths if len(paths) > 1 else paths[0])
+    assert msgspec.json.decode(stored, type=Settings) == located(settings)
+
+
+def test_template_options_keep_their_case_and_commas():
+    wanted = {"template_option": ("Tools=[1, 2]", "think=false")}
+    assert flags("--template-option", "Tools=[1, 2]", "--template-option", "think=false") == wanted
+    assert parse_config(b'template_option = {Tools = "[1, 2]", think = false}', "c.toml") == wanted
+
+
+@pytest.mark.parametrize("name", ["ansii", "base64"])
+def test_an_unknown_encoding_is_refused_before_anything_starts(name):
+    [(message, _)] = conflicts(Settings(encoding=name), {})
+    assert message == f"`--encoding {name}` is no text encoding"
 
 
 def test_other_trainers_spellings_are_read():

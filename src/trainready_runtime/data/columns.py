@@ -1,31 +1,40 @@
-"""Which column plays which role."""
+"""Which column plays which role, judged by the columns' names and `--columns`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
-from trainready_runtime.data.records import BadRow, refusal
+from trainready_runtime.data.records import BadRow, quoted, refusal
 from trainready_runtime.settings import Settings
 
+Names = dict[str, tuple[str, ...]]
+"""Column names by role."""
+
 # Each role's usual column names, the likeliest first.
-_NAMES = {
+USUAL: Names = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog"),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "user", "human", "input", "inputs"),
     "completion": ("completion", "output", "response", "answer", "assistant", "solution", "target"),
-    "chosen": ("chosen", "chosen_response", "preferred"),
-    "rejected": ("rejected", "rejected_response", "dispreferred"),
+    "chosen": ("chosen", "chosen_response", "preferred", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "dispreferred", "non_preferred_output"),
     "text": ("text", "content", "document"),
     "input": ("input", "context"),
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "label": ("label", "kto_tag"),
+    "ignore": (),
 }  # fmt: skip
-_SYNONYMS = {"instruction": "prompt", "question": "prompt", "output": "completion", "answer": "completion"}
-_OPTIONAL = ("input", "system", "history", "tools")
+_SYNONYMS = {
+    "instruction": "prompt", "question": "prompt", "output": "completion", "answer": "completion",
+    "response": "completion", "context": "input",
+}  # fmt: skip
+_OPTIONAL = ("input", "system", "history", "tools", "reasoning", "label", "ignore")
 # The roles that suffice for a method, in order of preference.
 _SUPERVISED = [("messages",), ("prompt", "completion"), ("text",)]
 _SUFFICIENT = {
@@ -33,73 +42,93 @@ _SUFFICIENT = {
     "grpo": [("prompt", "completion"), ("prompt",), ("messages",)],
 }
 _ROLE_OF_SHAPE = {"messages": "messages", "alpaca": "prompt", "completion": "prompt", "text": "text"}
+MESSAGE_A_ROW = (
+    "each row is one message, with its `role`",
+    'gather each conversation in one row of a JSONL file, as `{"messages": [...]}`',
+)
 
 
 @lru_cache(maxsize=1024)
 def plain(column: str) -> str:
-    return re.sub(r"[\s_-]+", "_", column.strip().strip('"').casefold())
+    return re.sub(r"[\s_,-]+", "_", column.strip().strip('"').casefold())
 
 
 @dataclass(frozen=True)
 class Layout:
     shape: str
     required: dict[str, str]  # each role's column
-    optional: dict[str, tuple[str, ...]]  # each role's possible columns, since JSON rows differ
-    passed_over: tuple[str, ...]  # columns that could have been meant instead
-
-    def pick(self, row: dict[str, Any]) -> dict[str, Any]:
-        """The row's values by role."""
-        cells = {plain(column): value for column, value in row.items()}
-        for role, column in self.required.items():
-            if column not in cells and not (role == "completion" and self.shape == "prompts"):
-                raise BadRow(f"the row has no `{column}`")
-        found = {
-            role: next((cells[c] for c in names if c in cells), None) for role, names in self.optional.items()
-        }
-        return found | {role: cells.get(column) for role, column in self.required.items()}
+    optional: Names  # each role's possible columns, since JSON rows differ
+    mapped: frozenset[str] = frozenset()  # the roles that `--columns` gave
 
 
-def parse_mapping(entries: tuple[str, ...]) -> dict[str, str]:
-    mapping = {}
+def parse_mapping(entries: tuple[str, ...]) -> Names:
+    mapping: Names = {}
     for entry in entries:
         role, _, column = entry.partition("=")
         role = _SYNONYMS.get(plain(role), plain(role))
-        if role not in _NAMES or not column.strip():
-            roles = ", ".join([*_NAMES, "instruction", "output"])
+        if role not in USUAL or not column.strip():
+            roles = ", ".join([*USUAL, "instruction", "output"])
             raise refusal(f"`--columns {entry}` is not ROLE=NAME with a known role", f"the roles are {roles}")
-        mapping[role] = plain(column)
+        mapping[role] = tuple(dict.fromkeys([*mapping.get(role, ()), plain(column)]))
     return mapping
 
 
-def find_layout(columns: Collection[str], settings: Settings) -> Layout:
+def find_layout(columns: Collection[str], settings: Settings, *, one_of_many: bool = False) -> Layout:
+    """Among many files, `--columns` applies to those that have the columns it names."""
     mapping = parse_mapping(settings.columns)
+    present = {plain(column) for column in columns}
+    missing = [role for role, names in mapping.items() if role not in _OPTIONAL and not present & set(names)]
+    if not missing:
+        return _layout(columns, mapping, settings)
+    lacking = BadRow(
+        f"there is no column `{mapping[missing[0]][0]}` among {quoted(list(columns))}", "correct `--columns`"
+    )
+    with suppress(BadRow):
+        layout = _layout(columns, mapping, settings)
+        if all(role in layout.optional for role in missing):  # a later row may have the column
+            return layout
+    if one_of_many:
+        with suppress(BadRow):
+            return _layout(
+                columns, {role: mapping[role] for role in mapping if role not in missing}, settings
+            )
+    raise lacking
+
+
+def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Layout:
     present = [plain(column) for column in columns]
-    listed = ", ".join(f"`{column.strip()[:40]}`" for column in list(columns)[:12])
-    if missing := [column for column in mapping.values() if column not in present]:
-        raise BadRow(f"there is no column `{missing[0]}` among {listed}", "correct `--columns`")
-    names = {role: tuple(n for n in usual if n not in mapping.values()) for role, usual in _NAMES.items()}
-    names |= {role: (column,) for role, column in mapping.items()}
+    taken = {column for names in mapping.values() for column in names}
+    names = {role: tuple(n for n in usual if n not in taken) for role, usual in USUAL.items()} | mapping
     candidates = {role: [name for name in names[role] if name in present] for role in names}
 
+    choices = _choices(mapping, settings)
+    roles = next((roles for roles in choices if all(candidates[role] for role in roles)), None)
+    if roles is None:
+        if {"role", "from"} & set(present) and {"value", "message"} & set(present):
+            raise BadRow(*MESSAGE_A_ROW)
+        cause = f"the columns {quoted(list(columns))} fit no known shape"
+        raise BadRow(cause, _mapping_hint(choices, candidates))
+    required = {role: candidates[role][0] for role in roles}
+    if repeated := [column for column in required.values() if present.count(column) > 1]:
+        raise BadRow(f"there are two columns named `{repeated[0]}`", "rename one")
+    # A conversation's last answer may have a column of its own.
+    optional_roles = (*_OPTIONAL, "completion") if roles == ("messages",) else _OPTIONAL
+    optional = {role: tuple(n for n in names[role] if n not in required.values()) for role in optional_roles}
+    return Layout(_shape_name(required, settings), required, optional, frozenset(mapping))
+
+
+def _choices(mapping: Names, settings: Settings) -> list[tuple[str, ...]]:
+    """The sets of roles that would suffice, without those that the flags rule out."""
     choices = _SUFFICIENT.get(settings.method, _SUPERVISED)
     if settings.shape and settings.method != "dpo":
         choices = [roles for roles in choices if _ROLE_OF_SHAPE[settings.shape] in roles]
     if not choices:
         raise refusal(f"{settings.method} cannot train on raw text", "leave out `--shape text`")
-    choices = [roles for roles in choices if set(mapping) <= {*roles, *_OPTIONAL}] or choices
-    roles = next((roles for roles in choices if all(candidates[role] for role in roles)), None)
-    if roles is None:
-        raise BadRow(f"the columns {listed} fit no known shape", _mapping_hint(choices, candidates))
-    required = {role: candidates[role][0] for role in roles}
-    if repeated := [column for column in required.values() if present.count(column) > 1]:
-        raise BadRow(f"there are two columns named `{repeated[0]}`", "rename one")
-    optional = {role: tuple(n for n in names[role] if n not in required.values()) for role in _OPTIONAL}
-    used = {*required.values(), *(name for usual in optional.values() for name in usual)}
-    rivals = [name for role in (names if "text" in roles else roles) for name in candidates[role]]
-    passed_over = (
-        () if mapping or settings.shape else tuple(dict.fromkeys(n for n in rivals if n not in used))
-    )
-    return Layout(_shape_name(required, settings), required, optional, passed_over)
+    asked = set(mapping) - set(_OPTIONAL)
+    fitting = [roles for roles in choices if asked <= set(roles)]
+    if "completion" in asked and asked <= {"messages", "completion"} and ("messages",) in choices:
+        fitting.append(("messages",))
+    return fitting or choices
 
 
 def _mapping_hint(choices: list[tuple[str, ...]], candidates: dict[str, list[str]]) -> str:

@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, groupby
+from array import array
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainready_runtime.data.chat import Marked
 from trainready_runtime.data.columns import Layout, find_layout, parse_mapping
-from trainready_runtime.data.drafts import Draft, Drafter
+from trainready_runtime.data.drafts import Drafter
 from trainready_runtime.data.examples import Example, Row
-from trainready_runtime.data.records import refusal
-from trainready_runtime.data.sources import read_source
+from trainready_runtime.data.files import format_of
+from trainready_runtime.data.lengths import encoded, fit, whole_length
+from trainready_runtime.data.reading import Reading
+from trainready_runtime.data.records import quoted, refusal
+from trainready_runtime.data.sources import read_sources
 from trainready_runtime.data.store import Store
-from trainready_runtime.data.tally import Fate, Tally
-from trainready_runtime.data.tokens import Splitter, Tokenizer, encode
-from trainready_runtime.data.wrappers import unwrapped
+from trainready_runtime.data.tally import LEFT_OUT, TOO_LONG
+from trainready_runtime.data.tokens import Splitter, Tokenizer
+from trainready_runtime.failures import Failure
 from trainready_runtime.protocol import DataReport, Sample
 from trainready_runtime.settings import Settings, Sources, each_source
 
-_BATCH = 2**18  # characters; a tokenizer takes a hundred bytes and more for each
+_MOST_NOTICES = 20  # about files and columns, of which a folder may have thousands
+_LEGACY_NOTICE = (
+    "the data was read by the rules of the release that began this run, so that the run can go on; "
+    "a new run would read it differently, as `--dry-run` without `--resume` shows"
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
     lengths: NDArray[np.int64]  # tokens of each row, summed over its examples
+    groups: NDArray[np.int64]  # rows with the same number are the examples of one conversation
     report: DataReport
     notices: list[str]
     end_tokens: tuple[int, ...]  # generation stops at any of these
@@ -81,50 +90,117 @@ def prepare(
     validation: bool = False,
     resumed: str | None = None,
 ) -> Corpus:
-    source = each_source(sources)[0]
-    longest_row = 0
+    """Reads and tokenises the sources. Rows are cut at `max_length`, and raw text is split at `text_length`.
+
+    `resumed` is the fingerprint of the training data in the checkpoint. A resumed run cannot change
+    `--columns`, so where today's rules refuse the data or read it differently, the first release's are tried.
+    """
     parse_mapping(settings.columns)  # a mistake in the flag is named before anything is downloaded
-    limit = _token_limit(tokenizer, settings, max_length)
-    tally, splitter = Tally(), Splitter(tokenizer, min(text_length or max_length, max_length))
-    drafter = Drafter(tokenizer, settings, tally)
+    text_length = min(text_length or max_length, max_length)
+    job = _Job(each_source(sources), tokenizer, settings, max_length, text_length, validation, progress)
+    if resumed is None:
+        return job.read(folder, legacy=False)
 
-    def recognise(names: Collection[str]) -> int:
-        return len(find_layout(names, settings).required)
+    def continues(corpus: Corpus) -> bool:
+        return validation or corpus.report["fingerprint"] == resumed
 
-    records = chain.from_iterable(
-        unwrapped(read_source(each, settings, folder, recognise, progress), recognise)
-        for each in each_source(sources)
-    )
-    reported_at = time.monotonic()
-    with Store(folder) as store:
-        for draft, examples in _encoded(drafter.drafts(records), tokenizer, limit):
-            if draft.kind in ("text", "end of text"):
-                for piece in splitter.feed(examples[0], last=draft.kind == "end of text"):
-                    store.add(draft.where, [piece], {})
-            else:
-                longest_row = max(longest_row, max(map(len, examples)) + max_length - limit)
-                if fate := _fate(draft, examples, limit):
-                    tally.note(fate, draft.where)
-                if fate in (None, "cut"):
-                    store.add(
-                        draft.where,
-                        [Example(e.tokens[:limit], e.trained[:limit]) for e in examples],
-                        draft.fields,
-                    )
-            if time.monotonic() - reported_at >= 1:
-                reported_at = time.monotonic()
-                progress(f"tokenising {Path(source).name}: {len(store):,} examples")
+    corpus = None
+    with suppress(Failure):
+        corpus = job.read(folder, legacy=False)
+    if corpus is None or not continues(corpus):
+        with suppress(Failure):
+            earlier = job.read(folder / "legacy", legacy=True)
+            if continues(earlier) or corpus is None:
+                return replace(earlier, notices=[_LEGACY_NOTICE, *earlier.notices])
+    return job.read(folder, legacy=False) if corpus is None else corpus  # raises today's refusal
 
-    notices = tally.sentences(limit)
-    if not (len(store) and drafter.layout):
-        cause = f"{Path(source).name} has no row to train on"
-        raise refusal(cause, ". ".join(notices) or "it is empty: check that it is the right file")
-    ends = drafter.format.ends if drafter.format else [tokenizer.eos_token]
-    end_tokens = tuple(tokenizer.convert_tokens_to_ids(list(ends)))
-    report = _report(drafter.layout, drafter, store, tally)
-    too_long = tally.counts["cut"] + tally.counts["answer cut off"] + tally.counts["long prompt"]
-    notices = [*_doubts(drafter.layout), *notices]
-    return Corpus(store.lengths, report, notices, end_tokens, too_long, longest_row, store, tokenizer)
+
+@dataclass(frozen=True)
+class _Job:
+    sources: tuple[str, ...]
+    tokenizer: Tokenizer
+    settings: Settings
+    max_length: int
+    text_length: int
+    validation: bool
+    progress: Callable[[str], None]
+
+    def read(self, folder: Path, *, legacy: bool) -> Corpus:
+        tokenizer, settings = self.tokenizer, self.settings
+        limit = _token_limit(tokenizer, settings, self.max_length)
+        one_of_many = self.validation or len(self.sources) > 1 or _has_parts(self.sources[0])
+
+        def layout_of(columns: Collection[str]) -> Layout:
+            return find_layout(columns, settings, one_of_many=one_of_many)
+
+        notices: list[str] = []
+        reading = Reading(
+            lambda names: len(layout_of(names).required), notices.append, settings.encoding, legacy
+        )
+        records = read_sources(
+            self.sources, settings, reading, folder, self.progress, validation=self.validation
+        )
+        drafter = Drafter(tokenizer, settings, layout_of, limit, legacy=legacy)
+        splitter = Splitter(tokenizer, self.text_length)
+        groups, longest = array("q"), 0
+        reported_at = time.monotonic()
+        with Store(folder) as store:
+            for draft, examples in encoded(drafter.drafts(records), tokenizer, limit):
+                if draft.kind in ("text", "end of text"):
+                    for piece in splitter.feed(examples[0], last=draft.kind == "end of text"):
+                        groups.append(len(store))
+                        store.add(draft.where, [piece], {})
+                else:
+                    rows, fate = fit(draft, examples, limit)
+                    if fate:
+                        drafter.tally.note(fate, draft.where)
+                    if rows or fate in TOO_LONG:
+                        longest = max(longest, whole_length(draft, examples, tokenizer, limit))
+                    groups.extend([len(store)] * len(rows))
+                    for row in rows:
+                        store.add(draft.where, row, draft.fields)
+                if time.monotonic() - reported_at >= 1:
+                    reported_at = time.monotonic()
+                    self.progress(f"tokenising {self._name}: {len(store):,} examples")
+
+        notices = _capped(notices) + _capped(drafter.unused.notices()) + drafter.tally.sentences(limit)
+        if drafter.format:
+            notices += drafter.format.notices()
+        if not len(store):
+            hint = ". ".join(notices) or "it is empty: check that it is the right file"
+            if not drafter.rows and settings.split:
+                hint = f"check that `--split {settings.split}` selects any"
+            raise refusal(f"{self._name} has no row to train on", hint)
+        if not self.validation:
+            drafter.unused.require_mapped_columns()
+        ends = drafter.format.ends if drafter.format else [tokenizer.eos_token]
+        return Corpus(
+            lengths=store.lengths,
+            groups=np.frombuffer(groups, np.int64),
+            report=_report(drafter, store),
+            notices=notices,
+            end_tokens=tuple(tokenizer.convert_tokens_to_ids(list(ends))),
+            too_long=drafter.tally.total(TOO_LONG),
+            longest_row=longest + self.max_length - limit,  # grpo keeps room for its answers
+            _store=store,
+            _tokenizer=tokenizer,
+        )
+
+    @property
+    def _name(self) -> str:
+        names = [Path(source).name for source in self.sources]
+        return names[0] if len(names) == 1 else f"the data in {quoted(names)}"
+
+
+def _has_parts(source: str) -> bool:
+    return Path(source).expanduser().is_dir() or format_of(source) == "workbook"
+
+
+def _capped(notices: list[str]) -> list[str]:
+    notices = list(dict.fromkeys(notices))
+    if len(notices) <= _MOST_NOTICES:
+        return notices
+    return [*notices[:_MOST_NOTICES], f"and {len(notices) - _MOST_NOTICES:,} more notices like these"]
 
 
 def _token_limit(tokenizer: Tokenizer, settings: Settings, max_length: int) -> int:
@@ -138,68 +214,17 @@ def _token_limit(tokenizer: Tokenizer, settings: Settings, max_length: int) -> i
     return limit
 
 
-def _enough(limit: int) -> int:
-    """Characters that fill an example. The rest of a huge row is not tokenised."""
-    return max(_BATCH, 32 * limit)
-
-
-def _encoded(
-    drafts: Iterable[Draft], tokenizer: Tokenizer, limit: int
-) -> Iterator[tuple[Draft, list[Example]]]:
-    enough = _enough(limit)
-    for batch in _batches(drafts):
-        examples = encode(
-            tokenizer, [Marked(text[:enough], spans) for draft in batch for text, spans in draft.texts]
-        )
-        for draft in batch:
-            yield draft, [next(examples) for _ in draft.texts]
-
-
-def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
-    batch, size = [], 0
-    for draft in drafts:
-        batch.append(draft)
-        size += sum(len(marked.text) for marked in draft.texts)
-        if size >= _BATCH or len(batch) >= 512:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _fate(draft: Draft, examples: list[Example], limit: int) -> Fate | None:
-    """None for a row that goes in whole."""
-    huge = any(len(marked.text) > _enough(limit) for marked in draft.texts)
-    if draft.kind == "prompt":
-        return "long prompt" if huge or len(examples[0]) > limit else None
-    if not all(marked.spans for marked in draft.texts):
-        return "no answer"
-    if len(examples) == 2 and np.array_equal(examples[0].tokens[:limit], examples[1].tokens[:limit]):
-        return "same answers" if draft.texts[0] == draft.texts[1] else "answer cut off"
-    if not all(example.trained[:limit].any() for example in examples):
-        return "answer cut off"
-    return "cut" if huge or any(example.trained[limit:].any() for example in examples) else None
-
-
-def _doubts(layout: Layout) -> Iterator[str]:
-    if layout.passed_over:
-        used = ", ".join(f"`{column}` as the {role}" for role, column in layout.required.items())
-        unused = ", ".join(f"`{column}`" for column in layout.passed_over)
-        yield f"the rows were read with {used}, and without {unused}; `--columns` chooses otherwise"
-
-
-def _report(layout: Layout, drafter: Drafter, store: Store, tally: Tally) -> DataReport:
-    left_out: list[Fate] = ["answer cut off", "long prompt", "no answer", "same answers"]
+def _report(drafter: Drafter, store: Store) -> DataReport:
     return DataReport(
-        shape=layout.shape,
+        shape=" + ".join(drafter.shapes),
         template=drafter.template,
         rows=drafter.rows,
         examples=len(store),
         tokens=int(store.lengths.sum()),
         trained_tokens=store.trained_tokens,
         longest=store.longest,
-        truncated=tally.counts["cut"],
-        nothing_to_learn=sum(tally.counts[fate] for fate in left_out),
-        bad_rows=tally.counts["bad"],
+        truncated=drafter.tally.counts["cut"],
+        nothing_to_learn=drafter.tally.total(LEFT_OUT),
+        bad_rows=drafter.tally.counts["bad"],
         fingerprint=store.digest.hexdigest()[:16],
     )

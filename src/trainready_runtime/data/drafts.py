@@ -2,64 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from trainready_runtime.data import shapes
+from trainready_runtime.data.cells import pick, pick_legacy
 from trainready_runtime.data.chat import ChatFormat, Marked, ensure_template
-from trainready_runtime.data.columns import Layout, find_layout
+from trainready_runtime.data.columns import Layout, plain
 from trainready_runtime.data.files import between_words
-from trainready_runtime.data.messages import as_text
-from trainready_runtime.data.records import BadRow, Document, Record, check_limits, is_blank, refusal
+from trainready_runtime.data.messages import as_text, is_messages
+from trainready_runtime.data.reading import Part
+from trainready_runtime.data.records import BadRow, Document, Record, check_limits, refusal
 from trainready_runtime.data.tally import Tally
 from trainready_runtime.data.tokens import Tokenizer
+from trainready_runtime.data.unused import UnusedColumns
 from trainready_runtime.failures import Failure
 from trainready_runtime.settings import Settings
 
 
 class Draft(NamedTuple):
+    """One row's texts: the examples of a conversation, a chosen and a rejected one, a prompt, or raw text."""
+
     where: str
-    kind: Literal["answers", "prompt", "text", "end of text"]
+    kind: Literal["answers", "pair", "prompt", "text", "end of text"]
     texts: list[Marked]
     fields: dict[str, Any]
 
 
 class Drafter:
-    """The first row that is understood settles the layout for all."""
+    """In each file, the first row that is understood settles the layout for the rest."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: Settings, tally: Tally) -> None:
-        self._tokenizer, self._settings, self._tally = tokenizer, settings, tally
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        find_layout: Callable[[Collection[str]], Layout],
+        limit: int,
+        *,
+        legacy: bool,
+    ) -> None:
+        self._tokenizer, self._settings, self._find_layout = tokenizer, settings, find_layout
+        self._limit, self._legacy = limit, legacy
+        self._part: Part | None = None
+        self._layout: Layout | None = None
+        self._has_template = False
         self.rows = 0
-        self.layout: Layout | None = None
+        self.tally = Tally()
+        self.unused = UnusedColumns(settings)
+        self.shapes: dict[str, None] = {}  # in the order in which they were met
         self.format: ChatFormat | None = None
         self.template = "none"
 
-    def drafts(self, records: Iterable[Record]) -> Iterator[Draft]:
-        for where, content in records:
-            if isinstance(content, dict) and all(map(is_blank, content.values())):
-                continue
+    def drafts(self, records: Iterable[tuple[Part, Record]]) -> Iterator[Draft]:
+        for part, (where, content) in records:
+            if part is not self._part:
+                self._part, self._layout = part, None
             self.rows += 1
             try:
                 if isinstance(content, BadRow):
                     raise content
-                yield from (
-                    self._document(where, content)
-                    if isinstance(content, Document)
-                    else self._row(where, content)
-                )
+                if isinstance(content, Document):
+                    yield from self._document(where, content)
+                else:
+                    yield from self._row(part, where, content)
             except BadRow as bad:
                 if not self._settings.skip_bad_rows:
-                    skip = ", or leave such rows out with `--skip-bad-rows`" if self.layout else ""
+                    skip = ", or leave such rows out with `--skip-bad-rows`" if self._layout else ""
                     raise refusal(f"{where}: {bad.problem}", bad.hint + skip) from bad
-                self._tally.note("bad", f"{where}: {bad.problem}")
+                self.tally.note("bad", f"{where}: {bad.problem}")
 
     def _document(self, where: str, document: Document) -> Iterator[Draft]:
         if self._settings.method in ("dpo", "grpo") or self._settings.shape not in (None, "text"):
             raise refusal(
                 f"{where} is raw text, with no prompts", "give a file with columns, such as JSONL or CSV"
             )
-        self.layout = self.layout or Layout("text", {"text": "text"}, {}, ())
+        self.shapes["text"] = None
         # Editors differ in the blank lines that they leave at the end.
         pieces = ((text.rstrip() if last else text, last) for text, last in between_words(document.blocks))
         yield from self._raw_text(where, pieces)
@@ -67,21 +85,22 @@ class Drafter:
     def _raw_text(self, where: str, pieces: Iterable[tuple[str, bool]]) -> Iterator[Draft]:
         for number, (text, last) in enumerate(pieces):
             if last and not number and not text.strip():
-                self._tally.note("no answer", where)
+                self.tally.note("no answer", where)
             else:
                 yield Draft(where, "end of text" if last else "text", [Marked(text, [])], {})
 
-    def _row(self, where: str, row: dict[str, Any]) -> Iterator[Draft]:
+    def _row(self, part: Part, where: str, row: dict[str, Any]) -> Iterator[Draft]:
         check_limits(row)
-        layout = self.layout or self._settle(find_layout(row, self._settings))
-        cells = layout.pick(row)
+        self.unused.see(row)
+        layout = self._layout or self._settle(self._layout_of(where, row))
+        picked = pick_legacy(layout, row) if self._legacy else pick(layout, row)
+        self.unused.check(part.name, where, layout, row, picked)
+        cells = picked.cells
+        if picked.is_undesirable:
+            self.tally.note("undesirable", where)
+            return
         if layout.shape == "text":
-            text = as_text(cells["text"])
-            if self.format and (formatted := self.format.formatted(text)):
-                self.template = self.template if self._settings.chat_template else "the model's"
-                yield Draft(where, "answers", [formatted], {})
-            else:
-                yield from self._raw_text(where, between_words([text]))
+            yield from self._text(where, as_text(cells["text"]))
             return
         assert self.format
         if layout.shape == "prompts":
@@ -89,19 +108,59 @@ class Drafter:
             yield Draft(where, "prompt", [self.format.prompt(chat)], fields)
         elif layout.shape == "pairs":
             chat, rejected = shapes.pair(cells)
-            yield Draft(where, "answers", [self.format.last_answer(side) for side in (chat, rejected)], {})
+            yield Draft(where, "pair", self.format.pair(chat, rejected), {})
         else:
             chat = shapes.conversation(cells)
-            yield Draft(where, "answers", [self.format.answers(chat)], {})
+            yield Draft(where, "answers", self.format.pieces(chat, self._limit), {})
         if self.format.spells_out_tools(chat):
-            self._tally.note("tools as text", where)
+            self.tally.note("tools as text", where)
+        answer = cells.get("completion", cells.get("chosen"))
+        if layout.shape != "prompts" and isinstance(answer, dict | list) and not is_messages(answer):
+            self.tally.note("answer as json", where)
+
+    def _text(self, where: str, text: str) -> Iterator[Draft]:
+        if self.format and (formatted := self.format.formatted(text)):
+            self.template = self.template if self._has_template else "the model's"
+            yield Draft(where, "answers", [formatted], {})
+        else:
+            yield from self._raw_text(where, between_words([text]))
+
+    def _layout_of(self, where: str, row: dict[str, Any]) -> Layout:
+        """By the columns' names, except that a list of messages is a conversation under any name."""
+        try:
+            layout = self._find_layout(row)
+        except BadRow:
+            if conversation := self._conversation_in(row, list(row)):
+                return conversation
+            self.unused.refuse_media(where, row)
+            raise
+        if layout.shape == "text" and not self._legacy:
+            texts = [column for column in row if plain(column) == layout.required["text"]]
+            return self._conversation_in(row, texts) or layout
+        return layout
+
+    def _conversation_in(self, row: dict[str, Any], columns: list[str]) -> Layout | None:
+        found = [column for column in columns if is_messages(row[column])]
+        if len(found) != 1 or len([column for column in row if is_messages(row[column])]) > 1:
+            return None
+        try:
+            layout = self._find_layout(["messages" if column in found else column for column in row])
+        except BadRow:
+            return None
+        if "messages" not in layout.required:
+            return None
+        name = plain(found[0])
+        optional = {role: tuple(n for n in names if n != name) for role, names in layout.optional.items()}
+        return Layout(layout.shape, layout.required | {"messages": name}, optional, layout.mapped)
 
     def _settle(self, layout: Layout) -> Layout:
-        if layout.shape != "text" or self._settings.chat_template:
+        if not self._has_template and (layout.shape != "text" or self._settings.chat_template):
+            self._has_template = True
             self.template = ensure_template(self._tokenizer, self._settings.chat_template)
-            self.format = ChatFormat(self._tokenizer)
-        elif self._tokenizer.chat_template:
+            self.format = self.format or ChatFormat(self._tokenizer, self._settings.template_option)
+        elif not self.format and self._tokenizer.chat_template:
             with suppress(Failure):  # raw text needs it only to know text that is already formatted
-                self.format = ChatFormat(self._tokenizer)
-        self.layout = layout
+                self.format = ChatFormat(self._tokenizer, self._settings.template_option)
+        self.shapes[layout.shape] = None
+        self._layout = layout
         return layout

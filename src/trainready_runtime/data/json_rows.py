@@ -8,10 +8,20 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from trainready_runtime.data.records import ROW_LIMIT, BadRow, Record, check_limits, too_deep, too_long
+from trainready_runtime.data.records import (
+    ROW_LIMIT,
+    BadRow,
+    Record,
+    check_limits,
+    is_conversation,
+    is_message,
+    too_deep,
+    too_long,
+)
 
 _BLOCK = 2**16
 _ROW_START = re.compile(r"[^\s,\ufeff]")  # files joined with `cat` keep their BOMs
+_GROUP_KEY = re.compile(r"(conv(ersation)?|chat|thread|session|dialog(ue)?)([ _-]?id)?", re.IGNORECASE)
 
 
 class Number(float):
@@ -51,10 +61,16 @@ def unpacked(value: Any, what: str) -> Any:
 def read_json(file: TextIO, name: str) -> Iterator[Record]:
     scanner = _Scanner(file)
     in_array = False
+    opened_at: str | None = None  # of an array that has no item yet
+    conversation: Record | None = None  # an array of messages is one row
+    messages: list[Any] = []
     while first := scanner.next_character():
         where = f"{name}, line {scanner.line}"
         if first == ("]" if in_array else "["):
+            if conversation:
+                yield conversation
             in_array = not in_array
+            opened_at, conversation = where if in_array else None, None
             scanner.advance(scanner.position + 1)
             continue
         try:
@@ -68,22 +84,38 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
             value = _explain(error, "the row")
         except BadRow as bad:
             raise bad.at(where) from bad
-        if isinstance(value, dict | BadRow):
-            yield Record(where, value)
+        if opened_at and _opens_conversation(value):
+            messages = []
+            conversation = Record(opened_at, {"messages": messages})
+        opened_at = None
+        if conversation:
+            messages.append(value)
         elif value is not None:
-            yield Record(
-                where, BadRow("the row is no JSON object", 'write it as `{"text": ...}` or the like')
-            )
+            yield as_record(where, value)
     if in_array:
         cut_off = BadRow("the file ends before its closing `]`", "it may be cut off: copy or export it again")
         raise cut_off.at(f"{name}, line {scanner.line}")
+
+
+def as_record(where: str, value: Any) -> Record:
+    if isinstance(value, dict | BadRow):
+        return Record(where, value)
+    if is_conversation(value):
+        return Record(where, {"messages": value})
+    hint = 'write it as `{"text": ...}`, `{"messages": [...]}` or the like'
+    return Record(where, BadRow("the row is no JSON object", hint))
+
+
+def _opens_conversation(value: Any) -> bool:
+    """Messages that name their conversation are a table of many conversations."""
+    return is_message(value) and not any(map(_GROUP_KEY.fullmatch, value))
 
 
 def _explain(error: Exception, what: str) -> BadRow:
     if isinstance(error, RecursionError):
         return too_deep()
     reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
-    return BadRow(f"{what} is not valid JSON ({reason})", "correct it, and check that the file is UTF-8")
+    return BadRow(f"{what} is not valid JSON ({reason})", "correct it")
 
 
 class _Scanner:

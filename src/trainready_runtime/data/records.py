@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from trainready_runtime.failures import Failure
 
 ROW_LIMIT = 2**24  # characters: some four million tokens
 DEPTH_LIMIT = 64
-ENCODING_HINT = "save the file as UTF-8 (in Excel: `CSV UTF-8`)"
-_UNDECODED = re.compile("[\ud800-\udfff]")  # files are read with `surrogateescape`, so that a row is named
+SPEAKERS = {"system", "developer", "user", "human", "assistant", "gpt", "model", "bot"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class BadRow(Exception):
@@ -58,12 +58,34 @@ def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def is_empty_row(record: Record) -> bool:
+    return isinstance(record.content, dict) and all(map(is_blank, record.content.values()))
+
+
+def is_message(value: object) -> bool:
+    """Whether this is an object that names who speaks."""
+    if not isinstance(value, dict):
+        return False
+    speakers = (item for key, item in value.items() if str(key).lower() in ("role", "from"))
+    return any(str(speaker).strip().lower() in SPEAKERS for speaker in speakers)
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def quoted(names: Sequence[str], most: int = 12) -> str:
+    """Names for a message, each in backticks. A long list ends in a count."""
+    shown = ", ".join(f"`{name.strip()[:80]}`" for name in names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
 def check_limits(value: object, depth: int = 0) -> None:
     if isinstance(value, str):
         if len(value) > ROW_LIMIT:
             raise too_long()
-        if not value.isascii() and _UNDECODED.search(value):
-            raise BadRow("the text is not valid UTF-8", ENCODING_HINT)
+        if not value.isascii() and _SURROGATE.search(value):
+            raise BadRow("the text holds half of a Unicode character, such as a lone `\\ud83d`")
     elif isinstance(value, dict | list):
         if depth >= DEPTH_LIMIT:
             raise too_deep()

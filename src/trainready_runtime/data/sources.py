@@ -1,110 +1,238 @@
-"""Finding the rows: in a file, in a folder, or on the Hugging Face Hub."""
+"""Finding the rows: in files, in folders, or on the Hugging Face Hub."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trainready_runtime.data.arrow import read_dataset, read_parquet
 from trainready_runtime.data.files import format_of, read_file
-from trainready_runtime.data.records import Record, refusal
-from trainready_runtime.data.tables import Recognise
+from trainready_runtime.data.folders import has_card_with_configs, list_folder
+from trainready_runtime.data.reading import Part, Reading
+from trainready_runtime.data.records import Record, quoted, refusal
+from trainready_runtime.data.splits import Selection, parse_split, selected, splits_by_name
+from trainready_runtime.data.workbooks import open_sheets
 from trainready_runtime.failures import Failure, as_failure, describe
 from trainready_runtime.settings import Settings
 
-_BATCH = 256  # rows
-_SOURCE_HINT = "give a .json, .jsonl, .csv, .tsv, .parquet or .txt file, a folder, or a Hub dataset's name"
+_SOURCE_HINT = (
+    "give a .json, .jsonl, .csv, .tsv, .xlsx, .parquet, .txt or .md file, a folder, or a Hub dataset's name"
+)
 _LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set `HF_TOKEN`"
+_READ_BY_DATASETS = (".arrow", ".zip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".tar", ".xml")
+
+Rows = Iterator[tuple[Part, Record]]
 
 
-def read_source(
-    source: str, settings: Settings, folder: Path, recognise: Recognise, progress: Callable[[str], None]
-) -> Iterator[Record]:
-    path = Path(source).expanduser()
-    if path.is_file():
+@dataclass(frozen=True)
+class Source:
+    name: str
+    read: Callable[[Selection], Rows]
+    splits: Sequence[str] | None = None  # None: it is not divided, and all of it is `train`
+    has_subsets: bool = False
+    is_local: bool = True
+
+
+def read_sources(
+    names: Sequence[str],
+    settings: Settings,
+    reading: Reading,
+    scratch: Path,
+    progress: Callable[[str], None],
+    *,
+    validation: bool = False,
+) -> Rows:
+    """The rows of all sources, in order. `--split` and `--subset` apply to each source that has any."""
+    wanted = parse_split(settings.split or "train")
+    opener = _Opener(settings, reading, scratch)
+    sources = []
+    for text, name in zip(names, _short_names(names), strict=True):
+        progress(f"opening {name}")
+        with _explained(name, local=Path(text).expanduser().exists()):
+            sources.append(opener.open(text, name))
+    if not (validation or reading.legacy):
+        _require_applicable(sources, wanted, settings)
+    for source in sources:
+        selections = _selections(source, wanted, reading, validation=validation)
+        with _explained(source.name, local=source.is_local):
+            for selection in selections:
+                yield from source.read(selection)
+
+
+def _short_names(texts: Sequence[str]) -> list[str]:
+    """Each source's last name, unless two sources would share it."""
+    paths = [Path(text).expanduser() for text in texts]
+    names = [path.name if path.exists() else text for path, text in zip(paths, texts, strict=True)]
+    return [name if names.count(name) == 1 else text for name, text in zip(names, texts, strict=True)]
+
+
+def _require_applicable(sources: list[Source], wanted: list[Selection], settings: Settings) -> None:
+    names = quoted([source.name for source in sources])
+    has = "has" if len(sources) == 1 else "have"
+    if any(each.split != "train" for each in wanted) and all(source.splits is None for source in sources):
+        hint = "leave out `--split`, or take a slice of the rows, as in `--split 'train[:100]'`"
+        raise refusal(f"`--split {settings.split}` cannot apply, because {names} {has} no splits", hint)
+    if settings.subset and not any(source.has_subsets for source in sources):
+        cause = f"`--subset {settings.subset}` cannot apply, because {names} {has} no subsets"
+        raise refusal(cause, "leave out `--subset`")
+
+
+def _selections(
+    source: Source, wanted: list[Selection], reading: Reading, *, validation: bool
+) -> list[Selection]:
+    """What to read of one source. A notice says so wherever that is not all of it."""
+    if source.splits is None:
+        if validation or reading.legacy:
+            return [Selection("train")]
+        if any(each.split != "train" for each in wanted):
+            reading.notice(f"`{source.name}` has no splits, so all of it was read")
+            return [Selection("train")]
+        return wanted
+    held_out = [split for split in ("validation", "test") if split in source.splits]
+    if validation and held_out and not reading.legacy:
+        wanted = [Selection(held_out[0])]
+    taken = [each.split for each in wanted]
+    for split in taken:
+        if source.splits and split not in source.splits:
+            hint = f"give `--split` one of: {', '.join(source.splits)}"
+            raise refusal(f"`{source.name}` has no split `{split}`", hint)
+    if others := [split for split in source.splits if split not in taken]:
+        advice = "" if validation else "; `--split` chooses otherwise"
+        choice = f"{quoted(taken)} was read, and not {quoted(others)}"
+        reading.notice(f"`{source.name}` is a dataset with splits: {choice}{advice}")
+    return wanted
+
+
+class _Opener:
+    def __init__(self, settings: Settings, reading: Reading, scratch: Path) -> None:
+        self._settings, self._reading, self._scratch = settings, reading, scratch
+
+    def open(self, text: str, name: str) -> Source:
+        path = Path(text).expanduser()
+        if path.is_dir():
+            return self._folder(path, name)
+        if not path.is_file():
+            if format_of(text) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
+                raise refusal(f"`{text}` does not exist", _SOURCE_HINT)
+            return self._dataset(text, name, local=False)
         if not format_of(path.name):
-            raise refusal(f"{path.name} is in no format that is read here", _SOURCE_HINT)
-        if format_of(path.name) != "parquet":
-            yield from read_file(path, path.name, recognise)
-            return
-    elif not path.is_dir() and (format_of(source) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)):
-        raise refusal(f"`{source}` does not exist", _SOURCE_HINT)
-    name = path.name if path.exists() else source
-    progress(f"opening {name}")
-    try:
-        if path.is_file():
-            yield from _numbered(_parquet_batches(path), name)
-        else:
-            yield from _read_dataset(path, source, name, settings, folder, recognise)
-    except Failure:
-        raise
-    except Exception as error:
-        raise _explain(name, error, local=path.exists()) from error
+            raise refusal(f"{name} is in no format that is read here", _SOURCE_HINT)
+        if format_of(path.name) == "workbook":
+            return self._workbook(path, name)
+        return Source(name, partial(selected, self._parts(path, name)))
+
+    def _parts(self, path: Path, name: str) -> list[Part]:
+        if format_of(name) == "workbook":
+            return list(open_sheets(path, name, self._reading).values())
+        reader = read_parquet if format_of(name) == "parquet" else read_file
+
+        def read() -> Iterator[Record]:
+            with _explained(name, local=True):
+                yield from reader(path, name, self._reading)
+
+        return [Part(name, read)]
+
+    def _workbook(self, path: Path, name: str) -> Source:
+        sheets = open_sheets(path, name, self._reading, self._settings.subset)
+        splits = splits_by_name(list(sheets), documents=False) if len(sheets) > 1 else {}
+        if others := _in_no_split(list(sheets), splits):
+            self._reading.notice(f"{name}: the sheets {quoted(others)} are in no split, and were passed over")
+
+        def read(selection: Selection) -> Rows:
+            return selected([sheets[title] for title in splits.get(selection.split, sheets)], selection)
+
+        return Source(name, read, list(splits) or None, has_subsets=True)
+
+    def _folder(self, folder: Path, name: str) -> Source:
+        if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
+            return self._saved(folder, name)
+        if self._reading.legacy or has_card_with_configs(folder):
+            return self._dataset(str(folder), name, local=True)
+        files, passed_over = list_folder(folder, self._settings.output)
+        packed = any(file.lower().endswith(_READ_BY_DATASETS) for file in passed_over)
+        if packed and all(Path(file).stem.lower() in ("readme", "license") for file in files):
+            return self._dataset(str(folder), name, local=True)
+        if not files:
+            found = f"only {quoted(passed_over)}" if passed_over else "nothing"
+            raise refusal(f"`{name}` has no data file: it holds {found}", _SOURCE_HINT)
+        splits = splits_by_name(files, documents=all(format_of(file) == "text" for file in files))
+        for others, why in ((passed_over, "not data"), (_in_no_split(files, splits), "in no split")):
+            if others:
+                self._reading.notice(f"in `{name}`, passed over as {why}: {quoted(others)}")
+
+        def read(selection: Selection) -> Rows:
+            chosen = splits.get(selection.split, files)
+            parts = [part for file in chosen for part in self._parts(folder / file, f"{name}/{file}")]
+            return selected(parts, selection)
+
+        return Source(name, read, list(splits) or None)
+
+    def _saved(self, folder: Path, name: str) -> Source:
+        """A folder that `save_to_disk` wrote."""
+        saved = _datasets().load_from_disk(str(folder))
+
+        def read(selection: Selection) -> Rows:
+            rows = saved[selection.split] if isinstance(saved, dict) else saved
+            return selected([Part(name, partial(read_dataset, rows, name, self._reading))], selection)
+
+        return Source(name, read, list(saved) if isinstance(saved, dict) else None)
+
+    def _dataset(self, source: str, name: str, *, local: bool) -> Source:
+        """A Hub dataset, or a folder whose files `datasets` finds."""
+        datasets = _datasets()
+        cache = str(self._scratch / "datasets") if local else None
+        builder = datasets.load_dataset_builder(source, self._settings.subset, cache_dir=cache)
+        # Offline, a prepared dataset is found in the cache without its files.
+        files = {str(split): list(each) for split, each in (builder.config.data_files or {}).items()}
+
+        def read(selection: Selection) -> Rows:
+            # `datasets` would guess the types of JSON and CSV: `007` would become 7.
+            ours = {"json", "csv", "tsv", "text"}
+            if selection.is_slice:
+                ours = set() if self._reading.legacy else ours - {"text"}  # a slice of text counts lines
+            chosen = files.get(selection.split, [])
+            if chosen and all(format_of(file) in ours for file in chosen):
+                return selected([self._download(file, name) for file in chosen], selection)
+            builder.download_and_prepare()
+            bounds = f"[{selection.start or ''}:{selection.stop or ''}]" if selection.is_slice else ""
+            rows = builder.as_dataset(selection.split + bounds)
+            part = Part(name, partial(read_dataset, rows, name, self._reading))
+            return selected([part], Selection(selection.split))
+
+        return Source(name, read, list(files), has_subsets=True, is_local=local)
+
+    def _download(self, file: str, dataset: str) -> Part:
+        name = f"{dataset}/{Path(file).name}"
+        return Part(
+            name, lambda: read_file(Path(_datasets().DownloadManager().download(file)), name, self._reading)
+        )
 
 
-def _read_dataset(
-    path: Path, source: str, name: str, settings: Settings, folder: Path, recognise: Recognise
-) -> Iterator[Record]:
+def _in_no_split(names: list[str], splits: dict[str, list[str]]) -> list[str]:
+    named = {name for each in splits.values() for name in each}
+    return [name for name in names if name not in named] if splits else []
+
+
+def _datasets() -> Any:
     import datasets  # type: ignore[import-untyped]
 
     datasets.disable_progress_bars()
-    split = settings.split or "train"
-    cache = str(folder / "datasets") if path.exists() else None
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        rows = datasets.load_from_disk(str(path))
-        if isinstance(rows, dict):
-            rows = rows[_known_split(split, list(rows), name)]
-    else:
-        builder = datasets.load_dataset_builder(
-            str(path) if cache else source, settings.subset, cache_dir=cache
-        )
-        files = {str(key): list(value) for key, value in (builder.config.data_files or {}).items()}
-        if files:  # offline, a prepared dataset is found in the cache without its files
-            _known_split(re.split(r"[\[+]", split)[0], list(files), name)
-        if split in files and all(format_of(file) not in (None, "parquet") for file in files[split]):
-            # `datasets` would guess types: `007` would become 7, and a date would gain a time.
-            for file in files[split]:
-                local = datasets.DownloadManager().download(file)
-                yield from read_file(Path(local), f"{name}/{Path(file).name}", recognise)
-            return
-        builder.download_and_prepare()
-        rows = builder.as_dataset(split)
-    yield from _numbered(rows.with_format(None).iter(_BATCH), name)
+    return datasets
 
 
-def _parquet_batches(path: Path) -> Iterator[dict[str, list[Any]]]:
-    """`datasets`' own scanner reads ahead by whole row groups, and one may be the whole file."""
-    from datasets import Features
-    from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
-
-    with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        features = Features.from_arrow_schema(file.schema_arrow)
-        for batch in file.iter_batches(_BATCH, use_threads=False):
-            yield features.decode_batch(batch.to_pydict())
-
-
-def _numbered(batches: Iterable[dict[str, list[Any]]], name: str) -> Iterator[Record]:
-    number = 0
-    for batch in batches:
-        for cells in zip(*batch.values(), strict=True):
-            number += 1
-            yield Record(f"{name}, row {number}", dict(zip(batch, map(_unpadded, cells), strict=True)))
-
-
-def _known_split(split: str, splits: list[str], name: str) -> str:
-    if split not in splits:
-        raise refusal(f"`{name}` has no split `{split}`", f"give `--split` one of: {', '.join(splits)}")
-    return split
-
-
-def _unpadded(value: Any) -> Any:
-    """Arrow gives each object every key that any object of its column has, as null."""
-    if isinstance(value, dict):
-        return {key: _unpadded(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_unpadded(item) for item in value]
-    return None if value != value else value  # NaN is how pandas says empty
+@contextmanager
+def _explained(name: str, *, local: bool) -> Iterator[None]:
+    try:
+        yield
+    except Failure:
+        raise
+    except Exception as error:
+        raise _explain(name, error, local=local) from error
 
 
 def _explain(name: str, error: Exception, *, local: bool) -> Failure:

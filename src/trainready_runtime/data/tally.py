@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Literal
 
-Fate = Literal["cut", "answer cut off", "long prompt", "no answer", "same answers", "bad", "tools as text"]
+Fate = Literal[
+    "cut", "answer cut off", "long prompt", "no answer", "same answers", "undesirable", "bad",
+    "tools as text", "answer as json",
+]  # fmt: skip
+TOO_LONG: tuple[Fate, ...] = ("cut", "answer cut off", "long prompt")
+LEFT_OUT: tuple[Fate, ...] = ("answer cut off", "long prompt", "no answer", "same answers", "undesirable")
 
 _SHOWN = 3
 _SENTENCES: dict[Fate, str] = {
@@ -16,6 +21,9 @@ _SENTENCES: dict[Fate, str] = {
     "raise `--max-length` or lower `--max-new-tokens`",
     "no answer": "{rows} left out, with nothing to learn ({places}); `--columns` names another column",
     "same answers": "{rows} left out, with the same answer chosen and rejected ({places})",
+    "undesirable": "{rows} left out, with a label that marks the answer as undesirable ({places}); "
+    "`--columns ignore=NAME` leaves the label's column out",
+    "answer as json": "{rows} trained to answer in JSON, as the answer is an object or a list ({places})",
     "bad": "{rows} skipped as unreadable ({places}); without `--skip-bad-rows` the first one stops the run",
     "tools as text": "{rows} given tools and calls as text in <tools> and <tool_call> tags, because the chat "
     "template would drop them ({places}); `--chat-template` gives one that knows tools",
@@ -31,6 +39,9 @@ class Tally:
         self.counts[fate] += 1
         if self.counts[fate] <= _SHOWN:
             self._places[fate].append(where)
+
+    def total(self, fates: tuple[Fate, ...]) -> int:
+        return sum(self.counts[fate] for fate in fates)
 
     def sentences(self, limit: int) -> list[str]:
         return [

@@ -1,0 +1,126 @@
+"""A list or an object where text is expected: read where its meaning is known, and refused otherwise."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from string import ascii_uppercase
+from typing import Any
+
+from trainready_runtime.data.json_rows import unpacked
+from trainready_runtime.data.messages import as_text, is_messages
+from trainready_runtime.data.records import BadRow
+
+_CHOICES = re.compile(r"(\w+_)?(choices|options|endings|candidates)")
+ONE_CHOICE = re.compile(r"(?:(?:option|choice|op|answer)_?)?([a-e])|(?:option|choice)_?([0-9])")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REWRITE_HINT = "store it as a string, or as messages with a `role` and a `content` each"
+
+
+def as_plain_text(value: Any, column: str) -> Any:
+    """A prompt, a system prompt or a document."""
+    if not isinstance(value, dict | list):
+        return value
+    text = _joined_parts(value)
+    if text is None:
+        raise BadRow(f"the column `{column}` holds {_kind(value)}, not text", _REWRITE_HINT)
+    return text
+
+
+def as_answer(value: Any, role: str, column: str, *, named: bool) -> Any:
+    """Text, messages, or an object that the model is to write as JSON. `named` is by `--columns`."""
+    if not isinstance(value, dict | list) or is_messages(value):
+        return value
+    if (text := _joined_parts(value)) is not None:
+        return text
+    first = value[0] if isinstance(value, list) else value
+    keys = {str(key).lower() for key in first} if isinstance(first, dict) else set()
+    is_chat = "messages" in keys or bool(keys & {"role", "speaker"} and keys & {"content", "text", "parts"})
+    if is_chat or "answer_start" in keys:
+        raise BadRow(f"the column `{column}` holds {_kind(value)}, not an answer", _REWRITE_HINT)
+    if not isinstance(first, dict) and not named:  # it may as well list the answers that are accepted
+        raise _json_unless_named(value, role, column)
+    return value
+
+
+def as_input(value: Any, column: str, *, named: bool) -> str:
+    """What follows the prompt. Choices get their letters, and a list of passages is joined."""
+    if not isinstance(value, dict | list):
+        choice = ONE_CHOICE.fullmatch(column)
+        return f"{(choice[1] or choice[2]).upper()}. {as_text(value)}" if choice else as_text(value)
+    if _CHOICES.fullmatch(column) and (choices := _lettered(value)):
+        return "\n".join(f"{letter}. {as_text(choice)}" for letter, choice in choices)
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(value)
+    if (text := _joined_parts(value)) is not None:
+        return text
+    if not named:
+        raise _json_unless_named(value, "input", column)
+    return as_text(value)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """The texts that a cell holds. Of messages, only what is said."""
+    if is_messages(value):
+        with suppress(BadRow):  # text may merely begin like messages
+            value = unpacked(value, "the conversation")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("role", "from", "type"):
+                yield from texts_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
+    elif not isinstance(value, bytes) and (text := as_text(value).strip()):
+        yield text
+
+
+def is_within(value: Any, others: Iterable[Any]) -> bool:
+    """Whether the other values already hold all the text of this one."""
+    known = list(texts_in(list(others)))
+    exact, joined = set(known), "\n".join(known)
+    return all(text in exact or _is_passage_of(text, joined) for text in texts_in(value))
+
+
+def _is_passage_of(text: str, whole: str) -> bool:
+    """A single word, such as a label, would be found by chance."""
+    return (len(text) > 20 or " " in text) and text in whole
+
+
+def _lettered(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list):
+        pairs = list(zip(ascii_uppercase, value, strict=False)) if len(value) <= 26 else []
+    elif all(isinstance(value.get(key), list) for key in ("label", "text")):  # as in ARC
+        fits = len(value["label"]) == len(value["text"])
+        pairs = list(zip(value["label"], value["text"], strict=True)) if fits else []
+    else:
+        pairs = list(value.items())
+    return [] if any(isinstance(choice, dict | list) for _, choice in pairs) else pairs
+
+
+def _joined_parts(value: Any) -> str | None:
+    """The text of OpenAI's content parts. None for any other structure."""
+    if not value:
+        return "" if isinstance(value, list) else None
+    if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
+        return None
+    texts = [
+        part.get("text", part.get("value")) if part.get("type") in _TEXT_PARTS else None for part in value
+    ]
+    return "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
+
+
+def _json_unless_named(value: Any, role: str, column: str) -> BadRow:
+    flag = shlex.quote(f"{role}={column}")
+    hint = f"store it as a string, or train it as JSON with `--columns {flag}`"
+    return BadRow(f"the column `{column}` holds {_kind(value)}, not text", hint)
+
+
+def _kind(value: Any) -> str:
+    first = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first, dict):
+        return "a list"
+    keys = ", ".join(f"`{str(key)[:40]}`" for key in list(first)[:5]) or "nothing"
+    return f"{'a list of objects' if isinstance(value, list) else 'an object'} with {keys}"

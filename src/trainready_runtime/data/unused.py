@@ -1,0 +1,192 @@
+"""Columns that no role takes. All are named, and one that looks like part of the task stops the run."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, Literal
+
+from trainready_runtime.data.cells import Picked, is_empty, is_reasoning_mode, truth_of
+from trainready_runtime.data.columns import MESSAGE_A_ROW, USUAL, Layout, parse_mapping, plain
+from trainready_runtime.data.records import SPEAKERS, quoted, refusal
+from trainready_runtime.data.structures import ONE_CHOICE, is_within, texts_in
+from trainready_runtime.settings import Settings
+
+Side = Literal["prompt", "reasoning", "answer"]
+
+
+def _any_of(*roles: str, also: str) -> re.Pattern[str]:
+    names = "|".join(name for role in roles for name in USUAL[role])
+    return re.compile(rf"({names}|{also})(s|_text)?")
+
+
+_SIDES: dict[Side, re.Pattern[str]] = {
+    "prompt": _any_of(
+        "messages", "prompt", "text", "input", "system", "history", "tools",
+        also=r"(\w+_)?(choices|options|context|passage)|endings|candidates|paragraph|article"
+        rf"|background|evidence|premise|hypothesis|schema|table|{ONE_CHOICE.pattern}",
+    ),
+    "reasoning": _any_of(
+        "reasoning",
+        also=r"(\w+_)?(reasoning|thinking|cot)|think|thought|chain_of_thought|rationale|explanation",
+    ),
+    "answer": _any_of(
+        "completion", "label",
+        also=r"(final|correct|gold|expected)_(answer|output|label)|reply|summary|translation",
+    ),
+}  # fmt: skip
+_MEDIA_COLUMN = re.compile(
+    r"(\w+_)?(image|img|picture|photo|screenshot|audio|video)s?(_?(\d+|path|url|file|bytes|base64)s?)?"
+)
+_FILE_COLUMN = re.compile(r"(file_?)?(name|path)s?|files?")
+_MEDIA_FILE = re.compile(
+    r"\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|webm|mov)$", re.IGNORECASE
+)
+
+
+class UnusedColumns:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._unseen = {name for names in parse_mapping(settings.columns).values() for name in names}
+        self._by_part: defaultdict[str, dict[str, None]] = defaultdict(dict)
+
+    def see(self, row: dict[str, Any]) -> None:
+        if self._unseen:
+            self._unseen.difference_update(map(plain, row))
+
+    def require_mapped_columns(self) -> None:
+        """After the last row, since a column may first appear in any."""
+        if self._unseen:
+            raise refusal(f"no row has the column {quoted(sorted(self._unseen))}", "correct `--columns`")
+
+    def refuse_media(self, where: str, values: dict[str, Any]) -> None:
+        ignored = parse_mapping(self._settings.columns).get("ignore", ())
+        media = [
+            name for name, value in values.items() if _is_media(name, value) and plain(name) not in ignored
+        ]
+        if media:
+            cause = f"{where}: images, audio and video are not trained, and the row has {quoted(media)}"
+            raise refusal(cause, f"to train on the text alone, add {self._flag(_entries('ignore', media))}")
+
+    def check(self, part: str, where: str, layout: Layout, row: dict[str, Any], picked: Picked) -> None:
+        if not picked.unused:
+            return
+        self._by_part[part].update(dict.fromkeys(picked.unused))
+        self.refuse_media(where, picked.unused)
+        if layout.mapped >= layout.required.keys() or self._settings.shape == "text":
+            return  # the user has said what a row is made of
+        if layout.shape == "text" and any(_is_speaker(*cell) for cell in picked.unused.items()):
+            raise refusal(f"{where}: {MESSAGE_A_ROW[0]}", MESSAGE_A_ROW[1])
+        doubts = [
+            name for name, value in picked.unused.items() if _would_be_missed(name, value, layout, picked)
+        ]
+        if not doubts:
+            return
+        # The hint also settles the columns that only this row leaves empty.
+        doubts += [name for name, value in picked.unused.items() if is_empty(value) and _side(plain(name))]
+        looks, them = ("looks", "it") if len(doubts) == 1 else ("look", "them")
+        used = ", ".join(f"`{column}` as the {role}" for role, column in layout.required.items())
+        cause = (
+            f"{where}: {quoted(doubts)} {looks} like part of the task, but would not be used beside {used}"
+        )
+        hint = f"leave {them} out with {self._flag(_entries('ignore', doubts))}"
+        if entries := _ways_to_use(doubts, layout, row):
+            hint = f"use {them} with {self._flag(entries)}, or {hint}"
+        raise refusal(cause, hint)
+
+    def notices(self) -> list[str]:
+        parts_by_columns: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+        for part, columns in self._by_part.items():
+            parts_by_columns[tuple(columns)].append(part)
+        what = "columns that only the rewards get" if self._settings.method == "grpo" else "unused columns"
+        notices = []
+        for names, parts in parts_by_columns.items():
+            others = f" and {len(parts) - 1:,} more" if len(parts) > 1 else ""
+            notices.append(
+                f"{what} in {parts[0]}{others}: {quoted(names, 100)}; `--columns` gives one a role"
+            )
+        return notices
+
+    def _flag(self, entries: list[str]) -> str:
+        """With the entries that were given, since a flag replaces those of a config file."""
+        return f"`--columns {shlex.quote(','.join(dict.fromkeys([*self._settings.columns, *entries])))}`"
+
+
+@lru_cache(maxsize=1024)
+def _side(name: str) -> Side | None:
+    return next((side for side, pattern in _SIDES.items() if pattern.fullmatch(name)), None)
+
+
+def _holds_nothing(value: Any) -> bool:
+    return is_empty(value) or value in ("[]", "{}")  # as a CSV cell spells them
+
+
+def _is_speaker(column: str, value: Any) -> bool:
+    return plain(column) in ("role", "from", "speaker", "author") and str(value).strip().lower() in SPEAKERS
+
+
+def _is_media(column: str, value: Any) -> bool:
+    if _holds_nothing(value) or isinstance(value, int | float):
+        return False
+    first = value[0] if isinstance(value, list) else value
+    if isinstance(first, dict) and (isinstance(first.get("bytes"), bytes) or "sampling_rate" in first):
+        return True
+    if isinstance(first, dict) and _MEDIA_FILE.search(str(first.get("path"))):
+        return True
+    if _FILE_COLUMN.fullmatch(plain(column)):
+        return bool(_MEDIA_FILE.search(str(first)))
+    return bool(_MEDIA_COLUMN.fullmatch(plain(column))) and truth_of(value, named=True) is None
+
+
+def _would_be_missed(column: str, value: Any, layout: Layout, picked: Picked) -> bool:
+    name = plain(column)
+    side = _side(name)
+    if side is None or _holds_nothing(value) or any(name in USUAL[role] for role in layout.mapped):
+        return False
+    if side == "reasoning" and is_reasoning_mode(value):
+        return False
+    if side != "prompt" and layout.shape == "prompts":  # the rewards get it
+        return False
+    if side == "answer" and "completion" in layout.mapped:
+        return False
+    if name == "text" and "completion" in picked.cells:  # Alpaca's copy of the whole row, in its own format
+        return not all(text in str(value) for text in texts_in(picked.cells["completion"]))
+    return not is_within(value, picked.cells.values())
+
+
+def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any]) -> list[str]:
+    """Entries of `--columns` that settle all these columns. Empty where the method has no place for any."""
+    inputs, reasonings, answers = ([n for n in doubts if _side(plain(n)) == side] for side in _SIDES)
+    entries = []
+    if layout.shape == "text":
+        text = layout.required["text"]
+        if answers:
+            entries.append(f"prompt={text}")
+        elif inputs:
+            entries += [f"prompt={plain(inputs.pop(0))}", f"completion={text}"]
+        else:
+            return []
+    elif layout.shape == "pairs":
+        if not inputs:
+            return []
+        entries += _entries("ignore", reasonings + answers)
+        reasonings, answers = [], []
+    for name in answers:
+        is_verdict = plain(name) in USUAL["label"] and truth_of(row[name], named=True) is not None
+        if is_verdict and layout.shape != "text":
+            entries.append(f"label={plain(name)}")
+        elif not any(entry.startswith("completion=") for entry in entries):
+            entries.append(f"completion={plain(name)}")
+    entries += _entries("reasoning", reasonings[:1]) + _entries("ignore", reasonings[1:])
+    for role in ("history", "tools"):
+        entries += _entries(role, [name for name in inputs if plain(name) in USUAL[role]])
+        inputs = [name for name in inputs if plain(name) not in USUAL[role]]
+    if inputs and "prompt" in layout.required:  # naming one input displaces the usual ones
+        inputs = [name for name in row if plain(name) in layout.optional["input"]] + inputs
+    return entries + _entries("input", inputs)
+
+
+def _entries(role: str, columns: list[str]) -> list[str]:
+    return [f"{role}={plain(column)}" for column in columns]

@@ -1,0 +1,90 @@
+"""Spreadsheets. Each sheet is a table of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from trainready_runtime.data.cell_formats import cell_text, number_formats
+from trainready_runtime.data.reading import Part, Reading
+from trainready_runtime.data.records import Record, refusal
+from trainready_runtime.data.tables import HEADER_WITHIN, NoHeader, as_row, find_header, note_title, trimmed
+from trainready_runtime.failures import Failure, describe
+
+
+def open_sheets(path: Path, name: str, reading: Reading, only: str | None = None) -> dict[str, Part]:
+    """The visible sheets that hold rows, or the sheet `only`. A notice names the others."""
+    with _workbook(path, name) as book:
+        from python_calamine import SheetTypeEnum, SheetVisibleEnum
+
+        sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        titles = [sheet.name for sheet in sheets]
+        hidden = [sheet.name for sheet in sheets if sheet.visible != SheetVisibleEnum.Visible]
+    if only and only not in titles:
+        raise refusal(f"{name} has no sheet `{only}`", f"give `--subset` one of: {', '.join(titles)}")
+
+    parts, complaints = {}, []
+    for title in [only] if only else titles:
+        place = f"{name}, sheet `{title}`"
+        if title in hidden and not only:
+            reading.notice(f"{place} was passed over, because it is hidden")
+            continue
+        top = list(islice(_rows(path, name, title), HEADER_WITHIN))
+        if not top:
+            continue
+        try:
+            index, _ = find_header([{"": trimmed(cells)} for _, cells in top], reading.recognise)
+        except NoHeader as missing:
+            complaints.append(missing.bad.at(f"{place}, row {top[missing.index][0]}"))
+            continue
+        note_title(place, [" ".join(cells) for _, cells in top[:index]], reading)
+        parts[title] = Part(place, partial(_records, path, name, title, index))
+    if complaints and not parts:
+        raise complaints[0]
+    for complaint in complaints:
+        reading.notice(f"{complaint.cause}, so that sheet was passed over")
+    return parts
+
+
+def _records(path: Path, name: str, title: str, header_index: int) -> Iterator[Record]:
+    rows = islice(_rows(path, name, title), header_index, None)
+    header = [cell.strip() for cell in next(rows)[1]]
+    for number, cells in rows:
+        if [cell.strip() for cell in cells] != header:
+            yield Record(f"{name}, sheet `{title}`, row {number}", as_row(header, cells))
+
+
+def _rows(path: Path, name: str, title: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, as text, with the numbers that Excel shows beside them."""
+    with _workbook(path, name) as book:
+        sheet = book.get_sheet_by_name(title)
+        values = sheet.to_python(skip_empty_area=False)
+        formats = number_formats(path, title)
+        # A cell that is merged downwards belongs to each of its rows.
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+            for row in values[top + 1 : bottom + 1]:
+                if left < len(row) and any(value != "" for value in row):
+                    row[left] = values[top][left]
+    for index, row in enumerate(values):
+        cells = [cell_text(value, formats.get((index, column))) for column, value in enumerate(row)]
+        if any(cell.strip() for cell in cells):
+            yield index + 1, cells
+
+
+@contextmanager
+def _workbook(path: Path, name: str) -> Iterator[Any]:
+    try:
+        from python_calamine import CalamineWorkbook
+    except ModuleNotFoundError as error:
+        cause = f"reading {name} needs python-calamine, which this environment lacks"
+        raise Failure(cause, blame="machine", hint="trainready add python-calamine") from error
+    try:
+        with path.open("rb") as file:
+            yield CalamineWorkbook.from_filelike(file)
+    except Exception as error:  # the library, zipfile and the XML parser each have their own
+        hint = "open it in Excel, and save it again as .xlsx with no password"
+        raise refusal(f"{name} cannot be read as a workbook: {describe(error)}", hint) from error
