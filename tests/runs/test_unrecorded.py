@@ -25,6 +25,7 @@ def in_place(copied):
     ended = datetime.strptime(copied.record().ended, "%Y-%m-%dT%H:%M:%S%z").timestamp()
     for path in copied.path.rglob("*"):
         os.utime(path, (ended, ended))
+    os.utime(copied.evidence, (ended - 3, ended - 3))
     return copied
 
 
@@ -60,3 +61,10 @@ def test_in_a_copy_that_cannot_show_an_edit_it_is_backed_up(copied):
     write_later(copied, "chat_template.jinja")
     assert (overwrite(copied) / "chat_template.jinja").read_text() == "theirs"
     assert [name for name in ownership.files_in(copied.path) if "backup/" not in name] == sorted(LEFT)
+
+
+def test_a_copy_made_the_moment_the_run_ended_is_not_taken_for_edits(in_place):
+    for name in ("run.json", "evidence.json", "adapter_model.safetensors"):
+        write_at = in_place.record_file.stat().st_mtime + 0.1
+        os.utime(in_place.path / name, (write_at, write_at))
+    assert in_place.in_the_way(in_place.record(), "lora", continues=False) == []

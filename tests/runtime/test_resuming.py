@@ -124,7 +124,7 @@ def test_an_earlier_releases_checkpoint_takes_other_tokens_only_from_untouched_f
     data = place.data(sums(21))
     plan = place.train(stop_after=2, data=data).plan
     as_of_the_first_release(place, fingerprint="made another way")
-    started = time.time() + 5
+    started = time.time() + 3600
     job = place.job(resume=True, data=data)
     record = {"attempt": "ours", "settings": job["settings"], "plan": plan}
     record["started"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))

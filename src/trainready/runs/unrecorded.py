@@ -29,10 +29,8 @@ class UnrecordedRun:
     def __init__(self, folder: Path, method: str, ended: str | None) -> None:
         self.folder = folder
         self.weight_files = layout.MODEL_FILES if method == "full" else layout.ADAPTER_FILES
-        written = (folder / "run.json").stat().st_mtime
-        # A killed run has no end either: its files are newer than its `run.json`.
-        self.has_times = bool(ended and abs(written - _seconds(ended)) < _SLACK_SECONDS)
-        self.last_write = written if self.has_times else math.inf
+        self.has_times = _has_own_times(folder, ended)
+        self.last_write = (folder / "run.json").stat().st_mtime if self.has_times else math.inf
 
     def files(self, folder: Path) -> list[str]:
         """The names of the run's own files in its folder, or in a checkpoint's."""
@@ -88,8 +86,11 @@ class UnrecordedRun:
         return backup
 
 
-def _seconds(stamp: str) -> float:
+def _has_own_times(folder: Path, ended: str | None) -> bool:
+    """Whether the files' times are the run's, and not a copy's. A killed run has no end to go by."""
     try:
-        return datetime.strptime(stamp, "%Y-%m-%dT%H:%M:%S%z").timestamp()
-    except ValueError:
-        return 0.0
+        end = datetime.strptime(ended or "", "%Y-%m-%dT%H:%M:%S%z").timestamp()
+        first, last = ((folder / name).stat().st_mtime for name in ("evidence.json", "run.json"))
+    except (OSError, ValueError):
+        return False
+    return first < end and abs(last - end) < _SLACK_SECONDS
