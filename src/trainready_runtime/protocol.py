@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict
 
-VLLM = "TRAINREADY_VLLM"  # a variable that holds, as JSON, the `python` that has vLLM and its `variables`
+VLLM = "TRAINREADY_VLLM"  # a variable that holds, as JSON, the `command` of vLLM's worker and its `variables`
 FORMAT = 1
 PYTHON_FLAGS = ("-I", "-X", "utf8")
 MERGED_HINT = "`--format merged` writes it as safetensors, for transformers or vLLM"
@@ -167,6 +167,7 @@ class DataReport(TypedDict):
 
 class RunPlan(TypedDict):
     model_revision: str | None
+    model_fingerprint: str | None  # of a local model's weights
     model_type: str
     path: Literal["fast", "generic"]
     path_reason: str  # a phrase that says what computes, and for `generic` why

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from trainready_kernels import reference_operations, triton_operations
 from trainready_runtime.channel import Channel
 from trainready_runtime.failures import Failure
+from trainready_runtime.fingerprints import model_fingerprint
 from trainready_runtime.protocol import RunPlan, TrainJob
 from trainready_runtime.settings import Settings
-from trainready_runtime.train import devices, families
+from trainready_runtime.train import devices, families, row_length
 from trainready_runtime.train.assembly import Blueprint, choose_route
 from trainready_runtime.train.attention import Attention
 from trainready_runtime.train.attention_trial import choose_attention
@@ -25,22 +26,17 @@ from trainready_runtime.train.fp8 import require_fp8
 from trainready_runtime.train.fusion_trial import choose_products
 from trainready_runtime.train.grpo import Grpo
 from trainready_runtime.train.hub import fetch_weights, find_model
-from trainready_runtime.train.memory import MemoryPlan, Workload
+from trainready_runtime.train.memory import MemoryPlan
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
 from trainready_runtime.train.models import load_tokenizer
 from trainready_runtime.train.network import Sampling
 from trainready_runtime.train.objectives import Preference, Supervised
 from trainready_runtime.train.rewards import load_rewards
-from trainready_runtime.train.rows import (
-    Rows,
-    choose_max_length,
-    read_rows,
-    require_same_data,
-    share_of_longest,
-)
+from trainready_runtime.train.rows import Data, Reader, Rows, require_same_data, share_of_longest
 from trainready_runtime.train.schedule import Schedule
 from trainready_runtime.train.team import Team
 from trainready_runtime.train.vllm_client import VllmPlan, plan_vllm
+from trainready_runtime.train.workload import describe_work, row_tokens
 
 _DPO_BETA = 0.1
 
@@ -82,6 +78,7 @@ class Preparation:
         }
         return RunPlan(
             model_revision=blueprint.files.revision,
+            model_fingerprint=None if blueprint.files.revision else model_fingerprint(blueprint.files.folder),
             model_type=config.model_type,
             path="generic" if blueprint.route == "generic" else "fast",
             path_reason="; ".join([reasons[blueprint.route], *(what for what, has in extras.items() if has)]),
@@ -127,49 +124,58 @@ def prepare_run(
     model = plan_model(files, settings, job["disabled"], checkpoint)
     config, four_bit = model.config, model.four_bit
 
-    tokenizer, max_length = (
-        load_tokenizer(files, trust_remote_code=trust),
-        choose_max_length(settings, config),
-    )
-    training, validation = read_rows(
-        settings, tokenizer, max_length, Path(job["scratch"], str(team.rank)), channel
-    )
-    for notice in model.notices(tokenizer, [training.corpus, validation.corpus]):
+    tokenizer = load_tokenizer(files, trust_remote_code=trust)
+    reader = Reader(settings, tokenizer, Path(job["scratch"], str(team.rank)), channel.progress, resumed)
+    max_length = row_length.choose_max_length(settings, config, resumed)
+    default_length = not settings.max_length and not resumed
+    data = reader.read(max_length)
+    require_same_data(data.training.corpus, team)
+    if default_length:
+        ways = "shorten those rows, or take a model with a longer context"
+        row_length.require_most_rows_whole(data.corpora, max_length, "the model takes", ways)
+    for notice in model.notices(tokenizer, data.corpora):
         channel.notice(notice)
-    require_same_data(training.corpus, team, resumed)
     for reward in rewards:
-        reward.check_columns(training.corpus[0].fields)
+        reward.check_columns(data.training.corpus[0].fields)
 
     compute = Compute(
         team.device, _precision(job, settings, team.device), "fused_attention" not in job["disabled"]
     )
     route = choose_route(config, settings, team.device, token_rows=bool(model.token_rows))
     triton = team.device.type not in ("cpu", "mps") and "triton" not in job["disabled"]
-    attention = Attention() if route == "generic" else _attention(compute, config, training, settings)
+    attention = Attention() if route == "generic" else _attention(compute, config, data.training, settings)
     room = measure_room(
         compute, team, settings.max_memory, unified=job["unified_memory"], packed_attention=attention.packed
     )
-    work = _workload(
-        settings,
-        team,
-        [training, validation],
-        model.sizes
-        | {
-            "itemsize": compute.dtype.itemsize,
-            "four_bit": four_bit,
-            "generic": route == "generic",
-            "triton": triton,
-        },
-    )
-    fitting = _divided(Fitting(work, room, settings, route == "engine", resumed is not None), team)
+    computing = {
+        "itemsize": compute.dtype.itemsize,
+        "four_bit": four_bit,
+        "generic": route == "generic",
+        "triton": triton,
+    }
+
+    def fitting_at(limit: int) -> Fitting:
+        work = describe_work(settings, team, data, model.sizes | computing, limit)
+        engine = route == "engine" and not model.token_rows
+        return _divided(Fitting(work, room, settings, engine, resumed is not None), team)
+
     if not resumed:
         # Only the weights show which tokens were never learnt. A run that cannot fit downloads none.
-        if not job["dry_run"] and fitting.fits():
+        can_fit = fitting_at(max_length).fits() or (default_length and _memory_limit(fitting_at, data))
+        if can_fit and not job["dry_run"]:
             fetch_weights(files, channel.progress)
-        model = model.with_untrained_tokens(tokenizer, training.corpus, channel.notice)
-        if model.token_rows:
-            work = replace(work, **model.sizes)
-            fitting = _divided(Fitting(work, room, settings, engine=False), team)
+        model = model.with_untrained_tokens(tokenizer, data.training.corpus, channel.notice)
+    fitting = fitting_at(max_length)
+    if default_length and not fitting.fits() and (limit := _memory_limit(fitting_at, data)):
+        max_length, data = limit, reader.read(limit)
+        ways = fitting.advice(fitting.plan())
+        row_length.require_most_rows_whole(data.corpora, limit, "the free memory allows", ways)
+        channel.notice(f"the free memory allows rows of up to {limit:,} tokens")
+        fitting = fitting_at(limit)
+    for corpus in data.corpora:
+        for notice in corpus.notices:
+            channel.notice(notice)
+    work, training = fitting.work, data.training
     vllm, fitting = plan_vllm(fitting, files.folder, compute, team.size, channel)
     sharded = fitting.work.shards > 1
 
@@ -195,8 +201,8 @@ def prepare_run(
         files, settings, compute, operations, attention, route, four_bit, sharded, products, model.token_rows
     )
     preparation = Preparation(
-        blueprint, tokenizer, training, validation, Schedule(settings, len(training), work.hidden), objective,
-        fitting, fitting.plan(resumed.micro_batch_tokens if resumed else None), max_length, vllm,
+        blueprint, tokenizer, training, data.validation, Schedule(settings, len(training), work.hidden),
+        objective, fitting, fitting.plan(resumed.micro_batch_tokens if resumed else None), max_length, vllm,
     )  # fmt: skip
     return preparation, preparation.summary(team, model)
 
@@ -212,22 +218,14 @@ def _attention(compute: Compute, config: Any, rows: Rows, settings: Settings) ->
     return choose_attention(compute, config, read if share_of_longest(rows, settings) > 0.5 else None)
 
 
-def _workload(settings: Settings, team: Team, parts: list[Rows], sizes: dict[str, Any]) -> Workload:
-    rows = -(-settings.batch_size // team.size)
-    longest = max(int(part.lengths.max(initial=0)) for part in parts)
-    step_tokens = int(np.sort(parts[0].lengths)[-rows:].sum())
-    usual = min(step_tokens, int(rows * parts[0].lengths.mean() + rows**0.5 * parts[0].lengths.std()))
-    if settings.method == "grpo":
-        longest += settings.max_new_tokens
-        step_tokens, usual = (
-            settings.generations * (n + rows * settings.max_new_tokens) for n in (step_tokens, usual)
-        )
-        sizes = sizes | {"generated_length": longest, "generated_rows": rows * settings.generations}
-    sizes = sizes | {"repetitive": share_of_longest(parts[0], settings) > 0.99, "usual_step_tokens": usual}
-    optimizer_bytes = 2 if settings.optimizer == "adamw-8bit" else 8
-    return Workload(
-        **sizes, longest=longest, step_tokens=step_tokens, rank=settings.rank, optimizer_bytes=optimizer_bytes
-    )
+def _memory_limit(fitting_at: Callable[[int], Fitting], data: Data) -> int | None:
+    """A limit on the rows' length at which the run fits, where only a few rows are longer."""
+    longest_row = max(corpus.longest_row for corpus in data.corpora)
+    limit = row_length.longest_that_fits(longest_row, lambda tokens: fitting_at(tokens).fits())
+    if limit is None:
+        return None
+    longer = data.training.corpus.lengths > row_tokens(fitting_at(limit).settings, limit)
+    return limit if longer.mean() <= row_length.MOST_CUT else None
 
 
 def _divided(whole: Fitting, team: Team) -> Fitting:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainready_runtime.channel import Channel
 from trainready_runtime.data.corpus import Corpus, prepare
 from trainready_runtime.data.examples import Row
 from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
+from trainready_runtime.settings import Settings, Sources
 from trainready_runtime.train.checkpoints import Checkpoint
+from trainready_runtime.train.row_length import TEXT_LENGTH
 from trainready_runtime.train.schedule import Indexes, hold_out
 from trainready_runtime.train.team import Team
-
-USUAL_MAX_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -36,45 +36,58 @@ class Rows:
         return self.corpus.lengths[self.indexes]
 
 
-def choose_max_length(settings: Settings, config: Any) -> int:
-    most = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**24
-    if settings.max_length and settings.max_length > most:
-        cause = (
-            f"`{settings.model}` has only {most} positions, fewer than `--max-length {settings.max_length}`"
+@dataclass(frozen=True)
+class Data:
+    training: Rows
+    validation: Rows
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        """Each once: held-out rows share the training rows' corpus."""
+        return list(dict.fromkeys([self.training.corpus, self.validation.corpus]))
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads the run's data. It may be asked again, with a lower limit."""
+
+    settings: Settings
+    tokenizer: Any
+    scratch: Path
+    progress: Callable[[str], None]
+    resumed: Checkpoint | None
+
+    def read(self, max_length: int) -> Data:
+        corpus = self._corpus(self.settings.data, max_length, validation=False)
+        trained, held = hold_out(self.settings, len(corpus))
+        if not self.settings.validation_data:
+            return Data(Rows(corpus, trained), Rows(corpus, held))
+        other = self._corpus(self.settings.validation_data, max_length, validation=True)
+        return Data(Rows(corpus, trained), Rows(other, np.arange(len(other))))
+
+    def _corpus(self, sources: Sources, max_length: int, *, validation: bool) -> Corpus:
+        folder = self.scratch / f"{'validation' if validation else 'training'}-{max_length}"
+        folder.mkdir(parents=True)
+        return prepare(
+            sources,
+            copy(self.tokenizer) if validation else self.tokenizer,  # only training data adapts the template
+            self.settings,
+            max_length,
+            folder,
+            self.progress,
+            text_length=self.settings.max_length or TEXT_LENGTH,
+            validation=validation,
+            resumed=self.resumed.fingerprint if self.resumed else None,
         )
-        raise Failure(cause, blame="input", hint=f"give `--max-length {most}` or less")
-    return settings.max_length or min(most, USUAL_MAX_LENGTH)
 
 
-def read_rows(
-    settings: Settings, tokenizer: Any, max_length: int, scratch: Path, channel: Channel
-) -> tuple[Rows, Rows]:
-    def read(source: str, name: str) -> Corpus:
-        (scratch / name).mkdir(parents=True)
-        corpus = prepare(source, tokenizer, settings, max_length, scratch / name, channel.progress)
-        for notice in corpus.notices:
-            channel.notice(notice)
-        return corpus
-
-    corpus = read(settings.data, "training")
-    trained, held = hold_out(settings, len(corpus))
-    if not settings.validation_data:
-        return Rows(corpus, trained), Rows(corpus, held)
-    other = read(settings.validation_data, "validation")
-    return Rows(corpus, trained), Rows(other, np.arange(len(other)))
-
-
-def require_same_data(corpus: Corpus, team: Team, resumed: Checkpoint | None) -> None:
-    fingerprint = corpus.report["fingerprint"]
-    if len(set(team.gather(fingerprint))) > 1:
+def require_same_data(corpus: Corpus, team: Team) -> None:
+    if len(set(team.gather(corpus.report["fingerprint"]))) > 1:
         raise Failure(
             "the machines do not have the same data",
             blame="input",
             hint="give each the same file and options",
         )
-    if resumed and resumed.fingerprint != fingerprint:
-        cause = "the data or its template has changed since the checkpoint, so this run cannot go on"
-        raise Failure(cause, blame="input", hint="give the data as it was, or start anew in another folder")
 
 
 def share_of_longest(rows: Rows, settings: Settings) -> float:

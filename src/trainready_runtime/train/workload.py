@@ -1,0 +1,48 @@
+"""What a run's rows ask of memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from trainready_runtime.settings import Settings
+from trainready_runtime.train.memory import Workload
+from trainready_runtime.train.rows import Data, share_of_longest
+from trainready_runtime.train.team import Team
+
+
+def row_tokens(settings: Settings, max_length: int) -> int:
+    """The most tokens of a stored row: a pair holds two examples, and a prompt leaves room to answer."""
+    if settings.method == "dpo":
+        return 2 * max_length
+    if settings.method == "grpo":
+        return max(max_length - settings.max_new_tokens, 0)
+    return max_length
+
+
+def describe_work(
+    settings: Settings, team: Team, data: Data, sizes: dict[str, Any], max_length: int
+) -> Workload:
+    """For rows that are cut at `max_length`."""
+    most = row_tokens(settings, max_length)
+    lengths = np.minimum(data.training.lengths, most)
+    longest = min(most, int(max(lengths.max(), data.validation.lengths.max(initial=0))))
+    rows = -(-settings.batch_size // team.size)
+    step_tokens = int(np.sort(lengths)[-rows:].sum())
+    usual = min(step_tokens, int(rows * lengths.mean() + rows**0.5 * lengths.std()))
+    if settings.method == "grpo":
+        answers = rows * settings.max_new_tokens
+        longest += settings.max_new_tokens
+        step_tokens = settings.generations * (step_tokens + answers)
+        usual = settings.generations * (usual + answers)
+        sizes = sizes | {"generated_length": longest, "generated_rows": rows * settings.generations}
+    return Workload(
+        **sizes,
+        longest=longest,
+        step_tokens=step_tokens,
+        usual_step_tokens=usual,
+        repetitive=share_of_longest(data.training, settings) > 0.99,
+        rank=settings.rank,
+        optimizer_bytes=2 if settings.optimizer == "adamw-8bit" else 8,
+    )
