@@ -59,11 +59,18 @@ class Reader:
 
     def read(self, max_length: int) -> Data:
         corpus = self._corpus(self.settings.data, max_length, validation=False)
-        trained, held = hold_out(self.settings, len(corpus))
+        trained, held = self._split(corpus)
         if not self.settings.validation_data:
             return Data(Rows(corpus, trained), Rows(corpus, held))
         other = self._corpus(self.settings.validation_data, max_length, validation=True)
         return Data(Rows(corpus, trained), Rows(other, np.arange(len(other))))
+
+    def _split(self, corpus: Corpus) -> tuple[Indexes, Indexes]:
+        """The examples of one conversation share their earlier turns, so they are held out together."""
+        conversations = np.unique(corpus.groups)
+        _, held = hold_out(self.settings, len(conversations))
+        is_held = np.isin(corpus.groups, conversations[held])
+        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
     def _corpus(self, sources: Sources, max_length: int, *, validation: bool) -> Corpus:
         folder = self.scratch / f"{'validation' if validation else 'training'}-{max_length}"
