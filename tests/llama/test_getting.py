@@ -13,7 +13,8 @@ from tests.support.llama import put_on_path, real_llama
 from trainready.environment import contents
 from trainready.environment.state import active_generation
 from trainready.errors import TrainreadyError
-from trainready.llama import store
+from trainready.evidence import Check
+from trainready.llama import climb, store
 from trainready.llama.provide import llama_at_hand, require_llama
 from trainready.sources import download
 
@@ -31,7 +32,9 @@ def without_gpu_compilers(bench):
 
 def test_a_prebuilt_is_proven_once_and_then_left_alone(bench):
     archive = bench.publish("linux-cpu", programs(), file="flat.zip")
+    theirs = write_build(bench.home.llama / "builds/mine")
     first = bench.provide()
+    assert (theirs / "llama-server").exists()
     assert "Verifying llama.cpp" in bench.heard.text
     archive.unlink()
     assert bench.provide() == first and not bench.heard.lines
@@ -130,6 +133,31 @@ def test_one_on_path_is_tried_before_compiling(bench, monkeypatch):
     assert bench.provide().deferred
     monkeypatch.setenv("PATH", os.pathsep.join([real_llama().folder, os.environ["PATH"]]))
     assert bench.provide(may_compile=True).proven.build == real_llama()
+
+
+def test_an_export_that_goes_without_it_is_told_why(bench, tmp_path, monkeypatch):
+    folder = write_build(tmp_path / "on path")
+    (folder / "llama-server").write_text("#!/bin/sh\necho 'libgomp.so.1: cannot open it' >&2; exit 127")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", os.pathsep.join([str(folder), os.environ["PATH"]]))
+        assert llama_at_hand(bench.home, bench.heard) is None
+    assert "libgomp.so.1" in bench.heard.text.partition("warning: ")[2]
+
+    bench.publish("linux-cpu", programs())
+    bench.provide().proven.build.program("llama-server").unlink()
+    assert llama_at_hand(bench.home, bench.heard) is None
+    assert "warning: the installed llama.cpp cannot be used" in bench.heard.text
+
+
+def test_a_smoke_test_without_its_gguf_is_not_blamed_on_llama_cpp(bench, monkeypatch):
+    generation = active_generation(bench.home)
+    shutil.rmtree(generation.specimen)
+    failed = replace(generation.evidence(), checks=(Check("gguf_export", "failed", detail="no kernels"),))
+    monkeypatch.setattr(climb, "verify_generation", lambda *_: failed)
+    bench.publish("linux-cpu", programs())
+    failure = bench.provide().failure
+    assert failure.message.endswith("has no GGUF file: no kernels")
+    assert failure.hint == "trainready doctor --fix"
 
 
 def test_a_given_build_that_fails_leaves_the_old_one(bench, tmp_path):

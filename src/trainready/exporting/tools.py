@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-import shutil
 import subprocess
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from trainready import documents
+from trainready.environment.deleting import survey
+from trainready.environment.home_layout import rules
 from trainready.errors import BadInput, TrainreadyError
 from trainready.exporting.order import needs_imatrix
 from trainready.exporting.runtime import Runtime, death
@@ -101,7 +102,7 @@ def _packages(home: Home, python: Path, reporter: Reporter) -> Path:
     folder = home.llama / "converter" / python.parents[1].name
     with taking_turns(home, reporter):
         if not folder.is_dir():
-            shutil.rmtree(folder.parent, ignore_errors=True)
+            survey(folder.parent, rules(home)[home.llama]).delete()
             draft, settings = folder.with_name("partial"), read_settings()
             with reporter.working(f"Fetching {' and '.join(CONVERTER_PACKAGES)} for the converter"):
                 Uv(home, settings, reporter).run(

@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 from trainready import documents
 from trainready.environment import contents, state
+from trainready.environment.deleting import survey
+from trainready.environment.home_layout import rules
 from trainready.environment.verification import verify_generation
 from trainready.environment.workshop import Workshop
 from trainready.errors import BuildFault, TrainreadyError, Unreachable
@@ -75,6 +77,8 @@ class Climb:
             except TrainreadyError as fault:
                 self.workshop.reporter.log(f"llama.cpp, {rung.title}: {fault.message}\n{fault.details}")
                 self.faults.append((rung, fault))
+                if isinstance(fault, proof.NoSpecimen):  # no other build could be tested either
+                    break
             else:
                 if found:
                     kept = found
@@ -102,9 +106,10 @@ class Climb:
         except (TrainreadyError, OSError) as error:
             self.workshop.reporter.log(f"llama.cpp in {build.folder} no longer works: {error}")
         # A compiled build is too dear to lose over a GPU that is busy just now.
-        if build.origin == "prebuilt" or store.damage(proven, self.generation):
+        was_tested = proof.has_specimen(self.generation)
+        if (build.origin == "prebuilt" and was_tested) or store.damage(proven, self.generation):
             for folder in self._folders_of(build):
-                shutil.rmtree(folder, ignore_errors=True)
+                survey(folder, rules(self.home)[self.home.llama]).delete()
         return None
 
     def _folders_of(self, build: LlamaCpp) -> set[Path]:
@@ -121,7 +126,7 @@ class Climb:
         for rung in ladder(self.plan.machine, self.plan.gpus, self.torch, "source", self.manifests).rungs:
             kept |= {source.folder_of(rung, self.home), archives.folder_of(rung.downloads[0], self.home)}
         for folder in set(self.home.llama.glob("builds/*")) - kept:
-            shutil.rmtree(folder, ignore_errors=True)
+            survey(folder, rules(self.home)[self.home.llama]).delete()
 
     def _variables(self) -> dict[str, str | None]:
         return {**self.torch.env, **dict.fromkeys(self.torch.unset_env)}
@@ -180,7 +185,7 @@ class Climb:
                 f"it lists {seen}, so it would leave the {gpus[0].name} idle", hint=proof.OTHER_BUILD
             )
         if not proof.has_specimen(self.generation):
-            verify_generation(self.generation, reporter)
+            proof.require_specimen(self.generation, verify_generation(self.generation, reporter))
         with reporter.working("Verifying llama.cpp on the smoke test's model"):
             proof.prove(build, self.generation)
         return Proven(

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from trainready import documents
 from trainready.environment.generation import Generation
-from trainready.errors import BuildFault, Damaged
+from trainready.errors import BuildFault, Damaged, TrainreadyError
+from trainready.evidence import Evidence
 from trainready.llama import devices
 from trainready.llama.build import PROGRAMS, Device, LlamaCpp
 from trainready.llama.server import running
@@ -25,8 +26,21 @@ class Specimen(Struct, frozen=True):
     expected: list[int]
 
 
+class NoSpecimen(TrainreadyError):
+    """A fault of the environment, which says nothing of any llama.cpp."""
+
+
 def has_specimen(generation: Generation) -> bool:
     return all((generation.specimen / name).is_file() for name in ("smoke.json", "smoke.gguf"))
+
+
+def require_specimen(generation: Generation, evidence: Evidence) -> None:
+    """`evidence` is of the verification that should just have written it."""
+    if not has_specimen(generation):
+        details = [check.detail for check in evidence.checks if check.status == "failed"]
+        cause = next(filter(None, [*details, evidence.cause]), "verification wrote none")
+        message = f"llama.cpp cannot be tested, since the smoke test's model has no GGUF file: {cause}"
+        raise NoSpecimen(message, hint="trainready doctor --fix")
 
 
 def listed_devices(build: LlamaCpp) -> list[Device]:

@@ -87,6 +87,8 @@ def _failure(climb: Climb, stored: Stored, *, deferred: bool) -> TrainreadyError
         return TrainreadyError(
             message, details="\n".join(ruled_out), hint="trainready install --llama-cpp auto"
         )
+    if climb.faults and isinstance(climb.faults[-1][1], proof.NoSpecimen):
+        return climb.faults[-1][1]
     details = "\n".join([*ruled_out, *stored.passed_over])
     if climb.deferred:
         later = "the first command that needs it compiles it, or now" if deferred else "to compile one, run"
@@ -109,21 +111,38 @@ def repair(workshop: Workshop, plan: Plan, manifests: Manifests) -> None:
 
 
 def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
-    """The build in use, or one on PATH that passes its proof. Nothing is fetched or compiled."""
+    """The build in use, or one on PATH that passes its proof. Nothing is fetched or compiled.
+
+    Where there is none, it warns of each build that cannot be used, with the reason.
+    """
     stored = store.read(home)
     if build := _in_use(home, stored):
         return build
     if stored.wanted != AUTO or not shutil.which(SERVER):
+        _tell_why_absent(home, stored, reporter)
         return None
     climb = Climb(*_here(home, reporter), AUTO)
     climb.ladder = replace(
         climb.ladder, rungs=tuple(each for each in climb.ladder.rungs if each.origin == "path")
     )
     with taking_turns(home, reporter):
-        proven = climb.best(Stored(), may_compile=False).proven
+        tried = climb.best(Stored(), may_compile=False)
+        proven = tried.proven
         if proven and (proven.build.devices or not climb.plan.gpus):  # else a better one may yet be compiled
             store.write(home, Stored(AUTO, proven))
+    if not proven:
+        _tell_why_absent(home, replace(stored, passed_over=tried.passed_over), reporter)
     return proven.build if proven else None
+
+
+def _tell_why_absent(home: Home, stored: Stored, reporter: Reporter) -> None:
+    if stored.wanted == NONE:
+        reporter.warn("llama.cpp was left out by `--without llama-cpp`")
+    if stored.proven:
+        fault = store.damage(stored.proven, state.active_generation(home))
+        reporter.warn(f"the installed llama.cpp cannot be used, since {fault}; `{store.REPAIR}` repairs it")
+    for reason in stored.passed_over:
+        reporter.warn(f"llama.cpp: passed over {reason}")
 
 
 def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:
