@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 from msgspec import Struct
 
 from trainready import documents
 from trainready.errors import Damaged, TrainreadyError
+from trainready.locks import is_locked
 from trainready.phrases import command_line
 from trainready.reporter import redact
 from trainready.studio.places import Missing, Places
@@ -41,11 +41,7 @@ class Job(Struct, frozen=True):
 
 def is_held(lock: Path) -> bool:
     with suppress(OSError):
-        try:
-            if lock.is_file():
-                filelock.FileLock(lock).acquire(timeout=0).lock.release()
-        except filelock.Timeout:
-            return True
+        return is_locked(lock)
     return False
 
 
