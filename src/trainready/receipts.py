@@ -34,6 +34,7 @@ class Receipt(Struct, frozen=True):
 
     sizes: dict[str, int]
     fingerprints: dict[str, str] = {}  # the first release stored none
+    base_fingerprint: str | None = None  # of the local model that an exported adapter was trained on
 
 
 def beside(file: Path) -> Path:
@@ -41,17 +42,24 @@ def beside(file: Path) -> Path:
     return file.with_name(f".{file.name}{IN_FOLDER}")
 
 
-def write(receipt: Path, names: Iterable[str]) -> None:
+def write(receipt: Path, names: Iterable[str], base_fingerprint: str | None = None) -> None:
     files = {name: receipt.parent / name for name in names}
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    documents.write(receipt, Receipt(sizes, {name: file_fingerprint(path) for name, path in files.items()}))
+    fingerprints = {name: file_fingerprint(path) for name, path in files.items()}
+    documents.write(receipt, Receipt(sizes, fingerprints, base_fingerprint))
+
+
+def read(receipt: Path) -> Receipt | None:
+    """None where it is missing or damaged."""
+    with suppress(TrainreadyError):
+        return documents.read(receipt, Receipt, Damaged, "")
+    return None
 
 
 def check(receipt: Path) -> dict[str, bool]:
     """Whether each listed file is unchanged. A missing or damaged receipt lists none."""
-    try:
-        stored = documents.read(receipt, Receipt, Damaged, "")
-    except TrainreadyError:
+    stored = read(receipt)
+    if stored is None:
         return {}
     return {name: _is_unchanged(receipt, stored, name) for name in stored.sizes}
 

@@ -1,6 +1,7 @@
 """What is exported from, where it goes, and the command itself."""
 
 import json
+import queue
 import shutil
 import signal
 from pathlib import Path
@@ -15,12 +16,15 @@ from hypothesis import strategies as st
 from tests.export.parts import edit_json, listing, logits, save_adapter, save_model
 from trainready import documents
 from trainready.errors import BadInput, TrainreadyError
-from trainready.exporting import draft
+from trainready.exporting import draft, watching
 from trainready.exporting.cache import gguf_of
+from trainready.exporting.export import export
 from trainready.exporting.order import make_order
 from trainready.exporting.source import find_source
 from trainready.reporter import Reporter
+from trainready.runs import silence
 from trainready.runs.folder import RunRecord
+from trainready_runtime.export.steps import Exporter
 from trainready_runtime.settings import Settings
 
 TEMPLATE = (
@@ -115,6 +119,21 @@ def test_ctrl_c_between_the_two_renames_loses_nothing(exported, tuned, tmp_path,
     with pytest.raises(KeyboardInterrupt):
         exported(tuned, "merged", output=str(output), overwrite=True)
     assert (listing(tmp_path), listing(output)) == ([output.name], before)
+
+
+def test_a_step_that_stays_silent_is_reported(home, tuned, monkeypatch):
+    monkeypatch.setattr(silence, "SECONDS", 0.05)
+    monkeypatch.setattr(watching, "POLL_SECONDS", 0.01)
+    warnings, reporter = queue.SimpleQueue(), Reporter()
+    reporter.warn = warnings.put
+
+    def hung(*_, **__):
+        assert "the export has made no progress" in warnings.get(timeout=10)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Exporter, "open", hung)
+    with pytest.raises(KeyboardInterrupt):
+        export(make_order(find_source(str(tuned))), home, reporter)
 
 
 def test_two_exports_to_one_place(exported, tuned, tmp_path):

@@ -18,7 +18,8 @@ _WHAT = {
 _LIBRARY = {"adapter": "peft", "merged": "transformers"}
 
 
-def model_card(order: Order, comparison: Comparison, repository: str | None) -> str:
+def model_card(order: Order, comparison: Comparison, repository: str | None, model_class: str) -> str:
+    """`model_class` is the class of transformers that loads the model."""
     source, run = order.source, order.source.run
     base = _on_hub(source.base)
     datasets = [name for name in each_source(run.settings.data) if _on_hub(name)] if run else []
@@ -47,22 +48,35 @@ def model_card(order: Order, comparison: Comparison, repository: str | None) -> 
         f"When trainready exported it, it chose the trained model's token at {same} test positions.",
         "",
     ]
-    return "\n".join([*lines, *_use(order, repository or order.output.name), ""])
+    return "\n".join([*lines, *_use(order, repository or order.output.name, model_class), ""])
 
 
 def _on_hub(name: str | None) -> str | None:
     return name if name and not Path(name).is_absolute() else None
 
 
-def _use(order: Order, place: str) -> list[str]:
+def _use(order: Order, place: str, model_class: str) -> list[str]:
     if not order.is_folder:
         file = json.dumps(order.output.name, ensure_ascii=False)
         model = file if order.format == "gguf" else f"BASE.gguf --lora {file}"
         return ["```sh", f"llama-server --model {model}", "```"]
-    library, loader = _LIBRARY[order.format], f"Auto{'Peft' * (order.format == 'adapter')}ModelForCausalLM"
+    return ["```python", *_python(order, place, model_class), "```"]
+
+
+def _python(order: Order, place: str, model_class: str) -> list[str]:
+    if order.format == "merged":
+        return [
+            f"from transformers import {model_class}",
+            f"model = {model_class}.from_pretrained({place!r})",
+        ]
+    if model_class == "AutoModelForCausalLM":
+        loader = "AutoPeftModelForCausalLM"
+        return [f"from peft import {loader}", f"model = {loader}.from_pretrained({place!r})"]
+    # PEFT's auto class would load a multimodal model's text part alone, whose weights have other names.
     return [
-        "```python",
-        f"from {library} import {loader}",
-        f"model = {loader}.from_pretrained({place!r})",
-        "```",
+        "from peft import PeftConfig, PeftModel",
+        f"from transformers import {model_class}",
+        f"config = PeftConfig.from_pretrained({place!r})",
+        f"base = {model_class}.from_pretrained(config.base_model_name_or_path, revision=config.revision)",
+        f"model = PeftModel.from_pretrained(base, {place!r})",
     ]

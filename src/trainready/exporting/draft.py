@@ -10,10 +10,9 @@ from pathlib import Path
 
 import filelock
 
-from trainready import documents, receipts
+from trainready import documents
 from trainready.errors import BadInput
 from trainready.exporting.replacing import ANOTHER_PLACE
-from trainready_runtime.ownership import files_in
 
 
 @contextmanager
@@ -42,8 +41,6 @@ def drafting(output: Path) -> Iterator[Path]:
 
 def publish(made: Path, output: Path) -> None:
     """`made` lies in the folder that `drafting` gave."""
-    if made.is_dir():
-        receipts.write(made / receipts.IN_FOLDER, files_in(made))
     for path in filter(Path.is_file, (made, *made.rglob("*"))):
         with path.open("rb+") as file:
             os.fsync(file.fileno())

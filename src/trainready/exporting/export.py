@@ -15,6 +15,7 @@ from trainready.exporting import draft, replacing, runtime, tools, verdict
 from trainready.exporting.card import model_card
 from trainready.exporting.order import BITS, Order
 from trainready.exporting.trial import try_out
+from trainready.exporting.watching import Watcher
 from trainready.home import Home
 from trainready.llama import provide
 from trainready.llama.build import LlamaCpp
@@ -45,36 +46,23 @@ class Exported(Struct, frozen=True):
     warnings: list[str]
 
 
-class _Remembering(Reporter):
-    """Passes each warning on once, and keeps it for the result."""
-
-    def __init__(self, reporter: Reporter) -> None:
-        super().__init__(reporter.log_file)
-        self.reporter = reporter
-        self.warnings: list[str] = []
-
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
-            self.reporter.warn(text)
-
-
 def export(order: Order, home: Home, reporter: Reporter) -> Exported:
-    heard = _Remembering(reporter)
-    with draft.drafting(order.output) as work:
+    watcher = Watcher(reporter)
+    with draft.drafting(order.output) as work, watcher.watching():
         replacing.require_free(order)
+        if order.source.warning:
+            watcher.warn(order.source.warning)
         if (run := order.source.run) and run.status != "finished" and not order.source.is_checkpoint:
-            heard.warn("the run has gone on since it saved this result; its checkpoints are newer")
-        with runtime.started(home, heard) as started:
-            return _Export(order, home, reporter, heard, started, work, order.type).run()
+            watcher.warn("the run has gone on since it saved this result; its checkpoints are newer")
+        with runtime.started(home, watcher) as started:
+            return _Export(order, home, watcher, started, work, order.type).run()
 
 
 @dataclass
 class _Export:
     order: Order
     home: Home
-    reporter: Reporter
-    heard: _Remembering
+    reporter: Watcher
     runtime: runtime.Runtime
     work: Path
     type: str | None
@@ -93,7 +81,9 @@ class _Export:
         )
         repository = order.repository and self.runtime.ask("repository", name=order.repository)
         comparison = self._folder() if order.is_folder else self._gguf()
-        card = model_card(order, comparison, repository)
+        card = model_card(
+            order, comparison, repository, self.model.get("model_class", "AutoModelForCausalLM")
+        )
         if order.is_folder:
             (self.made / "README.md").write_text(card, encoding="utf-8")
         files = self._publish_folder() if order.is_folder else self._publish_gguf()
@@ -109,12 +99,14 @@ class _Export:
             modelfile=str(order.modelfile) if order.modelfile else None,
             check=check,
             url=self._push(repository, files, card) if repository else None,
-            warnings=self.heard.warnings,
+            warnings=self.reporter.warnings,
         )
 
     def _publish_folder(self) -> dict[str, Path]:
         """Puts the export in its place, and returns its files by name."""
         names = files_in(self.made)
+        base = self.order.source.base_fingerprint if self.order.format == "adapter" else None
+        receipts.write(self.made / receipts.IN_FOLDER, names, base)
         replacing.require_free(self.order)  # it may have been an hour
         draft.publish(self.made, self.order.output)
         return {name: self.order.output / name for name in names}
@@ -129,7 +121,7 @@ class _Export:
                 drafts[order.modelfile] = self.work / "Modelfile"
                 drafts[order.modelfile].write_bytes(text)
             else:
-                self.heard.warn(
+                self.reporter.warn(
                     f"{order.modelfile} is kept, since it was edited or is not ours; "
                     "to get a new one, move it away and export again"
                 )
@@ -155,7 +147,7 @@ class _Export:
         except verdict.AdapterLost:
             if self.type or self.order.format == "adapter":
                 raise
-        self.heard.warn(
+        self.reporter.warn(
             "the adapter's change is too small for 16 bits to hold, so the weights are written as f32"
         )
         shutil.rmtree(self.made)
@@ -194,9 +186,10 @@ class _Export:
 
         if not llama:
             self.loaded_by = "gguf"
-            self.heard.warn(
-                "llama.cpp has not loaded this file, since none is installed: its weights were read back and "
-                "compared, but not its vocabulary; `trainready install --with llama-cpp` gets one"
+            self.reporter.warn(
+                "llama.cpp has not loaded this file, since no working build is installed: its weights were "
+                "read back and compared, but not its vocabulary or its chat template; "
+                "`trainready install --with llama-cpp` gets one"
             )
             return self._judged(
                 self._do("Comparing it with the trained model", "compare_gguf", path=str(whole)), first
@@ -232,7 +225,7 @@ class _Export:
         self.reporter.log(f"{kind}: {comparison}")
         self.tolerance = verdict.tolerance_of(kind)
         for warning in (*(warnings or ()), *verdict.judge(comparison, kind)):
-            self.heard.warn(warning)
+            self.reporter.warn(warning)
         return comparison
 
     def _push(self, repository: str, files: dict[str, Path], card: str) -> str:

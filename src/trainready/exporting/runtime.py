@@ -14,7 +14,7 @@ from typing import IO, Any
 from msgspec import Struct
 
 from trainready.environment.runtime_wheel import runtime_command
-from trainready.errors import BadInput, TrainreadyError
+from trainready.errors import TrainreadyError, runtime_failure
 from trainready.home import Home
 from trainready.reporter import Reporter
 from trainready.runs import launch
@@ -32,9 +32,9 @@ class Runtime(Struct, frozen=True):
         return self.call(ExportStep(format=protocol.FORMAT, step=step, arguments=arguments), show)
 
 
-def error_of(cause: str, blame: Blame | None, hint: str) -> TrainreadyError:
-    hint = hint.replace("trainready train --trust", "trainready export --trust") or "trainready doctor"
-    return (BadInput if blame == "input" else TrainreadyError)(cause, hint=hint)
+def error_of(cause: str, blame: Blame | None, hint: str, details: str = "") -> TrainreadyError:
+    hint = hint.replace("trainready train --trust", "trainready export --trust")
+    return runtime_failure(cause, blame, hint, details=details)
 
 
 @contextmanager
@@ -71,7 +71,8 @@ def started(home: Home, reporter: Reporter) -> Iterator[Runtime]:
                     reporter.warn(event["message"])
                 elif event["event"] == "finished":
                     reporter.log(child.tail(output))
-                    raise error_of(event["cause"], event["blame"], event["hint"])
+                    details = f"The traceback is in {home.log}." if event["blame"] == "internal" else ""
+                    raise error_of(event["cause"], event["blame"], event["hint"], details)
             ending = child.Ending(process.wait(), child.tail(output))
             reporter.log(ending.output)
             raise death("the export", ending)

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from trainready.errors import BadInput
+from trainready.exporting import base_model
 from trainready.runs.folder import Folder, RunRecord
 from trainready.runs.places import HUB_NAME
 from trainready_runtime.protocol import ExportSource
@@ -23,6 +24,8 @@ class Source(Struct, frozen=True):
     parts: ExportSource
     run: RunRecord | None = None
     is_checkpoint: bool = False
+    base_fingerprint: str | None = None  # of a local base model, as it was in training
+    warning: str | None = None
 
     @property
     def base(self) -> str | None:
@@ -34,6 +37,8 @@ class Source(Struct, frozen=True):
         if not self.base:
             message = f"{self.folder or self.parts['model']} is no run or adapter, so it has no base model"
             raise BadInput(message, hint=SOURCE_HINT)
+        if self.folder and not self.parts["adapter"]:  # an adapter's base was checked as it was found
+            base_model.require_unchanged(self.base, self.base_fingerprint, self.folder, is_adapter=False)
         parts: ExportSource = {**self.parts, "model": self.base, "adapter": None, "origin": None}
         return Source(Path(self.base).name, self.folder, parts)
 
@@ -54,9 +59,22 @@ def find_source(text: str, base: str | None = None, *, trust_remote_code: bool =
     is_checkpoint = (folder / "checkpoint.json").is_file() and folder.parent.name == "checkpoints"
     home = folder.parents[1] if is_checkpoint else folder
     run = _record(home)
+    fingerprint = _read(folder / "checkpoint.json").get("model_fingerprint")
+    fingerprint = fingerprint or base_model.recorded_fingerprint(folder, run)
+    warning = None
     if is_adapter:
         parts["adapter"] = str(folder)
         parts["model"], parts["revision"] = _base_of(folder, base)
+        if base is None and fingerprint:
+            base_model.require_unchanged(parts["model"], fingerprint, folder, is_adapter=True)
+        elif base is None and run:
+            warning = base_model.doubt_about_unrecorded(parts["model"], folder)
+        elif run or fingerprint:
+            warning = base_model.doubt_about_chosen(
+                parts["model"], run.settings.model if run else None, fingerprint
+            )
+        if base is not None and warning:
+            fingerprint = None  # an exported adapter then names the chosen base
     elif (folder / "config.json").is_file():
         parts["model"] = str(folder)
         if run:
@@ -72,9 +90,8 @@ def find_source(text: str, base: str | None = None, *, trust_remote_code: bool =
     elif run:
         parts["chat"] = run.plan.get("data", {}).get("template", "none") != "none"
         parts["template"] = run.settings.chat_template
-    return Source(
-        f"{home.name}-{folder.name}" if is_checkpoint else folder.name, folder, parts, run, is_checkpoint
-    )
+    name = f"{home.name}-{folder.name}" if is_checkpoint else folder.name
+    return Source(name, folder, parts, run, is_checkpoint, fingerprint, warning)
 
 
 def expanded(text: str) -> Path:
