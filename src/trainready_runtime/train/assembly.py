@@ -21,6 +21,7 @@ from trainready_runtime.train.attention import Attention
 from trainready_runtime.train.autograd_network import GenericNetwork, PatchedNetwork
 from trainready_runtime.train.devices import DTYPE_NAMES, Compute, release_memory
 from trainready_runtime.train.hub import ModelFiles
+from trainready_runtime.train.layout import OPTIMIZER
 from trainready_runtime.train.memory import MemoryPlan
 from trainready_runtime.train.models import (
     PROCESSOR_FILES,
@@ -162,7 +163,7 @@ def _freeze_towers(model: Any, checkpoint: Path | None) -> None:
     if checkpoint and frozen:
         # The optimizer's state goes by position, so a run that began with its towers in it keeps them there.
         try:
-            state = torch.load(checkpoint / checkpoints.OPTIMIZER, weights_only=True, mmap=True)
+            state = torch.load(checkpoint / OPTIMIZER, weights_only=True, mmap=True)
         except Exception as error:
             raise checkpoints.damaged(checkpoint, error) from error
         if max(state, default=0) >= len(set(model.parameters()) - frozen):
