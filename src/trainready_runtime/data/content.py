@@ -41,7 +41,12 @@ def is_parts(value: Any) -> bool:
     """Whether a cell is clearly a list of content parts, and not some other structure."""
     if not isinstance(value, list) or not value or not all(isinstance(part, dict) for part in value):
         return False
-    return any(part.get("type") in _TEXT_TYPES and _text_of(part) is not None for part in value)
+    for part in value:
+        if part.get("type") in _TEXT_TYPES and _text_of(part) is not None:
+            return True
+        if _is_media(str(part.get("type"))) and part.keys() & {"source", "data", "image_url", "input_audio"}:
+            return True
+    return False
 
 
 def read_content(value: Any, role: str, where: str) -> Content:
@@ -74,9 +79,7 @@ def tool_call(call: dict[str, Any]) -> dict[str, Any]:
 def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
     kind = str(part.get("type", ""))[:40]
     text = _text_of(part)
-    media = [
-        name for name in ([kind] if kind else part) if any(word in name.lower() for word in _MEDIA_WORDS)
-    ]
+    media = list(filter(_is_media, [kind] if kind else part))
     if media:
         raise BadRow(f"{where} has a part of type `{media[0][:40]}`, and only text is trained", MEDIA_HINT)
     if text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
@@ -98,6 +101,10 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
         raise BadRow(
             f"{where}'s content is an object with {keys}, which is neither text nor a part", _PARTS_HINT
         )
+
+
+def _is_media(name: str) -> bool:
+    return any(word in name.lower() for word in _MEDIA_WORDS)
 
 
 def _text_of(part: dict[str, Any]) -> str | None:

@@ -64,13 +64,14 @@ def with_reasoning_apart(message: Message, *, opened: bool) -> Message:
 
     A model whose prompt has `opened` the reasoning writes only the closing tag, and so does its data.
     """
-    before, closed, answer = message["content"].partition(THINK.closing)
+    tags = THOUGHT_CHANNEL if message["content"].lstrip().startswith(THOUGHT_CHANNEL.opening) else THINK
+    before, closed, answer = message["content"].partition(tags.closing)
     before = before.lstrip()
     if message["role"] != "assistant" or not closed:
         return message
-    if not before.startswith(THINK.opening) and (not opened or THINK.opening in before):
+    if not before.startswith(tags.opening) and (not opened or tags.opening in before):
         return message
-    thoughts = [message.get("reasoning_content", "").strip(), before.removeprefix(THINK.opening).strip()]
+    thoughts = [message.get("reasoning_content", "").strip(), before.removeprefix(tags.opening).strip()]
     reasoning = "\n\n".join(dict.fromkeys(filter(None, thoughts)))
     message = without_reasoning(message) | {"content": answer.lstrip()}
     return message | {"reasoning_content": reasoning} if reasoning else message

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trainready_runtime.data.examples import Row
+from trainready_runtime.data.replies import ReplyReader
 from trainready_runtime.train.batches import continued
 from trainready_runtime.train.memory import MemoryPlan
 from trainready_runtime.train.network import Network, Sampling
@@ -29,6 +31,10 @@ class Grpo(Supervised):
     beta: float
     draw: Callable[[list[list[int]], Sampling], list[list[int]] | None] | None = None  # before the network
 
+    @cached_property
+    def _reader(self) -> ReplyReader:
+        return ReplyReader(self.tokenizer)
+
     def prepare(self, network: Network, rows: Sequence[Row], plan: MemoryPlan) -> Work:
         if not rows:
             return Work([], 0, {})
@@ -40,7 +46,9 @@ class Grpo(Supervised):
             for answer in network.generate(prompts[start : start + plan.generated_rows], self.sampling)
         ]
         texts = self.tokenizer.batch_decode(answers, skip_special_tokens=True)
-        scores = {reward.name: reward.scores([row.fields for row in asked], texts) for reward in self.rewards}
+        replies = list(map(self._reader.read, prompts, answers))
+        fields = [row.fields for row in asked]
+        scores = {reward.name: reward.scores(fields, texts, replies) for reward in self.rewards}
         totals = np.sum(list(scores.values()), 0).reshape(len(rows), -1)
         advantages = (totals - totals.mean(1, keepdims=True)) / (totals.std(1, ddof=1, keepdims=True) + 1e-4)
         advantages[np.ptp(totals, axis=1) == 0] = 0

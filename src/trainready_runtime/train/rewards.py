@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainready_runtime.data.reasoning import Reply, split_reply
 from trainready_runtime.failures import Failure, describe
 
 _SHAPE = "write it as `def reward(prompts, completions, **columns)`, returning one number for each completion"
@@ -51,10 +52,10 @@ _OF_ANSWER: dict[str, Callable[[str, str], bool]] = {
         _last_number(answer) is not None and _last_number(text) == _last_number(answer)
     ),
 }
-_OF_TEXT: dict[str, Callable[[str], float]] = {
-    "json": _is_json,
-    "think": lambda text: bool(re.fullmatch(r"\s*<think>.+?</think>\s*\S.*", text, re.DOTALL)),
-    "short": lambda text: 50 / (50 + len(text)) if text.strip() else 0,
+_OF_REPLY: dict[str, Callable[[Reply], float]] = {
+    "json": lambda reply: _is_json(reply.answer),
+    "think": lambda reply: bool(reply.reasoning and reply.answer),
+    "short": lambda reply: 50 / (50 + len(reply.answer)) if reply.answer.strip() else 0,
 }
 
 
@@ -63,14 +64,18 @@ class Reward:
     name: str
     function: Callable[..., Any] | None = None  # None for a built-in one
 
-    def scores(self, rows: Sequence[dict[str, Any]], texts: Sequence[str]) -> list[float]:
+    def scores(
+        self, rows: Sequence[dict[str, Any]], texts: Sequence[str], replies: Sequence[Reply] | None = None
+    ) -> list[float]:
+        """The user's function gets the whole texts. A built-in one judges the answers without reasoning."""
         if self.function:
             return self._call(self.function, rows, texts)
-        if self.name in _OF_TEXT:
-            return [float(_OF_TEXT[self.name](text)) for text in texts]
+        replies = replies or [split_reply(text) for text in texts]
+        if self.name in _OF_REPLY:
+            return [float(_OF_REPLY[self.name](reply)) for reply in replies]
         return [
-            float(_OF_ANSWER[self.name](text, self._answer(row)))
-            for row, text in zip(rows, texts, strict=True)
+            float(_OF_ANSWER[self.name](reply.answer, split_reply(self._answer(row)).answer))
+            for row, reply in zip(rows, replies, strict=True)
         ]
 
     def check_columns(self, row: dict[str, Any]) -> None:
@@ -147,11 +152,11 @@ def load_rewards(names: Sequence[str]) -> list[Reward]:
     for name in names:
         if found := re.fullmatch(r"(.+\.py)(?::(\w+))?", name, re.IGNORECASE | re.DOTALL):
             rewards += _from_file(Path(found[1]), found[2])
-        elif name.lower() in _OF_ANSWER | _OF_TEXT:
+        elif name.lower() in _OF_ANSWER | _OF_REPLY:
             rewards.append(Reward(name.lower()))
         else:
             hint = (
-                f"`--reward` takes FILE.py, FILE.py:FUNCTION, or one of: {', '.join(_OF_ANSWER | _OF_TEXT)}"
+                f"`--reward` takes FILE.py, FILE.py:FUNCTION, or one of: {', '.join(_OF_ANSWER | _OF_REPLY)}"
             )
             raise Failure(f"there is no built-in reward `{name}`", blame="input", hint=hint)
     known = [reward.name for reward in rewards]
