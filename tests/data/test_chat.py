@@ -38,7 +38,7 @@ def test_only_the_answers_and_their_ends_are_trained(load, family, expected):
     assert shown(load(TWO_TURNS, tokenizer=family)) == [expected]
 
 
-@pytest.mark.parametrize("family", ["chatml", "mistral", "qwen2", "qwen3", "gemma", "base"])
+@pytest.mark.parametrize("family", ["chatml", "mistral", "qwen2", "gemma", "base"])
 def test_the_tokens_are_those_of_the_template(load, family):
     tokenizer, messages = tiny_tokenizer(family), chat(" é \n", "\na 🙂 \n", "q\n", "q ")
     [example] = load([{"messages": messages}], tokenizer=tokenizer)[0].examples

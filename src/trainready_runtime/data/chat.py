@@ -77,12 +77,6 @@ class ChatFormat:
                 sides.append(Marked("", []))
         return sides
 
-    def answers(self, chat: Chat) -> Marked:
-        return (self.pieces(chat) or [Marked("", [])])[-1]
-
-    def last_answer(self, chat: Chat) -> Marked:
-        return self.pair(chat, chat)[0]
-
     def prompt(self, chat: Chat) -> Marked:
         if self._formatted.is_prompt(chat):
             return Marked(self._formatted.started(chat.messages[0]["content"]), [])

@@ -13,6 +13,7 @@ from trainready_runtime.data.reasoning import THINK, THOUGHT_CHANNEL, Tags
 from trainready_runtime.data.records import BadRow, refusal
 from trainready_runtime.data.templates import TEMPLATE_HINT, Template
 from trainready_runtime.data.tokens import Tokenizer, added_tokens
+from trainready_runtime.failures import Failure
 
 ASK: Message = {"role": "user", "content": "probe_ask"}
 _ANSWER: Message = {"role": "assistant", "content": "probe_answer"}
@@ -175,7 +176,9 @@ class Traits:
     def disabled_thinking(self) -> ThinkingOption | None:
         """The option that would let the model think, if the prompt now tells it not to."""
         for option in _THINKING_OPTIONS:
-            if not any(option.name in source for source in self.template.sources.values()):
+            source = self.template.sources["default"]
+            knows_off = option.off is False or re.search(f"[\"']{option.off}[\"']", source)
+            if option.name not in source or not knows_off:
                 continue
             off, on = (
                 self._probe([ASK], prompt=True, template=self.template.with_options({option.name: value}))
@@ -295,3 +298,12 @@ class Traits:
             return (template or self.template).render(messages, tools, prompt=prompt)
         except BadRow:
             return ""
+
+
+def thinking_is_off(tokenizer: Tokenizer) -> bool:
+    """Whether the template takes `enable_thinking` as false when it is not given. llama.cpp sets it to true."""
+    try:
+        option = Traits(Template.of(tokenizer), tokenizer).disabled_thinking
+    except Failure:
+        return False
+    return option is not None and option.name == "enable_thinking"
