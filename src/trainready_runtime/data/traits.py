@@ -301,7 +301,7 @@ class Traits:
 
 
 def thinking_is_off(tokenizer: Tokenizer) -> bool:
-    """Whether the template takes `enable_thinking` as false when it is not given. llama.cpp sets it to true."""
+    """Whether the template takes `enable_thinking` as false when it is not given."""
     try:
         option = Traits(Template.of(tokenizer), tokenizer).disabled_thinking
     except Failure:
