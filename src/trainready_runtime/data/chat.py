@@ -42,7 +42,7 @@ class ChatFormat:
         return self._traits.ends
 
     def pieces(self, chat: Chat, limit: int | None = None) -> list[Marked]:
-        """The examples that between them train each answer once. None starts far beyond `limit` tokens."""
+        """The examples that between them train each answer once. Most beyond `limit` tokens are left out."""
         if self._formatted.is_prompt(chat):
             marked = self._formatted.marked("".join(message["content"] for message in chat.messages))
             return [marked] if marked.spans else []
@@ -176,7 +176,7 @@ class ChatFormat:
     def _turns(
         self, renderer: TurnRenderer, messages: list[Message], trained: list[int], limit: int | None
     ) -> Iterator[Turn]:
-        """Each trained turn, up to the first whose prompt is longer than the limit."""
+        """Each trained turn up to the limit, and the last, which shows how long the row really is."""
         surely_fits = limit or 0  # characters
         for index in trained:
             turn = renderer.last_turn(messages[: index + 1])
@@ -186,6 +186,7 @@ class ChatFormat:
             if limit and asked and index != trained[-1] and len(turn.prompt) > surely_fits:
                 tokens = len(token_ids(self._tokenizer, turn.prompt[: _CHARACTERS_A_TOKEN * limit]))
                 if tokens >= limit:
+                    yield renderer.last_turn(messages[: trained[-1] + 1])
                     return
                 surely_fits = len(turn.prompt) + limit - tokens
 
