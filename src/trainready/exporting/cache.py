@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainready.environment.deleting import survey
 from trainready.environment.home_layout import in_models
+from trainready.environment.runtime_wheel import runtime_hash
 from trainready.exporting.export import export
 from trainready.exporting.order import make_order
 from trainready.exporting.source import Source, find_source
@@ -23,7 +24,8 @@ def gguf_of(source: str, home: Home, reporter: Reporter, *, base: bool = False) 
     """As q8_0. With `base`, of the model that the run started from, with the run's chat template."""
     found = find_source(source).untrained() if base else find_source(source)
     place = home.models / "converted" / _digest([str(found.folder or source), base])
-    order = make_order(found, output=str(place / _digest([found.parts, _stamps(found)])), overwrite=True)
+    version = _digest([found.parts, _stamps(found), runtime_hash()])  # an update may convert differently
+    order = make_order(found, output=str(place / version), overwrite=True)
     place.mkdir(parents=True, exist_ok=True)
     with locked(place / "lock", reporter.say, f"converting {found.name}"):
         if not order.output.is_file():

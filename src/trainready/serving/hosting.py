@@ -78,6 +78,8 @@ def hosted(
         # By default four slots share one KV cache, each reports the whole of it as its context, and
         # all their requests fail when they overflow it together. One slot makes requests queue.
         own += ["--parallel", "1"]
+    if model.thinking_is_off() and not {"-rea", "--reasoning"} & set(arguments):
+        own += ["--reasoning", "off"]  # llama-server's own default is on; a request can still ask for it
     device = ", ".join(each.name for each in llama.devices) or "CPU"
     log, key = _new_log(home), lasting_key(home, reporter)
     with ExitStack() as stack:

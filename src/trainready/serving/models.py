@@ -30,8 +30,15 @@ class Model(Struct, frozen=True):
     file: Path
 
     def has_chat_template(self) -> bool:
+        return self._has_key(b"tokenizer.chat_template")
+
+    def thinking_is_off(self) -> bool:
+        """Whether our export found that the chat template prompts without thinking by default."""
+        return self._has_key(b"trainready.thinking_is_off")
+
+    def _has_key(self, key: bytes) -> bool:
         with self.file.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.find(b"tokenizer.chat_template", 0, HEADER_BYTES) >= 0
+            return content.find(key, 0, HEADER_BYTES) >= 0
 
 
 def find_model(source: str, home: Home, reporter: Reporter) -> Model:
