@@ -60,6 +60,19 @@ def test_a_column_of_the_task_stops_the_run_and_both_hints_work(
     )
 
 
+def test_no_hint_requires_a_column_that_earlier_rows_lack(refused):
+    assert hinted(refused([QA, QA | {"solution": "s"}])) == [("ignore=solution",)]
+
+
+def test_messages_in_pythons_notation_are_not_trained_as_text(refused):
+    assert "JSON" in refused(f'prompt,completion\n"{chat("q")}","{chat("q", "a")[1:]}"\n', "d.csv")
+
+
+def test_the_examples_of_one_conversation_share_a_group(load):
+    corpus = load([{"messages": chat("q", "a", "r", "b")}, {"messages": chat("q", "a")}], tokenizer="qwen3")
+    assert (corpus.groups.tolist(), corpus.report["rows"]) == ([0, 0, 2], 2)
+
+
 def test_naming_the_columns_settles_the_rest(load):
     corpus = load([QA | {"choices": ["x"]}], columns=("prompt=question", "completion=answer"))
     assert "`choices`" in corpus.notices[0]

@@ -101,6 +101,14 @@ def test_a_choice_of_split_is_said(load, folder):
     assert answers(load(path, as_validation=True)) == ["b"]
 
 
+def test_a_lone_name_of_a_split_counts_only_when_it_is_asked_for(load, folder):
+    path = folder({"faq.jsonl": qa("a"), "none.csv": "prompt,completion\n", "test.jsonl": qa("b")})
+    corpus = load(path)
+    assert (answers(corpus), corpus.notices) == (["a", "b"], ["set/none.csv holds no rows"])
+    assert answers(load(path, split="test")) == ["b"]
+    assert answers(load(folder({"test 1.txt": "a", "test 2.txt": "b"}, "exams"))) == ["a", "b"]
+
+
 def test_flags_that_cannot_apply_are_errors(load, refused, folder):
     flat, divided = (
         folder({"a.jsonl": qa("a")}),

@@ -118,6 +118,7 @@ def test_a_bad_row_stops_the_run_or_is_counted(load, refused, line, problem):
         ("d.json", '[{\n"a": 1,\n"b" 2}]', "d.json, line 3: the row is not valid JSON"),
         ("d.txt", b"one\ntwo\ncaf\xe9", "d.txt, line 3: the text is not valid UTF-8"),
         ("d.xlsx", b"PK", "d.xlsx cannot be read as a workbook"),
+        ("d.csv", f"```csv\n{CSV}```", "d.csv, line 1: the data is inside a Markdown code fence"),
         ("d.docx", b"PK", "d.docx is in no format that is read here"),
         ("d.tsv", 'prompt\tanswer\na\t"b\nc\t15"\n', "d.tsv, line 2: a quote joins 2 lines"),
         ("d.csv.gz", b"not gzip", "d.csv.gz cannot be read"),

@@ -58,7 +58,8 @@ class Layout:
     shape: str
     required: dict[str, str]  # each role's column
     optional: Names  # each role's possible columns, since JSON rows differ
-    mapped: frozenset[str] = frozenset()  # the roles that `--columns` gave
+    mapped: frozenset[str]  # the roles that `--columns` gave
+    first_columns: frozenset[str]  # those of the row that settled it
 
 
 def parse_mapping(entries: tuple[str, ...]) -> Names:
@@ -114,7 +115,7 @@ def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Lay
     # A conversation's last answer may have a column of its own.
     optional_roles = (*_OPTIONAL, "completion") if roles == ("messages",) else _OPTIONAL
     optional = {role: tuple(n for n in names[role] if n not in required.values()) for role in optional_roles}
-    return Layout(_shape_name(required, settings), required, optional, frozenset(mapping))
+    return Layout(_shape_name(required, settings), required, optional, frozenset(mapping), frozenset(present))
 
 
 def _choices(mapping: Names, settings: Settings) -> list[tuple[str, ...]]:

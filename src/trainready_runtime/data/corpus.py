@@ -167,9 +167,12 @@ class _Job:
         if drafter.format:
             notices += drafter.format.notices()
         if not len(store):
-            hint = ". ".join(notices) or "it is empty: check that it is the right file"
-            if not drafter.rows and settings.split:
+            if drafter.rows:
+                hint = ". ".join(notices)
+            elif settings.split:
                 hint = f"check that `--split {settings.split}` selects any"
+            else:
+                hint = "it is empty: check that it is the right file"
             raise refusal(f"{self._name} has no row to train on", hint)
         if not self.validation:
             drafter.unused.require_mapped_columns()

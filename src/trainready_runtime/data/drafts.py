@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from trainready_runtime.data import shapes
@@ -14,6 +15,7 @@ from trainready_runtime.data.files import between_words
 from trainready_runtime.data.messages import as_text, is_messages
 from trainready_runtime.data.reading import Part
 from trainready_runtime.data.records import BadRow, Document, Record, check_limits, refusal
+from trainready_runtime.data.structures import is_json_answer
 from trainready_runtime.data.tally import Tally
 from trainready_runtime.data.tokens import Tokenizer
 from trainready_runtime.data.unused import UnusedColumns
@@ -114,8 +116,7 @@ class Drafter:
             yield Draft(where, "answers", self.format.pieces(chat, self._limit), {})
         if self.format.spells_out_tools(chat):
             self.tally.note("tools as text", where)
-        answer = cells.get("completion", cells.get("chosen"))
-        if layout.shape != "prompts" and isinstance(answer, dict | list) and not is_messages(answer):
+        if layout.shape != "prompts" and is_json_answer(cells.get("completion", cells.get("chosen"))):
             self.tally.note("answer as json", where)
 
     def _text(self, where: str, text: str) -> Iterator[Draft]:
@@ -151,7 +152,7 @@ class Drafter:
             return None
         name = plain(found[0])
         optional = {role: tuple(n for n in names if n != name) for role, names in layout.optional.items()}
-        return Layout(layout.shape, layout.required | {"messages": name}, optional, layout.mapped)
+        return replace(layout, required=layout.required | {"messages": name}, optional=optional)
 
     def _settle(self, layout: Layout) -> Layout:
         if not self._has_template and (layout.shape != "text" or self._settings.chat_template):

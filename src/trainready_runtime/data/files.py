@@ -44,6 +44,9 @@ def read_file(path: Path, name: str, reading: Reading) -> Iterator[Record]:
             _require_text(file, name, reading.encoding)
         if name.lower().endswith(".txt"):
             kind = _behind_txt(_rewound(file).readline(BLOCK), reading.recognise)
+        if kind != "text" and not reading.legacy and _rewound(file).read(3) == "```":
+            hint = "delete the lines of three backticks at its start and its end"
+            raise refusal(f"{name}, line 1: the data is inside a Markdown code fence", hint)
         if kind == "json":
             yield from unwrapped(read_json(_rewound(file), name), reading)
         elif kind == "text":

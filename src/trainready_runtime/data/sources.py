@@ -14,8 +14,8 @@ from trainready_runtime.data.arrow import read_dataset, read_parquet
 from trainready_runtime.data.files import format_of, read_file
 from trainready_runtime.data.folders import has_card_with_configs, list_folder
 from trainready_runtime.data.reading import Part, Reading
-from trainready_runtime.data.records import Record, quoted, refusal
-from trainready_runtime.data.splits import Selection, parse_split, selected, splits_by_name
+from trainready_runtime.data.records import Record, is_empty_row, quoted, refusal
+from trainready_runtime.data.splits import Selection, named_exactly, parse_split, selected, splits_by_name
 from trainready_runtime.data.workbooks import open_sheets
 from trainready_runtime.failures import Failure, as_failure, describe
 from trainready_runtime.settings import Settings
@@ -132,8 +132,13 @@ class _Opener:
         reader = read_parquet if format_of(name) == "parquet" else read_file
 
         def read() -> Iterator[Record]:
+            is_empty = True
             with _explained(name, local=True):
-                yield from reader(path, name, self._reading)
+                for record in reader(path, name, self._reading):
+                    is_empty = is_empty and is_empty_row(record)
+                    yield record
+            if is_empty:
+                self._reading.notice(f"{name} holds no rows")
 
         return [Part(name, read)]
 
@@ -160,7 +165,7 @@ class _Opener:
         if not files:
             found = f"only {quoted(passed_over)}" if passed_over else "nothing"
             raise refusal(f"`{name}` has no data file: it holds {found}", _SOURCE_HINT)
-        splits = splits_by_name(files, documents=all(format_of(file) == "text" for file in files))
+        splits = self._splits(files)
         for others, why in ((passed_over, "not data"), (_in_no_split(files, splits), "in no split")):
             if others:
                 self._reading.notice(f"in `{name}`, passed over as {why}: {quoted(others)}")
@@ -171,6 +176,17 @@ class _Opener:
             return selected(parts, selection)
 
         return Source(name, read, list(splits) or None)
+
+    def _splits(self, files: list[str]) -> dict[str, list[str]]:
+        documents = all(format_of(file) == "text" for file in files)
+        splits = splits_by_name(files, documents=documents)
+        if not self._settings.split:
+            return splits if len(splits) > 1 else {}
+        if splits or documents:
+            return splits
+        # `--split test` says that `test.csv` is a split, whatever lies beside it.
+        asked = {each.split: named_exactly(files, each.split) for each in parse_split(self._settings.split)}
+        return asked if all(asked.values()) else {}
 
     def _saved(self, folder: Path, name: str) -> Source:
         """A folder that `save_to_disk` wrote."""

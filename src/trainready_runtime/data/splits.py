@@ -66,6 +66,11 @@ def splits_by_name(names: Sequence[str], *, documents: bool) -> dict[str, list[s
     return ordered if paired and (all_named or not documents) else {}
 
 
+def named_exactly(names: Sequence[str], split: str) -> list[str]:
+    """The paths whose name says this split and nothing else."""
+    return [name for name in names if _split_of(name) == (split, "")]
+
+
 def _split_of(name: str) -> tuple[str, str] | None:
     """The split that a path names, and the other words of the name that does so."""
     path = PurePosixPath(name.lower().removesuffix(".gz"))

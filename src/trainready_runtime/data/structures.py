@@ -9,13 +9,13 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
+from trainready_runtime.data.content import is_parts
 from trainready_runtime.data.json_rows import unpacked
-from trainready_runtime.data.messages import as_text, is_messages
+from trainready_runtime.data.messages import as_text, is_messages, turns
 from trainready_runtime.data.records import BadRow
 
 _CHOICES = re.compile(r"(\w+_)?(choices|options|endings|candidates)")
 ONE_CHOICE = re.compile(r"(?:(?:option|choice|op|answer)_?)?([a-e])|(?:option|choice)_?([0-9])")
-_TEXT_PARTS = ("text", "input_text", "output_text")
 _REWRITE_HINT = "store it as a string, or as messages with a `role` and a `content` each"
 
 
@@ -29,12 +29,16 @@ def as_plain_text(value: Any, column: str) -> Any:
     return text
 
 
+def is_json_answer(value: Any) -> bool:
+    return isinstance(value, dict | list) and not is_messages(value) and not is_parts(value)
+
+
 def as_answer(value: Any, role: str, column: str, *, named: bool) -> Any:
     """Text, messages, or an object that the model is to write as JSON. `named` is by `--columns`."""
-    if not isinstance(value, dict | list) or is_messages(value):
+    if not is_json_answer(value):
         return value
-    if (text := _joined_parts(value)) is not None:
-        return text
+    if value == []:  # a list is JSON only where `--columns` says so
+        return value if named else ""
     first = value[0] if isinstance(value, list) else value
     keys = {str(key).lower() for key in first} if isinstance(first, dict) else set()
     is_chat = "messages" in keys or bool(keys & {"role", "speaker"} and keys & {"content", "text", "parts"})
@@ -101,15 +105,10 @@ def _lettered(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _joined_parts(value: Any) -> str | None:
-    """The text of OpenAI's content parts. None for any other structure."""
-    if not value:
-        return "" if isinstance(value, list) else None
-    if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
-        return None
-    texts = [
-        part.get("text", part.get("value")) if part.get("type") in _TEXT_PARTS else None for part in value
-    ]
-    return "".join(map(str, texts)) if all(isinstance(text, str) for text in texts) else None
+    """The text of a list of content parts. None for any other structure."""
+    if value == []:
+        return ""
+    return str(turns(value, "user")[0]["content"]) if is_parts(value) else None
 
 
 def _json_unless_named(value: Any, role: str, column: str) -> BadRow:

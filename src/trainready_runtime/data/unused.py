@@ -49,7 +49,9 @@ _MEDIA_FILE = re.compile(
 class UnusedColumns:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._unseen = {name for names in parse_mapping(settings.columns).values() for name in names}
+        mapping = parse_mapping(settings.columns)
+        self._ignored = mapping.get("ignore", ())
+        self._unseen = {name for names in mapping.values() for name in names}
         self._by_part: defaultdict[str, dict[str, None]] = defaultdict(dict)
 
     def see(self, row: dict[str, Any]) -> None:
@@ -62,9 +64,10 @@ class UnusedColumns:
             raise refusal(f"no row has the column {quoted(sorted(self._unseen))}", "correct `--columns`")
 
     def refuse_media(self, where: str, values: dict[str, Any]) -> None:
-        ignored = parse_mapping(self._settings.columns).get("ignore", ())
         media = [
-            name for name, value in values.items() if _is_media(name, value) and plain(name) not in ignored
+            name
+            for name, value in values.items()
+            if _is_media(name, value) and plain(name) not in self._ignored
         ]
         if media:
             cause = f"{where}: images, audio and video are not trained, and the row has {quoted(media)}"
@@ -179,6 +182,9 @@ def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any]) -> list
             entries.append(f"label={plain(name)}")
         elif not any(entry.startswith("completion=") for entry in entries):
             entries.append(f"completion={plain(name)}")
+    required = {entry.partition("=")[2] for entry in entries if entry.startswith(("prompt=", "completion="))}
+    if layout.shape != "messages" and not required <= layout.first_columns:  # earlier rows would lack it
+        return []
     entries += _entries("reasoning", reasonings[:1]) + _entries("ignore", reasonings[1:])
     for role in ("history", "tools"):
         entries += _entries(role, [name for name in inputs if plain(name) in USUAL[role]])
