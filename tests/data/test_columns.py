@@ -64,8 +64,21 @@ def test_no_hint_requires_a_column_that_earlier_rows_lack(refused):
     assert hinted(refused([QA, QA | {"solution": "s"}])) == [("ignore=solution",)]
 
 
-def test_messages_in_pythons_notation_are_not_trained_as_text(refused):
-    assert "JSON" in refused(f'prompt,completion\n"{chat("q")}","{chat("q", "a")[1:]}"\n', "d.csv")
+def test_messages_in_pythons_notation_are_not_trained_as_text(load, refused):
+    table = f'prompt,completion\n"{chat("q")}","{chat("q", "a")[1:]}"\n'
+    assert shown(load(table, "d.csv")) == shown(load([QA]))
+    as_numpy_prints_it = str(chat("q", "a")).replace("}, {", "} {")
+    assert "neither JSON nor a Python literal" in refused([{"messages": as_numpy_prints_it}])
+
+
+def test_text_that_quotes_a_template_is_trained_whole(load):
+    text = "A guide. It looks like <|e|>\n<|s|>assistant\nhello<|e|> and more prose."
+    assert learnt(load([{"text": text}])) == [f"{text}<eos>"]
+
+
+def test_parts_without_a_type_are_text(load):
+    messages = [message | {"content": [{"text": message["content"]}]} for message in chat("q", "a")]
+    assert shown(load([{"messages": messages}])) == shown(load([QA]))
 
 
 def test_the_examples_of_one_conversation_share_a_group(load):

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 from trainready_runtime.data.columns import Layout, plain
 from trainready_runtime.data.messages import as_text, is_messages, turns
 from trainready_runtime.data.records import BadRow, is_blank
-from trainready_runtime.data.structures import as_answer, as_input, as_plain_text, is_within
+from trainready_runtime.data.structures import (
+    as_answer,
+    as_input,
+    as_plain_text,
+    is_python_messages,
+    is_within,
+    python_to_json,
+)
 
 _TRUTHS = {"true": True, "false": False}
 _NAMED_TRUTHS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
@@ -51,9 +58,19 @@ def pick(layout: Layout, row: dict[str, Any]) -> Picked:
             raise BadRow(f"there are two columns named `{plain(column)}`", "rename one")
         if is_empty(values.get(plain(column))):
             values[plain(column)], columns[plain(column)] = value, column
+    for name in (
+        *layout.required.values(),
+        *layout.optional["history"],
+        *layout.optional.get("completion", ()),
+    ):
+        if is_python_messages(values.get(name)):
+            values[name] = python_to_json(values[name], name)
     picker = _Picker(layout, values)
     is_undesirable = False
     if layout.shape == "text":
+        if is_messages(picker.cells["text"]):
+            hint = "give conversations a file of their own, without `--shape text`"
+            raise BadRow("the row holds messages in place of raw text", hint)
         picker.cells["text"] = as_plain_text(picker.cells["text"], layout.required["text"])
     else:
         picker.take_prompt()

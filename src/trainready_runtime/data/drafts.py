@@ -15,7 +15,7 @@ from trainready_runtime.data.files import between_words
 from trainready_runtime.data.messages import as_text, is_messages
 from trainready_runtime.data.reading import Part
 from trainready_runtime.data.records import BadRow, Document, Record, check_limits, refusal
-from trainready_runtime.data.structures import is_json_answer
+from trainready_runtime.data.structures import is_json_answer, is_python_messages
 from trainready_runtime.data.tally import Tally
 from trainready_runtime.data.tokens import Tokenizer
 from trainready_runtime.data.unused import UnusedColumns
@@ -135,14 +135,14 @@ class Drafter:
                 return conversation
             self.unused.refuse_media(where, row)
             raise
-        if layout.shape == "text" and not self._legacy:
+        if layout.shape == "text" and not self._legacy and self._settings.shape != "text":
             texts = [column for column in row if plain(column) == layout.required["text"]]
             return self._conversation_in(row, texts) or layout
         return layout
 
     def _conversation_in(self, row: dict[str, Any], columns: list[str]) -> Layout | None:
-        found = [column for column in columns if is_messages(row[column])]
-        if len(found) != 1 or len([column for column in row if is_messages(row[column])]) > 1:
+        found = [column for column, value in row.items() if is_messages(value) or is_python_messages(value)]
+        if len(found) != 1 or found[0] not in columns:
             return None
         try:
             layout = self._find_layout(["messages" if column in found else column for column in row])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -16,7 +18,21 @@ from trainready_runtime.data.records import BadRow
 
 _CHOICES = re.compile(r"(\w+_)?(choices|options|endings|candidates)")
 ONE_CHOICE = re.compile(r"(?:(?:option|choice|op|answer)_?)?([a-e])|(?:option|choice)_?([0-9])")
+_PYTHON_MESSAGES = re.compile(r"\s*\[\s*\{\s*'(role|from|content|value)'\s*:")
 _REWRITE_HINT = "store it as a string, or as messages with a `role` and a `content` each"
+
+
+def is_python_messages(value: Any) -> bool:
+    """Messages in Python's notation, as pandas writes a column of lists to CSV."""
+    return isinstance(value, str) and bool(_PYTHON_MESSAGES.match(value))
+
+
+def python_to_json(text: str, column: str) -> str:
+    try:
+        return json.dumps(ast.literal_eval(text.strip()))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        problem = f"the column `{column}` holds messages that are neither JSON nor a Python literal"
+        raise BadRow(problem, "write them with `json.dumps`, or save the table as JSONL") from error
 
 
 def as_plain_text(value: Any, column: str) -> Any:
