@@ -287,7 +287,9 @@ def test_a_run_that_has_lost_its_checkpoints_is_not_trained_again(trainer):
         trainer.run(*TRAIN, "--overwrite", FAULT=fault, status=status)
         shutil.rmtree(out / "checkpoints")
         before = contents(out)
-        assert "cannot be resumed" in trainer.run(*TRAIN, "--resume", "--max-steps", "4", status=2).stderr
+        for how in "--json", "--dry-run":
+            refused = trainer.run(*TRAIN, "--resume", "--max-steps", "4", how, status=2)
+            assert "cannot be resumed" in refused.stderr
         assert contents(out) == before
 
 

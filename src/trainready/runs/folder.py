@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,7 +73,7 @@ class Folder(Struct, frozen=True):
 
     def is_empty(self) -> bool:
         return not self.path.exists() or all(
-            each.name in (LOCK, ownership.RECORD) for each in self.path.iterdir()
+            each.name == LOCK for each in self.path.iterdir()
         )
 
     def saved_step(self) -> int:
@@ -156,15 +156,14 @@ class Folder(Struct, frozen=True):
                     yield
                 finally:
                     if not self.record_file.exists():
-                        for name in (LOCK, ownership.RECORD):
-                            with suppress(OSError):
-                                (self.path / name).unlink()
+                        with suppress(OSError):
+                            (self.path / LOCK).unlink()
         finally:
             for path in made:
                 with suppress(OSError):
                     path.rmdir()
 
-    def _lock(self) -> filelock.AcquireReturnProxy:
+    def _lock(self) -> AbstractContextManager[object]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             return filelock.FileLock(self.path / LOCK).acquire(timeout=0)

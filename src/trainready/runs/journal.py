@@ -85,7 +85,6 @@ class Journal:
             self.notice(f"the stored run's small files were copied to {backup}, in case they were edited")
         if earlier and not self.order.continues:
             folder.clear(earlier)
-        folder.open_logs()
         record = RunRecord(
             status="running",
             step=self.step,
@@ -98,9 +97,12 @@ class Journal:
             command=command_line(self.words).encode(errors="backslashreplace").decode(),
             version=__version__,
         )
-        documents.write(folder.record_file, record)  # the runtime waits for this
-        self.record = record
+        if not earlier:  # first of all, since a folder with files and no `run.json` is the user's
+            documents.write(folder.record_file, replace(record, attempt="", status="interrupted"))
+        folder.open_logs()
         folder.write_own(folder.evidence, documents.encode(self.evidence).encode())
+        documents.write(folder.record_file, record)  # the runtime waits for this before it records files
+        self.record = record
 
     def _update(self, **fields: object) -> None:
         if self.record and self.order.folder:

@@ -75,6 +75,8 @@ def make_order(given: Values) -> Order:
     if earlier and continues and (changes := changes_to_fixed(_to_keep(earlier, settings), settings)):
         hint = "leave that out to go on; or start anew with `--overwrite`, or in another folder"
         raise BadInput(f"a resumed run cannot change this: {listed(changes)}", hint=hint)
+    if folder and earlier and continues and mode.dry_run:  # a real run checks this under the lock
+        _require_checkpoint(earlier, folder)
     for message, hint in conflicts(settings, given):
         raise BadInput(message, hint=hint)
     return Order(settings, mode, earlier, continues)

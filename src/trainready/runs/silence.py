@@ -19,7 +19,7 @@ class Silence:
         self._clock = clock
         self._heard_at = clock()
         self._usual_limit: float = SECONDS
-        self._limit = self._usual_limit
+        self._limit: float = SECONDS
 
     def heard(self) -> None:
         """Call this at each sign of progress. Pauses that the work has come back from count as normal."""

@@ -6,7 +6,8 @@ import os
 import socket
 import sys
 
-from torch.distributed import TCPStore, run
+from torch import distributed
+from torch.distributed import run
 
 LOOPBACK = "127.0.0.1"
 
@@ -19,7 +20,7 @@ def main() -> None:
     # torchrun's own store is multi-tenant too, so it shares this one's server.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    store = TCPStore(
+    store = distributed.TCPStore(  # type: ignore[attr-defined]
         LOOPBACK,
         port,
         is_master=True,
@@ -27,7 +28,7 @@ def main() -> None:
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
-    run.main([f"--master-addr={LOOPBACK}", f"--master-port={store.port}", *sys.argv[1:]])  # type: ignore[no-untyped-call]
+    run.main([f"--master-addr={LOOPBACK}", f"--master-port={store.port}", *sys.argv[1:]])
 
 
 if __name__ == "__main__":

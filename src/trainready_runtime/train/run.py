@@ -115,7 +115,7 @@ def _checked_inputs(
     settings = run.blueprint.settings
     rewards = run.objective.rewards if isinstance(run.objective, Grpo) else ()
     columns = resuming.column_fingerprints(run.training.corpus) if rewards else {}
-    inputs = resuming.Inputs(plan.get("model_fingerprint"), plan["data"]["fingerprint"], columns)
+    inputs = resuming.Inputs(plan["model_fingerprint"], plan["data"]["fingerprint"], columns)
     if resumed:
         resuming.require_same_model(resumed, inputs, settings.model)
         resuming.require_same_tokens(resumed, plan, settings, channel.notice)
