@@ -23,6 +23,7 @@ PLAN = """\
 Model   some/model (llama)
 Path    fast: our kernels
 Method  lora, rank 16, training 4,000 of 135,000 parameters
+Trains  adapters on self_attn.q_proj
 Data    24 examples from 25 rows, read as alpaca; chat template: built-in
 Tokens  1,200, of which 300 are trained; the longest example has 90 of at most 90
 Rows    2 truncated, 1 with nothing to learn

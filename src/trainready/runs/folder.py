@@ -72,9 +72,7 @@ class Folder(Struct, frozen=True):
         return documents.read(self.record_file, RunRecord, BadInput, ANOTHER_FOLDER)
 
     def is_empty(self) -> bool:
-        return not self.path.exists() or all(
-            each.name == LOCK for each in self.path.iterdir()
-        )
+        return not self.path.exists() or all(each.name == LOCK for each in self.path.iterdir())
 
     def saved_step(self) -> int:
         """The step of the newest checkpoint, or 0."""
