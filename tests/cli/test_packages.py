@@ -1,10 +1,12 @@
 """`add`, `remove`, and plain pip beside them, in a real environment."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
+from ci.loopback import serve
 from tests.support.indexes import Package, torch, wheelhouse
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
@@ -111,3 +113,21 @@ def test_a_repair_takes_a_fork_from_its_origin_and_keeps_the_way_back(shop):
     assert shop.run("-c", f"{shell}python -c 'import helper'", command=["sh"]).stdout == "the fork\n"
     assert [each["number"] for each in shop.json("list")["environments"]] == [1, 3]
     assert shop.json("rollback")["number"] == 1
+
+
+def test_a_version_that_breaks_a_check_is_refused(quick):
+    broken = Package("gguf", "0.99", files={"gguf/__init__.py": "raise ValueError('no writer here')"})
+    said = quick.run("add", broken.write(quick.folder), status=1).stderr
+    assert "with that change the environment failed the check `gguf_export`" in said
+    assert quick.active() == 1
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+def test_a_disk_that_fills_while_a_url_is_fetched_is_named(quick):
+    wheel = Package("large", "1.0", padding=20_000_000).write(quick.folder / "served")
+    (cache := quick.folder / "cache").mkdir()
+    small = ["bwrap", "--dev-bind", "/", "/", "--size", "2000000", "--tmpfs", str(cache), *quick.command]
+    with serve(wheel.parent) as served:
+        url = f"{served.url}/{wheel.name}"
+        done = quick.run("add", url, command=small, status=1, UV_CACHE_DIR=str(cache), no_proxy="127.0.0.1")
+    assert "the disk is full" in done.stderr

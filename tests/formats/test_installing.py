@@ -31,6 +31,12 @@ def planned(world, name, **request):
     return replace(plan, candidates=(replace(plan.candidates[0], pythons=(PYTHON,)),))
 
 
+def publish_tested(world, candidate):
+    for name, version in candidate.tested[PYTHON].items():
+        if not (world.default / "files" / (package := indexes.Package(name, version)).filename).exists():
+            indexes.publish(world.default, [package], hashes=True, metadata=True)
+
+
 def shell(world, project, command):
     folder = world.folder / "project"
     folder.mkdir(exist_ok=True)
@@ -71,6 +77,7 @@ def test_a_locked_project_installs_the_lock_though_newer_versions_appear(world, 
 def test_without_a_lock_it_still_takes_the_vendors_packages(world, backend):
     plan = planned(world, FAMILIES[backend])
     world.stock(candidate := plan.candidates[0])
+    publish_tested(world, candidate)
 
     site = install(world, render("pyproject", plan, None))
 
@@ -105,6 +112,7 @@ def test_a_torch_without_this_gpus_code_does_not_resolve(world):
 def test_a_project_for_windows_locks_here_without_linuxs_triton(world):
     plan = planned(world, "strix-halo-windows-adrenalin-only")
     world.stock(plan.candidates[0])
+    publish_tested(world, plan.candidates[0])
 
     done = shell(world, render("pyproject", plan, None), "uv lock")
 

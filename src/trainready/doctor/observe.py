@@ -91,6 +91,7 @@ def _glance(home: Home, *, deep: bool) -> Named:
         stored.state_fault or stored.record_fault,
         not generation.python.exists() and "its Python is gone",
         not (evidence and evidence.passed and stored.is_active) and "it has not passed verification",
+        *(f"its check `{check.name}` failed" for check in (evidence.failed_checks if evidence else ())),
         versions.get("torch") != record.installed.get("torch") and "its torch has been replaced",
         *(f"it has lost {each}" for each in stored.locked if each not in versions),
         *(f"files of {each} are gone or changed" for each in damage.names),

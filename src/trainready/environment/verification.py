@@ -45,8 +45,10 @@ def require_verified(
         raise FailedSmokeTest(f"it failed its {test}: {evidence.cause}", hint=hint)
     if evidence.blame == "internal" and not faults:
         delete_generation(generation)
-        details = f"No other build would help. The traceback is in {reporter.log_file}."
-        raise InternalError(f"the {test} failed: {evidence.cause}", details=details)
+        raise InternalError(
+            f"the {test} failed: {evidence.cause}",
+            details=f"No other build would help. The traceback is in {reporter.log_file}.",
+        )
     cause, fix = (faults[0].message, faults[0].fix) if faults else (evidence.cause, evidence.hint)
     details = [*[evidence.cause] * bool(faults), "No other build would help, so it is kept, unverified."]
     raise TrainreadyError(
