@@ -15,7 +15,7 @@ from typing import Any
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.failures import Failure
 from trainready_runtime.protocol import RunPlan
-from trainready_runtime.settings import Settings
+from trainready_runtime.settings import Settings, each_source
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.rewards import Reward
 
@@ -110,5 +110,4 @@ def _require_untouched_files(plan: RunPlan, settings: Settings) -> None:
 
 
 def _sources(settings: Settings) -> list[Path]:
-    data = [settings.data] if isinstance(settings.data, str) else settings.data
-    return [Path(name) for name in (*data, settings.chat_template) if name]
+    return [Path(name) for name in (*each_source(settings.data), settings.chat_template) if name]
