@@ -6,7 +6,9 @@ import torch
 import transformers as hf
 
 from tests.runtime.jobs import Listener, save_tiny_model
+from trainready.cli.train_report import loading_code
 from trainready_runtime.export.steps import Exporter
+from trainready_runtime.settings import Settings
 
 PLAIN = {
     "vocab_size": 272,
@@ -167,3 +169,10 @@ def merged(place, base, adapter):
     exporter.write_merged(str(folder), "f32")
     assert exporter.compare_folder(str(folder))["deviation"] < 0.05
     return folder
+
+
+def run_printed_code(place, plan):
+    """The variables that the code at the end of a run defines."""
+    settings, variables = Settings(model=str(place.model), output=str(place.folder / "out")), {}
+    exec("\n".join(loading_code(settings, plan)), variables)
+    return variables

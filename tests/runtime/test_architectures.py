@@ -9,12 +9,17 @@ from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.runtime.architectures import ARCHITECTURES, load_named, logits, merged, save_architecture
+from tests.runtime.architectures import (
+    ARCHITECTURES,
+    load_named,
+    logits,
+    merged,
+    run_printed_code,
+    save_architecture,
+)
 from tests.runtime.jobs import sums
-from trainready.cli.train_report import loading_code
 from trainready_kernels import reference_operations
 from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
 from trainready_runtime.train import assembly, lora, model_plan
 from trainready_runtime.train.devices import Compute
 from trainready_runtime.train.families import PROJECTIONS
@@ -54,11 +59,7 @@ def test_an_adapter_loads_with_the_printed_code_and_merges(place, checkpoint_of,
     assert not [key for key in stored if TOWER.search(key) or ROUTER.search(key)]
     assert sum(weight.numel() for weight in stored.values()) == plan["trained_parameters"]
 
-    printed = {}
-    exec(
-        "\n".join(loading_code(Settings(model=str(place.model), output=str(output)), plan["model_class"])),
-        printed,
-    )
+    printed = run_printed_code(place, plan)
     assert type(printed["base"]).__name__ == ARCHITECTURES[name][0]
     tuned, base = printed["model"].float(), load_named(place.model, name)
     factors = [weight for key, weight in tuned.named_parameters() if "lora_B" in key]

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.runtime.architectures import load_named, merged, save_architecture
+from tests.runtime.architectures import load_named, logits, merged, run_printed_code, save_architecture
+from tests.runtime.jobs import save_tiny_model
 from tests.runtime.test_memory import fitting
 from trainready_runtime.failures import Failure
 from trainready_runtime.settings import Settings
@@ -53,6 +54,8 @@ def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, 
     assert any("unpacked to 16 bits" in notice["message"] for notice in run.of_kind("notice"))
     whole = load_named(merged(place, folder, place.folder / "out"), name)
     assert {key: weight.shape for key, weight in whole.state_dict().items()} == shapes
+    printed = run_printed_code(place, run.plan)["model"].float()
+    torch.testing.assert_close(logits(printed), logits(whole), atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -111,3 +114,9 @@ def test_an_embedding_model_is_refused_though_it_names_a_causal_class(tmp_path):
     with pytest.raises(Failure, match="is an embedding model"):
         find_model(str(tmp_path), print)
     assert find_model(str(tmp_path), print, already_trained=True)
+
+
+def test_a_decoder_that_sees_later_tokens_is_refused(place):
+    place.model = save_tiny_model(place.folder / "model", "gemma", use_bidirectional_attention=True)
+    with pytest.raises(Failure, match="attends to later tokens"):
+        place.train()

@@ -17,6 +17,7 @@ from trainready_runtime.settings import Settings
 
 PLOT_COLUMNS, PLOT_ROWS = 60, 8
 SHOWN_TOKENS = 8
+QUANTIZATION_CLASSES = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def _some(count: float, noun: str) -> str:
@@ -116,7 +117,8 @@ def text_plot(curve: Curve) -> list[str]:
     return [*map(str.rstrip, rows), f"{'':>10} +{axis}"]
 
 
-def loading_code(settings: Settings, model_class: str) -> list[str]:
+def loading_code(settings: Settings, plan: RunPlan) -> list[str]:
+    model_class = plan["model_class"]
     trust = ", trust_remote_code=True" if settings.trust_remote_code else ""
     imports = f"from transformers import {model_class}, AutoTokenizer"
     # From the result, since its chat template may not be the base model's.
@@ -127,10 +129,14 @@ def loading_code(settings: Settings, model_class: str) -> list[str]:
             f"model = {model_class}.from_pretrained({settings.output!r}{trust})",
             tokenizer,
         ]
+    unpacked = ""
+    if quantization := QUANTIZATION_CLASSES.get(plan.get("dequantized_from") or ""):
+        imports += f", {quantization}"
+        unpacked = f", quantization_config={quantization}(dequantize=True)"
     return [
         "from peft import PeftModel",
         imports,
-        f"base = {model_class}.from_pretrained({settings.model!r}{trust})",
+        f"base = {model_class}.from_pretrained({settings.model!r}{unpacked}{trust})",
         f"model = PeftModel.from_pretrained(base, {settings.output!r})",
         tokenizer,
     ]
@@ -149,5 +155,5 @@ def show_result(order: Order, outcome: Outcome) -> None:
     output.say(f"\n{trained}.")
     output.say(f"The {'model' if settings.method == 'full' else 'adapter'} is in {settings.output}")
     output.say("\nTo load it, in `trainready run -- python`:")
-    for line in loading_code(settings, cast("RunPlan", outcome.plan)["model_class"]):
+    for line in loading_code(settings, cast("RunPlan", outcome.plan)):
         output.say(f"  {line}")

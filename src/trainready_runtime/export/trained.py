@@ -166,7 +166,8 @@ class Trained:
             head = f"{name_of(model, model.get_output_embeddings())}.weight"
             embedding = f"{name_of(model, model.get_input_embeddings())}.weight"
             text.tie_word_embeddings = weights[head].load().data_ptr() == weights[embedding].load().data_ptr()
-        text.vocab_size = weights[stored_name(embedding, weights) or embedding].shape[0]
+        rows = weights[stored_name(embedding, weights) or embedding].shape[0]
+        text.vocab_size += rows - len(self.outline.get_input_embeddings().weight)  # an adapter's new tokens
         return text, weights, model
 
     def _streamed(self, tie: tuple[str, str] | None) -> tuple[Weights, bool]:

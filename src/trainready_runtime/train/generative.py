@@ -30,6 +30,13 @@ def require_generative(name: str, folder: Path, config: dict[str, Any]) -> None:
         raise Failure(cause, blame="input", hint=_HINT)
 
 
+def require_causal(name: str, text_config: Any) -> None:
+    """A decoder that attends both ways, as PaliGemma's does, would see the token that it must predict."""
+    if getattr(text_config, "use_bidirectional_attention", None) in (True, "all"):
+        cause = f"`{name}` attends to later tokens too, and only causal language models can be trained"
+        raise Failure(cause, blame="input", hint=_HINT)
+
+
 def is_language_model(model_type: str) -> bool:
     """Whether transformers has a class for this type that predicts the next token from text alone."""
     if model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

@@ -18,6 +18,7 @@ from trainready_runtime.settings import Settings
 from trainready_runtime.train import checkpoints, lora, quantization, untrained_tokens
 from trainready_runtime.train.families import quantization as stored_quantization
 from trainready_runtime.train.fitting import describe_model, gibibytes
+from trainready_runtime.train.generative import require_causal
 from trainready_runtime.train.hub import ModelFiles
 from trainready_runtime.train.models import blaming_files, class_name, load_config, needs_text_class, outline
 from trainready_runtime.train.structure import Structure, structure_of
@@ -43,6 +44,11 @@ class ModelPlan:
         return int(self.sizes["quantizable_parameters"]) if self.four_bit else 0
 
     @property
+    def dequantized_from(self) -> str | None:
+        stored = stored_quantization(self.config)
+        return stored if stored in quantization.DEQUANTIZED else None
+
+    @property
     def frozen_modules(self) -> list[str]:
         """What one might expect to train, and does not: the towers and, beside adapters, the routers."""
         names = [name.rpartition(".")[2] for name in self.structure.towers]
@@ -63,7 +69,7 @@ class ModelPlan:
                 f"bitsandbytes does not quantise experts: {experts / self.sizes['parameters']:.0%} of the "
                 f"weights stay in 16 bits, where they take {gibibytes(2 * experts)}"
             )
-        if (stored := stored_quantization(self.config)) in quantization.DEQUANTIZED:
+        if stored := self.dequantized_from:
             notices.append(
                 f"`{self.files.name}` is stored in {stored}, which has no backward pass, so it is unpacked "
                 f"to 16 bits, where it takes {gibibytes(2 * self.sizes['parameters'])}"
@@ -162,6 +168,8 @@ def plan_model(
             stored = None if full else lora.stored_config(checkpoint)
         except Exception as error:
             raise checkpoints.damaged(checkpoint, error) from error
+    else:
+        require_causal(files.name, config.get_text_config())
     with blaming_files(files.name):
         model = outline(config, text_only=text_only, trust_remote_code=trust)
 

@@ -89,6 +89,7 @@ class Preparation:
             trained_parameters=work.updated_parameters,
             quantized_parameters=model.quantized_parameters,
             model_class=model.model_class,
+            dequantized_from=model.dequantized_from,
             trained_modules=model.trained_modules,
             frozen_modules=model.frozen_modules,
             trained_token_rows=self.tokenizer.convert_ids_to_tokens(list(model.token_rows)),
