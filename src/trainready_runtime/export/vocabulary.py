@@ -10,6 +10,7 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from trainready_runtime.data.chat import added_start
+from trainready_runtime.data.traits import thinking_is_off
 
 _GPT2, _DIGITS = "ByteLevel's own", "each digit"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
@@ -117,6 +118,8 @@ class Vocabulary:
             template = [{"name": name, "template": text} for name, text in template.items()]
         if template:
             writer.add_chat_template(template)
+            if thinking_is_off(tokenizer):  # llama.cpp would turn it on, so `serve` must know
+                writer.add_bool("trainready.thinking_is_off", True)
 
     def _tokens(self, size: int) -> tuple[list[str], list[TokenType]]:
         pieces = self.kind == "sentencepiece"
