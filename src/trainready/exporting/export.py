@@ -81,9 +81,7 @@ class _Export:
         )
         repository = order.repository and self.runtime.ask("repository", name=order.repository)
         comparison = self._folder() if order.is_folder else self._gguf()
-        card = model_card(
-            order, comparison, repository, self.model.get("model_class", "AutoModelForCausalLM")
-        )
+        card = model_card(order, comparison, repository, self.model["model_class"])
         if order.is_folder:
             (self.made / "README.md").write_text(card, encoding="utf-8")
         files = self._publish_folder() if order.is_folder else self._publish_gguf()
