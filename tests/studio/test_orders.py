@@ -1,0 +1,19 @@
+import pytest
+
+from trainready.home import Home
+from trainready.studio.orders import Orders
+from trainready.studio.places import Forbidden, Places
+
+
+def test_each_line_of_the_data_field_is_a_source_inside_the_folder(tmp_path, monkeypatch):
+    work = tmp_path.resolve() / "work"
+    work.mkdir()
+    monkeypatch.chdir(work)
+    for name in ("a,b.csv", "c.xlsx", "../other.csv"):
+        (work / name).touch()
+    orders = Orders(Places(Home(tmp_path / "home"), (work,)))
+    words, output = orders.training({"model": "some/model", "data": "a,b.csv\nc.xlsx\n"})
+    assert words[3:7] == ["--data", "a,b.csv", "--data", "c.xlsx"]
+    assert output.name == "model-a-b"
+    with pytest.raises(Forbidden, match="leads outside"):
+        orders.preview({"model": "some/model", "data": "c.xlsx\n../other.csv"})
