@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib.util
 import os
 import shutil
 import signal
@@ -8,11 +9,17 @@ import sys
 import pytest
 from hypothesis import settings
 
-from tests.support import prepared, triton_mode  # noqa: F401
+from tests.support import prepared
 from tests.support.bytecode import leave_bytecode_in_cache
 from tests.support.cli import REPOSITORY, User
 from tests.support.copies import mirror
 from trainready.lock import lockfile
+
+# Triton's mode must be set before any test module imports it. The tests of pure code also run without torch.
+if importlib.util.find_spec("torch"):
+    importlib.import_module("tests.support.triton_mode")
+
+collect_ignore = ["wine"]  # run only when named, as .ci/run does
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
