@@ -1,4 +1,4 @@
-"""The `trainready` command: a small script that names the active manager, and is replaced in one step."""
+"""The `trainready` command: a small script, or on Windows a program, that names the active manager."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from msgspec import Struct
 from trainready import documents
 from trainready.errors import BadInput, Damaged
 from trainready.home import Home
-from trainready.manager import batch
+from trainready.manager import executable
 
 SIGNATURE = "Written by the trainready installer"
 GONE = "error: the Python that trainready runs on is gone"
@@ -39,14 +39,18 @@ def installed(home: Home) -> Path | None:
 
 
 def location(home: Home) -> Path:
-    name = "trainready.cmd" if sys.platform == "win32" else "trainready"
+    name = "trainready.exe" if sys.platform == "win32" else "trainready"
     if named := os.environ.get("TRAINREADY_BIN_DIR"):
         return Path(named).expanduser().absolute() / name
+    if earlier := installed(home):
+        return earlier.with_name(name)
     usual = home.root / "bin" if sys.platform == "win32" else Path.home() / ".local/bin"
-    return installed(home) or usual / name
+    return usual / name
 
 
 def is_ours(path: Path) -> bool:
+    if path.suffix == ".exe":
+        return executable.is_ours(path)
     with suppress(OSError), path.open("rb") as file:
         return SIGNATURE.encode() in file.read(200)
     return False
@@ -68,10 +72,12 @@ def write(path: Path, home: Home, python: Path) -> None:
         raise BadInput(f"{path} exists, and is not trainready's launcher", hint=hint)
     path.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":
-        content = batch.script(path, python, SIGNATURE, (GONE, REINSTALL))
+        executable.write(path, python)
+        batch_file = path.with_suffix(".cmd")  # the first release's launcher, which names an older manager
+        if is_ours(batch_file):
+            batch_file.unlink()
     else:
-        content = script(home, python)
-    documents.replace_file(path, content, mode=0o777)
+        documents.replace_file(path, script(home, python), mode=0o777)
 
 
 def quoted(path: Path) -> str:
