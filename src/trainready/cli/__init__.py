@@ -49,20 +49,31 @@ def guarded(command: Callable[[], int | None], *, as_json: bool = False) -> int:
         hint = "run the trainready installer again; your environments are kept"
         failure = TrainreadyError(f"trainready's own installation is damaged: {error}", hint=hint)
     except OSError as error:
+        reader_left = _reader_left(error)
         try:
             sys.stdout.flush()
         except OSError:  # it is stdout itself that cannot be written
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        # As after `| head`, which Windows reports as an invalid argument.
-        if error.errno == errno.EPIPE or (
-            os.name == "nt" and error.errno == errno.EINVAL and not error.filename
-        ):
+        if reader_left:
             return 1
         failure = _explained(error)
     except Exception as error:
         failure = _internal(error)
     output.show_error(failure, as_json=as_json)
     return failure.exit_status
+
+
+def _reader_left(error: OSError) -> bool:
+    """Whether our own output is a closed pipe, as after `| head`. Windows reports that as EINVAL."""
+    if error.errno not in (errno.EPIPE, errno.EINVAL) or error.filename:
+        return False
+    # Other calls fail with the same numbers, and only a write tells them apart.
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"\n")
+        except OSError:
+            return True
+    return False
 
 
 def _explained(error: OSError) -> TrainreadyError:
