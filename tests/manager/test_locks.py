@@ -11,7 +11,10 @@ def test_a_wait_is_announced_and_ends_when_the_lock_is_free(tmp_path, monkeypatc
     monkeypatch.setattr(locks, "QUIET_SECONDS", 0.01)
     path, said = tmp_path / "lock", []
     other = filelock.FileLock(path, thread_local=False)
-    other.acquire()
+    # In another thread, since filelock refuses to wait for a lock that its own thread took.
+    taker = threading.Thread(target=other.acquire)
+    taker.start()
+    taker.join()
 
     def say(text):
         said.append(text)

@@ -1,15 +1,20 @@
+import errno
 import os
 import subprocess
 import sys
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from installer.scripts import Script
 
 from tests.probe.stand_ins import PWSH, Registry, needs_pwsh, tool, windows_module
+from trainready import documents
 from trainready.environment import contents, state
+from trainready.errors import BadInput
 from trainready.home import Home
-from trainready.manager import adoption, batch, launcher, removal, trash
+from trainready.manager import adoption, executable, launcher, removal, trash
 
 pytestmark = pytest.mark.linux
 
@@ -18,47 +23,56 @@ PYTHON = r"managers\manager-a1\Scripts\python.exe"
 BIN = PureWindowsPath(r"C:\Users\Zoë\trainready\bin")
 
 
-def lines_for(home, folder=None):
-    command = PureWindowsPath(folder or rf"{home}\bin", "trainready.cmd")
-    text = batch.script(command, PureWindowsPath(home, PYTHON), "ours", ("error", "hint")).decode()
-    assert "\n" not in text.replace("\r\n", "")
-    return text.splitlines()
-
-
-def test_the_launcher_escapes_what_cmd_would_expand():
-    assert rf'set "python=D:\R&D (100%%) !\{PYTHON}"' in lines_for(r"D:\R&D (100%) !")
-
-
-def test_a_launcher_in_its_home_is_ascii_whatever_the_users_name():
-    lines = lines_for(r"C:\Users\Zoë\trainready")
-    assert rf'set "python=%~dp0..\{PYTHON}"' in lines
-    assert "".join(lines).isascii()
-
-
-def test_elsewhere_the_one_line_that_is_not_ascii_is_read_as_utf8():
-    lines = lines_for(r"D:\模型", r"C:\tools")
-    (at,) = [at for at, line in enumerate(lines) if not line.isascii()]
-    assert "chcp.com 65001" in lines[at - 1]
-    assert "chcp.com %page%" in lines[at + 1]
-
-
-def test_the_written_launcher_is_known_again_and_ends_before_python_starts(tmp_path, monkeypatch):
+@pytest.fixture
+def home(tmp_path, monkeypatch):
     monkeypatch.setattr(launcher, "sys", WINDOWS)
     monkeypatch.delenv("TRAINREADY_BIN_DIR", raising=False)
-    path = launcher.location(Home(tmp_path))
-    launcher.write(path, Home(tmp_path), tmp_path / "python.exe")
-    assert path == tmp_path / "bin/trainready.cmd"
+    return Home(tmp_path)
+
+
+def test_the_launcher_starts_the_manager_in_isolated_mode(home):
+    path, python = launcher.location(home), PureWindowsPath(r"D:\R&D (100%) 模型", PYTHON)
+    launcher.write(path, home, python)
+    assert path == home.root / "bin/trainready.exe"
     assert launcher.is_ours(path)
-    last = path.read_text().splitlines()[-1]
-    assert last.index("goto") < last.index("-m trainready.manager.start %*")
+    assert f'#!"{python}" -I -X utf8\n'.encode() in path.read_bytes()
 
 
-def test_the_launchers_module_finds_the_home_and_passes_the_status(user):
+def test_the_trainready_exe_of_a_pip_install_is_not_overwritten(home):
+    theirs = Script("trainready", "trainready.cli", "main", "console").generate("python.exe", "win-amd64")[1]
+    (path := home.root / "trainready.exe").write_bytes(theirs)
+    with pytest.raises(BadInput, match="is not trainready's launcher"):
+        launcher.write(path, home, Path(PYTHON))
+    assert path.read_bytes() == theirs
+
+
+@pytest.mark.parametrize(("remark", "stays"), [(launcher.SIGNATURE, False), ("My own wrapper", True)])
+def test_the_first_releases_batch_file_gives_way_in_its_own_folder(home, remark, stays):
+    batch_file = home.root / "trainready.cmd"
+    batch_file.write_text(f"@echo off\nrem {remark}.\n")
+    documents.write(home.manager, launcher.Installation("manager-a0", str(batch_file)))
+    launcher.write(launcher.location(home), home, Path(PYTHON))
+    assert (home.root / "trainready.exe").exists()
+    assert batch_file.exists() == stays
+
+
+def test_a_running_launcher_stays_if_its_successor_cannot_be_written(home, monkeypatch):
+    path = launcher.location(home)
+    launcher.write(path, home, Path(PYTHON))
+    before = path.read_bytes()
+    running_then_full = Mock(side_effect=[PermissionError(), OSError(errno.ENOSPC, "full")])
+    monkeypatch.setattr(documents, "replace_file", running_then_full)
+    with pytest.raises(OSError, match="full"):
+        launcher.write(path, home, Path("another.exe"))
+    assert {each: each.read_bytes() for each in path.parent.iterdir()} == {path: before}
+
+
+def test_the_launchers_script_finds_the_home_and_passes_the_status(user):
     copy = user.home / "managers/manager-a1"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", copy], check=True)
     (contents.site_packages(copy) / "all.pth").write_text("\n".join(sys.path))
-    command = [copy / "bin/python", "-I", "-m", "trainready.manager.start"]
-    done = user.run("env", command=command, status=1, TRAINREADY_HOME=None)
+    executable.write(path := user.folder / "trainready.exe", Path(PYTHON))
+    done = user.run("env", command=[copy / "bin/python", "-I", path], status=1, TRAINREADY_HOME=None)
     assert f"no environment is installed in {user.home}\n" in done.stderr
 
 
@@ -118,6 +132,10 @@ def test_uninstall_moves_the_running_files_aside_and_they_go_afterwards(tmp_path
     state.claim(home)
     for path in (home.managers / "manager-a1/Scripts/python.exe", home.pythons / "cpython-3.12/python.exe"):
         tool(path.parent, path.name, "")
+    command = tmp_path / "another drive/trainready.exe"
+    command.parent.mkdir()
+    executable.write(command, Path(PYTHON))
+    documents.write(home.manager, launcher.Installation("manager-a1", str(command)))
     if powershell:
         tool(tmp_path / "Windows/System32/WindowsPowerShell/v1.0", "powershell.exe", f'exec {PWSH} "$@"')
     unlink, popen, children = os.unlink, subprocess.Popen, []
@@ -127,7 +145,14 @@ def test_uninstall_moves_the_running_files_aside_and_they_go_afterwards(tmp_path
             raise PermissionError(path)
         unlink(path, **options)
 
+    def refuse_across_drives(source, target):
+        if source == command and target.parent != command.parent:
+            raise OSError(errno.EXDEV, "not the same drive")
+        return source.rename(target)
+
     with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", refuse_across_drives)
+        patch.setenv("HOME", str(tmp_path))
         patch.setenv("SYSTEMROOT", str(tmp_path / "Windows"))
         patch.setattr(trash, "sys", WINDOWS)
         patch.setattr(os, "unlink", refuse_running)
@@ -135,5 +160,8 @@ def test_uninstall_moves_the_running_files_aside_and_they_go_afterwards(tmp_path
         kept = removal.uninstall(home)
     if powershell:
         assert (kept, children[0].wait(), home.root.exists()) == ([], 0, False)
+        assert list(command.parent.iterdir()) == []
     else:
-        assert [len(list(Path(each.path).iterdir())) for each in kept] == [2]
+        in_the_home, renamed = (Path(each.path) for each in kept)
+        assert len(list(in_the_home.iterdir())) == 2
+        assert list(command.parent.iterdir()) == [renamed] != [command]

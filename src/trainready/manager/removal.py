@@ -5,12 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.environment import home_layout, named, notebooks
+from trainready.environment import home_layout, links, named, notebooks
 from trainready.environment.deleting import Kept, survey, why_keep_all
 from trainready.environment.housekeeping import delete_generation, exclusive_on_any_disk
 from trainready.home import Home
-from trainready.manager import launcher, search_path
+from trainready.manager import executable, launcher, search_path
 from trainready.manager.trash import Trash
+
+IN_USE = "it was in use, and can be deleted now"
 
 
 def uninstall(home: Home) -> list[Kept]:
@@ -24,7 +26,7 @@ def uninstall(home: Home) -> list[Kept]:
         for place in (home, *named.homes(home)):
             # First, so that an interrupted removal leaves no half of an active environment.
             trash.remove(place.state)
-            trash.remove(place.current)
+            links.unlink(place.current)
             notebooks.unregister(place)
         for generation in generations:
             is_elsewhere = generation.venv != generation.folder
@@ -38,7 +40,10 @@ def uninstall(home: Home) -> list[Kept]:
         # The launcher may by now be that of another home.
         if command and launcher.is_ours(command) and launcher.serves(command, home):
             search_path.remove(command.parent)
-            command.unlink()
+            for path in (command, *executable.retired(command)):
+                trash.remove(path)
+                if path.exists():
+                    kept.append(Kept(str(path), "it cannot be deleted"))
         for path in (home.log, home.studio / "mcp.log", home.manager):
             trash.remove(path)
         # Last of all, what this very process runs on.
@@ -51,6 +56,8 @@ def uninstall(home: Home) -> list[Kept]:
             folder.rmdir()
 
     swept = trash.folder.exists() and trash.empty_after_exit()
+    if not swept:
+        kept += [Kept(str(path), IN_USE) for path in trash.elsewhere]
     for path in (*home.root.glob("*"), *home.studio.glob("*")):
         is_listed = any(Path(each.path).is_relative_to(path) for each in kept)
         if not is_listed and path != home.studio and not (swept and path == trash.folder):
@@ -60,7 +67,7 @@ def uninstall(home: Home) -> list[Kept]:
 
 def _why_left(path: Path, home: Home, trash: Trash) -> str:
     if path == trash.folder:
-        return "it was in use, and can be deleted now"
+        return IN_USE
     if path.parent == home.studio and path.name in ("conversations", "uploads", "mcp.json"):
         return "it is yours, from studio"
     return why_keep_all(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import subprocess
 import sys
@@ -9,10 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 NO_WINDOW = 0x08000000  # CREATE_NO_WINDOW
-# The path comes in a variable, so that nothing in it needs quoting. Only an empty home is deleted.
+# The paths come in a variable, so that nothing in them needs quoting. Only an empty home is deleted.
 SWEEP = (
-    "$trash = $env:TRAINREADY_TRASH; foreach ($attempt in 1..120) { Start-Sleep -Milliseconds 500;"
-    " try { [IO.Directory]::Delete($trash, $true); break } catch {} };"
+    "$trash, $files = $env:TRAINREADY_TRASH.Split('|');"
+    " foreach ($attempt in 1..120) { Start-Sleep -Milliseconds 500; try {"
+    " foreach ($file in $files) { [IO.File]::Delete($file) };"
+    " [IO.Directory]::Delete($trash, $true); break } catch {} };"
     " [IO.Directory]::Delete([IO.Path]::GetDirectoryName($trash))"
 )
 
@@ -20,6 +23,7 @@ SWEEP = (
 class Trash:
     def __init__(self, root: Path) -> None:
         self.folder = root / f".removed-{os.getpid()}"
+        self.elsewhere: list[Path] = []  # files on another drive, which were renamed where they lie
         self._count = 0
 
     def remove(self, path: Path) -> None:
@@ -36,7 +40,12 @@ class Trash:
                 path.chmod(0o666)  # git's objects, in uv's cache, are read-only
                 self.folder.mkdir(exist_ok=True)
                 self._count += 1
-                path.replace(self.folder / str(self._count))
+                try:
+                    path.replace(self.folder / str(self._count))
+                except OSError as error:
+                    if error.errno != errno.EXDEV:
+                        raise
+                    self.elsewhere.append(path.replace(path.with_name(f"{self.folder.name}-{self._count}")))
 
     def empty_after_exit(self) -> bool:
         """Whether a process was left to do it."""
@@ -46,7 +55,7 @@ class Trash:
             subprocess.Popen(
                 [powershell, "-NoProfile", "-NonInteractive", "-Command", SWEEP],
                 cwd=system,
-                env=os.environ | {"TRAINREADY_TRASH": str(self.folder)},
+                env=os.environ | {"TRAINREADY_TRASH": "|".join(map(str, [self.folder, *self.elsewhere]))},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
