@@ -16,12 +16,12 @@ from trainready.bundle.stock import offline_workshop, stock
 from trainready.cli import describe, llama, output, planning, profiles
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.questions import ask
-from trainready.environment import named, place, state
+from trainready.environment import links, named, place, state
 from trainready.environment.generation import Outcome
 from trainready.environment.install import Installer
 from trainready.environment.workshop import Workshop
 from trainready.errors import BadInput
-from trainready.home import Home, python_in
+from trainready.home import SCRIPTS, Home, python_in
 from trainready.lock.lockfile import Lock
 from trainready.manager import launcher, search_path
 from trainready.manifests import Manifests, load_manifests
@@ -92,7 +92,9 @@ def _install(
 
 
 def _stable_python(home: Home, outcome: Outcome) -> str:
-    return str(python_in(Path(outcome.generation.record().request.venv or home.current)))
+    link = Path(outcome.generation.record().request.venv or home.current)
+    venv = outcome.generation.venv
+    return str(python_in(link if links.leads_to(link / SCRIPTS, venv / SCRIPTS) else venv))
 
 
 def _document(home: Home, outcome: Outcome) -> dict[str, object]:
@@ -121,6 +123,8 @@ def _show(home: Home, outcome: Outcome, command: str, more: list[tuple[str, str]
         output.say(f"{title} is up to date; it was verified on {outcome.evidence.created[:10]}.\n")
     uses = [("Use it", f"{command} run{flag} -- python"), ("In an editor", _stable_python(home, outcome))]
     output.table([*more, *uses])
+    if _stable_python(home, outcome) == str(outcome.generation.python):
+        output.say("\nThis drive holds no links, so the path for editors changes with each new environment.")
 
 
 def _offer_path(home: Home, arguments: Namespace) -> str:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from trainready.cli import describe, output, planning
 from trainready.cli.questions import ask, require_consent
-from trainready.environment import named, notebooks
+from trainready.environment import named, notebooks, state
 from trainready.environment.generation import Outcome, generations
 from trainready.errors import NoPlan, TrainreadyError
 from trainready.evidence import Trial
@@ -152,7 +152,8 @@ def _tell_jupyter(workshop: Workshop, request: Request, arguments: Namespace) ->
     elif not notebooks.is_registered(home) and (
         arguments.jupyter or notebooks.is_registered(home.under(None))
     ):
-        workshop.reporter.say(f"Registered a kernel with Jupyter, in {notebooks.register(home)}")
+        folder = notebooks.register(home, state.active_generation(home).venv)
+        workshop.reporter.say(f"Registered a kernel with Jupyter, in {folder}")
 
 
 def _judged(placed: Placement, outcome: Outcome, home: Home) -> Result:

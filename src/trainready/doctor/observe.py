@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from trainready.doctor.observation import Interpreter, Named, Observation, Stored
 from trainready.doctor.surroundings import look_around
 from trainready.doctor.trials import BASE_TRIALS, failed_imports
-from trainready.environment import contents, named, place, state, variables
+from trainready.environment import contents, links, named, place, state, variables
 from trainready.environment.generation import Generation, generations, numbered
 from trainready.environment.integrity import find_damage
 from trainready.errors import Damaged
@@ -151,13 +151,14 @@ def _state_fault(home: Home, active: int | None) -> str | None:
 
 def _broken_links(home: Home, generation: Generation) -> tuple[str, ...]:
     venv = generation.venv
-    links = {home.current: venv}
+    wanted = {home.current: venv}
     if venv != generation.folder:
-        links |= {venv.parents[1] / door: venv / door for door in place.DOORS}
-    broken = [link for link, to in links.items() if os.path.realpath(link) != os.path.realpath(to)]
+        wanted |= {venv.parents[1] / door: venv / door for door in place.DOORS}
+    broken = [link for link, to in wanted.items() if not links.leads_to(link, to)]
     if venv != generation.folder and not (config := venv.parents[1] / "pyvenv.cfg").exists():
         broken.append(config)
-    return tuple(map(str, broken))
+    # On a drive without links there is nothing to mend. A folder that is gone says nothing of its drive.
+    return tuple(str(link) for link in broken if not link.parent.is_dir() or links.possible_in(link.parent))
 
 
 def _interpreter(python: Path) -> tuple[Interpreter | None, str | None]:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainready import documents
+from trainready.environment import links
 from trainready.home import SCRIPTS, Home, python_in
 
 
@@ -34,11 +35,12 @@ def is_registered(home: Home) -> bool:
     return False
 
 
-def register(home: Home) -> Path:
-    venv = str(home.current).replace("$", "$$")  # Jupyter fills in variables
+def register(home: Home, active_venv: Path) -> Path:
+    folder = links.or_target(home.current, active_venv)
+    venv = str(folder).replace("$", "$$")  # Jupyter fills in variables
     spec = {
         "env": {"PATH": f"{Path(venv, SCRIPTS)}{os.pathsep}${{PATH}}", "VIRTUAL_ENV": venv},  # for `!pip`
-        "argv": [str(python_in(home.current)), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "argv": [str(python_in(folder)), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
         "display_name": f"trainready ({home.name})" if home.name else "trainready",
         "language": "python",
         "metadata": {"trainready_home": str(home.root)},

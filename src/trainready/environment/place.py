@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainready import documents
-from trainready.environment.links import point, unlink
+from trainready.environment.links import leads_to, point, unlink
 from trainready.errors import BadInput
 from trainready.home import SCRIPTS
 
@@ -52,7 +52,8 @@ def open_doors(venv: Path) -> None:
     place = venv.parents[1]
     for name in DOORS:
         point(place / name, venv / name)
-    documents.replace_file(place / "pyvenv.cfg", (venv / "pyvenv.cfg").read_bytes())
+    if leads_to(place / SCRIPTS, venv / SCRIPTS):  # or it would pose as an environment, with no Python
+        documents.replace_file(place / "pyvenv.cfg", (venv / "pyvenv.cfg").read_bytes())
 
 
 def close_doors(venv: Path) -> None:

@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from msgspec import Struct
 
 from trainready import documents
-from trainready.environment import place
+from trainready.environment import links, notebooks, place
 from trainready.environment.generation import Generation, generations, numbered
-from trainready.environment.links import point
 from trainready.errors import BadInput, Damaged, TrainreadyError
 from trainready.home import Home
 
@@ -72,7 +71,9 @@ def activate(home: Home, generation: Generation) -> None:
     documents.write(home.state, State(generation.number, previous))
     for each in generations(home):
         (each.folder / "waiting").unlink(missing_ok=True)
-    point(home.current, generation.venv)
+    links.point(home.current, generation.venv)
+    if notebooks.is_registered(home) and not links.leads_to(home.current, generation.venv):
+        notebooks.register(home, generation.venv)  # with no link, the kernel names the generation itself
     if generation.venv != generation.folder:
         place.open_doors(generation.venv)
 

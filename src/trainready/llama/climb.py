@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from trainready import documents
-from trainready.environment import contents, state
+from trainready.environment import contents, links, state
 from trainready.environment.deleting import survey
 from trainready.environment.home_layout import rules
 from trainready.environment.verification import verify_generation
@@ -168,7 +168,7 @@ class Climb:
         if rung.libraries != "environment":
             system = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
             return (str(system),) * (rung.libraries == "system" and system.is_dir())
-        site = contents.site_packages(self.home.current)  # the link, so that it outlives this generation
+        site = contents.site_packages(links.or_target(self.home.current, self.generation.venv))
         found = (path for pattern in WHEEL_LIBRARIES[rung.backend] for path in sorted(site.glob(pattern)))
         return tuple(map(os.path.normpath, found))
 

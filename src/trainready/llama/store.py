@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from trainready import documents
-from trainready.environment.generation import Generation
+from trainready.environment import state
+from trainready.environment.generation import Generation, numbered
 from trainready.errors import Damaged, TrainreadyError
 from trainready.home import Home
 from trainready.llama.build import PROGRAMS, LlamaCpp
@@ -57,8 +59,24 @@ def _file(home: Home) -> Path:
 def read(home: Home) -> Stored:
     """All in it can be proven again, so a damaged one counts as none."""
     with suppress(Damaged):
-        return documents.read(_file(home), Stored, Damaged, REPAIR)
+        stored = documents.read(_file(home), Stored, Damaged, REPAIR)
+        if stored.proven is None:
+            return stored
+        libraries = tuple(_in_active_generation(home, each) for each in stored.proven.build.libraries)
+        build = replace(stored.proven.build, libraries=libraries)
+        return replace(stored, proven=replace(stored.proven, build=build))
     return Stored()
+
+
+def _in_active_generation(home: Home, folder: str) -> str:
+    """On a drive without links, borrowed libraries are stored under a generation that will be replaced."""
+    if not Path(folder).is_relative_to(home.environments):
+        return folder
+    active = state.recovered_state(home).active
+    if active is None:
+        return folder
+    _number, *inside = Path(folder).relative_to(home.environments).parts
+    return str(numbered(home, active).venv.joinpath(*inside))
 
 
 def write(home: Home, stored: Stored) -> None:
