@@ -17,6 +17,7 @@ import truststore
 
 from trainready import __version__
 from trainready.errors import BadInput, Unreachable
+from trainready.sources.proxies import ProxyRouter
 from trainready.sources.settings import Settings
 
 TIMEOUT = httpx.Timeout(30, connect=10)
@@ -50,13 +51,13 @@ class Credentials(httpx.Auth):
 
 def open_client(settings: Settings) -> httpx.Client:
     try:
-        context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if settings.certificates:
+            context = ssl.create_default_context(cafile=settings.certificates)
+        else:
+            context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         return httpx.Client(
             auth=Credentials(settings),
-            verify=ssl.create_default_context(cafile=settings.certificates)
-            if settings.certificates
-            else context,
-            proxy=settings.proxy,
+            transport=ProxyRouter(context, settings.proxy),
             timeout=TIMEOUT,
             follow_redirects=True,
             headers={"User-Agent": f"trainready/{__version__}"},
@@ -66,13 +67,10 @@ def open_client(settings: Settings) -> httpx.Client:
         raise BadInput(message, hint="correct SSL_CERT_FILE, or pip's `cert` setting") from None
     except (ValueError, httpx.InvalidURL):  # the parser's message may quote a part of a password
         hint = (
-            "correct HTTPS_PROXY, TRAINREADY_MIRROR, or the index that pip's or uv's settings name; "
+            "correct TRAINREADY_MIRROR, or the index that pip's or uv's settings name; "
             "in a password, write / as %2F, ? as %3F and # as %23"
         )
-        raise BadInput("a proxy or an index is not a valid URL", hint=hint) from None
-    except ImportError:
-        hint = "unset ALL_PROXY, and name an HTTP proxy in HTTPS_PROXY"
-        raise BadInput("a SOCKS proxy is set, and only HTTP proxies can be used", hint=hint) from None
+        raise BadInput("a mirror or an index is not a valid URL", hint=hint) from None
 
 
 def local_path(url: str) -> Path | None:

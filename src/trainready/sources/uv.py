@@ -16,6 +16,7 @@ from trainready.home import Home
 from trainready.reporter import Reporter, redact
 from trainready.sources.network import hint_for
 from trainready.sources.settings import Settings
+from trainready_runtime import proxies
 
 # These change how uv fetches and stores. Any other UV_ variable can change what it chooses, or where.
 HARMLESS = re.compile(
@@ -49,8 +50,7 @@ class Uv:
                 for name, value in os.environ.items()
                 if HARMLESS.fullmatch(name) or not (name.startswith("UV_") or name in REDIRECTING)
             },
-            # The same way out as our own client takes.
-            **({"HTTPS_PROXY": settings.proxy, "HTTP_PROXY": settings.proxy} if settings.proxy else {}),
+            **_proxy_variables(settings),
             **({"SSL_CERT_FILE": settings.certificates} if settings.certificates else {}),
             "UV_SYSTEM_CERTS": "1",
             "UV_NO_CONFIG": "1",
@@ -91,6 +91,17 @@ class Uv:
         raise UvFailed(
             f"`uv {arguments[0]} {arguments[1]}` failed", details=details, hint="run the command again"
         )
+
+
+def _proxy_variables(settings: Settings) -> dict[str, str]:
+    """The same way out as our own client takes. uv prefers the upper-case variables, and Python the lower."""
+    variables = proxies.respelled(os.environ)
+    for scheme in (*proxies.SCHEMES, "no"):
+        if name := proxies.variable_for(scheme, os.environ):
+            variables[name.upper()] = variables.get(name, os.environ[name])
+    if settings.proxy:
+        variables |= dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY"), proxies.normalized(settings.proxy))
+    return variables
 
 
 def _not_served(url: str, status: str, arguments: Sequence[str | Path], details: str) -> TrainreadyError:
