@@ -43,6 +43,7 @@ STOPS = {
     "llama": ["<|eot_id|>"],
     "muse": ["<|eot|>"],
     "phi3|phi4_mini": ["<|end|>"],
+    "olmo3_instruct.*_training": ["<|im_end|>"],
     "llava|mistral|olmo": ["<eos>"],
     "": ["<|im_end|>"],
 }
@@ -175,3 +176,14 @@ def test_each_answer_is_trained_after_its_prompt_and_up_to_its_stop(name):
 def test_long_conversations_follow_the_same_rule(name, tools):
     messages = conversation(name, reasoning=False, tools=tools, exchanges=20)
     check(name, messages, TOOLS if tools else None, tokenizer_for(name))
+
+
+def test_results_without_ids_get_them_where_the_template_insists():
+    messages = conversation(1, reasoning=False, tools="single", exchanges=1)
+    for message in messages:
+        if message["role"] == "tool":
+            del message["tool_call_id"], message["name"]
+        for call in message.get("tool_calls", []):
+            del call["id"]
+    found, _ = trained_turns(tokenizer_for("muse_spark"), messages, TOOLS)
+    assert words_of(found[-1][1]) == words_of(messages[-1])

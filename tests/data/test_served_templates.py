@@ -59,3 +59,20 @@ def test_the_server_prompts_as_in_training_and_clients_get_structured_calls(tmp_
         )
         used = [{"name": b.name, "arguments": b.input} for b in message.content if b.type == "tool_use"]
         assert (used, message.stop_reason) == (wanted, "tool_use")
+
+
+def test_a_model_whose_thinking_is_off_by_default_is_served_so(tmp_path):
+    tokenizer, user = tokenizer_for("qwen3_5_nothink"), serving_user(tmp_path)
+    # As an export marks it.
+    write_model(
+        user.folder / "m.gguf", template="{# trainready.thinking_is_off #}\n" + tokenizer.chat_template
+    )
+    with served(user, "m.gguf") as server:
+        login = {"Authorization": f"Bearer {server.api_key}"}
+        for options in ({}, {"enable_thinking": True}):
+            request = {"messages": ASKED, "chat_template_kwargs": options}
+            reply = httpx.post(f"{server.url}/apply-template", json=request, headers=login, trust_env=False)
+            expected = tokenizer.apply_chat_template(
+                ASKED, add_generation_prompt=True, tokenize=False, **options
+            )
+            assert reply.json()["prompt"] == expected

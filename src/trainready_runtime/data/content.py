@@ -68,7 +68,7 @@ def tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no `name`")
-    given = next(
+    given: Any = next(
         (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {}
     )
     arguments = unpacked(given, "a tool call's `arguments`")
@@ -85,7 +85,7 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
     if text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
         content.text += text
     elif kind in ("reasoning", "thinking") and isinstance(part.get(kind, text), str):
-        content.reasoning += part.get(kind, text)
+        content.reasoning += str(part.get(kind, text))
     elif kind in ("tool_call", "tool_use"):
         call = unpacked(part.get("value", part), f"{where}'s tool call")
         content.calls.append(tool_call(call if isinstance(call, dict) else {}))

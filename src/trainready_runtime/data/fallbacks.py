@@ -101,7 +101,7 @@ _SYSTEM_AS_USER = """
   {%- if turn.role == 'system' and loop.index0 >= FIRST %}
     {%- set new.turn = {'role': 'user', 'content': turn.content} %}
   {%- endif %}
-  {%- if new.turn.role == 'user' and loop.index0 > FIRST and new.turns[-1].role == 'user'
+  {%- if new.turn.role == 'user' and not loop.first and new.turns[-1].role == 'user'
          and 'system' in [turn.role, messages[loop.index0 - 1].role] %}
 JOIN
   {%- endif %}

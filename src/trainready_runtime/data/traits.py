@@ -144,7 +144,14 @@ class Traits:
         return self._probe(messages, _TOOLS, template=template)
 
     def with_accepted_ids(self, chat: Chat) -> Chat:
-        return with_short_ids(chat) if chat.uses_tools and self._needs_short_ids else chat
+        if not chat.uses_tools:
+            return chat
+        lacks_ids = any(m["role"] == "tool" and "tool_call_id" not in m for m in chat.messages)
+        return with_short_ids(chat) if self._needs_short_ids or (lacks_ids and self._needs_ids) else chat
+
+    @cached_property
+    def _needs_ids(self) -> bool:
+        return not self._probe_calls([ASK, _CALLING, {"role": "tool", "content": "probe_result"}])
 
     @cached_property
     def _needs_short_ids(self) -> bool:

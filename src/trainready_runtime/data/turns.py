@@ -84,7 +84,8 @@ class TurnRenderer:
         if not whole.startswith(prompt):
             return None
         written = whole[len(prompt) :]
-        if tags.left_open(prompt) and tags.closing not in written:
+        reopens = written.lstrip().startswith(tags.opening)
+        if tags.left_open(prompt) and (reopens or tags.closing not in written):
             return None
         return None if _left_out(message, written) else written
 
@@ -95,6 +96,8 @@ class TurnRenderer:
         reasoning = message.get("reasoning_content", "").strip()
         by_template = self.traits.reads_reasoning and self.traits.writes_reasoning(message)
         body = self._body(message if by_template else without_reasoning(message))
+        if body.startswith(tags.opening) and tags.closing not in body:  # it repeats the prompt's open tag
+            body = body.removeprefix(tags.opening)
         bare = tags.without_empty_block(body)
         if self._text_is_missing(message):
             bare = body = message["content"].strip() + bare
