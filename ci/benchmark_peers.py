@@ -110,7 +110,7 @@ def trl_grpo(settings: Settings, watch: Stopwatch) -> dict[str, Any]:
     trl, datasets = map(importlib.import_module, ("trl", "datasets"))
     rewards: dict[str, Any] = {}
     exec(REWARD, rewards)
-    lines = Path(settings.data).read_text().splitlines()
+    lines = Path(str(settings.data)).read_text().splitlines()
     rows = [{"prompt": [{"role": "user", "content": json.loads(line)["prompt"]}]} for line in lines]
     config = trl.GRPOConfig(
         **trainer_options(settings, settings.batch_size * settings.generations, settings.generations),

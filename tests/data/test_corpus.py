@@ -78,7 +78,7 @@ def test_no_usable_row_is_an_error(refused):
 
 @pytest.mark.parametrize(
     ("adds_bos", "expected"),
-    [(True, ["<bos>«abc»", "<bos>«def»", "<bos>«g<eos>»"]), (False, ["a«bcd»", "d«efg»", "g«<eos>»"])],
+    [(True, ["<bos>«abc»", "<bos>«def»", "<bos>«g<eos>»"]), (False, ["<eos>«abc»", "c«def»", "f«g<eos>»"])],
 )
 def test_long_raw_text_is_split_and_each_token_trained_once(load, adds_bos, expected):
     tokenizer = tiny_tokenizer("base", adds_bos=adds_bos)
@@ -142,3 +142,9 @@ def test_grpo_leaves_room_for_the_answer(load, refused):
     assert (shown(corpus), corpus.report["nothing_to_learn"]) == ([ASKING], 1)
     assert "a prompt of more than 20 tokens (d.jsonl, line 2)" in corpus.notices[0]
     assert refused([{"prompt": "q"}], method="grpo", max_length=256).startswith("answers of 256 tokens")
+
+
+def test_a_stored_run_on_raw_text_resumes_with_its_own_tokens(load):
+    tokenizer = tiny_tokenizer("base", adds_bos=False)
+    corpus = load("abc", "d.txt", tokenizer, resumed="0c65636cd369facb")  # as commit 3647d8c computed it
+    assert shown(corpus) == ["a«bc<eos>»"]

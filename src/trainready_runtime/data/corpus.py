@@ -18,12 +18,13 @@ from trainready_runtime.data.drafts import Drafter
 from trainready_runtime.data.examples import Example, Row
 from trainready_runtime.data.files import format_of
 from trainready_runtime.data.lengths import encoded, fit, whole_length
+from trainready_runtime.data.raw_text import Splitter
 from trainready_runtime.data.reading import Reading
 from trainready_runtime.data.records import quoted, refusal
 from trainready_runtime.data.sources import read_sources
 from trainready_runtime.data.store import Store
 from trainready_runtime.data.tally import LEFT_OUT, TOO_LONG
-from trainready_runtime.data.tokens import Splitter, Tokenizer
+from trainready_runtime.data.tokens import Tokenizer
 from trainready_runtime.failures import Failure
 from trainready_runtime.protocol import DataReport, Sample
 from trainready_runtime.settings import Settings, Sources, each_source
@@ -141,7 +142,7 @@ class _Job:
             self.sources, settings, reading, folder, self.progress, validation=self.validation
         )
         drafter = Drafter(tokenizer, settings, layout_of, limit, legacy=legacy)
-        splitter = Splitter(tokenizer, self.text_length)
+        splitter = Splitter(tokenizer, self.text_length, legacy=legacy)
         groups, longest = array("q"), 0
         reported_at = time.monotonic()
         with Store(folder) as store:
