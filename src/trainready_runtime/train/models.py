@@ -131,7 +131,8 @@ def load_model(
     """
     config = load_config(folder, layers=layers, trust_remote_code=trust_remote_code)
     options: dict[str, Any] = {}
-    if quantization(config) in DEQUANTIZED:
+    dequantized = quantization(config) in DEQUANTIZED
+    if dequantized:
         config.quantization_config["dequantize"] = True
     elif four_bit and not quantization(config):
         options["quantization_config"] = BitsAndBytesConfig(
@@ -156,6 +157,10 @@ def load_model(
     )
     if missing := report["missing_keys"]:  # which transformers has filled with random numbers
         raise ValueError(f"its files lack {len(missing)} of its weights, such as `{min(missing)}`")
+    if dequantized and not as_stored:  # transformers 5.17 unpacks to bf16, whatever was asked for
+        for parameter in model.parameters():
+            if parameter.dtype == torch.bfloat16:
+                parameter.data = parameter.data.to(compute.dtype)
     if cut_later:
         del decoder_of(model).layers[layers:]
         model.to("cpu" if as_stored else compute.device)
