@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from tests.runtime.architectures import load_named, logits, merged, run_printed_code, save_architecture
 from tests.runtime.jobs import save_tiny_model
@@ -120,3 +121,15 @@ def test_a_decoder_that_sees_later_tokens_is_refused(place):
     place.model = save_tiny_model(place.folder / "model", "gemma", use_bidirectional_attention=True)
     with pytest.raises(Failure, match="attends to later tokens"):
         place.train()
+
+
+def test_a_merged_template_with_thinking_off_is_marked_and_renders_the_same(place):
+    folder = save_tiny_model(place.folder / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}"
+        "assistant:<think>{% if not enable_thinking %}</think>{% endif %}{% endif %}"
+    )
+    before, after = map(AutoTokenizer.from_pretrained, (folder, merged(place, folder, None)))
+    assert "trainready.thinking_is_off" in after.chat_template
+    chat = [{"role": "user", "content": "Hello"}]
+    assert after.apply_chat_template(chat) == before.apply_chat_template(chat)

@@ -14,6 +14,7 @@ import torch
 from peft import PeftConfig
 from safetensors.torch import save_file
 
+from trainready_runtime.data.traits import thinking_is_off
 from trainready_runtime.export.gguf_file import require_f16
 from trainready_runtime.export.trained import Trained
 from trainready_runtime.export.weights import INDEX, SINGLE, Weights
@@ -61,6 +62,9 @@ def write_merged(
     for path in (path for place in places for pattern in patterns for path in place.glob(pattern)):
         shutil.copyfile(path, folder / path.name)
     _write_tokenizer(trained, folder)
+    if (template := folder / "chat_template.jinja").is_file() and thinking_is_off(trained.tokenizer):
+        # llama.cpp's converter keeps no key of ours, so `serve` finds this comment, which renders as nothing.
+        template.write_bytes(b"{# trainready.thinking_is_off #}\n" + template.read_bytes())
 
 
 def _write_shards(

@@ -157,6 +157,8 @@ def load_model(
     )
     if missing := report["missing_keys"]:  # which transformers has filled with random numbers
         raise ValueError(f"its files lack {len(missing)} of its weights, such as `{min(missing)}`")
+    if dequantized:  # transformers 5.17 would undo the unpacking when it saves the model
+        model._weight_conversions = None
     if dequantized and not as_stored:  # transformers 5.17 unpacks to bf16, whatever was asked for
         for parameter in model.parameters():
             if parameter.dtype == torch.bfloat16:
