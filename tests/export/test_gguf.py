@@ -102,7 +102,7 @@ def test_the_adapter_alone(exported, base, tmp_path):
     targets = ["q_proj", "k_proj", "down_proj", "embed_tokens", "lm_head"]
     tuned = save_adapter(tmp_path / "tuned", base, target_modules=targets, rank_pattern={"k_proj": 2})
     result = exported(tuned, "gguf-adapter", output="a, b/lora.GGUF")
-    assert listing(tmp_path / "a, b") == ["lora.GGUF"]
+    assert listing(tmp_path / "a, b") == [".lora.GGUF.trainready-export.json", "lora.GGUF"]
     assert len(GGUFReader(result.output).tensors) == 2 * (2 * 3 + 2)
     assert (result.check.loaded_by, result.warnings) == ("llama.cpp", [])
 
