@@ -49,7 +49,9 @@ class Chip(Row, frozen=True, kw_only=True):
     arch: Annotated[str, Meta(pattern=r"^(gfx\d{1,2}[0-9a-f]{2}|sm_\d{2,3}|xe[\w-]+)$")] | None = None
     integrated: bool = False
     legacy: bool = False
-    devices: dict[str, str]
+    devices: dict[str, str] = {}
+    names: tuple[str, ...] = ()  # of the products, for `--for`
+    processor: Literal["x86_64", "aarch64"] | None = None  # of products that come with their own CPU
 
 
 class Release(Row, frozen=True, kw_only=True):

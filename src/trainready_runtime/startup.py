@@ -21,6 +21,10 @@ def hold(venv: str) -> int:
 
 
 def prepare(site_packages: str) -> None:
+    if any(name.lower().endswith("_proxy") for name in os.environ):
+        from trainready_runtime.proxies import mend_environment
+
+        mend_environment()
     # Reached through the `current` link, later imports would otherwise come from the next generation.
     real = os.path.realpath(site_packages)
     sys.path[:] = [real if entry == site_packages else entry for entry in sys.path]

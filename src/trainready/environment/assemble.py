@@ -109,10 +109,7 @@ def _finish(generation: Generation, lock: Lock, record: Record) -> None:
     for link, target in record.candidate.links.items():
         if (site / link).with_name(target).exists() and not (site / link).exists():
             (site / link).symlink_to(target)
-    # With the holds, a notebook's `%pip install` cannot replace torch either.
-    fixed = variables.fixed_changes(generation.venv, record.candidate) | variables.holds(generation.venv, {})
-    lines = "".join(f"{name}\n" if value is None else f"{name}={value}\n" for name, value in fixed.items())
-    (generation.venv / startup.VARIABLES).write_text(lines, encoding="utf-8")
+    variables.write_startup_file(generation.venv, record.candidate)
     (generation.venv / startup.LEASE).touch()
     documents.replace_file(generation.lock_file, lockfile.dumps(lock).encode())
     state.mark_waiting(generation)

@@ -19,6 +19,16 @@ Changes = dict[str, str | None]
 CONSTRAINTS, EXCLUDES = "trainready-constraints.txt", "trainready-excludes.txt"
 ALL_MASKS = tuple(dict.fromkeys(name for names in MASKS.values() for name in names))
 KEY_PACKAGES = ("torch", "triton", "transformers", "peft", "bitsandbytes", "numpy")
+# Each of these makes uv or pip install somewhere other than into the active environment.
+OTHER_PYTHON = (
+    "UV_SYSTEM_PYTHON",
+    "UV_PYTHON",
+    "PIP_PYTHON",
+    "PIP_TARGET",
+    "PIP_PREFIX",
+    "PIP_ROOT",
+    "PIP_USER",
+)
 WHEEL_LIBRARIES = {
     "cuda": ("libcudart.so*", "libcublas.so*", "libcudnn.so*", "libnvJitLink.so*", "libnccl.so*"),
     "rocm": ("libamdhip64.so*", "libhsa-runtime64.so*", "librocblas.so*"),
@@ -76,6 +86,13 @@ def holds(venv: Path, env: Mapping[str, str]) -> Changes:
     return {name: " ".join([(venv / file).as_uri(), *theirs[name]]) for name, file in files.items()}
 
 
+def write_startup_file(venv: Path, candidate: Candidate) -> None:
+    """For a Python that an editor or Jupyter starts. With the holds, `%pip install` cannot replace torch."""
+    fixed = fixed_changes(venv, candidate) | holds(venv, {}) | dict.fromkeys(OTHER_PYTHON)
+    lines = "".join(f"{name}\n" if value is None else f"{name}={value}\n" for name, value in fixed.items())
+    (venv / startup.VARIABLES).write_text(lines, encoding="utf-8")
+
+
 def changes(
     generation: Generation, record: Record, env: Mapping[str, str], link: Path | None = None
 ) -> Changes:
@@ -95,7 +112,7 @@ def changes(
         startup.PREPARED: str(generation.venv.resolve()),
         **fixed,
         **holds(venv, env),
-        **({"PYTHONHOME": None} if "PYTHONHOME" in env else {}),
+        **{name: None for name in ("PYTHONHOME", *OTHER_PYTHON) if name in env},
         **_without(env, "PYTHONPATH", shadowing_modules(env)),
         **_without(env, "LD_LIBRARY_PATH", libraries),
     }
