@@ -1,53 +1,97 @@
-"""A healthy machine made up from a name such as `gfx1151-windows`, for planning without a snapshot."""
+"""A healthy machine made up from a name such as `gfx1151-windows` or `RTX 4090`, in place of a snapshot."""
 
 from __future__ import annotations
 
 import re
 
 from trainready.detect.bus import VENDOR_NAMES, is_integrated
-from trainready.detect.system import ARCH_SPELLINGS
+from trainready.detect.products import Product, find_product, similar_names, words_of
 from trainready.errors import BadInput
 from trainready.machine import Gpu, Machine, System, Vendor
 from trainready.manifests import Manifests
 from trainready.snapshot import Cpu
 
 SYSTEM_NAMES = {"linux": "Linux", "wsl": "Linux", "windows": "Windows", "macos": "macOS"}
-NAME = rf"(.*?)(?:-({'|'.join(SYSTEM_NAMES)}))?(?:-(x86_64|aarch64|{'|'.join(ARCH_SPELLINGS)}))?"
+SYSTEM_WORDS = {
+    "wsl": r"(windows )?wsl ?2?",
+    "linux": r"linux|ubuntu|debian|fedora",
+    "windows": r"win(dows)?( ?1[01])?",
+    "macos": r"mac ?os",
+}
+PROCESSOR_WORDS = {"x86_64": r"x86 64|amd64|x64", "aarch64": r"aarch64|arm64"}
+MAX_LENGTH = 120
 HINT = (
-    "name an architecture, then if need be a system and a processor: gfx1100, gfx1151-windows, "
-    "gfx1201-wsl, sm_90-linux-aarch64, xe2-windows, apple, cpu-windows"
+    'name a GPU or an architecture, then if need be a system and a processor: "RX 7900 XTX", '
+    '"RTX 4090 wsl", "M4 Max", gfx1151-windows, sm_90-linux-aarch64, xe2-windows, cpu-windows'
 )
 
 
-def preset_machine(name: str, manifests: Manifests) -> Machine:
-    """It states no version of a driver, kernel or system, so it meets every floor."""
-    parts = re.fullmatch(NAME, name.strip().lower(), re.S)
-    arch, os, processor = parts.groups() if parts else ("", None, None)
-    gpu = _gpu(arch, manifests)
-    if gpu is None and arch != "cpu":
-        raise BadInput(f"`--for {name}` names no kind of machine", hint=HINT)
-    os = os or ("macos" if arch == "apple" else "linux")
-    if gpu and (arch == "apple") != (os == "macos"):
+def preset_machine(name: str, manifests: Manifests, like: System | None = None) -> Machine:
+    """It states no version of a driver, kernel or system, so it meets every floor.
+
+    Where the name gives no system or processor, it has those of `like`, or else is Linux on x86-64.
+    """
+    if len(name) > MAX_LENGTH:
+        raise BadInput(f"`--for` takes a name of up to {MAX_LENGTH} characters", hint=HINT)
+    # Taken out first, since they may follow a Ryzen's graphics, which `words_of` cuts off.
+    os, rest = _take(SYSTEM_WORDS, re.sub(r"[\s_,-]+", " ", name.casefold()))
+    processor, rest = _take(PROCESSOR_WORDS, rest)
+    kind = words_of(rest)
+    gpu = _of_architecture(kind.replace(" ", ""), manifests)
+    if gpu is None and kind != "cpu":
+        product = find_product(kind, manifests)
+        if product is None:
+            raise _unknown(name, kind, manifests)
+        gpu, processor = _of_product(product), processor or product.chip.processor
+    is_apple = gpu is not None and gpu.vendor == "apple"
+    os = os or ("macos" if is_apple else like.os if like else "linux")
+    if gpu and is_apple != (os == "macos"):
         raise BadInput(f"`--for {name}`: macOS trains on Apple's GPUs, and only macOS does", hint=HINT)
     # NVIDIA's integrated GPUs all sit beside Arm cores.
     arm = os == "macos" or (gpu is not None and gpu.vendor == "nvidia" and gpu.unified_memory)
-    processor = processor or ("aarch64" if arm else "x86_64")
+    processor = processor or ("aarch64" if arm else like.arch if like else "x86_64")
     socs = (soc for chip in manifests.chip if gpu and chip.arch == gpu.arch for soc in chip.devices)
     jetson = any(soc.startswith("tegra") for soc in socs)
-    system = System(os, ARCH_SPELLINGS.get(processor, processor), SYSTEM_NAMES[os], release="", jetson=jetson)
+    system = System(os, processor, SYSTEM_NAMES.get(os, os), release="", jetson=jetson)
     return Machine(system, Cpu(), None, (gpu,) if gpu else (), env={}, wsl_bridge=os == "wsl")
 
 
-def _gpu(arch: str, manifests: Manifests) -> Gpu | None:
+def _take(choices: dict[str, str], text: str) -> tuple[str | None, str]:
+    """The first choice whose words are in the text, and the text without them."""
+    for choice, words in choices.items():
+        rest, count = re.subn(rf"\b(on )?({words})\b", "", text, count=1)
+        if count:
+            return choice, rest
+    return None, text
+
+
+def _unknown(name: str, kind: str, manifests: Manifests) -> BadInput:
+    similar = " or ".join(f'"{each}"' for each in similar_names(kind, manifests))
+    hint = f"did you mean {similar}? Otherwise {HINT}" if similar else HINT
+    return BadInput(f"`--for {name}` names no one kind of machine that trainready knows", hint=hint)
+
+
+def _of_product(product: Product) -> Gpu:
+    chip = product.chip
+    arch = "apple" if chip.vendor == "apple" else chip.arch
+    return Gpu(chip.vendor, product.name, arch, unified_memory=chip.integrated, legacy=chip.legacy)
+
+
+def _of_architecture(text: str, manifests: Manifests) -> Gpu | None:
     vendor: Vendor
-    if arch == "apple":
-        return Gpu("apple", "Apple silicon", arch, unified_memory=True)
-    if capability := re.fullmatch(r"sm_?([1-9]\d{1,2})", arch, re.ASCII):
+    intel = {
+        chip.arch.replace("-", ""): chip.arch
+        for chip in manifests.chip
+        if chip.vendor == "intel" and chip.arch
+    }
+    if text == "apple":
+        return Gpu("apple", "Apple silicon", text, unified_memory=True)
+    if capability := re.fullmatch(r"sm([1-9]\d{1,2})", text, re.ASCII):
         vendor, arch = "nvidia", f"sm_{capability[1]}"
-    elif re.fullmatch(r"gfx[1-9]\d?[0-9a-f]{2}", arch, re.ASCII):
-        vendor = "amd"
-    elif any(chip.vendor == "intel" and chip.arch == arch for chip in manifests.chip):
-        vendor = "intel"
+    elif re.fullmatch(r"gfx[1-9]\d?[0-9a-f]{2}", text, re.ASCII):
+        vendor, arch = "amd", text
+    elif text in intel:
+        vendor, arch = "intel", intel[text]
     else:
         return None
     return Gpu(vendor, f"{VENDOR_NAMES[vendor]} GPU", arch, unified_memory=is_integrated(arch, manifests))
