@@ -15,6 +15,7 @@ from trainready_runtime.channel import Channel
 from trainready_runtime.export.run import export
 from trainready_runtime.failures import Failure, as_failure
 from trainready_runtime.protocol import FORMAT, Device, Finished
+from trainready_runtime.proxies import mend_environment
 from trainready_runtime.train.run import train
 from trainready_runtime.verify.run import verify
 
@@ -50,6 +51,7 @@ def main() -> NoReturn:
     if not training and words not in (["verify"], ["export"]):
         print("usage: python -I -m trainready_runtime verify|export < JOB, or train JOB", file=sys.stderr)
         sys.exit(2)
+    mend_environment()
     channel = Channel.take_stdout()
     try:
         if training:

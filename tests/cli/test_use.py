@@ -1,6 +1,8 @@
 import json
+import sys
 
 import pytest
+from uv import find_uv_bin
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -45,3 +47,12 @@ def test_the_plans_mask_holds_until_the_user_chooses_gpus_anew(installed):
 def test_an_editors_python_gets_the_environments_variables(template):
     seen = json.loads(template.run("-c", SHOW, command=[str(template.home / "current/bin/python")]).stdout)
     assert seen["TRITON_CACHE_DIR"] == str(template.environment() / "cache/triton")
+
+
+def test_uv_and_pip_work_on_the_environment_whatever_a_notebook_has_set(template, tmp_path):
+    theirs = {"UV_SYSTEM_PYTHON": "true", "UV_PYTHON": sys.executable, "PIP_PYTHON": sys.executable}
+    for tool in ([find_uv_bin(), "pip"], ["pip"]):
+        shown = template.run("run", *tool, "show", "numpy", **theirs).stdout
+        assert f"Location: {template.site_packages()}" in shown
+    elsewhere = {"PIP_TARGET": str(tmp_path), "PIP_PREFIX": str(tmp_path), "PIP_USER": "1"}
+    assert {*theirs, *elsewhere} <= set(template.json("env", **theirs, **elsewhere)["unset"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from huggingface_hub import errors, snapshot_download
 from tqdm import tqdm  # type: ignore[import-untyped]
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from trainready_runtime import proxies
 from trainready_runtime.failures import Failure, as_failure, describe
 from trainready_runtime.train.generative import is_language_model, require_generative
 
@@ -154,6 +156,8 @@ def _explain(name: str, error: Exception) -> Failure:
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         cause = f"`{name}` is no folder, and the Hub does not have it or refuses it (HTTP {status})"
         return Failure(cause, blame="input", hint=f"check the name; for a private model, {_LOGIN_HINT}")
+    if fault := proxies.first_unusable(os.environ):  # the Hub's client does not start with one
+        return Failure(f"`{name}` could not be downloaded: {fault}", blame="input", hint=proxies.HINT)
     return Failure(
         f"`{name}` could not be downloaded: {describe(error.__cause__ or error)}",
         blame="machine",
