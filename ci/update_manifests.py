@@ -1,4 +1,4 @@
-"""Proposes new builds of torch and newer library versions. docs/updating-manifests.md explains it."""
+"""Proposes new builds of torch, newer libraries and missing hashes. docs/updating-manifests.md has more."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from updater import builds, libraries, releases, text
+from updater import builds, hashes, libraries, releases, text
 from updater.survey import Survey
 
 from trainready import documents
@@ -50,6 +50,13 @@ def propose_libraries(folder: Path) -> Proposal:
     return Proposal(path, before, text.rewritten(before, tested=rows), unchecked)
 
 
+def propose_hashes(folder: Path) -> Proposal:
+    path = folder / "llama.toml"
+    before, known = text.read(path, "llama", "llama_asset")
+    rows, unchecked = hashes.filled_in(known, read_settings(), date.today())
+    return Proposal(path, before, text.rewritten(before, llama_asset=rows), unchecked)
+
+
 def show(proposal: Proposal, *, write: bool) -> None:
     path, before, after = proposal.path, proposal.before, proposal.after
     name = f"{path.parent.name}/{path.name}"
@@ -67,14 +74,14 @@ def show(proposal: Proposal, *, write: bool) -> None:
     print(*report, sep="\n", file=sys.stderr)
 
 
-PARTS = {"torch": propose_torch, "libraries": propose_libraries}
+PARTS = {"torch": propose_torch, "libraries": propose_libraries, "hashes": propose_hashes}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="apply the diff, as well as printing it")
     parser.add_argument("--manifests", type=Path, default=built_in_folder(), metavar="DIR")
-    parser.add_argument("--only", choices=PARTS, help="leave the other part as it is")
+    parser.add_argument("--only", choices=PARTS, help="leave the other parts as they are")
     arguments = parser.parse_args()
     try:
         parts = [arguments.only] if arguments.only else list(PARTS)

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from datetime import date
@@ -193,3 +194,26 @@ def test_the_real_manifest_takes_a_new_torch_on_every_index(vendors):
     assert [line for line in vendors.path.read_text().splitlines() if line.startswith("#")] == comments
     assert vendors.planned("apple-m2-pro-macos-15") == "9.0.0"
     assert vendors.planned("arc-b580-linux") == "9.0.0+xpu"
+
+
+def test_missing_hashes_are_filled_in_and_those_on_record_are_only_compared(user):
+    (folder := user.folder / "manifests").mkdir()
+    shutil.copy(REPOSITORY / "manifests/llama.toml", folder)
+    tag, rows = manifests().llama[0].id, {row.id: row for row in manifests().llama_asset}
+    text = (folder / "llama.toml").read_text()
+    (folder / "llama.toml").write_text(text.replace(f'sha256 = "{rows["linux-rocm"].sha256}"\n', ""))
+    published = {row.file: row.sha256 or "a" * 64 for row in rows.values()}
+    published |= {row.runtime_file: row.runtime_sha256 for row in rows.values() if row.runtime_file}
+    published[rows["linux-cpu"].file] = "b" * 64
+    assets = [
+        {"name": name.replace("{tag}", tag), "digest": f"sha256:{it}"} for name, it in published.items()
+    ]
+    answer = user.folder / "mirror/api.github.com/repos/ggml-org/llama.cpp/releases/tags" / tag
+    answer.parent.mkdir(parents=True)
+    answer.write_text(json.dumps({"assets": assets}))
+
+    updater = [sys.executable, REPOSITORY / "ci/update_manifests.py"]
+    said = user.run("--only=hashes", "--write", "--manifests", folder, command=updater, status=1).stderr
+    assert said.count("not checked:") == 1 and "gives another hash than the manifest" in said
+    after = {row.id: row.sha256 for row in load_manifests(folder).llama_asset}
+    assert after == {name: row.sha256 or "a" * 64 for name, row in rows.items()}

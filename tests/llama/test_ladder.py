@@ -1,5 +1,7 @@
 """llama.cpp's ladder, and which listed device is the planned GPU."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +17,7 @@ from trainready.request import Request
 from trainready.resolve import resolve
 from trainready.resolve.llama import ladder
 from trainready.snapshot import read_snapshot
+from trainready.sources.releases import DOWNLOADS
 
 MANIFESTS = load_manifests()
 GIB = 2**30
@@ -43,7 +46,7 @@ def ids(steps):
         ),
         ("gfx1100-wsl", "linux-rocm* path source-rocm linux-cpu path source-cpu"),
         ("gfx906-linux", "linux-vulkan path source-rocm source-vulkan linux-cpu path source-cpu"),
-        ("gfx1151-windows", "windows-vulkan path source-vulkan windows-cpu path source-cpu"),
+        ("gfx1151-windows", "windows-rocm* windows-vulkan path source-vulkan windows-cpu path source-cpu"),
         ("sm_89-windows", "windows-cuda13* windows-cuda13 windows-cuda12 windows-vulkan path source-cuda"),
         ("sm_61-linux", "linux-cuda12* linux-cuda12 linux-vulkan path source-cuda"),
         ("xe2-linux", "linux-sycl* linux-vulkan path source-sycl"),
@@ -76,9 +79,8 @@ def test_borrowed_libraries_save_the_runtime_archive():
     assert ids(ladder_of("gfx1100-linux", rocm_version="7.2.1")).startswith("linux-rocm* linux-rocm+ ")
 
 
-def test_an_asset_without_a_hash_is_used_only_when_asked_for():
-    assert "--llama-cpp rocm" in ladder_of("gfx1201-windows").rejected["windows-rocm"]
-    assert ids(ladder_of("gfx1201-windows", "rocm")) == "windows-rocm*"
+def test_a_source_build_fetches_no_web_page_of_its_own():
+    assert "-DLLAMA_USE_PREBUILT_UI=OFF" in ladder_of("cpu", "source").rungs[0].flags
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_a_source_build_is_for_these_gpus(preset, flag):
     assert flag in ladder_of(preset, "source").rungs[0].flags
 
 
-def test_every_recorded_machine_has_a_hashed_ladder_that_ends_on_the_cpu():
+def test_every_recorded_machine_has_a_checkable_ladder_that_ends_on_the_cpu():
     seen = 0
     for path in MACHINES.glob("*/*.json"):
         plan = resolve(detect(read_snapshot(path), MANIFESTS), Request(), MANIFESTS)
@@ -98,7 +100,8 @@ def test_every_recorded_machine_has_a_hashed_ladder_that_ends_on_the_cpu():
             on_cpu = [rung.backend == "cpu" for rung in rungs]
             assert on_cpu == sorted(on_cpu) and on_cpu[-1] and on_cpu[0] != bool(plan.gpus), path
             downloads = [download for rung in rungs for download in rung.downloads]
-            assert all(each.sha256 and each.url.startswith("https://github.com/") for each in downloads), path
+            assert all(each.url.startswith("https://github.com/") for each in downloads), path
+            assert all(each.sha256 or re.match(DOWNLOADS, each.url) for each in downloads), path
             seen += 1
     assert seen > 60
 

@@ -6,16 +6,19 @@ import hashlib
 import shutil
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from trainready import documents
 from trainready.environment import space
 from trainready.environment.extraction import extract
 from trainready.environment.workshop import Workshop
-from trainready.errors import BuildFault
+from trainready.errors import BuildFault, Unreachable
 from trainready.home import Home
 from trainready.phrases import download_size
-from trainready.resolve.llama import Download
+from trainready.resolve.llama import Download, Ladder, Rung
 from trainready.sources.files import File
 from trainready.sources.network import local_path
+from trainready.sources.releases import published_hashes
 
 ELSEWHERE = "use another mirror, or a build of your own: `trainready install --llama-cpp PATH`"
 
@@ -49,14 +52,21 @@ def unpacked(workshop: Workshop, download: Download) -> Path:
     return folder
 
 
+def file_of(workshop: Workshop, download: Download) -> File:
+    return File("llama.cpp", "", workshop.settings.mirrored(download.url), download.sha256)
+
+
 def fetched(workshop: Workshop, download: Download) -> Path:
-    wheelhouse = workshop.wheelhouse
-    file = File("llama.cpp", "", workshop.settings.mirrored(download.url), download.sha256)
-    if not wheelhouse.path_of(file).is_file():
-        if local_path(file.url):
-            raise NotFetched(f"the mirror does not hold {file.filename}", hint=ELSEWHERE)
-        if workshop.settings.no_index and not workshop.settings.mirror:
-            raise NotFetched(f"{file.filename} is not here, and this install is offline", hint=ELSEWHERE)
+    wheelhouse, file = workshop.wheelhouse, file_of(workshop, download)
+    is_here = wheelhouse.path_of(file).is_file()
+    is_offline = workshop.settings.no_index and not workshop.settings.mirror
+    if not is_here and local_path(file.url):
+        raise NotFetched(f"the mirror does not hold {file.filename}", hint=ELSEWHERE)
+    if not is_here and is_offline:
+        raise NotFetched(f"{file.filename} is not here, and this install is offline", hint=ELSEWHERE)
+    if not file.sha256 and not is_offline:  # offline it came from a bundle, whose SHA256SUMS covers it
+        file = replace(file, sha256=_published_hash(workshop, download))
+    if not is_here:
         file = wheelhouse.with_size(file)
         space.require_room([(workshop.home.root, wheelhouse.bytes_missing(file))])
         if file.size:
@@ -66,6 +76,33 @@ def fetched(workshop: Workshop, download: Download) -> Path:
     except BuildFault as fault:
         raise NotFetched(fault.message, details=fault.details, hint=fault.hint) from None
     return wheelhouse.path_of(file)
+
+
+def _published_hash(workshop: Workshop, download: Download) -> str:
+    """For an archive whose hash the manifests lack. One that cannot be checked is not used."""
+    release, _, name = download.url.rpartition("/")
+    try:
+        hashes = published_hashes(workshop.wheelhouse.client, workshop.settings, release)
+    except Unreachable as failure:
+        raise NotFetched(f"the hash of {name} cannot be had: {failure.message}", hint=failure.hint) from None
+    if name not in hashes:
+        raise NotFetched(f"no hash is published for {name}, so it cannot be checked", hint=ELSEWHERE)
+    return hashes[name]
+
+
+def fetch_prebuilts(workshop: Workshop, steps: Ladder) -> list[Rung]:
+    """Fetches the best one of each back end, since only the target machine can tell which works."""
+    found: dict[str, Rung] = {}
+    for rung in steps.rungs:
+        if rung.origin == "prebuilt" and rung.backend not in found:
+            try:
+                for download in rung.downloads:
+                    fetched(workshop, download)
+            except (NotFetched, Unreachable) as fault:
+                workshop.reporter.warn(f"going without llama.cpp's {rung.id} prebuilt: {fault.message}")
+            else:
+                found[rung.backend] = rung
+    return list(found.values())
 
 
 def shallowest(folder: Path, name: str) -> Path | None:

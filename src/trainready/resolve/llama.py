@@ -26,7 +26,7 @@ Origin = Literal["prebuilt", "source", "path", "given"]
 
 class Download(Struct, frozen=True):
     url: str
-    sha256: str | None
+    sha256: str | None  # None leaves it to the one that GitHub publishes for the release
 
 
 class Rung(Struct, frozen=True, kw_only=True):
@@ -91,7 +91,7 @@ def ladder(
                 serves = asset.backend == backend or (backend, asset.backend) == ("cpu", "metal")
                 if not serves or asset.platform != machine.system.platform:
                     continue
-                if reason := _objection(asset, machine, gpus, torch, wanted, manifests):
+                if reason := _objection(asset, machine, gpus, torch, manifests):
                     rejected[asset.id] = reason
                 else:
                     ready += [
@@ -110,7 +110,6 @@ def _objection(
     machine: Machine,
     gpus: Sequence[Gpu],
     torch: Candidate,
-    wanted: str,
     manifests: Manifests,
 ) -> str | None:
     system = machine.system
@@ -128,8 +127,6 @@ def _objection(
         return f"the driver is too old for CUDA {asset.runtime}"
     if asset.borrows and not asset.runtime_file and not _lenders(asset, machine, torch):
         return f"it brings no {NAMES[asset.backend]}, and neither torch's nor the system's is new enough"
-    if (not asset.sha256 or (asset.runtime_file and not asset.runtime_sha256)) and wanted != asset.backend:
-        return f"no hash is on record; `trainready install --llama-cpp {asset.backend}` takes it unchecked"
     return None
 
 
