@@ -27,6 +27,8 @@ usage: install.sh [options]
   --llama-cpp PATH   your own build of llama.cpp; or source, vulkan, cpu, ...
   --venv PATH        put the environment in this new folder
   --from BUNDLE      install from a bundle (a folder or an archive), with no network
+  --for NAME         build for a compute node with this GPU, such as H100 or "RX 7900 XTX"
+  --machine FILE     the same, from what "trainready snapshot" printed on that node
   --no-kernels       train without our Triton kernels; --kernels undoes it
   --json             print the result as one JSON document
   -h, --help         show this, and install nothing
@@ -50,7 +52,7 @@ check_arguments() {
     backend=auto bundle='' minor=''
     while [ $# -gt 0 ]; do
         option=$1
-        case "$1" in --backend | --gpu | --torch | --with | --without | --name | --llama-cpp | --venv | --from)
+        case "$1" in --backend | --gpu | --torch | --with | --without | --name | --llama-cpp | --venv | --from | --for | --machine)
             case "${2:--}" in -*) fail 2 "$1 needs a value" 'install.sh --help' ;; *) option=$1=$2 && shift ;; esac ;;
         esac
         case "$option" in
@@ -58,6 +60,7 @@ check_arguments() {
         --backend=?*) backend=$(printf %s "${option#*=}" | tr '[:upper:]' '[:lower:]') ;;
         --from=?*) bundle=$(absolute "${option#*=}") ;;
         -y | --yes | --force | --modify-path | --kernels | --no-kernels | --jupyter | --no-jupyter | --json | --gpu=?* | --torch=?* | --with=?* | --without=?* | --name=?* | --llama-cpp=?* | --venv=?*) ;;
+        --for=?* | --machine=?*) ;;
         *) fail 2 "unknown option $1" 'install.sh --help' ;;
         esac
         shift
@@ -85,6 +88,10 @@ make_home() {
     for name in uv-cache bootstrap-uv pythons .; do [ -e "$home/$name" ] || new="$new $name"; done
     { said=$(mkdir -p "$home/managers" 2>&1) && copy=$(mktemp -d "$home/managers/manager-XXXXXX"); } || fail 1 "cannot write to $home" "$ROOM"
     chmod go+rx "$copy" && trap discard EXIT && trap 'fail 130 interrupted "run the same command again"' INT TERM HUP
+    said=$({ echo '#!/bin/sh' >"$copy/probe" && chmod +x "$copy/probe"; } 2>&1) || fail 1 "cannot write to $home" "$ROOM"
+    "$copy/probe" 2>/dev/null || stop 1 "$home is on a drive that runs no programs: it may be mounted noexec" \
+        'set TRAINREADY_HOME to a folder on another drive, then run this again'
+    rm "$copy/probe"
 }
 
 discard() { # this copy; and where no manager has taken the home, all else that this run made

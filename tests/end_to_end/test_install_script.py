@@ -111,9 +111,9 @@ def test_the_manager_comes_from_pips_wheelhouse_alone_and_gets_the_arguments(new
     indexes.Package("needed", "1", files={"needed.py": ""}).write(newcomer.folder / "my wheels")
     with serve(newcomer.folder) as index:
         newcomer.env |= {"PIP_FIND_LINKS": "my wheels", "PIP_INDEX_URL": index.url}
-        arguments = ("--venv", "an env", "--backend=CPU")
+        arguments = ("--venv", "an env", "--backend=CPU", "--for", "Ryzen AI Max+ 395")
         done = newcomer.run(SCRIPT, *arguments, command=["dash"], TRAINREADY_SOURCE=str(echo_wheel))
-    assert done.stdout == "install|--venv|an env|--backend=CPU\n"
+    assert done.stdout == "install|--venv|an env|--backend=CPU|--for|Ryzen AI Max+ 395\n"
     assert not index.requests
 
 

@@ -1,5 +1,6 @@
 """Down the ladder, with the real llama.cpp behind stand-ins for the GPU builds."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -10,11 +11,14 @@ from msgspec.structs import replace
 from ci.loopback import serve
 from tests.llama.parts import RADEON, VULKAN, programs, server_script, write_build
 from tests.support.llama import put_on_path, real_llama
-from trainready.environment import contents
+from trainready.cli.llama import fetch_for_node, ladder_for
+from trainready.environment import contents, node
+from trainready.environment.generation import Outcome
 from trainready.environment.state import active_generation
+from trainready.environment.workshop import Workshop
 from trainready.errors import TrainreadyError
 from trainready.evidence import Check
-from trainready.llama import climb, store
+from trainready.llama import climb, provide, store
 from trainready.llama.provide import llama_at_hand, require_llama
 from trainready.sources import download
 
@@ -250,3 +254,33 @@ def test_install_and_doctor_from_the_command_line(installed):
     assert "left out" in installed.run("install", "--without", "llama-cpp").stdout
     assert codes(installed) == []
     assert put_on_path(installed).json("install", "--with", "llama-cpp")["llama_cpp"]["origin"] == "path"
+
+
+def test_an_archive_with_no_hash_on_record_is_checked_against_githubs(bench):
+    archive = bench.publish("linux-cpu", programs(), sha256=None)
+    assert "the hash of llama-" in bench.provide("cpu").failure.details
+
+    answer = (
+        bench.mirror / "api.github.com/repos/ggml-org/llama.cpp/releases/tags" / bench.manifests.llama[0].id
+    )
+    answer.parent.mkdir(parents=True)
+    for digest, cause in [(None, "no hash is published"), ("sha256:" + "0" * 64, "does not have the hash")]:
+        answer.write_text(json.dumps({"assets": [{"name": archive.name, "digest": digest}]}))
+        assert cause in bench.provide("cpu").failure.details
+    digest = f"sha256:{download.digest_of(archive).hexdigest()}"
+    answer.write_text(json.dumps({"assets": [{"name": archive.name, "digest": digest}]}))
+    assert bench.provide().proven.build.origin == "prebuilt"
+
+
+def test_a_compute_node_verifies_what_the_login_node_has_unpacked(bench, monkeypatch):
+    archive = bench.publish("linux-cpu", programs())
+    monkeypatch.setattr(provide, "load_manifests", lambda _: bench.manifests)
+    plan, generation = bench.plan(), active_generation(bench.home)
+    node.mark(generation, node.Node("cpu"))
+    workshop = Workshop(bench.home, plan.machine, bench.heard)
+    fetch_for_node(
+        workshop, ladder_for(plan, "auto", bench.manifests), Outcome(generation, None, changed=True)
+    )
+    archive.unlink()
+    assert store.read(bench.home).proven is None
+    assert llama_at_hand(bench.home, bench.heard).origin == "prebuilt"

@@ -12,7 +12,7 @@ from importlib import import_module
 
 from msgspec.structs import asdict
 
-from trainready.cli import INTERRUPTED, output
+from trainready.cli import INTERRUPTED, node, output
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.serve import MODEL_HELP, add_shared_flags, warn_of_less_context, whole_number
 from trainready.errors import BadInput
@@ -54,6 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def chat(arguments: argparse.Namespace) -> None:
     prompt = _one_prompt(arguments)
     home = Home.locate()
+    node.activate_pending(home)
     reporter = ConsoleReporter(home.log)
     models = {"base": find_base(arguments.model, home, reporter)} if arguments.compare else {}
     models["tuned"] = find_model(arguments.model, home, reporter)

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainready import documents
-from trainready.cli import output, planning
+from trainready.cli import node, output, planning
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.questions import ask, require_consent
 from trainready.detect import detect
@@ -19,6 +19,7 @@ from trainready.doctor.checks import diagnose
 from trainready.doctor.diagnosis import REBUILDS, Case, Diagnosis
 from trainready.doctor.observation import Observation
 from trainready.environment import contents, state
+from trainready.environment.node import absent_node
 from trainready.errors import BadInput, TrainreadyError
 from trainready.findings import Finding, errors_in
 from trainready.home import Home
@@ -56,6 +57,14 @@ class Examination:
             self.python = None  # it is ours, and so is never repaired in place
         self.replayed: Path | None = None if self.python else arguments.machine
         self.reporter = ConsoleReporter(self.home.log if self.home.marker.exists() else None)
+        if not (self.python or self.replayed) and (target := absent_node(self.home, self.machine)):
+            if arguments.fix or arguments.deep:
+                raise BadInput(
+                    f"the environment is for {target.title}, and cannot be tested on this machine",
+                    hint="run this on such a node; here, `trainready install --force` builds it anew",
+                )
+            self.reporter.say(f"Examining the environment for {target.title}, which it was built for")
+            self.machine = node.machine_of(target, self.machine, self.manifests)
 
     def case(self, *, deep: bool) -> tuple[Case, list[Diagnosis]]:
         seen = self._observe(deep)

@@ -6,7 +6,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from trainready.cli import output
+from trainready.cli import node, output
 from trainready.phrases import download_size
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ def export(arguments: Namespace) -> None:
         public=arguments.public,
     )
     home = Home.locate()
+    node.activate_pending(home)
     exported = exporting.export(order, home, ConsoleReporter(home.log))
     if arguments.json:
         output.show_json(exported)

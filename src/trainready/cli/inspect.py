@@ -31,6 +31,11 @@ def plan(arguments: Namespace) -> int:
     home = Home.locate(arguments.environment)
     manifests = load_manifests(home.manifests)
     machine = planning.machine_of(arguments, manifests)
+    if planning.is_live(arguments) and home.environments.exists():  # as `install` would
+        from trainready.cli import node
+
+        if target := node.target_of(arguments, home, machine):
+            machine = node.machine_of(target, machine, manifests)
     wanted = llama.wanted_by(arguments, home)
     result, lock = resolve(machine, planning.request_of(arguments, home), manifests), None
     if result.profiles:

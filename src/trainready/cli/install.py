@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -13,12 +14,14 @@ from trainready import __version__, documents
 from trainready.bundle.fit import fitted
 from trainready.bundle.reading import Bundle, opened
 from trainready.bundle.stock import offline_workshop, stock
-from trainready.cli import describe, llama, output, planning, profiles
+from trainready.cli import describe, llama, node, output, planning, profiles
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.questions import ask
-from trainready.environment import links, named, place, state
+from trainready.detect import detect
+from trainready.environment import links, mounts, named, place, state
 from trainready.environment.generation import Outcome
 from trainready.environment.install import Installer
+from trainready.environment.node import Node
 from trainready.environment.workshop import Workshop
 from trainready.errors import BadInput
 from trainready.home import SCRIPTS, Home, python_in
@@ -26,6 +29,7 @@ from trainready.lock.lockfile import Lock
 from trainready.manager import launcher, search_path
 from trainready.manifests import Manifests, load_manifests
 from trainready.plan import Candidate, Plan
+from trainready.probe import take_snapshot
 from trainready.resolve import resolve, starting_at
 from trainready.resolve.profiles import set_apart
 
@@ -33,20 +37,34 @@ from trainready.resolve.profiles import set_apart
 def install(arguments: Namespace) -> int:
     home = Home.locate(arguments.environment)
     manifests = load_manifests(home.manifests)
-    plan = resolve(planning.machine_of(arguments, manifests), planning.request_of(arguments, home), manifests)
+    machine, earlier = detect(take_snapshot(), manifests), planning.stored_request(home)
+    if target := node.target_of(arguments, home, machine):
+        machine = node.machine_of(target, machine, manifests)
+    if target != node.last_target(home) and not planning.is_live(arguments):
+        earlier = replace(earlier, backend=None, gpus=(), torch=None)  # they were for another machine
+    plan = resolve(machine, planning.request_of(arguments, home, earlier), manifests)
     planning.require_plan(plan)
+    if target and planning.is_live(arguments):
+        output.say(
+            f"Building for {target.title}, as before; `--for auto` builds for this machine.", sys.stderr
+        )
     if arguments.bundle is None:
-        return _install(arguments, home, manifests, plan, None)
+        return _install(arguments, home, manifests, plan, None, target)
     with opened(arguments.bundle.expanduser(), home) as bundle:
-        return _install(arguments, home, manifests, fitted(plan, bundle, manifests), bundle)
+        return _install(arguments, home, manifests, fitted(plan, bundle, manifests), bundle, target)
 
 
 def _install(
-    arguments: Namespace, home: Home, manifests: Manifests, plan: Plan, bundle: Bundle | None
+    arguments: Namespace,
+    home: Home,
+    manifests: Manifests,
+    plan: Plan,
+    bundle: Bundle | None,
+    target: Node | None,
 ) -> int:
     if plan.request.venv:
         place.require_free(Path(plan.request.venv))
-    wanted = llama.wanted_by(arguments, home)
+    wanted = llama.wanted_by(arguments, home, installing=True)
 
     if home.name and (arguments.llama_cpp is not None):
         raise BadInput("llama.cpp belongs to no named environment", hint="leave out `--name`")
@@ -70,25 +88,30 @@ def _install(
         else:
             workshop, given = Workshop(home, plan.machine, reporter), None
         installer = Installer(
-            workshop, profiles.worth_keeping(plan), consent, force=arguments.force, given=given
+            workshop, profiles.worth_keeping(plan), consent, force=arguments.force, given=given, target=target
         )
         outcome = installer.install()
-        served = None if home.name else llama.install(workshop, plan, manifests, wanted, arguments)
         built = starting_at(
             set_apart(plan, installer.apart), outcome.generation.record().candidate, (), manifests
         )
-        results = profiles.install(workshop, built, outcome, manifests, arguments, dropped)
+        if home.name:
+            served = None
+        elif target:
+            served = llama.fetch_for_node(workshop, llama.ladder_for(built, wanted, manifests), outcome)
+        else:
+            served = llama.install(workshop, plan, manifests, wanted, arguments)
+        results = profiles.install(workshop, built, outcome, manifests, arguments, dropped, target)
         command = _offer_path(home, arguments)
     if not outcome.changed:
         output.show_findings((each for each in plan.findings if each.severity == "error"), sys.stderr)
     if arguments.json:
         more = {"llama_cpp": served and served.document(), "profiles": [each.document() for each in results]}
-        output.show_json(_document(home, outcome) | more)
+        output.show_json(_document(home, outcome) | {"built_for": target and target.name} | more)
     else:
         rows = [("llama.cpp", served.summary)] if served else []
         _show(home, outcome, command, [*rows, *(row for each in results for row in each.rows(command))])
     status = profiles.report(results) or (served.exit_status if served else 0)
-    return status or (1 if outcome.evidence.failed_checks else 0)
+    return status or (1 if outcome.evidence and outcome.evidence.failed_checks else 0)
 
 
 def _stable_python(home: Home, outcome: Outcome) -> str:
@@ -113,6 +136,13 @@ def _document(home: Home, outcome: Outcome) -> dict[str, object]:
 def _show(home: Home, outcome: Outcome, command: str, more: list[tuple[str, str]]) -> None:
     whose, flag = (f" of `{home.name}`", f" --name {home.name}") if home.name else ("", "")
     title = f"Environment {outcome.generation.number}{whose} ({outcome.generation.record().candidate.title})"
+    if outcome.evidence is None:
+        output.say(f"{title} is built, and not verified yet: its first use on the node does that.\n")
+        uses = [("On the node", f"{command} verify{flag}, or any job that trains")]
+        if hf := shutil.which("hf", path=outcome.generation.python.parent):
+            uses.append(("Fetch a model here", f"{launcher.quoted(Path(hf))} download MODEL"))
+        output.table([*more, *uses])
+        return
     if outcome.changed:
         describe.show_evidence(replace(outcome.evidence, profiles=()))  # they follow, with the others
         output.say(f"{title} is active.\n")
@@ -130,6 +160,10 @@ def _show(home: Home, outcome: Outcome, command: str, more: list[tuple[str, str]
 def _offer_path(home: Home, arguments: Namespace) -> str:
     """Returns how the user can call trainready from the shell that they are in."""
     path = launcher.installed(home)
+    if path and mounts.is_noexec(path):
+        advice = "set TRAINREADY_BIN_DIR to a folder on another drive, and run the installer again"
+        output.labelled("warning", f"{path} is on a drive that is mounted `noexec`; {advice}", sys.stderr)
+        return f"sh {launcher.quoted(path)}"
     if path is None or search_path.has(path.parent):
         return "trainready"
     place = search_path.profile()

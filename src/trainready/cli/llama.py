@@ -20,6 +20,7 @@ from trainready.plan import Plan
 from trainready.resolve.llama import AUTO, NONE, SOURCE, WORDS, Ladder, ladder
 
 if TYPE_CHECKING:
+    from trainready.environment.generation import Outcome
     from trainready.environment.workshop import Workshop
     from trainready.llama.store import Proven
 
@@ -31,7 +32,7 @@ def _is_named(values: list[str] | None) -> bool:
     )
 
 
-def wanted_by(arguments: Namespace, home: Home) -> str:
+def wanted_by(arguments: Namespace, home: Home, *, installing: bool = False) -> str:
     """The flags, over what the last install was told."""
     if _is_named(arguments.without):
         if arguments.llama_cpp is not None or _is_named(arguments.extras):
@@ -40,7 +41,7 @@ def wanted_by(arguments: Namespace, home: Home) -> str:
     if arguments.llama_cpp is not None:
         word = arguments.llama_cpp.strip().lower()
         return word if word in WORDS else str(_programs_in(arguments.llama_cpp))
-    if not planning.is_live(arguments) or not home.llama.exists():
+    if not (installing or planning.is_live(arguments)) or not home.llama.exists():
         return AUTO
     from trainready.llama import store
 
@@ -139,3 +140,30 @@ def install(
         proven.title if proven else "left out" if wanted == NONE else "not installed; training needs none"
     )
     return Installed(summary, proven, failure, int(failed))
+
+
+def fetch_for_node(workshop: Workshop, steps: Ladder, outcome: Outcome) -> Installed:
+    """Fetches what `export`, `chat` and `serve` need on a node with no network. It is verified there."""
+    from trainready.exporting.tools import converter_packages
+    from trainready.llama import archives, source, store
+    from trainready.llama.turns import taking_turns
+
+    home, reporter = workshop.home, workshop.reporter
+    with taking_turns(home, reporter):
+        if outcome.changed or store.read(home).wanted != steps.wanted:
+            store.write(home, store.Stored(steps.wanted))
+    if steps.wanted == NONE:
+        return Installed("left out")
+    rungs = archives.fetch_prebuilts(workshop, steps)
+    try:
+        with taking_turns(home, reporter):
+            for download in (each for rung in rungs for each in rung.downloads):
+                archives.unpacked(workshop, download)
+        if not workshop.settings.no_index or workshop.settings.mirror:
+            source.pinned_source(home, reporter)
+            converter_packages(home, outcome.generation.python, reporter)
+    except TrainreadyError as error:
+        reporter.warn(f"on the node, `export` to GGUF may need a network: {error.message}")
+    if rungs:
+        return Installed(f"{rungs[0].title}, to be verified on the node")
+    return Installed("no prebuilt; the first command that needs it on the node looks for a build")

@@ -12,7 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from trainready import documents
 from trainready.cli import output, planning
 from trainready.cli.progress import ConsoleReporter
-from trainready.environment import contents, state
+from trainready.environment import contents, node, state
 from trainready.environment.additions import Additions, additions_of
 from trainready.environment.generation import Generation
 from trainready.environment.holding import Holder
@@ -60,8 +60,12 @@ def _workshop(arguments: Namespace, home: Home, command: str) -> Workshop:
     return Workshop(home, planning.machine_of(arguments, load_manifests(home.manifests)), reporter)
 
 
+def _latest(home: Home) -> Generation:
+    return node.pending(home) or state.active_generation(home)
+
+
 def _sound_generation(home: Home) -> Generation:
-    generation = state.active_generation(home)
+    generation = _latest(home)
     fault = contents.wrong_torch(contents.site_packages(generation.venv), generation.record().candidate)
     if fault or not generation.python.exists():
         raise Damaged(fault or "the environment's Python is gone", hint="trainready doctor --fix")
@@ -71,7 +75,7 @@ def _sound_generation(home: Home) -> Generation:
 def add(arguments: Namespace) -> None:
     home = Home.locate(arguments.environment)
     named, places = _sorted_out(arguments.packages)
-    state.active_generation(home)
+    _latest(home)
     with state.exclusive(home):
         old, workshop = _sound_generation(home), _workshop(arguments, home, "add")
         record = old.record()
@@ -87,7 +91,7 @@ def add(arguments: Namespace) -> None:
 def remove(arguments: Namespace) -> None:
     home = Home.locate(arguments.environment)
     names = list(_sorted_out(arguments.packages)[0]) or arguments.packages
-    state.active_generation(home)
+    _latest(home)
     with state.exclusive(home):
         old = _sound_generation(home)
         additions, request = additions_of(old), old.record().request
@@ -123,9 +127,8 @@ def _change(
             error.message = f"it failed: {error.cause}"
             error.hint = "try another version of that package"
         error.message = error.message.replace("it failed", "with that change the environment failed", 1)
-        error.details = (
-            f"{error.details}\nEnvironment {old.number} is unchanged, and still the active one.".strip()
-        )
+        standing = "is unchanged, and still the active one" if old.is_verified() else "is unchanged"
+        error.details = f"{error.details}\nEnvironment {old.number} {standing}.".strip()
         raise
     _show(arguments, outcome.generation, before, changed=True)
 
@@ -142,5 +145,8 @@ def _show(arguments: Namespace, generation: Generation, before: dict[str, str], 
     for sign, packages in (("-", removed), ("+", added)):
         for name, version in packages.items():
             output.say(f"  {sign} {name} {version}")
-    outcome = "is verified and active" if changed else "has that already"
+    outcome = (
+        "is verified and active" if generation.is_verified() else "is verified on its first use on a node"
+    )
+    outcome = outcome if changed else "has that already"
     output.say(f"Environment {generation.number} {outcome}.")

@@ -79,9 +79,8 @@ def _machine(parser: argparse._ActionsContainer) -> None:
 def _other_machine(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group()
     _machine(either)
-    either.add_argument(
-        "--for", dest="preset", metavar="NAME", help="a kind of machine, such as gfx1151-windows"
-    )
+    examples = '"RX 7900 XTX", H100 or gfx1151-windows'
+    either.add_argument("--for", dest="preset", metavar="NAME", help=f"a kind of machine, such as {examples}")
 
 
 def _yes(parser: argparse.ArgumentParser) -> None:
@@ -141,6 +140,14 @@ def build_parser(chosen: str | None = None) -> Parser:
     install.add_argument("--venv", metavar="PATH", help="put the environment in this new folder")
     install.add_argument(
         "--from", dest="bundle", type=Path, metavar="BUNDLE", help="install offline, from a bundle"
+    )
+    node = install.add_argument_group("for a compute node, which verifies the environment on first use")
+    either = node.add_mutually_exclusive_group()
+    either.add_argument(
+        "--for", dest="preset", metavar="NAME", help="its GPU, such as H100; `auto` forgets it"
+    )
+    either.add_argument(
+        "--machine", type=Path, metavar="FILE", help="what `trainready snapshot` printed there"
     )
     _json(install)
     _request(install)

@@ -39,9 +39,10 @@ def machine_of(arguments: Namespace, manifests: Manifests) -> Machine:
 def stored_request(home: Home) -> Request:
     if not home.environments.exists():
         return Request(name=home.name)
-    from trainready.environment import named
+    from trainready.environment import named, node
 
-    record = named.record_of(home)
+    pending = node.pending(home)
+    record = pending.readable_record() if pending else named.record_of(home)
     return record.request if record else Request(name=home.name)
 
 
@@ -53,9 +54,9 @@ def profiles_in(values: list[str] | None) -> set[str]:
     return {name.replace("_", "-").replace(".", "-") for name in names_in(values or [])}
 
 
-def request_of(arguments: Namespace, home: Home) -> Request:
-    """The flags, over the choices that this machine's environment was installed with."""
-    request = stored_request(home) if is_live(arguments) else Request(name=home.name)
+def request_of(arguments: Namespace, home: Home, earlier: Request | None = None) -> Request:
+    """The flags, over the `earlier` choices: by default, those of this machine's environment."""
+    request = earlier or (stored_request(home) if is_live(arguments) else Request(name=home.name))
     if arguments.backend:
         request = replace(request, backend=None if arguments.backend == AUTO else arguments.backend, gpus=())
     if arguments.gpu:

@@ -15,6 +15,7 @@ from trainready.cli import describe, output, planning
 from trainready.cli.questions import ask, require_consent
 from trainready.environment import named, notebooks, state
 from trainready.environment.generation import Outcome, generations
+from trainready.environment.node import Node
 from trainready.errors import NoPlan, TrainreadyError
 from trainready.evidence import Trial
 from trainready.findings import worst_first
@@ -109,7 +110,9 @@ class Result(Struct, frozen=True):
             yield placed.name, placed.commands[engine]
         elif self.trial:
             yield placed.name, self.trial.detail
-        if placed.environment == placed.name and self.trial:
+        else:
+            yield placed.name, "installed, to be checked on the node"
+        if placed.environment == placed.name and (self.trial or not self.failure):
             yield "", f"in its own environment: {command} run --name {placed.name} -- python"
 
 
@@ -120,6 +123,7 @@ def install(
     manifests: Manifests,
     arguments: Namespace,
     dropped: Sequence[str],
+    target: Node | None,
 ) -> list[Result]:
     """The plan's own environment is active by now, and stays so whatever becomes of these."""
     home, results = workshop.home, []
@@ -140,7 +144,8 @@ def install(
         elif placed.place == "shared" or home.name:
             results.append(_judged(placed, outcome, home))
         else:
-            results.append(_in_its_own(workshop.under(placed.name), plan, placed, manifests, arguments))
+            own = workshop.under(placed.name)
+            results.append(_in_its_own(own, plan, placed, manifests, arguments, target))
     return results
 
 
@@ -157,6 +162,8 @@ def _tell_jupyter(workshop: Workshop, request: Request, arguments: Namespace) ->
 
 
 def _judged(placed: Placement, outcome: Outcome, home: Home) -> Result:
+    if outcome.evidence is None:
+        return Result(placed)
     trial = next(each for each in outcome.evidence.profiles if each.name == placed.name)
     if trial.passed:
         return Result(placed, trial)
@@ -171,7 +178,12 @@ def _judged(placed: Placement, outcome: Outcome, home: Home) -> Result:
 
 
 def _in_its_own(
-    workshop: Workshop, plan: Plan, placed: Placement, manifests: Manifests, arguments: Namespace
+    workshop: Workshop,
+    plan: Plan,
+    placed: Placement,
+    manifests: Manifests,
+    arguments: Namespace,
+    target: Node | None,
 ) -> Result:
     from trainready.environment.install import Installer
 
@@ -190,7 +202,7 @@ def _in_its_own(
             raise TrainreadyError(f"you have an environment named `{name}` without it", hint=hint)
         own = _own_plan(plan, name, manifests, record.request if record else None)
         planning.require_plan(own)
-        installer = Installer(workshop, own, consent, force=arguments.force)
+        installer = Installer(workshop, own, consent, force=arguments.force, target=target)
         outcome = installer.install()
     except TrainreadyError as error:
         if not generations(home):

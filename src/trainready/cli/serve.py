@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from trainready.cli import output
+from trainready.cli import node, output
 from trainready.cli.progress import ConsoleReporter
 from trainready.errors import BadInput
 from trainready.home import Home
@@ -94,6 +94,7 @@ def serve(arguments: argparse.Namespace) -> int:
     host, port = arguments.host, arguments.port
     free_port(host, port)  # before minutes of converting or fetching
     home = Home.locate()
+    node.activate_pending(home)
     reporter = ConsoleReporter(home.log)
     model = find_model(arguments.model, home, reporter)
     llama = require_llama(home, reporter)

@@ -15,7 +15,7 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from trainready.cli import output, use
+from trainready.cli import node, output, use
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.serve import MODEL_HELP, add_shared_flags, pass_on_after_dashes, warn_of_less_context
 from trainready.errors import BadInput, TrainreadyError
@@ -46,6 +46,7 @@ def start(arguments: argparse.Namespace) -> int:
     if arguments.json and not arguments.no_launch:
         raise BadInput("`--json` goes with `--no-launch`", hint="the agent's own flags come after `--`")
     home = Home.locate()
+    node.activate_pending(home)
     reporter = ConsoleReporter(home.log)
     agent = next(each for each in load_manifests(home.manifests).agent if each.id == arguments.agent)
     program = agent.id if arguments.no_launch else _program(agent, arguments.passed_on)

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from trainready.cli import output, train_report
+from trainready.cli import node, output, train_report
 from trainready.cli.train_flags import given_flags
 from trainready.cli.train_progress import ConsoleWatcher
 from trainready.home import Home
@@ -24,9 +24,12 @@ def train(arguments: Namespace) -> int:
         from trainready.runs.config import read_config
 
         given = layered(read_config(arguments.config), given)
-    order = make_order(given)
+    order, home = make_order(given), Home.locate()
+    node.activate_pending(home)
+    if not order.mode.dry_run:
+        node.require_suitable(home)
     with closing(ConsoleWatcher(order)) as watcher, _signals_ask_to_stop(watcher):
-        outcome = training.train(order, Home.locate(), watcher, arguments.words)
+        outcome = training.train(order, home, watcher, arguments.words)
     if order.is_done:
         done = f"The run in {order.settings.output} has finished its {outcome.steps} steps"
         output.say(f"{done}; a larger `--max-steps` or `--epochs` goes on with it.", sys.stderr)

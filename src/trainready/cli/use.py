@@ -11,7 +11,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from trainready.cli import output
+from trainready.cli import node, output
 from trainready.environment import state, variables
 from trainready.environment.generation import Generation
 from trainready.errors import BadInput
@@ -21,6 +21,7 @@ from trainready_runtime import startup
 
 def _usable(arguments: Namespace, *, lasting: bool = False) -> tuple[Generation, variables.Changes]:
     home = Home.locate(arguments.environment)
+    node.activate_pending(home)
     generation = state.active_generation(home)
     record = generation.record()
     generation.require_python()  # or PATH would lead on to some other Python, in silence

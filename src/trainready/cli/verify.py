@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from msgspec.structs import replace
 
-from trainready.cli import describe, output, planning
+from trainready.cli import describe, node, output, planning
 from trainready.cli.progress import ConsoleReporter
 from trainready.environment import state
 from trainready.environment.verification import verify_foreign, verify_generation
@@ -65,7 +65,13 @@ def _foreign(arguments: Namespace, home: Home, options: Options) -> Evidence:
 
 
 def _ours(home: Home, options: Options) -> Evidence:
+    if evidence := node.verify_pending(home, options):
+        if evidence.passed:
+            node.activate_pending(home)  # those of the profiles
+        return evidence
     waiting = state.waiting_generation(home)
+    if waiting and waiting.node_file.exists():  # it is for another machine
+        waiting = None
     # One with no evidence belongs to an install that was cancelled, or is still at work.
     if waiting and not waiting.evidence() and state.recovered_state(home).active is not None:
         waiting = None
@@ -73,6 +79,8 @@ def _ours(home: Home, options: Options) -> Evidence:
     reporter = ConsoleReporter(home.log)
     if waiting:
         reporter.say(f"Environment {waiting.number} is waiting for verification")
+    else:
+        node.require_suitable(home)
     evidence = verify_generation(generation, reporter, options)
     if waiting and evidence.passed and waiting.is_verified():
         with state.exclusive(home):

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from trainready import documents
+from trainready.environment.mounts import require_exec
 from trainready.errors import Damaged
 from trainready.evidence import Evidence
 from trainready.home import Home, python_in
@@ -61,6 +62,7 @@ class Generation(Struct, frozen=True):
     def require_python(self) -> None:
         if not self.python.exists():
             raise Damaged(f"the Python of environment {self.number} is gone", hint=REBUILD)
+        require_exec(self.venv)
 
     @property
     def record_file(self) -> Path:
@@ -73,6 +75,11 @@ class Generation(Struct, frozen=True):
     @property
     def evidence_file(self) -> Path:
         return self.folder / "evidence.json"
+
+    @property
+    def node_file(self) -> Path:
+        """Exists if it was built for another machine, and describes that one."""
+        return self.folder / "node.json"
 
     @property
     def specimen(self) -> Path:
@@ -129,7 +136,7 @@ class Generation(Struct, frozen=True):
 
 class Outcome(Struct, frozen=True):
     generation: Generation
-    evidence: Evidence
+    evidence: Evidence | None  # None while it waits for the node that it was built for
     changed: bool
 
 

@@ -40,7 +40,7 @@ _VENV = (
 _GENERATION = _any_of(
     *_VENV,
     _DRAFT,
-    r"(environment|evidence|last-failure)\.json|pylock\.toml|trainready-(constraints|excludes)\.txt",
+    r"(environment|evidence|last-failure|node)\.json|pylock\.toml|trainready-(constraints|excludes)\.txt",
     r"place|waiting|broken|\.deleted|variables|in-use(\.free)?|specimen/smoke\.\w+",
     rf"cache/(triton|inductor)/.*|runtimes/({_HEX}|tmp\w{{8}})/.*|scratch/(lock|run-\w{{8}}/.*)",
 )

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from trainready import documents
-from trainready.environment import contents, housekeeping, named, source_build, state, variables
+from trainready.environment import contents, housekeeping, named, node, source_build, state, variables
 from trainready.environment.additions import Additions, additions_of
 from trainready.environment.assemble import assemble
 from trainready.environment.dependencies import objections
 from trainready.environment.generation import Generation, Outcome, Record, numbered
 from trainready.environment.integrity import find_damage
+from trainready.environment.mounts import require_exec
+from trainready.environment.node import Node
 from trainready.environment.runtime_wheel import runtime_hash
 from trainready.environment.sharing import lock_together
 from trainready.environment.source_build import NotCompiled
@@ -47,14 +50,19 @@ class Installer:
         force: bool,
         additions: Additions | None = None,
         given: Lock | None = None,
+        target: Node | None = None,
     ) -> None:
-        """`additions` replace the active generation's. `given` is the lock of the plan's one candidate."""
-        self.given = given
+        """`additions` replace the active generation's. `given` is the lock of the plan's one candidate.
+
+        With a `target`, the plan is for that node, which verifies and activates the result.
+        """
+        self.given, self.target = given, target
         self.workshop, self.plan, self.consent, self.force = workshop, plan, consent, force
         self.home, self.reporter = workshop.home, workshop.reporter
         number = state.recovered_state(self.home).active
         self.active = None if number is None else numbered(self.home, number)
-        self.additions = additions or (additions_of(self.active) if self.active else None)
+        latest = node.latest(self.home)
+        self.additions = additions or (additions_of(latest) if latest else None)
         self.faults: list[tuple[Candidate, BuildFault]] = []
         self.failed_builds: list[str] = []
         self.fetched: set[str] = set()
@@ -65,18 +73,23 @@ class Installer:
         proof = self.active and self.active.evidence()
         passed = (trial.name for trial in (proof.profiles if proof else ()) if trial.passed)
         self.working = [name for name in passed if name in plan.request.extras]
-        old = self.active.readable_record() if self.active and not force else None
+        old = latest.readable_record() if latest and not force else None
         if old and (old.runtime, old.request, old.archs) == (runtime_hash(), plan.request, self._archs()):
             self.failed_builds += old.failed_builds
+            verdict = latest.evidence() if latest and latest != self.active else None
+            if verdict and verdict.blame == "build":  # it failed its first use on the node
+                self.failed_builds.append(old.candidate.version)
 
     def install(self) -> Outcome:
+        require_exec(Path(self.plan.request.venv or self.home.root))
         try:
             outcome = self._first_that_works()
         except TrainreadyError as error:
             error.details = f"{error.details}\n{self._standing()}".strip()
             raise
         named.remember(outcome.generation, self.plan.request)
-        state.activate(self.home, outcome.generation)
+        if outcome.evidence:
+            state.activate(self.home, outcome.generation)
         housekeeping.tidy(self.home)
         return outcome
 
@@ -109,7 +122,8 @@ class Installer:
         evidence = self.active.evidence() if self.active and self._holds(self.active, candidate) else None
         if not (self.active and evidence and evidence.passed):
             return None
-        if not evidence.fully_passed or self.active.lacks_specimen():  # the cause may be mended by now
+        is_flawed = not evidence.fully_passed or self.active.lacks_specimen()
+        if is_flawed and not self.target:  # the cause may be mended by now
             evidence = verify_generation(self.active, self.reporter)
         return Outcome(self.active, evidence, changed=False) if evidence.passed else None
 
@@ -125,7 +139,7 @@ class Installer:
             runtime=runtime_hash(),
             archs=self._archs(),
             os=self.plan.machine.system.os,
-            masks=variables.masks_in(os.environ),
+            masks=variables.masks_in(self.plan.machine.env if self.target else os.environ),
             failed_builds=tuple(self.failed_builds),
         )
 
@@ -134,6 +148,11 @@ class Installer:
             return False
         if self.given and not self.given.versions.items() <= old.installed.items():
             return False
+        if self.target:
+            if node.built_for(generation) != self.target:
+                return False
+            set_by_node = {name: getattr(old.candidate, name) for name in ("env", "unset_env", "disabled")}
+            candidate = replace(candidate, **set_by_node)
         new = self._record(candidate, self.given.python if self.given else old.python)
         incidental = {name: getattr(old, name) for name in ("created", "masks", "failed_builds", "installed")}
         incidental["request"] = replace(
@@ -211,6 +230,11 @@ class Installer:
                 return outcome
             self.locked = True
             generation = self._build(candidate, lock, python, apart)
+            if self.target:
+                node.mark(generation, self.target)
+                return Outcome(generation, None, changed=True)
+        if self.target:
+            return Outcome(generation, None, changed=False)
         evidence = require_verified(generation, self.reporter, self.plan.findings)
         if lost := next((each for each in evidence.failed_profiles if each.name in self.working), None):
             housekeeping.delete_generation(generation)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from trainready import documents
-from trainready.environment import housekeeping, state
+from trainready.environment import housekeeping, node, state
 from trainready.environment.additions import Additions
 from trainready.environment.assemble import assemble
 from trainready.environment.generation import Generation, Outcome
+from trainready.environment.mounts import require_exec
 from trainready.environment.runtime_wheel import runtime_hash
 from trainready.environment.verification import FailedSmokeTest, require_verified
 from trainready.environment.workshop import Workshop
@@ -27,11 +28,18 @@ def rebuild(
     machine_findings: Sequence[Finding] = (),
     once: Sequence[str] = (),
 ) -> Outcome:
+    require_exec(old.venv)
+    is_for_absent_node = node.absent_node(workshop.home, workshop.machine) is not None
     lock = lockfile.read(old.lock_file)
     record = replace(old.record(), created=documents.now(), request=request, runtime=runtime_hash())
     python = workshop.pythons.choose([lock.python], record.candidate)
     workshop.reporter.say(f"Building a new environment beside environment {old.number}")
     generation = assemble(workshop, lock, python, record, additions, once)
+    if target := node.built_for(old):
+        node.mark(generation, target)
+    if is_for_absent_node:
+        housekeeping.tidy(workshop.home)
+        return Outcome(generation, None, changed=True)
     evidence = require_verified(generation, workshop.reporter, machine_findings)
     if evidence.failed_checks and not old.lacks_specimen():
         housekeeping.delete_generation(generation)

@@ -14,6 +14,7 @@ from trainready import documents
 from trainready.environment import contents, runtime_wheel, variables
 from trainready.environment.generation import Generation
 from trainready.environment.housekeeping import delete_generation
+from trainready.environment.mounts import require_exec
 from trainready.errors import REPORT_IT, BuildFault, InternalError, TrainreadyError
 from trainready.evidence import Check, Evidence, Trial
 from trainready.findings import Finding, errors_in
@@ -60,6 +61,7 @@ def require_verified(
 
 def verify_generation(generation: Generation, reporter: Reporter, options: Options | None = None) -> Evidence:
     record = generation.record()
+    require_exec(generation.venv)
     subject = Subject(
         command=runtime_wheel.runtime_command(generation),
         env=variables.applied(os.environ, variables.changes(generation, record, os.environ)),

@@ -67,7 +67,10 @@ class Converter:
                 message, details=error.details, hint=f"{error.hint}; {MERGED_HINT}"
             ) from None
         self._env = {name: value for name, value in runtime.env.items() if not name.startswith("PYTHON")}
-        self._env |= {"PYTHONPATH": str(_packages(home, runtime.python, reporter)), "PYTHONUTF8": "1"}
+        self._env |= {
+            "PYTHONPATH": str(converter_packages(home, runtime.python, reporter)),
+            "PYTHONUTF8": "1",
+        }
 
     def require_support(self, model: str, scratch: Path) -> None:
         """Before gigabytes are merged for it. Any other trouble is for the real conversion to meet."""
@@ -97,7 +100,7 @@ class Converter:
             raise BadInput(f"llama.cpp cannot convert a model of type `{self._model_type}`", hint=MERGED_HINT)
 
 
-def _packages(home: Home, python: Path, reporter: Reporter) -> Path:
+def converter_packages(home: Home, python: Path, reporter: Reporter) -> Path:
     """Beside the environment and not in it; anew for each environment, whose Python may be another."""
     folder = home.llama / "converter" / python.parents[1].name
     with taking_turns(home, reporter):

@@ -15,6 +15,7 @@ from trainready import documents
 from trainready.environment import contents, links, state
 from trainready.environment.deleting import survey
 from trainready.environment.home_layout import rules
+from trainready.environment.mounts import require_exec
 from trainready.environment.verification import verify_generation
 from trainready.environment.workshop import Workshop
 from trainready.errors import BuildFault, TrainreadyError, Unreachable
@@ -133,6 +134,8 @@ class Climb:
 
     def _try(self, rung: Rung, *, may_compile: bool) -> Proven | None:
         libraries = self._borrowed(rung)
+        if rung.downloads:
+            require_exec(self.home.llama)
         if rung.origin == "path":
             if not (found := shutil.which(SERVER)):
                 return None

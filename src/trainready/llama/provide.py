@@ -13,7 +13,7 @@ from trainready.environment import state, variables
 from trainready.environment.workshop import Workshop
 from trainready.errors import TrainreadyError
 from trainready.home import Home
-from trainready.llama import proof, store
+from trainready.llama import archives, proof, store
 from trainready.llama.build import LlamaCpp
 from trainready.llama.climb import SERVER, Climb
 from trainready.llama.store import Proven, Stored
@@ -23,7 +23,7 @@ from trainready.plan import Plan
 from trainready.probe import take_snapshot
 from trainready.reporter import Reporter
 from trainready.resolve import resolve
-from trainready.resolve.llama import AUTO, NONE, SOURCE, why_empty
+from trainready.resolve.llama import AUTO, NONE, SOURCE, Rung, why_empty
 
 OWN_BUILD = "`trainready install --llama-cpp PATH` adopts a build of your own"
 
@@ -118,18 +118,24 @@ def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
     stored = store.read(home)
     if build := _in_use(home, stored):
         return build
-    if stored.wanted != AUTO or not shutil.which(SERVER):
+    # An install for a compute node leaves builds unpacked, which nothing has tried yet.
+    is_untried = stored == Stored(stored.wanted) and state.active_generation(home).node_file.exists()
+    if not is_untried and (stored.wanted != AUTO or not shutil.which(SERVER)):
         _tell_why_absent(home, stored, reporter)
         return None
-    climb = Climb(*_here(home, reporter), AUTO)
-    climb.ladder = replace(
-        climb.ladder, rungs=tuple(each for each in climb.ladder.rungs if each.origin == "path")
-    )
+
+    def is_at_hand(rung: Rung) -> bool:
+        if rung.origin == "prebuilt":
+            return is_untried and all(archives.folder_of(each, home).is_dir() for each in rung.downloads)
+        return rung.origin != "source"
+
+    climb = Climb(*_here(home, reporter), stored.wanted)
+    climb.ladder = replace(climb.ladder, rungs=tuple(filter(is_at_hand, climb.ladder.rungs)))
     with taking_turns(home, reporter):
         tried = climb.best(Stored(), may_compile=False)
         proven = tried.proven
         if proven and (proven.build.devices or not climb.plan.gpus):  # else a better one may yet be compiled
-            store.write(home, Stored(AUTO, proven))
+            store.write(home, Stored(stored.wanted, proven))
     if not proven:
         _tell_why_absent(home, replace(stored, passed_over=tried.passed_over), reporter)
     return proven.build if proven else None

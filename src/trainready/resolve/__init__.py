@@ -172,9 +172,13 @@ def _causes(gpus: Sequence[Gpu], ladders: Ladders) -> str:
 def _no_such_gpu(request: Request, gpus: Sequence[Gpu], ladders: Ladders) -> Finding:
     message = f"`--backend {request.backend}` was asked for, and no GPU here can train with it"
     message += _causes(gpus, ladders)
-    return Finding(
-        "request-unmet", "error", message, "let the plan choose", "trainready install --backend auto"
-    )
+    advice = "let the plan choose"
+    if request.backend != "mps" and not gpus:
+        advice = (
+            "on a cluster's login node, `trainready install --for NAME` builds for the compute nodes' GPU, "
+            "and `trainready bundle --for NAME` for a machine that shares no drive; or let the plan choose"
+        )
+    return Finding("request-unmet", "error", message, advice, "trainready install --backend auto")
 
 
 def _no_such_build(request: Request, gpus: Sequence[Gpu], ladders: Ladders) -> Finding:

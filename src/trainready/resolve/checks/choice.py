@@ -23,6 +23,8 @@ def untrainable(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
         advice = "if there is one, see that the system lists it, and that a container or VM is given it"
         if plan.machine.system.os == "wsl":
             advice = "if there is one, update its driver on Windows, and give any container the GPU"
+        elif plan.machine.system.os == "linux":
+            advice += "; on a cluster's login node, `trainready install --for NAME` builds for a compute node"
         yield Finding("no-gpu", "info", "no GPU that could train was found, so this is a CPU build", advice)
     for gpu in present:
         if not ladders.trainable(gpu) and not (plan.selected and gpu.unified_memory):
