@@ -53,9 +53,8 @@ def fitted(record: Record, machine: Machine, manifests: Manifests) -> Record:
     for fault in errors_in(plan.findings):
         raise Unsuited(fault.message, hint=fault.fix)
     of_profiles = {name: value for profile in built.profiles for name, value in profile.env.items()}
-    candidate = replace(
-        built, env=here.env | of_profiles, unset_env=here.unset_env, disabled=built.disabled | here.disabled
-    )
+    candidate = replace(built, **{name: getattr(here, name) for name in node.SET_ON_NODE})
+    candidate = replace(candidate, env=candidate.env | of_profiles, disabled=built.disabled | here.disabled)
     return replace(record, candidate=candidate, masks=variables.masks_in(machine.env))
 
 

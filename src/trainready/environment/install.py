@@ -151,7 +151,7 @@ class Installer:
         if self.target:
             if node.built_for(generation) != self.target:
                 return False
-            set_by_node = {name: getattr(old.candidate, name) for name in ("env", "unset_env", "disabled")}
+            set_by_node = {name: getattr(old.candidate, name) for name in (*node.SET_ON_NODE, "disabled")}
             candidate = replace(candidate, **set_by_node)
         new = self._record(candidate, self.given.python if self.given else old.python)
         incidental = {name: getattr(old, name) for name in ("created", "masks", "failed_builds", "installed")}

@@ -17,6 +17,9 @@ from trainready.home import Home
 from trainready.machine import BACKEND_OF, Machine
 from trainready.snapshot import Snapshot
 
+# The fields of a candidate that depend on a machine's other GPUs and on the user's variables there.
+SET_ON_NODE = ("env", "unset_env")
+
 
 class Node(Struct, frozen=True):
     """The machine that a generation was built for, as the user described it."""
