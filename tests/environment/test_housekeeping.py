@@ -1,11 +1,13 @@
 """`--venv` and `clean`: only what is ours is ever deleted."""
 
+import hashlib
 import os
 from unittest import mock
 
 import pytest
 
 from ci import kill_installs
+from trainready.sources import inventory
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -57,6 +59,7 @@ def test_clean_says_what_it_freed_and_keeps_what_is_needed(installed, real_lock)
     needed.parent.mkdir(exist_ok=True)
     needed.write_bytes(b"x")
     (needed.parent / "old-1.0-py3-none-any.whl").write_bytes(bytes(3_000_000))
+    inventory.write(needed.parent, {"old-1.0-py3-none-any.whl": hashlib.sha256(bytes(3_000_000)).hexdigest()})
     (installed.home / "environments/7").mkdir()
     (installed.home / "environments/7/unfinished").write_bytes(bytes(2_000_000))
 

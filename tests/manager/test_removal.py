@@ -8,13 +8,22 @@ from pathlib import Path
 
 import pytest
 
+from trainready.environment import state
+from trainready.home import Home
+from trainready.lock import lockfile
+from trainready.lock.lockfile import Lock
+from trainready.sources.files import File
+
 STORED = Path(__file__).parents[1] / "stored/format-1"
 SITE = "lib/python3.11/site-packages"
 MODEL = b"GGUF from the Hub"
 FETCHED = f"models/hub/zoe--tiny/{hashlib.sha256(MODEL).hexdigest()[:12]}"
+MARKERS = (".deleted", ".trainready")
+DOWNLOAD = "old-1.0-py3-none-any.whl"
 OURS = (
     "uv-cache/archive-v0/abc/torch/lib.so",
-    "wheelhouse/old-1.0-py3-none-any.whl",
+    f"wheelhouse/{DOWNLOAD}",
+    "wheelhouse/llama-b9222-bin-macos-arm64.tar.gz",
     "wheelhouse/llama-b9222-bin-ubuntu-x64.tar.gz.0123456789ab.part",
     "scratch/tmpab12cd34/pyproject.toml",
     "llama.cpp/builds/0123456789/llama-server",
@@ -32,7 +41,7 @@ def write(path, content=b"mine"):
 
 
 def files_in(folder):
-    return {path for path in folder.rglob("*") if path.is_file() and path.name != ".deleted"}
+    return {path for path in folder.rglob("*") if path.is_file() and path.name not in MARKERS}
 
 
 @pytest.fixture
@@ -45,6 +54,8 @@ def home(user):
     write(first / "bin/torchrun")
     shutil.copytree(first, user.home / "environments/2")
     shutil.copytree(first, user.home / "named/other/environments/1")
+    downloaded = File("old", "1.0", f"https://example.org/{DOWNLOAD}", hashlib.sha256(MODEL).hexdigest())
+    (first / "pylock.toml").write_text(lockfile.dumps(Lock("3.11", (downloaded,))))
     write(user.home / "named/other/state.json", b'{"format": 1, "active": 1}')
     write(user.home / "state.json", b'{"format": 1, "active": 2, "previous": 1}')
     for name in OURS:
@@ -69,7 +80,12 @@ def test_the_users_files_stay_wherever_they_are(user, home):
         *("environments", "environments/1", "environments/1/bin", f"environments/2/{SITE}/torch"),
         *("named", "named/other", "named/other/environments/1"),
     )
-    names = ("notes.txt", "mine-Q8_0.gguf", "backup-2026.tar.gz")
+    names = (
+        "notes.txt",
+        "mine-Q8_0.gguf",
+        "backup-2026.tar.gz",
+        "flash_attn-2.8-cp311-cp311-linux_x86_64.whl",
+    )
     theirs = {write(home / place / name) for place in places for name in names}
     runs = [home / "models/my-run", home / "uv-cache/archive-v0/my-run"]
     for run in runs:
@@ -87,6 +103,33 @@ def test_the_users_files_stay_wherever_they_are(user, home):
     assert files_in(home) == theirs
     named = [Path(line.removeprefix("Kept ").rpartition(": ")[0]) for line in lines[1:]]
     assert all(any(map(path.is_relative_to, named)) for path in theirs)
+
+
+@pytest.mark.parametrize("words", ["clean", "clean --all", "uninstall"])
+def test_a_download_that_the_user_replaced_stays(user, home, words):
+    theirs = write(home / "wheelhouse" / DOWNLOAD, b"my own build")
+    (home / "state.json").write_text('{"format": 1, "active": 2}')
+    assert f"Kept {theirs}: it has changed" in user.run(*words.split(), "--yes").stdout
+    assert theirs.read_bytes() == b"my own build"
+
+
+def test_a_download_of_the_first_release_is_still_known_after_its_environment_has_gone(user, home):
+    user.run("clean", "--yes")
+    shutil.rmtree(home / "environments/1")
+    assert "downloads" in user.json("clean", "--yes")["freed"]
+    assert not (home / "wheelhouse" / DOWNLOAD).exists()
+
+    theirs = write(home / "wheelhouse" / DOWNLOAD, MODEL)
+    user.run("uninstall", "--yes")
+    assert theirs.exists()
+
+
+@pytest.mark.parametrize("place", ["models", "wheelhouse", "serving/claude", "environments/1"])
+def test_what_uninstall_kept_does_not_block_the_next_install(user, home, place):
+    theirs = write(home / place / "notes.txt")
+    assert user.run("uninstall", "--yes").stdout.count("Kept") == 1
+    with state.exclusive(Home(home)):
+        assert theirs.exists()
 
 
 def test_a_folder_that_is_linked_to_another_drive_loses_only_our_files(user, home):

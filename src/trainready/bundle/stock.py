@@ -16,6 +16,7 @@ from trainready.home import Home
 from trainready.lock.lockfile import Lock
 from trainready.machine import Machine
 from trainready.reporter import Reporter
+from trainready.sources import inventory
 from trainready.sources.download import digest_of
 from trainready.sources.files import File
 from trainready.sources.settings import Settings
@@ -39,18 +40,28 @@ def stock(workshop: Workshop, bundle: Bundle) -> Lock:
         new += (bundle.folder / LLAMA).glob("[!.]*")  # the ladder finds them there, and checks their hashes
         space.require_room([(folder, sum(source.stat().st_size for source in new))])
         for source in new:
-            draft = folder / f"{source.name}.part"
-            shutil.copyfile(source, draft)
-            documents.rename(draft, folder / source.name)
+            _copy_into(folder, source)
 
     def kept(file: File) -> File:
         if file.is_wheel:
             return replace(file, url=(folder / file.filename).as_uri())
         # Built now, while what builds it is at hand.
         wheel = workshop.locker.build(bundle.lock.python, bundle.folder / WHEELS / file.filename, folder)
+        inventory.add(folder, wheel.name, digest_of(wheel).hexdigest())
         return File(file.name, file.version, wheel.as_uri())
 
     return replace(bundle.lock, files=tuple(map(kept, bundle.lock.files)))
+
+
+def _copy_into(folder: Path, source: Path) -> None:
+    path, sha256 = folder / source.name, digest_of(source).hexdigest()
+    if path.is_file() and digest_of(path).hexdigest() == sha256:
+        return
+    inventory.require_replaceable(path)
+    draft = folder / f"{source.name}.part"
+    shutil.copyfile(source, draft)
+    inventory.add(folder, path.name, sha256)
+    documents.rename(draft, path)
 
 
 def _is_in(folder: Path, file: File) -> bool:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainready import documents
-from trainready.environment import home_layout, housekeeping, named, state
+from trainready.environment import downloads, home_layout, housekeeping, named, state
 from trainready.environment.deleting import Kept, Survey, survey
 from trainready.environment.generation import Generation, generations
 from trainready.errors import Damaged
 from trainready.home import Home
 from trainready.lock import lockfile
+from trainready.sources import inventory
 
 
 @dataclass
@@ -45,13 +46,15 @@ def clean(home: Home, *, everything: bool) -> Cleaned:
                 f"environment {generation.number}" + (f" of {place.name}" if place.name else ""), size
             )
 
-    needed = set()
+    needed = {inventory.NAME}
     for generation in () if everything else named.all_generations(home):
         with suppress(Damaged):
             needed |= {file.filename for file in lockfile.read(generation.lock_file).files}
-    downloads = survey(home.wheelhouse, rules[home.wheelhouse])
-    downloads.files = [file for file in downloads.files if file.name not in needed]
-    cleaned.delete("downloads", downloads)
+    why_keep = rules[home.wheelhouse]
+    found = survey(home.wheelhouse, lambda file: None if file.name in needed else why_keep(file))
+    found.files = [file for file in found.files if file.name not in needed]
+    cleaned.delete("downloads", found)
+    downloads.update_record(home)
 
     spare = {"uv's cache": home.cache, "scratch files": home.scratch}
     if everything:

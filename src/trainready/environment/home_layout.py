@@ -1,7 +1,8 @@
 """Which files in the home are trainready's, and so may be deleted.
 
-Models have receipts, and installed packages have their RECORDs. Other files are known by the names that
-every release has given them. A folder that a tool fills, such as a bucket of uv's cache, counts as a whole.
+Models have receipts, downloads have a record, and installed packages have their RECORDs. Other files are
+known by the names that every release has given them. A folder that a tool fills, such as a bucket of uv's
+cache, counts as a whole.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from trainready import receipts
@@ -17,6 +17,7 @@ from trainready.environment import contents, integrity
 from trainready.home import Home
 
 NOT_OURS = "trainready did not write it"
+NOT_DOWNLOADED = "trainready has no record of downloading it"
 CHANGED = "it has changed since trainready wrote it"
 AGENT_STATE = "it holds a coding agent's settings or history"
 
@@ -45,10 +46,9 @@ _GENERATION = _any_of(
     rf"cache/(triton|inductor)/.*|runtimes/({_HEX}|tmp\w{{8}})/.*|scratch/(lock|run-\w{{8}}/.*)",
 )
 _WHEELHOUSE = _any_of(
-    r"[\w.]+-\d[^/]*-(py|cp)\d[\w.]*-\w+-[\w.]+\.whl",
-    r"((cudart-)?llama-(b\d+-)?bin-[^/]+|b\d+|cpython-3\.[^/]+)\.(zip|tar\.gz)",
     r"[^/]+\.(whl|zip|tar\.gz)(\.[0-9a-f]{12})?\.part",
     r"built/[^/]+-[0-9a-f]{12}/([^/]+\.whl|build\.log)",
+    _DRAFT,
 )
 _UV_BUCKETS = (
     "archive|binaries|builds|environments|flat-index|git|interpreter|osv|python|sdists|simple|wheels"
@@ -90,7 +90,7 @@ def rules(home: Home) -> dict[Path, Rule]:
     """The rule for each of the home's folders, but for the environments'."""
     by_name = {home.root / name: _by_name(home.root / name, ours) for name, ours in _BY_NAME.items()}
     return by_name | {
-        home.wheelhouse: lambda file: _in_wheelhouse(home.wheelhouse, file),
+        home.wheelhouse: _wheelhouse_rule(home),
         home.serving: lambda file: _in_serving(home.serving, file),
         home.models: lambda file: in_models(home.models, file),
     }
@@ -125,19 +125,23 @@ def generation_rule(folder: Path) -> Rule:
     return why_keep
 
 
-def _in_wheelhouse(folder: Path, file: Path) -> str | None:
-    if re.fullmatch(_WHEELHOUSE, _name(folder, file)) or (file.parent == folder and _is_sdist(file)):
-        return None
-    return NOT_OURS
+def _wheelhouse_rule(home: Home) -> Rule:
+    """Reads the record now, since it may rest on environments that are about to be deleted."""
+    from trainready.environment import downloads
+    from trainready.sources import inventory
+    from trainready.sources.download import digest_of
 
+    hashes = downloads.recorded(home)
 
-def _is_sdist(file: Path) -> bool:
-    import tarfile
+    def why_keep(file: Path) -> str | None:
+        name = _name(home.wheelhouse, file)
+        if name == inventory.NAME or re.fullmatch(_WHEELHOUSE, name):
+            return None
+        if name not in hashes or file.is_symlink():
+            return NOT_DOWNLOADED
+        return None if digest_of(file).hexdigest() == hashes[name] else CHANGED
 
-    if file.name.endswith(".tar.gz"):
-        with suppress(OSError, EOFError, tarfile.TarError), tarfile.open(file) as archive:
-            return any(re.fullmatch(r"[^/]+/PKG-INFO", member.name) for member in archive)
-    return False
+    return why_keep
 
 
 def _in_serving(folder: Path, file: Path) -> str | None:

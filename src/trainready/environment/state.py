@@ -92,6 +92,8 @@ def exclusive(home: Home) -> Iterator[None]:
     """Held by whatever changes the home. The system releases it when a process is killed."""
     import filelock
 
+    from trainready.environment import downloads
+
     claim(home)
     try:
         lock = filelock.FileLock(home.lock).acquire(timeout=LOCK_WAIT_SECONDS)
@@ -101,4 +103,5 @@ def exclusive(home: Home) -> Iterator[None]:
             message, hint="let it finish, then run `trainready list`, or this command again"
         ) from None
     with lock:
+        downloads.update_record(home)
         yield

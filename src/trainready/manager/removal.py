@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,8 +50,10 @@ def uninstall(home: Home) -> list[Kept]:
         # Last of all, what this very process runs on.
         for folder in running_on:
             kept += survey(folder, rules[folder]).delete(trash.remove)
-    for path in (home.lock, home.marker):
-        trash.remove(path)
+    trash.remove(home.lock)
+    # Without the marker, the next install would refuse our folders that still hold the user's files.
+    if not any(os.path.lexists(path) for path in home.contents):
+        trash.remove(home.marker)
     for folder in (*home.studio.glob("*"), home.studio, home.root / "bin", home.root):
         with suppress(OSError):
             folder.rmdir()
@@ -60,7 +63,7 @@ def uninstall(home: Home) -> list[Kept]:
         kept += [Kept(str(path), IN_USE) for path in trash.elsewhere]
     for path in (*home.root.glob("*"), *home.studio.glob("*")):
         is_listed = any(Path(each.path).is_relative_to(path) for each in kept)
-        if not is_listed and path != home.studio and not (swept and path == trash.folder):
+        if not is_listed and path not in (home.studio, home.marker) and not (swept and path == trash.folder):
             kept.append(Kept(str(path), _why_left(path, home, trash)))
     return sorted(kept)
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from trainready import documents
 from trainready.errors import BuildFault
 from trainready.reporter import Advance
+from trainready.sources import inventory
 from trainready.sources.files import File
 from trainready.sources.listing import MISSING
 from trainready.sources.network import local_path, unreachable
@@ -72,6 +73,7 @@ class Wheelhouse:
         if local_path(file.url):
             state = "does not have the hash that is on record for it" if path.is_file() else "is gone"
             raise BuildFault(f"{local_path(file.url)} {state}", hint="replace that file, then run it again")
+        inventory.require_replaceable(path)
         partial = self._partial(file)
         resumed = partial.exists()
         sha256 = self._download(file, partial, advance, cancelled)
@@ -85,6 +87,7 @@ class Wheelhouse:
                 details=f"expected {file.sha256}\nreceived {sha256}\nfrom {file.url}",
                 hint="a mirror or a proxy may hold a damaged copy: run it again, or use another mirror",
             )
+        inventory.add(self.folder, path.name, sha256)
         documents.rename(partial, path)
         return replace(file, sha256=sha256, size=path.stat().st_size)
 
