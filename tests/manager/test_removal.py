@@ -12,6 +12,7 @@ from trainready.environment import state
 from trainready.home import Home
 from trainready.lock import lockfile
 from trainready.lock.lockfile import Lock
+from trainready.locks import locked
 from trainready.sources.files import File
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
@@ -130,6 +131,14 @@ def test_what_uninstall_kept_does_not_block_the_next_install(user, home, place):
     assert user.run("uninstall", "--yes").stdout.count("Kept") == 1
     with state.exclusive(Home(home)):
         assert theirs.exists()
+
+
+def test_uninstall_waits_for_a_running_server(user, home):
+    with locked(write(home / "serving/servers/20261201-101010-ab12.lock"), print, "serving"):
+        assert "`trainready serve` is running" in user.run("uninstall", "--yes", status=1).stderr
+        assert (home / "state.json").exists()
+    user.run("uninstall", "--yes")
+    assert not home.exists()
 
 
 def test_a_folder_that_is_linked_to_another_drive_loses_only_our_files(user, home):

@@ -9,7 +9,9 @@ from pathlib import Path
 from trainready.environment import home_layout, links, named, notebooks
 from trainready.environment.deleting import Kept, survey, why_keep_all
 from trainready.environment.housekeeping import delete_generation, exclusive_on_any_disk
+from trainready.errors import TrainreadyError
 from trainready.home import Home
+from trainready.locks import is_locked
 from trainready.manager import executable, launcher, search_path
 from trainready.manager.trash import Trash
 
@@ -23,6 +25,7 @@ def uninstall(home: Home) -> list[Kept]:
     with exclusive_on_any_disk(home):
         generations = named.all_generations(home)
         named.require_idle(home, generations)
+        _require_no_server(home)
         command = launcher.installed(home)
         for place in (home, *named.homes(home)):
             # First, so that an interrupted removal leaves no half of an active environment.
@@ -66,6 +69,12 @@ def uninstall(home: Home) -> list[Kept]:
         if not is_listed and path not in (home.studio, home.marker) and not (swept and path == trash.folder):
             kept.append(Kept(str(path), _why_left(path, home, trash)))
     return sorted(kept)
+
+
+def _require_no_server(home: Home) -> None:
+    """A server uses no environment, but runs on the manager's and llama.cpp's files."""
+    if any(is_locked(lock) for lock in home.serving.glob("servers/*.lock")):
+        raise TrainreadyError("`trainready serve` is running", hint="stop it, then run this command again")
 
 
 def _why_left(path: Path, home: Home, trash: Trash) -> str:
