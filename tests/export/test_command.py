@@ -150,6 +150,14 @@ def test_disk_space_is_checked_first(exported, tuned, tmp_path, monkeypatch):
     assert listing(tmp_path) == ["x.Modelfile", "x.gguf"]
 
 
+def test_the_hint_for_a_missing_base_names_the_adapter_to_export(tuned, tmp_path):
+    moved = shutil.copytree(tuned, tmp_path / "moved")
+    edit_json(moved / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    with pytest.raises(BadInput) as caught:
+        find_source(str(moved))
+    assert f"trainready export {moved} --base NAME" in caught.value.hint
+
+
 def test_bad_input(tuned, tmp_path):
     moved = shutil.copytree(tuned, tmp_path / "moved")
     edit_json(moved / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))

@@ -200,3 +200,16 @@ def test_only_a_model_with_a_fingerprint_may_be_resumed_from_another_folder(tmp_
     record = Folder(Path("out")).record()
     documents.write(Path("out/run.json"), msgspec.structs.replace(record, plan={"model_fingerprint": "a"}))
     assert make_order(resuming).settings.model == str(tmp_path / "moved")
+
+
+@pytest.mark.parametrize(("name", "path"), [("model", "model"), ("data", "data.csv")])
+def test_resuming_with_a_moved_input_says_how_to_name_its_new_place(tmp_path, name, path):
+    store(model="model", data="data.csv")
+    record = Folder(Path("out")).record()
+    documents.write(Path("out/run.json"), msgspec.structs.replace(record, plan={"model_fingerprint": "a"}))
+    Path(path).rename(f"moved-{path}")
+    resuming = {"output": "out", "resume": True}
+    with pytest.raises(BadInput, match="is no longer there") as caught:
+        make_order(resuming)
+    assert f"--resume --{name} PATH" in caught.value.hint
+    assert getattr(make_order(resuming | {name: f"moved-{path}"}).settings, name).endswith(f"moved-{path}")

@@ -10,12 +10,12 @@ from msgspec import Struct
 
 from trainready.errors import BadInput
 from trainready.exporting import base_model
+from trainready.phrases import command_line
 from trainready.runs.folder import Folder, RunRecord
 from trainready.runs.places import HUB_NAME
 from trainready_runtime.protocol import ExportSource
 
 SOURCE_HINT = "give the `--output` folder of a run, or a folder with a model or a PEFT adapter"
-BASE_HINT = "name the model that it was trained on: `trainready export --base NAME`"
 
 
 class Source(Struct, frozen=True):
@@ -113,12 +113,14 @@ def _base_of(adapter: Path, given: str | None) -> tuple[str, str | None]:
     if not any(adapter.glob("adapter_model.*")):
         raise BadInput(f"{adapter} lacks `adapter_model.safetensors`", hint="copy the whole folder")
     name = config.get("base_model_name_or_path") if given is None else given
+    command = command_line(["export", str(adapter), "--base", "NAME"])
+    hint = f"name the model that it was trained on: `{command}`. `chat` and `serve` take the exported file"
     if not name or not isinstance(name, str):
-        raise BadInput(f"the adapter in {adapter} names no base model", hint=BASE_HINT)
+        raise BadInput(f"the adapter in {adapter} names no base model", hint=hint)
     if expanded(name).is_dir():
         return str(expanded(name)), None
     if not HUB_NAME.fullmatch(name):
-        raise BadInput(f"the adapter's base model, {name}, is not there", hint=BASE_HINT)
+        raise BadInput(f"the adapter's base model, {name}, is not there", hint=hint)
     return name, config.get("revision") if name == config.get("base_model_name_or_path") else None
 
 

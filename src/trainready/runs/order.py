@@ -11,12 +11,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from trainready.errors import BadInput
-from trainready.phrases import listed, some
+from trainready.phrases import command_line, listed, some
 from trainready.runs import places
 from trainready.runs.conflicts import changes_to_fixed, conflicts
 from trainready.runs.folder import ANOTHER_FOLDER, Folder, RunRecord
 from trainready.runs.options import Mode, Values, flag
-from trainready_runtime.settings import Settings
+from trainready_runtime.settings import Settings, each_source
 from trainready_runtime.train.layout import IN_THE_WAY_HINT
 
 RIVALS = (("resume", "overwrite"), ("epochs", "max_steps"), ("validation", "validation_data"))
@@ -69,6 +69,8 @@ def make_order(given: Values) -> Order:
     earlier = folder.record() if folder and (writes or mode.resume) else None
     values = layered(asdict(earlier.settings), given) if earlier and mode.resume else given
     _require_basics(values, mode, folder if not earlier else None)
+    if folder and earlier and mode.resume:
+        _require_stored_inputs(earlier, values, given, folder)
     settings = places.located(Settings(**values))
     _require_utf8(settings)
     continues = bool(mode.resume and folder and earlier and folder.holds_work(earlier))
@@ -80,6 +82,21 @@ def make_order(given: Values) -> Order:
     for message, hint in conflicts(settings, given):
         raise BadInput(message, hint=hint)
     return Order(settings, mode, earlier, continues)
+
+
+def _require_stored_inputs(earlier: RunRecord, values: Values, given: Values, folder: Folder) -> None:
+    """A stored path that is gone is no typing mistake: the way on is to say where it went."""
+    for name in ("model", "data", "validation_data", "chat_template"):
+        stored = () if name in given else each_source(values.get(name))
+        gone = [path for path in stored if Path(path).is_absolute() and not os.path.lexists(path)]
+        if not gone:
+            continue
+        if name == "model" and not earlier.plan.get("model_fingerprint"):
+            hint = "put it back: this run has no fingerprint to recognise the model elsewhere"
+        else:
+            command = command_line(["train", "--output", str(folder.path), "--resume", flag(name), "PATH"])
+            hint = f"put it back, or say where it is now: `{command}`"
+        raise BadInput(f"the run's `{flag(name)}`, {gone[0]}, is no longer there", hint=hint)
 
 
 def _to_keep(earlier: RunRecord, wanted: Settings) -> Settings:
