@@ -33,6 +33,7 @@ def require_consent(question: str, *, yes: bool, command: str) -> None:
     """For whatever deletes, or changes what is not ours."""
     answer = yes or ask(question, default=False)
     if answer is None:
-        raise BadInput("this needs your consent, and there is no terminal to ask at", hint=f"{command} --yes")
+        message = "this needs your consent, and there is no terminal to ask at"
+        raise BadInput(message, details=question, hint=f"{command} --yes")
     if not answer:
         raise TrainreadyError("nothing was changed", hint=f"`{command}` asks again")
