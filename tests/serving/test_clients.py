@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.serving.conftest import served, serving_user
-from tests.serving.tiny import write_model
+from tests.serving.tiny import TEMPLATE, write_model
 
 ASKED = [{"role": "user", "content": "Weather?"}]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -126,3 +126,19 @@ def test_the_key_is_demanded(hello):
 
 def test_each_home_has_its_own_key(hello, caller):
     assert hello.api_key != caller.api_key
+
+
+def test_a_template_for_one_system_message_serves_a_client_that_sends_several(user):
+    strict = """{%- for message in messages[1:] if message.role == 'system' %}
+{{- raise_exception('Only the first turn may be a system turn') }}{% endfor %}"""
+    write_model(user.folder / "strict.gguf", template=strict + TEMPLATE)
+    turns = [("system", "A"), ("developer", "B"), ("user", "C"), ("assistant", "D"), ("system", "E")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    with served(user, "strict.gguf") as server:
+        answer = gpt(server).responses.create(model=server.model, instructions="Z", input=messages[1:3])
+        assert answer.output_text == "Hello."
+        login = {"Authorization": f"Bearer {server.api_key}"}
+        url = f"{server.url}/apply-template"
+        prompt = httpx.post(url, json={"messages": messages}, headers=login, trust_env=False).json()["prompt"]
+    rendered = [turn.removesuffix("<|im_end|>\n") for turn in prompt.split("<|im_start|>")]
+    assert rendered == ["", "system\nA\n\nB", "user\nC", "assistant\nD", "user\nE", "assistant\n"]

@@ -140,3 +140,15 @@ def test_what_is_missing_is_named(command, agents):
     assert "`--json` goes with `--no-launch`" in command("start", "claude", "--json", status=2).err
     (agents / "codex").unlink()
     assert "hint: npm install -g @openai/codex" in command("start", "codex", "tiny.gguf", status=1).err
+
+
+def test_no_agent_gives_up_on_a_slow_first_prompt(command, beside_a_server):
+    def variables(agent):
+        return json.loads(command("start", agent, "--no-launch", "--json").out)["env"]
+
+    options = json.loads(variables("opencode")["OPENCODE_CONFIG_CONTENT"])["provider"]["trainready"][
+        "options"
+    ]
+    assert options["headerTimeout"] == options["chunkTimeout"] == 3_600_000
+    claude = variables("claude")
+    assert claude["API_FORCE_IDLE_TIMEOUT"] == claude["CLAUDE_ENABLE_BYTE_WATCHDOG"] == "0"

@@ -53,17 +53,23 @@ def _longest_answer(endpoint: Endpoint) -> int:
 
 def claude(endpoint: Endpoint, key: str, folder: Path) -> Setup:
     tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("HAIKU", "SONNET", "OPUS", "FABLE")]
+    models = ["ANTHROPIC_MODEL", "ANTHROPIC_SMALL_FAST_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL"]
     clouds = [f"CLAUDE_CODE_USE_{cloud}" for cloud in CLAUDE_CLOUDS]
     env = {
         "ANTHROPIC_BASE_URL": endpoint.url,
         "ANTHROPIC_AUTH_TOKEN": key,
-        **dict.fromkeys(["ANTHROPIC_API_KEY", *clouds], ""),
-        **dict.fromkeys(["ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers], endpoint.model),
+        **dict.fromkeys(
+            ["ANTHROPIC_API_KEY", "ANTHROPIC_CUSTOM_HEADERS", "ANTHROPIC_UNIX_SOCKET", *clouds], ""
+        ),
+        **dict.fromkeys([*models, *tiers], endpoint.model),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_longest_answer(endpoint)),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # it opens each prompt and changes, so none would be cached
+        "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",  # older llama.cpp builds cannot parse that tool's schema
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         **dict.fromkeys(["API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"], str(PATIENCE_MS)),
+        # Two more limits on a silent stream, which cannot be raised so far.
+        **dict.fromkeys(["API_FORCE_IDLE_TIMEOUT", "CLAUDE_ENABLE_BYTE_WATCHDOG"], "0"),
     }
     # The `env` of a project's settings beats the process's, and only `--settings` beats that.
     file = folder / f"port-{urlsplit(endpoint.url).port}.json"
@@ -100,9 +106,10 @@ def codex(endpoint: Endpoint, key: str, folder: Path) -> Setup:
 
 def opencode(endpoint: Endpoint, key: str, folder: Path) -> Setup:
     limit = {"context": endpoint.context, "output": _longest_answer(endpoint)}
+    timeouts = dict.fromkeys(["headerTimeout", "chunkTimeout"], PATIENCE_MS)  # five minutes by default
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{endpoint.url}/v1", "apiKey": key},
+        "options": {"baseURL": f"{endpoint.url}/v1", "apiKey": key, **timeouts},
         "models": {endpoint.model: {"limit": limit}},
     }
     model = f"{PROVIDER}/{endpoint.model}"

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -22,6 +23,7 @@ from trainready.locks import is_locked, locked
 from trainready.reporter import Reporter
 from trainready.serving.limits import fitting_arguments, read_limits
 from trainready.serving.models import Model
+from trainready.serving.system_messages import tolerant
 
 DEFAULT_PORT = 8080
 KEPT_LOGS = 20
@@ -82,15 +84,16 @@ def hosted(
         own += ["--reasoning", "off"]  # llama-server's own default is on; a request can still ask for it
     device = ", ".join(each.name for each in llama.devices) or "CPU"
     log, key = _new_log(home), lasting_key(home, reporter)
+    has_own_template = any(word.startswith("--chat-template") for word in arguments)
     with ExitStack() as stack:
-        with reporter.working(f"Loading {model.name} on {device}"):
+        with reporter.working(f"Loading {model.name} on {device}"), TemporaryDirectory() as folder:
+            if not has_own_template and (template := tolerant(model.chat_template())):
+                Path(folder, "chat.jinja").write_bytes(template.encode())
+                own += ["--chat-template-file", str(Path(folder, "chat.jinja"))]
             server = stack.enter_context(
                 running(llama, [*own, *arguments], log=log, host=host, port=port, key=key)
             )
-        if (
-            not any(word.startswith("--chat-template") for word in arguments)
-            and not model.has_chat_template()
-        ):
+        if not has_own_template and not model.has_chat_template():
             reporter.warn(
                 f"{model.name} has no chat template, so it gets ChatML, and may answer with nonsense"
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import re
+import struct
 from pathlib import Path
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ HUB_NAME = re.compile(
 )
 CONVERTIBLE = ("run.json", "adapter_config.json", "config.json")
 HEADER_BYTES = 64 * 2**20  # several times the largest vocabulary
+GGUF_STRING = 8  # the type of a metadata value
 WHAT_TO_NAME = "name a run's folder, a GGUF file, or a model on the Hub such as owner/repo:Q4_K_M"
 
 
@@ -31,6 +33,17 @@ class Model(Struct, frozen=True):
 
     def has_chat_template(self) -> bool:
         return self._has_key(b"tokenizer.chat_template")
+
+    def chat_template(self) -> str:
+        """Empty where it has none."""
+        key = b"tokenizer.chat_template"
+        entry = struct.pack("<Q", len(key)) + key + struct.pack("<I", GGUF_STRING)
+        with self.file.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if (start := content.find(entry, 0, HEADER_BYTES)) < 0:
+                return ""
+            content.seek(start + len(entry))
+            length = int.from_bytes(content.read(8), "little")
+            return content.read(min(length, HEADER_BYTES)).decode(errors="replace")
 
     def thinking_is_off(self) -> bool:
         """Whether our export found that the chat template prompts without thinking by default."""
