@@ -5,6 +5,7 @@ Backward, programs add their shares with atomics, as fused attention does: the l
 
 # mypy: allow-untyped-decorators
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -72,8 +73,15 @@ def _back_through_b(
     grad_ptr: tl.tensor, low_ptr: tl.tensor, b_ptr: tl.tensor, b_grad_ptr: tl.tensor, sums_ptr: tl.tensor,
     row_count: tl.tensor, width: tl.tensor,
     grad_stride: tl.tensor, low_stride: tl.tensor, b_stride: tl.tensor, sums_stride: tl.tensor,
+    DIVISOR: tl.constexpr,
     RANK: tl.constexpr, LANES: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`DIVISOR` divides the width and the strides of `grad` and `b`."""
+    if DIVISOR < 16:
+        # Triton notices only multiples of 16. Otherwise it loads element by element, which spills on RDNA 3.
+        width = width // DIVISOR * DIVISOR
+        grad_stride = grad_stride // DIVISOR * DIVISOR
+        b_stride = b_stride // DIVISOR * DIVISOR
     columns, lanes = _strip_columns(width, COLUMNS), tl.arange(0, LANES)[None, :]
     in_b = (columns < width)[:, None] & (lanes < RANK)
     b = tl.load(b_ptr + columns[:, None] * b_stride + lanes, in_b, 0.0)
@@ -177,7 +185,9 @@ class FusedProducts(ThinProducts):
         for total, rows, columns in adapters.b_grads:
             matrices = grad[:, rows], low[:, columns], adapters.b[rows, columns], total, sums[:, columns]
             strides = grad.stride(0), low.stride(0), adapters.b.stride(0), sums.stride(0)
-            _over_strips(_back_through_b, _BACKWARD, total, *matrices, len(grad), len(total), *strides)
+            sizes = len(grad), len(total), *strides
+            divisor = math.gcd(16, len(total), grad.stride(0), adapters.b.stride(0))
+            _over_strips(_back_through_b, _BACKWARD, total, *matrices, *sizes, DIVISOR=divisor)
         self.passes.copy(sums, adapters.grad_low(grad))
 
     def back_through_glu(

@@ -55,10 +55,8 @@ def launch(
         return
     device = first.device
     compiled = isinstance(kernel, triton.JITFunction)
-    if compiled and device.type == "cpu":
-        raise ValueError(
-            "the Triton kernels take CPU tensors only if TRITON_INTERPRET=1 is set before import"
-        )
+    if compiled:
+        _refuse_cpu(device)
     # Triton launches on the current GPU, wherever the tensors are.
     gpus = None if device.index is None else getattr(torch, device.type)
     with gpus.device(device) if gpus and gpus.current_device() != device.index else nullcontext():
@@ -67,6 +65,13 @@ def launch(
             options = {"num_warps": tile.warps or THREADS // _warp_size(device), "enable_fp_fusion": True}
             options |= {"num_stages": tile.stages} if tile.stages else {}
         kernel[(programs,)](first, *arguments, ROWS=tile.rows, COLUMNS=tile.columns, **constants, **options)
+
+
+def _refuse_cpu(device: torch.device) -> None:
+    if device.type == "cpu":
+        raise ValueError(
+            "the Triton kernels take CPU tensors only if TRITON_INTERPRET=1 is set before import"
+        )
 
 
 def launch_over_tiles(kernel: Any, *matrices: Tensor, **constants: object) -> None:
