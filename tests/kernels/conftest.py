@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.kernels.mode import EMULATED_GPU
 from tests.support.triton_mode import DEVICE, HAS_TRITON, choose_triton_mode
 from trainready_kernels import reference_operations, triton_operations
 
@@ -9,7 +10,8 @@ from trainready_kernels import reference_operations, triton_operations
 def kernels(monkeypatch):
     if not HAS_TRITON:
         pytest.skip("Triton is not installed")
-    choose_triton_mode(monkeypatch)
+    if not EMULATED_GPU:
+        choose_triton_mode(monkeypatch)
     return triton_operations()
 
 
@@ -28,3 +30,20 @@ def seeded_on_the_device():
     torch.manual_seed(0)
     with torch.device(DEVICE):
         yield
+
+
+def pytest_collection_modifyitems(config, items):
+    """The emulator gets the tests that can launch a kernel. Of those that run in each dtype it gets bf16."""
+    if not EMULATED_GPU:
+        return
+    unwanted = {"reference", "plain"}
+    if not config.getoption("all_dtypes"):
+        unwanted |= {"float16", "float32"}  # each dtype compiles anew, which is most of the time
+
+    def is_wanted(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {str(value).removeprefix("torch.") for value in parameters}
+        return {"kernels", "operations", "products"} & set(item.fixturenames) and not names & unwanted
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)

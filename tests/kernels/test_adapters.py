@@ -5,6 +5,7 @@ import torch
 
 from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close
+from tests.kernels.mode import INTERPRETED
 from tests.support.triton_mode import DEVICE
 from trainready_kernels import reference_operations
 from trainready_kernels.adapters import ThinProducts
@@ -14,7 +15,7 @@ from trainready_runtime.train.fusion_trial import Mlp
 from trainready_runtime.train.memory import Workload
 
 # The interpreter cannot multiply matrices in bf16.
-DTYPES = [torch.float16] if DEVICE == "cpu" else [torch.float16, torch.bfloat16]
+DTYPES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]
 
 
 @pytest.fixture

@@ -5,7 +5,9 @@ import torch
 
 from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close
+from tests.kernels.mode import EMULATED_GPU, INTERPRETED
 from trainready_kernels import reference_passes
+from trainready_runtime.engine.matrices import fp8_dtype
 
 MARK = 7.0
 
@@ -88,11 +90,14 @@ def test_dequantize(operations, dtype, among_marks, shape):
 
 def test_quantize(operations, among_marks):
     x = among_marks((torch.randn(4, 4100) * torch.tensor([[1e-12], [1], [1e4], [0]])).bfloat16())
-    out, expected = (torch.ones(4, 4224).to(torch.float8_e4m3fn) for _ in range(2))
+    fp8 = torch.float8_e4m3fnuz if (EMULATED_GPU or "").startswith("gfx94") else fp8_dtype(x.device)
+    out, expected = (torch.ones(4, 4224).to(fp8) for _ in range(2))
     scales = operations.passes.quantize(x, out)
     torch.testing.assert_close(scales, reference_passes.quantize(x, expected), atol=0, rtol=1e-6)
-    assert out.float().abs().amax(1).tolist() == [448, 448, 448, 0]
+    assert out.float().abs().amax(1).tolist() == [torch.finfo(fp8).max] * 3 + [0]
     assert not out[:, 4100:].float().any()
     # The interpreter's rounding to FP8 is its own, and loses the carry into the exponent.
     errors = (out[:, :4100].double() * scales[:, None] / x.double() - 1)[:3].abs()
     assert errors.nanmedian() < 2**-5
+    if not INTERPRETED:  # the reference divides where the kernel multiplies, which can tip a tie
+        assert (out.float() != expected.float()).float().mean() < 0.01
