@@ -40,8 +40,8 @@ SHARED_KIB = {
     "gfx950": 160,
 }
 LEAST_SHARED_KIB = 64
-# For the fused products: the usual case, and the one that needs the most registers.
-ADAPTED: dict[int, Activation] = {16: "silu", 32: "gelu_pytorch_tanh"}
+# For the fused products, by rank. The higher ranks get the activation that needs the most registers.
+ACTIVATIONS: dict[int, Activation] = {8: "silu", 16: "silu", 24: "gelu_pytorch_tanh", 32: "gelu_pytorch_tanh"}
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,30 @@ class Model:
     intermediate: int
     head: int
     vocabulary: int
+    fused_widths: tuple[int, int]  # hidden and intermediate, for the fused products
+    fused_ranks: tuple[int, ...]
     activation: Activation = "silu"
     softcap: float | None = None
 
 
 MODELS = {
-    "llama-8b": Model(hidden=4096, intermediate=14336, head=128, vocabulary=128256),
+    "llama-8b": Model(
+        hidden=4096,
+        intermediate=14336,
+        head=128,
+        vocabulary=128256,
+        fused_widths=(4096, 14336),
+        fused_ranks=(16, 32),
+    ),
     # Unaligned rows cannot be loaded as vectors, which costs the most registers. So do Gemma's formulas.
     "unaligned": Model(
         hidden=5003,
         intermediate=1001,
         head=42,
         vocabulary=50257,
+        # The fused products take only multiples of 8, and Triton specialises only on those of 16.
+        fused_widths=(5000, 1000),
+        fused_ranks=(8, 24),
         activation="gelu_pytorch_tanh",
         softcap=30.0,
     ),
@@ -159,9 +171,9 @@ def run_fused_products(model: Model, dtype: torch.dtype, length: int, target: st
     from trainready_kernels import fused_adapters
 
     products, compute = fused_adapters.FusedProducts(triton_operations().passes), Compute(META, dtype, True)
-    for rank, activation in ADAPTED.items():
-        if fused_adapters.can_fuse(target, dtype, rank, (model.hidden, model.intermediate)):
-            mlp = Mlp(compute, model.hidden, model.intermediate, rank, activation, length)
+    for rank in model.fused_ranks:
+        if fused_adapters.can_fuse(target, dtype, rank, model.fused_widths):
+            mlp = Mlp(compute, *model.fused_widths, rank, ACTIVATIONS[rank], length)
             mlp.run(products)
             mlp.run_as_attention(products)
 

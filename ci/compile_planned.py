@@ -14,6 +14,7 @@ from trainready.manifests import load_manifests
 from trainready.request import Request
 from trainready.resolve import resolve
 
+# As `plan --for` takes them. Windows may get another Triton release, which allocates registers differently.
 TARGETS = [
     "gfx90a",
     "gfx942",
@@ -21,40 +22,63 @@ TARGETS = [
     "gfx1030",
     "gfx1100",
     "gfx1151",
+    "gfx1151-windows",
     "gfx1201",
+    "gfx1201-windows",
     "sm_80",
     "sm_90",
     "sm_120",
 ]
-TRITONS = Path(__file__).parents[1] / ".test/tritons"
+# Close relatives of those, which are compiled only for the evidence.
+RELATIVES = ["gfx1101", "gfx1102", "gfx1150", "gfx1200", "sm_86", "sm_89", "sm_100"]
+ROOT = Path(__file__).resolve().parents[1]
+TRITONS, RECORDS = ROOT / ".test/tritons", ROOT / ".test/evidence"
 
 
 def planned(targets: list[str]) -> dict[tuple[str, str], list[str]]:
-    """The targets, by their Triton and their dtype."""
-    manifests, groups = load_manifests(), defaultdict(list)
+    """The targets' architectures, by their Triton and their dtype."""
+    manifests = load_manifests()
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for target in targets:
         build = resolve(preset_machine(target, manifests), Request(), manifests).candidates[0]
-        groups[str(build.triton), "fp16" if "bf16" in build.disabled else "bf16"].append(target)
+        group = groups[str(build.triton), "fp16" if "bf16" in build.disabled else "bf16"]
+        architecture = target.partition("-")[0]
+        if architecture not in group:
+            group.append(architecture)
     return groups
 
 
-def compile_with(triton: str, dtype: str, targets: list[str]) -> int:
-    folder = TRITONS / triton
+def install_triton(release: str) -> Path:
+    """Gives a folder that holds that release, for PYTHONPATH."""
+    folder = TRITONS / release
     install = ["pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", str(folder)]
-    subprocess.run([find_uv_bin(), *install, f"triton=={triton}.*"], check=True)
-    print(f"Triton {triton}, {dtype}", flush=True)
-    command = [
-        sys.executable,
-        str(Path(__file__).with_name("compile_kernels.py")),
-        "--dtype",
-        dtype,
-        *targets,
-    ]
-    return subprocess.call(command, env=os.environ | {"PYTHONPATH": str(folder)})
+    subprocess.run([find_uv_bin(), *install, f"triton=={release}.*"], check=True)
+    return folder
+
+
+def compile_with(triton: str, dtype: str, targets: list[str], *, record: bool) -> int:
+    environment = os.environ | {"PYTHONPATH": str(install_triton(triton))}
+    command = [sys.executable, str(ROOT / "ci/compile_kernels.py"), *targets]
+    print(f"Triton {triton}, {'every dtype' if record else dtype}", flush=True)
+    if not record:
+        return subprocess.call([*command, "--dtype", dtype], env=environment)
+    RECORDS.mkdir(parents=True, exist_ok=True)
+    with (RECORDS / f"compiled-{triton}-{dtype}.json").open("wb") as output:
+        return subprocess.call([*command, "--json"], env=environment, stdout=output)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", help=f"default: {' '.join(TARGETS)}")
+    parser.add_argument(
+        "--record",
+        action="store_true",
+        help="compile every dtype, by default for more targets, and write records into .test/evidence",
+    )
+    options = parser.parse_args()
+    groups = planned(options.targets or (TARGETS + RELATIVES if options.record else TARGETS))
+    return max(compile_with(*key, targets, record=options.record) for key, targets in groups.items())
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=TARGETS, help=f"default: {' '.join(TARGETS)}")
-    groups = planned(parser.parse_args().targets)
-    sys.exit(max(compile_with(*key, targets) for key, targets in groups.items()))
+    sys.exit(main())

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the script forks")]
@@ -55,9 +56,27 @@ def test_exceeded_limits_and_an_unknown_target_fail():
     assert targets["gfx000"]["problems"][0].startswith("does not compile")
 
 
+def test_the_fused_products_are_compiled_at_every_rank_and_alignment_that_they_take():
+    from ci.compile_kernels import MODELS
+    from trainready_kernels.fused_adapters import can_fuse
+
+    def fuses(rank, widths):
+        return can_fuse("gfx1151", torch.bfloat16, rank, widths)
+
+    cases = [(rank, model.fused_widths) for model in MODELS.values() for rank in model.fused_ranks]
+    assert all(fuses(*case) for case in cases)
+    assert {rank for rank, _ in cases} == {rank for rank in range(1, 257) if fuses(rank, [4096])}
+    remainders = {width % 16 for _, widths in cases for width in widths}
+    assert remainders == {width % 16 for width in range(1, 17) if fuses(16, [width])}
+
+
 def test_each_target_is_compiled_as_its_plan_would_have_it():
     from ci.compile_planned import TARGETS, planned
 
+    assert planned(["gfx1151", "gfx1151-windows"]) == {
+        ("3.9", "bf16"): ["gfx1151"],
+        ("3.8", "bf16"): ["gfx1151"],
+    }
     ways = {target: way for way, targets in planned(TARGETS).items() for target in targets}
     assert ways["gfx1030"] == ("3.8", "fp16")
     assert {dtype for target, (_, dtype) in ways.items() if target != "gfx1030"} == {"bf16"}
