@@ -1,6 +1,6 @@
 """Runs the kernels' tests on AMD's machine code in an emulator, with the Triton that each plan would get.
 
-Further arguments go to pytest, as in `gfx1100 -k rope -x`. Such a partial run writes no evidence record.
+Arguments after the targets go to pytest, as in `gfx1100 -k rope`. Such a run writes no evidence record.
 """
 
 import argparse

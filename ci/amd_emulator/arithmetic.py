@@ -46,8 +46,10 @@ def _bit_field(value: Array, start: Array, width: Array | None = None) -> Array:
     """The scalar form has the width in the upper half of `start`. A signed type extends the field's sign."""
     width = (start >> 16) & 127 if width is None else width & 31
     limit = 1 << width.astype(I64)
-    field = _shift_right(value, start).astype(I64) & (limit - 1)
-    return field if value.dtype.kind == "u" else field - ((field << 1) & limit)
+    field: Array = _shift_right(value, start).astype(I64) & (limit - 1)
+    if value.dtype.kind == "i":
+        field -= (field << 1) & limit
+    return field
 
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Array:

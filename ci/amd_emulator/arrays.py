@@ -27,4 +27,5 @@ def bits_of(values: Array) -> Array:
 
 def from_bf16(bits: Array) -> Array:
     """NumPy has no bf16. It is the upper half of an fp32."""
-    return (bits.astype(U32) << 16).view(F32)
+    widened: Array = bits.astype(U32) << 16
+    return widened.view(F32)

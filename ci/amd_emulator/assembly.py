@@ -10,6 +10,7 @@ from typing import Any
 
 from .errors import Unsupported
 
+_BITS = {"short": 16, "byte": 8}
 # Applied in order. The names that result are mostly those of RDNA 3.
 SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # Encodings and variants that compute the same.
@@ -33,7 +34,6 @@ SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"_([us])(short|byte)", lambda found: f"_{found[1].replace('s', 'i')}{_BITS[found[2]]}"),
     (r"_(short|byte)", lambda found: f"_b{_BITS[found[1]]}"),
 ]
-_BITS = {"short": 16, "byte": 8}
 
 
 @dataclass(frozen=True)

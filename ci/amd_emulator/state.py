@@ -145,7 +145,8 @@ class Waves:
     @contextmanager
     def writing_last(self) -> Iterator[None]:
         """Holds writes back to the end: both instructions of a pair read before either writes."""
-        self._held_writes = held = []
+        held: list[Callable[[], None]] = []
+        self._held_writes = held
         yield
         self._held_writes = None
         for write in held:

@@ -40,7 +40,7 @@ class GlobalMemory(Storage):
         self._starts, sizes = np.array(sorted(span for span in spans if span[1])).T
         self._ends = self._starts + sizes
         extent = ctypes.c_uint8 * int(self._ends.max() - self._starts[0])
-        super().__init__(np.frombuffer(extent.from_address(int(self._starts[0])), U8))
+        super().__init__(np.ctypeslib.as_array(extent.from_address(int(self._starts[0]))))
 
     def offsets(self, addresses: Array, size: int) -> Array:
         span = np.searchsorted(self._starts, addresses, "right") - 1

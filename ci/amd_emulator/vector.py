@@ -30,8 +30,11 @@ def select(waves: Waves, instruction: Instruction) -> None:
     _, if_clear, if_set, *given_mask = instruction.operands
     mask = waves.read_mask(given_mask[0] if given_mask else waves.vcc)  # in a pair it is implied
     dtype = F32 if instruction.suffix == "b32" else F16  # its sources can be negated as floats
-    how = Formula(dtype, (dtype, dtype), lambda a, b: np.where(mask, b, a))
-    _compute(waves, instruction, how, [if_clear, if_set])
+
+    def choose(a: Array, b: Array) -> Array:
+        return np.where(mask, b, a)
+
+    _compute(waves, instruction, Formula(dtype, (dtype, dtype), choose), [if_clear, if_set])
 
 
 def _compute(waves: Waves, instruction: Instruction, how: Formula, operands: list[Operand]) -> None:
