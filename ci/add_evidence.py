@@ -2,6 +2,7 @@
 
 trainready verify --json > run.json                     # verified, with its profiles
 python ci/compile_kernels.py --json TARGET... > c.json  # compiled
+python ci/emulate_planned.py                            # emulated; it writes into .test/evidence
 trainready matrix --json > matrix.json                  # resolved
 python ci/add_evidence.py FILE...
 """
@@ -24,10 +25,13 @@ from trainready.errors import BadInput
 from trainready.evidence import Evidence, Trial
 from trainready.manifests import load_manifests
 from trainready.matrix import proofs
-from trainready.matrix.proofs import Compilation, Key, Proofs, Resolutions
+from trainready.matrix.proofs import Compilation, GpuEmulation, Key, Proofs, Resolutions, SystemEmulation
 from trainready.matrix.rows import offline_rows
 
 FOLDER = Path(__file__).with_name("evidence")
+
+
+Version = Annotated[str, Meta(pattern=r"^\d[\w.+]*$")]
 
 
 class Target(Struct):
@@ -35,10 +39,17 @@ class Target(Struct):
 
 
 class CompileOutput(Struct):
-    triton: Annotated[str, Meta(pattern=r"^\d[\w.+]*$")]
+    triton: Version
     kernels: str
     complete: bool
     targets: dict[str, Target]
+
+
+class EmulateOutput(Struct):
+    triton: Version
+    kernels: str
+    target: Annotated[str, Meta(pattern=r"^gfx\w+$")]
+    passed: bool
 
 
 class MatrixRow(Struct):
@@ -68,6 +79,24 @@ def compilation(path: Path, filed: Proofs) -> tuple[str, Compilation]:
     return f"compiled/triton-{new.triton}.json", Compilation(
         new.triton, new.kernels, documents.now(), (*targets,)
     )
+
+
+def gpu_emulation(path: Path) -> tuple[str, GpuEmulation]:
+    new = documents.read(path, EmulateOutput, BadInput, "give a record that ci/emulate_planned.py wrote")
+    if new.kernels != kernels_hash():
+        raise BadInput(f"{path} is of other kernels than these", hint="run ci/emulate_planned.py again")
+    if not new.passed:
+        raise BadInput(f"in {path}, {new.target} did not pass", hint="mend the kernel or the emulator")
+    record = GpuEmulation(new.triton, new.kernels, documents.now(), new.target)
+    return f"emulated/gpus/{new.target}-triton-{new.triton}.json", record
+
+
+def system_emulation(path: Path) -> tuple[str, SystemEmulation]:
+    new = proofs.read_system_emulation(path)
+    if new.kernels != kernels_hash():
+        raise BadInput(f"{path} is of other kernels than these", hint=f"run it under {new.emulator} again")
+    key = key_for(new.verification, path, Proofs())
+    return f"emulated/systems/{key.preset}.json", replace(new, verification=for_filing(new.verification))
 
 
 def resolutions(path: Path) -> tuple[str, Resolutions]:
@@ -105,19 +134,26 @@ def verifications(path: Path, filed: Proofs) -> Iterator[tuple[str, object]]:
         yield f"profiles/{key_for(trial, path, filed).preset}-{trial.name}.json", trial
     if trials and not whole.losses:  # a profile's own environment has no smoke fine-tune
         return
-    evidence = replace(proofs.read_evidence(path), profiles=())
-    key = key_for(evidence, path, filed)
-    # The command may hold a path of the machine that it ran on.
+    evidence = for_filing(proofs.read_evidence(path))
+    yield f"{key_for(evidence, path, filed).preset}.json", evidence
+
+
+def for_filing(evidence: Evidence) -> Evidence:
+    """Without the profiles, and without the path of its machine that the command may hold."""
     command, option, _ = evidence.command.partition(" --python ")
-    yield f"{key.preset}.json", replace(evidence, command=f"{command}{option}PATH" if option else command)
+    return replace(evidence, profiles=(), command=f"{command}{option}PATH" if option else command)
 
 
 def add(paths: list[Path], folder: Path) -> None:
     for path in paths:
-        filed = proofs.read_proofs(folder) if folder.exists() else Proofs({}, (), ())
+        filed = proofs.read_proofs(folder) if folder.exists() else Proofs()
         document = documents.read(path, dict[str, Any], BadInput, proofs.HINT)
         records: list[tuple[str, object]]
-        if "targets" in document:
+        if "verification" in document:
+            records = [system_emulation(path)]
+        elif "emulator" in document:
+            records = [gpu_emulation(path)]
+        elif "targets" in document:
             records = [compilation(path, filed)]
         elif "rows" in document:
             records = [resolutions(path)]

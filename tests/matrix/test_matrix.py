@@ -10,6 +10,7 @@ from tests.support import indexes
 from tests.support.cli import REPOSITORY
 from tests.support.planning import manifests
 from trainready.detect.presets import preset_machine
+from trainready.environment.runtime_wheel import kernels_hash
 from trainready.request import Request
 from trainready.resolve import resolve
 
@@ -47,7 +48,11 @@ def test_each_row_has_the_level_of_its_evidence(user):
         "cpu-linux-x86_64",
     ]
     assert {
-        "gfx1100-linux-x86_64": "compiled",
+        "gfx1100-linux-x86_64": "emulated",
+        "gfx1151-linux-x86_64": "emulated",
+        "gfx1201-wsl-x86_64": "emulated",
+        "gfx942-linux-x86_64": "emulated",
+        "gfx1101-linux-x86_64": "compiled",
         "gfx1030-linux-x86_64": "compiled",
         "gfx1100-windows-x86_64": "planned",
         "gfx942-windows-x86_64": "unsupported",
@@ -146,8 +151,52 @@ def test_a_filed_record_verifies_its_own_row_only(user, ci):
     found = rows(user, "--offline", "--evidence", ci / "evidence")
     assert [found[f"gfx1151-{system}-x86_64"]["level"] for system in ("windows", "wsl")] == [
         "verified",
-        "compiled",
+        "emulated",
     ]
+
+
+@pytest.mark.parametrize("stale", [{"kernels": "old"}, {"triton": "3.0.0"}], ids=str)
+def test_a_stale_emulation_leaves_its_row_compiled(user, ci, stale):
+    for path in ci.glob("evidence/emulated/gpus/gfx942-*"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | stale))
+    done = user.run("matrix", "--offline", "--check", "--evidence", ci / "evidence", status=1)
+    assert "gfx942-linux-x86_64 base: it was emulated, and is compiled now" in done.stderr
+    assert ("the kernels have changed" in done.stderr) == ("kernels" in stale)
+
+
+def under_wine(ci, **changes):
+    run = json.loads((ci / "evidence/cpu-linux-x86_64.json").read_text())
+    verification = run | {"os": "windows", "host_arch": "AMD64"} | changes
+    return {"format": 1, "emulator": "Wine 8.0", "kernels": kernels_hash(), "verification": verification}
+
+
+def test_a_run_under_wine_is_emulated_until_the_kernels_change(user, ci):
+    (user.folder / "wine.json").write_text(json.dumps(under_wine(ci)))
+    user.run("wine.json", "--folder", "new", command=script("add_evidence.py"))
+    found = rows(user, "--offline", "--evidence", "new")
+    proven = {
+        name: row["level"] for name, row in found.items() if row["level"] not in ("planned", "unsupported")
+    }
+    assert proven == {"cpu-windows-x86_64": "emulated"}
+    assert "Wine 8.0" in found["cpu-windows-x86_64"]["note"]
+
+    (filed,) = (user.folder / "new").rglob("*.json")
+    filed.write_text(json.dumps(json.loads(filed.read_text()) | {"kernels": "old"}))
+    assert rows(user, "--offline", "--evidence", "new")["cpu-windows-x86_64"]["level"] == "planned"
+
+
+def test_an_emulation_that_proves_nothing_is_not_filed(user, ci):
+    gpu = {"format": 1, "emulator": "amd_emulator", "triton": "3.9.0", "target": "gfx1101"}
+    for record, cause in [
+        (gpu | {"kernels": kernels_hash(), "passed": False}, "gfx1101 did not pass"),
+        (gpu | {"kernels": "old", "passed": True}, "of other kernels"),
+        (under_wine(ci, losses=[5.0, 4.5]), "did not fall by a fifth"),
+        (under_wine(ci) | {"kernels": "old"}, "of other kernels"),
+    ]:
+        (user.folder / "run.json").write_text(json.dumps(record))
+        done = user.run("run.json", "--folder", "new", command=script("add_evidence.py"), status=2)
+        assert cause in done.stderr
+    assert not (user.folder / "new").exists()
 
 
 def test_the_formats_hold_the_same_rows(user):

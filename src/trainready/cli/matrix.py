@@ -51,9 +51,7 @@ def matrix(arguments: Namespace) -> int:
         return 0
     details = "\n".join(f"{name}: {what}" for name, what in lost.items())
     hint = "mend the manifests or the evidence; if the loss is meant, run `python ci/support_table.py`"
-    if any(each.kernels != kernels_hash() for each in filed.compiled):
-        hint = (
-            "the kernels have changed: run ci/compile_kernels.py --json again, and ci/add_evidence.py on it"
-        )
+    if filed.has_stale_records(kernels_hash()):
+        hint = "the kernels have changed: make the compiled and emulated records anew, as docs/matrix.md says"
     output.show_error(TrainreadyError("the matrix has lost ground", details=details, hint=hint))
     return 1

@@ -15,8 +15,8 @@ from trainready.detect.system import ARCH_SPELLINGS
 from trainready.errors import BadInput
 from trainready.evidence import Check, Evidence, Trial
 
-Level = Literal["unsupported", "planned", "resolved", "compiled", "verified"]
-LEVELS: tuple[Level, ...] = ("unsupported", "planned", "resolved", "compiled", "verified")
+Level = Literal["unsupported", "planned", "resolved", "compiled", "emulated", "verified"]
+LEVELS: tuple[Level, ...] = ("unsupported", "planned", "resolved", "compiled", "emulated", "verified")
 MEASURED_CHECKS = ("device", "adapter_gradients", "training", "adapter_reload")
 LOSS_RATIO = 0.8
 BASE = "base"  # the profile of the rows that are about the training stack itself
@@ -50,6 +50,23 @@ class Compilation(Struct, frozen=True):
     targets: tuple[str, ...]
 
 
+class GpuEmulation(Struct, frozen=True):
+    """The kernels' tests passed on this Triton's machine code for the target, executed by an emulator."""
+
+    triton: str
+    kernels: str
+    created: str
+    target: str
+
+
+class SystemEmulation(Struct, frozen=True):
+    """A smoke fine-tune that passed on a stand-in for its operating system, such as Wine."""
+
+    emulator: str
+    kernels: str
+    verification: Evidence
+
+
 class Resolutions(Struct, frozen=True):
     created: str
     builds: dict[str, str]  # a row's name, and what was locked for it, as `stamp` writes that
@@ -60,10 +77,19 @@ class Baseline(Struct, frozen=True):
 
 
 class Proofs(Struct, frozen=True):
-    verified: dict[str, Evidence]  # by a row's name
-    compiled: tuple[Compilation, ...]
-    resolved: tuple[Resolutions, ...]
+    verified: dict[str, Evidence] = {}  # by a row's name
+    compiled: tuple[Compilation, ...] = ()
+    resolved: tuple[Resolutions, ...] = ()
     trials: dict[str, Trial] = {}  # by a row's name
+    emulated_gpus: tuple[GpuEmulation, ...] = ()
+    emulated_systems: dict[str, SystemEmulation] = {}  # by a row's name
+
+    def has_stale_records(self, kernels: str) -> bool:
+        """Whether any record is of other kernels than those with this hash."""
+        hashes = {each.kernels for each in self.compiled}
+        hashes |= {each.kernels for each in self.emulated_gpus}
+        hashes |= {each.kernels for each in self.emulated_systems.values()}
+        return bool(hashes - {kernels})
 
 
 def stamp(torch: str, requirements: Sequence[str]) -> str:
@@ -135,6 +161,13 @@ def read_evidence(path: Path) -> Evidence:
     return evidence
 
 
+def read_system_emulation(path: Path) -> SystemEmulation:
+    emulation = documents.read(path, SystemEmulation, BadInput, HINT)
+    if reason := objection(emulation.verification):
+        raise BadInput(f"{path} is no evidence: {reason}", hint=HINT)
+    return emulation
+
+
 def read_proofs(folder: Path) -> Proofs:
     def read_all(name: str, kind: type[T]) -> tuple[T, ...]:
         return tuple(
@@ -149,7 +182,15 @@ def read_proofs(folder: Path) -> Proofs:
     verified = {key_of(evidence).name: evidence for evidence in runs}
     checked = (require_proof(trial, folder / "profiles") for trial in read_all("profiles", Trial))
     trials = {key_of(trial).name: trial for trial in checked}
-    return Proofs(verified, read_all("compiled", Compilation), read_all("resolved", Resolutions), trials)
+    systems = map(read_system_emulation, sorted(folder.glob("emulated/systems/*.json")))
+    return Proofs(
+        verified=verified,
+        compiled=read_all("compiled", Compilation),
+        resolved=read_all("resolved", Resolutions),
+        trials=trials,
+        emulated_gpus=read_all("emulated/gpus", GpuEmulation),
+        emulated_systems={key_of(each.verification).name: each for each in systems},
+    )
 
 
 def read_baseline() -> Baseline:

@@ -11,7 +11,17 @@ from msgspec.structs import asdict, replace
 from trainready.detect.presets import preset_machine
 from trainready.machine import Vendor, gfx_numbers
 from trainready.manifests import Manifests
-from trainready.matrix.proofs import BASE, LEVELS, Baseline, Key, Level, Proofs, stamp
+from trainready.matrix.proofs import (
+    BASE,
+    LEVELS,
+    Baseline,
+    Compilation,
+    GpuEmulation,
+    Key,
+    Level,
+    Proofs,
+    stamp,
+)
 from trainready.plan import FEATURE_NAMES, Candidate, Placement, Plan
 from trainready.request import Request
 from trainready.resolve import profiles, resolve
@@ -102,15 +112,31 @@ def _row(key: Key, manifests: Manifests, proofs: Proofs, kernels: str) -> Row:
     if evidence := proofs.verified.get(key.name):
         note = f"{evidence.device_name}, torch {evidence.versions['torch']}, {evidence.created[:10]}"
         return Row(key=key, plan=plan, level="verified", note=note)
-    # Windows has a Triton distribution of its own, which these compilations did not use.
-    for each in proofs.compiled if "triton" not in build.disabled and key.os != "windows" else ():
-        if (
-            key.arch in each.targets
-            and each.kernels == kernels
-            and numbers(each.triton)[:2] == numbers(build.triton or "")
-        ):
-            return Row(key=key, plan=plan, level="compiled", note=f"by Triton {each.triton}, never run")
-    return _planned_or_resolved(Row(key=key, plan=plan, level="planned"), proofs)
+    system = proofs.emulated_systems.get(key.name)
+    if system and system.kernels == kernels:
+        torch = system.verification.versions["torch"]
+        note = f"under {system.emulator} with torch {torch}, never run on the real system"
+        return Row(key=key, plan=plan, level="emulated", note=note)
+    row = Row(key=key, plan=plan, level="planned")
+    return _compiled_or_emulated(row, build, proofs, kernels) or _planned_or_resolved(row, proofs)
+
+
+def _compiled_or_emulated(row: Row, build: Candidate, proofs: Proofs, kernels: str) -> Row | None:
+    # Windows has a Triton distribution of its own, which these records did not use.
+    if "triton" in build.disabled or row.key.os == "windows":
+        return None
+
+    def is_current(record: Compilation | GpuEmulation) -> bool:
+        return record.kernels == kernels and numbers(record.triton)[:2] == numbers(build.triton or "")
+
+    compiled = [each for each in proofs.compiled if row.key.arch in each.targets and is_current(each)]
+    emulated = [each for each in proofs.emulated_gpus if row.key.arch == each.target and is_current(each)]
+    if not compiled:  # an emulation does not look for spills
+        return None
+    if emulated:
+        note = f"kernels from Triton {emulated[0].triton} passed in an emulator, never run on the GPU"
+        return replace(row, level="emulated", note=note)
+    return replace(row, level="compiled", note=f"by Triton {compiled[0].triton}, never run")
 
 
 def _planned_or_resolved(row: Row, proofs: Proofs) -> Row:
