@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
         return
     unwanted = {"reference", "plain"}
     if not config.getoption("all_dtypes"):
-        unwanted |= {"float16", "float32"}  # each dtype compiles anew, which is most of the time
+        unwanted |= {"float16", "float32"}  # they would nearly double the time
 
     def is_wanted(item):
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
