@@ -4,28 +4,36 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from trainready_runtime.data.api_logs import is_reasoning_setting, reply_in, request_in
 from trainready_runtime.data.columns import Layout, plain
-from trainready_runtime.data.messages import as_text, is_messages, turns
+from trainready_runtime.data.messages import as_text, is_messages, turns, unread_fields
 from trainready_runtime.data.records import BadRow, is_blank
 from trainready_runtime.data.structures import (
     as_answer,
     as_input,
     as_plain_text,
+    as_reasoning,
+    as_system_text,
     is_python_messages,
     is_within,
+    letter_of_position,
     python_to_json,
 )
+from trainready_runtime.data.transcripts import read_transcript, system_and_tools
 
 _TRUTHS = {"true": True, "false": False}
 _NAMED_TRUTHS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
 # Some datasets use `reasoning` to say whether, or how hard, the model thought.
 _REASONING_MODES = {"on", "off", "true", "false", "none", "low", "medium", "high"}
+_LEGACY_SYSTEM = ("system", "system_prompt", "system_message")
 
 
 class Picked(NamedTuple):
     cells: dict[str, Any]  # by role
     unused: dict[str, Any]  # by the column's name in the file
     is_undesirable: bool = False
+    is_lettered: bool = False  # the answer was a choice's position
+    unread_fields: tuple[str, ...] = ()  # of its messages
 
 
 def is_empty(value: object) -> bool:
@@ -33,7 +41,8 @@ def is_empty(value: object) -> bool:
 
 
 def is_reasoning_mode(value: object) -> bool:
-    return isinstance(value, bool | str) and str(value).strip().lower() in _REASONING_MODES
+    is_word = isinstance(value, bool | str) and str(value).strip().lower() in _REASONING_MODES
+    return is_word or is_reasoning_setting(value)
 
 
 def truth_of(value: object, *, named: bool) -> bool | None:
@@ -46,7 +55,10 @@ def pick_legacy(layout: Layout, row: dict[str, Any]) -> Picked:
     values = {plain(column): value for column, value in row.items()}
     cells = _required(layout, values)
     for role in ("input", "system", "history", "tools"):
-        cells[role] = next((values[name] for name in layout.optional[role] if name in values), None)
+        names = layout.optional[role]
+        if role == "system" and role not in layout.mapped:
+            names = tuple(name for name in names if name in _LEGACY_SYSTEM)
+        cells[role] = next((values[name] for name in names if name in values), None)
     return Picked(cells, {})
 
 
@@ -66,7 +78,7 @@ def pick(layout: Layout, row: dict[str, Any]) -> Picked:
         if is_python_messages(values.get(name)):
             values[name] = python_to_json(values[name], name)
     picker = _Picker(layout, values)
-    is_undesirable = False
+    is_undesirable = is_lettered = False
     if layout.shape == "text":
         if is_messages(picker.cells["text"]):
             hint = "give conversations a file of their own, without `--shape text`"
@@ -76,9 +88,21 @@ def pick(layout: Layout, row: dict[str, Any]) -> Picked:
         picker.take_prompt()
         picker.take_answers()
         if layout.shape not in ("pairs", "prompts"):
+            is_lettered = picker.letter_answer(values)
             picker.take_reasoning()
             is_undesirable = picker.take_label() is False
-    return Picked(picker.cells, {columns[name]: value for name, value in picker.left.items()}, is_undesirable)
+    unused = {columns[name]: value for name, value in picker.left.items()}
+    fields = _unread_fields(picker.cells)
+    return Picked(picker.cells, unused, is_undesirable, is_lettered, fields)
+
+
+def _unread_fields(cells: dict[str, Any]) -> tuple[str, ...]:
+    values = map(cells.get, ("messages", "prompt", "history", "completion", "chosen", "rejected"))
+    names = [name for value in values if is_messages(value) for name in unread_fields(value)]
+    if "mask" in names:
+        problem = "a message has `mask`, which marks a trained turn in some data and the opposite in others"
+        raise BadRow(problem, "replace it with `weight`, which is 1 for a trained turn and else 0")
+    return tuple(names)
 
 
 def _required(layout: Layout, values: dict[str, Any]) -> dict[str, Any]:
@@ -105,12 +129,14 @@ class _Picker:
 
     def take_prompt(self) -> None:
         cells, layout = self.cells, self._layout
-        request = cells.get("prompt")
-        if isinstance(request, dict) and "messages" in request:  # OpenAI's preference rows
+        is_transcript = self._read_transcripts()
+        if request := request_in(cells.get("prompt"), layout.required.get("prompt", "")):
             del cells["prompt"]
-            cells["messages"], cells["tools"] = request["messages"], request.get("tools") or None
-        elif "prompt" in cells and not is_messages(request):
-            cells["prompt"] = as_plain_text(request, layout.required["prompt"])
+            cells["messages"] = request["messages"]
+            cells["tools"] = request.get("tools") or request.get("functions") or None
+            cells["system"] = as_system_text(request.get("system"), "system")
+        elif "prompt" in cells and not is_messages(cells["prompt"]):
+            cells["prompt"] = as_plain_text(cells["prompt"], layout.required["prompt"])
         for role in ("messages", "prompt", "chosen"):
             if is_messages(cells.get(role)):
                 messages = turns(cells[role], "user")
@@ -126,30 +152,57 @@ class _Picker:
         if "history" in layout.mapped or not self._conversation:
             cells["added_history" if self._conversation else "history"] = self._take("history")
         has_system = bool(self._conversation) and self._conversation[0]["role"] == "system"
-        if not has_system and (names := self._present("system")):
-            cells["system"] = as_plain_text(self.left.pop(names[0]), names[0])
+        if not has_system and is_blank(cells["system"]) and (names := self._present("system")):
+            cells["system"] = as_system_text(self.left.pop(names[0]), names[0])
         cells["tools"] = cells["tools"] or self._take("tools")
+        if is_transcript and not cells["tools"] and isinstance(cells["system"], str):
+            cells["system"], cells["tools"] = system_and_tools(cells["system"])
+
+    def _read_transcripts(self) -> bool:
+        """Only where a whole conversation is expected: any other cell may quote one."""
+        has_prompt = self._layout.required.keys() & {"prompt", "messages"}
+        found = False
+        for role in ("messages",) if has_prompt else ("chosen", "rejected"):
+            if messages := read_transcript(self.cells.get(role)):
+                self.cells[role], found = messages, True
+        return found
 
     def take_answers(self) -> None:
         layout = self._layout
         columns = dict(layout.required)
         is_answered = bool(self._conversation) and self._conversation[-1]["role"] == "assistant"
         names = self._present("completion")
+        is_open = layout.shape == "messages" and not is_answered
+        if not names and is_open and reply_in(self.left.get("choices"), "choices"):
+            names = ["choices"]
         if names and ("completion" in layout.mapped or not is_answered):
             columns["completion"] = names[0]
             self.cells["completion"] = self.left.pop(names[0])
+            if is_answered:
+                self.cells["replaced_answer"] = self._conversation[-1]
+        if "completion" in columns:
+            answer = self.cells["completion"]
+            self.cells["completion"] = reply_in(answer, columns["completion"]) or answer
         for role in ("completion", "chosen", "rejected"):
             if role in columns and layout.shape != "prompts":  # a reward function takes any structure
                 self.cells[role] = as_answer(
                     self.cells[role], role, columns[role], named=role in layout.mapped
                 )
 
+    def letter_answer(self, values: dict[str, Any]) -> bool:
+        """Where the prompt letters the choices, an answer that is a position becomes its letter."""
+        for name in self._layout.optional["input"]:
+            if letter := letter_of_position(self.cells.get("completion"), values.get(name), name):
+                self.cells["completion"] = letter
+                return True
+        return False
+
     def take_reasoning(self) -> None:
         for name in self._present("reasoning"):
             value, answer = self.left[name], self._answer()
             if is_reasoning_mode(value) or answer.get("reasoning_content") or "</think>" in answer["content"]:
                 continue
-            text = as_input(value, name, named=True)
+            text = as_reasoning(value, name)
             if not is_within(text, [answer["content"]]):
                 self.cells["reasoning"] = text
                 del self.left[name]

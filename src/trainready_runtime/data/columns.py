@@ -17,13 +17,15 @@ Names = dict[str, tuple[str, ...]]
 # Each role's usual column names, the likeliest first.
 USUAL: Names = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog"),
-    "prompt": ("instruction", "prompt", "question", "query", "problem", "user", "human", "input", "inputs"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "user", "human", "input", "inputs",
+               "request"),
     "completion": ("completion", "output", "response", "answer", "assistant", "solution", "target"),
     "chosen": ("chosen", "chosen_response", "preferred", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "dispreferred", "non_preferred_output"),
     "text": ("text", "content", "document"),
     "input": ("input", "context"),
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systemprompt",
+               "systemmessage", "systeminstruction"),
     "history": ("history",),
     "tools": ("tools", "functions"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),

@@ -9,7 +9,7 @@ from typing import Any
 from trainready_runtime.data.json_rows import Number, unpacked
 from trainready_runtime.data.records import BadRow
 
-MEDIA_HINT = "remove the images, audio, video and files, or leave those rows out"
+MEDIA_HINT = "remove the images, audio, video and files"
 _PARTS_HINT = 'give `content` as a string, or as parts like `{"type": "text", "text": "..."}`'
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "inline_data", "inlinedata")
@@ -76,6 +76,17 @@ def tool_call(call: dict[str, Any]) -> dict[str, Any]:
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
+def tool_definition(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool in the form that chat templates take. Anthropic's name for `parameters` is `input_schema`."""
+    if "function" in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    function.pop("cache_control", None)
+    if function.get("type") in ("function", "custom"):
+        del function["type"]
+    return {"type": "function", "function": function}
+
+
 def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
     kind = str(part.get("type", ""))[:40]
     text = _text_of(part)
@@ -84,6 +95,10 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
         raise BadRow(f"{where} has a part of type `{media[0][:40]}`, and only text is trained", MEDIA_HINT)
     if text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
         content.text += text
+    elif kind == "refusal" and isinstance(part.get(kind), str):
+        content.text += part[kind]
+    elif kind == "redacted_thinking":
+        pass  # encrypted, so there is nothing to read
     elif kind in ("reasoning", "thinking") and isinstance(part.get(kind, text), str):
         content.reasoning += str(part.get(kind, text))
     elif kind in ("tool_call", "tool_use"):

@@ -10,14 +10,15 @@ from typing import Any, Literal, NamedTuple
 from trainready_runtime.data import shapes
 from trainready_runtime.data.cells import pick, pick_legacy
 from trainready_runtime.data.chat import ChatFormat, Marked, ensure_template
-from trainready_runtime.data.columns import Layout, plain
+from trainready_runtime.data.columns import USUAL, Layout, plain
 from trainready_runtime.data.files import between_words
-from trainready_runtime.data.messages import as_text, is_messages
+from trainready_runtime.data.messages import Chat, as_text, is_messages
 from trainready_runtime.data.reading import Part
 from trainready_runtime.data.records import BadRow, Document, Record, check_limits, refusal
 from trainready_runtime.data.structures import is_json_answer, is_python_messages
 from trainready_runtime.data.tally import Tally
 from trainready_runtime.data.tokens import Tokenizer
+from trainready_runtime.data.tool_text import with_tool_text_read
 from trainready_runtime.data.unused import UnusedColumns
 from trainready_runtime.failures import Failure
 from trainready_runtime.settings import Settings
@@ -95,7 +96,10 @@ class Drafter:
         check_limits(row)
         self.unused.see(row)
         layout = self._layout or self._settle(self._layout_of(where, row))
-        picked = pick_legacy(layout, row) if self._legacy else pick(layout, row)
+        try:
+            picked = pick_legacy(layout, row) if self._legacy else pick(layout, row)
+        except Failure as failure:  # a fault of the whole file, which `--skip-bad-rows` must not pass
+            raise refusal(f"{where}: {failure.cause}", failure.hint or "") from failure
         self.unused.check(part.name, where, layout, row, picked)
         cells = picked.cells
         if picked.is_undesirable:
@@ -107,17 +111,28 @@ class Drafter:
         assert self.format
         if layout.shape == "prompts":
             chat, fields = shapes.prompt(cells, row)
+            [chat] = self._with_tools(chat)
             yield Draft(where, "prompt", [self.format.prompt(chat)], fields)
         elif layout.shape == "pairs":
-            chat, rejected = shapes.pair(cells)
+            chat, rejected = self._with_tools(*shapes.pair(cells))
             yield Draft(where, "pair", self.format.pair(chat, rejected), {})
         else:
-            chat = shapes.conversation(cells)
-            yield Draft(where, "answers", self.format.pieces(chat, self._limit), {})
+            [chat] = self._with_tools(shapes.conversation(cells))
+            if not self._legacy:
+                shapes.require_closed_reasoning(chat)
+            examples = self.format.pieces(chat, self._limit)
+            if shapes.has_inner_end(examples, self.format.ends):
+                self.tally.note("inner end", where)
+            yield Draft(where, "answers", examples, {})
+        if picked.is_lettered:
+            self.tally.note("lettered", where)
         if self.format.spells_out_tools(chat):
             self.tally.note("tools as text", where)
         if layout.shape != "prompts" and is_json_answer(cells.get("completion", cells.get("chosen"))):
             self.tally.note("answer as json", where)
+
+    def _with_tools(self, *chats: Chat) -> list[Chat]:
+        return list(chats) if self._legacy else with_tool_text_read(*chats)
 
     def _text(self, where: str, text: str) -> Iterator[Draft]:
         if self.format and (formatted := self.format.formatted(text)):
@@ -142,6 +157,7 @@ class Drafter:
 
     def _conversation_in(self, row: dict[str, Any], columns: list[str]) -> Layout | None:
         found = [column for column, value in row.items() if is_messages(value) or is_python_messages(value)]
+        found = [column for column in found if plain(column) not in USUAL["system"]]
         if len(found) != 1 or found[0] not in columns:
             return None
         try:

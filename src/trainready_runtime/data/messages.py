@@ -6,25 +6,44 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from trainready_runtime.data.content import MEDIA_HINT, as_text, is_parts, read_content, tool_call
+from trainready_runtime.data.content import (
+    MEDIA_HINT,
+    as_text,
+    is_parts,
+    read_content,
+    tool_call,
+    tool_definition,
+)
 from trainready_runtime.data.json_rows import unpacked
 from trainready_runtime.data.records import BadRow, is_blank
 
-__all__ = ["Chat", "Message", "as_text", "chat_of", "is_messages", "joined_answers", "opening", "turns"]
+__all__ = [
+    "Chat",
+    "Message",
+    "as_text",
+    "chat_of",
+    "is_messages",
+    "joined_answers",
+    "opening",
+    "turns",
+    "unread_fields",
+]
 
 Message = dict[str, Any]
 
 _ROLES = {
     "system": "system", "developer": "system", "user": "user", "human": "user",
     "assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant",
-    "chatgpt": "assistant", "function_call": "assistant",
+    "chatgpt": "assistant", "bing": "assistant", "bard": "assistant", "chatbot": "assistant",
+    "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "function_response": "tool", "ipython": "tool",
 }  # fmt: skip
 _KEPT = ("name", "tool_call_id")
-_CONTENT = ("content", "value", "text", "parts")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+_CONTENT = ("content", "value", "text", "parts", "refusal")
+_REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_MASKS = ("weight", "loss_weight", "loss", "train", "training")
+_MASKS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
+_READ = {"role", "from", "tool_calls", "function_call", *_KEPT, *_CONTENT, *_REASONING, *_MASKS}
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 
@@ -83,9 +102,18 @@ def chat_of(messages: list[Message], cells: dict[str, Any]) -> Chat:
         elif message["role"] != "system" or message["content"].strip():
             joined.append(message)
     tools = [] if is_blank(cells["tools"]) else _objects(cells["tools"], "`tools`")
-    return Chat(
-        joined, [t if "function" in t else {"type": "function", "function": t} for t in tools] or None
-    )
+    return Chat(joined, list(map(tool_definition, tools)) or None)
+
+
+def unread_fields(value: Any) -> list[str]:
+    """The names of the fields that hold something in these messages, and that nothing reads."""
+    names = []
+    for item in _objects(value, "the conversation"):
+        for key, field in item.items():
+            is_read = key.lower() in _READ or (key.lower() in ("label", "masked") and isinstance(field, bool))
+            if not is_read and not is_blank(field) and field not in ([], {}):
+                names.append(key)
+    return names
 
 
 def joined_answers(messages: list[Message]) -> list[Message]:
@@ -146,7 +174,7 @@ def _read_message(item: dict[str, Any], number: int) -> list[Message]:
     value = next((given[key] for key in _CONTENT if given.get(key) is not None), None)
     calls = given.get("tool_calls") or given.get("function_call")
     if role == "function_call":
-        value, calls = None, value
+        value, calls = _reasoning_and_call(value)
     if not calls and not given.keys() & {*_CONTENT, *_REASONING}:
         raise BadRow(f"message {number} has no `content`")
     for key in _MEDIA:
@@ -173,6 +201,14 @@ def _read_message(item: dict[str, Any], number: int) -> list[Message]:
     return [*content.results, message]
 
 
+def _reasoning_and_call(value: Any) -> tuple[str | None, Any]:
+    """LLaMA-Factory's `function_call` turn may open with reasoning."""
+    if isinstance(value, str) and value.lstrip().startswith("<think>") and "</think>" in value:
+        thought, closing, call = value.partition("</think>")
+        return thought + closing, call.strip()
+    return None, value
+
+
 def _reasoning(given: dict[str, Any], number: int) -> str:
     for key in _REASONING:
         if given.get(key):
@@ -185,7 +221,7 @@ def _reasoning(given: dict[str, Any], number: int) -> str:
 
 def _is_masked(given: dict[str, Any], number: int) -> bool:
     """Whether any of the fields that other trainers use says not to train this turn."""
-    masked = False
+    masked = given.get("masked") is True or given.get("label") is False
     for key in _MASKS:
         if is_blank(given.get(key)):
             continue

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from trainready_runtime.data.messages import Chat, Message, as_text, chat_of, is_messages, opening, turns
+from trainready_runtime.data.reasoning import THINK
 from trainready_runtime.data.records import BadRow
+from trainready_runtime.data.tokens import Marked
 
 
 def conversation(cells: dict[str, Any]) -> Chat:
     messages = _with_additions(opening(cells), cells)
     if "completion" in cells:
-        messages = _asked(messages) + turns(cells["completion"], "assistant")
+        completion = turns(cells["completion"], "assistant")
+        if "replaced_answer" in cells and completion[0]["role"] == "assistant":
+            messages, _ = _without_answer(messages)
+        messages = _asked(messages) + completion
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if cells.get("reasoning") and answers:
         messages[answers[-1]] = messages[answers[-1]] | {"reasoning_content": cells["reasoning"]}
@@ -44,6 +50,27 @@ def prompt(cells: dict[str, Any], row: dict[str, Any]) -> tuple[Chat, dict[str, 
     as_string = "prompt" in cells and not is_messages(cells["prompt"])
     given = as_text(row.get("prompt", messages[-1]["content"])) if as_string else messages
     return chat, ({} if answer is None else {"answer": answer}) | row | {"prompt": given}
+
+
+def require_closed_reasoning(chat: Chat) -> None:
+    """A trace that ran into a token limit would be trained as an answer."""
+    for message in chat.messages:
+        text = message["content"].lstrip()
+        is_trained = message["role"] == "assistant" and message.get("weight") != 0
+        if is_trained and text.startswith(THINK.opening) and THINK.closing not in text:
+            raise BadRow(f"an answer opens `{THINK.opening}` and never closes it", "complete the answer")
+
+
+def has_inner_end(examples: list[Marked], ends: Sequence[str]) -> bool:
+    """Whether a trained answer goes on after a token at which the model stops."""
+    for example in examples:
+        for start, stop in example.spans:
+            answer = example.text[start:stop].rstrip()
+            while last := next(filter(answer.endswith, ends), None):
+                answer = answer.removesuffix(last).rstrip()
+            if any(end in answer for end in ends):
+                return True
+    return False
 
 
 def _with_additions(messages: list[Message], cells: dict[str, Any]) -> list[Message]:

@@ -14,7 +14,7 @@ from typing import Any
 from trainready_runtime.data.content import is_parts
 from trainready_runtime.data.json_rows import unpacked
 from trainready_runtime.data.messages import as_text, is_messages, turns
-from trainready_runtime.data.records import BadRow
+from trainready_runtime.data.records import BadRow, refusal
 
 _CHOICES = re.compile(r"(\w+_)?(choices|options|endings|candidates)")
 ONE_CHOICE = re.compile(r"(?:(?:option|choice|op|answer)_?)?([a-e])|(?:option|choice)_?([0-9])")
@@ -33,6 +33,28 @@ def python_to_json(text: str, column: str) -> str:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         problem = f"the column `{column}` holds messages that are neither JSON nor a Python literal"
         raise BadRow(problem, "write them with `json.dumps`, or save the table as JSONL") from error
+
+
+def as_system_text(value: Any, column: str) -> Any:
+    """Also takes Gemini's object with `parts`, and Bedrock's list of parts that have no type."""
+    parts = value.get("parts") if isinstance(value, dict) else value
+    if isinstance(parts, list) and all(isinstance(part, dict) and part.keys() == {"text"} for part in parts):
+        return "\n\n".join(as_text(part["text"]) for part in parts)
+    return as_plain_text(value, column)
+
+
+def letter_of_position(answer: Any, choices: Any, column: str) -> str | None:
+    """The letter of the choice that a whole number points at, counted from 0. None for any other answer."""
+    if not (_CHOICES.fullmatch(column) and isinstance(choices, list) and _lettered(choices)):
+        return None
+    # `"2"` among `["1", "2"]` is the choice itself, and so is `2` among `[1, 2]`.
+    if answer in choices or not isinstance(answer, int | str) or not re.fullmatch("[0-9]{1,9}", str(answer)):
+        return None
+    if int(answer) >= len(choices):
+        # Not one bad row: the rows that seem to fit would be misread too.
+        cause = f"the answer {answer} is no position among the {len(choices)} `{column}`, counted from 0"
+        raise refusal(cause, "give every answer as its choice's letter, or exactly as the choice is stored")
+    return ascii_uppercase[int(answer)]
 
 
 def as_plain_text(value: Any, column: str) -> Any:
@@ -79,6 +101,17 @@ def as_input(value: Any, column: str, *, named: bool) -> str:
     if not named:
         raise _json_unless_named(value, "input", column)
     return as_text(value)
+
+
+def as_reasoning(value: Any, column: str) -> str:
+    """Text, or a list of steps."""
+    if isinstance(value, list) and all(isinstance(step, str) for step in value):
+        return "\n\n".join(value)
+    text = _joined_parts(value) if isinstance(value, dict | list) else as_text(value)
+    if text is None:
+        hint = f"store it as a string, or leave it out with `--columns {shlex.quote(f'ignore={column}')}`"
+        raise BadRow(f"the column `{column}` holds {_kind(value)}, not text", hint)
+    return text
 
 
 def texts_in(value: Any) -> Iterator[str]:

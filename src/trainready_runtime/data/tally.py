@@ -7,7 +7,7 @@ from typing import Literal
 
 Fate = Literal[
     "cut", "answer cut off", "long prompt", "no answer", "same answers", "undesirable", "bad",
-    "tools as text", "answer as json",
+    "tools as text", "answer as json", "lettered", "inner end",
 ]  # fmt: skip
 TOO_LONG: tuple[Fate, ...] = ("cut", "answer cut off", "long prompt")
 LEFT_OUT: tuple[Fate, ...] = ("answer cut off", "long prompt", "no answer", "same answers", "undesirable")
@@ -24,6 +24,10 @@ _SENTENCES: dict[Fate, str] = {
     "undesirable": "{rows} left out, with a label that marks the answer as undesirable ({places}); "
     "`--columns ignore=NAME` leaves the label's column out",
     "answer as json": "{rows} trained to answer in JSON, as the answer is an object or a list ({places})",
+    "lettered": "{rows} given the choice's letter as the answer, for a number that was read as a position: "
+    "0 is A ({places})",
+    "inner end": "{rows} trained with an end token inside an answer, where the model learns to stop "
+    "({places}); remove it from the text",
     "bad": "{rows} skipped as unreadable ({places}); without `--skip-bad-rows` the first one stops the run",
     "tools as text": "{rows} given tools and calls as text in <tools> and <tool_call> tags, because the chat "
     "template would drop them ({places}); `--chat-template` gives one that knows tools",

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from trainready_runtime.data.cells import Picked, is_empty, is_reasoning_mode, truth_of
 from trainready_runtime.data.columns import MESSAGE_A_ROW, USUAL, Layout, parse_mapping, plain
-from trainready_runtime.data.records import SPEAKERS, quoted, refusal
-from trainready_runtime.data.structures import ONE_CHOICE, is_within, texts_in
+from trainready_runtime.data.messages import is_messages
+from trainready_runtime.data.records import SPEAKERS, is_blank, quoted, refusal
+from trainready_runtime.data.structures import ONE_CHOICE, is_python_messages, is_within, texts_in
 from trainready_runtime.settings import Settings
 
 Side = Literal["prompt", "reasoning", "answer"]
@@ -26,17 +27,24 @@ _SIDES: dict[Side, re.Pattern[str]] = {
     "prompt": _any_of(
         "messages", "prompt", "text", "input", "system", "history", "tools",
         also=r"(\w+_)?(choices|options|context|passage)|endings|candidates|paragraph|article"
-        rf"|background|evidence|premise|hypothesis|schema|table|{ONE_CHOICE.pattern}",
+        rf"|background|evidence|premise|hypothesis|(\w+_)?schema|(create_)?table|{ONE_CHOICE.pattern}",
     ),
     "reasoning": _any_of(
         "reasoning",
-        also=r"(\w+_)?(reasoning|thinking|cot)|think|thought|chain_of_thought|rationale|explanation",
+        also=r"(\w+_)?(reasoning|thinking|cot)|(reasoning|thinking)_(trace|trajectory|trajectories|step|process|chain)"
+        r"|think|thought|chain_of_thought|rationale|explanation",
     ),
     "answer": _any_of(
         "completion", "label",
         also=r"(final|correct|gold|expected)_(answer|output|label)|reply|summary|translation",
     ),
 }  # fmt: skip
+# Beside raw text, these are the classes of a classification task. A corpus may also be tagged by topic.
+_CLASS = re.compile(r"sentiment|intent|emotion|class|\w+_label|label_name")
+_TOPIC = re.compile(r"category|topic")
+_ROW_NUMBER = re.compile(r"id|idx|index|column_1|unnamed:_0")
+_ROW_MASKS = ("weight", "loss_weight", "sample_weight", "loss", "train")
+_SUPERVISED_CHATS = ("messages", "alpaca", "completion")
 _MEDIA_COLUMN = re.compile(
     r"(\w+_)?(image|img|picture|photo|screenshot|audio|video)s?(_?(\d+|path|url|file|bytes|base64)s?)?"
 )
@@ -53,6 +61,7 @@ class UnusedColumns:
         self._ignored = mapping.get("ignore", ())
         self._unseen = {name for names in mapping.values() for name in names}
         self._by_part: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._fields: dict[str, None] = {}
 
     def see(self, row: dict[str, Any]) -> None:
         if self._unseen:
@@ -74,6 +83,7 @@ class UnusedColumns:
             raise refusal(cause, f"to train on the text alone, add {self._flag(_entries('ignore', media))}")
 
     def check(self, part: str, where: str, layout: Layout, row: dict[str, Any], picked: Picked) -> None:
+        self._fields.update(dict.fromkeys(picked.unread_fields))
         if not picked.unused:
             return
         self._by_part[part].update(dict.fromkeys(picked.unused))
@@ -95,7 +105,7 @@ class UnusedColumns:
             f"{where}: {quoted(doubts)} {looks} like part of the task, but would not be used beside {used}"
         )
         hint = f"leave {them} out with {self._flag(_entries('ignore', doubts))}"
-        if entries := _ways_to_use(doubts, layout, row):
+        if entries := _ways_to_use(doubts, layout, row, picked):
             hint = f"use {them} with {self._flag(entries)}, or {hint}"
         raise refusal(cause, hint)
 
@@ -110,6 +120,8 @@ class UnusedColumns:
             notices.append(
                 f"{what} in {parts[0]}{others}: {quoted(names, 100)}; `--columns` gives one a role"
             )
+        if self._fields:
+            notices.append(f"unused fields of messages: {quoted(list(self._fields), 100)}")
         return notices
 
     def _flag(self, entries: list[str]) -> str:
@@ -143,8 +155,18 @@ def _is_media(column: str, value: Any) -> bool:
     return bool(_MEDIA_COLUMN.fullmatch(plain(column))) and truth_of(value, named=True) is None
 
 
+def _is_class(name: str, picked: Picked) -> bool:
+    if not _TOPIC.fullmatch(name):
+        return bool(_CLASS.fullmatch(name))
+    return all(other == name or _ROW_NUMBER.fullmatch(other) for other in map(plain, picked.unused))
+
+
 def _would_be_missed(column: str, value: Any, layout: Layout, picked: Picked) -> bool:
     name = plain(column)
+    if name in _ROW_MASKS and layout.shape in _SUPERVISED_CHATS:
+        return truth_of(value, named=True) is False
+    if layout.shape == "text" and _is_class(name, picked):
+        return not _holds_nothing(value)
     side = _side(name)
     if side is None or _holds_nothing(value) or any(name in USUAL[role] for role in layout.mapped):
         return False
@@ -159,12 +181,16 @@ def _would_be_missed(column: str, value: Any, layout: Layout, picked: Picked) ->
     return not is_within(value, picked.cells.values())
 
 
-def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any]) -> list[str]:
+def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any], picked: Picked) -> list[str]:
     """Entries of `--columns` that settle all these columns. Empty where the method has no place for any."""
     inputs, reasonings, answers = ([n for n in doubts if _side(plain(n)) == side] for side in _SIDES)
-    entries = []
+    entries = _entries("label", [name for name in doubts if plain(name) in _ROW_MASKS][:1])
+    conversation = layout.required.get("messages")
+    as_given = next((value for name, value in row.items() if plain(name) == conversation), None)
+    is_prose = isinstance(as_given, str) and not (is_messages(as_given) or is_python_messages(as_given))
     if layout.shape == "text":
         text = layout.required["text"]
+        answers += [name for name in doubts if _is_class(plain(name), picked)]
         if answers:
             entries.append(f"prompt={text}")
         elif inputs:
@@ -176,6 +202,8 @@ def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any]) -> list
             return []
         entries += _entries("ignore", reasonings + answers)
         reasonings, answers = [], []
+    elif answers and is_prose:  # such as a dialogue that is to be summarised
+        entries.append(f"prompt={conversation}")
     for name in answers:
         is_verdict = plain(name) in USUAL["label"] and truth_of(row[name], named=True) is not None
         if is_verdict and layout.shape != "text":
@@ -186,6 +214,10 @@ def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any]) -> list
     if layout.shape != "messages" and not required <= layout.first_columns:  # earlier rows would lack it
         return []
     entries += _entries("reasoning", reasonings[:1]) + _entries("ignore", reasonings[1:])
+    if is_blank(picked.cells.get("system")) and layout.shape != "text":
+        systems = [name for name in inputs if plain(name) == "instructions"]  # OpenAI's name for it
+        entries += _entries("system", systems)
+        inputs = [name for name in inputs if name not in systems]
     for role in ("history", "tools"):
         entries += _entries(role, [name for name in inputs if plain(name) in USUAL[role]])
         inputs = [name for name in inputs if plain(name) not in USUAL[role]]
