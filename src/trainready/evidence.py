@@ -8,6 +8,8 @@ from trainready.findings import Finding
 from trainready.plan import FEATURE_COSTS, FEATURE_NAMES
 from trainready_runtime.protocol import Blame, Device, Feature, Status
 
+NEEDED_BY = {"gguf_export": "`export`, `chat` and `serve` depend", "generation": "`--method grpo` depends"}
+
 
 class Check(Struct, frozen=True):
     name: str
@@ -98,7 +100,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
                 "check-failed",
                 "error",
                 f"training works, but the check `{check.name}` failed: {check.detail}",
-                "`export`, `chat` and `serve` depend on it. Report it (`doctor --report`) if it outlasts",
+                f"{NEEDED_BY.get(check.name, 'other commands depend')} on it. "
+                "Report it (`doctor --report`) if it outlasts",
                 "trainready doctor --deep --fix",
             )
             for check in (self.failed_checks if self.passed else ())

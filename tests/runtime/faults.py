@@ -172,6 +172,10 @@ def noisy_library():
     after_import("torch", lambda _: (print("from Python"), os.write(1, b"from a native library\n")))
 
 
+def generation_forgets_the_prompt():
+    wrap("trainready_runtime.engine.generation", "_Decoder._read", lambda *_: None)
+
+
 def no_network():
     def forbid(event, arguments):
         if event in ("socket.connect", "socket.getaddrinfo"):

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from trainready_runtime.engine import generation
 from trainready_runtime.failures import Failure, as_failure
 from trainready_runtime.train.devices import architecture, has_bf16
+from trainready_runtime.train.network import Sampling
 from trainready_runtime.verify.compare import poisoned_memory
 from trainready_runtime.verify.device import check_architecture, check_placement, visible_devices
 
@@ -103,3 +105,22 @@ def test_poisoned_memory_holds_no_earlier_result():
 )
 def test_blame(error, blame):
     assert as_failure(error).blame == blame
+
+
+@pytest.mark.parametrize(
+    ("hip", "integrated", "allowed"), [(None, False, True), ("7.16", False, False), (None, True, False)]
+)
+def test_generation_captures_graphs_only_where_training_does(monkeypatch, hip, integrated, allowed):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=integrated)
+    )
+    captured = []
+    monkeypatch.setattr(generation, "_recorded", lambda step: captured.append(step) or step)
+    monkeypatch.setattr(generation, "_Decoder", lambda *_: SimpleNamespace(step=list, tokens=torch.ones(1)))
+    monkeypatch.setattr(torch, "tensor", lambda values, device: torch.as_tensor(values))
+    compute = SimpleNamespace(device=torch.device("cuda"))
+    engine = SimpleNamespace(compute=compute, stack=SimpleNamespace(streamed=False))
+
+    assert generation.generate(engine, [[1]], Sampling(3, 1.0, (0,))) == [[1, 1, 1]]
+    assert bool(captured) == allowed

@@ -66,7 +66,7 @@ def test_a_sound_environment_passes_every_check(sound):
     }  # fmt: skip
     assert set(sound.with_status("passed")) | {"bf16"} == {
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
-        *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export"],
+        *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export", "generation"],
     }
     assert sound.switched_off == {}
     losses = [step["loss"] for step in sound.of_kind("step")]
@@ -202,6 +202,12 @@ def test_a_lack_of_memory_is_the_machines_fault_and_switches_nothing_off(run_war
     run = run_warm("kernel_runs_out_of_memory")
     assert_failed(run, "rms_norm", "out of memory", blame="machine")
     assert run.switched_off == {}
+
+
+def test_wrong_generation_is_a_failed_check_and_training_still_passes(run_warm):
+    run = run_warm("generation_forgets_the_prompt")
+    assert (run.with_status("failed"), run.outcome["passed"]) == (["generation"], True)
+    assert "the logit of a generated token is off by" in run.checks["generation"]["detail"]
 
 
 def test_packages_with_a_fallback_may_be_broken(tmp_path):

@@ -15,6 +15,7 @@ from trainready_runtime.engine.recording import record
 from trainready_runtime.train import families
 from trainready_runtime.train.attention import Heads, masked
 from trainready_runtime.train.batches import Batch, continued, pack
+from trainready_runtime.train.devices import allows_graphs
 from trainready_runtime.train.network import Sampling
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def generate(engine: Engine, prompts: Sequence[Sequence[int]], sampling: Samplin
     while len(drawn) < sampling.max_new_tokens:
         step()
         drawn.append(decoder.tokens.clone())
-        if len(drawn) == 1 and device.type == "cuda" and not engine.stack.streamed:
+        if len(drawn) == 1 and allows_graphs(device) and not engine.stack.streamed:
             step = _recorded(decoder.step)
         looking = device.type == "cpu" or len(drawn) % _TOKENS_BETWEEN_LOOKS == 0
         if looking and torch.isin(torch.stack(drawn), ends).any(0).all():

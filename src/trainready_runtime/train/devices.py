@@ -85,6 +85,13 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def allows_graphs(device: torch.device) -> bool:
+    """Whether work may be captured as CUDA graphs. On ROCm a capture can abort the process."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return not torch.cuda.get_device_properties(device).is_integrated  # graphs are untried there
+
+
 def avoid_cudnn_attention() -> None:
     """It compiles for a second or more at each new shape. torch's other fused kernels come ready."""
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -45,7 +45,7 @@ def measure_room(
             room,
             flops=2 * len(x) ** 3 / devices.seconds_of(lambda: x @ x, device),
             launch_seconds=_LAUNCH_SECONDS,
-            graphs=not torch.version.hip and not unified,  # we could not try these graphs there
+            graphs=devices.allows_graphs(device) and not unified,
         )
         if not unified:
             host = int(_HOST_SHARE * devices.free_host_memory_bytes() / team.neighbours)

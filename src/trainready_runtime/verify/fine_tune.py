@@ -29,6 +29,7 @@ from trainready_runtime.train.objectives import batch_of
 from trainready_runtime.train.team import Team
 from trainready_runtime.verify.compare import relative_error, worst
 from trainready_runtime.verify.device import check_placement
+from trainready_runtime.verify.generation import check_generation
 from trainready_runtime.verify.grading import Deviation, Skip
 from trainready_runtime.verify.subject import BUILT_IN, Subject
 
@@ -151,6 +152,10 @@ class FineTune:
             raise Failure("the model was loaded with no layer in 4 bits")
         if losses[-1] >= losses[0]:
             raise Failure(f"in 4 bits the loss did not fall: from {losses[0]:.3g} to {losses[-1]:.3g}")
+
+    def check_generation(self) -> Deviation:
+        """On the untrained model, whose next token depends on all of the context."""
+        return check_generation(self._network(self.blueprint.load()), self.subject.rows)
 
     def _network(self, model: Any) -> Network:
         return self.blueprint.network(model, MemoryPlan(), self.team)

@@ -67,6 +67,8 @@ class SmokeTest:
         if self.job["model"] is None and (folder := self.job.get("specimen")):
             self.grader.record("gguf_export", partial(self._write_specimen, Path(folder)))
         self.grader.attempt("four_bit_training", "four_bit", fine_tune.check_four_bit_steps)
+        if self.job["model"] is None:  # the tolerance is for the built-in model's logits
+            self.grader.record("generation", fine_tune.check_generation)
         if self.job.get("bench"):
             self._benchmark(compute)
 

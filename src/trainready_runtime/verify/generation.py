@@ -1,0 +1,33 @@
+"""Generation, as GRPO uses it, against the forward pass that trains."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from trainready_runtime.data.examples import Row
+from trainready_runtime.failures import Failure
+from trainready_runtime.train.batches import continued, pack
+from trainready_runtime.train.network import Network, Sampling
+from trainready_runtime.verify.grading import Deviation
+
+NEW_TOKENS = 8
+PROMPT_LENGTHS = (5, 18)
+GREEDY = 1e-3
+# At this temperature, a token's loss times the temperature is how far its logit lies below the highest.
+SCORING_TEMPERATURE = 0.02
+# A tie among a few tokens, or bf16's rounding, gives under 0.1. A token from wrong logits gives about 2.
+TOLERANCE = 0.25
+
+
+@torch.no_grad()
+def check_generation(network: Network, rows: Sequence[Row]) -> Deviation:
+    """Generates greedily with the KV cache. A plain forward pass must agree with each token."""
+    prompts = [row.examples[0].tokens[:length].tolist() for row in rows for length in PROMPT_LENGTHS]
+    answers = network.generate(prompts, Sampling(NEW_TOKENS, GREEDY, end_tokens=(0,)))
+    if len(answers) != len(prompts) or not all(answers):
+        raise Failure(f"{len(prompts)} prompts got {sum(map(bool, answers))} answers")
+    batch = pack([continued(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)])
+    losses = network.losses(batch, per_token=True, temperature=SCORING_TEMPERATURE)
+    return Deviation(float(losses.max()) * SCORING_TEMPERATURE, TOLERANCE, "the logit of a generated token")
