@@ -29,6 +29,7 @@ class Served:
     credentials: str | None = None  # user:password
     certificate: Path | None = None  # with its key; the server then speaks HTTPS
     proxy: bool = False  # serves http://HOST/PATH from <root>/HOST/PATH, and opens no tunnel
+    redirects: bool = False  # a link to a folder is a redirect, and holds no files of its own
     requests: list[tuple[str, str, str | None]] = field(default_factory=list)  # method, path, Range
     sent: dict[str, int] = field(default_factory=dict)  # bytes of body, by file name
 
@@ -70,6 +71,8 @@ class Handler(BaseHTTPRequestHandler):
         header, refusal = ("Proxy-Authorization", 407) if served.proxy else ("Authorization", 401)
         if served.credentials and self.headers[header] != f"Basic {token}":
             self.refuse(refusal)
+        elif served.redirects and path.parent.is_symlink():
+            self.redirect(path)
         elif not path.is_file():
             self.refuse(served.missing_status)
         else:
@@ -77,6 +80,17 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self) -> None:
         self.do_GET()
+
+    def redirect(self, path: Path) -> None:
+        served = self.server.served
+        if path.name != "index.html":
+            self.refuse(served.missing_status)
+            return
+        folder = path.parent.resolve().relative_to(served.root.resolve())
+        self.send_response(302)
+        self.send_header("Location", f"/{folder.as_posix()}/")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
 
     def offer(self, path: Path) -> None:
         served, size = self.server.served, path.stat().st_size

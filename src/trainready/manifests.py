@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 
 from trainready.errors import BadInput
 from trainready.machine import Backend, Vendor
-from trainready.versions import within
+from trainready.versions import numbers, within
 from trainready_runtime.protocol import Feature
 
 Version = Annotated[str, Meta(pattern=r"^\d+(\.\d+)*$")]
@@ -58,6 +58,7 @@ class Release(Row, frozen=True, kw_only=True):
     id: Version
     python: Range
     triton: Annotated[str, Meta(pattern=r"^\d+\.\d+$")]
+    torchvision: tuple[Version, ...] = ()  # the releases that load beside it, its own first
     macos: Version
 
 
@@ -108,6 +109,7 @@ class Triton(Row, frozen=True, kw_only=True):
     backends: tuple[Backend, ...]
     package: str | None = None
     versions: Range = ANY
+    optional: bool = False  # an index may lack it, and the install then goes on without Triton
     download_mb: int
 
 
@@ -204,6 +206,7 @@ class Profile(Row, frozen=True, kw_only=True):
     packages: tuple[str, ...] = ()
     index: Url | None = None
     own_packages: Patterns = ()
+    own_torch: bool = False  # its index is asked before the vendor's for torch and all that goes with it
     wheel: Url | None = None
     compiled: bool = False
     leave_out: tuple[Name, ...] = ()
@@ -223,6 +226,8 @@ class Profile(Row, frozen=True, kw_only=True):
             raise ValueError("a profile has either an `image`, or a `check` with `packages` or `compiled`")
         if bool(self.index) != bool(self.own_packages):
             raise ValueError("a profile's `index` and its `own_packages` go together")
+        if self.own_torch and not (self.index and self.alone):
+            raise ValueError("a profile with `own_torch` needs an `index`, and must stand `alone`")
         if odd := [line for line in self.packages if not re.fullmatch(REQUIREMENT, line)]:
             raise ValueError(f"{odd[0]!r} is not a package's name, with its extras and versions")
 
@@ -313,6 +318,10 @@ class Manifests(Struct, frozen=True, forbid_unknown_fields=True):
 
     def tested_versions(self, python: str) -> dict[str, str]:
         return next((row.versions for row in self.tested if within(python, row.python)), {})
+
+    def torchvisions(self, torch: str) -> tuple[str, ...]:
+        """The torchvision releases for that torch, best first; none where it is not known."""
+        return next((row.torchvision for row in self.release if numbers(row.id) == numbers(torch)), ())
 
 
 def matches(name: str | None, patterns: Iterable[str]) -> bool:

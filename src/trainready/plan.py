@@ -39,6 +39,7 @@ class SourceBuild(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     job_mb: int
     tried: bool
+    rocm_sdk: bool = False  # it compiles with `rocm[devel]` of torch's own ROCm
 
 
 class ProfileBuild(Struct, frozen=True, kw_only=True):
@@ -53,6 +54,7 @@ class ProfileBuild(Struct, frozen=True, kw_only=True):
     wheel: str | None = None
     index: str | None = None
     own_packages: tuple[str, ...] = ()
+    own_torch: bool = False
     leave_out: tuple[str, ...] = ()
     sdists: tuple[str, ...] = ()
     env: dict[str, str] = {}
@@ -75,12 +77,16 @@ class Candidate(Struct, frozen=True, kw_only=True):
     device_packages: tuple[str, ...] = ()  # what those must bring
     own_packages: tuple[str, ...] = ()  # patterns of names that must come from where torch comes from
     triton: str | None
+    torchvision: tuple[str, ...] = ()  # the releases that load beside this torch, best first
     requirements: tuple[str, ...]  # the supported ranges
+    optional_triton: str | None = None  # one of those, left out where no source has it
     tested: dict[str, dict[str, str]] = {}  # by Python, the exact versions to take within those ranges
     pythons: tuple[str, ...]
     bad_pythons: tuple[str, ...] = ()
     env: dict[str, str] = {}
     unset_env: tuple[str, ...] = ()
+    env_reasons: dict[str, str] = {}  # why each of those variables is set or removed
+    seen_env: dict[str, str] = {}  # the user's values that these replace: a wider mask, a harmful override
     links: dict[str, str] = {}  # inside site-packages: a link to make, and the file beside it to name
     disabled: dict[Feature, str] = {}
     source_builds: tuple[SourceBuild, ...] = ()
@@ -115,13 +121,15 @@ class Candidate(Struct, frozen=True, kw_only=True):
         ]
 
     def document(self) -> dict[str, object]:
+        fields: tuple[str, ...]
         fields = ("build", "backend", "index", "status", "targets", "requirements", "pythons", "env")
+        fields += ("unset_env", "env_reasons", "disabled", "download_bytes")
         return {
             "torch_version": self.version,
             "runtime_version": self.runtime,
             "triton_version": self.triton,
             "source_builds": to_builtins(self.source_builds),
-            **{name: getattr(self, name) for name in (*fields, "unset_env", "disabled", "download_bytes")},
+            **{name: getattr(self, name) for name in fields},
         }
 
 
@@ -192,6 +200,7 @@ class Plan(Struct, frozen=True):
             "targets": best.get("targets", []),
             "env": best.get("env", {}),
             "unset_env": best.get("unset_env", []),
+            "env_reasons": best.get("env_reasons", {}),
             "reason": self.reason,
             "findings": [finding.document() for finding in self.findings],
             "candidates": [candidate.document() for candidate in self.candidates],

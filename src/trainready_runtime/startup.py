@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
+from trainready_runtime.variables import settle
+
 LEASE = "in-use"
 VARIABLES = "variables"  # NAME=value lines, and a bare NAME for one to remove
+SEEN, MASK = "?", "*"  # a line that starts with one of these gives `settle` its `seen` or its `masks`
 PREPARED = "TRAINREADY_ENVIRONMENT"
 
 
@@ -36,8 +39,30 @@ def prepare(site_packages: str) -> None:
     except OSError:
         return  # a half-made environment must still start, to be finished or examined
     if os.environ.get(PREPARED) != venv:
-        for name, equals, value in (line.partition("=") for line in lines):
-            if equals:
-                os.environ.setdefault(name, value)
-            else:
-                os.environ.pop(name, None)
+        _apply(lines, real)
+
+
+def _apply(lines: list[str], site_packages: str) -> None:
+    planned: dict[str, str | None] = {}
+    seen, masks = {}, []
+    for name, equals, value in (line.partition("=") for line in lines):
+        if name.startswith(SEEN):
+            seen[name.removeprefix(SEEN)] = value
+        elif name.startswith(MASK):
+            masks.append(name.removeprefix(MASK))
+        else:
+            planned[name] = value if equals else None
+    for name, wanted in planned.items():
+        if wanted is None and name in os.environ:  # with no value on record, any is removed
+            seen.setdefault(name, os.environ[name])
+    if sys.platform == "win32" and os.path.isdir(site_packages + "/_rocm_sdk_core"):  # noqa: PTH112
+        from pathlib import Path
+
+        from trainready_runtime.compilers import triton_variables
+
+        planned |= triton_variables(Path(site_packages), os.environ)
+    for name, change in settle(planned, seen, masks, os.environ).items():
+        if change is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = change

@@ -23,8 +23,6 @@ Why        the newest torch that runs on 2 x gfx1201, with Triton and bitsandbyt
 With       Triton 3.9, bitsandbytes, transformers, PEFT
 Size       about 1.8 GB to download
 Sets       TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1
-           TORCH_BLAS_PREFER_HIPBLASLT=0
-           DISABLE_ADDMM_HIP_LT=1
            HIP_VISIBLE_DEVICES=0,1
 Else       2.14.0+rocm10.1.0, 2.13.0+rocm10.0.0, 2.12.0+rocm7.14.0 and 3 more
 llama.cpp  b11669: the ROCm prebuilt (on the environment's libraries), about 240 MB

@@ -268,3 +268,54 @@ def test_an_unproven_generation_is_not_pointed_to():
     assert {each.repair for each in found(changed(whole, stored=stored, evidence=None)).values()} == {
         "verify"
     }
+
+
+@pytest.mark.parametrize(
+    ("version", "requires", "fits"),
+    [
+        ("0.29.0a0+rocm10.1.0", "torch", True),
+        ("0.28.0+rocm10.1.0", "torch", False),
+        ("0.30.0+rocm10.1.0", "torch", False),
+        ("0.30.0+rocm10.1.0", "torch>=2.14", True),  # its own word counts before the table's
+    ],
+)
+def test_amds_torchvision_is_judged_by_the_table_since_it_names_no_torch(version, requires, fits):
+    examined = changed(healthy(WINDOWS), Package("torchvision", version, requires=(requires,)))
+    assert examined.candidate.version == "2.14.0+rocm10.1.0"
+    messages = [each.finding.message for each in found(examined).values()]
+    assert ["compiled for another torch (this one takes 0.29.0)" in each for each in messages] == (
+        [] if fits else [True]
+    )
+
+
+def test_a_missing_compiler_on_windows_gets_windows_advice():
+    around = Surroundings(has_compiler=False, compiler_remedy="install Visual Studio's C++ build tools")
+    finding = found(changed(healthy(WINDOWS), surroundings=around))["compiler-missing"].finding
+    assert "Visual Studio" in finding.fix and "apt" not in finding.fix
+
+
+def test_a_variable_of_the_users_in_place_of_the_plans_is_named_with_the_plans_reason():
+    around = Surroundings(overrides={"TORCH_BLAS_PREFER_HIPBLASLT": "1"})
+    finding = found(changed(healthy(RADEON), surroundings=around))["variable-overridden"].finding
+    assert "HIPBLASLT=1" in finding.message and "compiles for minutes" in finding.message
+
+
+def test_a_harmful_override_that_was_set_after_the_install_is_an_error():
+    override = {"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}
+    examined = changed(healthy(STRIX), surroundings=Surroundings(overrides=override))
+    examined = replace(examined, plan=plan_of(case(STRIX, env=override)))
+    findings = [each.finding for each in diagnose(examined) if each.finding.code == "gfx-override-harmful"]
+    assert [each.severity for each in findings] == ["error"]
+
+
+def test_variables_that_the_manifests_have_changed_since_do_not_make_torch_unsuited():
+    whole = healthy(RADEON)
+    older = replace(whole.candidate, env={"DISABLE_ADDMM_HIP_LT": "1"})
+    stored = replace(whole.seen.stored, record=replace(whole.seen.stored.record, candidate=older))
+    assert not found(changed(whole, stored=stored))
+
+
+@pytest.mark.parametrize(("length", "warns"), [(61, False), (62, True)])
+def test_the_longest_path_in_amds_torch_counts_towards_windows_limit(length, warns):
+    examined = changed(healthy(WINDOWS), path="C" * length, surroundings=Surroundings(long_paths=False))
+    assert ("path-too-long" in found(examined)) == warns

@@ -10,7 +10,7 @@ import tomli
 from msgspec.structs import replace
 from uv import find_uv_bin
 
-from tests.support import indexes
+from tests.support import amd_index, indexes
 from trainready.environment import contents
 from trainready.formats import render
 
@@ -101,7 +101,7 @@ def test_a_lock_from_the_default_index_names_no_vendor(world):
 
 def test_a_torch_without_this_gpus_code_does_not_resolve(world):
     plan = planned(world, "strix-halo-linux-small-carveout")
-    world.stock(plan.candidates[0], indexes.vendor_packages(plan.candidates[0], devices=["gfx1100"]))
+    world.stock(plan.candidates[0], amd_index.packages(plan.candidates[0], devices=["gfx1100"]))
 
     done = shell(world, render("pyproject", plan, None), "uv lock")
 

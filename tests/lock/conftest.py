@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from ci.loopback import serve
-from tests.support import indexes
+from tests.support import amd_index, indexes
 from tests.support.planning import case, plan_of
 from trainready.environment import contents
 from trainready.environment.assemble import assemble
@@ -24,7 +24,8 @@ class World:
         for name in set(os.environ) - set(user.env):
             monkeypatch.delenv(name)
         monkeypatch.chdir(user.folder)
-        self.vendors, self.index = self.serve(self.mirror), self.serve(self.default, missing_status=404)
+        self.vendors = self.serve(self.mirror, redirects=True)
+        self.index = self.serve(self.default, missing_status=404)
         self.set(**user.env)
         self.set(**{name: None for name in user.env if name.lower().endswith("_proxy")})
         self.set(TRAINREADY_MIRROR=self.vendors.url, PIP_INDEX_URL=self.index.url)
@@ -50,7 +51,8 @@ class World:
         """The vendor has the build and stale copies; the default index has namesakes and a newer torch."""
         packages = packages or indexes.vendor_packages(candidate)
         stale = [indexes.Package("sympy", "1.13"), indexes.Package("numpy", "1.0")]
-        indexes.publish(indexes.index_of(self.mirror, candidate), [*packages, *stale], **habits)
+        publish = amd_index.publish if candidate.devices and not habits else indexes.publish
+        publish(indexes.index_of(self.mirror, candidate), [*packages, *stale], **habits)
         others = [*indexes.common_packages(candidate), indexes.torch("99.0", backend="cuda")]
         indexes.publish(self.default, [*others, *indexes.placeholders(packages)], hashes=True, metadata=True)
         return packages

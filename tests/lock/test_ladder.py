@@ -24,15 +24,14 @@ def test_missing_unresolvable_and_wrongly_hashed_builds_lead_to_the_next(world):
     packages = indexes.vendor_packages(unresolvable)
     packages[0].requires.append("nowhere")
     world.stock(unresolvable, packages)
-    spoil(world, spoilt, world.stock(spoilt, hashes=True)[0])
-    world.stock(sound, indexes.vendor_packages(sound)[:-1])  # one `rocm` serves both
+    damaged = world.stock(spoilt, hashes=True)[0]
+    spoil(world, spoilt, damaged)
+    world.stock(sound, indexes.vendor_packages(sound)[:-1], hashes=True)  # one `rocm` serves both
 
     said = world.user.run("install", status=1, command=inside(case(machine), world.folder / "machine")).stderr
     assert f"passed over torch {missing.version}: no linux-x86_64 wheel is in your own sources or at " in said
     assert f"{unresolvable.title} will not do: its packages cannot be resolved" in said
-    assert (
-        f"{spoilt.title} will not do: torch-{spoilt.version}-py3-none-any.whl arrived with the wrong" in said
-    )
+    assert f"{spoilt.title} will not do: {damaged.filename} arrived with the wrong" in said
     assert "kept, unverified" in said
     assert contents.installed_versions(world.user.site_packages(1))["torch"] == sound.version
 

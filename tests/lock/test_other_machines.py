@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.support import indexes
+from tests.support import amd_index, indexes
 from tests.support.cli import machine_file
 from tests.support.indexes import Package
 from tests.support.planning import manifests
@@ -26,6 +26,8 @@ def test_the_wheels_are_that_machines(world, machine, platform, tritons):
     plan = world.plan(machine)
     first, second = plan.candidates[:2]
     torch, *others = indexes.vendor_packages(second)
+    if second.devices:  # AMD's has other needs on Windows
+        torch, *others = others
     torch.requires.append("native")
     torches = [Package(**vars(torch) | {"tag": f"cp312-cp312-{tag}"}) for tag in TAGS]
     world.stock(second, [*torches, *others])
@@ -45,7 +47,7 @@ def test_the_wheels_are_that_machines(world, machine, platform, tritons):
 def test_a_plan_that_cannot_be_confirmed_names_the_fault_and_not_the_absences(world):
     plan = world.plan("strix-halo-windows-adrenalin-only")
     second = plan.candidates[1]
-    world.stock(second, indexes.vendor_packages(second, devices=[]))
+    world.stock(second, amd_index.packages(second, devices=[]))
     checked, lock = checked_plan(replace(plan, findings=()), manifests(), world.home, Reporter(), live=False)
     assert lock is None
     assert checked.findings[0].message.startswith("it does not bring amd-torch-device-gfx1151")

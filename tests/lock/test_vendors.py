@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import indexes
+from tests.support import amd_index, indexes
 from tests.support.indexes import LARGE, Package
 from trainready.errors import BuildFault
 from trainready.lock.locker import NotOffered
@@ -39,6 +39,7 @@ def test_amds_index_gives_the_selected_devices_and_each_large_file_once(
     versions = world.install(candidate)
 
     wanted = [each for each in packages if not any(other in each.name for other in ("gfx103", "gfx115"))]
+    wanted = [each for each in wanted if each.tag != amd_index.WINDOWS]
     assert {name: versions[name] for name in named(versions, "torch", "triton", "rocm", "amd")} == {
         each.name: each.version for each in wanted
     }
@@ -93,7 +94,7 @@ def test_an_index_without_hashes_sends_a_large_dependency_once(world):
 
 def test_an_unknown_extra_is_caught_before_any_download(world):
     candidate = world.plan(RADEON).candidates[0]
-    torch, *_ = world.stock(candidate, indexes.vendor_packages(candidate, devices=["gfx1030"]))
+    torch, *_ = world.stock(candidate, amd_index.packages(candidate, devices=["gfx1030"]))
     with pytest.raises(BuildFault, match="does not bring amd-torch-device-gfx1100"):
         world.lock(candidate)
     assert world.vendors.sent[torch.filename] < LARGE / 10
@@ -121,7 +122,7 @@ def test_an_added_package_gets_the_vendors_packages_and_no_second_triton(world):
 def test_a_damaged_wheel_is_named_and_not_kept(world):
     candidate = world.plan(RADEON).candidates[0]
     torch, *_ = world.stock(candidate)
-    (indexes.index_of(world.mirror, candidate) / "files" / torch.filename).write_text("<html>Sign in</html>")
+    (indexes.index_of(world.mirror, candidate) / "torch" / torch.filename).write_text("<html>Sign in</html>")
     with pytest.raises(BuildFault, match="is missing or damaged"):
         world.lock(candidate)
     assert list(world.home.wheelhouse.iterdir()) == []

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lock.conftest import world  # noqa: F401
 from tests.profiles.parts import overlay, row
-from tests.support import indexes
+from tests.support import amd_index, indexes
 from tests.support.indexes import Package
 from trainready.detect.presets import preset_machine
 from trainready.environment.sharing import lock_together
@@ -20,7 +20,7 @@ def locked(world):  # noqa: F811
         request = Request(extras=tuple(each["name"] for each in rows))
         world.planned = resolve(preset_machine("gfx1100", known), request, known)
         best = world.planned.candidates[0]
-        packages = indexes.vendor_packages(best, ["gfx1100"])
+        packages = amd_index.packages(best, ["gfx1100"])
         for package in packages:
             package.sdist, package.padding = False, 0
         world.stock(best, packages)
@@ -39,13 +39,13 @@ def test_a_profiles_needs_come_from_their_makers_even_a_patch_behind(world, lock
     )
     versions, apart = locked(
         [row("video", index="https://makers.test", own_packages=["video"], leave_out=["kern"])],
-        [Package("video", "9.0"), Package("torchvision", "0.30.2"), Package("kern", "1.0")],
+        [Package("video", "9.0"), Package("torchvision", "0.29.2"), Package("kern", "1.0")],
         lambda best: [
-            Package("torchvision", f"0.30.{n}+{end}") for n, end in enumerate([best.label, "other"])
+            Package("torchvision", f"0.29.{n}+{end}") for n, end in enumerate([best.label, "other"], 1)
         ],
     )
     assert (apart, versions["video"], "kern" in versions) == ({}, "1.0", False)
-    assert versions["torchvision"].startswith("0.30.0+rocm") and "rocm" in versions["triton"]
+    assert versions["torchvision"].startswith("0.29.1+rocm") and "rocm" in versions["triton"]
 
 
 def test_one_that_wants_another_torch_or_cuda_gives_way_to_the_rest(locked):

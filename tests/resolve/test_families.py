@@ -190,7 +190,7 @@ def test_the_other_ways_round_are_in_the_candidate():
     assert rdna3.candidates[0].env == {
         "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1",
         "TORCH_BLAS_PREFER_HIPBLASLT": "0",
-        "DISABLE_ADDMM_HIP_LT": "1",
+        "DISABLE_ADDMM_CUDA_LT": "1",
     }
     assert "amd-torch-device-gfx11==2.12.0+rocm7.14.0" in candidate(rdna3, "2.12.0+rocm7.14.0").requirements
     assert plan_of(linux(radeon("74a1", "gfx942"))).candidates[0].env == {}

@@ -35,7 +35,7 @@ def gpu_part(chance, host, slot, driver):
     chips = [
         (chip.vendor, key[:4], chip.arch)
         for chip in manifests().chip
-        if re.match("[0-9a-f]{4}", key := next(iter(chip.devices)))
+        if re.match("[0-9a-f]{4}", key := next(iter(chip.devices), ""))
     ]
     vendor, device, arch = chance.choice(chips + NEWER)
     gib, working = chance.choice([4, 16, 24, 96]), arch and chance.random() < 0.85

@@ -7,6 +7,7 @@ import subprocess
 import tarfile
 import zipfile
 from dataclasses import dataclass, field
+from importlib.metadata import distribution
 from urllib.parse import quote
 
 from packaging.requirements import Requirement
@@ -63,15 +64,18 @@ class Package:
             path.write_bytes(self.wheel())
             return path
         project = b'[build-system]\nrequires = ["setuptools>=70.2"]\nbuild-backend = "tiny_backend"\n'
-        with tarfile.open(path, "w:gz") as archive:
-            for name, content in {
-                "pyproject.toml": project,
-                f"{self.stem}-{self.tag}.whl": self.wheel(),
-            }.items():
-                member = tarfile.TarInfo(f"{self.stem}/{name}")
-                member.size = len(content)
-                archive.addfile(member, io.BytesIO(content))
+        members = {"pyproject.toml": project, f"{self.stem}-{self.tag}.whl": self.wheel()}
+        path.write_bytes(tar({f"{self.stem}/{name}": content for name, content in members.items()}, "w:gz"))
         return path
+
+
+def tar(members, mode="w"):
+    with tarfile.open(fileobj=(output := io.BytesIO()), mode=mode) as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return output.getvalue()
 
 
 def wheelhouse(folder, packages):
@@ -121,33 +125,23 @@ def common_packages(candidate):
     return packages
 
 
-def vendor_packages(candidate, devices=("gfx1030", "gfx1100", "gfx1151", "gfx1201")):
+def vendor_packages(candidate, devices=None):
     """The candidate's torch, first, and what its vendor publishes with it."""
-    label, release = candidate.label, f"{candidate.runtime}.0"
     if candidate.devices:
-        triton = Package("triton", f"{candidate.triton}.0+git1.{label}")
-        requires = [f"rocm[libraries]=={release}", f'triton=={triton.version}; sys_platform == "linux"']
-        sdk = [f"rocm-sdk-core=={release}", f'rocm-sdk-libraries=={release}; extra == "libraries"']
-        others = [
-            triton,
-            Package("rocm-sdk-core", release, files={"_rocm_sdk_core/lib/librocdxg.so.1": "bridge"}),
-            Package("rocm-sdk-libraries", release, padding=LARGE),
-        ]
-        for device in devices:
-            extra, group = f'; extra == "device-{device}"', f"amd-torch-device-{device[:-1]}x"
-            requires += [f"amd-torch-device-{device}=={candidate.version}{extra}", f"{group}{extra}"]
-            sdk.append(f"rocm-sdk-device-{device}=={release}{extra}")
-            others += [
-                Package(f"amd-torch-device-{device}", candidate.version, [f"rocm[device-{device}]"]),
-                Package(group, candidate.version),
-                Package(f"rocm-sdk-device-{device}", release, padding=LARGE),
-            ]
-        others.append(Package("rocm", release, sdk, sdist=True))
-    else:
-        name = {"rocm": "triton-rocm", "xpu": "triton-xpu", "cuda": "triton"}.get(candidate.backend)
-        others = [Package(name, f"{candidate.triton}.0")] if name else []
-        requires = [f'{each.name}=={each.version}; sys_platform == "linux"' for each in others]
+        from tests.support import amd_index
+
+        return amd_index.packages(candidate, devices or amd_index.DEVICES)
+    name = {"rocm": "triton-rocm", "xpu": "triton-xpu", "cuda": "triton"}.get(candidate.backend)
+    others = [Package(name, f"{candidate.triton}.0")] if name else []
+    requires = [f'{each.name}=={each.version}; sys_platform == "linux"' for each in others]
     return [torch(candidate.version, requires, backend=candidate.backend, padding=LARGE), *others]
+
+
+def real_pip():
+    """The pip that runs beside these tests, for a source build in a made-up environment."""
+    pip = distribution("pip")
+    files = {str(path): path.read_binary() for path in pip.files if path.parts[0] == "pip"}
+    return Package("pip", pip.version, files={name: files[name] for name in files if ".pyc" not in name})
 
 
 def placeholders(packages):

@@ -128,8 +128,25 @@ def show_plan(
     output.show_findings(plan.findings, stream)
 
 
+def variable_rows(plan: Plan) -> Iterator[Row]:
+    """Each variable that the best candidate's processes get, with the reason."""
+    best = plan.candidates[0]
+    for name, value in best.env.items():
+        yield f"{name}={value}", best.env_reasons[name]
+    for name in best.unset_env:
+        if name not in best.env:
+            yield f"no {name}", best.env_reasons[name]
+    if plan.machine.system.os == "windows" and best.backend == "rocm" and best.triton:
+        yield "CC", "Triton's own TinyCC, if Visual Studio is absent: ROCm's clang-cl needs its headers"
+    yield "TRITON_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR", "a cache shared with another Python breaks Triton"
+    yield "PIP_CONSTRAINT, UV_CONSTRAINT, UV_EXCLUDE", "added to yours, so that no install replaces torch"
+    yield "PATH, VIRTUAL_ENV", "they activate the environment"
+
+
 def show_ladder(plan: Plan) -> None:
     if plan.candidates:
+        output.say("\nVariables (a value that you set later takes the place of the plan's):")
+        output.table((f"  {variable}", reason) for variable, reason in variable_rows(plan))
         output.say("\nThe ladder, best first:")
     output.table(
         (

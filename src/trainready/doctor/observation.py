@@ -48,6 +48,8 @@ class Surroundings(Struct, frozen=True, kw_only=True):
     python_home: str | None = None
     installer_variables: tuple[str, ...] = ()
     has_compiler: bool = True
+    compiler_remedy: str | None = None  # on Windows, where it has none
+    overrides: dict[str, str] = {}  # the user's values that are in force in place of the plan's
     free_bytes: int | None = None
     stale_triton_cache: str | None = None
     firmware: str | None = None

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from trainready.doctor.observation import Observation, Surroundings
 from trainready.environment import space, variables
-from trainready.machine import Machine
+from trainready.machine import GFX_OVERRIDE, Machine
 from trainready.manifests import Manifests, matches
+from trainready_runtime import compilers
+from trainready_runtime.variables import users_own
 
 REDIRECTING = re.compile(
     r"UV_(INDEX|EXTRA_INDEX_URL|TORCH_BACKEND|NO_BUILD|NO_BINARY)|PIP_(EXTRA_INDEX_URL|NO_BINARY)"
@@ -37,20 +39,34 @@ def look_around(
     if torch and not machine.system.jetson:  # JetPack's torch stands on the system's libraries
         libraries = variables.shadowing_libraries(os.environ, torch.backend)
     at_risk = any(matches(gpu.arch, row.archs) for gpu in machine.gpus for row in manifests.firmware)
-    compilers = [env["CC"].split()[0]] if env.get("CC", "").strip() else ["gcc", "clang"]
+    remedy = None
+    if machine.system.os == "windows":
+        remedy = compilers.remedy(Path(seen.interpreter.site), env) if seen.interpreter else None
+        has_compiler = remedy is None
+    else:
+        has_compiler = any(map(shutil.which, env.get("CC", "").split()[:1] or ["gcc", "clang"]))
     return Surroundings(
         module_shadows=_outside(seen, variables.shadowing_modules({"PYTHONPATH": searched})),
         library_shadows=_outside(seen, libraries),
         python_home=os.environ.get("PYTHONHOME") or None,
         installer_variables=tuple(sorted(filter(REDIRECTING.fullmatch, os.environ))),
-        # triton-windows brings a compiler.
-        has_compiler=sys.platform == "win32" or any(map(shutil.which, compilers)),
+        has_compiler=has_compiler,
+        compiler_remedy=remedy,
+        overrides=_overrides(seen, env),
         free_bytes=shutil.disk_usage(space.existing(Path(seen.path))).free,
         stale_triton_cache=_stale_cache(seen, env),
         firmware=_firmware() if at_risk and machine.system.os == "linux" else None,
         long_paths=_long_paths(),
         has_vc_runtime=_has_vc_runtime(),
     )
+
+
+def _overrides(seen: Observation, env: Mapping[str, str]) -> dict[str, str]:
+    if not (seen.stored and seen.stored.record):
+        return {}
+    planned, theirs = seen.stored.record.candidate.env, users_own(env)
+    names = [name for name in (*planned, GFX_OVERRIDE) if name in theirs and name not in variables.ALL_MASKS]
+    return {name: theirs[name] for name in names if theirs[name] != planned.get(name)}
 
 
 def _outside(seen: Observation, folders: list[str]) -> tuple[str, ...]:

@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
-from packaging.version import Version
 
 from trainready.environment import variables
 from trainready.environment.contents import text_of
 from trainready.environment.workshop import Workshop
 from trainready.errors import TrainreadyError
 from trainready.lock.locker import TRITON_NAMES
-from trainready.manifests import matches
+from trainready.manifests import load_manifests, matches
 from trainready.plan import TORCH_SIBLINGS, Candidate
+from trainready.siblings import best_first
 from trainready.sources.settings import Source
 from trainready.sources.uv import UvFailed, index_variables
 
@@ -59,26 +59,29 @@ class Holder:
 
     def install(self, requirements: Sequence[str]) -> None:
         changes = self.changes(requirements) if self.candidate.label else []
-        for name in (name for name in TORCH_SIBLINGS if name in changes):
-            self.install_sibling(name)
-        self._run(requirements)
+        # Pinned, or a requirement that they do not meet would swap in the default index's build.
+        siblings = [self.install_sibling(name) for name in TORCH_SIBLINGS if name in changes]
+        self._run([*requirements, *siblings])
 
-    def install_sibling(self, name: str) -> None:
-        """With torch's own label: the default index has it only for its own torch."""
+    def install_sibling(self, name: str) -> str:
+        """Installs the torchvision or torchaudio for this torch, and returns the requirement for it."""
         candidate, listings = self.candidate, self.workshop.listings
         if candidate.on_default_index:
             self._run([name])
-            return
+            return name
         vendors = [] if listings.settings.no_index else [Source(listings.settings.mirrored(candidate.index))]
-        devices = [f"device-{device}" for device in candidate.devices if name == "torchvision"]
+        devices, releases = "", tuple[str, ...]()
+        if name == "torchvision":
+            devices = ",".join(f"device-{device}" for device in candidate.devices)
+            # Not the candidate's own: an older environment has none on record.
+            releases = load_manifests(self.workshop.home.manifests).torchvisions(candidate.torch)
         for source in (*listings.settings.user_sources, *vendors):
-            versions = {Version(file.version) for file in listings.offered(source, name)}
+            offered = (file.version for file in listings.offered(source, name))
             indexes = [] if source.flat else [source.url]
-            for version in sorted((v for v in versions if (v.local or "") == candidate.label), reverse=True):
-                wanted = [f"{name}[{','.join(devices)}]=={version}"]
-                with suppress(Conflict):  # one label serves several versions of torch
-                    self._run(wanted, indexes=indexes)
-                    return
+            for version in best_first(offered, candidate.label, releases):
+                with suppress(Conflict):  # PyTorch's own builds pin the torch that they are for
+                    self._run([f"{name}[{devices}]=={version}"], indexes=indexes)
+                    return f"{name}=={version}"
         raise Conflict(
             f"no source has {name} for {candidate.title}, and another build would not load",
             hint=f"see that {candidate.index} can be reached, or put its wheel in PIP_FIND_LINKS",
@@ -99,7 +102,7 @@ class Holder:
             raise self._conflict(re.sub(r"^Using Python .*\n", "", error.details, flags=re.M)) from None
 
     def _conflict(self, details: str) -> Conflict:
-        if re.search(r"\b(torch|triton)[<>=~!]", details):
+        if re.search(r"\b(torch(vision|audio)?|triton)[<>=~!]", details):
             hint = "try another version of it, or another torch: `trainready install --torch VERSION`"
             return Conflict(
                 f"that cannot be installed beside {self.candidate.title}", details=details, hint=hint

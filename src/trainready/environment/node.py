@@ -18,7 +18,7 @@ from trainready.machine import BACKEND_OF, Machine
 from trainready.snapshot import Snapshot
 
 # The fields of a candidate that depend on a machine's other GPUs and on the user's variables there.
-SET_ON_NODE = ("env", "unset_env")
+SET_ON_NODE = ("env", "unset_env", "seen_env", "env_reasons")
 
 
 class Node(Struct, frozen=True):

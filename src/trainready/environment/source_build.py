@@ -12,10 +12,11 @@ from pathlib import Path
 import msgspec
 
 from trainready import documents
+from trainready.environment import rocm_sdk
 from trainready.environment.generation import Generation
 from trainready.environment.process_tree import process_tree
 from trainready.environment.workshop import Workshop
-from trainready.errors import TrainreadyError
+from trainready.errors import BuildFault, TrainreadyError
 from trainready.home import SCRIPTS
 from trainready.lock.lockfile import Lock
 from trainready.phrases import listed
@@ -81,7 +82,9 @@ def wheels(workshop: Workshop, generation: Generation, candidate: Candidate, loc
             / f"{build.package}-{hashlib.sha256(identity).hexdigest()[:12]}"
         )
         try:
-            wheel = next(folder.glob("*.whl"), None) or _compile(workshop, generation, build, folder)
+            wheel = next(folder.glob("*.whl"), None) or _compile(
+                workshop, generation, candidate, lock, build, folder
+            )
         except TrainreadyError as error:
             if build.requested:
                 raise
@@ -90,17 +93,30 @@ def wheels(workshop: Workshop, generation: Generation, candidate: Candidate, loc
             yield from filter(None, [file_at(wheel.as_uri())])
 
 
-def _compile(workshop: Workshop, generation: Generation, build: SourceBuild, folder: Path) -> Path:
+def _compile(
+    workshop: Workshop,
+    generation: Generation,
+    candidate: Candidate,
+    lock: Lock,
+    build: SourceBuild,
+    folder: Path,
+) -> Path:
     _check_tools(build)
     machine, settings = workshop.machine, workshop.locker.reachable_settings()
-    jobs = str(job_count(build.job_mb, machine.memory_bytes, machine.cpu.cores))
+    jobs = os.environ.get("MAX_JOBS") or str(job_count(build.job_mb, machine.memory_bytes, machine.cpu.cores))
     folder.mkdir(parents=True, exist_ok=True)
     (log := folder / "build.log").unlink(missing_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=workshop.home.scratch) as work,
-        workshop.reporter.working(f"Compiling {build.package} with {jobs} jobs; the log is {log}") as show,
-    ):
+    with tempfile.TemporaryDirectory(dir=workshop.home.scratch) as work:
         tools = Path(work, "tools")
+        path, sdk_variables = [str(tools / "bin"), str(generation.venv / SCRIPTS), tool_path()], {}
+        if build.rocm_sdk:
+            try:
+                sdk = rocm_sdk.install(workshop, generation.python, candidate, lock, Path(work, "rocm"))
+            except BuildFault as fault:
+                message = f"{build.package} cannot be compiled without ROCm's SDK: {fault.message}"
+                raise NotCompiled(build.package, message, details=fault.details, hint=fault.hint) from None
+            path.insert(0, str(sdk / "bin"))
+            sdk_variables = rocm_sdk.variables(sdk)
         if build.build_packages:
             arguments = ["--python", str(generation.python), "--target", str(tools), *build.build_packages]
             arguments += ["--no-index"] if settings.no_index else []
@@ -111,13 +127,14 @@ def _compile(workshop: Workshop, generation: Generation, build: SourceBuild, fol
         )
         Path(work, "source.txt").write_text(f"{line}\n", encoding="utf-8")
         env = {
+            "CMAKE_BUILD_PARALLEL_LEVEL": jobs,
             **os.environ,
+            **sdk_variables,
             **({"PIP_INDEX_URL": settings.default_index} if settings.default_index else {}),
-            "PATH": os.pathsep.join([str(tools / "bin"), str(generation.venv / SCRIPTS), tool_path()]),
+            "PATH": os.pathsep.join(path),
             "PYTHONPATH": str(tools),
             "TMPDIR": work,
             "MAX_JOBS": jobs,
-            "CMAKE_BUILD_PARALLEL_LEVEL": jobs,
             **{name: value.replace("{jobs}", jobs) for name, value in build.env.items()},
         }
         # Without isolation it sees the installed torch, and without dependencies it cannot bring another.
@@ -138,7 +155,11 @@ def _compile(workshop: Workshop, generation: Generation, build: SourceBuild, fol
             "-r",
             "source.txt",
         ]
-        if not logged(command, env, Path(work), log, show):
+        with workshop.reporter.working(
+            f"Compiling {build.package} with {jobs} jobs; the log is {log}"
+        ) as show:
+            compiled = logged(command, env, Path(work), log, show)
+        if not compiled:
             raise NotCompiled(
                 build.package,
                 f"{build.package} did not compile",

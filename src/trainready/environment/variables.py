@@ -11,7 +11,8 @@ from trainready.environment.generation import Generation, Record
 from trainready.home import SCRIPTS
 from trainready.machine import MASKS
 from trainready.plan import Candidate
-from trainready_runtime import startup
+from trainready_runtime import compilers, startup
+from trainready_runtime.variables import settle
 
 Changes = dict[str, str | None]
 """None removes a variable."""
@@ -64,14 +65,23 @@ def _without(env: Mapping[str, str], name: str, unwanted: list[str]) -> Changes:
 
 
 def fixed_changes(venv: Path, candidate: Candidate) -> Changes:
-    """What holds in any shell. Triton's usual cache is shared with environments of other Pythons."""
+    """What the plan wants in any shell. Triton's usual cache is shared with environments of other Pythons."""
     caches = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
-    unset = (*candidate.unset_env, *(("ROCM_PATH", "HIP_PATH") if candidate.backend == "rocm" else ()))
     return {
         **{name: str(venv / "cache" / folder) for name, folder in caches.items()},
+        **dict.fromkeys(candidate.unset_env),
         **candidate.env,
-        **dict.fromkeys(unset),
     }
+
+
+def settled(planned: Changes, record: Record, env: Mapping[str, str]) -> Changes:
+    """Those of the planned changes that override nothing the user has set."""
+    candidate = record.candidate
+    # An older record does not say which harmful value its plan saw.
+    seen = (
+        {name: env[name] for name in candidate.unset_env if name in env} | record.masks | candidate.seen_env
+    )
+    return settle(planned, seen, ALL_MASKS, env)
 
 
 def holds(venv: Path, env: Mapping[str, str]) -> Changes:
@@ -88,9 +98,12 @@ def holds(venv: Path, env: Mapping[str, str]) -> Changes:
 
 def write_startup_file(venv: Path, candidate: Candidate) -> None:
     """For a Python that an editor or Jupyter starts. With the holds, `%pip install` cannot replace torch."""
-    fixed = fixed_changes(venv, candidate) | holds(venv, {}) | dict.fromkeys(OTHER_PYTHON)
-    lines = "".join(f"{name}\n" if value is None else f"{name}={value}\n" for name, value in fixed.items())
-    (venv / startup.VARIABLES).write_text(lines, encoding="utf-8")
+    planned = fixed_changes(venv, candidate) | holds(venv, {})
+    lines = [name if value is None else f"{name}={value}" for name, value in planned.items()]
+    lines += OTHER_PYTHON
+    lines += [f"{startup.SEEN}{name}={value}" for name, value in candidate.seen_env.items()]
+    lines += [f"{startup.MASK}{name}" for name in ALL_MASKS]
+    (venv / startup.VARIABLES).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
 def changes(
@@ -98,9 +111,9 @@ def changes(
 ) -> Changes:
     """A shell outlives generations, so it is given the `link` to the active one."""
     venv = link or generation.venv
-    fixed = fixed_changes(venv, record.candidate)
-    if masks_in(env) and masks_in(env) != record.masks:  # the user has chosen GPUs anew, for this run
-        fixed = {name: value for name, value in fixed.items() if name not in ALL_MASKS}
+    planned = fixed_changes(venv, record.candidate)
+    if record.os == "windows":
+        planned |= compilers.triton_variables(contents.site_packages(venv), env)
     # A build with no label stands on the system's libraries, as JetPack's does.
     libraries = shadowing_libraries(env, record.candidate.backend) if record.candidate.label else []
     scripts = str(venv / SCRIPTS)
@@ -110,7 +123,7 @@ def changes(
         "PATH": os.pathsep.join([scripts, *path]),
         "VIRTUAL_ENV": str(venv),
         startup.PREPARED: str(generation.venv.resolve()),
-        **fixed,
+        **settled(planned, record, env),
         **holds(venv, env),
         **{name: None for name in ("PYTHONHOME", *OTHER_PYTHON) if name in env},
         **_without(env, "PYTHONPATH", shadowing_modules(env)),

@@ -35,6 +35,8 @@ def project(candidate: Candidate, system: System, python: str, versions: Mapping
     firsts = {_name(need): need for need in reversed(candidate.requirements)}
     # A profile may name one of our packages again, with other bounds.
     needs |= {_name(need) if need in firsts.values() else need: need for need in candidate.requirements}
+    if versions and candidate.optional_triton and _name(candidate.optional_triton) not in versions:
+        del needs[_name(candidate.optional_triton)]
 
     marker = "sys_platform == '{}' and platform_machine == '{}'".format(*MARKERS[system.platform])
     settings: dict[str, object] = {"environments": [marker], "required-environments": [marker]}
@@ -42,8 +44,12 @@ def project(candidate: Candidate, system: System, python: str, versions: Mapping
     exact = versions or ({} if candidate.profiles else candidate.tested.get(python, {}))
     if pins := [f"{name}=={exact[name]}" for name in sorted(exact.keys() - {"torch", *own})]:
         settings["constraint-dependencies"] = pins
-    if candidate.left_out:
-        settings["exclude-dependencies"] = candidate.left_out
+    excluded = candidate.left_out
+    if system.os == "windows" and candidate.backend == "rocm":
+        # uv reads one wheel's metadata for all platforms, and AMD's Linux torch asks for Triton unmarked.
+        excluded.append("triton")
+    if excluded:
+        settings["exclude-dependencies"] = excluded
     if "+" in torch or not candidate.on_default_index:
         bound = [name for name in needs if name in ("torch", *siblings) or _is_own(name, candidate)]
         settings |= _vendor(candidate, bound, all_named=bool(versions) or not candidate.own_packages)

@@ -8,11 +8,16 @@ from collections.abc import Iterator, Mapping
 from trainready.formats.notes import about, comments
 from trainready.formats.project import project
 from trainready.plan import Candidate, Plan
+from trainready_runtime.compilers import TINY_CC
 
 
 def pyproject(plan: Plan, python: str, versions: Mapping[str, str]) -> str:
     candidate = plan.candidates[0]
     notes = [*about(plan, locked=bool(versions)), "Install it with `uv sync`.", *_by_hand(candidate)]
+    if plan.machine.system.os == "windows" and candidate.backend == "rocm" and candidate.triton:
+        notes.append(
+            f"Without Visual Studio, Triton needs CC: the full path of .venv/Lib/site-packages/{TINY_CC}"
+        )
     return f"{comments(notes)}\n{project(candidate, plan.machine.system, python, versions)}"
 
 

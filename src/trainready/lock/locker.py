@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -103,6 +104,16 @@ class Locker:
             rest = {name: version for name, version in pins.items() if name not in vendors}
             return [*vendors.values(), *self._pinned(resolver, rest)]
 
+    def vendor_file(self, candidate: Candidate, python: str, requirement: str) -> File:
+        """One more of the vendor's packages, from a wheelhouse or from a source that has this torch."""
+        with self._resolver(python) as resolver:
+            houses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
+            sources = [*houses, *(source for source, _ in self._offers(candidate)), *self._vendors(candidate)]
+            vendor = VendorFiles(
+                resolver, self.listings, Wheelhouse(resolver.folder, self.listings.client), ()
+            )
+            return vendor.find(Requirement(requirement), sources)
+
     def build(self, python: str, sdist: Path, folder: Path) -> Path:
         """Leaves its wheel in that folder."""
         with self._resolver(python) as resolver:
@@ -133,7 +144,13 @@ class Locker:
 
     def _offers(self, candidate: Candidate) -> Iterator[tuple[Source, dict[str, File]]]:
         """Each source that has this torch, with its wheel for each Python."""
-        for source in (*self.listings.settings.user_sources, *self._vendors(candidate)):
+        repackers = {
+            source: each.name
+            for each in candidate.profiles
+            if each.own_torch
+            for source in self._at(each.index)
+        }
+        for source in (*repackers, *self.listings.settings.user_sources, *self._vendors(candidate)):
             # A version without a label says which build it is only on the default index, or its vendor's.
             versions = [candidate.version] if candidate.label or source == self._vendor(candidate) else []
             versions += [candidate.torch] if candidate.on_default_index else []
@@ -143,6 +160,9 @@ class Locker:
                 for file in self.listings.offered(source, "torch", version)
                 if file.is_wheel
             ]
+            if source in repackers:  # the vendor's own wheel has the same file name, and other contents
+                tag = "1" + repackers[source].replace("-", "_")
+                files = [file.with_build_tag(tag) for file in files]
             wheels = {
                 python: Target(self.system, python).best(files) for python in candidate.pythons if files
             }
@@ -187,34 +207,48 @@ class Locker:
         sources = [*houses, *([offer[0]] if offer else []), *self._vendors(candidate)]
         origins = [((*candidate.own_packages, "amd-torchvision-*"), sources)]
         origins += [(each.own_packages, houses + self._at(each.index)) for each in candidate.profiles]
-        vendor = VendorFiles(resolver, self.listings, store, origins)
+        vendor = VendorFiles(resolver, self.listings, store, origins, sources)
         if offer:
             vendor.bind(offer[1])
         for url in filter(None, (each.wheel for each in candidate.profiles)):
             vendor.bind(self._wheel_at(url, houses))
         extras = ",".join(f"device-{device}" for device in candidate.devices)
         version = offer[1].version if offer else candidate.torch
-        wanted = [f"torch[{extras}]==={version}", *candidate.requirements, *added]
+        required = [line for line in candidate.requirements if line != candidate.optional_triton]
+        wanted = [f"torch[{extras}]==={version}", *required, *added]
         vendor.follow(wanted)
-        siblings = TORCH_SIBLINGS if candidate.profiles and not candidate.on_default_index else ()
-        sdists = [name for each in candidate.profiles for name in each.sdists]
-        left_out = [*candidate.left_out, *["triton"] * bool(candidate.profiles and _has_own_triton(vendor))]
-        tested = candidate.tested.get(resolver.target.python)
+        # The default index has these only for its own torch.
+        siblings = list(TORCH_SIBLINGS) if candidate.label and not candidate.on_default_index else []
+        left_out = candidate.left_out
+        if candidate.profiles and _has_own_triton(vendor):
+            left_out.append("triton")
+        resolve = partial(
+            resolver.pins,
+            only_wheels=not added,
+            sdists=[name for each in candidate.profiles for name in each.sdists],
+            left_out=left_out,
+            preferred=candidate.tested.get(resolver.target.python),
+        )
+        if candidate.optional_triton:
+            try:
+                resolver.pins([candidate.optional_triton], only_wheels=True)
+                wanted.append(candidate.optional_triton)
+            except BuildFault:
+                self.uv.reporter.warn(f"no source has {candidate.optional_triton}; going on without Triton")
         while True:
-            pins = resolver.pins(
-                wanted, only_wheels=not added, sdists=sdists, left_out=left_out, preferred=tested
-            )
+            pins = resolve(wanted)
             rest = {name: pin for name, pin in pins.items() if name not in vendor.files}
             # Some other package asks for these.
-            strays = [name for name in rest if vendor.sources_of(name) is not None or name in siblings]
-            if not strays:
+            strays = [name for name in rest if vendor.sources_of(name) is not None]
+            asked = [name for name in siblings if name in pins]
+            if not strays and not asked:
                 break
-            for name in (name for name in siblings if name in rest):
-                # A vendor may lack the default index's last patch. uv then holds its choice against torch.
-                newest = Requirement(f"{name}<={rest[name].partition('+')[0]}")
-                vendor.bind(vendor.find(newest, sources, candidate.label))
-                wanted.append(f"{name}[{extras if name == 'torchvision' else ''}]")
-            vendor.follow([*strays, *wanted])
+            for name in asked:
+                siblings.remove(name)
+                file = vendor.files.get(name) or _bind_sibling(vendor, candidate, name, wanted, resolve)
+                wanted.append(f"{name}[{extras if name == 'torchvision' else ''}]==={file.version}")
+                vendor.follow(wanted)
+            vendor.follow(strays)
         _check(candidate, pins)
         return (*vendor.files.values(), *self._pinned(resolver, rest))
 
@@ -248,6 +282,26 @@ class Locker:
 
         with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
             return {file.name: file for file in pool.map(wheel_of, pins) if file}
+
+
+def _bind_sibling(
+    vendor: VendorFiles,
+    candidate: Candidate,
+    name: str,
+    wanted: Sequence[str],
+    resolve: Callable[[Sequence[str]], object],
+) -> File:
+    """Binds the best torchvision or torchaudio for this torch that the other packages accept."""
+    faults = []
+    for file in vendor.siblings(name, candidate):
+        vendor.bind(file)
+        try:
+            resolve([*wanted, f"{name}==={file.version}"])
+        except BuildFault as fault:
+            faults.append(fault)
+        else:
+            return vendor.files[name]
+    raise faults[0]
 
 
 def _has_own_triton(vendor: VendorFiles) -> bool:

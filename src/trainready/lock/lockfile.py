@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from trainready import documents
 from trainready.errors import Damaged
-from trainready.sources.files import File, without_login
+from trainready.sources.files import File, filename_of, without_login
 
 
 class Lock(Struct, frozen=True):
@@ -33,6 +33,7 @@ def dumps(lock: Lock, folder: str | None = None) -> str:
 
     def package(file: File) -> dict[str, object]:
         entry: dict[str, object] = {"path": f"{folder}/{file.filename}"} if folder else {"url": file.url}
+        entry |= {"name": file.saved_as} if file.saved_as else {}
         entry |= {"hashes": {"sha256": file.sha256} if file.sha256 else {}}
         entry |= {"size": file.size} if file.size is not None else {}
         return {"name": file.name, "version": file.version} | (
@@ -66,6 +67,7 @@ def packages_in(document: dict[str, Any], folder: Path) -> Iterator[list[File]]:
                 else (folder / entry["path"]).resolve().as_uri(),
                 sha256=entry.get("hashes", {}).get("sha256"),
                 size=entry.get("size"),
+                saved_as=filename_of(entry["name"]) if "name" in entry else None,
             )
             for entry in entries
         ]

@@ -34,7 +34,8 @@ class Resolver:
         stem = f"{file.name.replace('-', '_')}-{file.version}"
         with zipfile.ZipFile(self.folder / "bound" / f"{stem}-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
-        self._bound.append(file.name)
+        if file.name not in self._bound:
+            self._bound.append(file.name)
 
     def built(self, sdist: Path) -> Path:
         """Only building it shows for certain what a source distribution needs."""

@@ -15,6 +15,8 @@ from packaging.version import Version
 from trainready.errors import BuildFault
 from trainready.lock.resolver import Resolver
 from trainready.manifests import matches
+from trainready.plan import TORCH_SIBLINGS, Candidate
+from trainready.siblings import best_first
 from trainready.sources.download import Wheelhouse
 from trainready.sources.files import File
 from trainready.sources.listing import Listings
@@ -30,10 +32,11 @@ class VendorFiles:
         listings: Listings,
         wheelhouse: Wheelhouse,
         origins: Sequence[tuple[Sequence[str], Sequence[Source]]],
+        torch_sources: Sequence[Source] = (),
     ) -> None:
         """`origins` pair patterns of names with the only sources that those may come from."""
         self.resolver, self.listings, self.wheelhouse = resolver, listings, wheelhouse
-        self.origins = origins
+        self.origins, self.torch_sources = origins, torch_sources
         self.files: dict[str, File] = {}
         self._needs: dict[str, list[Requirement]] = {}
         self._followed: set[tuple[str, str]] = set()
@@ -56,26 +59,39 @@ class VendorFiles:
             name = canonicalize_name(need.name)
             if need.marker and not need.marker.evaluate(markers | {"extra": asked_by_extra}):
                 continue
-            if name not in self.files and (sources := self.sources_of(name)) is not None:
+            # The default index has no version with a label, so uv could not resolve such a pin.
+            labelled_sibling = name in TORCH_SIBLINGS and "+" in str(need.specifier)
+            sources = self.torch_sources if labelled_sibling else self.sources_of(name)
+            if name not in self.files and sources is not None:
                 self.bind(self.find(need, sources))
             for extra in ("", *sorted(need.extras)):
                 if name in self.files and (name, extra) not in self._followed:
                     self._followed.add((name, extra))
                     waiting += ((each, extra) for each in self._needs[name])
 
-    def find(self, need: Requirement, sources: Sequence[Source], label: str = "") -> File:
+    def find(self, need: Requirement, sources: Sequence[Source]) -> File:
         for source in sources:
             files = self.listings.offered(source, need.name)
-            versions = need.specifier.filter(
-                {file.version for file in files if not label or file.version.endswith(f"+{label}")}
-            )
+            versions = need.specifier.filter({file.version for file in files})
             for version in sorted(versions, key=Version, reverse=True):
                 if file := self.resolver.target.best(each for each in files if each.version == version):
                     return file
-        lacking = f"{need.name}{need.specifier}"
+        raise self._lack(f"{need.name}{need.specifier}", sources)
+
+    def siblings(self, name: str, candidate: Candidate) -> list[File]:
+        """The files of torchvision or torchaudio that may go with the candidate's torch, best first."""
+        releases = candidate.torchvision if name == "torchvision" else ()
+        files = [file for source in self.torch_sources for file in self.listings.offered(source, name)]
+        versions = best_first((file.version for file in files), candidate.label, releases)
+        wheels = [self.resolver.target.best(f for f in files if f.version == each) for each in versions]
+        if not any(wheels):
+            raise self._lack(f"a {name} for {candidate.title}", self.torch_sources)
+        return [wheel for wheel in wheels if wheel]
+
+    def _lack(self, lacking: str, sources: Sequence[Source]) -> BuildFault:
         if failure := next(filter(None, (self.listings.failure_of(each.url) for each in sources)), None):
-            raise BuildFault(f"it needs {lacking}, and {failure.message}", hint=failure.hint)
-        raise BuildFault(
+            return BuildFault(f"it needs {lacking}, and {failure.message}", hint=failure.hint)
+        return BuildFault(
             f"its source lacks {lacking}",
             hint="add that package to your mirror or wheelhouse, if you use one",
         )

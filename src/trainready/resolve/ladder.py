@@ -63,7 +63,7 @@ def _rank(candidate: Candidate, machine: Machine) -> tuple[object, ...]:
     )
     return (
         GFX_OVERRIDE in candidate.env,
-        len(candidate.disabled),
+        len(candidate.disabled) + (candidate.optional_triton is not None),
         # A build for every AMD GPU at once is five times the download: not worth a newer patch release.
         candidate.backend == "rocm" and not candidate.devices,
         [-part for part in numbers(candidate.torch)],
@@ -126,15 +126,22 @@ def _candidate(
     triton_version = build.triton or release.triton
     triton = companions.triton_for(build, triton_version, system, manifests)
     quirks = list(_quirks(build, release.id, triton_version if triton else "", archs, system.os, manifests))
+    no_triton = f"no Triton {triton_version} is known for {system.platform}"
+    refusal = next((quirk for quirk in quirks if quirk.reject), None)
+    if refusal and triton and triton.optional:  # the objection may be to that Triton alone
+        triton, no_triton = None, refusal.reason
+        quirks = list(_quirks(build, release.id, "", archs, system.os, manifests))
     if fatal := next((quirk for quirk in quirks if quirk.reject), None):
         raise Unfit(fatal.reason)
 
     disabled: dict[Feature, str] = {part: quirk.reason for quirk in quirks for part in quirk.disable}
     requirements = [*base.packages, *(package for quirk in quirks for package in quirk.packages)]
+    optional_triton = None
     if not triton:
-        disabled.setdefault("triton", f"no Triton {triton_version} is published for {system.platform}")
+        disabled.setdefault("triton", no_triton)
     elif triton.package:
         requirements.append(companions.triton_requirement(triton.package, triton_version))
+        optional_triton = requirements[-1] if triton.optional else None
     if companions.bitsandbytes_for(build, code if env else archs, system, manifests):
         requirements.append(base.bitsandbytes)
     else:
@@ -151,6 +158,9 @@ def _candidate(
     megabytes += sum(mb for t in targets for pattern, mb in build.device_mb.items() if matches(t, [pattern]))
     on_default = next((span for name, span in build.default_index.items() if name == system.platform), None)
     bridge = PurePosixPath(build.wsl_bridge) if build.wsl_bridge and system.os == "wsl" else None
+    reasons = {name: quirk.reason for quirk in quirks for name in quirk.env}
+    if env:
+        reasons[GFX_OVERRIDE] = f"this build has no code for {listed(archs)}, which can run {code[0]}'s"
     return Candidate(
         build=build.id,
         backend=build.backend,
@@ -165,11 +175,14 @@ def _candidate(
         device_packages=tuple(f"{build.device_package}{device}" for device in devices if device != "all"),
         own_packages=build.own_packages,
         triton=triton_version if triton else None,
+        torchvision=release.torchvision,
         requirements=tuple(requirements),
+        optional_triton=optional_triton,
         tested={python: manifests.tested_versions(python) for python in pythons},
         pythons=pythons,
         bad_pythons=base.bad_pythons,
         env={name: value for quirk in quirks for name, value in quirk.env.items()} | env,
+        env_reasons=reasons,
         # The wheel has `librocdxg.so.1`, and its runtime opens `librocdxg.so`.
         links={str(bridge.with_suffix("")): bridge.name} if bridge else {},
         disabled=disabled,

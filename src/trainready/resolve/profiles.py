@@ -90,6 +90,7 @@ class Site(Struct, frozen=True):
             packages=(*grown.requirements[len(candidate.requirements) :], *row.packages),
             pythons=pythons,
             compiled=row.compiled,
+            own_torch=row.own_torch,
             wheel=row.wheel and row.wheel.replace("{torch}", ".".join(candidate.torch.split(".")[:2])),
             **{
                 name: getattr(row, name) for name in ("glibc", "index", "own_packages", "leave_out", "sdists")
@@ -102,6 +103,7 @@ class Site(Struct, frozen=True):
             profiles=(*candidate.profiles, build),
             requirements=(*candidate.requirements, *build.packages),
             env=candidate.env | build.env,
+            env_reasons=candidate.env_reasons | dict.fromkeys(build.env, f"{row.name} needs it"),
             pythons=pythons if candidate.bare else candidate.pythons,
         )
 
@@ -204,6 +206,7 @@ def without(candidate: Candidate, names: Collection[str]) -> Candidate:
             requirements=tuple(reversed(requirements)),
             source_builds=tuple(each for each in candidate.source_builds if each.package != build.name),
             env={name: value for name, value in candidate.env.items() if name not in build.env},
+            env_reasons={name: why for name, why in candidate.env_reasons.items() if name not in build.env},
         )
     return candidate
 

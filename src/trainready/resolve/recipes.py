@@ -28,7 +28,7 @@ def with_source_builds(
         ):
             candidate = replace(
                 candidate,
-                source_builds=(*candidate.source_builds, _filled_in(recipe, archs, candidate.runtime or "")),
+                source_builds=(*candidate.source_builds, _filled_in(recipe, archs, candidate)),
                 requirements=(*candidate.requirements, *recipe.packages),
                 disabled={part: why for part, why in candidate.disabled.items() if part != recipe.gives},
             )
@@ -58,7 +58,10 @@ def unmet_versions(
                 yield f"{recipe.package} needs {name} {bound}, and {candidate.title} has {version}"
 
 
-def _filled_in(recipe: Recipe, archs: Sequence[str], runtime: str) -> SourceBuild:
+def _filled_in(recipe: Recipe, archs: Sequence[str], candidate: Candidate) -> SourceBuild:
+    # Where ROCm comes as wheels, torch compiles extensions with those and ignores a system's hipcc.
+    rocm_sdk = "hipcc" in recipe.tools and matches("rocm-sdk-devel", candidate.own_packages)
+    runtime = candidate.runtime or ""
     capabilities = [int(arch[3:]) for arch in archs if arch.startswith("sm_")]
     flags = {
         "{gfx}": archs,
@@ -75,7 +78,8 @@ def _filled_in(recipe: Recipe, archs: Sequence[str], runtime: str) -> SourceBuil
         requested=not recipe.gives,
         origin=recipe.origin,
         sha256=recipe.sha256,
-        tools=recipe.tools,
+        tools=tuple(tool for tool in recipe.tools if not (rocm_sdk and tool == "hipcc")),
+        rocm_sdk=rocm_sdk,
         build_packages=recipe.build_packages,
         env=env,
         job_mb=recipe.job_mb,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from trainready.machine import GFX_OVERRIDE, Gpu, Machine, gfx_numbers
+from trainready.machine import GFX_OVERRIDE, MASKS, Gpu, Machine, gfx_numbers
 from trainready.plan import Candidate
 from trainready.versions import numbers
 
@@ -18,14 +18,27 @@ def with_variables(
 ) -> list[Candidate]:
     gpus = [machine.gpus[number] for number in selected]
     mask = _mask(machine, selected)
-    return [
-        replace(
-            candidate,
-            env=candidate.env | mask,
-            unset_env=(GFX_OVERRIDE,) if override_is_harmful(candidate, machine, gpus) else (),
-        )
-        for candidate in candidates
-    ]
+    return [_with_variables(candidate, machine, gpus, mask) for candidate in candidates]
+
+
+def _with_variables(
+    candidate: Candidate, machine: Machine, gpus: Sequence[Gpu], mask: dict[str, str]
+) -> Candidate:
+    reasons = candidate.env_reasons | dict.fromkeys(mask, "it hides the GPUs that the plan leaves out")
+    their_masks = {
+        name: machine.env[name] for names in MASKS.values() for name in names if name in machine.env
+    }
+    harmful = {}
+    if override_is_harmful(candidate, machine, gpus):
+        harmful[GFX_OVERRIDE] = machine.env[GFX_OVERRIDE]
+        reasons.setdefault(GFX_OVERRIDE, f"your {harmful[GFX_OVERRIDE]} makes the GPU run another GPU's code")
+    return replace(
+        candidate,
+        env=candidate.env | mask,
+        unset_env=tuple(harmful),
+        seen_env=harmful | (their_masks if mask else {}),
+        env_reasons=reasons,
+    )
 
 
 def _mask(machine: Machine, selected: Sequence[int]) -> dict[str, str]:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -15,7 +15,9 @@ from torch import Tensor
 
 from trainready_kernels import Operations, reference_operations, triton_operations
 from trainready_kernels.chunked_loss import IGNORED_LABEL
+from trainready_runtime import compilers
 from trainready_runtime.failures import Failure, as_failure
+from trainready_runtime.variables import users_own
 from trainready_runtime.verify.compare import Operation, compare, poisoned_memory
 from trainready_runtime.verify.grading import Deviation
 
@@ -74,6 +76,8 @@ def check_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Deviati
 
 def _missing_tool(error: Exception) -> str | None:
     """Triton builds a C module on first use, and its error then holds only the compiler's command line."""
+    if sys.platform == "win32":
+        return windows_compiler_fault(error, Path(sysconfig.get_path("platlib")), os.environ)
     if sys.platform != "linux":
         return None
     if "C compiler" in str(error) and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
@@ -82,3 +86,19 @@ def _missing_tool(error: Exception) -> str | None:
     if isinstance(error, subprocess.CalledProcessError) and not (headers / "Python.h").exists():
         return f"`Python.h` is not in {headers} (install this Python's development package)"
     return None
+
+
+def windows_compiler_fault(error: Exception, site: Path, env: Mapping[str, str]) -> str | None:
+    failed = isinstance(error, subprocess.CalledProcessError)
+    if not (failed or isinstance(error, FileNotFoundError) or "compiler" in str(error).lower()):
+        return None
+    if remedy := compilers.remedy(site, env):
+        return f"it has no usable C compiler ({remedy})"
+    if not failed:
+        return None
+    if (site / compilers.INTEL_BACKEND).exists():
+        return f"its C++ compiler failed ({compilers.FOR_INTEL})"
+    advice = f"install {compilers.BUILD_TOOLS}"
+    if users_own(env).get("CC"):
+        advice = f"unset CC, which is `{env['CC']}`"
+    return f"its C compiler failed ({advice})"

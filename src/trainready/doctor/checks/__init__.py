@@ -5,6 +5,7 @@ from __future__ import annotations
 from trainready.doctor.checks import installation, llama, packages, profiles, surroundings, torch
 from trainready.doctor.diagnosis import Case, Diagnosis
 from trainready.findings import worst_first
+from trainready.machine import GFX_OVERRIDE
 
 CHECKS = (
     installation.python,
@@ -19,6 +20,7 @@ CHECKS = (
     packages.conflicts,
     packages.known_bad,
     surroundings.shadows,
+    surroundings.overrides,
     surroundings.toolchain,
     surroundings.triton_cache,
     surroundings.system,
@@ -30,7 +32,10 @@ ONLY_FOR_A_PLAN = ("source-build", "gfx-override-needed")
 
 
 def diagnose(case: Case) -> list[Diagnosis]:
-    found = [Diagnosis(finding) for finding in case.plan.findings if finding.code not in ONLY_FOR_A_PLAN]
+    left_out = set(ONLY_FOR_A_PLAN)
+    if GFX_OVERRIDE in case.seen.surroundings.overrides:  # the plan's finding says that it is dropped
+        left_out.add("gfx-override-harmful")
+    found = [Diagnosis(finding) for finding in case.plan.findings if finding.code not in left_out]
     found += [*installation.home(case), *profiles.named(case)]
     if not case.seen.stored or case.seen.stored.number is not None:
         found += [diagnosis for check in CHECKS for diagnosis in check(case)]

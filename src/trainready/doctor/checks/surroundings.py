@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 from trainready.doctor.diagnosis import Case, Diagnosis
 from trainready.findings import Finding
+from trainready.machine import GFX_OVERRIDE
 from trainready.manifests import matches
 from trainready.phrases import download_size, listed
+from trainready.resolve.variables import override_is_harmful
 
 LOW_DISK_BYTES = 10**9
 WINDOWS_PATH_LIMIT = 260
-LONGEST_INNER_PATH = 190  # in torch's wheel and in the kernel caches, below the environment's folder
+# Below the environment's folder. A licence in AMD's torch takes 197; a separator and the final NUL count too.
+LONGEST_INNER_PATH = 199
 
 
 def shadows(case: Case) -> Iterator[Diagnosis]:
@@ -38,6 +41,32 @@ def shadows(case: Case) -> Iterator[Diagnosis]:
         yield Diagnosis(Finding("installer-settings", "info", message, advice))
 
 
+def overrides(case: Case) -> Iterator[Diagnosis]:
+    """The user's variables stay as they are, so this says where one may do harm."""
+    if (candidate := case.candidate) is None:
+        return
+    machine = case.plan.machine
+    for name, value in case.seen.surroundings.overrides.items():
+        if name != GFX_OVERRIDE:
+            message = f"your {name}={value} takes the place of the plan's {candidate.env[name]}"
+            if reason := candidate.env_reasons.get(name):
+                message += f", which is set because {reason}"
+            advice = "unset it, unless you chose it for this GPU"
+            yield Diagnosis(Finding("variable-overridden", "warning", message, advice, f"unset {name}"))
+        elif override_is_harmful(candidate, machine, case.plan.gpus):
+            message = f"your {name}={value} makes the GPU run another GPU's code, so training may crash"
+            advice = "remove it from your shell profile, and run"
+            yield Diagnosis(Finding("gfx-override-harmful", "error", message, advice, f"unset {name}"))
+    if candidate.backend == "rocm":
+        for name in ("ROCM_PATH", "HIP_PATH"):
+            if machine.env.get(name):
+                message = (
+                    f"{name}={machine.env[name]} can lead torch's ROCm to the system's compiler or libraries"
+                )
+                advice = "if a kernel fails to compile or load, unset it"
+                yield Diagnosis(Finding("libraries-shadowed", "info", message, advice))
+
+
 def toolchain(case: Case) -> Iterator[Diagnosis]:
     seen = case.seen
     wants_triton = case.plan.gpus and seen.damage.triton_owners and case.plan.request.kernels
@@ -45,8 +74,13 @@ def toolchain(case: Case) -> Iterator[Diagnosis]:
         return
     if not seen.surroundings.has_compiler:
         message = "Triton needs a C compiler, and finds none; training is slower without Triton"
-        advice = "install gcc, then run `trainready verify`; on Debian or Ubuntu"
-        yield Diagnosis(Finding("compiler-missing", "warning", message, advice, "sudo apt install gcc"))
+        advice, command = (
+            "install gcc, then run `trainready verify`; on Debian or Ubuntu",
+            "sudo apt install gcc",
+        )
+        if remedy := seen.surroundings.compiler_remedy:
+            advice, command = f"{remedy}. Then", "trainready verify"
+        yield Diagnosis(Finding("compiler-missing", "warning", message, advice, command))
     if not seen.interpreter.has_headers:
         minor = ".".join(seen.interpreter.version.split(".")[:2])
         message = "Triton needs Python.h, which this Python lacks; training is slower without Triton"

@@ -9,8 +9,10 @@ from trainready.doctor.diagnosis import Case, Diagnosis, Repair
 from trainready.environment import contents, dependencies
 from trainready.environment.variables import masks_in
 from trainready.findings import Finding
+from trainready.machine import GFX_OVERRIDE
 from trainready.phrases import listed
 from trainready.plan import TORCH_SIBLINGS, Candidate
+from trainready.siblings import is_paired
 from trainready.versions import numbers
 
 
@@ -66,7 +68,12 @@ def suits_machine(case: Case) -> Iterator[Diagnosis]:
         fault = f"it is a {built.backend} build, and {gpus} needs one for {best.backend}"
     elif rung and (lacking := [name for name in rung.device_packages if name not in seen.versions]):
         fault = f"it lacks {listed(lacking)}, the code for {gpus}"
-    elif rung and case.candidate and rung.env != case.candidate.env and not _masks_differ(case):
+    elif (
+        rung
+        and case.candidate
+        and _gpu_choice(rung) != _gpu_choice(case.candidate)
+        and not _masks_differ(case)
+    ):
         fault = "the GPUs have changed since it was installed"
     elif not rung and rejection:
         fault = rejection.reason
@@ -78,6 +85,11 @@ def suits_machine(case: Case) -> Iterator[Diagnosis]:
     if fault:
         message = f"torch {built.version} does not suit this machine: {fault}"
         yield case.mendable("torch-unsuited", "error", message, "install a build that does", "replan")
+
+
+def _gpu_choice(candidate: Candidate) -> tuple[dict[str, str], str | None]:
+    """The variables that follow from the GPUs. The others change with the manifests too."""
+    return masks_in(candidate.env), candidate.env.get(GFX_OVERRIDE)
 
 
 def _masks_differ(case: Case) -> bool:
@@ -95,12 +107,22 @@ def _mismatch(case: Case, name: str) -> str | None:
     theirs, ours = build.label if build else package.version.partition("+")[2], _label(case)
     if name in TORCH_SIBLINGS and re.match("cpu|cu|rocm|xpu", theirs) and ours and theirs != ours:
         return f"{name} is a {theirs} build"
+    if name == "torchvision" and not _names_its_torch(package):
+        releases = case.manifests.torchvisions(version)
+        if not is_paired(package.version, releases):
+            return f"{package.title} was compiled for another torch (this one takes {releases[0]})"
     made_for = re.search(r"torch(\d+\.\d+)", theirs)
     return (
         f"{package.title} was compiled for torch {made_for[1]}"
         if made_for and numbers(made_for[1]) != numbers(version)[:2]
         else None
     )
+
+
+def _names_its_torch(package: contents.Package) -> bool:
+    """AMD's torchvision asks for torch of any version."""
+    needs = dependencies.requirements_of(package, {})
+    return any(need.name == "torch" and need.specifier for need in needs)
 
 
 def _label(case: Case) -> str:

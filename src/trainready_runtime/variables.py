@@ -1,0 +1,45 @@
+"""Which of a plan's variables apply to a process. The user's own values win.
+
+Both the manager and an environment's Python, as it starts, decide here. So this imports nothing slow.
+"""
+
+from __future__ import annotations
+
+import zlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection, Mapping
+
+OURS = "TRAINREADY_SET"
+"""Lists the variables that trainready has set, so that a later process does not take them for the user's."""
+
+
+def _stamp(name: str, value: str) -> str:
+    return f"{name}:{zlib.crc32(value.encode(errors='backslashreplace')):x}"
+
+
+def users_own(env: Mapping[str, str]) -> dict[str, str]:
+    """Without those that trainready has set and the user has not changed since."""
+    stamps = env.get(OURS, "").split(",")
+    return {name: value for name, value in env.items() if name != OURS and _stamp(name, value) not in stamps}
+
+
+def settle(
+    planned: Mapping[str, str | None], seen: Mapping[str, str], masks: Collection[str], env: Mapping[str, str]
+) -> dict[str, str | None]:
+    """The changes to make to `env`. None removes a variable.
+
+    `seen` holds the user's values that the plan was made for: a GPU mask that it narrows, or a value that
+    the build cannot run with. Any other value of the user's stays. `masks` names the variables that select
+    GPUs: these act on each other, so a new value of any one sets the plan's mask aside.
+    """
+    theirs = users_own(env)
+    chose_gpus = any(name in theirs and theirs[name] != seen.get(name) for name in masks)
+    changes: dict[str, str | None] = {name: None for name in env if name not in theirs}  # an earlier plan's
+    for name, value in planned.items():
+        overruled = chose_gpus if name in masks else name in theirs and theirs[name] != seen.get(name)
+        if not overruled:
+            changes[name] = value
+    stamps = [_stamp(name, value) for name, value in changes.items() if value is not None]
+    return changes | {OURS: ",".join(stamps)}
