@@ -1,5 +1,4 @@
 # Installs or updates trainready:   irm <url>/install.ps1 | iex
-#
 # It gets uv, installs the manager with it, and hands over. It knows no GPU.
 # The outer braces make half a download a syntax error; the inner keep every name out of the caller's shell.
 if ($true) { & {
@@ -32,6 +31,7 @@ usage: install.ps1 [options]
   -LlamaCpp PATH     your own build of llama.cpp; or source, vulkan, cpu, ...
   -Venv PATH         install into this virtual environment
   -From FOLDER       install from a bundle, with no network; unpack an archive first
+  -For NAME          build for a compute node with this GPU, such as H100; or -Machine FILE, from its snapshot
   -NoKernels         train without our Triton kernels; -Kernels undoes it
   -Json              print the result as one JSON document
   -Help              show this, and install nothing
@@ -44,7 +44,7 @@ TRAINREADY_SOURCE    the manager to install: a wheel, a folder or a git URL
 TRAINREADY_MIRROR    a URL or folder that stands in for vendors' hosts
 '@
 $switches = 'help', 'yes', 'force', 'modify-path', 'kernels', 'no-kernels', 'jupyter', 'no-jupyter', 'json'
-$valued = 'backend', 'gpu', 'torch', 'with', 'without', 'name', 'llama-cpp', 'venv', 'from'
+$valued = 'backend', 'gpu', 'torch', 'with', 'without', 'name', 'llama-cpp', 'venv', 'from', 'for', 'machine'
 $file = {}.File # empty under iex, where `exit` would close the caller's shell
 $windows = $env:OS -eq 'Windows_NT' -or $IsWindows
 $exe, $python = if ($windows) { '.exe', 'Scripts\python.exe' } else { '', 'bin/python' }
@@ -107,7 +107,7 @@ function Read-Option($Words) { # a param() block would leave its variables in th
         if ($value -match '^(-|$)') { Exit-Setup 2 "$word needs a value" 'install.ps1 -Help' }
         $options[$name] = if ($name -eq 'with') { "$($options.with),$value" } else { $value }
     }
-    foreach ($name in 'venv', 'from') { if ($options[$name]) { $options[$name] = Get-FullPath $options[$name] } }
+    foreach ($name in 'venv', 'from', 'machine') { if ($options[$name]) { $options[$name] = Get-FullPath $options[$name] } }
     $options
 }
 

@@ -122,6 +122,7 @@ def test_the_script_offers_every_flag_of_install(user):
 
 def test_parameters_and_variables_reach_the_manager_and_its_status_comes_back(echoing):
     options = "-yes -Force:$false -Gpu 0,2 -Torch 2.10 -With a,b -With c -Venv 'my venv/' -NoKernels"
+    options += " -For 'Ryzen AI Max+ 395' -Machine node.json"
     variables = {"TRAINREADY_MODIFY_PATH": "1", "TRAINREADY_FORCE": "1", "TRAINREADY_JSON": "0"}
     variables |= {"TRAINREADY_BACKEND": "rocm", "TRAINREADY_GPU": "7"}
     line = f"& '{SCRIPT}' {options}; exit $LASTEXITCODE"
@@ -129,6 +130,7 @@ def test_parameters_and_variables_reach_the_manager_and_its_status_comes_back(ec
         *("install", "--yes", "--modify-path", "--no-kernels", "--backend", "rocm", "--gpu", "0,2"),
         *("--torch", "2.10", "--with", "a", "--with", "b", "--with", "c"),
         *("--venv", f"{echoing.folder}/my venv"),
+        *("--for", "Ryzen AI Max+ 395", "--machine", f"{echoing.folder}/node.json"),
     ]
 
 
