@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 
 from trainready import documents
 
-MODULE = "trainready.manager.start"
+MODULE = "trainready.cli.launch"
 MAX_BYTES = 2**20  # a launcher has under 200 KB
 
 
