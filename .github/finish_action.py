@@ -18,7 +18,6 @@ from trainready.home import Home
 from trainready.manager import launcher
 from trainready_runtime.startup import PREPARED
 
-# Not the launcher: on Windows it is a batch file, for which `datasets>=4` is a redirection.
 TRAINREADY = (sys.executable, "-I", "-X", "utf8", "-m", "trainready")
 EMPTY_MEANS_UNSET = ("PYTHONHOME", "PYTHONPATH", "LD_LIBRARY_PATH")
 

@@ -77,3 +77,5 @@ jobs:
       - name: Pin the newest releases
         run: python ci/update_manifests.py --only libraries --write
       - run: .ci/run
+        env:
+          SKIP_WINE: "1" # it is set up for Debian 12's Wine, and needs micromamba

@@ -25,6 +25,8 @@ jobs:
       - name: Get actionlint
         run: GOBIN="$PWD/.test/actionlint/bin" go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
       - run: .ci/run
+        env:
+          SKIP_WINE: "1" # the jobs below run on Windows itself
 
   # Only the tests of pure code: the others stand on Linux's wheels, shells, /sys and namespaces.
   portable:
@@ -43,7 +45,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - run: python -m pip install --editable . --group dev
+      - run: python -m pip install --editable . pytest hypothesis
       - run: python -m pytest tests/detect tests/resolve tests/test_manifests.py
 
   # The CPU is asked for by name, here and below: a hosted Mac shows a GPU that cannot compute.
@@ -106,7 +108,7 @@ jobs:
             irm "http://127.0.0.1:$env:PORT/install.ps1" | iex
           } finally { Stop-Process $server }
           exit $LASTEXITCODE
-      - run: '& "$env:LOCALAPPDATA\trainready\bin\trainready.cmd" verify'
+      - run: '& "$env:LOCALAPPDATA\trainready\bin\trainready.exe" verify'
 
   action:
     strategy:

@@ -1,0 +1,58 @@
+"""The Windows wheels that the manifests and pyproject.toml ask for. Nothing under Wine uses the network."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+import tomli
+
+from trainready.bundle import selection
+from trainready.cli.progress import ConsoleReporter
+from trainready.detect.presets import preset_machine
+from trainready.environment.workshop import Workshop
+from trainready.home import Home
+from trainready.manifests import load_manifests
+from trainready.request import Request
+from trainready.resolve import resolve
+from trainready.sources.settings import Settings
+from trainready.sources.uv import Uv
+
+from .prefix import PYTHON_VERSION
+
+REPOSITORY = Path(__file__).parents[2]
+TEST_TOOLS = ("pytest", "hypothesis")
+
+
+def gather(folder: Path, cache: Path) -> None:
+    """Fills `folder` anew with the wheels of a CPU environment, the manager, studio and pytest.
+
+    They are resolved as for a new user: no pip or uv settings are read, and no vendor's index is asked.
+    """
+    empty_mirror = cache / "empty-mirror"
+    empty_mirror.mkdir(parents=True, exist_ok=True)
+    manifests = load_manifests(None)
+    machine = preset_machine("cpu-windows", manifests)
+    workshop = Workshop(Home(cache), machine, ConsoleReporter(), Settings(mirror=empty_mirror.as_uri()))
+
+    plan = resolve(machine, Request(), manifests)
+    environment = selection.of_plan(workshop, plan, manifests, live=False, python=PYTHON_VERSION)
+    manager = workshop.locker.companions(PYTHON_VERSION, [*_manager_requirements(), *TEST_TOOLS])
+
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for file in (*workshop.fetched(environment.lock.files), *workshop.fetched(manager)):
+        if not (folder / file.filename).exists():
+            (folder / file.filename).hardlink_to(workshop.wheelhouse.path_of(file))
+
+
+def build_manager(folder: Path, cache: Path) -> Path:
+    """Builds this checkout's wheel, as a release does."""
+    shutil.rmtree(folder, ignore_errors=True)
+    Uv(Home(cache), Settings(), ConsoleReporter()).run("build", "--wheel", "--out-dir", folder, REPOSITORY)
+    return next(folder.glob("trainready-*.whl"))
+
+
+def _manager_requirements() -> list[str]:
+    project = tomli.loads((REPOSITORY / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    return [*project["dependencies"], *project["optional-dependencies"]["studio"]]
