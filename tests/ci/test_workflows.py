@@ -192,18 +192,31 @@ def test_a_one_liner_step_ends_with_the_status_of_the_served_script(user, job, s
     assert "piped" in done.stdout
 
 
-@pytest.mark.parametrize("uid", [0, 1000])
-def test_ci_run_needs_only_apt_and_leaves_the_tests_for_last(user, uid):
+def run_ci(user, uid=0, failing="", **options):
+    """Runs .ci/run with tools that only print their arguments. `sh` fails on the argument `failing`."""
     tools = user.folder / "tools"
-    for name in ("sh", "ruff", "lint-imports", "mypy", "python", "dash", "curl", "git", "shellcheck"):
+    for name in ("ruff", "lint-imports", "mypy", "python", "dash", "curl", "git", "shellcheck"):
         program(tools / name, f'echo {name} "$@"')
+    program(tools / "sh", f'echo sh "$@"; [ "$2" != "{failing}" ]')
     program(tools / "apt-get", 'echo apt-get "$@" >&2')
     program(tools / "sudo", 'echo sudo >&2; exec "$@"')
     program(tools / "id", f"echo {uid}")
     for name in ("bash", "dirname", "env"):
         (tools / name).symlink_to(shutil.which(name))
     (user.folder / ".ci").mkdir()
-    done = user.run(command=[shutil.copy(REPOSITORY / ".ci/run", user.folder / ".ci")], PATH=str(tools))
+    script = shutil.copy(REPOSITORY / ".ci/run", user.folder / ".ci")
+    return user.run(command=[script], PATH=str(tools), **options)
+
+
+def test_ci_run_installs_wine_and_fails_with_its_tests(user):
+    done = run_ci(user, failing="tests/wine", status=1, SKIP_WINE=None)
+    assert "--no-install-recommends wine" in done.stderr
+    assert done.stdout.splitlines()[-1].startswith("sh ci/test.sh -n ")
+
+
+@pytest.mark.parametrize("uid", [0, 1000])
+def test_ci_run_needs_only_apt_and_leaves_the_tests_for_last(user, uid):
+    done = run_ci(user, uid)
     assert "install -y bubblewrap" in done.stderr
     assert ("sudo" in done.stderr) == (uid != 0)
     set_up, first_check, *_, last = done.stdout.splitlines()

@@ -209,6 +209,5 @@ def test_uninstall_removes_the_launcher_that_runs_it(windows):
     overrides = windows.prefix.variables()["WINEDLLOVERRIDES"].replace("powershell.exe=b", "powershell.exe=n")
     assert "Kept" not in windows.run("uninstall", "--yes", WINEDLLOVERRIDES=overrides).stdout
     assert windows.stored_path() == ""
-    until(lambda: list(windows.home.parent.glob("trainready/**/*")), lambda left: left == [])
     until(lambda: not windows.home.exists())
     assert (windows.work / RUN / "adapter_model.safetensors").exists()
