@@ -319,3 +319,12 @@ def test_variables_that_the_manifests_have_changed_since_do_not_make_torch_unsui
 def test_the_longest_path_in_amds_torch_counts_towards_windows_limit(length, warns):
     examined = changed(healthy(WINDOWS), path="C" * length, surroundings=Surroundings(long_paths=False))
     assert ("path-too-long" in found(examined)) == warns
+
+
+def test_a_stale_triton_cache_of_the_users_choosing_is_never_cleared():
+    only(
+        changed(healthy(RADEON), surroundings=Surroundings(stale_triton_cache="/mine")),
+        "triton-cache-stale",
+        "info",
+        None,
+    )

@@ -84,6 +84,13 @@ def test_add_pairs_torchvision_with_its_torch_and_keeps_it(world, torch, vision)
     assert contents.installed_versions(world.site)["torchvision"] == vision
 
 
+def test_vllms_torch_installs_from_a_mirror_in_a_folder_too(world):
+    candidate = stocked(world, "gfx942-linux", extras=("vllm",), name="vllm")
+    amd_index.publish_vllm(world.mirror, candidate, candidate.devices, pins_siblings=True)
+    world.set(TRAINREADY_MIRROR=world.mirror)
+    assert world.install(candidate)["triton"] == amd_index.VLLM_TRITON
+
+
 @pytest.mark.parametrize("pins_siblings", [False, True])
 def test_vllm_gets_its_own_torch_and_triton_beside_amds_torch_of_the_same_name(world, pins_siblings):
     candidate = stocked(world, "gfx942-linux", extras=("vllm",), name="vllm")

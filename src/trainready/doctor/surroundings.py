@@ -79,10 +79,8 @@ def _stale_cache(seen: Observation, env: Mapping[str, str]) -> str | None:
     """A cache with a launcher module for another Python, and none for this one."""
     if not seen.interpreter:
         return None
-    if seen.stored:
-        cache = Path(seen.path, "cache/triton")
-    else:
-        cache = Path(env.get("TRITON_CACHE_DIR") or Path.home() / ".triton/cache")
+    usual = Path(seen.path, "cache/triton") if seen.stored else Path.home() / ".triton/cache"
+    cache = Path(env.get("TRITON_CACHE_DIR") or usual)
     names = [path.name for path in cache.glob("*/*_utils.cp*")]
     own = "".join(seen.interpreter.version.split(".")[:2])
     return (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from trainready.doctor.diagnosis import Case, Diagnosis
 from trainready.findings import Finding
@@ -95,7 +96,7 @@ def toolchain(case: Case) -> Iterator[Diagnosis]:
 def triton_cache(case: Case) -> Iterator[Diagnosis]:
     if cache := case.seen.surroundings.stale_triton_cache:
         message = f"Triton's cache in {cache} holds modules that were built for another Python"
-        if case.is_ours:
+        if case.is_ours and Path(cache).is_relative_to(case.seen.path):
             yield case.mendable("triton-cache-stale", "warning", message, "clear it", "clear-cache")
         else:  # that cache serves other environments too
             advice = "if Triton fails to load, give this environment its own TRITON_CACHE_DIR"
