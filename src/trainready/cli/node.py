@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from trainready.cli import output
-from trainready.environment import named, node, state
+from trainready.environment import node, state
+from trainready.environment.generation import numbered
 from trainready.environment.node import Node
 from trainready.errors import NoPlan, TrainreadyError
 from trainready.home import Home
@@ -68,7 +69,11 @@ def activate_pending(home: Home) -> None:
     """Called by every command that uses the environment. It costs nothing unless one is pending."""
     if node.pending(home):
         _activate(home, required=True)
-    for other in () if home.name else named.homes(home):
+    if home.name or not home.named.exists():
+        return
+    from trainready.environment import named  # slow to import, and `run` must start at once
+
+    for other in named.homes(home):
         pending = node.pending(other)
         record = pending.readable_record() if pending else None
         if record and record.request.for_profile:  # training may start vLLM from there
@@ -114,8 +119,8 @@ def verify_pending(home: Home, options: Options) -> Evidence | None:
 
 def require_suitable(home: Home) -> None:
     """Refuses a machine unlike the node that the active environment was built for."""
-    generation = named.newest(home)
-    if generation and generation.node_file.exists():
+    active = state.recovered_state(home).active
+    if active is not None and numbered(home, active).node_file.exists():
         from trainready.environment import first_use
 
-        first_use.require_suitable(home, generation)
+        first_use.require_suitable(home, numbered(home, active))
