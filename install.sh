@@ -20,15 +20,13 @@ usage: install.sh [options]
   --backend NAME     auto, rocm, cuda, xpu, mps or cpu
   --gpu N[,N]        the GPUs to use, by number or architecture
   --torch VERSION    such as 2.13 or 2.14.1+cu126
-  --with NAME        add a profile, such as vllm, trl or ray
-  --without NAME     remove a profile, or llama-cpp
+  --with NAME        add a profile, such as vllm, trl or ray; --without NAME removes one, or llama-cpp
   --name NAME        install a named environment, beside the main one
   --jupyter          register a kernel with Jupyter; --no-jupyter undoes it
   --llama-cpp PATH   your own build of llama.cpp; or source, vulkan, cpu, ...
   --venv PATH        put the environment in this new folder
   --from BUNDLE      install from a bundle (a folder or an archive), with no network
-  --for NAME         build for a compute node with this GPU, such as H100 or "RX 7900 XTX"
-  --machine FILE     the same, from what "trainready snapshot" printed on that node
+  --for NAME         build for a compute node with this GPU, such as H100; or --machine FILE, its snapshot
   --no-kernels       train without our Triton kernels; --kernels undoes it
   --json             print the result as one JSON document
   -h, --help         show this, and install nothing
@@ -59,8 +57,7 @@ check_arguments() {
         -h | --help) usage && exit 0 ;;
         --backend=?*) backend=$(printf %s "${option#*=}" | tr '[:upper:]' '[:lower:]') ;;
         --from=?*) bundle=$(absolute "${option#*=}") ;;
-        -y | --yes | --force | --modify-path | --kernels | --no-kernels | --jupyter | --no-jupyter | --json | --gpu=?* | --torch=?* | --with=?* | --without=?* | --name=?* | --llama-cpp=?* | --venv=?*) ;;
-        --for=?* | --machine=?*) ;;
+        -y | --yes | --force | --modify-path | --kernels | --no-kernels | --jupyter | --no-jupyter | --json | --gpu=?* | --torch=?* | --with=?* | --without=?* | --name=?* | --llama-cpp=?* | --venv=?* | --for=?* | --machine=?*) ;;
         *) fail 2 "unknown option $1" 'install.sh --help' ;;
         esac
         shift
@@ -89,9 +86,7 @@ make_home() {
     { said=$(mkdir -p "$home/managers" 2>&1) && copy=$(mktemp -d "$home/managers/manager-XXXXXX"); } || fail 1 "cannot write to $home" "$ROOM"
     chmod go+rx "$copy" && trap discard EXIT && trap 'fail 130 interrupted "run the same command again"' INT TERM HUP
     said=$({ echo '#!/bin/sh' >"$copy/probe" && chmod +x "$copy/probe"; } 2>&1) || fail 1 "cannot write to $home" "$ROOM"
-    "$copy/probe" 2>/dev/null || stop 1 "$home is on a drive that runs no programs: it may be mounted noexec" \
-        'set TRAINREADY_HOME to a folder on another drive, then run this again'
-    rm "$copy/probe"
+    { "$copy/probe" 2>/dev/null && rm "$copy/probe"; } || stop 1 "$home is on a drive that runs no programs (noexec)" 'set TRAINREADY_HOME to another drive'
 }
 
 discard() { # this copy; and where no manager has taken the home, all else that this run made
@@ -147,7 +142,6 @@ uv_archive() {
 
 pip() { if python3 -m pip --version >/dev/null 2>&1; then python3 -m pip "$@"; else python -m pip "$@"; fi; }
 pip_setting() { printf '%s\n' "$config" | sed -n "s/^[a-z:]*\.$1='\(.*\)'\$/\1/p" | sed 's/\\n/ /g' | head -n 1; }
-
 find_uv() {
     uv=$home/bootstrap-uv/uv && [ -x "$uv" ] && return
     if has uv && uv --version 2>/dev/null | grep -qv '^uv 0\.[0-8]\.'; then uv=uv && return; fi # an older one may know no current Python
@@ -195,8 +189,7 @@ main() {
     case "${0##*/}" in install.sh) here=$(absolute "$(dirname "$0")") ;; *) here=/dev/null ;; esac # when piped, it lies in no folder
     if [ -z "$bundle" ] && [ -f "$here/bundle.json" ]; then bundle=$here && set -- "$@" --from "$here"; fi
     [ -n "$bundle" ] || find_source
-    make_home
-    install_manager
+    make_home; install_manager
     rm -rf "${copy:?}/bundle" "$copy/uv" && trap - EXIT # from here on, this copy may be the active one, unless it is refused
     active=$("$copy/bin/python" -I -X utf8 -m trainready.cli.bootstrap </dev/null) || { status=$?; [ $status != 2 ] || discard; exit $status; }
     [ "$home/managers/$active" = "$copy" ] || rm -rf "$copy"

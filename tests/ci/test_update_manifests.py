@@ -82,7 +82,7 @@ def test_what_is_no_release_of_ours_is_not_proposed(vendors):
     for version in ("2.17.0.dev20270101+cpu", "2.17.0rc1+cpu", "2.16.0+cpu.cxx11.abi", "1.13.1+cpu"):
         vendors.publish(f"{PYTORCH}/cpu", version)
     done = vendors.update()
-    assert (done.stdout, done.stderr) == ("", "Nothing to propose.\n")
+    assert (done.stdout, done.stderr) == ("", "Nothing to propose for torch.toml.\n")
 
 
 def test_the_diff_holds_only_what_changed_and_is_not_applied(vendors):
