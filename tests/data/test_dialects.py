@@ -1,10 +1,12 @@
 """Logs and public datasets in their own formats give the tokens of the same conversation in OpenAI's."""
 
 import json
+import re
 
 import pytest
 
 from tests.data.test_columns import QA, hinted
+from tests.data.test_real_templates import tokenizer_for
 from tests.data.tiny import chat, learnt, shown
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -36,6 +38,7 @@ def sharegpt(*turns):
         {"messages": [ASKED, CALLING, RESULT | {"content": TAGGED_RESULT}, ANSWERED]},
         {"messages": [*chat("q", json.dumps([CALL])), RESULT, ANSWERED]},
         WITH_TOOLS | {"tools": [{"type": "function", **FUNCTION}]},
+        WITH_TOOLS | {"tools": [FUNCTION | {"parameters": SCHEMA["properties"]}]},
         WITH_TOOLS | {"tools": [{"name": "weather", "description": "Looks it up", "input_schema": SCHEMA}]},
     ],
 )
@@ -59,6 +62,14 @@ def test_a_system_turn_that_lists_the_tools_keeps_the_conversation_as_text(load,
 def test_text_that_is_no_call_stays_text(load, answer):
     corpus = load([{"messages": chat("q", answer), "tools": [FUNCTION]}], tokenizer="llama3")
     assert learnt(corpus) == [f"{answer}<|e|>"]
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10"])
+def test_results_without_ids_get_the_names_of_their_own_calls(load, template):
+    calling = CALLING | {"tool_calls": [CALL, CALL | {"name": "time"}]}
+    rows = [{"messages": [ASKED, calling, RESULT, RESULT, ANSWERED]}]
+    example = shown(load(rows, tokenizer=tokenizer_for(template)))[-1]
+    assert re.findall(r"response:(\w+)", example) == ["weather", "time"]
 
 
 def test_a_function_call_turn_may_open_with_reasoning(load):

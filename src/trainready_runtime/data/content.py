@@ -84,7 +84,16 @@ def tool_definition(tool: dict[str, Any]) -> dict[str, Any]:
     function.pop("cache_control", None)
     if function.get("type") in ("function", "custom"):
         del function["type"]
+    if _is_bare_properties(function.get("parameters")):
+        function["parameters"] = {"type": "object", "properties": function["parameters"]}
     return {"type": "function", "function": function}
+
+
+def _is_bare_properties(parameters: Any) -> bool:
+    """xLAM lists the parameters without a schema around them, and many templates would then show none."""
+    if not isinstance(parameters, dict) or not parameters or "properties" in parameters:
+        return False
+    return all(isinstance(value, dict) and "type" in value for value in parameters.values())
 
 
 def _add_part(content: Content, part: dict[str, Any], where: str) -> None:

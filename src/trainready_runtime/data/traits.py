@@ -151,7 +151,14 @@ class Traits:
 
     @cached_property
     def _needs_ids(self) -> bool:
-        return not self._probe_calls([ASK, _CALLING, {"role": "tool", "content": "probe_result"}])
+        """Whether results without ids fail, or get the wrong function's name, as in Gemma 4's template."""
+        result = {"role": "tool", "content": "probe_result"}
+        if not self._probe_calls([ASK, _CALLING, result]):
+            return True
+        calls = [{"type": "function", "function": {"name": n, "arguments": {}}} for n in ("probe_first", "g")]
+        bare = Chat([ASK, _CALLING | {"tool_calls": calls}, result, result])
+        without_ids, with_ids = (self._probe_calls(chat.messages) for chat in (bare, with_short_ids(bare)))
+        return without_ids.count("probe_first") < with_ids.count("probe_first")
 
     @cached_property
     def _needs_short_ids(self) -> bool:
