@@ -11,6 +11,7 @@ from trainready.cli.describe import variable_rows
 from trainready.detect.presets import preset_machine
 from trainready.environment import variables
 from trainready.environment.generation import Record
+from trainready.llama.build import LlamaCpp
 from trainready.request import Request
 from trainready.resolve import resolve
 from trainready_runtime import compilers, startup
@@ -141,3 +142,10 @@ def test_amd_on_windows_gets_tinycc_unless_there_is_visual_studio_or_a_cc(tmp_pa
     tiny_cc = str(tmp_path / programs[1])
     assert found == [None, tiny_cc, tiny_cc, None]
     assert by_manager(venv, plan, {"CC": "gcc"})["CC"] == "gcc"
+
+
+def test_llama_cpp_heeds_the_users_values_but_keeps_the_devices_it_was_proven_on(monkeypatch):
+    build = LlamaCpp(folder="", origin="prebuilt", env={BLAS: "0", "HIP_VISIBLE_DEVICES": "1"})
+    monkeypatch.setenv(BLAS, "1")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0,1")
+    assert (build.variables()[BLAS], build.variables()["HIP_VISIBLE_DEVICES"]) == ("1", "1")

@@ -14,6 +14,7 @@ from trainready.environment.holding import Holder
 from trainready.environment.workshop import Workshop
 from trainready.errors import TrainreadyError
 from trainready.plan import TORCH_SIBLINGS, Candidate
+from trainready.siblings import is_paired
 
 
 def _alien_siblings(additions: Additions | None, candidate: Candidate) -> Iterator[str]:
@@ -24,7 +25,9 @@ def _alien_siblings(additions: Additions | None, candidate: Candidate) -> Iterat
     for package in (each for each in additions.packages if each.name in TORCH_SIBLINGS):
         build = contents.read_build(site, package.name)
         label = (build.version if build else package.version).partition("+")[2]
-        if re.match("cpu|cu|rocm|xpu", label) and label != candidate.label:
+        # One ROCm label covers several releases of torch.
+        unpaired = package.name == "torchvision" and not is_paired(package.version, candidate.torchvision)
+        if re.match("cpu|cu|rocm|xpu", label) and (label != candidate.label or unpaired):
             yield package.name
 
 

@@ -6,6 +6,7 @@ import base64
 import csv
 import hashlib
 import os
+import sys
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -48,9 +49,17 @@ def recorded_files(info: Path) -> list[Row] | None:
     return None
 
 
+def _within_reach(path: str) -> str:
+    """Windows finds a path of 260 characters or more only in its extended form, unless long paths are on."""
+    if sys.platform != "win32" or len(path) < 260:
+        return path
+    path = os.path.normpath(path)
+    return rf"\\?\UNC{path[1:]}" if path.startswith("\\\\") else rf"\\?\{path}"
+
+
 def _has_hash(path: str, expected: str) -> bool:
     digest = hashlib.sha256()
-    with suppress(OSError), open(path, "rb") as file:  # noqa: PTH123
+    with suppress(OSError), open(_within_reach(path), "rb") as file:  # noqa: PTH123
         while block := file.read(2**20):
             digest.update(block)
     return record_hash(digest.digest()) == expected
@@ -70,7 +79,7 @@ def find_damage(site: Path, hashed: Collection[str] = ()) -> Damage:
             if path == "triton/__init__.py":
                 owners.append(name)
             try:
-                actual = os.stat(prefix + path).st_size  # noqa: PTH116
+                actual = os.stat(_within_reach(prefix + path)).st_size  # noqa: PTH116
             except (OSError, ValueError):
                 missing.setdefault(name, []).append(path)
                 continue

@@ -41,9 +41,12 @@ def rebuild(
         housekeeping.tidy(workshop.home)
         return Outcome(generation, None, changed=True)
     evidence = require_verified(generation, workshop.reporter, machine_findings)
-    if evidence.failed_checks and not old.lacks_specimen():
+    before = old.evidence()
+    failed_before = {check.name for check in before.failed_checks} if before else set()
+    newly_failed = [check for check in evidence.failed_checks if check.name not in failed_before]
+    if newly_failed and not old.lacks_specimen():
         housekeeping.delete_generation(generation)
-        check = evidence.failed_checks[0]
+        check = newly_failed[0]
         hint = f"the log has the whole output: {workshop.reporter.log_file}"
         raise FailedSmokeTest(f"it failed the check `{check.name}`: {check.detail}", hint=hint)
     state.activate(workshop.home, generation)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from trainready.environment.variables import ALL_MASKS, applied
+from trainready.machine import GFX_OVERRIDE
 from trainready.resolve.llama import Origin
 
 PROGRAMS = ("llama-server", "llama-quantize")
@@ -40,7 +42,9 @@ class LlamaCpp(Struct, frozen=True, kw_only=True):
 
     def variables(self) -> dict[str, str]:
         """What its programs run with."""
-        env = {name: value for name, value in {**os.environ, **self.env}.items() if value is not None}
+        # The user's values win, except for those that chose the devices on which this build was proven.
+        fixed = {name: value for name, value in self.env.items() if name in (*ALL_MASKS, GFX_OVERRIDE)}
+        env = applied({}, {**self.env, **os.environ, **fixed})
         if self.libraries:
             env[LIBRARY_PATH] = os.pathsep.join(filter(None, [*self.libraries, env.get(LIBRARY_PATH)]))
         return env

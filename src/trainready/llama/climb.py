@@ -130,7 +130,7 @@ class Climb:
             survey(folder, rules(self.home)[self.home.llama]).delete()
 
     def _variables(self) -> dict[str, str | None]:
-        return {**self.torch.env, **dict.fromkeys(self.torch.unset_env)}
+        return {**dict.fromkeys(self.torch.unset_env), **self.torch.env}
 
     def _try(self, rung: Rung, *, may_compile: bool) -> Proven | None:
         libraries = self._borrowed(rung)
