@@ -1,11 +1,12 @@
 """How the real uv's failures are reported."""
 
 import sys
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from ci.loopback import serve
-from trainready.errors import BadInput
+from trainready.errors import BadInput, TrainreadyError
 from trainready.home import Home
 from trainready.reporter import Reporter
 from trainready.sources.settings import read_settings
@@ -21,3 +22,16 @@ def test_a_url_that_the_server_lacks_is_not_found(line, status, tmp_path):
         uv.run("pip", "install", "--python", sys.executable, "--dry-run", "--no-index", wanted)
     assert caught.value.message.startswith(f"{wanted.removeprefix('gone @ ')} was not found")
     assert f"the server answers {status}" in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("status", "phrase", "advice"),
+    [(404, "File not found", "check the URL"), (404, "", "check the URL"), (401, "Log in", "give the login")],
+)
+def test_a_status_counts_whatever_words_the_server_adds(status, phrase, advice, tmp_path, monkeypatch):
+    monkeypatch.setitem(BaseHTTPRequestHandler.responses, status, (phrase, ""))
+    uv = Uv(Home(tmp_path), read_settings(), Reporter())
+    with serve(tmp_path, missing_status=status) as server, pytest.raises(TrainreadyError) as caught:
+        wanted = f"{server.url}/gone-1-py3-none-any.whl"
+        uv.run("pip", "install", "--python", sys.executable, "--dry-run", "--no-index", wanted)
+    assert advice in caught.value.hint

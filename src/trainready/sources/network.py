@@ -86,9 +86,9 @@ def unreachable(url: str, problem: Exception | int) -> Unreachable:
 
 
 def hint_for(trouble: str) -> str:
-    if re.search(r"\b407 Proxy|answered 407|(?i:proxy authentication)", trouble):
+    if re.search(r"\b407 Proxy|error \(407\b|answered 407|(?i:proxy authentication)", trouble):
         return "give the proxy's login in HTTPS_PROXY, as http://USER:PASSWORD@HOST:PORT"
-    if re.search(r"\b401 Unauthorized|answered 401", trouble):
+    if re.search(r"\b401 Unauthorized|error \(401\b|answered 401", trouble):
         return "give the login in that server's URL, as https://USER:PASSWORD@HOST/..., or in ~/.netrc"
     if "certificate" in trouble.lower():
         return "if a proxy signs your traffic, add its root to the system's store or name it in SSL_CERT_FILE"

@@ -27,7 +27,8 @@ PYTHON_DOWNLOADS = "https://releases.astral.sh/github/python-build-standalone/re
 NETWORK_TROUBLE = re.compile(
     r"(?i)failed to (fetch|download)[^\n]*https?://|request failed after|error sending request|dns error"
 )
-NOT_SERVED = re.compile(r"\((?P<status>403 Forbidden|404 Not Found|410 Gone)\) for url \((?P<url>[^\s)]+)")
+# uv repeats the server's own words after the number, and servers differ in them.
+NOT_SERVED = re.compile(r"\((?P<status>(403|404|410)\b[^\n]*?)\) for url \((?P<url>[^\s)]+)")
 
 
 class UvFailed(TrainreadyError):
@@ -82,7 +83,7 @@ class Uv:
         if re.search("No space left|not enough space|quota exceeded", said):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.env["UV_CACHE_DIR"])
         if missing := NOT_SERVED.search(said):
-            raise _not_served(missing["url"], missing["status"], arguments, details)
+            raise _not_served(missing["url"], missing["status"].strip(), arguments, details)
         if NETWORK_TROUBLE.search(said):
             host = re.search(r"https?://([^/\s`)]+)", said)
             raise IndexUnreachable(
