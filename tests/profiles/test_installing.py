@@ -44,7 +44,13 @@ def codes(user, status):
 def test_each_profile_has_its_own_fate_and_the_rest_go_on_working(offered):
     user, kernels = offered, offered.folder / "jupyter/kernels"
     torch = user.json("list")["environments"][0]["torch_version"]
+    notes = user.home / "named/nowhere/notes.txt"
+    notes.parent.mkdir(parents=True)
+    notes.write_text("mine")
     done = user.json("install", "--yes", "--jupyter", "--with", "alpha,broken,nowhere,vllm,rag", status=1)
+    assert notes.read_text() == "mine"
+    notes.unlink()
+    notes.parent.rmdir()
     alpha, broken, nowhere, rag, vllm = done["profiles"]
     assert done["torch_version"] == torch
     assert (alpha["place"], alpha["check"]["detail"]) == ("shared", "3 on common 1, None")

@@ -206,7 +206,7 @@ def _in_its_own(
         outcome = installer.install()
     except TrainreadyError as error:
         if not generations(home):
-            shutil.rmtree(home.place, ignore_errors=True)
+            named.left_in(home.place)  # removes its empty folders, and keeps the user's files
         details = f"{error.details}\nIt is not in the main environment either: {placed.reason}".strip()
         hint = f"{output.Naming.applied(error.hint, name) if generations(home) else error.hint}"
         hint += f"; `trainready install --without {name}` forgets it"
