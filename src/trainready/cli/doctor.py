@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from argparse import Namespace
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -24,7 +26,7 @@ from trainready.errors import BadInput, TrainreadyError
 from trainready.findings import Finding, errors_in
 from trainready.home import Home
 from trainready.manifests import load_manifests
-from trainready.phrases import listed
+from trainready.phrases import command_line, listed
 from trainready.probe import take_snapshot
 from trainready.request import Request
 from trainready.resolve import placed_around, resolve
@@ -118,6 +120,9 @@ def doctor(arguments: Namespace) -> int:
         raise BadInput(
             "`--fix` repairs this machine, and `--machine` replays another", hint="leave one of them out"
         )
+    if arguments.report and _holds_something_else(arguments.report):
+        question = f"{arguments.report} is not a report of trainready's. Overwrite it?"
+        require_consent(question, yes=arguments.yes, command=command_line(arguments.words))
     examination = Examination(arguments)
     case, diagnoses = examination.case(deep=arguments.deep)
     if arguments.report:
@@ -188,6 +193,16 @@ def _fix(examination: Examination, case: Case, diagnoses: list[Diagnosis], *, ye
             repair_foreign.repair(workshop, python, case, diagnoses)
         else:
             repair.repair(workshop, case, diagnoses)
+
+
+def _holds_something_else(path: Path) -> bool:
+    """Whether a report at that path would replace anything but an earlier report."""
+    if not os.path.lexists(path) or not path.is_file() or path.stat().st_size == 0:
+        return False
+    with suppress(TrainreadyError):
+        document = documents.read(path, dict[str, object], BadInput, "")
+        return not {"trainready", "findings", "log"} <= document.keys()
+    return True
 
 
 def _report(path: Path, examination: Examination, case: Case, diagnoses: list[Diagnosis]) -> None:
