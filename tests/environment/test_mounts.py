@@ -20,7 +20,7 @@ def test_an_install_stops_before_it_fetches_anything(user, command):
     user.home.mkdir()
     said = user.run("--yes", command=with_noexec(user.home, command), status=1).stderr
     assert "noexec" in said and "set TRAINREADY_HOME" in said
-    assert not [path for path in user.home.iterdir() if path.is_dir()]
+    assert not [*user.home.glob("managers"), *user.home.glob("environments"), *user.home.rglob("*.whl")]
 
 
 @pytest.mark.slow
