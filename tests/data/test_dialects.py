@@ -8,6 +8,7 @@ import pytest
 from tests.data.test_columns import QA, hinted
 from tests.data.test_real_templates import tokenizer_for
 from tests.data.tiny import chat, learnt, shown
+from trainready_runtime.train.rewards import load_rewards
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 FUNCTION = {"name": "weather", "description": "Looks it up", "parameters": SCHEMA}
@@ -171,6 +172,14 @@ def test_a_position_among_lettered_choices_is_trained_as_its_letter(load, choice
     corpus = load([QA | {"choices": choices, "answer": answer}], columns=("input=choices",))
     assert learnt(corpus) == [f"{trained}<|e|>"]
     assert any("0 is A" in notice for notice in corpus.notices) == trained.isalpha()
+
+
+def test_grpo_is_given_the_letter_beside_the_position(load):
+    rows = [QA | {"choices": ["x", "y", "z"], "answer": 2}]
+    fields = load(rows, columns=("input=choices",), method="grpo", max_new_tokens=8)[0].fields
+    assert (fields["answer"], fields["answer_letter"]) == (2, "C")
+    (exact,) = load_rewards(["exact"])
+    assert exact.scores([fields] * 2, ["C", "2"]) == [1, 0]
 
 
 def test_positions_that_count_from_one_stop_the_run(refused):

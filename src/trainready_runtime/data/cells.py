@@ -87,7 +87,9 @@ def pick(layout: Layout, row: dict[str, Any]) -> Picked:
     else:
         picker.take_prompt()
         picker.take_answers()
-        if layout.shape not in ("pairs", "prompts"):
+        if layout.shape == "prompts":
+            picker.cells["answer_letter"] = picker.answer_letter(values)
+        elif layout.shape != "pairs":
             is_lettered = picker.letter_answer(values)
             picker.take_reasoning()
             is_undesirable = picker.take_label() is False
@@ -191,11 +193,16 @@ class _Picker:
 
     def letter_answer(self, values: dict[str, Any]) -> bool:
         """Where the prompt letters the choices, an answer that is a position becomes its letter."""
+        letter = self.answer_letter(values)
+        if letter:
+            self.cells["completion"] = letter
+        return letter is not None
+
+    def answer_letter(self, values: dict[str, Any]) -> str | None:
         for name in self._layout.optional["input"]:
             if letter := letter_of_position(self.cells.get("completion"), values.get(name), name):
-                self.cells["completion"] = letter
-                return True
-        return False
+                return letter
+        return None
 
     def take_reasoning(self) -> None:
         for name in self._present("reasoning"):

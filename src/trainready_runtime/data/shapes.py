@@ -49,7 +49,10 @@ def prompt(cells: dict[str, Any], row: dict[str, Any]) -> tuple[Chat, dict[str, 
         answer = turns(completion, "assistant")[-1]["content"] if is_messages(completion) else completion
     as_string = "prompt" in cells and not is_messages(cells["prompt"])
     given = as_text(row.get("prompt", messages[-1]["content"])) if as_string else messages
-    return chat, ({} if answer is None else {"answer": answer}) | row | {"prompt": given}
+    fields = ({} if answer is None else {"answer": answer}) | row | {"prompt": given}
+    if letter := cells.get("answer_letter"):  # the prompt letters the choices, and `answer` is a position
+        fields["answer_letter"] = letter
+    return chat, fields
 
 
 def require_closed_reasoning(chat: Chat) -> None:

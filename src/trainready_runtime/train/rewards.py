@@ -98,6 +98,8 @@ class Reward:
         return ""
 
     def _answer(self, row: dict[str, Any]) -> str:
+        if letter := row.get("answer_letter"):
+            return str(letter)
         for name, value in row.items():
             if name.strip().lower() == "answer" and value is not None:
                 return str(value)
