@@ -37,7 +37,7 @@ s_endpgm
 def run(body, target="gfx1100", waves=1, grid=(1,)):
     lanes = 64 if target == "gfx942" else 32
     assembly = TEMPLATE.format(target=target, body=body.replace("; ", "\n"), wave32=int(lanes == 32))
-    out = torch.zeros(waves * lanes, dtype=torch.uint32)
+    out = torch.zeros(waves * lanes, dtype=torch.uint32, device="cpu")  # also on a machine with a GPU
     Kernel(assembly).launch(grid, waves, 256, [out])
     return out.tolist()
 
@@ -144,7 +144,8 @@ def test_a_kernel_that_no_test_launched_fails_the_run(tmp_path):
     )
     arguments = ["-p", "amd_emulator.plugin", "-p", "no:cacheprovider", "--confcutdir", "tests/kernels"]
     arguments += ["tests/kernels/test_passes.py::test_copy", f"--record={tmp_path / 'record.json'}"]
-    environment = os.environ | {"EMULATED_GPU": "gfx1100", "PYTHONPATH": str(ROOT / "ci")}
+    path = os.pathsep.join([str(ROOT / "ci"), str(ROOT / "src"), str(ROOT / "kernels")])
+    environment = os.environ | {"EMULATED_GPU": "gfx1100", "PYTHONPATH": path}
     done = subprocess.run(
         [sys.executable, "-c", code, *arguments],
         cwd=ROOT,
