@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from ci.loopback import serve
 from tests.llama.parts import RADEON, VULKAN, programs, server_script, write_build
 from tests.support.llama import put_on_path, real_llama
+from trainready import documents
 from trainready.cli.llama import fetch_for_node, ladder_for
+from trainready.detect.presets import preset_machine
 from trainready.environment import contents, node
 from trainready.environment.generation import Outcome
 from trainready.environment.state import active_generation
@@ -20,6 +22,7 @@ from trainready.errors import TrainreadyError
 from trainready.evidence import Check
 from trainready.llama import climb, provide, store
 from trainready.llama.provide import llama_at_hand, require_llama
+from trainready.request import Request
 from trainready.sources import download
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
@@ -284,3 +287,29 @@ def test_a_compute_node_verifies_what_the_login_node_has_unpacked(bench, monkeyp
     archive.unlink()
     assert store.read(bench.home).proven is None
     assert llama_at_hand(bench.home, bench.heard).origin == "prebuilt"
+
+
+@pytest.mark.parametrize(("get", "wanted"), [(require_llama, "rocm"), (llama_at_hand, "auto")])
+def test_a_login_node_runs_on_its_cpu_and_leaves_the_compute_nodes_their_gpu(bench, monkeypatch, get, wanted):
+    bench.preset = "gfx1100-linux"
+    archives = [bench.publish("linux-rocm", programs(RADEON)), bench.publish("linux-cpu", programs())]
+    monkeypatch.setattr(provide, "load_manifests", lambda _: bench.manifests)
+    plan, generation = bench.plan(), active_generation(bench.home)
+    record = replace(generation.record(), request=Request(), candidate=plan.candidates[0], archs=("gfx1100",))
+    documents.write(generation.record_file, record)
+    node.mark(generation, node.Node(bench.preset))
+    steps = replace(ladder_for(plan, "auto", bench.manifests), wanted=wanted)
+    fetch_for_node(
+        Workshop(bench.home, plan.machine, bench.heard), steps, Outcome(generation, None, changed=True)
+    )
+    for archive in archives:
+        archive.unlink()
+
+    def devices_on(preset):
+        monkeypatch.setattr(provide, "detect", lambda *_: preset_machine(preset, bench.manifests))
+        return [device.kind for device in get(bench.home, bench.heard).devices]
+
+    assert devices_on("cpu") == []
+    assert devices_on("gfx1100") == ["ROCm"]
+    assert devices_on("cpu") == []
+    assert store.read(bench.home).proven.build.devices

@@ -126,6 +126,9 @@ class Climb:
         kept = self._folders_of(proven.build)
         for rung in ladder(self.plan.machine, self.plan.gpus, self.torch, "source", self.manifests).rungs:
             kept |= {source.folder_of(rung, self.home), archives.folder_of(rung.downloads[0], self.home)}
+        if self.generation.node_file.exists():  # the login node runs the CPU prebuilt
+            for rung in ladder(self.plan.machine, (), self.torch, "cpu", self.manifests).rungs:
+                kept |= {archives.folder_of(download, self.home) for download in rung.downloads}
         for folder in set(self.home.llama.glob("builds/*")) - kept:
             survey(folder, rules(self.home)[self.home.llama]).delete()
 

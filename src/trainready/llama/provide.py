@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trainready.detect import detect
-from trainready.environment import state, variables
+from trainready.environment import node, state, variables
 from trainready.environment.workshop import Workshop
 from trainready.errors import TrainreadyError
 from trainready.home import Home
@@ -22,8 +22,9 @@ from trainready.manifests import Manifests, load_manifests
 from trainready.plan import Plan
 from trainready.probe import take_snapshot
 from trainready.reporter import Reporter
+from trainready.request import Request
 from trainready.resolve import resolve
-from trainready.resolve.llama import AUTO, NONE, SOURCE, Rung, why_empty
+from trainready.resolve.llama import AUTO, NONE, SOURCE, WORDS, Rung, why_empty
 
 OWN_BUILD = "`trainready install --llama-cpp PATH` adopts a build of your own"
 
@@ -116,6 +117,12 @@ def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
     Where there is none, it warns of each build that cannot be used, with the reason.
     """
     stored = store.read(home)
+    if climb := _climb_on_login_node(home, stored, reporter):
+        at_hand = (rung for rung in climb.ladder.rungs if _is_at_hand(rung, home, unpacked=True))
+        climb.ladder = replace(climb.ladder, rungs=tuple(at_hand))
+        tried = _unrecorded(climb, may_compile=False)
+        _tell_why_absent(home, Stored(stored.wanted, passed_over=tried.passed_over), reporter)
+        return tried.proven.build if tried.proven else None
     if build := _in_use(home, stored):
         return build
     # An install for a compute node leaves builds unpacked, which nothing has tried yet.
@@ -123,14 +130,9 @@ def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
     if not is_untried and (stored.wanted != AUTO or not shutil.which(SERVER)):
         _tell_why_absent(home, stored, reporter)
         return None
-
-    def is_at_hand(rung: Rung) -> bool:
-        if rung.origin == "prebuilt":
-            return is_untried and all(archives.folder_of(each, home).is_dir() for each in rung.downloads)
-        return rung.origin != "source"
-
     climb = Climb(*_here(home, reporter), stored.wanted)
-    climb.ladder = replace(climb.ladder, rungs=tuple(filter(is_at_hand, climb.ladder.rungs)))
+    at_hand = (rung for rung in climb.ladder.rungs if _is_at_hand(rung, home, unpacked=is_untried))
+    climb.ladder = replace(climb.ladder, rungs=tuple(at_hand))
     with taking_turns(home, reporter):
         tried = climb.best(Stored(), may_compile=False)
         proven = tried.proven
@@ -139,6 +141,13 @@ def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
     if not proven:
         _tell_why_absent(home, replace(stored, passed_over=tried.passed_over), reporter)
     return proven.build if proven else None
+
+
+def _is_at_hand(rung: Rung, home: Home, *, unpacked: bool) -> bool:
+    """Whether it needs no download and no compiler. A prebuilt counts only with `unpacked`."""
+    if rung.origin == "prebuilt":
+        return unpacked and all(archives.folder_of(each, home).is_dir() for each in rung.downloads)
+    return rung.origin != "source"
 
 
 def _tell_why_absent(home: Home, stored: Stored, reporter: Reporter) -> None:
@@ -156,6 +165,11 @@ def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:
     if stored.wanted == NONE:
         message = "this needs llama.cpp, which `--without llama-cpp` left out"
         raise TrainreadyError(message, hint="trainready install --with llama-cpp")
+    if climb := _climb_on_login_node(home, stored, reporter):
+        tried = _unrecorded(climb, may_compile=True)
+        if not tried.proven:
+            raise _failure(climb, tried, deferred=False)
+        return tried.proven.build
     if build := _in_use(home, stored):
         return build
     result = provide(*_here(home, reporter), stored.wanted, may_compile=True)
@@ -163,6 +177,33 @@ def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:
         assert result.failure
         raise result.failure
     return result.proven.build
+
+
+def _climb_on_login_node(home: Home, stored: Stored, reporter: Reporter) -> Climb | None:
+    """The CPU's ladder, on a machine without the GPU of the node that the environment was built for."""
+    generation = state.active_generation(home)
+    if stored.wanted == NONE or not generation.node_file.exists():
+        return None
+    record = generation.record()
+    if record.candidate.backend == "cpu":
+        return None
+    manifests = load_manifests(home.manifests)
+    machine = detect(take_snapshot(), manifests)
+    if node.planned_gpus(machine, record):
+        return None
+    plan = resolve(machine, Request(backend="cpu"), manifests)
+    wanted = AUTO if stored.wanted in WORDS else stored.wanted  # a choice of back end is for the node
+    return Climb(Workshop(home, machine, reporter), plan, manifests, wanted)
+
+
+def _unrecorded(climb: Climb, *, may_compile: bool) -> Stored:
+    """Finds a build for this command alone. The compute nodes keep their record and their builds."""
+    reporter = climb.workshop.reporter
+    with taking_turns(climb.home, reporter):
+        tried = climb.best(Stored(), may_compile=may_compile)
+    if tried.proven:
+        reporter.say("llama.cpp runs on the CPU here, since this machine lacks the compute node's GPU")
+    return tried
 
 
 def _in_use(home: Home, stored: Stored) -> LlamaCpp | None:
