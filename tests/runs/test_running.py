@@ -10,8 +10,12 @@ import sys
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
+from tests.runs.parts import EVIDENCE
 from tests.support.cli import COMMAND
+from trainready import documents
+from trainready.evidence import Check
 from trainready.runs.workers import explain, of_first_worker_to_fail
 from trainready.verify.child import Ending
 from trainready_runtime import ownership
@@ -320,3 +324,14 @@ def test_a_silent_runtime_is_reported(trainer):
         read_until(manager, "training has made no progress")
         manager.send_signal(signal.SIGINT)
         manager.stderr.read()
+
+
+def test_only_grpo_is_refused_where_generation_failed_its_check(trainer):
+    evidence = replace(EVIDENCE, checks=(Check("generation", "failed", detail="wrong tokens"),))
+    documents.write(trainer.home / "environments/1/evidence.json", evidence)
+    (trainer.folder / "rewards.py").write_text("def reward(completions, **_):\n    return [0.0]\n")
+    refused = trainer.run(*TRAIN, "--method", "grpo", "--reward", "rewards.py:reward", status=1)
+    assert "`generation` failed here: wrong tokens" in refused.stderr
+    assert "trainready verify" in refused.stderr
+    assert not (trainer.folder / "runs/out/run.json").exists()
+    trainer.run(*TRAIN)

@@ -87,6 +87,17 @@ def idle_gpu_refusal(record: Record, home: Home) -> TrainreadyError | None:
     )
 
 
+def generation_refusal(evidence: Evidence, settings: Settings) -> TrainreadyError | None:
+    """An error for GRPO where generation failed its check. Only `--vllm` never falls back on it."""
+    failed = next((check for check in evidence.failed_checks if check.name == "generation"), None)
+    if not failed or settings.method != "grpo" or settings.vllm:
+        return None
+    return TrainreadyError(
+        f"GRPO trains on generated answers, and the check `generation` failed here: {failed.detail}",
+        hint="`trainready verify` repeats the check; if it still fails, run `trainready doctor --deep --fix`",
+    )
+
+
 def trainable_gpu(machine: Machine, manifests: Manifests) -> Gpu | None:
     """A GPU that an install here and now would train on."""
     # On a Mac the CPU build and the GPU's are the same wheel.

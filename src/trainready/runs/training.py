@@ -65,7 +65,11 @@ def _train(order: Order, home: Home, watcher: Watcher, words: Sequence[str]) -> 
         stack.callback(os.close, startup.hold(str(environment.generation.venv)))
         scratch = stack.enter_context(scratch_folder(environment.generation, say))
         journal = Journal(order, environment.evidence, words, watcher.show)
-        if refusal := launch.idle_gpu_refusal(environment.record, home):
+        refusals = (
+            launch.idle_gpu_refusal(environment.record, home),
+            launch.generation_refusal(environment.evidence, order.settings),
+        )
+        for refusal in filter(None, refusals):
             if not order.mode.dry_run:
                 raise refusal
             journal.notice(f"{refusal.message}; {refusal.hint}")
