@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.planning import case, manifests, plan_of
-from trainready.cli.describe import variable_rows
+from trainready.cli.describe import plan_rows, variable_rows
 from trainready.detect.presets import preset_machine
 from trainready.environment import variables
 from trainready.environment.generation import Record
@@ -15,6 +15,7 @@ from trainready.llama.build import LlamaCpp
 from trainready.request import Request
 from trainready.resolve import resolve
 from trainready_runtime import compilers, startup
+from trainready_runtime.variables import settle
 
 OVERRIDE, BLAS = "HSA_OVERRIDE_GFX_VERSION", "TORCH_BLAS_PREFER_HIPBLASLT"
 RADEON, STRIX, MIXED = (
@@ -110,6 +111,18 @@ def test_explain_gives_a_reason_for_each_variable(snapshot, tmp_path):
     planned = variables.fixed_changes(tmp_path, plan.candidates[0]) | variables.holds(tmp_path, {})
     assert [name for name in planned if name not in named] == []
     assert all(rows.values())
+
+
+def test_a_plan_shows_the_users_value_where_that_will_apply(monkeypatch):
+    plan = preset("gfx1100-wsl")
+    monkeypatch.setenv(BLAS, "1")
+    shown = f"{BLAS}=1 (yours, in place of 0)"
+    assert shown in dict(variable_rows(plan))
+    assert shown in [line for _, line in plan_rows(plan)]
+    # What an earlier `trainready env` has set is not the user's.
+    for name, value in settle({BLAS: "1"}, {}, (), {}).items():
+        monkeypatch.setenv(name, value)
+    assert f"{BLAS}=0" in dict(variable_rows(plan))
 
 
 def test_under_wsl_every_build_of_amds_gets_the_bridge_and_no_profiler():

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, TextIO
 
 from trainready.cli import output
-from trainready.machine import Gpu, Machine
+from trainready.machine import GFX_OVERRIDE, MASKS, Gpu, Machine
 from trainready.phrases import download_size, listed, memory_size, some
 from trainready.plan import FEATURE_NAMES, Candidate, Placement, Plan
+from trainready_runtime.variables import users_own
 
 if TYPE_CHECKING:
     from trainready.evidence import Evidence
@@ -61,6 +63,16 @@ def _runtime(candidate: Candidate) -> str:
     return f"{RUNTIME_NAMES[candidate.backend]} {candidate.runtime or ''}".strip()
 
 
+def _setting(name: str, value: str) -> str:
+    """One of the plan's variables, with the user's value where that takes its place."""
+    theirs = users_own(os.environ).get(name, value)
+    # The plan was made for the user's masks and override, and its findings speak of them.
+    is_planned_for = name == GFX_OVERRIDE or any(name in names for names in MASKS.values())
+    if theirs == value or is_planned_for:
+        return f"{name}={value}"
+    return f"{name}={theirs} (yours, in place of {value})"
+
+
 def plan_rows(plan: Plan, lock: Lock | None = None) -> Iterator[Row]:
     best = plan.candidates[0]
     python = (
@@ -94,7 +106,7 @@ def plan_rows(plan: Plan, lock: Lock | None = None) -> Iterator[Row]:
     if best.disabled:
         yield "Without", _joined(*(FEATURE_NAMES[part] for part in best.disabled))
     for number, line in enumerate(
-        [*(f"{n}={v}" for n, v in best.env.items()), *(f"no {n}" for n in best.unset_env)]
+        [*(_setting(n, v) for n, v in best.env.items()), *(f"no {n}" for n in best.unset_env)]
     ):
         yield "" if number else "Sets", line
     if fallbacks := [candidate.version for candidate in plan.candidates[1:]]:
@@ -132,7 +144,7 @@ def variable_rows(plan: Plan) -> Iterator[Row]:
     """Each variable that the best candidate's processes get, with the reason."""
     best = plan.candidates[0]
     for name, value in best.env.items():
-        yield f"{name}={value}", best.env_reasons[name]
+        yield _setting(name, value), best.env_reasons[name]
     for name in best.unset_env:
         if name not in best.env:
             yield f"no {name}", best.env_reasons[name]
@@ -145,7 +157,7 @@ def variable_rows(plan: Plan) -> Iterator[Row]:
 
 def show_ladder(plan: Plan) -> None:
     if plan.candidates:
-        output.say("\nVariables (a value that you set later takes the place of the plan's):")
+        output.say("\nVariables (a value of your own takes the place of the plan's):")
         output.table((f"  {variable}", reason) for variable, reason in variable_rows(plan))
         output.say("\nThe ladder, best first:")
     output.table(
