@@ -19,6 +19,7 @@ from trainready import __version__
 from trainready.errors import BadInput, Unreachable
 from trainready.sources.proxies import ProxyRouter
 from trainready.sources.settings import Settings
+from trainready_runtime.proxies import variable_for
 
 TIMEOUT = httpx.Timeout(30, connect=10)
 NETWORK_HINT = (
@@ -82,14 +83,25 @@ def local_path(url: str) -> Path | None:
 def unreachable(url: str, problem: Exception | int) -> Unreachable:
     host = urlsplit(url).netloc.rpartition("@")[2] or url
     reason = f"it answered {problem}" if isinstance(problem, int) else str(problem) or type(problem).__name__
-    return Unreachable(f"cannot reach {host}: {reason}", hint=hint_for(reason))
+    return Unreachable(f"cannot reach {host}: {reason}", hint=hint_for(reason, urlsplit(url).scheme))
 
 
-def hint_for(trouble: str) -> str:
+def hint_for(trouble: str, scheme: str = "https") -> str:
     if re.search(r"\b407 Proxy|error \(407\b|answered 407|(?i:proxy authentication)", trouble):
-        return "give the proxy's login in HTTPS_PROXY, as http://USER:PASSWORD@HOST:PORT"
+        return _proxy_login_hint(scheme)
     if re.search(r"\b401 Unauthorized|error \(401\b|answered 401", trouble):
         return "give the login in that server's URL, as https://USER:PASSWORD@HOST/..., or in ~/.netrc"
     if "certificate" in trouble.lower():
         return "if a proxy signs your traffic, add its root to the system's store or name it in SSL_CERT_FILE"
     return NETWORK_HINT
+
+
+def _proxy_login_hint(scheme: str) -> str:
+    """Names the variable that is in effect, since a login in any other would change nothing."""
+    form = "as http://USER:PASSWORD@HOST:PORT"
+    variable = variable_for(scheme, os.environ) or variable_for("all", os.environ)
+    if variable is None:
+        return f"give the proxy's login {form}, in pip's `proxy` setting or else in {scheme}_proxy"
+    if "@" in os.environ[variable]:
+        return f"the proxy refused the login in {variable}: correct it. NTLM and Kerberos need a local relay"
+    return f"give the proxy's login in {variable}, {form}"
