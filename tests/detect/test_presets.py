@@ -69,6 +69,11 @@ def test_any_other_name_is_answered_with_examples(name):
         ("Apple M4 Max", "apple", "macos-aarch64"),
         ("MacBook Pro M3", "apple", "macos-aarch64"),
         ("gfx1151 windows", "gfx1151", "windows-x86_64"),
+        ("8xH100", "sm_90", "linux-x86_64"),
+        ("2x RTX 3090 windows", "sm_86", "windows-x86_64"),
+        ("MI300X x8", "gfx942", "linux-x86_64"),
+        ("gpu:a100:2", "sm_80", "linux-x86_64"),
+        ("h100:4", "sm_90", "linux-x86_64"),
     ],
 )
 def test_a_products_name_is_taken_as_people_type_it(name, arch, platform):
@@ -86,10 +91,15 @@ def test_every_name_in_the_manifests_leads_to_its_own_chip():
 @pytest.mark.parametrize(
     ("name", "meant"),
     [
-        ("RX 7900 XXT", ["Radeon RX 7900 XT"]),
+        ("RX 7900 XXT", ["Radeon RX 7900 XT", "Radeon RX 7900 XTX"]),
         ("RX 7900", ["Radeon RX 7900 XT", "Radeon RX 7900 XTX"]),
         ("Radeon RTX 4090", ["GeForce RTX 4090"]),
-        ("Sapphire Pulse RX 7800 XT windows", ["Radeon RX 7800 XT"]),
+        ("Sapphire Pulse RX 7800 XT windows", ["Radeon RX 7800 XT windows"]),
+        ("H10 linux arm64", ["H100 linux aarch64"]),
+        ("gfx1100 widnows", ["gfx1100 windows"]),
+        ("RTX 4090 linx", ["GeForce RTX 4090 linux"]),
+        ("sm_90 wls", ["sm_90 wsl"]),
+        ("RTX 4900", ["GeForce RTX 4090"]),
         ("Ryzen AI Max 359", ["Ryzen AI Max+ 395"]),
         ("RTX 6000", ["Quadro RTX 6000", "RTX PRO 6000", "RTX 6000 Ada"]),  # three architectures
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 
 from trainready.detect.bus import VENDOR_NAMES, is_integrated
@@ -19,6 +20,8 @@ SYSTEM_WORDS = {
     "macos": r"mac ?os",
 }
 PROCESSOR_WORDS = {"x86_64": r"x86 64|amd64|x64", "aarch64": r"aarch64|arm64"}
+# A number of GPUs, as in `8xH100` and Slurm's `gpu:a100:4`. It does not change the build.
+COUNT = r"^(gres/)?gpu:|^\d{1,2} ?[x\u00d7] ?|:\d{1,2}$| [x\u00d7]\d{1,2}\b"
 MAX_LENGTH = 120
 HINT = (
     'name a GPU or an architecture, then if need be a system and a processor: "RX 7900 XTX", '
@@ -36,12 +39,12 @@ def preset_machine(name: str, manifests: Manifests, like: System | None = None) 
     # Taken out first, since they may follow a Ryzen's graphics, which `words_of` cuts off.
     os, rest = _take(SYSTEM_WORDS, re.sub(r"[\s_,-]+", " ", name.casefold()))
     processor, rest = _take(PROCESSOR_WORDS, rest)
-    kind = words_of(rest)
+    kind = words_of(re.sub(COUNT, "", rest.strip()))
     gpu = _of_architecture(kind.replace(" ", ""), manifests)
     if gpu is None and kind != "cpu":
         product = find_product(kind, manifests)
         if product is None:
-            raise _unknown(name, kind, manifests)
+            raise _unknown(name, kind, [each for each in (os, processor) if each], manifests)
         gpu, processor = _of_product(product), processor or product.chip.processor
     is_apple = gpu is not None and gpu.vendor == "apple"
     os = os or ("macos" if is_apple else like.os if like else "linux")
@@ -65,10 +68,20 @@ def _take(choices: dict[str, str], text: str) -> tuple[str | None, str]:
     return None, text
 
 
-def _unknown(name: str, kind: str, manifests: Manifests) -> BadInput:
-    similar = " or ".join(f'"{each}"' for each in similar_names(kind, manifests))
+def _unknown(name: str, kind: str, suffixes: list[str], manifests: Manifests) -> BadInput:
+    """Each suggestion keeps the system and the processor, or it would plan for another machine."""
+    before, _, last = kind.rpartition(" ")
+    if misspelled := difflib.get_close_matches(last, [*SYSTEM_NAMES, "ubuntu"], n=1, cutoff=0.65):
+        kind, suffixes = before, [*misspelled, *suffixes]
+    if kind == "cpu" or _of_architecture(kind.replace(" ", ""), manifests):
+        names = [kind.replace("sm ", "sm_")]
+    elif product := find_product(kind, manifests):
+        names = [product.name]
+    else:
+        names = similar_names(kind, manifests)
+    similar = " or ".join(f'"{" ".join([each, *suffixes])}"' for each in names)
     hint = f"did you mean {similar}? Otherwise {HINT}" if similar else HINT
-    return BadInput(f"`--for {name}` names no one kind of machine that trainready knows", hint=hint)
+    return BadInput(f"`--for {name}` matches no single GPU or architecture that trainready knows", hint=hint)
 
 
 def _of_product(product: Product) -> Gpu:

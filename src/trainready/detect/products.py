@@ -72,6 +72,8 @@ def similar_names(name: str, manifests: Manifests) -> list[str]:
         shorter, longer = sorted((model, its_model), key=len)
         if len(shorter) >= 3 and shorter in longer:  # part of a name, or a name among other words
             score = 0.7 + 0.3 * score
+        if sorted(model) == sorted(its_model):  # two characters changed places
+            score = max(score, 0.9)
         if brands and not brands & {*its_brands, product.chip.vendor}:
             score -= 0.2
         return score
