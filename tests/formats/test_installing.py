@@ -109,6 +109,19 @@ def test_a_torch_without_this_gpus_code_does_not_resolve(world):
     assert "amd-torch-device-gfx1151" in done.stderr
 
 
+def test_without_a_lock_amds_torchvision_is_still_the_one_for_its_torch(world):
+    plan = planned(world, "strix-halo-linux-small-carveout", torch="2.13.0+rocm10.0.0")
+    world.stock(candidate := plan.candidates[0])
+    publish_tested(world, candidate)
+    amd_index.publish(indexes.index_of(world.mirror, candidate), amd_index.siblings(candidate))
+    indexes.publish(world.default, [indexes.Package("vision-tool", "1.0", ["torchvision"])])
+
+    site = install(world, render("pyproject", plan, None), "uv add vision-tool")
+
+    versions = contents.installed_versions(site)
+    assert versions["torchvision"] == versions["amd-torchvision-device-gfx1151"] == "0.28.0+rocm10.0.0"
+
+
 def test_a_project_for_windows_locks_here_without_linuxs_triton(world):
     plan = planned(world, "strix-halo-windows-adrenalin-only")
     world.stock(plan.candidates[0])

@@ -44,6 +44,11 @@ def project(candidate: Candidate, system: System, python: str, versions: Mapping
     exact = versions or ({} if candidate.profiles else candidate.tested.get(python, {}))
     if pins := [f"{name}=={exact[name]}" for name in sorted(exact.keys() - {"torch", *own})]:
         settings["constraint-dependencies"] = pins
+    if extras and candidate.torchvision and not versions:
+        # AMD's torchvision pins no torch, so uv would take the newest. An override can add the device
+        # extras, and installs nothing unless a package asks for torchvision.
+        paired = f"{candidate.torchvision[0]}+{candidate.label}"
+        settings["override-dependencies"] = [f"torchvision[{extras}]=={paired}"]
     excluded = candidate.left_out
     if system.os == "windows" and candidate.backend == "rocm":
         # uv reads one wheel's metadata for all platforms, and AMD's Linux torch asks for Triton unmarked.
