@@ -137,7 +137,7 @@ def _require_disk(output: Path, plan: RunPlan, settings: Settings) -> None:
     needed = checkpoint * (checkpoints.KEPT + 1 - len(layout.saved_steps(output)))
     free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
     if needed > free:
-        cause = f"checkpoints need {needed / 1e9:.2f} GB, and {output} has {free / 1e9:.2f} GB free"
+        cause = f"checkpoints need {needed / 1e6:,.1f} MB, and {output} has {free / 1e6:,.1f} MB free"
         raise Failure(cause, blame="machine", hint="free some space, or put `--output` on a larger disk")
 
 
