@@ -51,6 +51,9 @@ def newcomer(tmp_path, real_wheels):
         "PIP_FIND_LINKS": str(tmp_path / "torch"),
         "TRAINREADY_MIRROR": str(tmp_path / "mirror"),
         "UV_CACHE_DIR": str(prepared.CACHE),
+        # Threads that spin while the other test worker holds their core would take minutes.
+        "OMP_NUM_THREADS": "1",
+        "OMP_WAIT_POLICY": "PASSIVE",
     }
     return User(tmp_path / "work", env, ["trainready"])
 
