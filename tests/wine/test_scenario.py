@@ -166,7 +166,8 @@ def test_doctor_repairs_the_state_and_removes_a_failed_junction(windows):
     report = windows.json("doctor", "--fix")
 
     assert report["repaired"] != []
-    assert [each["code"] for each in report["findings"]] == ["probe-failed"]  # Wine lists no display adapter
+    # Wine lists no display adapter, and with long paths off this user's name leaves torch too little room.
+    assert [each["code"] for each in report["findings"]] == ["probe-failed", "path-too-long"]
     assert windows.json("env")["python"] == str(PYTHON)
     assert not (windows.home / "current").exists()
 
