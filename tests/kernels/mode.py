@@ -1,8 +1,5 @@
 """What executes the kernels in this run: a GPU, the AMD emulator, or else Triton's interpreter."""
 
-import os
+from tests.support.triton_mode import DEVICE, EMULATED_GPU
 
-from tests.support.triton_mode import DEVICE
-
-EMULATED_GPU = os.environ.get("EMULATED_GPU")
 INTERPRETED = DEVICE == "cpu" and not EMULATED_GPU

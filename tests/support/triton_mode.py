@@ -1,6 +1,7 @@
 """The kernels run compiled on a GPU, and in Triton's interpreter without one."""
 
 import importlib.util
+import os
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch
 from trainready_kernels import triton_operations
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+EMULATED_GPU = os.environ.get("EMULATED_GPU")
+# The emulator reads host memory, also on a machine that has a GPU.
+DEVICE = "cuda" if torch.cuda.is_available() and not EMULATED_GPU else "cpu"
 
 
 def choose_triton_mode(patch):
