@@ -44,11 +44,6 @@ class Home(Struct, frozen=True):
         return self.root / "manager.json"
 
     @property
-    def bootstrap_uv(self) -> Path:
-        """Where the install scripts put the uv that they had to fetch."""
-        return self.root / "bootstrap-uv"
-
-    @property
     def lock(self) -> Path:
         return self.root / "install.lock"
 

@@ -54,7 +54,7 @@ def _vllm(home: Home, backend: str, ours: variables.Changes) -> str | None:
             theirs = {name: os.environ.get(name) for name in ours}
             theirs |= variables.changes(generation, record, os.environ) | {"TRITON_INTERPRET": None}
             command = runtime_command(generation, "trainready_runtime.profiles.vllm_worker")
-            return json.dumps({"python": str(generation.python), "command": command, "variables": theirs})
+            return json.dumps({"command": command, "variables": theirs})
     return None
 
 
