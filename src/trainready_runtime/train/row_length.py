@@ -23,7 +23,7 @@ def model_limit(config: Any) -> int:
 
 
 def choose_max_length(settings: Settings, config: Any, resumed: Checkpoint | None) -> int:
-    """The limit before memory has had its say. A resumed run keeps its own."""
+    """Chooses the token limit of a row, which a lack of memory may lower. A resumed run keeps its own."""
     most = model_limit(config)
     if settings.max_length and settings.max_length > most:
         cause = (
@@ -45,7 +45,7 @@ def longest_that_fits(longest_row: int, fits: Callable[[int], bool]) -> int | No
 
 
 def require_most_rows_whole(corpora: list[Corpus], max_length: int, limited_by: str, ways: str) -> None:
-    """Only the user may decide to lose more of the data than a few outliers."""
+    """Refuses data of which more than a twentieth would be cut or left out. `ways` starts the hint."""
     for corpus in corpora:
         rows = corpus.report["rows"]
         if corpus.too_long > MOST_CUT * rows:

@@ -24,7 +24,7 @@ def row_tokens(settings: Settings, max_length: int) -> int:
 def describe_work(
     settings: Settings, team: Team, data: Data, sizes: dict[str, Any], max_length: int
 ) -> Workload:
-    """For rows that are cut at `max_length`."""
+    """Computes the sizes that the memory plan needs, as if the rows were cut at `max_length`."""
     most = row_tokens(settings, max_length)
     lengths = np.minimum(data.training.lengths, most)
     longest = min(most, int(max(lengths.max(), data.validation.lengths.max(initial=0))))
