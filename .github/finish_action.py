@@ -14,8 +14,8 @@ import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from trainready.home import Home
-from trainready.manager import launcher
+from trainready.core.home import Home
+from trainready.selfinstall import launcher
 from trainready_runtime.startup import PREPARED
 
 TRAINREADY = (sys.executable, "-I", "-X", "utf8", "-m", "trainready")

@@ -18,14 +18,21 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from trainready import documents
 from trainready.cli import guarded
-from trainready.environment.runtime_wheel import content_hash, kernels_hash
-from trainready.errors import BadInput
-from trainready.evidence import Evidence, Trial
-from trainready.manifests import load_manifests
-from trainready.matrix import proofs
-from trainready.matrix.proofs import Compilation, GpuEmulation, Key, Proofs, Resolutions, SystemEmulation
+from trainready.core import documents
+from trainready.core.errors import BadInput
+from trainready.env.runtime_wheel import content_hash, kernels_hash
+from trainready.env.store.evidence import Evidence, Trial
+from trainready.hardware.manifests import load_manifests
+from trainready.matrix import evidence_files
+from trainready.matrix.evidence_files import (
+    Compilation,
+    GpuEmulation,
+    Key,
+    Proofs,
+    Resolutions,
+    SystemEmulation,
+)
 from trainready.matrix.rows import offline_rows
 
 FOLDER = Path(__file__).with_name("evidence")
@@ -92,7 +99,7 @@ def gpu_emulation(path: Path) -> tuple[str, GpuEmulation]:
 
 
 def system_emulation(path: Path) -> tuple[str, SystemEmulation]:
-    new = proofs.read_system_emulation(path)
+    new = evidence_files.read_system_emulation(path)
     if new.kernels != kernels_hash():
         raise BadInput(f"{path} is of other kernels than these", hint=f"run it under {new.emulator} again")
     key = key_for(new.verification, path, Proofs())
@@ -103,7 +110,7 @@ def resolutions(path: Path) -> tuple[str, Resolutions]:
     rows = documents.read(path, MatrixOutput, BadInput, "give the output of `trainready matrix --json`").rows
     resolved = (row for row in rows if row.resolution == "resolved")
     builds = {
-        f"{row.preset} {row.profile}": proofs.stamp(row.torch_version, row.requirements)
+        f"{row.preset} {row.profile}": evidence_files.stamp(row.torch_version, row.requirements)
         for row in resolved
         if row.torch_version
     }
@@ -115,7 +122,7 @@ def resolutions(path: Path) -> tuple[str, Resolutions]:
 
 
 def key_for(record: Evidence | Trial, path: Path, filed: Proofs) -> Key:
-    key = proofs.key_of(record)
+    key = evidence_files.key_of(record)
     if not any(
         row.key == key and row.build for row in offline_rows(load_manifests(), filed, "", [key.profile])
     ):
@@ -128,13 +135,13 @@ def key_for(record: Evidence | Trial, path: Path, filed: Proofs) -> Key:
 
 
 def verifications(path: Path, filed: Proofs) -> Iterator[tuple[str, object]]:
-    whole = documents.read(path, Evidence, BadInput, proofs.HINT)
-    trials = [proofs.require_proof(trial, path) for trial in whole.profiles if trial.passed]
+    whole = documents.read(path, Evidence, BadInput, evidence_files.HINT)
+    trials = [evidence_files.require_proof(trial, path) for trial in whole.profiles if trial.passed]
     for trial in trials:
         yield f"profiles/{key_for(trial, path, filed).preset}-{trial.name}.json", trial
     if trials and not whole.losses:  # a profile's own environment has no smoke fine-tune
         return
-    evidence = for_filing(proofs.read_evidence(path))
+    evidence = for_filing(evidence_files.read_evidence(path))
     yield f"{key_for(evidence, path, filed).preset}.json", evidence
 
 
@@ -146,8 +153,8 @@ def for_filing(evidence: Evidence) -> Evidence:
 
 def add(paths: list[Path], folder: Path) -> None:
     for path in paths:
-        filed = proofs.read_proofs(folder) if folder.exists() else Proofs()
-        document = documents.read(path, dict[str, Any], BadInput, proofs.HINT)
+        filed = evidence_files.read_proofs(folder) if folder.exists() else Proofs()
+        document = documents.read(path, dict[str, Any], BadInput, evidence_files.HINT)
         records: list[tuple[str, object]]
         if "verification" in document:
             records = [system_emulation(path)]

@@ -19,15 +19,15 @@ from benchmark_manager import LINE_BITS_PER_SECOND, medians, report
 from loopback import serve
 from uv import find_uv_bin
 
-from trainready.detect import detect
-from trainready.environment.unpack import unpack
-from trainready.environment.workshop import Workshop
-from trainready.home import Home, python_in
-from trainready.lock import lockfile
-from trainready.manifests import load_manifests
-from trainready.probe import take_snapshot
-from trainready.reporter import Reporter
-from trainready.sources.files import File
+from trainready.core.home import Home, python_in
+from trainready.core.reporter import Reporter
+from trainready.env.build.context import Workshop
+from trainready.env.build.unpack import unpack
+from trainready.hardware.detect import detect
+from trainready.hardware.manifests import load_manifests
+from trainready.hardware.probe import take_snapshot
+from trainready.packages.lock import lockfile
+from trainready.packages.sources.files import File
 
 NAME, MEGABYTES = "large-1.0-py3-none-any.whl", 200
 

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from trainready_kernels import reference_operations, triton_operations
+from trainready_runtime.backends.engine.autotune import choose_products
+from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.memory import MemoryPlan, Workload
 from trainready_runtime.bench.subjects import SHAPES, write_model
-from trainready_runtime.engine.network import Engine
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.attention_trial import choose_attention
-from trainready_runtime.train.batches import continued, pack
-from trainready_runtime.train.devices import Compute, torch_device
-from trainready_runtime.train.fitting import describe_model
-from trainready_runtime.train.fusion_trial import choose_products
-from trainready_runtime.train.lora import add_adapters, trained_parameters
-from trainready_runtime.train.memory import MemoryPlan, Workload
-from trainready_runtime.train.models import load_model
+from trainready_runtime.core.devices import Compute, torch_device
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.loading import load_model
+from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.ops.attention_autotune import choose_attention
+from trainready_runtime.ops.batches import continued, pack
+from trainready_runtime.train.memory_planner import describe_model
 
 
 def gradient(folder: Path, tokens: list[int], compute: Compute, *, ours: bool) -> torch.Tensor:

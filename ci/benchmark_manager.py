@@ -25,9 +25,9 @@ from loopback import serve
 from msgspec.structs import replace
 from uv import find_uv_bin
 
-from trainready.lock import lockfile
-from trainready.lock.lockfile import Lock
-from trainready.sources.network import local_path
+from trainready.packages.lock import lockfile
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.sources.network import local_path
 
 REPOSITORY = Path(__file__).parents[1]
 LINE_BITS_PER_SECOND = 200e6
@@ -36,11 +36,11 @@ ASSEMBLE = """
 import resource, sys, time
 from pathlib import Path
 from trainready.cli.install import *
-from trainready.detect import detect
-from trainready.environment.assemble import assemble
-from trainready.environment.generation import Generation
-from trainready.lock import lockfile
-from trainready.probe import take_snapshot
+from trainready.hardware.detect import detect
+from trainready.env.build.assemble import assemble
+from trainready.env.store.generation import Generation
+from trainready.packages.lock import lockfile
+from trainready.hardware.probe import take_snapshot
 
 model, home = Generation(Path(sys.argv[1])), Home.locate()
 record = model.record()

@@ -13,8 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainready_runtime import imports
-from trainready_runtime.settings import Settings
+from trainready_runtime.core import imports
+from trainready_runtime.core.settings import Settings
 
 if TYPE_CHECKING:
     from trainready_runtime.bench.contenders import Stopwatch
@@ -60,7 +60,7 @@ def unsloth(
     import torch
 
     from trainready_runtime.bench.contenders import tokenised
-    from trainready_runtime.train.families import PROJECTIONS
+    from trainready_runtime.models.families import PROJECTIONS
 
     package, trl, datasets = map(importlib.import_module, ("unsloth", "trl", "datasets"))
     mode = {"use_gradient_checkpointing": checkpointing and "unsloth"}
@@ -131,9 +131,9 @@ def contend(kind: str, backend: Any, order: dict[str, Any]) -> tuple[dict[str, A
     import torch
 
     from trainready_runtime.bench import contenders, subjects
-    from trainready_runtime.train import devices
-    from trainready_runtime.train.attention_trial import choose_attention
-    from trainready_runtime.train.models import load_config
+    from trainready_runtime.core import devices
+    from trainready_runtime.models.loading import load_config
+    from trainready_runtime.ops.attention_autotune import choose_attention
 
     device, shape, options = (
         devices.torch_device(backend),

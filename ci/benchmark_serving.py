@@ -24,12 +24,12 @@ import httpx
 import psutil
 from benchmark_manager import report
 
-from trainready.home import Home
-from trainready.llama.build import LlamaCpp
-from trainready.llama.provide import require_llama
-from trainready.llama.server import LOOPBACK, client_for, free_port, new_key, url_of
-from trainready.reporter import Reporter
-from trainready.serving.models import find_model
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.llamacpp.build import LlamaCpp
+from trainready.llamacpp.provide import require_llama
+from trainready.llamacpp.server import LOOPBACK, client_for, free_port, new_key, url_of
+from trainready.serve.models import find_model
 
 PROMPT = "Write a long story about a lighthouse keeper."
 TRAINREADY = [sys.executable, "-m", "trainready"]

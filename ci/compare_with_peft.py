@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainready_kernels.chunked_loss import IGNORED_LABEL
+from trainready_runtime.core.devices import DTYPE_NAMES
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import prepare
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.devices import DTYPE_NAMES
-from trainready_runtime.train.lora import add_adapters, trained_parameters
+from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.train.schedule import Schedule, hold_out
 
 TOLERANCE = 0.01

@@ -21,9 +21,9 @@ from unittest import mock
 import torch
 
 from trainready_kernels import Activation, triton_operations
-from trainready_runtime.engine.matrices import ALIGNMENT
-from trainready_runtime.train.devices import Compute
-from trainready_runtime.train.fusion_trial import Mlp
+from trainready_runtime.backends.engine.autotune import Mlp
+from trainready_runtime.backends.engine.matrices import ALIGNMENT
+from trainready_runtime.core.devices import Compute
 
 DEFAULT_TARGETS = ["gfx942", "gfx1100", "sm_90"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -303,7 +303,7 @@ def main() -> int:
     if options.json:
         import triton
 
-        from trainready.environment.runtime_wheel import kernels_hash
+        from trainready.env.runtime_wheel import kernels_hash
 
         targets = {
             name: {"passed": not result.problems, **asdict(result)} for name, result in results.items()

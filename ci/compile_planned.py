@@ -9,10 +9,10 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from trainready.detect.presets import preset_machine
-from trainready.manifests import load_manifests
-from trainready.request import Request
-from trainready.resolve import resolve
+from trainready.hardware.detect.presets import preset_machine
+from trainready.hardware.manifests import load_manifests
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 # As `plan --for` takes them. Windows may get another Triton release, which allocates registers differently.
 TARGETS = [

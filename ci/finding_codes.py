@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from trainready.findings import CODES
+from trainready.core.findings import CODES
 
 PAGE = Path(__file__).parents[1] / "docs/doctor.md"
 HEADER = "| code | meaning |\n|---|---|\n"

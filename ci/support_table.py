@@ -7,19 +7,19 @@ import re
 import sys
 from pathlib import Path
 
-from trainready import documents
 from trainready.cli import guarded
-from trainready.environment.runtime_wheel import kernels_hash
-from trainready.errors import BadInput, TrainreadyError
-from trainready.manifests import load_manifests
-from trainready.matrix import proofs, render
+from trainready.core import documents
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.env.runtime_wheel import kernels_hash
+from trainready.hardware.manifests import load_manifests
+from trainready.matrix import evidence_files, render
 from trainready.matrix.rows import Row, baseline_of, losses, offline_rows
 
 TABLE = re.compile(r"(?<=<!-- support table: ci/support_table.py -->\n).*?(?=<!-- end -->)", re.S)
 
 
 def current_rows(root: Path) -> list[Row]:
-    return offline_rows(load_manifests(), proofs.read_proofs(root / "ci/evidence"), kernels_hash())
+    return offline_rows(load_manifests(), evidence_files.read_proofs(root / "ci/evidence"), kernels_hash())
 
 
 def generated(root: Path) -> dict[Path, str]:
@@ -43,7 +43,7 @@ def update(root: Path, *, check: bool) -> None:
         if check:
             raise TrainreadyError(f"{path.name} is stale", hint="python ci/support_table.py")
         if path.name == "matrix.json" and path.exists():
-            old = documents.read(path, proofs.Baseline, BadInput, "delete it")
+            old = documents.read(path, evidence_files.Baseline, BadInput, "delete it")
             for name, what in losses(current_rows(root), old).items():
                 print(f"warning: {name}: {what}", file=sys.stderr)
         documents.replace_file(path, text.encode())

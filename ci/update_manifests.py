@@ -13,12 +13,12 @@ from pathlib import Path
 from updater import builds, hashes, libraries, releases, text
 from updater.survey import Survey
 
-from trainready import documents
-from trainready.errors import TrainreadyError
-from trainready.manifests import built_in_folder
-from trainready.sources.listing import Listings
-from trainready.sources.network import open_client
-from trainready.sources.settings import read_settings
+from trainready.core import documents
+from trainready.core.errors import TrainreadyError
+from trainready.hardware.manifests import built_in_folder
+from trainready.packages.sources.listing import Listings
+from trainready.packages.sources.network import open_client
+from trainready.packages.sources.settings import read_settings
 
 
 @dataclass

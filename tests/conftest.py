@@ -13,7 +13,7 @@ from tests.support import prepared
 from tests.support.bytecode import leave_bytecode_in_cache
 from tests.support.cli import REPOSITORY, User
 from tests.support.copies import mirror
-from trainready.lock import lockfile
+from trainready.packages.lock import lockfile
 
 # Triton's mode must be set before any test module imports it. The tests of pure code also run without torch.
 if importlib.util.find_spec("torch"):

@@ -7,13 +7,13 @@ import pytest
 from tests.detect.parts import geforce, linux
 from tests.support.cli import REPOSITORY
 from tests.support.planning import machine_of, manifests
-from trainready.detect.presets import preset_machine
-from trainready.errors import BadInput
-from trainready.findings import CODES, Finding
-from trainready.manifests import load_manifests, matches
-from trainready.request import Request
-from trainready.resolve import resolve
-from trainready.versions import within
+from trainready.core.errors import BadInput
+from trainready.core.findings import CODES, Finding
+from trainready.core.versions import within
+from trainready.hardware.detect.presets import preset_machine
+from trainready.hardware.manifests import load_manifests, matches
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 PROVENANCE = 'status = "reported"\nsource = "a test"\nchecked = 2027-01-01\n'
 QUIRK = f'[[quirk]]\nid = "mine"\narchs = ["gfx1100"]\nreason = "it is so"\n{PROVENANCE}'

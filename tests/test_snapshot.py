@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tests.support.cli import MACHINES, machine_file
 from tests.support.planning import plan_of
-from trainready.errors import BadInput, TrainreadyError
-from trainready.snapshot import read_snapshot
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.hardware.snapshot import read_snapshot
 
 GOOD = machine_file("radeon-860m-linux-no-rocm")
 LINUX = '"platform": {"system": "Linux", "machine": "x86_64"}'

@@ -15,7 +15,7 @@ import triton
 from compile_kernels import AbsentGpu
 
 import trainready_kernels
-from trainready.environment.runtime_wheel import kernels_hash
+from trainready.env.runtime_wheel import kernels_hash
 from trainready_kernels import launch
 
 from .gpu import EmulatedGpu, find_kernels

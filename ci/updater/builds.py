@@ -8,9 +8,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from trainready.manifests import Build, Manifests, Platform, Range, Release
-from trainready.sources.files import without_login
-from trainready.versions import at_least, numbers, within
+from trainready.core.versions import at_least, numbers, within
+from trainready.hardware.manifests import Build, Manifests, Platform, Range, Release
+from trainready.packages.sources.files import without_login
 from updater.drafts import draft, guesses_targets, is_kin, nearest, runtime_of, same_arch
 from updater.survey import Offer, Survey
 

@@ -9,9 +9,9 @@ from datetime import date
 
 from msgspec.structs import replace
 
-from trainready.manifests import Build, Release
-from trainready.sources.files import without_login
-from trainready.versions import ANY, at_least, numbers, within
+from trainready.core.versions import ANY, at_least, numbers, within
+from trainready.hardware.manifests import Build, Release
+from trainready.packages.sources.files import without_login
 from updater.releases import span
 from updater.survey import VARIANT, Offer, Survey, parent
 

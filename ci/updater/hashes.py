@@ -6,11 +6,11 @@ from datetime import date
 
 from msgspec.structs import replace
 
-from trainready.errors import Unreachable
-from trainready.manifests import LlamaAsset, Manifests
-from trainready.sources.network import open_client
-from trainready.sources.releases import published_hashes
-from trainready.sources.settings import Settings
+from trainready.core.errors import Unreachable
+from trainready.hardware.manifests import LlamaAsset, Manifests
+from trainready.packages.sources.network import open_client
+from trainready.packages.sources.releases import published_hashes
+from trainready.packages.sources.settings import Settings
 
 HASH_OF = {"file": "sha256", "runtime_file": "runtime_sha256"}
 

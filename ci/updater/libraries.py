@@ -8,16 +8,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainready.errors import TrainreadyError
-from trainready.home import Home
-from trainready.lock.resolver import Resolver
-from trainready.lock.target import Target
-from trainready.machine import System
-from trainready.manifests import Manifests, Tested
-from trainready.reporter import Reporter
-from trainready.sources.settings import Settings
-from trainready.sources.uv import Uv
-from trainready.versions import numbers, within
+from trainready.core.errors import TrainreadyError
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.core.versions import numbers, within
+from trainready.hardware.machine import System
+from trainready.hardware.manifests import Manifests, Tested
+from trainready.packages.lock.resolver import Resolver
+from trainready.packages.lock.target import Target
+from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.uv import Uv
 
 SYSTEM = System(os="linux", arch="x86_64", name="Linux", release="")
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from datetime import date
 
-from trainready.manifests import Release
-from trainready.versions import at_least, numbers
+from trainready.core.versions import at_least, numbers
+from trainready.hardware.manifests import Release
 from updater.survey import Survey
 
 

@@ -12,15 +12,15 @@ from packaging.metadata import parse_email
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import parse_wheel_filename
 
-from trainready.errors import Unreachable
-from trainready.lock.locker import TRITON_NAMES
-from trainready.manifests import Build, Platform, matches
-from trainready.sources.files import File, without_login
-from trainready.sources.listing import Links, Listings
-from trainready.sources.metadata import metadata_in, remote_metadata
-from trainready.sources.network import local_path, unreachable
-from trainready.sources.settings import Source
-from trainready.versions import numbers
+from trainready.core.errors import Unreachable
+from trainready.core.versions import numbers
+from trainready.hardware.manifests import Build, Platform, matches
+from trainready.packages.lock.locker import TRITON_NAMES
+from trainready.packages.sources.files import File, without_login
+from trainready.packages.sources.listing import Links, Listings
+from trainready.packages.sources.metadata import metadata_in, remote_metadata
+from trainready.packages.sources.network import local_path, unreachable
+from trainready.packages.sources.settings import Source
 
 PLATFORMS: dict[Platform, str] = {
     "linux-x86_64": r"(many)?linux.*_x86_64",

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 import tomli
 
-from trainready.errors import BadInput
-from trainready.manifests import Manifests, Row
+from trainready.core.errors import BadInput
+from trainready.hardware.manifests import Manifests, Row
 
 WIDTH = 110
 LAST = ("status", "source", "checked")

@@ -9,14 +9,14 @@ import tomli
 
 from trainready.bundle import selection
 from trainready.cli.progress import ConsoleReporter
-from trainready.detect.presets import preset_machine
-from trainready.environment.workshop import Workshop
-from trainready.home import Home
-from trainready.manifests import load_manifests
-from trainready.request import Request
-from trainready.resolve import resolve
-from trainready.sources.settings import Settings
-from trainready.sources.uv import Uv
+from trainready.core.home import Home
+from trainready.env.build.context import Workshop
+from trainready.hardware.detect.presets import preset_machine
+from trainready.hardware.manifests import load_manifests
+from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.uv import Uv
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 from .prefix import PYTHON_VERSION
 

@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
-from trainready_runtime.channel import Channel
-from trainready_runtime.export.run import export
-from trainready_runtime.failures import Failure, as_failure
-from trainready_runtime.protocol import FORMAT, Device, Finished
-from trainready_runtime.proxies import mend_environment
-from trainready_runtime.train.run import train
-from trainready_runtime.verify.run import verify
+from trainready_runtime.core.errors import Failure, as_failure
+from trainready_runtime.core.protocol import FORMAT, Device, Finished
+from trainready_runtime.core.proxies import mend_environment
+from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.jobs.export import export
+from trainready_runtime.jobs.train import train
+from trainready_runtime.jobs.verify import verify
 
 
 def read_job(text: bytes, **kinds: Any) -> Any:

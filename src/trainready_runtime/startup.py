@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from trainready_runtime.variables import settle
+from trainready_runtime.core.variables import settle
 
 LEASE = "in-use"
 VARIABLES = "variables"  # NAME=value lines, and a bare NAME for one to remove
@@ -25,7 +25,7 @@ def hold(venv: str) -> int:
 
 def prepare(site_packages: str) -> None:
     if any(name.lower().endswith("_proxy") for name in os.environ):
-        from trainready_runtime.proxies import mend_environment
+        from trainready_runtime.core.proxies import mend_environment
 
         mend_environment()
     # Reached through the `current` link, later imports would otherwise come from the next generation.
@@ -58,7 +58,7 @@ def _apply(lines: list[str], site_packages: str) -> None:
     if sys.platform == "win32" and os.path.isdir(site_packages + "/_rocm_sdk_core"):  # noqa: PTH112
         from pathlib import Path
 
-        from trainready_runtime.compilers import triton_variables
+        from trainready_runtime.core.compilers import triton_variables
 
         planned |= triton_variables(Path(site_packages), os.environ)
     for name, change in settle(planned, seen, masks, os.environ).items():

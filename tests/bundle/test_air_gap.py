@@ -13,7 +13,7 @@ from tests.support.bytecode import lending_bytecode
 from tests.support.cli import User
 from tests.support.fake_machine import needs_bubblewrap
 from tests.support.llama import publish_as_prebuilt
-from trainready.lock import lockfile
+from trainready.packages.lock import lockfile
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux, needs_bubblewrap]
 

@@ -6,12 +6,12 @@ import pytest
 
 from tests.support import indexes
 from tests.support.planning import case, manifests, plan_of
-from trainready.bundle.fit import fitted
+from trainready.bundle.compatibility import fitted
 from trainready.bundle.layout import Label
 from trainready.bundle.reading import Bundle
-from trainready.errors import NoPlan
-from trainready.lock.lockfile import Lock
-from trainready.sources.files import File
+from trainready.core.errors import NoPlan
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.sources.files import File
 
 
 def fitted_without(name):

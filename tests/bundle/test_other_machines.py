@@ -16,13 +16,13 @@ from uv import find_uv_bin
 from tests.bundle.parts import files_in, write_sums
 from tests.support.cli import machine_file
 from tests.support.planning import case, manifests, plan_of
-from trainready.bundle import making, selection
-from trainready.bundle.fit import fitted
+from trainready.bundle import create, selection
+from trainready.bundle.compatibility import fitted
+from trainready.bundle.import_wheels import offline_workshop, stock
 from trainready.bundle.reading import opened
-from trainready.bundle.stock import offline_workshop, stock
-from trainready.environment.workshop import Workshop
-from trainready.errors import NoPlan, TrainreadyError
-from trainready.reporter import Reporter
+from trainready.core.errors import NoPlan, TrainreadyError
+from trainready.core.reporter import Reporter
+from trainready.env.build.context import Workshop
 
 LINUX = "strix-halo-linux-no-rocm-default-gtt"
 WINDOWS = "strix-halo-windows-adrenalin-only"
@@ -157,5 +157,5 @@ def test_room_is_checked_before_the_downloads(world, stocked, monkeypatch):
     before, usage = files_in(world.home.wheelhouse), shutil.disk_usage(world.folder)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10**6))
     with pytest.raises(TrainreadyError, match="not enough disk space"):
-        making.make(workshop, chosen, world.folder / "out")
+        create.make(workshop, chosen, world.folder / "out")
     assert files_in(world.home.wheelhouse) == before

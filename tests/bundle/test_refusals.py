@@ -11,13 +11,13 @@ import pytest
 from tests.bundle.parts import files_in, write_sums
 from tests.support import indexes
 from tests.support.cli import COMMAND, REPOSITORY
-from trainready import documents
 from trainready.bundle import archives
 from trainready.bundle.layout import Label
-from trainready.environment import extraction
-from trainready.errors import BadInput
-from trainready.lock import lockfile
-from trainready.sources.files import File
+from trainready.core import archives as extraction
+from trainready.core import documents
+from trainready.core.errors import BadInput
+from trainready.packages.lock import lockfile
+from trainready.packages.sources.files import File
 
 pytestmark = pytest.mark.linux
 

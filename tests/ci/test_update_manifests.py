@@ -11,8 +11,8 @@ from ci.loopback import serve
 from tests.support import indexes
 from tests.support.cli import REPOSITORY, machine_file
 from tests.support.planning import manifests
-from trainready.manifests import load_manifests
-from trainready.versions import within
+from trainready.core.versions import within
+from trainready.hardware.manifests import load_manifests
 
 PAGES = Path(__file__).with_name("pages")
 PYTORCH, AMD = "download.pytorch.org/whl", "stable.repo.amd.com/rocm/whl-next"

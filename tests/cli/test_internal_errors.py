@@ -3,11 +3,11 @@ import json
 import pytest
 
 from trainready.cli import guarded
-from trainready.errors import runtime_failure
-from trainready_runtime.failures import as_failure
+from trainready.core.errors import runtime_failure
+from trainready_runtime.core.errors import as_failure
 
 
-def raised(error, module="trainready_runtime.train.loop"):
+def raised(error, module="trainready_runtime.train.trainer"):
     """The error, with a traceback that ends in that module."""
     with pytest.raises(type(error)) as caught:
         exec("raise error", {"__name__": module, "error": error})
@@ -17,7 +17,7 @@ def raised(error, module="trainready_runtime.train.loop"):
 @pytest.mark.parametrize(
     ("error", "module", "in_training", "in_verification"),
     [
-        (KeyError("rank"), "trainready_runtime.train.loop", "internal", "internal"),
+        (KeyError("rank"), "trainready_runtime.train.trainer", "internal", "internal"),
         (TypeError("'str' object is not callable"), "jinja2.runtime", "internal", "internal"),
         (
             ImportError("no name", name="trainready_runtime.data"),

@@ -4,9 +4,9 @@ from itertools import count
 import pytest
 
 from tests.data.tiny import tiny_tokenizer
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import prepare
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
 
 
 @pytest.fixture

@@ -66,10 +66,10 @@ def main():
     )
     import datasets
 
+    from trainready_runtime.core.errors import Failure
+    from trainready_runtime.core.settings import Settings
     from trainready_runtime.data.reading import Reading
     from trainready_runtime.data.sources import read_sources
-    from trainready_runtime.failures import Failure
-    from trainready_runtime.settings import Settings
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = (
         False  # both ask other hosts

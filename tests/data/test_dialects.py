@@ -8,7 +8,7 @@ import pytest
 from tests.data.test_columns import QA, hinted
 from tests.data.test_real_templates import tokenizer_for
 from tests.data.tiny import chat, learnt, shown
-from trainready_runtime.train.rewards import load_rewards
+from trainready_runtime.train.objectives.rewards import load_rewards
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 FUNCTION = {"name": "weather", "description": "Looks it up", "parameters": SCHEMA}

@@ -10,14 +10,14 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tests.data.tiny import learnt, shown
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data import json_rows
 from trainready_runtime.data.columns import find_layout
 from trainready_runtime.data.files import read_file
 from trainready_runtime.data.reading import Reading
 from trainready_runtime.data.records import ROW_LIMIT
 from trainready_runtime.data.tables import read_table
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
 
 ROWS = [{"prompt": "é, q", "completion": "two\nlines"}, {"prompt": "NA", "completion": "007"}]
 CSV = 'prompt,completion\n"é, q","two\nlines"\nNA,007\n'

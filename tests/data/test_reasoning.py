@@ -7,7 +7,7 @@ from tests.data.tiny import chat, learnt, shown
 from trainready_runtime.data.replies import ReplyReader
 from trainready_runtime.data.tokens import token_ids
 from trainready_runtime.data.traits import thinking_is_off
-from trainready_runtime.train.rewards import load_rewards
+from trainready_runtime.train.objectives.rewards import load_rewards
 
 SPELLINGS = [{"content": "A", key: "R"} for key in ("reasoning_content", "reasoning", "thinking")]
 SPELLINGS.append({"content": "<think>\nR\n</think>\n\nA"})

@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from tests.data.test_real_templates import TOOLS, conversation, tokenizer_for, trained_turns
-from tests.serving.conftest import served, serving_user
-from tests.serving.test_clients import claude, gpt
-from tests.serving.tiny import write_model
+from tests.serve.conftest import served, serving_user
+from tests.serve.test_clients import claude, gpt
+from tests.serve.tiny import write_model
 
 ASKED = [{"role": "user", "content": "Weather?"}]
 

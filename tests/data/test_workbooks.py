@@ -5,7 +5,7 @@ import openpyxl
 import pytest
 
 from tests.data.tiny import learnt, shown
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
 
 HEADER = ["prompt", "completion"]
 

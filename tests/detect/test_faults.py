@@ -4,7 +4,7 @@ import pytest
 
 from tests.detect.parts import DOCKER, PODMAN, adapter, arc, geforce, linux, nvidia_module, pci, radeon, wsl
 from tests.support.planning import codes, plan_of
-from trainready.findings import errors_in
+from trainready.core.findings import errors_in
 
 RADEON = radeon("744c", "gfx1100")
 UNLISTED = pci("10de", "2684", "nvidia"), nvidia_module("595.71.05")

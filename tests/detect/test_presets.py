@@ -3,11 +3,11 @@
 import pytest
 
 from tests.support.planning import manifests
-from trainready.detect.presets import preset_machine
-from trainready.errors import BadInput
-from trainready.findings import errors_in
-from trainready.request import Request
-from trainready.resolve import resolve
+from trainready.core.errors import BadInput
+from trainready.core.findings import errors_in
+from trainready.hardware.detect.presets import preset_machine
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 
 @pytest.mark.parametrize(

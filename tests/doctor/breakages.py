@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from tests.support.cli import overwrite
 from tests.support.indexes import Package
-from trainready.lock import lockfile
-from trainready.sources.files import File
+from trainready.packages.lock import lockfile
+from trainready.packages.sources.files import File
 
 UV = Path(sys.executable).with_name("uv")
 

@@ -4,15 +4,15 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.planning import case, manifests, plan_of
+from trainready.core.versions import numbers
 from trainready.doctor.checks import diagnose
 from trainready.doctor.diagnosis import Case
 from trainready.doctor.observation import Interpreter, Observation, Stored, Surroundings
 from trainready.doctor.repair import steps
-from trainready.environment.contents import Build, Package
-from trainready.environment.generation import Record
-from trainready.environment.integrity import Damage
-from trainready.evidence import Evidence
-from trainready.versions import numbers
+from trainready.env.inspect.contents import Build, Package
+from trainready.env.inspect.integrity import Damage
+from trainready.env.store.evidence import Evidence
+from trainready.env.store.generation import Record
 
 RADEON, STRIX = "rx6900xt-linux-nixos", "strix-halo-linux-small-carveout"
 WINDOWS, H100, NO_GPU = (

@@ -1,6 +1,6 @@
 from ci.finding_codes import PAGE, with_fresh_table
 from tests.support.cli import REPOSITORY
-from trainready.findings import CODES
+from trainready.core.findings import CODES
 
 
 def test_the_manual_lists_every_code():

@@ -9,10 +9,10 @@ import zipfile
 import pytest
 
 from tests.doctor.breakages import Wheel, tiny
-from trainready.doctor.trials import failed_imports
-from trainready.environment.contents import site_packages
-from trainready.environment.integrity import Damage, find_damage
-from trainready.home import python_in
+from trainready.core.home import python_in
+from trainready.doctor.import_checks import failed_imports
+from trainready.env.inspect.contents import site_packages
+from trainready.env.inspect.integrity import Damage, find_damage
 
 OPTIONAL_NUMPY = "try:\n    import numpy\nexcept ModuleNotFoundError:\n    pass\n"
 

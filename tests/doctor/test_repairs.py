@@ -13,7 +13,7 @@ from ci.loopback import serve
 from tests.doctor import breakages as broken
 from tests.doctor.breakages import codes, findings, install, messages, tiny, uv
 from tests.support.cli import overwrite
-from trainready.environment.contents import installed_versions
+from trainready.env.inspect.contents import installed_versions
 from trainready_runtime import startup
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from tests.support.planning import machine_of, manifests, plan_of
 from trainready.doctor.diagnosis import Case
 from trainready.doctor.observation import Observation
 from trainready.doctor.report import Anonymizer, write_report
-from trainready.snapshot import read_snapshot
+from trainready.hardware.snapshot import read_snapshot
 
 
 @pytest.mark.parametrize("path", sorted(MACHINES.glob("*/*.json")), ids=lambda path: path.stem)

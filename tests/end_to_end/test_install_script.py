@@ -17,7 +17,7 @@ from tests.support import indexes, prepared
 from tests.support.bytecode import lending_bytecode
 from tests.support.cli import REPOSITORY
 from trainready.bundle.layout import SCRIPTS
-from trainready.environment.contents import site_packages
+from trainready.env.inspect.contents import site_packages
 
 pytestmark = pytest.mark.linux
 

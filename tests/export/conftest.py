@@ -11,15 +11,15 @@ import pytest
 from tests.runtime.conftest import one_thread, place, tiny_model  # noqa: F401
 from tests.runtime.jobs import Listener
 from tests.support.llama import real_llama
-from trainready.exporting import runtime
-from trainready.exporting.export import export
-from trainready.exporting.order import make_order
-from trainready.exporting.source import find_source
-from trainready.home import Home
-from trainready.llama import provide, server
-from trainready.reporter import Reporter
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.export import runtime
+from trainready.export.export import export
+from trainready.export.request import make_order
+from trainready.export.source import find_source
+from trainready.llamacpp import provide, server
+from trainready_runtime.core.errors import as_failure
 from trainready_runtime.export.steps import Exporter
-from trainready_runtime.failures import as_failure
 
 
 @contextmanager
@@ -48,7 +48,8 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(provide, "llama_at_hand", lambda *_: real_llama())
     # Threads spin on a model this small.
     monkeypatch.setattr(
-        "trainready.exporting.trial.running", lambda llama, words: server.running(llama, [*words, "-t", "1"])
+        "trainready.export.server_check.running",
+        lambda llama, words: server.running(llama, [*words, "-t", "1"]),
     )
     monkeypatch.chdir(tmp_path)
     return Home(tmp_path / "home")

@@ -21,9 +21,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.data import tiny
 from tests.runtime.tiny import model_of
-from trainready_runtime.export.questions import AWKWARD
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.export.parity_prompts import AWKWARD
 from trainready_runtime.export.vocabulary import SPLITTERS
-from trainready_runtime.settings import Settings
 
 SPECIAL = ["<unk>", "<bos>", "<eos>", "<|s|>", "<|e|>"]
 TEMPLATES = tiny.TEMPLATES | {

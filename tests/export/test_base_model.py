@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.export.parts import edit_json
 from tests.export.test_command import trained
-from trainready.errors import BadInput
-from trainready.exporting.source import find_source
-from trainready.reporter import Reporter
-from trainready.serving.models import find_base, find_model
+from trainready.core.errors import BadInput
+from trainready.core.reporter import Reporter
+from trainready.export.source import find_source
+from trainready.serve.models import find_base, find_model
 
 
 def replace_weights(model):

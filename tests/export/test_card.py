@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.export.parts import save_adapter, save_model
-from trainready.exporting.card import model_card
-from trainready.exporting.order import make_order
-from trainready.exporting.source import find_source
+from trainready.export.card import model_card
+from trainready.export.request import make_order
+from trainready.export.source import find_source
 
 
 @pytest.mark.parametrize("kind", ["adapter", "merged"])

@@ -14,18 +14,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.export.parts import edit_json, listing, logits, save_adapter, save_model
-from trainready import documents
-from trainready.errors import BadInput, TrainreadyError
-from trainready.exporting import draft, watching
-from trainready.exporting.cache import gguf_of
-from trainready.exporting.export import export
-from trainready.exporting.order import make_order
-from trainready.exporting.source import find_source
-from trainready.reporter import Reporter
-from trainready.runs import silence
-from trainready.runs.folder import RunRecord
+from trainready.core import documents
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.reporter import Reporter
+from trainready.export import reporter as watching
+from trainready.export import staging
+from trainready.export.cache import gguf_of
+from trainready.export.export import export
+from trainready.export.request import make_order
+from trainready.export.source import find_source
+from trainready.train import silence
+from trainready.train.folder import RunRecord
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.export.steps import Exporter
-from trainready_runtime.settings import Settings
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
@@ -137,7 +138,7 @@ def test_a_step_that_stays_silent_is_reported(home, tuned, monkeypatch):
 
 
 def test_two_exports_to_one_place(exported, tuned, tmp_path):
-    with draft.drafting(tmp_path / "x.gguf"), pytest.raises(BadInput, match="another export is writing"):
+    with staging.drafting(tmp_path / "x.gguf"), pytest.raises(BadInput, match="another export is writing"):
         exported(tuned, output="x.gguf")
 
 

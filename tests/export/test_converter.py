@@ -9,9 +9,9 @@ import torch
 
 from tests.export.parts import listing, logits, save_adapter, save_model
 from tests.support.indexes import Package, wheelhouse
-from trainready.errors import BadInput, TrainreadyError
-from trainready.exporting import tools
-from trainready_runtime.export import layout
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.export import tools
+from trainready_runtime.export import gguf_mapping
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_it_gets_the_merged_model_and_its_file_is_checked(exported, tree, home, 
     base = save_model(tmp_path / "base")
     tuned = save_adapter(tmp_path / "tuned", base)
     exported(tuned, output=str(tree / "prepared.gguf"))
-    monkeypatch.setattr(layout, "why_foreign", lambda _: "it is said to be foreign")
+    monkeypatch.setattr(gguf_mapping, "why_foreign", lambda _: "it is said to be foreign")
 
     result = exported(tuned)
     assert result.check.loaded_by == "llama.cpp"

@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GPT2Config, GPT2Model
 
 from tests.export.parts import VOCABULARY, edit_json, listing, logits, save_adapter, save_model, tokenizer_of
-from trainready.errors import BadInput
-from trainready.llama import provide
-from trainready_runtime.export import adapters, folders, weights
+from trainready.core.errors import BadInput
+from trainready.llamacpp import provide
+from trainready_runtime.export import adapters, folders
+from trainready_runtime.models import weights
 
 ADAPTERS = {
     "rsLoRA and patterns": {

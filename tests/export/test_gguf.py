@@ -7,11 +7,11 @@ from gguf import GGUFReader
 
 from tests.export.parts import edit_json, listing, save_adapter, save_model, tokenizer_of
 from tests.support.llama import real_llama
-from trainready.errors import BadInput, TrainreadyError
-from trainready.llama import provide
-from trainready.llama.server import running
-from trainready_runtime.export import adapters, layout, vocabulary
-from trainready_runtime.export.questions import AWKWARD
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.llamacpp import provide
+from trainready.llamacpp.server import running
+from trainready_runtime.export import adapters, gguf_mapping, vocabulary
+from trainready_runtime.export.parity_prompts import AWKWARD
 
 SLIDING = {
     "num_hidden_layers": 3,
@@ -143,7 +143,7 @@ def test_without_llama_cpp_the_file_is_read_back(family, exported, tmp_path, mon
 
 
 def unpermuted(monkeypatch):
-    monkeypatch.setattr(layout, "rearranged", lambda config, name, weight: weight)
+    monkeypatch.setattr(gguf_mapping, "rearranged", lambda config, name, weight: weight)
 
 
 def adapter_left_out(monkeypatch):

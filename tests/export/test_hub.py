@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import ModelCard, constants
 
 from tests.export.parts import listing, save_adapter, save_model
-from trainready.errors import BadInput, TrainreadyError
+from trainready.core.errors import BadInput, TrainreadyError
 from trainready_runtime.export.publishing import repository_of
 
 

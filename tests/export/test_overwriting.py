@@ -9,11 +9,11 @@ import pytest
 
 from tests.export.parts import edit_json, save_adapter, save_model
 from tests.export.test_command import TEMPLATE
-from trainready import receipts
-from trainready.environment import cleaning
-from trainready.errors import BadInput
-from trainready.exporting.cache import gguf_of
-from trainready.reporter import Reporter
+from trainready.core import receipts
+from trainready.core.errors import BadInput
+from trainready.core.reporter import Reporter
+from trainready.env.store import clean
+from trainready.export.cache import gguf_of
 
 STORED_EXPORT = Path(__file__).parents[1] / "stored/format-1/merged"
 
@@ -109,5 +109,5 @@ def test_the_cache_deletes_only_its_own_files(has_receipt, home, tuned, tmp_path
 
     if not has_receipt:
         receipts.beside(new).unlink()
-    cleaning.clean(home, everything=True)
+    clean.clean(home, everything=True)
     assert sorted(path for path in home.models.rglob("*") if path.is_file()) == sorted(theirs)

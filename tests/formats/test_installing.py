@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from uv import find_uv_bin
 
 from tests.support import amd_index, indexes
-from trainready.environment import contents
-from trainready.formats import render
+from trainready.env.inspect import contents
+from trainready.packages.formats import render
 
 pytestmark = pytest.mark.linux
 

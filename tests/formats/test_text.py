@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tests.support.cli import MACHINES
 from tests.support.planning import case, plan_of
-from trainready.errors import BadInput, NoPlan
-from trainready.formats import render
+from trainready.core.errors import BadInput, NoPlan
+from trainready.packages.formats import render
 
 KINDS = ("dockerfile", "pyproject")
 
@@ -121,5 +121,8 @@ def test_no_login_is_written(kind):
 
 
 def test_writing_loads_nothing_for_the_network():
-    script = "import sys, trainready.formats; print({'httpx', 'trainready.lock'} & set(sys.modules))"
+    script = (
+        "import sys, trainready.packages.formats; "
+        "print({'httpx', 'trainready.packages.lock'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -9,10 +9,10 @@ from tests.kernels.mode import INTERPRETED
 from tests.support.triton_mode import DEVICE
 from trainready_kernels import reference_operations
 from trainready_kernels.adapters import ThinProducts
-from trainready_runtime.train import fusion_trial
-from trainready_runtime.train.devices import Compute
-from trainready_runtime.train.fusion_trial import Mlp
-from trainready_runtime.train.memory import Workload
+from trainready_runtime.backends.engine import autotune
+from trainready_runtime.backends.engine.autotune import Mlp
+from trainready_runtime.backends.memory import Workload
+from trainready_runtime.core.devices import Compute
 
 # The interpreter cannot multiply matrices in bf16.
 DTYPES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]
@@ -104,13 +104,13 @@ def test_the_trial_takes_only_what_is_right_and_faster(fused_adapters, kernels, 
     def seconds_of(run, device):
         return float(run.args[0].fused == (fault == "slower"))
 
-    monkeypatch.setattr(fusion_trial, "architecture", lambda device: "gfx1100")
-    monkeypatch.setattr(fusion_trial, "seconds_of", seconds_of)
-    monkeypatch.setattr(fusion_trial, "_ROWS", 40)
+    monkeypatch.setattr(autotune, "architecture", lambda device: "gfx1100")
+    monkeypatch.setattr(autotune, "seconds_of", seconds_of)
+    monkeypatch.setattr(autotune, "_ROWS", 40)
     if fault == "no binary":
         monkeypatch.setattr(fused_adapters, "launch", refuse)
     if fault == "a lost tile":
         monkeypatch.setattr(fused_adapters, "launch", leave_one_out)
     work = Workload(1, 16, 40, 16, 16, 8, 0, 0, 0, 8, 8, triton=True)
     compute = Compute(torch.device(DEVICE), torch.float16, True)
-    assert fusion_trial.choose_products(compute, kernels.passes, work, "silu").fused == (fault is None)
+    assert autotune.choose_products(compute, kernels.passes, work, "silu").fused == (fault is None)

@@ -9,8 +9,8 @@ from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close, assert_matches, trainable
 from tests.kernels.test_adapters import expected_of
 from trainready_kernels import reference_passes
-from trainready_runtime.train.devices import Compute
-from trainready_runtime.train.fusion_trial import Mlp
+from trainready_runtime.backends.engine.autotune import Mlp
+from trainready_runtime.core.devices import Compute
 
 GIB = 2**30
 BF16 = torch.bfloat16

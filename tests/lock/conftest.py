@@ -6,12 +6,12 @@ import pytest
 from ci.loopback import serve
 from tests.support import amd_index, indexes
 from tests.support.planning import case, plan_of
-from trainready.environment import contents
-from trainready.environment.assemble import assemble
-from trainready.environment.generation import Record
-from trainready.environment.workshop import Workshop
-from trainready.home import Home
-from trainready.reporter import Reporter
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.env.build.assemble import assemble
+from trainready.env.build.context import Workshop
+from trainready.env.inspect import contents
+from trainready.env.store.generation import Record
 
 
 class World:

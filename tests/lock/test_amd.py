@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from tests.support import amd_index, indexes
 from tests.support.indexes import Package
 from tests.support.planning import manifests
-from trainready.detect.presets import preset_machine
-from trainready.environment import contents
-from trainready.environment.holding import Conflict, Holder
-from trainready.environment.source_build import NotCompiled
-from trainready.formats import render
-from trainready.lock import lockfile
-from trainready.request import Request
-from trainready.resolve import resolve
+from trainready.env.build.constraints import Conflict, Holder
+from trainready.env.build.source_build import NotCompiled
+from trainready.env.inspect import contents
+from trainready.hardware.detect.presets import preset_machine
+from trainready.packages.formats import render
+from trainready.packages.lock import lockfile
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 HERE = ("{}.{}".format(*sys.version_info),)  # the only Python that is sure to be installed

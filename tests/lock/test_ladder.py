@@ -5,8 +5,8 @@ import pytest
 from tests.support import indexes
 from tests.support.fake_machine import inside, needs_bubblewrap
 from tests.support.planning import case
-from trainready.environment import contents
-from trainready.environment.install import MAX_DOWNLOADS
+from trainready.env.build.installer import MAX_DOWNLOADS
+from trainready.env.inspect import contents
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 RADEON = "rx7900xtx-linux-debian-hipconfig-5-7"

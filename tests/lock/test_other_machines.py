@@ -7,8 +7,8 @@ from tests.support import amd_index, indexes
 from tests.support.cli import machine_file
 from tests.support.indexes import Package
 from tests.support.planning import manifests
-from trainready.environment.preview import checked_plan
-from trainready.reporter import Reporter
+from trainready.core.reporter import Reporter
+from trainready.env.build.preview import checked_plan
 
 pytestmark = pytest.mark.slow
 TAGS = ("manylinux_2_28_x86_64", "manylinux_2_28_aarch64", "win_amd64", "macosx_14_0_arm64")

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from tests.support import indexes
-from trainready.errors import BuildFault, TrainreadyError, Unreachable
+from trainready.core.errors import BuildFault, TrainreadyError, Unreachable
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 LOGIN, IN_URL = "me:s3cr@t", "me:s3cr%40t"

@@ -14,8 +14,8 @@ from tests.support import indexes
 from tests.support.cli import REPOSITORY
 from tests.support.indexes import Package
 from tests.support.planning import manifests
-from trainready.formats.project import project
-from trainready.manifests import load_manifests
+from trainready.hardware.manifests import load_manifests
+from trainready.packages.formats.project import project
 
 PYTHON = "{}.{}".format(*sys.version_info)
 TESTED = manifests().tested_versions(PYTHON)

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from packaging.pylock import Pylock
 
 from tests.support.planning import case, machine_of
-from trainready.lock import lockfile
-from trainready.lock.lockfile import Lock
-from trainready.lock.target import Target
-from trainready.sources.files import File
+from trainready.packages.lock import lockfile
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.lock.target import Target
+from trainready.packages.sources.files import File
 
 LINUX = machine_of(case("h100-linux-driver-580")).system
 

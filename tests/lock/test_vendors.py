@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import amd_index, indexes
 from tests.support.indexes import LARGE, Package
-from trainready.errors import BuildFault
-from trainready.lock.locker import NotOffered
+from trainready.core.errors import BuildFault
+from trainready.packages.lock.locker import NotOffered
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 RADEON = "rx7900xtx-linux-debian-hipconfig-5-7"

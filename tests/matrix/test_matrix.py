@@ -9,10 +9,10 @@ import pytest
 from tests.support import indexes
 from tests.support.cli import REPOSITORY
 from tests.support.planning import manifests
-from trainready.detect.presets import preset_machine
-from trainready.environment.runtime_wheel import kernels_hash
-from trainready.request import Request
-from trainready.resolve import resolve
+from trainready.env.runtime_wheel import kernels_hash
+from trainready.hardware.detect.presets import preset_machine
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 H100 = "evidence/sm_90-linux-x86_64.json"
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.support.cli import REPOSITORY
-from trainready.probe import tools  # noqa: F401 (imported while the platform is still the real one)
+from trainready.hardware.probe import tools  # noqa: F401 (imported while the platform is still the real one)
 
 PWSH = shutil.which("pwsh") or shutil.which("pwsh", path=REPOSITORY / ".test/pwsh/bin")
 needs_pwsh = pytest.mark.skipif(not PWSH, reason="needs pwsh, which .ci/run installs through micromamba")

@@ -3,7 +3,7 @@ import pytest
 from tests.probe.stand_ins import tool
 from tests.support.fake_machine import inside, needs_bubblewrap
 from tests.support.planning import case
-from trainready.probe import tools
+from trainready.hardware.probe import tools
 
 pytestmark = pytest.mark.linux
 

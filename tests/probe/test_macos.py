@@ -3,9 +3,9 @@ import platform
 import pytest
 
 from tests.probe.stand_ins import tool
-from trainready import documents
-from trainready.probe import macos
-from trainready.snapshot import Platform
+from trainready.core import documents
+from trainready.hardware.probe import macos
+from trainready.hardware.snapshot import Platform
 
 pytestmark = pytest.mark.linux
 

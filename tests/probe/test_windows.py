@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.probe.stand_ins import Registry, tool, windows_module
-from trainready import documents
-from trainready.snapshot import DisplayAdapter, Platform
+from trainready.core import documents
+from trainready.hardware.snapshot import DisplayAdapter, Platform
 
 pytestmark = pytest.mark.linux
 
@@ -68,7 +68,9 @@ def pc(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "getwindowsversion", lambda: version, raising=False)
     monkeypatch.setattr(sysconfig, "get_platform", lambda: "win-amd64")
     monkeypatch.setenv("PATH", str(tmp_path / "tools"))
-    module = windows_module(monkeypatch, "trainready.probe.windows", pc.registry, kernel32=pc, cfgmgr32=pc)
+    module = windows_module(
+        monkeypatch, "trainready.hardware.probe.windows", pc.registry, kernel32=pc, cfgmgr32=pc
+    )
     pc.probe = lambda: module.probe({})
     return pc
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from tests.probe.stand_ins import PWSH, needs_pwsh, tool
-from trainready.probe import libraries, linux, tools
-from trainready.snapshot import DisplayAdapter, Nvml, NvmlGpu, Platform, Snapshot
+from trainready.hardware.probe import libraries, linux, tools
+from trainready.hardware.snapshot import DisplayAdapter, Nvml, NvmlGpu, Platform, Snapshot
 
 pytestmark = pytest.mark.linux
 

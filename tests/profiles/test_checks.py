@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.planning import manifests
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.profiles import attention, engines, judging
 
 CPU = torch.device("cpu")

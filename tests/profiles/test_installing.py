@@ -7,10 +7,10 @@ import pytest
 
 from tests.profiles.parts import overlay, row
 from tests.support.indexes import Package, wheelhouse
-from trainready.home import Home
-from trainready.runs.launch import proven_environment
-from trainready.sources.network import local_path
-from trainready_runtime.protocol import VLLM
+from trainready.core.home import Home
+from trainready.packages.sources.network import local_path
+from trainready.train.launch import proven_environment
+from trainready_runtime.core.protocol import VLLM
 
 CHECK = """import os, common, torch
 def check(device):

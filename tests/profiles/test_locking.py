@@ -6,11 +6,11 @@ from tests.lock.conftest import world  # noqa: F401
 from tests.profiles.parts import overlay, row
 from tests.support import amd_index, indexes
 from tests.support.indexes import Package
-from trainready.detect.presets import preset_machine
-from trainready.environment.sharing import lock_together
-from trainready.manifests import load_manifests
-from trainready.request import Request
-from trainready.resolve import resolve
+from trainready.env.build.profile_locking import lock_together
+from trainready.hardware.detect.presets import preset_machine
+from trainready.hardware.manifests import load_manifests
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from ci.add_evidence import add
 from tests.profiles.test_placing import ALL, placed
 from tests.support.cli import REPOSITORY
 from tests.support.planning import manifests
-from trainready.errors import BadInput
-from trainready.matrix.proofs import read_proofs
+from trainready.core.errors import BadInput
+from trainready.matrix.evidence_files import read_proofs
 from trainready.matrix.rows import offline_rows
 
 EVIDENCE = REPOSITORY / "ci/evidence"

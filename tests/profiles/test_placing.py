@@ -7,12 +7,12 @@ import pytest
 from tests.profiles.parts import overlay, row
 from tests.support.cli import MACHINES
 from tests.support.planning import case, machine_of, manifests
-from trainready.detect.presets import preset_machine
-from trainready.errors import TrainreadyError
-from trainready.formats import render
-from trainready.manifests import load_manifests
-from trainready.request import Request
-from trainready.resolve import resolve
+from trainready.core.errors import TrainreadyError
+from trainready.hardware.detect.presets import preset_machine
+from trainready.hardware.manifests import load_manifests
+from trainready.packages.formats import render
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 ALL = (
     "vllm", "sglang", "flash-attn", "flashinfer", "xformers", "unsloth", "trl", "ray", "verl", "fastvideo",

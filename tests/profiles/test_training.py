@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from tests.runtime.conftest import one_thread, place, tiny_model  # noqa: F401
 from tests.runtime.jobs import save_tiny_model
-from trainready_runtime.failures import Failure
-from trainready_runtime.protocol import VLLM
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.protocol import VLLM
 
 # ruff: noqa: F811
 GRPO = {"method": "grpo", "reward": ("short",), "max_new_tokens": 5, "max_steps": 3, "batch_size": 2}
@@ -43,7 +43,7 @@ def seen(tmp_path, monkeypatch):
     command = [sys.executable, "-m", "trainready_runtime.profiles.vllm_worker"]
     variables = {"PYTHONPATH": str(tmp_path), "SEEN": str(tmp_path / "seen")}
     monkeypatch.setenv(VLLM, json.dumps({"command": command, "variables": variables}))
-    monkeypatch.setattr("trainready_runtime.train.vllm_client._OVERHEAD", 2**20)
+    monkeypatch.setattr("trainready_runtime.train.objectives.vllm._OVERHEAD", 2**20)
     return tmp_path / "seen"
 
 
@@ -72,8 +72,8 @@ def test_a_vllm_that_dies_ends_only_a_run_that_demanded_it(place, seen, monkeypa
 @pytest.mark.linux
 def test_a_vllm_that_hangs_is_stopped_and_the_trainer_goes_on(place, seen, monkeypatch):
     monkeypatch.setenv("HANGS_AT", "1")
-    monkeypatch.setattr("trainready_runtime.train.vllm_client.TIMEOUT_SECONDS", 1)
-    monkeypatch.setattr("trainready_runtime.train.vllm_client.SECONDS_PER_TOKEN", 0)
+    monkeypatch.setattr("trainready_runtime.train.objectives.vllm.TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("trainready_runtime.train.objectives.vllm.SECONDS_PER_TOKEN", 0)
     assert "it gave no answer in 1 s, and was stopped" in " ".join(place.train(**GRPO).notices)
     assert len(place.metrics()) == 3
 
@@ -81,7 +81,7 @@ def test_a_vllm_that_hangs_is_stopped_and_the_trainer_goes_on(place, seen, monke
 def test_vllm_is_passed_over_with_the_reason(place, seen, monkeypatch):
     assert "4-bit" in place.train(**GRPO, dry_run=True, four_bit=True).notices[0]
     assert "vLLM" not in place.train(**GRPO, dry_run=True, vllm=False).plan["path_reason"]
-    monkeypatch.setattr("trainready_runtime.train.vllm_client._OVERHEAD", 2**50)
+    monkeypatch.setattr("trainready_runtime.train.objectives.vllm._OVERHEAD", 2**50)
     assert "do not fit" in place.train(**GRPO, dry_run=True).notices[0]
     monkeypatch.delenv(VLLM)
     with pytest.raises(Failure, match="no environment holds"):

@@ -20,7 +20,7 @@ from tests.detect.parts import (
     wsl,
 )
 from tests.support.planning import codes, plan_of
-from trainready.errors import BadInput
+from trainready.core.errors import BadInput
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 EMULATED = {"cpu": {"translated": True}}

@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 from tests.detect import parts
 from tests.support.coverage import assert_covered
 from tests.support.planning import codes, manifests, plan_of
+from trainready.core.versions import numbers
 from trainready.resolve import selection
-from trainready.versions import numbers
 
 SEEDS = range(400)
 VENDOR_IDS = {"amd": "1002", "nvidia": "10de", "intel": "8086"}

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.planning import case, codes, plan_of
-from trainready.errors import BadInput
+from trainready.core.errors import BadInput
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import transformers as hf
 
 from tests.runtime.jobs import Listener, save_tiny_model
 from trainready.cli.train_report import loading_code
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.export.steps import Exporter
-from trainready_runtime.settings import Settings
 
 PLAIN = {
     "vocab_size": 272,

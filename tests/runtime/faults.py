@@ -128,7 +128,7 @@ def optimizer_is_slow():
 
 
 def bug_in_the_trainer():
-    wrap("trainready_runtime.train.loop", "Trainer.step", raising(KeyError("rank")))
+    wrap("trainready_runtime.train.trainer", "Trainer.step", raising(KeyError("rank")))
 
 
 def optimizer_writes_nan():
@@ -158,7 +158,7 @@ def bf16_raises():
         return real(a, b)
 
     wrap("torch", "Tensor.__matmul__", product)
-    wrap("trainready_runtime.train.devices", "has_bf16", lambda real, device: True)
+    wrap("trainready_runtime.core.devices", "has_bf16", lambda real, device: True)
 
 
 def four_bit_decodes_nan():
@@ -173,7 +173,7 @@ def noisy_library():
 
 
 def generation_forgets_the_prompt():
-    wrap("trainready_runtime.engine.generation", "_Decoder._read", lambda *_: None)
+    wrap("trainready_runtime.backends.engine.generation", "_Decoder._read", lambda *_: None)
 
 
 def no_network():

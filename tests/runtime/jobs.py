@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.runtime.running import DEVICE, Run
-from trainready_runtime.channel import Channel
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.run import carry_out
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.jobs.train import carry_out
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
@@ -106,7 +106,7 @@ class Place:
     def train_in_processes(self, count, output="out", *, passes=True, **options):
         job = self.job(output, **options)
         (file := Path(job["scratch"], "job.json")).write_text(json.dumps(job))
-        torchrun = ["-m", "trainready_runtime.train.local_torchrun", f"--nproc-per-node={count}"]
+        torchrun = ["-m", "trainready_runtime.jobs.local_torchrun", f"--nproc-per-node={count}"]
         command = [sys.executable, *torchrun * (count > 1), "-m", "trainready_runtime", "train", file]
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
         done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=300, check=False)

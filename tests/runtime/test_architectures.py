@@ -19,12 +19,13 @@ from tests.runtime.architectures import (
 )
 from tests.runtime.jobs import sums
 from trainready_kernels import reference_operations
-from trainready_runtime.failures import Failure
-from trainready_runtime.train import assembly, lora, model_plan
-from trainready_runtime.train.devices import Compute
-from trainready_runtime.train.families import PROJECTIONS
+from trainready_runtime.core.devices import Compute
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.models import lora
+from trainready_runtime.models.families import PROJECTIONS
+from trainready_runtime.train import builder, model_plan
 from trainready_runtime.verify.fine_tune import FineTune
-from trainready_runtime.verify.subject import real_model
+from trainready_runtime.verify.smoke_model import real_model
 
 TOWER = re.compile(r"vis(ual|ion)|audio|projector|connector")
 ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)\.")
@@ -162,11 +163,11 @@ def test_dropout_is_refused_on_experts_with_targets_that_take_it(place, checkpoi
 
 def as_first_released(patch):
     """Format 1 began with `AutoModelForCausalLM`, PEFT's own `all-linear`, and towers in the optimizer."""
-    for module in assembly, model_plan:
+    for module in builder, model_plan:
         for function in {"load_model", "outline"} & vars(module).keys():
             original = getattr(module, function)
             patch.setattr(module, function, lambda *a, _f=original, **k: _f(*a, **k | {"text_only": True}))
-    patch.setattr(assembly, "_freeze_towers", lambda *_: None)
+    patch.setattr(builder, "_freeze_towers", lambda *_: None)
     patch.setattr(
         lora, "_new_config", lambda *_: LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear")
     )
@@ -212,8 +213,8 @@ def test_a_stored_run_goes_on_with_its_own_class_and_targets(place, checkpoint_o
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4-moe"])
 def test_qlora_plans_the_bytes_that_the_weights_take(place, checkpoint_of, name, monkeypatch):
-    place.model, loaded, load = checkpoint_of(name), [], assembly.Blueprint.load
-    monkeypatch.setattr(assembly.Blueprint, "load", lambda *a: loaded.append(load(*a)) or loaded[0])
+    place.model, loaded, load = checkpoint_of(name), [], builder.Blueprint.load
+    monkeypatch.setattr(builder.Blueprint, "load", lambda *a: loaded.append(load(*a)) or loaded[0])
     run = place.train(method="qlora", precision="bf16", **QUICK)
     weights = list(loaded[0].parameters())
     states = [weight.quant_state for weight in weights if hasattr(weight, "quant_state")]

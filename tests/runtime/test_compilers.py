@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from trainready_runtime.compilers import INTEL_BACKEND, ROCM_CLANG, TINY_CC, remedy
-from trainready_runtime.variables import settle
+from trainready_runtime.core.compilers import INTEL_BACKEND, ROCM_CLANG, TINY_CC, remedy
+from trainready_runtime.core.variables import settle
 from trainready_runtime.verify.kernels import windows_compiler_fault
 
 FAILED = subprocess.CalledProcessError(1, ["tcc.exe", "hip_utils.c"])

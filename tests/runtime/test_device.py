@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trainready_runtime.engine import generation
-from trainready_runtime.failures import Failure, as_failure
-from trainready_runtime.train.devices import architecture, has_bf16
-from trainready_runtime.train.network import Sampling
+from trainready_runtime.backends.base import Sampling
+from trainready_runtime.backends.engine import generation
+from trainready_runtime.core.devices import architecture, has_bf16
+from trainready_runtime.core.errors import Failure, as_failure
 from trainready_runtime.verify.compare import poisoned_memory
 from trainready_runtime.verify.device import check_architecture, check_placement, visible_devices
 

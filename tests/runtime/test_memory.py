@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.runtime.jobs import sums
-from trainready_runtime.engine.network import Engine
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
-from trainready_runtime.train import devices, preparation
-from trainready_runtime.train.fitting import Fitting
-from trainready_runtime.train.memory import Room, Workload
+from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.memory import Room, Workload
+from trainready_runtime.core import devices
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.train import setup
+from trainready_runtime.train.memory_planner import Fitting
 
 GIB = 2**30
 LLAMA_8B = Workload(
@@ -110,7 +111,7 @@ def test_unified_memory_is_what_the_host_has_free(monkeypatch):
 def test_the_cap_holds_for_the_trial_of_the_fused_products(place, monkeypatch):
     calls = []
     monkeypatch.setattr(devices, "limit_memory", lambda device, limit: calls.append(limit))
-    monkeypatch.setattr(preparation, "choose_products", lambda *_: calls.append("trial"))
+    monkeypatch.setattr(setup, "choose_products", lambda *_: calls.append("trial"))
     monkeypatch.setattr(devices, "process_memory_bytes", lambda: 0)
     place.train(max_memory=GIB, max_steps=1)
     assert calls == [GIB, "trial"]

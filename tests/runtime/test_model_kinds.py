@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 from tests.runtime.architectures import load_named, logits, merged, run_printed_code, save_architecture
 from tests.runtime.jobs import save_tiny_model
 from tests.runtime.test_memory import fitting
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.hub import find_model
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.hub import find_model
 
 
 def to_mxfp4(weights):

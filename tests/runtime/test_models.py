@@ -10,12 +10,12 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load, save_file
 
 from trainready_kernels import reference_operations
-from trainready_runtime.failures import Failure
-from trainready_runtime.train import hub
-from trainready_runtime.train.devices import Compute
+from trainready_runtime.core.devices import Compute
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.models import hub
 from trainready_runtime.verify import fine_tune
 from trainready_runtime.verify.grading import Skip
-from trainready_runtime.verify.subject import Subject, real_model, tiny_llama
+from trainready_runtime.verify.smoke_model import Subject, real_model, tiny_llama
 
 
 def refusal(name):

@@ -20,14 +20,14 @@ from tests.runtime.tiny import (
 )
 from tests.support.triton_mode import HAS_TRITON
 from trainready_kernels import reference_operations, triton_operations
-from trainready_runtime.engine import blocks, parking, recording
-from trainready_runtime.settings import Settings
-from trainready_runtime.train import attention
-from trainready_runtime.train.families import FAMILIES, why_generic
-from trainready_runtime.train.lora import trained_parameters
-from trainready_runtime.train.memory import MemoryPlan
-from trainready_runtime.train.network import Sampling
-from trainready_runtime.train.objectives import batch_of
+from trainready_runtime.backends.base import Sampling
+from trainready_runtime.backends.engine import blocks, cuda_graphs, offload
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.families import FAMILIES, why_generic
+from trainready_runtime.models.lora import trained_parameters
+from trainready_runtime.ops import attention
+from trainready_runtime.train.objectives.base import batch_of
 
 BATCH = batch_of(ROWS)
 LEAN = MemoryPlan(recomputed=4, streamed=2, kept_bytes=20_000, kept_token_bytes=3000)
@@ -88,7 +88,7 @@ def test_without_fused_attention(name, monkeypatch):
     "plan", [LEAN, MemoryPlan(recomputed=6), MemoryPlan(kept_bytes=0), MemoryPlan(streamed=3)], ids=range(4)
 )
 def test_saving_memory_changes_nothing(name, plan, monkeypatch):
-    monkeypatch.setattr(parking, "PAGE_BYTES", 5000)
+    monkeypatch.setattr(offload, "PAGE_BYTES", 5000)
     monkeypatch.setattr(blocks, "MLP_ROWS", 13)
     assert_matches_transformers("engine", model_of(name), plan=plan)
 
@@ -115,7 +115,7 @@ def test_what_is_parked_has_left_the_device():
 
 def test_weights_stay_where_a_pass_turns_back_and_never_more_than_three_blocks(monkeypatch):
     network, _ = network_of("engine", model_of("llama"), plan=MemoryPlan(streamed=3))
-    fetch, counts = parking.Parcel.fetch, []
+    fetch, counts = offload.Parcel.fetch, []
 
     def counting(parcel):
         travels = not parcel.here
@@ -123,7 +123,7 @@ def test_weights_stay_where_a_pass_turns_back_and_never_more_than_three_blocks(m
         counts.extend([len(present(network))] * travels)
 
     network.losses(BATCH).backward()
-    monkeypatch.setattr(parking.Parcel, "fetch", counting)
+    monkeypatch.setattr(offload.Parcel, "fetch", counting)
     network.losses(BATCH).backward()
     assert len(counts) == 2 * (6 - 2)
     with torch.no_grad():
@@ -152,8 +152,8 @@ def test_parked_activations_return_by_degrees_and_each_before_its_turn(monkeypat
 
 def test_no_copy_starts_late_when_the_plan_counts_a_little_too_few_bytes(monkeypatch):
     network, _ = network_of("engine", model_of("llama"))
-    sizes, send, release = [], parking.Parcel.send, parking.Parcel.release
-    monkeypatch.setattr(parking.Parcel, "send", lambda own: own.pages or sizes.append(own.bytes) or send(own))
+    sizes, send, release = [], offload.Parcel.send, offload.Parcel.release
+    monkeypatch.setattr(offload.Parcel, "send", lambda own: own.pages or sizes.append(own.bytes) or send(own))
     network.arrange(MemoryPlan(kept_bytes=0))
     network.losses(BATCH)
 
@@ -161,7 +161,7 @@ def test_no_copy_starts_late_when_the_plan_counts_a_little_too_few_bytes(monkeyp
     network.arrange(MemoryPlan(kept_bytes=sum(sizes[2:]) - 1, kept_token_bytes=counted))
     sent_before = []
     monkeypatch.setattr(
-        parking.Parcel, "release", lambda own: sent_before.append(bool(own.pages)) or release(own)
+        offload.Parcel, "release", lambda own: sent_before.append(bool(own.pages)) or release(own)
     )
     network.losses(BATCH)
     assert sent_before == [True] * 3
@@ -299,8 +299,8 @@ def graphs(monkeypatch):
         return SimpleNamespace(replay=work)
 
     if FP32.device.type != "cuda":
-        monkeypatch.setattr(recording, "record", record)
-        monkeypatch.setattr(recording.Recorder, "possible", True)
+        monkeypatch.setattr(cuda_graphs, "record", record)
+        monkeypatch.setattr(cuda_graphs.Recorder, "possible", True)
         for name in "graph_pool_handle", "current_stream":
             monkeypatch.setattr(torch.cuda, name, lambda: None)
 

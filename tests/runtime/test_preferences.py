@@ -7,14 +7,14 @@ import torch
 
 from tests.runtime.jobs import save_tiny_model, sums
 from tests.runtime.tiny import ROWS, gradients, model_of, network_of, transformers_loss, worst_error
+from trainready_runtime.backends.base import Sampling
+from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
-from trainready_runtime.engine.network import Engine
-from trainready_runtime.failures import Failure
-from trainready_runtime.train.grpo import Grpo
-from trainready_runtime.train.lora import trained_parameters
-from trainready_runtime.train.network import Sampling
-from trainready_runtime.train.objectives import Preference
-from trainready_runtime.train.rewards import load_rewards
+from trainready_runtime.models.lora import trained_parameters
+from trainready_runtime.train.objectives.base import Preference
+from trainready_runtime.train.objectives.grpo import Grpo
+from trainready_runtime.train.objectives.rewards import load_rewards
 
 DIGITS = "def digits(completions, **columns):\n    return [sum(map(str.isdigit, c)) for c in completions]\n"
 

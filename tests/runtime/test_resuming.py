@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load, save_file
 
 from tests.runtime.jobs import sums
-from trainready_runtime.failures import Failure
-from trainready_runtime.train.layout import saved_steps
-from trainready_runtime.train.loop import Diverged, Trainer
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.run_files import saved_steps
+from trainready_runtime.train.trainer import Diverged, Trainer
 
 
 def change_base(place, value):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.runtime.jobs import Place, save_tiny_model, sums
-from trainready_runtime.failures import Failure
-from trainready_runtime.train import devices
+from trainready_runtime.core import devices
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.train.row_length import longest_that_fits
 
 

@@ -1,7 +1,7 @@
 import json
 
 from tests.data.tiny import chat, tiny_tokenizer
-from trainready_runtime.settings import Settings
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.train.rows import Reader
 
 

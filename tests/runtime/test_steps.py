@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.runtime.tiny import FP32
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.batches import continued, packed_groups, padded_groups, share, size
-from trainready_runtime.train.loop import Diverged, Trainer
-from trainready_runtime.train.team import Team
+from trainready_runtime.ops.batches import continued, packed_groups, padded_groups, share, size
+from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.trainer import Diverged, Trainer
 
 
 @given(st.lists(st.integers(2, 60), min_size=1, max_size=30), st.integers(1, 150), st.integers(1, 4))

@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from tests.runtime.jobs import save_tiny_model, sums
 from tests.runtime.running import DEVICE
 from tests.runtime.tiny import transformers_loss
+from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.core.errors import Failure, as_failure
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import prepare
-from trainready_runtime.engine.network import Engine
-from trainready_runtime.failures import Failure, as_failure
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.agreement import asked, require_same
-from trainready_runtime.train.loop import Diverged, Trainer
-from trainready_runtime.train.lora import add_adapters, trained_parameters
+from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.train.rank_consistency import asked, require_same
 from trainready_runtime.train.schedule import Schedule, hold_out
+from trainready_runtime.train.trainer import Diverged, Trainer
 
 WAYS = {
     "lora": {},
@@ -207,7 +207,7 @@ def test_the_first_line_has_the_validation_loss_before_training(place):
 
 
 def test_a_peak_over_the_cap_is_said_once(place, monkeypatch):
-    monkeypatch.setattr("trainready_runtime.train.loop.peak_memory_bytes", lambda _: 2**41)
+    monkeypatch.setattr("trainready_runtime.train.trainer.peak_memory_bytes", lambda _: 2**41)
     (notice,) = place.train(max_memory=2**40).notices
     assert "2048.0 GiB, more than the 1024.0 GiB of `--max-memory`" in notice
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.runtime.architectures import exporter_of, logits, merged
 from tests.runtime.jobs import save_tiny_model
-from trainready_runtime.failures import Failure
-from trainready_runtime.train.untrained_tokens import Usage, find_untrained
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.models.untrained_tokens import Usage, find_untrained
 
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"

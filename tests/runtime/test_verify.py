@@ -11,7 +11,7 @@ from tests.runtime.jobs import save_tiny_model
 from tests.runtime.running import COMMAND, DEVICE, job, run_runtime, warm_runtime
 from tests.support.llama import real_llama
 from tests.support.models import SMOL, real_model
-from trainready.llama.server import running
+from trainready.llamacpp.server import running
 
 KERNELS = ["rms_norm", "rope", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]

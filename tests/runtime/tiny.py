@@ -7,15 +7,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.runtime.running import DEVICE
 from trainready_kernels import reference_operations, triton_operations
+from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.hf import GenericNetwork, PatchedNetwork
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.core.devices import Compute, torch_device
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
-from trainready_runtime.engine.network import Engine
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.attention_trial import choose_attention
-from trainready_runtime.train.autograd_network import GenericNetwork, PatchedNetwork
-from trainready_runtime.train.batches import continued
-from trainready_runtime.train.devices import Compute, torch_device
-from trainready_runtime.train.lora import add_adapters, trained_parameters
-from trainready_runtime.train.memory import MemoryPlan
+from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.ops.attention_autotune import choose_attention
+from trainready_runtime.ops.batches import continued
 
 FP32 = Compute(torch_device(DEVICE), torch.float32, fused_attention=True)
 SIZES = {

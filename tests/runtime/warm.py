@@ -8,7 +8,7 @@ import os
 import sys
 
 from tests.runtime.faults import run_with
-from trainready_runtime import imports
+from trainready_runtime.core import imports
 
 STREAMS = {"stdin": os.O_RDONLY, "stdout": os.O_WRONLY, "stderr": os.O_WRONLY}
 

@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 from ci.loopback import serve
-from trainready.errors import BuildFault, Unreachable
-from trainready.sources import download
-from trainready.sources.download import Wheelhouse
-from trainready.sources.files import File
+from trainready.core.errors import BuildFault, Unreachable
+from trainready.packages.sources import download
+from trainready.packages.sources.download import Wheelhouse
+from trainready.packages.sources.files import File
 
 NAME = "big-1.0-py3-none-any.whl"
 CONTENT = random.Random(1).randbytes(3_000_000)

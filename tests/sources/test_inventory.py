@@ -7,11 +7,11 @@ import httpx
 import pytest
 
 from ci.loopback import serve
-from trainready.environment import cleaning, state
-from trainready.errors import TrainreadyError
-from trainready.home import Home
-from trainready.sources.download import Wheelhouse
-from trainready.sources.files import File
+from trainready.core.errors import TrainreadyError
+from trainready.core.home import Home
+from trainready.env.store import clean, state
+from trainready.packages.sources.download import Wheelhouse
+from trainready.packages.sources.files import File
 
 NAME, CONTENT = "tool-1.0-py3-none-any.whl", b"from the index"
 
@@ -36,7 +36,7 @@ def test_clean_deletes_a_wheel_only_if_it_was_downloaded(home, fetch, users_own)
     if users_own:
         (home.wheelhouse / NAME).write_bytes(CONTENT)
     fetch()
-    cleaning.clean(home, everything=True)
+    clean.clean(home, everything=True)
     assert (home.wheelhouse / NAME).exists() == users_own
 
 

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainready.errors import Unreachable
-from trainready.reporter import redact
-from trainready.sources.listing import Listings, files_on_page
-from trainready.sources.network import open_client
-from trainready.sources.settings import Settings, Source
+from trainready.core.errors import Unreachable
+from trainready.core.reporter import redact
+from trainready.packages.sources.listing import Listings, files_on_page
+from trainready.packages.sources.network import open_client
+from trainready.packages.sources.settings import Settings, Source
 
 INDEX = Source("https://vendor.test/whl/cu130")
 WHEEL = "torch-2.14.1%2Bcu130-cp312-cp312-manylinux_2_28_x86_64.whl"

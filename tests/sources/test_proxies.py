@@ -8,13 +8,13 @@ import httpx2
 import pytest
 
 from ci.loopback import serve
-from trainready.errors import BadInput
-from trainready.home import Home
-from trainready.reporter import Reporter
-from trainready.sources.network import open_client
-from trainready.sources.settings import Settings
-from trainready.sources.uv import Uv
-from trainready_runtime import proxies
+from trainready.core.errors import BadInput
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.packages.sources.network import open_client
+from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.uv import Uv
+from trainready_runtime.core import proxies
 
 HARMLESS = [
     {"all_proxy": "socks://PROXY/"},

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from trainready.sources.network import unreachable
+from trainready.packages.sources.network import unreachable
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from trainready.errors import BadInput
-from trainready.sources.network import open_client
-from trainready.sources.settings import Settings, Source, read_settings
+from trainready.core.errors import BadInput
+from trainready.packages.sources.network import open_client
+from trainready.packages.sources.settings import Settings, Source, read_settings
 
 
 @pytest.fixture

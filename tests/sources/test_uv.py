@@ -6,11 +6,11 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from ci.loopback import serve
-from trainready.errors import BadInput, TrainreadyError
-from trainready.home import Home
-from trainready.reporter import Reporter
-from trainready.sources.settings import read_settings
-from trainready.sources.uv import Uv
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.packages.sources.settings import read_settings
+from trainready.packages.sources.uv import Uv
 
 
 @pytest.mark.parametrize("line", ["{}/gone-1-py3-none-any.whl", "{}/gone-1.tar.gz", "gone @ {}/gone.zip"])

@@ -8,14 +8,14 @@ import msgspec
 import pytest
 
 from tests.support.llama import put_on_path
-from trainready.environment import state
-from trainready.environment.generation import numbered
-from trainready.home import Home
-from trainready.llama import store
-from trainready.lock import lockfile
-from trainready.runs.folder import Folder
-from trainready.snapshot import read_snapshot
+from trainready.core.home import Home
+from trainready.env.store import state
+from trainready.env.store.generation import numbered
+from trainready.hardware.snapshot import read_snapshot
+from trainready.llamacpp import store
+from trainready.packages.lock import lockfile
 from trainready.studio.conversations import Conversations
+from trainready.train.folder import Folder
 
 STORED = Path(__file__).with_name("format-1")
 HOME = Home(STORED / "home")

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.serving.conftest import serving_user
+from tests.serve.conftest import serving_user
 from tests.studio.running import PATIENCE_SECONDS, started
 
 FLAGS = [

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from trainready.home import Home
+from trainready.core.home import Home
 
 PATIENCE_SECONDS = 240
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.serving.tiny import TEMPLATE, write_model
+from tests.serve.tiny import TEMPLATE, write_model
 from tests.studio.running import until
-from trainready.home import Home
-from trainready.serving.models import Model
+from trainready.core.home import Home
+from trainready.serve.models import Model
 from trainready.studio import chats
+from trainready.studio.allowed_folders import Places
 from trainready.studio.conversations import Setup
-from trainready.studio.places import Places
 from trainready.studio.tools import Tools
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]

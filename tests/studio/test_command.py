@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 from tests.studio.running import started, until
-from trainready.errors import TrainreadyError
-from trainready.home import Home
-from trainready.reporter import Reporter
-from trainready.sources.settings import read_settings
+from trainready.core.errors import TrainreadyError
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.packages.sources.settings import read_settings
 from trainready.studio import catalog, packages
 
 pytestmark = pytest.mark.linux

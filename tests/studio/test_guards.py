@@ -9,10 +9,10 @@ import psutil
 import pytest
 from starlette.requests import Request
 
-from trainready.home import Home
+from trainready.core.home import Home
 from trainready.studio import uploads
+from trainready.studio.allowed_folders import Places
 from trainready.studio.api import Api
-from trainready.studio.places import Places
 
 pytestmark = pytest.mark.linux
 

@@ -9,7 +9,7 @@ import pynvml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainready.manifests import load_manifests
+from trainready.hardware.manifests import load_manifests
 from trainready.studio.catalog import fit
 from trainready.studio.load import Reading, amd_readings, nvidia_readings
 from trainready.studio.metrics import MOST_POINTS, Metrics

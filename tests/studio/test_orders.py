@@ -1,8 +1,8 @@
 import pytest
 
-from trainready.home import Home
-from trainready.studio.orders import Orders
-from trainready.studio.places import Forbidden, Places
+from trainready.core.home import Home
+from trainready.studio.allowed_folders import Forbidden, Places
+from trainready.studio.train_form import Orders
 
 
 def test_each_line_of_the_data_field_is_a_source_inside_the_folder(tmp_path, monkeypatch):

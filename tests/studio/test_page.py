@@ -5,9 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.runs.conftest import trainer  # noqa: F401
-from tests.serving.tiny import write_model
+from tests.serve.tiny import write_model
 from tests.studio.running import started
+from tests.train.conftest import trainer  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 

@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from tests.runs.conftest import trainer  # noqa: F401
 from tests.studio.running import started, until
+from tests.train.conftest import trainer  # noqa: F401
 
 pytestmark = pytest.mark.linux
 

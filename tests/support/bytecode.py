@@ -7,8 +7,8 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainready.environment.bytecode import share_bytecode
-from trainready.environment.contents import site_packages
+from trainready.env.build.bytecode import share_bytecode
+from trainready.env.inspect.contents import site_packages
 
 
 def leave_bytecode_in_cache(site, cache):

@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from tests.support.cli import REPOSITORY
-from trainready.llama.build import PROGRAMS, LlamaCpp
-from trainready.manifests import load_manifests
+from trainready.hardware.manifests import load_manifests
+from trainready.llamacpp.build import PROGRAMS, LlamaCpp
 
 
 def real_llama():

@@ -4,12 +4,12 @@ import json
 from functools import cache
 
 from tests.support.cli import machine_file
-from trainready import documents
-from trainready.detect import detect
-from trainready.manifests import load_manifests
-from trainready.request import Request
-from trainready.resolve import resolve
-from trainready.snapshot import Snapshot
+from trainready.core import documents
+from trainready.hardware.detect import detect
+from trainready.hardware.manifests import load_manifests
+from trainready.hardware.snapshot import Snapshot
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 manifests = cache(load_manifests)
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from tests.support.bytecode import leave_bytecode_in_cache, lend_bytecode
 from tests.support.cli import REPOSITORY
-from trainready.environment.contents import site_packages
-from trainready.lock import lockfile
-from trainready.sources.network import local_path
+from trainready.env.inspect.contents import site_packages
+from trainready.packages.lock import lockfile
+from trainready.packages.sources.network import local_path
 
 FOLDER = (REPOSITORY / ".test").resolve()  # git worktrees may share one through a link
 HOME = FOLDER / "home"

@@ -12,13 +12,15 @@ from pathlib import Path
 from unittest import mock
 
 from trainready.cli import main
-from trainready.environment import assemble, contents, verification
-from trainready.environment.generation import numbered
-from trainready.environment.integrity import find_damage
-from trainready.home import Home
-from trainready.lock import lockfile
-from trainready.sources.download import Wheelhouse
-from trainready.verify.smoke import smoke_test
+from trainready.core.home import Home
+from trainready.env.build import assemble
+from trainready.env.inspect import contents
+from trainready.env.inspect.integrity import find_damage
+from trainready.env.store.generation import numbered
+from trainready.env.verify import verification
+from trainready.env.verify.smoke import smoke_test
+from trainready.packages.lock import lockfile
+from trainready.packages.sources.download import Wheelhouse
 
 
 def smoke_test_unless_proven(subject, options, reporter):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.cli import overwrite
-from trainready.matrix import proofs
+from trainready.matrix import evidence_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -105,7 +105,7 @@ def test_bench_times_three_ways_and_writes_a_record_that_proves_its_row(installe
     smaller = "SHAPES['SmolLM2-135M'] = Shape(2, 192, 512, 3, 1, 2048, tied=True)"  # the whole takes minutes
     overwrite(shapes, f"{shapes.read_text()}\n{smaller}\n")
     shown = installed.run("bench", "--output", "timed.json").stdout
-    evidence = proofs.read_evidence(installed.folder / "timed.json")
+    evidence = evidence_files.read_evidence(installed.folder / "timed.json")
     timed = evidence.benchmark.contenders
     assert list(timed) == ["trainready", "transformers + PEFT", "the limit"]
     assert all(f"{each.seconds:.3f}" in shown for each in timed.values())

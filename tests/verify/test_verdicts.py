@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from tests.support.cli import overwrite
 from trainready.cli import main
-from trainready.environment import verification
-from trainready.environment.generation import Generation
-from trainready.reporter import Reporter
-from trainready.verify.smoke import Options
+from trainready.core.reporter import Reporter
+from trainready.env.store.generation import Generation
+from trainready.env.verify import verification
+from trainready.env.verify.smoke import Options
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 FAILED = {"passed": False, "blame": "build", "cause": "`training` failed"}

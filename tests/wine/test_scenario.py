@@ -19,9 +19,9 @@ from tests.studio.running import until
 from tests.support.cli import REPOSITORY
 from tests.support.prepared import FOLDER
 from tests.wine.account import HOME, LAUNCHER, WORK
-from trainready import documents
-from trainready.environment.runtime_wheel import kernels_hash
-from trainready.manager.launcher import SIGNATURE
+from trainready.core import documents
+from trainready.env.runtime_wheel import kernels_hash
+from trainready.selfinstall.launcher import SIGNATURE
 
 STEPS = 80
 RUN = "essai n° 1"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from trainready.machine import Backend
+from trainready.hardware.machine import Backend
 
 LABEL = "bundle.json"
 LOCK = "pylock.toml"

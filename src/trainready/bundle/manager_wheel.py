@@ -9,10 +9,10 @@ from pathlib import Path
 
 from trainready import __version__
 from trainready.bundle.layout import SCRIPTS
-from trainready.environment.integrity import record_hash
-from trainready.environment.runtime_wheel import package_files, runtime_files
-from trainready.manifests import built_in_folder
-from trainready.matrix.proofs import packaged_folder
+from trainready.env.inspect.integrity import record_hash
+from trainready.env.runtime_wheel import package_files, runtime_files
+from trainready.hardware.manifests import built_in_folder
+from trainready.matrix.evidence_files import packaged_folder
 
 PACKAGE = Path(__file__).parents[1]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import httpx
 
-from trainready.environment.workshop import Workshop
-from trainready.sources.files import File, without_login
-from trainready.sources.network import local_path
+from trainready.env.build.context import Workshop
+from trainready.packages.sources.files import File, without_login
+from trainready.packages.sources.network import local_path
 
 
 def find(workshop: Workshop, minor: str) -> File | None:

@@ -10,15 +10,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from trainready import documents
 from trainready.bundle.layout import AGAIN, LABEL, LLAMA, LOCK, SUMS, WHEELS, Label
-from trainready.environment import extraction, space
-from trainready.errors import BadInput, Damaged
-from trainready.home import Home
-from trainready.lock import lockfile
-from trainready.lock.lockfile import Lock
-from trainready.sources.download import digest_of
-from trainready.sources.listing import file_at
+from trainready.core import archives, disk_space, documents
+from trainready.core.errors import BadInput, Damaged
+from trainready.core.home import Home
+from trainready.packages.lock import lockfile
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.sources.download import digest_of
+from trainready.packages.sources.listing import file_at
 
 
 class Bundle(Struct, frozen=True):
@@ -35,11 +34,11 @@ def opened(path: Path, home: Home) -> Iterator[Bundle]:
         yield _read(path.absolute(), path)
         return
     # On the home's drive, since /tmp may be small. A home that is not ours yet is not made for this.
-    place = home.scratch if home.marker.exists() else space.existing(home.root)
+    place = home.scratch if home.marker.exists() else disk_space.existing(home.root)
     place.mkdir(exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix="bundle-", dir=place, ignore_cleanup_errors=True) as name:
-            extraction.extract(path, Path(name), AGAIN)
+            archives.extract(path, Path(name), AGAIN)
             yield _read(next(Path(name).glob(f"*/{SUMS}"), Path(name, SUMS)).parent, path)
     finally:
         with suppress(OSError):
@@ -78,7 +77,7 @@ def _checked_sums(folder: Path) -> dict[str, str]:
     sums = {}
     for line in filter(str.strip, lines):
         row = re.fullmatch(r"([0-9a-f]{64}) [ *](?:\./)?([^\0]+)", line)
-        if not row or not extraction.stays_inside(row[2]):
+        if not row or not archives.stays_inside(row[2]):
             raise Damaged(f"{SUMS} is damaged in the bundle", hint=AGAIN)
         sha256, name = row.groups()
         if not (folder / name).is_file():

@@ -9,20 +9,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 
-from trainready.environment import contents, dependencies
-from trainready.environment.additions import additions_of
-from trainready.environment.generation import Generation
-from trainready.environment.preview import first_lock
-from trainready.environment.workshop import Workshop
-from trainready.errors import NoPlan, TrainreadyError
-from trainready.lock import lockfile
-from trainready.lock.lockfile import Lock
-from trainready.manifests import Manifests
-from trainready.phrases import listed
-from trainready.plan import Candidate, Plan
-from trainready.sources.files import File
-from trainready.sources.listing import file_at
-from trainready.sources.network import local_path
+from trainready.core.errors import NoPlan, TrainreadyError
+from trainready.core.text import listed
+from trainready.env.build.context import Workshop
+from trainready.env.build.preview import first_lock
+from trainready.env.build.user_packages import additions_of
+from trainready.env.inspect import contents, dependencies
+from trainready.env.store.generation import Generation
+from trainready.hardware.manifests import Manifests
+from trainready.packages.lock import lockfile
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.sources.files import File
+from trainready.packages.sources.listing import file_at
+from trainready.packages.sources.network import local_path
+from trainready.resolve.plan import Candidate, Plan
 
 
 class Selection(Struct, frozen=True):

@@ -12,7 +12,7 @@ from importlib import import_module
 
 from trainready.cli import output
 from trainready.cli.parser import build_parser
-from trainready.errors import MORE_ROOM, InternalError, TrainreadyError
+from trainready.core.errors import MORE_ROOM, InternalError, TrainreadyError
 
 INTERRUPTED = 130
 
@@ -88,8 +88,8 @@ def _internal(error: Exception) -> InternalError:
     """Puts the traceback in the log, which a bug report includes."""
     import traceback
 
-    from trainready.home import Home
-    from trainready.reporter import redact
+    from trainready.core.home import Home
+    from trainready.core.reporter import redact
 
     trace = "".join(traceback.format_exception(error))
     try:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainready import documents
 from trainready.cli import output, verify
-from trainready.errors import BadInput, InternalError, TrainreadyError
-from trainready.evidence import Benchmark
-from trainready.home import Home
-from trainready.phrases import memory_size
-from trainready.verify.smoke import Options
+from trainready.core import documents
+from trainready.core.errors import BadInput, InternalError, TrainreadyError
+from trainready.core.home import Home
+from trainready.core.text import memory_size
+from trainready.env.store.evidence import Benchmark
+from trainready.env.verify.smoke import Options
 
 
 def bench(arguments: Namespace) -> int:

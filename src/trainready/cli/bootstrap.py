@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from trainready.cli import guarded
-from trainready.home import Home
-from trainready.manager.adoption import adopt
+from trainready.core.home import Home
+from trainready.selfinstall.self_update import adopt
 
 if __name__ == "__main__":
     sys.exit(guarded(lambda: print(adopt(Home.locate(), Path(sys.prefix)))))

@@ -15,12 +15,12 @@ from msgspec.structs import asdict
 from trainready.cli import INTERRUPTED, node, output
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.serve import MODEL_HELP, add_shared_flags, warn_of_less_context, whole_number
-from trainready.errors import BadInput
-from trainready.home import Home
-from trainready.llama.provide import require_llama
-from trainready.serving.conversation import Conversation, Rejected, Reply, sampling
-from trainready.serving.hosting import hosted
-from trainready.serving.models import find_base, find_model
+from trainready.core.errors import BadInput
+from trainready.core.home import Home
+from trainready.llamacpp.provide import require_llama
+from trainready.serve.conversation import Conversation, Rejected, Reply, sampling
+from trainready.serve.hosting import hosted
+from trainready.serve.models import find_base, find_model
 
 CONTEXT = 8192  # all that fits would take seconds to clear, and leave no room for `--compare`
 MAX_PROMPT_BYTES = 8 * 2**20

@@ -9,14 +9,14 @@ from itertools import groupby
 from typing import TYPE_CHECKING, TextIO
 
 from trainready.cli import output
-from trainready.machine import GFX_OVERRIDE, MASKS, Gpu, Machine
-from trainready.phrases import download_size, listed, memory_size, some
-from trainready.plan import FEATURE_NAMES, Candidate, Placement, Plan
-from trainready_runtime.variables import users_own
+from trainready.core.text import download_size, listed, memory_size, some
+from trainready.hardware.machine import GFX_OVERRIDE, MASKS, Gpu, Machine
+from trainready.resolve.plan import FEATURE_NAMES, Candidate, Placement, Plan
+from trainready_runtime.core.variables import users_own
 
 if TYPE_CHECKING:
-    from trainready.evidence import Evidence
-    from trainready.lock.lockfile import Lock
+    from trainready.env.store.evidence import Evidence
+    from trainready.packages.lock.lockfile import Lock
 
 Row = tuple[str, str]
 RUNTIME_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "Intel XPU", "mps": "Apple MPS", "cpu": "CPU"}

@@ -11,26 +11,27 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainready import documents
 from trainready.cli import node, output, planning
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.questions import ask, require_consent
-from trainready.detect import detect
+from trainready.core import documents
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.findings import Finding, errors_in
+from trainready.core.home import Home
+from trainready.core.text import command_line, listed
 from trainready.doctor import observe
 from trainready.doctor.checks import diagnose
 from trainready.doctor.diagnosis import REBUILDS, Case, Diagnosis
 from trainready.doctor.observation import Observation
-from trainready.environment import contents, state
-from trainready.environment.node import absent_node
-from trainready.errors import BadInput, TrainreadyError
-from trainready.findings import Finding, errors_in
-from trainready.home import Home
-from trainready.manifests import load_manifests
-from trainready.phrases import command_line, listed
-from trainready.probe import take_snapshot
-from trainready.request import Request
-from trainready.resolve import placed_around, resolve
-from trainready.snapshot import read_snapshot
+from trainready.env.build.compute_node import absent_node
+from trainready.env.inspect import contents
+from trainready.env.store import state
+from trainready.hardware.detect import detect
+from trainready.hardware.manifests import load_manifests
+from trainready.hardware.probe import take_snapshot
+from trainready.hardware.snapshot import read_snapshot
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import placed_around, resolve
 
 
 def _dooms_a_smoke_test(diagnosis: Diagnosis) -> bool:
@@ -102,8 +103,8 @@ class Examination:
         return observe.observe_ours(self.home, self.machine, self.manifests, deep=deep)
 
     def _with_smoke_test(self, case: Case) -> Observation:
-        from trainready.environment.verification import verify_foreign, verify_generation
-        from trainready.verify.smoke import Options
+        from trainready.env.verify.smoke import Options
+        from trainready.env.verify.verification import verify_foreign, verify_generation
 
         seen = case.seen
         if generation := not self.python and observe.examined_generation(self.home):
@@ -173,12 +174,12 @@ def _show(case: Case, diagnoses: list[Diagnosis], repaired: int) -> None:
 
 
 def _fix(examination: Examination, case: Case, diagnoses: list[Diagnosis], *, yes: bool) -> None:
-    from trainready.doctor import repair, repair_foreign
-    from trainready.environment.workshop import Workshop
+    from trainready.doctor import repair, repair_external
+    from trainready.env.build.context import Workshop
 
     home, python = examination.home, examination.python
     output.say("\nThe repair will:", sys.stderr)
-    for step in (repair_foreign if python else repair).steps(case, diagnoses):
+    for step in (repair_external if python else repair).steps(case, diagnoses):
         output.say(f"  - {step}", sys.stderr)
     # Like an install, a repair of ours goes ahead with no terminal, unless it takes something away.
     if python or repair.named(diagnoses, "drop"):
@@ -190,7 +191,7 @@ def _fix(examination: Examination, case: Case, diagnoses: list[Diagnosis], *, ye
         examination.reporter.log(f"--- {documents.now()} doctor --fix")
         workshop = Workshop(home, examination.machine, examination.reporter)
         if python:
-            repair_foreign.repair(workshop, python, case, diagnoses)
+            repair_external.repair(workshop, python, case, diagnoses)
         else:
             repair.repair(workshop, case, diagnoses)
 

@@ -7,10 +7,10 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from trainready.cli import node, output
-from trainready.phrases import download_size
+from trainready.core.text import download_size
 
 if TYPE_CHECKING:
-    from trainready.exporting.export import Exported
+    from trainready.export.export import Exported
 
 FORMATS = ("gguf", "gguf-adapter", "merged", "adapter")
 LOADERS = {"gguf": "the gguf package read it back", "llama.cpp": "llama.cpp loaded it"}
@@ -37,10 +37,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def export(arguments: Namespace) -> None:
     from trainready.cli.progress import ConsoleReporter
-    from trainready.exporting import export as exporting
-    from trainready.exporting.order import make_order
-    from trainready.exporting.source import find_source
-    from trainready.home import Home
+    from trainready.core.home import Home
+    from trainready.export import export as exporting
+    from trainready.export.request import make_order
+    from trainready.export.source import find_source
 
     order = make_order(
         find_source(arguments.source, arguments.base, trust_remote_code=arguments.trust_remote_code),

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from trainready.cli import output
 from trainready.cli.questions import require_consent
-from trainready.environment import named, notebooks, state
-from trainready.environment.deleting import Kept
-from trainready.environment.generation import Generation, Record, generations, numbered
-from trainready.environment.housekeeping import exclusive_on_any_disk
-from trainready.errors import BadInput, TrainreadyError
-from trainready.home import Home
-from trainready.manager import removal
-from trainready.phrases import download_size, listed
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.home import Home
+from trainready.core.text import download_size, listed
+from trainready.env.store import named, notebooks, state
+from trainready.env.store.deleting import Kept
+from trainready.env.store.gc import exclusive_on_any_disk
+from trainready.env.store.generation import Generation, Record, generations, numbered
+from trainready.selfinstall import removal
 
 
 def _entry(generation: Generation, record: Record, active: int | None) -> dict[str, object]:
@@ -139,7 +139,7 @@ def uninstall(arguments: Namespace) -> None:
 
 
 def clean(arguments: Namespace) -> None:
-    from trainready.environment import cleaning
+    from trainready.env.store import clean as cleaning
 
     home = Home.locate()
     cleaned = cleaning.Cleaned()

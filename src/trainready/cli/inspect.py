@@ -6,10 +6,10 @@ import sys
 from argparse import Namespace
 
 from trainready.cli import describe, output, planning
-from trainready.errors import NoPlan
-from trainready.home import Home
-from trainready.manifests import load_manifests
-from trainready.probe import take_snapshot
+from trainready.core.errors import NoPlan
+from trainready.core.home import Home
+from trainready.hardware.manifests import load_manifests
+from trainready.hardware.probe import take_snapshot
 
 
 def snapshot(arguments: Namespace) -> None:
@@ -25,8 +25,8 @@ def detect(arguments: Namespace) -> None:
 
 
 def plan(arguments: Namespace) -> int:
-    from trainready.cli import llama
-    from trainready.resolve import resolve
+    from trainready.cli import llamacpp
+    from trainready.resolve.resolver import resolve
 
     home = Home.locate(arguments.environment)
     manifests = load_manifests(home.manifests)
@@ -36,7 +36,7 @@ def plan(arguments: Namespace) -> int:
 
         if target := node.target_of(arguments, home, machine):
             machine = node.machine_of(target, machine, manifests)
-    wanted = llama.wanted_by(arguments, home)
+    wanted = llamacpp.wanted_by(arguments, home)
     result, lock = resolve(machine, planning.request_of(arguments, home), manifests), None
     if result.profiles:
         from trainready.cli import profiles
@@ -44,16 +44,16 @@ def plan(arguments: Namespace) -> int:
         result = profiles.as_installed(result, home, manifests) if planning.is_live(arguments) else result
     if result.candidates and not arguments.offline:
         from trainready.cli.progress import ConsoleReporter
-        from trainready.environment.preview import checked_plan
+        from trainready.env.build.preview import checked_plan
 
         result, lock = checked_plan(
             result, manifests, home, ConsoleReporter(), live=planning.is_live(arguments)
         )
         if result.profiles:
             result = profiles.checked(result, home, manifests, live=planning.is_live(arguments))
-    ladder = llama.ladder_for(result, wanted, manifests)
+    ladder = llamacpp.ladder_for(result, wanted, manifests)
     if arguments.format:
-        from trainready.formats import render
+        from trainready.packages.formats import render
 
         planning.require_plan(result)
         sys.stdout.write(render(arguments.format, result, lock))
@@ -62,9 +62,9 @@ def plan(arguments: Namespace) -> int:
         locked = {"python": lock and lock.python, "packages": lock and lock.versions}
         output.show_json(result.document() | locked | {"llama_cpp": ladder.document()})
     else:
-        describe.show_plan(result, lock, more=() if home.name else llama.plan_rows(ladder))
+        describe.show_plan(result, lock, more=() if home.name else llamacpp.plan_rows(ladder))
         if arguments.explain:
             describe.show_ladder(result)
-            llama.show_ladder(ladder)
+            llamacpp.show_ladder(ladder)
     whole = result.candidates and all(each.place != "unavailable" for each in result.profiles)
     return 0 if whole and not ladder.is_unmet else NoPlan.exit_status

@@ -10,28 +10,30 @@ from pathlib import Path
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from trainready import __version__, documents
-from trainready.bundle.fit import fitted
+from trainready import __version__
+from trainready.bundle.compatibility import fitted
+from trainready.bundle.import_wheels import offline_workshop, stock
 from trainready.bundle.reading import Bundle, opened
-from trainready.bundle.stock import offline_workshop, stock
-from trainready.cli import describe, llama, node, output, planning, profiles
+from trainready.cli import describe, llamacpp, node, output, planning, profiles
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.questions import ask
-from trainready.detect import detect
-from trainready.environment import links, mounts, named, place, state
-from trainready.environment.generation import Outcome
-from trainready.environment.install import Installer
-from trainready.environment.node import Node
-from trainready.environment.workshop import Workshop
-from trainready.errors import BadInput
-from trainready.home import SCRIPTS, Home, python_in
-from trainready.lock.lockfile import Lock
-from trainready.manager import launcher, search_path
-from trainready.manifests import Manifests, load_manifests
-from trainready.plan import Candidate, Plan
-from trainready.probe import take_snapshot
-from trainready.resolve import resolve, starting_at
-from trainready.resolve.profiles import set_apart
+from trainready.core import documents
+from trainready.core.errors import BadInput
+from trainready.core.home import SCRIPTS, Home, python_in
+from trainready.env.build.compute_node import Node
+from trainready.env.build.context import Workshop
+from trainready.env.build.installer import Installer
+from trainready.env.store import external_venv as place
+from trainready.env.store import links, mounts, named, state
+from trainready.env.store.generation import Outcome
+from trainready.hardware.detect import detect
+from trainready.hardware.manifests import Manifests, load_manifests
+from trainready.hardware.probe import take_snapshot
+from trainready.packages.lock.lockfile import Lock
+from trainready.resolve.plan import Candidate, Plan
+from trainready.resolve.profile_placement import set_apart
+from trainready.resolve.resolver import resolve, starting_at
+from trainready.selfinstall import launcher, search_path
 
 
 def install(arguments: Namespace) -> int:
@@ -64,7 +66,7 @@ def _install(
 ) -> int:
     if plan.request.venv:
         place.require_free(Path(plan.request.venv))
-    wanted = llama.wanted_by(arguments, home, installing=True)
+    wanted = llamacpp.wanted_by(arguments, home, installing=True)
 
     if home.name and (arguments.llama_cpp is not None):
         raise BadInput("llama.cpp belongs to no named environment", hint="leave out `--name`")
@@ -76,7 +78,7 @@ def _install(
                 f"`{home.name}` will hold only its profiles' packages, and no longer our training stack"
             )
         shown = starting_at(set_apart(plan, apart), candidate, installer.passed_over(), manifests)
-        more = () if home.name else llama.plan_rows(llama.ladder_for(shown, wanted, manifests))
+        more = () if home.name else llamacpp.plan_rows(llamacpp.ladder_for(shown, wanted, manifests))
         profiles.confirm(shown, lock, home, more, yes=arguments.yes)
 
     with state.exclusive(home):
@@ -97,9 +99,9 @@ def _install(
         if home.name:
             served = None
         elif target:
-            served = llama.fetch_for_node(workshop, llama.ladder_for(built, wanted, manifests), outcome)
+            served = llamacpp.fetch_for_node(workshop, llamacpp.ladder_for(built, wanted, manifests), outcome)
         else:
-            served = llama.install(workshop, plan, manifests, wanted, arguments)
+            served = llamacpp.install(workshop, plan, manifests, wanted, arguments)
         results = profiles.install(workshop, built, outcome, manifests, arguments, dropped, target)
         command = _offer_path(home, arguments)
     if not outcome.changed:

@@ -7,23 +7,25 @@ from argparse import Namespace
 
 from trainready.cli import output, planning
 from trainready.cli.progress import ConsoleReporter
-from trainready.environment.runtime_wheel import kernels_hash
-from trainready.errors import TrainreadyError
-from trainready.home import Home
-from trainready.manifests import load_manifests
-from trainready.matrix import proofs, render
+from trainready.core.errors import TrainreadyError
+from trainready.core.home import Home
+from trainready.env.runtime_wheel import kernels_hash
+from trainready.hardware.manifests import load_manifests
+from trainready.matrix import evidence_files, render
 from trainready.matrix.rows import losses, offline_rows, profile_names
-from trainready.resolve.profiles import require_known
+from trainready.resolve.profile_placement import require_known
 
 
 def matrix(arguments: Namespace) -> int:
-    folder, online = arguments.evidence or proofs.default_folder(), not arguments.offline
-    filed = proofs.read_proofs(folder)
+    folder, online = arguments.evidence or evidence_files.default_folder(), not arguments.offline
+    filed = evidence_files.read_proofs(folder)
     manifests, only = load_manifests(Home.locate().manifests), planning.profiles_in(arguments.profile)
     require_known(sorted(only), profile_names(manifests), "--profile")
     rows = offline_rows(manifests, filed, kernels_hash(), only)
-    levels = proofs.read_baseline().levels if arguments.check else {}
-    baseline = proofs.Baseline({n: level for n, level in levels.items() if not only or n.split()[-1] in only})
+    levels = evidence_files.read_baseline().levels if arguments.check else {}
+    baseline = evidence_files.Baseline(
+        {n: level for n, level in levels.items() if not only or n.split()[-1] in only}
+    )
     if online:
         from trainready.matrix.resolution import resolved_rows
 
@@ -31,7 +33,7 @@ def matrix(arguments: Namespace) -> int:
     lost = losses(rows, baseline)
     kind = "json" if arguments.json else arguments.format
     # All the rows are thousands, and GitHub takes 256 jobs.
-    detailed = [row for row in rows if only or row.key.profile == proofs.BASE]
+    detailed = [row for row in rows if only or row.key.profile == evidence_files.BASE]
     if kind == "json":
         output.show_json({"rows": [row.document() for row in rows], "lost": lost})
     elif kind == "table":

@@ -9,45 +9,46 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from trainready.cli import output
-from trainready.environment import node, state
-from trainready.environment.generation import numbered
-from trainready.environment.node import Node
-from trainready.errors import NoPlan, TrainreadyError
-from trainready.home import Home
-from trainready.machine import Machine
-from trainready.versions import numbers
+from trainready.core.errors import NoPlan, TrainreadyError
+from trainready.core.home import Home
+from trainready.core.versions import numbers
+from trainready.env.build import compute_node
+from trainready.env.build.compute_node import Node
+from trainready.env.store import state
+from trainready.env.store.generation import numbered
+from trainready.hardware.machine import Machine
 
 if TYPE_CHECKING:
-    from trainready.evidence import Evidence
-    from trainready.manifests import Manifests
-    from trainready.verify.smoke import Options
+    from trainready.env.store.evidence import Evidence
+    from trainready.env.verify.smoke import Options
+    from trainready.hardware.manifests import Manifests
 
 
 def target_of(arguments: Namespace, home: Home, here: Machine) -> Node | None:
     """The node that the flags name or, on a machine without its GPU, the one of the last install."""
     from trainready.cli.parser import AUTO
-    from trainready.snapshot import read_snapshot
+    from trainready.hardware.snapshot import read_snapshot
 
     if arguments.machine is not None:
         return Node(arguments.machine.name, read_snapshot(arguments.machine))
     if arguments.preset is not None:
         return None if arguments.preset.strip().lower() == AUTO else Node(arguments.preset.strip())
-    latest = node.latest(home)
+    latest = compute_node.latest(home)
     record = latest.readable_record() if latest else None
     if record and arguments.backend in (None, AUTO, record.candidate.backend):
-        return node.absent_node(home, here)
+        return compute_node.absent_node(home, here)
     return None
 
 
 def last_target(home: Home) -> Node | None:
-    latest = node.latest(home)
-    return node.built_for(latest) if latest else None
+    latest = compute_node.latest(home)
+    return compute_node.built_for(latest) if latest else None
 
 
 def machine_of(target: Node, here: Machine, manifests: Manifests) -> Machine:
     """The node, as far as an environment that is made on this machine can be for it."""
-    from trainready.detect import detect
-    from trainready.detect.presets import preset_machine
+    from trainready.hardware.detect import detect
+    from trainready.hardware.detect.presets import preset_machine
 
     if target.snapshot:
         machine = detect(target.snapshot, manifests)
@@ -67,14 +68,14 @@ def machine_of(target: Node, here: Machine, manifests: Manifests) -> Machine:
 
 def activate_pending(home: Home) -> None:
     """Called by every command that uses the environment. It costs nothing unless one is pending."""
-    if node.pending(home):
+    if compute_node.pending(home):
         _activate(home, required=True)
     if home.name or not home.named.exists():
         return
-    from trainready.environment import named  # slow to import, and `run` must start at once
+    from trainready.env.store import named  # slow to import, and `run` must start at once
 
     for other in named.homes(home):
-        pending = node.pending(other)
+        pending = compute_node.pending(other)
         record = pending.readable_record() if pending else None
         if record and record.request.for_profile:  # training may start vLLM from there
             _activate(other, required=False)
@@ -82,7 +83,7 @@ def activate_pending(home: Home) -> None:
 
 def _activate(home: Home, *, required: bool) -> None:
     from trainready.cli.progress import ConsoleReporter
-    from trainready.environment import first_use
+    from trainready.env import first_use
 
     try:
         evidence = first_use.verify_pending(home, ConsoleReporter(home.log))
@@ -108,7 +109,7 @@ def _fall_back(home: Home, error: TrainreadyError) -> None:
 def verify_pending(home: Home, options: Options) -> Evidence | None:
     """For `verify`. None leaves it to verify the active environment."""
     from trainready.cli.progress import ConsoleReporter
-    from trainready.environment import first_use
+    from trainready.env import first_use
 
     try:
         return first_use.verify_pending(home, ConsoleReporter(home.log), options)
@@ -121,6 +122,6 @@ def require_suitable(home: Home) -> None:
     """Refuses a machine unlike the node that the active environment was built for."""
     active = state.recovered_state(home).active
     if active is not None and numbered(home, active).node_file.exists():
-        from trainready.environment import first_use
+        from trainready.env import first_use
 
         first_use.require_suitable(home, numbered(home, active))

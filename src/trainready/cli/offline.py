@@ -15,25 +15,26 @@ from typing import get_args
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from trainready import __version__, documents
-from trainready.bundle import archives, making, python_archive, selection
-from trainready.bundle.llama import prebuilts
+from trainready import __version__
+from trainready.bundle import archives, create, python_archive, selection
+from trainready.bundle.llamacpp import prebuilts
 from trainready.bundle.selection import Selection
-from trainready.cli import llama, output, planning
+from trainready.cli import llamacpp, output, planning
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.questions import require_consent
-from trainready.environment import space, state
-from trainready.environment.generation import Generation, numbered
-from trainready.environment.workshop import Workshop
-from trainready.errors import BadInput, Damaged
-from trainready.home import Home
-from trainready.lock import lockfile
-from trainready.manifests import LlamaBackend, load_manifests
-from trainready.phrases import command_line, download_size, listed
-from trainready.plan import Plan
-from trainready.request import Request
-from trainready.resolve import resolve
-from trainready.resolve.llama import NONE, ladder
+from trainready.core import disk_space, documents
+from trainready.core.errors import BadInput, Damaged
+from trainready.core.home import Home
+from trainready.core.text import command_line, download_size, listed
+from trainready.env.build.context import Workshop
+from trainready.env.store import state
+from trainready.env.store.generation import Generation, numbered
+from trainready.hardware.manifests import LlamaBackend, load_manifests
+from trainready.packages.lock import lockfile
+from trainready.resolve.llamacpp import NONE, ladder
+from trainready.resolve.plan import Plan
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 
 def lock(arguments: Namespace) -> None:
@@ -47,7 +48,7 @@ def lock(arguments: Namespace) -> None:
         require_consent(question, yes=arguments.yes, command=command_line(arguments.words))
     with _selected(arguments, "lock") as (workshop, chosen, _):
         unhashed = [file for file in chosen.lock.files if not file.sha256]
-        space.require_room([(workshop.home.root, sum(map(workshop.wheelhouse.bytes_missing, unhashed)))])
+        disk_space.require_room([(workshop.home.root, sum(map(workshop.wheelhouse.bytes_missing, unhashed)))])
         files = (*(file for file in chosen.lock.files if file.sha256), *workshop.fetched(unhashed))
     path.parent.mkdir(parents=True, exist_ok=True)
     documents.replace_file(path, lockfile.dumps(replace(chosen.lock, files=files)).encode())
@@ -64,12 +65,12 @@ def lock(arguments: Namespace) -> None:
 def bundle(arguments: Namespace) -> None:
     path = (arguments.path or arguments.output or Path("trainready-bundle")).expanduser()
     path = path.resolve() if path.name in ("", "..") else path.absolute()
-    making.require_free(path)
+    create.require_free(path)
     with _selected(arguments, "bundle", python_archive.find) as (workshop, chosen, plan):
         home, manifests = workshop.home, load_manifests(workshop.home.manifests)
-        wanted = NONE if home.name else llama.wanted_by(arguments, home)
+        wanted = NONE if home.name else llamacpp.wanted_by(arguments, home)
         steps = ladder(plan.machine, plan.gpus, chosen.candidate, wanted, manifests)
-        label = making.make(workshop, chosen, path, prebuilts(workshop, steps))
+        label = create.make(workshop, chosen, path, prebuilts(workshop, steps))
     size = sum(each.stat().st_size for each in (path, *path.glob("**/*")) if each.is_file())
     if not label.python_included:
         workshop.reporter.warn(

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from trainready.errors import TrainreadyError
+from trainready.core.errors import TrainreadyError
 
 if TYPE_CHECKING:
-    from trainready.findings import Finding
+    from trainready.core.findings import Finding
 
 STYLES = {"error": "1;31", "warning": "1;33", "info": "1;34", "hint": "1;36", "good": "1;32", "label": "1"}
 # A snapshot, an index or a tool's output must not be able to drive the terminal.
@@ -78,7 +78,7 @@ def table(rows: Iterable[Sequence[str]], stream: TextIO | None = None) -> None:
 
 
 def show_json(value: object) -> None:
-    from trainready import documents
+    from trainready.core import documents
 
     sys.stdout.write(documents.encode(value))
 
@@ -94,7 +94,7 @@ def show_findings(findings: Iterable[Finding], stream: TextIO | None = None) -> 
 
 
 def show_error(error: TrainreadyError, *, as_json: bool = False, label: str = "error") -> None:
-    from trainready.reporter import redact
+    from trainready.core.reporter import redact
 
     message, details, hint = map(redact, (error.message, error.details, Naming.applied(error.hint)))
     if as_json:

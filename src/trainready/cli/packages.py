@@ -9,19 +9,21 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.requirements import InvalidRequirement, Requirement
 
-from trainready import documents
 from trainready.cli import output, planning
 from trainready.cli.progress import ConsoleReporter
-from trainready.environment import contents, node, state
-from trainready.environment.additions import Additions, additions_of
-from trainready.environment.generation import Generation
-from trainready.environment.holding import Holder
-from trainready.environment.rebuild import rebuild
-from trainready.environment.workshop import Workshop
-from trainready.errors import BadInput, Damaged, InternalError, TrainreadyError
-from trainready.home import Home
-from trainready.manifests import load_manifests
-from trainready.phrases import listed
+from trainready.core import documents
+from trainready.core.errors import BadInput, Damaged, InternalError, TrainreadyError
+from trainready.core.home import Home
+from trainready.core.text import listed
+from trainready.env.build import compute_node
+from trainready.env.build.constraints import Holder
+from trainready.env.build.context import Workshop
+from trainready.env.build.rebuild import rebuild
+from trainready.env.build.user_packages import Additions, additions_of
+from trainready.env.inspect import contents
+from trainready.env.store import state
+from trainready.env.store.generation import Generation
+from trainready.hardware.manifests import load_manifests
 
 
 def _name(line: str) -> str:
@@ -61,7 +63,7 @@ def _workshop(arguments: Namespace, home: Home, command: str) -> Workshop:
 
 
 def _latest(home: Home) -> Generation:
-    return node.pending(home) or state.active_generation(home)
+    return compute_node.pending(home) or state.active_generation(home)
 
 
 def _sound_generation(home: Home) -> Generation:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainready import __version__
-from trainready.errors import BadInput
+from trainready.core.errors import BadInput
 
 AUTO = "auto"
 NAMED = (  # the commands that take `--name`

@@ -9,17 +9,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainready.cli.parser import AUTO
-from trainready.detect import detect
-from trainready.errors import BadInput, NoPlan
-from trainready.home import Home, python_in
-from trainready.machine import Machine
-from trainready.manifests import Manifests, load_manifests
-from trainready.phrases import listed
-from trainready.plan import Plan
-from trainready.probe import take_snapshot
-from trainready.request import Request
-from trainready.resolve.profiles import known_names, require_known
-from trainready.snapshot import read_snapshot
+from trainready.core.errors import BadInput, NoPlan
+from trainready.core.home import Home, python_in
+from trainready.core.text import listed
+from trainready.hardware.detect import detect
+from trainready.hardware.machine import Machine
+from trainready.hardware.manifests import Manifests, load_manifests
+from trainready.hardware.probe import take_snapshot
+from trainready.hardware.snapshot import read_snapshot
+from trainready.resolve.plan import Plan
+from trainready.resolve.profile_placement import known_names, require_known
+from trainready.resolve.request import Request
 
 LLAMA_CPP = "llama-cpp"  # as `--with` and `--without` name it; it is no part of a generation
 
@@ -30,7 +30,7 @@ def is_live(arguments: Namespace) -> bool:
 
 def machine_of(arguments: Namespace, manifests: Manifests) -> Machine:
     if getattr(arguments, "preset", None) is not None:
-        from trainready.detect.presets import preset_machine
+        from trainready.hardware.detect.presets import preset_machine
 
         return preset_machine(arguments.preset, manifests)
     return detect(take_snapshot() if is_live(arguments) else read_snapshot(arguments.machine), manifests)
@@ -39,9 +39,10 @@ def machine_of(arguments: Namespace, manifests: Manifests) -> Machine:
 def stored_request(home: Home) -> Request:
     if not home.environments.exists():
         return Request(name=home.name)
-    from trainready.environment import named, node
+    from trainready.env.build import compute_node
+    from trainready.env.store import named
 
-    pending = node.pending(home)
+    pending = compute_node.pending(home)
     record = pending.readable_record() if pending else named.record_of(home)
     return record.request if record else Request(name=home.name)
 

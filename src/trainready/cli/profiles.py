@@ -13,23 +13,23 @@ from msgspec.structs import replace
 
 from trainready.cli import describe, output, planning
 from trainready.cli.questions import ask, require_consent
-from trainready.environment import named, notebooks, state
-from trainready.environment.generation import Outcome, generations
-from trainready.environment.node import Node
-from trainready.errors import NoPlan, TrainreadyError
-from trainready.evidence import Trial
-from trainready.findings import worst_first
-from trainready.home import Home
-from trainready.manifests import Manifests
-from trainready.phrases import command_line, listed
-from trainready.plan import Candidate, Placement, Plan
-from trainready.request import Request
-from trainready.resolve import resolve, starting_at
-from trainready.resolve.profiles import own_request, set_apart
+from trainready.core.errors import NoPlan, TrainreadyError
+from trainready.core.findings import worst_first
+from trainready.core.home import Home
+from trainready.core.text import command_line, listed
+from trainready.env.build.compute_node import Node
+from trainready.env.store import named, notebooks, state
+from trainready.env.store.evidence import Trial
+from trainready.env.store.generation import Outcome, generations
+from trainready.hardware.manifests import Manifests
+from trainready.resolve.plan import Candidate, Placement, Plan
+from trainready.resolve.profile_placement import own_request, set_apart
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve, starting_at
 
 if TYPE_CHECKING:
-    from trainready.environment.workshop import Workshop
-    from trainready.lock.lockfile import Lock
+    from trainready.env.build.context import Workshop
+    from trainready.packages.lock.lockfile import Lock
 
 
 def as_installed(plan: Plan, home: Home, manifests: Manifests) -> Plan:
@@ -44,7 +44,7 @@ def _own_plan(plan: Plan, name: str, manifests: Manifests, stored: Request | Non
 def checked(plan: Plan, home: Home, manifests: Manifests, *, live: bool) -> Plan:
     """Locks the profiles' own environments too."""
     from trainready.cli.progress import ConsoleReporter
-    from trainready.environment.preview import checked_plan
+    from trainready.env.build.preview import checked_plan
 
     placements, found = [], list(plan.findings)
     for placed in plan.profiles:
@@ -185,7 +185,7 @@ def _in_its_own(
     arguments: Namespace,
     target: Node | None,
 ) -> Result:
-    from trainready.environment.install import Installer
+    from trainready.env.build.installer import Installer
 
     home, name, record = workshop.home, placed.name, named.record_of(workshop.home)
 

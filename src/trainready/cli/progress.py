@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from trainready.cli import output
-from trainready.phrases import download_size
-from trainready.reporter import Advance, Reporter, redact
+from trainready.core.reporter import Advance, Reporter, redact
+from trainready.core.text import download_size
 
 OWN_BAR_BYTES = 20 * 10**6
 SECONDS_BETWEEN_LINES = 5

@@ -15,13 +15,13 @@ from msgspec.structs import asdict
 
 from trainready.cli import node, output
 from trainready.cli.progress import ConsoleReporter
-from trainready.errors import BadInput
-from trainready.home import Home
-from trainready.llama.provide import require_llama
-from trainready.llama.server import LOOPBACK, free_port
-from trainready.reporter import Reporter
-from trainready.serving.hosting import DEFAULT_PORT, Endpoint, announced, hosted
-from trainready.serving.models import find_model
+from trainready.core.errors import BadInput
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.llamacpp.provide import require_llama
+from trainready.llamacpp.server import LOOPBACK, free_port
+from trainready.serve.hosting import DEFAULT_PORT, Endpoint, announced, hosted
+from trainready.serve.models import find_model
 
 MODEL_HELP = "a run's folder, a GGUF file, or a Hub name such as owner/repo:Q4_K_M"
 # Those that would have it listen, or load, other than where and what we tell the user.

@@ -18,15 +18,15 @@ from msgspec.structs import replace
 from trainready.cli import node, output, use
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.serve import MODEL_HELP, add_shared_flags, pass_on_after_dashes, warn_of_less_context
-from trainready.errors import BadInput, TrainreadyError
-from trainready.home import Home
-from trainready.llama.provide import require_llama
-from trainready.llama.server import LOOPBACK, url_of
-from trainready.manifests import Agent, load_manifests
-from trainready.reporter import Reporter
-from trainready.serving import agents, hosting
-from trainready.serving.hosting import Endpoint
-from trainready.serving.models import find_model
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.hardware.manifests import Agent, load_manifests
+from trainready.llamacpp.provide import require_llama
+from trainready.llamacpp.server import LOOPBACK, url_of
+from trainready.serve import agents, hosting
+from trainready.serve.hosting import Endpoint
+from trainready.serve.models import find_model
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -16,11 +16,11 @@ from pathlib import Path
 from trainready.cli import output
 from trainready.cli.progress import ConsoleReporter
 from trainready.cli.serve import address, whole_number
-from trainready.errors import BadInput
-from trainready.home import Home
-from trainready.llama.server import LOOPBACK, free_port, url_of
+from trainready.core.errors import BadInput
+from trainready.core.home import Home
+from trainready.llamacpp.server import LOOPBACK, free_port, url_of
 from trainready.studio import packages, tunnel
-from trainready.studio.places import Places
+from trainready.studio.allowed_folders import Places
 
 DEFAULT_PORT = 8642
 

@@ -11,17 +11,17 @@ from contextlib import closing, contextmanager
 from trainready.cli import node, output, train_report
 from trainready.cli.train_flags import given_flags
 from trainready.cli.train_progress import ConsoleWatcher
-from trainready.home import Home
-from trainready.reporter import redact
-from trainready.runs import training
-from trainready.runs.order import Order, layered, make_order
-from trainready.runs.outcome import Outcome
+from trainready.core.home import Home
+from trainready.core.reporter import redact
+from trainready.train import training
+from trainready.train.outcome import Outcome
+from trainready.train.request import Order, layered, make_order
 
 
 def train(arguments: Namespace) -> int:
     given = given_flags(arguments)
     if arguments.config is not None:
-        from trainready.runs.config import read_config
+        from trainready.train.config import read_config
 
         given = layered(read_config(arguments.config), given)
     order, home = make_order(given), Home.locate()

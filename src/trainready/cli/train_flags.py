@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from trainready.runs.options import ALIASES, SPECS, Spec, Values, checked, flag, nearest_option
+from trainready.train.options import ALIASES, SPECS, Spec, Values, checked, flag, nearest_option
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from trainready.cli import output, train_report
 from trainready.cli.progress import SECONDS_BETWEEN_LINES
-from trainready.phrases import memory_size
-from trainready.reporter import redact
-from trainready.runs.order import Order
-from trainready.runs.training import Watcher
-from trainready_runtime.protocol import Event
+from trainready.core.reporter import redact
+from trainready.core.text import memory_size
+from trainready.train.request import Order
+from trainready.train.training import Watcher
+from trainready_runtime.core.protocol import Event
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

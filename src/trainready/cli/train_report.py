@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import TextIO, cast
 
 from trainready.cli import output
-from trainready.phrases import memory_size
-from trainready.runs.curves import Curve, read_curves, share, thinned
-from trainready.runs.order import Order
-from trainready.runs.outcome import Outcome
-from trainready_runtime.protocol import RunPlan, Sample
-from trainready_runtime.settings import Settings
+from trainready.core.text import memory_size
+from trainready.train.curves import Curve, read_curves, share, thinned
+from trainready.train.outcome import Outcome
+from trainready.train.request import Order
+from trainready_runtime.core.protocol import RunPlan, Sample
+from trainready_runtime.core.settings import Settings
 
 PLOT_COLUMNS, PLOT_ROWS = 60, 8
 SHOWN_TOKENS = 8

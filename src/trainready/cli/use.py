@@ -12,10 +12,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from trainready.cli import node, output
-from trainready.environment import state, variables
-from trainready.environment.generation import Generation
-from trainready.errors import BadInput
-from trainready.home import Home
+from trainready.core.errors import BadInput
+from trainready.core.home import Home
+from trainready.env import variables
+from trainready.env.store import state
+from trainready.env.store.generation import Generation
 from trainready_runtime import startup
 
 

@@ -10,17 +10,17 @@ from msgspec.structs import replace
 
 from trainready.cli import describe, node, output, planning
 from trainready.cli.progress import ConsoleReporter
-from trainready.environment import state
-from trainready.environment.verification import verify_foreign, verify_generation
-from trainready.errors import BadInput, InternalError, TrainreadyError
-from trainready.evidence import Evidence
-from trainready.findings import errors_in
-from trainready.home import Home
-from trainready.manifests import load_manifests
-from trainready.plan import Plan
-from trainready.request import Request
-from trainready.resolve import resolve
-from trainready.verify.smoke import Options
+from trainready.core.errors import BadInput, InternalError, TrainreadyError
+from trainready.core.findings import errors_in
+from trainready.core.home import Home
+from trainready.env.store import state
+from trainready.env.store.evidence import Evidence
+from trainready.env.verify.smoke import Options
+from trainready.env.verify.verification import verify_foreign, verify_generation
+from trainready.hardware.manifests import load_manifests
+from trainready.resolve.plan import Plan
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 
 def verify(arguments: Namespace) -> int:

@@ -7,11 +7,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from trainready.core.findings import Finding, Severity
 from trainready.doctor.observation import Observation
-from trainready.environment.dependencies import Markers, markers_for
-from trainready.findings import Finding, Severity
-from trainready.manifests import Manifests
-from trainready.plan import Candidate, Plan
+from trainready.env.inspect.dependencies import Markers, markers_for
+from trainready.hardware.manifests import Manifests
+from trainready.resolve.plan import Candidate, Plan
 
 Repair = Literal[
     "point",  # write the state and the links anew

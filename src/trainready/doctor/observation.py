@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from trainready.environment.contents import Build, Package
-from trainready.environment.generation import Record
-from trainready.environment.integrity import Damage
-from trainready.evidence import Evidence
-from trainready.llama.store import Condition
+from trainready.env.inspect.contents import Build, Package
+from trainready.env.inspect.integrity import Damage
+from trainready.env.store.evidence import Evidence
+from trainready.env.store.generation import Record
+from trainready.llamacpp.store import Condition
 
 
 class Interpreter(Struct, frozen=True):

@@ -10,19 +10,21 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from trainready.core.errors import Damaged
+from trainready.core.home import SCRIPTS, Home
+from trainready.doctor.host_env import look_around
+from trainready.doctor.import_checks import BASE_TRIALS, failed_imports
 from trainready.doctor.observation import Interpreter, Named, Observation, Stored
-from trainready.doctor.surroundings import look_around
-from trainready.doctor.trials import BASE_TRIALS, failed_imports
-from trainready.environment import contents, links, named, place, state, variables
-from trainready.environment.generation import Generation, generations, numbered
-from trainready.environment.integrity import find_damage
-from trainready.errors import Damaged
-from trainready.home import SCRIPTS, Home
-from trainready.llama.store import condition
-from trainready.lock import lockfile
-from trainready.machine import Machine
-from trainready.manifests import Manifests
-from trainready.plan import TORCH_SIBLINGS
+from trainready.env import variables
+from trainready.env.inspect import contents
+from trainready.env.inspect.integrity import find_damage
+from trainready.env.store import external_venv, links, named, state
+from trainready.env.store.generation import Generation, generations, numbered
+from trainready.hardware.machine import Machine
+from trainready.hardware.manifests import Manifests
+from trainready.llamacpp.store import condition
+from trainready.packages.lock import lockfile
+from trainready.resolve.plan import TORCH_SIBLINGS
 from trainready_runtime import startup
 
 DESCRIBE_PYTHON = """
@@ -153,7 +155,7 @@ def _broken_links(home: Home, generation: Generation) -> tuple[str, ...]:
     venv = generation.venv
     wanted = {home.current: venv}
     if venv != generation.folder:
-        wanted |= {venv.parents[1] / door: venv / door for door in place.DOORS}
+        wanted |= {venv.parents[1] / door: venv / door for door in external_venv.DOORS}
     broken = [link for link, to in wanted.items() if not links.leads_to(link, to)]
     if venv != generation.folder and not (config := venv.parents[1] / "pyvenv.cfg").exists():
         broken.append(config)

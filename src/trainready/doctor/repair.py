@@ -10,21 +10,22 @@ from itertools import chain
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 
+from trainready.core.errors import BuildFault, InternalError, TrainreadyError
+from trainready.core.home import Home
+from trainready.core.text import listed
 from trainready.doctor.diagnosis import REBUILDS, Case, Diagnosis
 from trainready.doctor.observe import examined_generation
-from trainready.environment import contents, housekeeping, state
-from trainready.environment.additions import Additions, additions_of
-from trainready.environment.generation import Generation, generations
-from trainready.environment.install import Installer
-from trainready.environment.integrity import Damage
-from trainready.environment.rebuild import rebuild
-from trainready.environment.verification import verify_generation
-from trainready.environment.workshop import Workshop
-from trainready.errors import BuildFault, InternalError, TrainreadyError
-from trainready.home import Home
-from trainready.llama import provide
-from trainready.phrases import listed
-from trainready.request import Request
+from trainready.env.build.context import Workshop
+from trainready.env.build.installer import Installer
+from trainready.env.build.rebuild import rebuild
+from trainready.env.build.user_packages import Additions, additions_of
+from trainready.env.inspect import contents
+from trainready.env.inspect.integrity import Damage
+from trainready.env.store import gc, state
+from trainready.env.store.generation import Generation, generations
+from trainready.env.verify.verification import verify_generation
+from trainready.llamacpp import provide
+from trainready.resolve.request import Request
 
 
 def named(diagnoses: Sequence[Diagnosis], repair: str) -> list[str]:
@@ -103,7 +104,7 @@ def _is_sound(workshop: Workshop, generation: Generation) -> bool:
     evidence = verify_generation(generation, workshop.reporter)
     if evidence.passed:
         state.activate(workshop.home, generation)
-        housekeeping.tidy(workshop.home)
+        gc.tidy(workshop.home)
     elif evidence.blame == "internal":
         raise InternalError(evidence.cause, details=f"The traceback is in {workshop.home.log}.")
     elif evidence.blame != "build":

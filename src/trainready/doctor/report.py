@@ -14,13 +14,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from trainready import __version__, documents
+from trainready import __version__
+from trainready.core import documents
+from trainready.core.errors import BadInput
+from trainready.core.findings import Finding
+from trainready.core.reporter import redact
 from trainready.doctor.diagnosis import Case
 from trainready.doctor.observation import Observation
-from trainready.errors import BadInput
-from trainready.findings import Finding
-from trainready.reporter import redact
-from trainready.snapshot import Snapshot
+from trainready.hardware.snapshot import Snapshot
 
 LOG_CHARACTERS = 100_000
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|PASSWD|_KEY\b|CREDENTIAL")

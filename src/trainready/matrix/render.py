@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from xml.etree import ElementTree
 
-from trainready.matrix.proofs import BASE, LEVELS
+from trainready.matrix.evidence_files import BASE, LEVELS
 from trainready.matrix.rows import Row, limits
 
 COLUMNS = {

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from operator import itemgetter
 from pathlib import Path
 
-from trainready.environment.workshop import Workshop
-from trainready.errors import BuildFault, Unreachable
-from trainready.home import Home
-from trainready.lock.locker import NotOffered
+from trainready.core.errors import BuildFault, Unreachable
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter, redact
+from trainready.env.build.context import Workshop
 from trainready.matrix.rows import Resolution, Row, with_resolution
-from trainready.plan import Candidate
-from trainready.reporter import Reporter, redact
+from trainready.packages.lock.locker import NotOffered
+from trainready.resolve.plan import Candidate
 
 
 def resolved_rows(rows: Sequence[Row], reporter: Reporter) -> list[Row]:

@@ -8,10 +8,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from trainready.detect.presets import preset_machine
-from trainready.machine import Vendor, gfx_numbers
-from trainready.manifests import Manifests
-from trainready.matrix.proofs import (
+from trainready.core.versions import numbers
+from trainready.hardware.detect.presets import preset_machine
+from trainready.hardware.machine import Vendor, gfx_numbers
+from trainready.hardware.manifests import Manifests
+from trainready.matrix.evidence_files import (
     BASE,
     LEVELS,
     Baseline,
@@ -22,10 +23,10 @@ from trainready.matrix.proofs import (
     Proofs,
     stamp,
 )
-from trainready.plan import FEATURE_NAMES, Candidate, Placement, Plan
-from trainready.request import Request
-from trainready.resolve import profiles, resolve
-from trainready.versions import numbers
+from trainready.resolve import profile_placement
+from trainready.resolve.plan import FEATURE_NAMES, Candidate, Placement, Plan
+from trainready.resolve.request import Request
+from trainready.resolve.resolver import resolve
 
 Resolution = Literal["resolved", "failed", "not checked", "nothing to lock"]
 
@@ -152,7 +153,7 @@ def _profile_row(base: Row, name: str, manifests: Manifests, proofs: Proofs) -> 
     if not base.build:
         return replace(base, key=key)
     site, request = (
-        profiles.Site(plan.machine, plan.gpus, plan.candidates, manifests),
+        profile_placement.Site(plan.machine, plan.gpus, plan.candidates, manifests),
         Request(extras=(name,)),
     )
     placed = site.placement(name, site.with_profiles(base.build, request), request)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trainready.machine import System
-from trainready.manifests import Bitsandbytes, Build, Manifests, Triton, matches
-from trainready.versions import at_least, numbers, within
+from trainready.core.versions import at_least, numbers, within
+from trainready.hardware.machine import System
+from trainready.hardware.manifests import Bitsandbytes, Build, Manifests, Triton, matches
 
 
 def triton_for(build: Build, version: str, system: System, manifests: Manifests) -> Triton | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import shlex
 
-from trainready.machine import MASKS
-from trainready.manifests import Profile
-from trainready.plan import Candidate
+from trainready.hardware.machine import MASKS
+from trainready.hardware.manifests import Profile
+from trainready.resolve.plan import Candidate
 
 AMD = "--device /dev/kfd --device /dev/dri --security-opt seccomp=unconfined"
 GPU_FLAGS = {

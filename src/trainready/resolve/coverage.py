@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from trainready.machine import Gpu, System, gfx_numbers
-from trainready.manifests import Build, Manifests, matches
-from trainready.versions import within
+from trainready.core.versions import within
+from trainready.hardware.machine import Gpu, System, gfx_numbers
+from trainready.hardware.manifests import Build, Manifests, matches
 
 
 def is_unknown(gpu: Gpu, manifests: Manifests) -> bool:

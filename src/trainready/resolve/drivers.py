@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from trainready.machine import BACKEND_OF, Gpu, Machine, System
-from trainready.manifests import Driver, Manifests, matches
-from trainready.versions import at_least, numbers, within
+from trainready.core.versions import at_least, numbers, within
+from trainready.hardware.machine import BACKEND_OF, Gpu, Machine, System
+from trainready.hardware.manifests import Driver, Manifests, matches
 
 
 def unmet_floors(

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from trainready.findings import Finding
-from trainready.machine import Gpu, System
-from trainready.manifests import Manifests, Recipe, matches
-from trainready.phrases import listed
-from trainready.plan import Candidate, SourceBuild
-from trainready.versions import within
+from trainready.core.findings import Finding
+from trainready.core.text import listed
+from trainready.core.versions import within
+from trainready.hardware.machine import Gpu, System
+from trainready.hardware.manifests import Manifests, Recipe, matches
+from trainready.resolve.plan import Candidate, SourceBuild
 
 
 def with_source_builds(

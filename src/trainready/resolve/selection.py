@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from trainready.errors import BadInput
-from trainready.machine import BACKEND_OF, Gpu, Machine
-from trainready.manifests import Manifests
-from trainready.request import Request
-from trainready.resolve.ladder import NO_CODE, Ladder, climb, runnable
+from trainready.core.errors import BadInput
+from trainready.hardware.machine import BACKEND_OF, Gpu, Machine
+from trainready.hardware.manifests import Manifests
+from trainready.resolve.candidates import NO_CODE, Ladder, climb, runnable
+from trainready.resolve.request import Request
 
 
 class Ladders:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from trainready.machine import GFX_OVERRIDE, MASKS, Gpu, Machine, gfx_numbers
-from trainready.plan import Candidate
-from trainready.versions import numbers
+from trainready.core.versions import numbers
+from trainready.hardware.machine import GFX_OVERRIDE, MASKS, Gpu, Machine, gfx_numbers
+from trainready.resolve.plan import Candidate
 
 OUR_MASK = {"amd": "HIP_VISIBLE_DEVICES", "nvidia": "CUDA_VISIBLE_DEVICES", "intel": "ZE_AFFINITY_MASK"}
 

@@ -9,19 +9,19 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from trainready import __version__
-from trainready.environment import state
-from trainready.errors import BadInput, TrainreadyError
-from trainready.exporting.order import Format
-from trainready.manifests import load_manifests
-from trainready.phrases import command_line
-from trainready.serving.limits import read_limits
-from trainready.studio import catalog, orders, uploads
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.text import command_line
+from trainready.env.store import state
+from trainready.export.request import Format
+from trainready.hardware.manifests import load_manifests
+from trainready.serve.limits import read_limits
+from trainready.studio import catalog, train_form, uploads
+from trainready.studio.allowed_folders import Missing, Places
 from trainready.studio.chats import Chats
 from trainready.studio.conversations import Setup
 from trainready.studio.history import History
 from trainready.studio.jobs import Jobs, problem
 from trainready.studio.load import Load
-from trainready.studio.places import Missing, Places
 from trainready.studio.tools import Tools, read_servers
 
 CHORES = {"install": ["install", "--yes"], "verify": ["verify"], "repair": ["doctor", "--fix", "--yes"]}
@@ -34,7 +34,7 @@ class Api:
     def __init__(self, places: Places, tools_file: Path) -> None:
         self.places, self.jobs = places, Jobs(places)
         self.load = Load(load_manifests(places.home.manifests))
-        self.catalog, self.orders = catalog.Catalog(places), orders.Orders(places)
+        self.catalog, self.orders = catalog.Catalog(places), train_form.Orders(places)
         self.history = History(places, self.catalog, self.jobs, self.orders)
         self.chats = Chats(places, Tools(tools_file, places.own / "mcp.log"))
 
@@ -79,7 +79,7 @@ class Api:
         self.jobs.stop(self.jobs.named(id))
 
     def get_form(self) -> object:
-        return orders.form()
+        return train_form.form()
 
     def get_models(self, search: str = "") -> object:
         models = catalog.search_hub(search) if search.strip() else self.catalog.models()

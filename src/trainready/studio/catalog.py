@@ -16,11 +16,11 @@ from typing import Annotated, Any
 import httpx
 import msgspec
 
-from trainready.errors import BadInput, TrainreadyError
-from trainready.serving import hub
-from trainready.sources.network import open_client, unreachable
-from trainready.sources.settings import YES, read_settings
-from trainready.studio.places import Places
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.packages.sources.network import open_client, unreachable
+from trainready.packages.sources.settings import YES, read_settings
+from trainready.serve import hub
+from trainready.studio.allowed_folders import Places
 
 DATA_FILE = re.compile(
     r"\.((jsonl?|ndjson|[ct]sv|tab|te?xt|md)(\.gz)?|parquet|pq|xls[xmb]?|ods)$", re.IGNORECASE

@@ -11,14 +11,14 @@ from typing import Any
 import httpx
 import msgspec
 
-from trainready.errors import BadInput, TrainreadyError
-from trainready.reporter import Reporter, redact
-from trainready.serving.models import find_base, find_model
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.reporter import Reporter, redact
+from trainready.serve.models import find_base, find_model
 from trainready.studio import markdown
+from trainready.studio.allowed_folders import Places
 from trainready.studio.conversations import Call, Chat, Conversations, Setup, Turn
 from trainready.studio.engines import Engines
 from trainready.studio.jobs import problem
-from trainready.studio.places import Places
 from trainready.studio.talk import Talk
 from trainready.studio.tools import Tool, Tools
 

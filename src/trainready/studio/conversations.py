@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from trainready import documents
-from trainready.errors import Damaged, TrainreadyError
-from trainready.serving.conversation import Reply
-from trainready.studio.places import Missing
+from trainready.core import documents
+from trainready.core.errors import Damaged, TrainreadyError
+from trainready.serve.conversation import Reply
+from trainready.studio.allowed_folders import Missing
 
 
 class Call(Struct, kw_only=True):

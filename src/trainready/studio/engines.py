@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from trainready.home import Home
-from trainready.llama.provide import require_llama
-from trainready.llama.server import Server
-from trainready.reporter import Reporter
-from trainready.serving.hosting import Endpoint, hosted
-from trainready.serving.models import Model
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.llamacpp.provide import require_llama
+from trainready.llamacpp.server import Server
+from trainready.serve.hosting import Endpoint, hosted
+from trainready.serve.models import Model
 
 CONTEXT = 8192  # all that fits would leave no room for a second model
 IDLE_SECONDS = 600

@@ -8,15 +8,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from trainready.errors import BadInput, TrainreadyError
-from trainready.phrases import command_line
-from trainready.runs import index
-from trainready.runs.folder import LOCK, Folder, RunRecord
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.text import command_line
+from trainready.studio.allowed_folders import Missing, Places
 from trainready.studio.catalog import Catalog
 from trainready.studio.jobs import Job, Jobs, is_held, problem
 from trainready.studio.metrics import DRAWN, Metrics, last_line
-from trainready.studio.orders import Orders, unused
-from trainready.studio.places import Missing, Places
+from trainready.studio.train_form import Orders, unused
+from trainready.train import index
+from trainready.train.folder import LOCK, Folder, RunRecord
 
 LIVE = ("starting", "running", "stopping")
 

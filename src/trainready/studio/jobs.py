@@ -17,14 +17,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from trainready import documents
-from trainready.errors import Damaged, TrainreadyError
-from trainready.locks import is_locked
-from trainready.phrases import command_line
-from trainready.reporter import redact
-from trainready.studio.places import Missing, Places
-from trainready.verify.child import tail
-from trainready_runtime.protocol import PYTHON_FLAGS
+from trainready.core import documents
+from trainready.core.errors import Damaged, TrainreadyError
+from trainready.core.locks import is_locked
+from trainready.core.reporter import redact
+from trainready.core.text import command_line
+from trainready.env.verify.child import tail
+from trainready.studio.allowed_folders import Missing, Places
+from trainready_runtime.core.protocol import PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
 KEPT = 100

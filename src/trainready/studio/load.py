@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 from msgspec import Struct
 
-from trainready.detect.bus import gpu_from_id
-from trainready.manifests import Manifests
+from trainready.hardware.detect.bus import gpu_from_id
+from trainready.hardware.manifests import Manifests
 
 
 class Reading(Struct, frozen=True):

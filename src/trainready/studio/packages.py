@@ -12,13 +12,13 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from trainready import documents
-from trainready.errors import TrainreadyError, Unreachable
-from trainready.home import Home
-from trainready.locks import locked
-from trainready.reporter import Reporter
-from trainready.sources.settings import read_settings
-from trainready.sources.uv import Uv, UvFailed, index_variables
+from trainready.core import documents
+from trainready.core.errors import TrainreadyError, Unreachable
+from trainready.core.home import Home
+from trainready.core.locks import locked
+from trainready.core.reporter import Reporter
+from trainready.packages.sources.settings import read_settings
+from trainready.packages.sources.uv import Uv, UvFailed, index_variables
 
 
 def wanted() -> list[Requirement]:

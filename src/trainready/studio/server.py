@@ -20,12 +20,12 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from trainready.errors import BadInput, TrainreadyError
+from trainready.core.errors import BadInput, TrainreadyError
 from trainready.studio import uploads
+from trainready.studio.allowed_folders import Forbidden, Missing, Places
 from trainready.studio.api import Api
 from trainready.studio.guard import Door, Guard
 from trainready.studio.jobs import problem
-from trainready.studio.places import Forbidden, Missing, Places
 
 PAGE = Path(__file__).with_name("page")
 MOST_BODY_BYTES = 2**20

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trainready.serving.conversation import Conversation, Reply, sampling
+from trainready.serve.conversation import Conversation, Reply, sampling
 from trainready.studio import calls
 from trainready.studio.conversations import Call, Setup, Step, Turn
 from trainready.studio.engines import Engine

@@ -15,8 +15,8 @@ import anyio
 import msgspec
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from trainready.errors import BadInput
-from trainready.reporter import redact
+from trainready.core.errors import BadInput
+from trainready.core.reporter import redact
 
 if TYPE_CHECKING:
     from mcp import Client

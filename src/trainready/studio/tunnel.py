@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from trainready.errors import TrainreadyError
-from trainready.llama import tether
-from trainready.reporter import Reporter
-from trainready.verify.child import tail
+from trainready.core import watchdog
+from trainready.core.errors import TrainreadyError
+from trainready.core.reporter import Reporter
+from trainready.env.verify.child import tail
 
 PATIENCE_SECONDS = 45
 NAME = re.compile(r"https://((?!api\.)[a-z0-9-]+\.trycloudflare\.com)\s")  # its errors name the API's host
@@ -35,7 +35,7 @@ def opened(program: str, url: str, reporter: Reporter) -> Iterator[str]:
         sys.executable,
         "-I",
         "-S",
-        tether.__file__,
+        watchdog.__file__,
         program,
         "tunnel",
         "--no-autoupdate",

@@ -10,10 +10,10 @@ from pathlib import Path
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from trainready.environment.space import require_room
-from trainready.errors import BadInput
+from trainready.core.disk_space import require_room
+from trainready.core.errors import BadInput
 from trainready.studio.catalog import DATA_FILE
-from trainready.studio.orders import unused
+from trainready.studio.train_form import unused
 
 MOST_BYTES = 2 * 2**30
 

@@ -20,18 +20,18 @@ from transformers import AutoModelForCausalLM
 
 from trainready_kernels.chunked_loss import IGNORED_LABEL
 from trainready_runtime.bench.subjects import Shape
-from trainready_runtime.channel import Channel
+from trainready_runtime.core import devices
+from trainready_runtime.core.devices import Compute
+from trainready_runtime.core.protocol import FORMAT, Device, Event, Feature, TrainJob
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import prepare
-from trainready_runtime.protocol import FORMAT, Device, Event, Feature, TrainJob
-from trainready_runtime.settings import Settings
-from trainready_runtime.train import devices
-from trainready_runtime.train.attention import Attention, Heads
-from trainready_runtime.train.batches import continued, pack
-from trainready_runtime.train.devices import Compute
-from trainready_runtime.train.hub import find_model
-from trainready_runtime.train.lora import add_adapters, trained_parameters
-from trainready_runtime.train.models import load_tokenizer
-from trainready_runtime.train.run import carry_out
+from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.jobs.train import carry_out
+from trainready_runtime.models.hub import find_model
+from trainready_runtime.models.loading import load_tokenizer
+from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.ops.attention import Attention, Heads
+from trainready_runtime.ops.batches import continued, pack
 
 WARM_STEPS = 2
 LEARNING_RATE = 2e-4

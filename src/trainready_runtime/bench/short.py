@@ -12,12 +12,12 @@ import torch
 from trainready_runtime.bench import contenders
 from trainready_runtime.bench.contenders import Stopwatch
 from trainready_runtime.bench.subjects import SHAPES, write_data, write_model
-from trainready_runtime.failures import is_out_of_memory
-from trainready_runtime.protocol import Device, Feature
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.attention_trial import choose_attention
-from trainready_runtime.train.devices import Compute, free_memory_bytes
-from trainready_runtime.train.models import load_config
+from trainready_runtime.core.devices import Compute, free_memory_bytes
+from trainready_runtime.core.errors import is_out_of_memory
+from trainready_runtime.core.protocol import Device, Feature
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.loading import load_config
+from trainready_runtime.ops.attention_autotune import choose_attention
 
 STEPS = 5
 _ROOM_FOR_1B = 10 * 2**30  # what transformers and PEFT need of it

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from trainready_runtime.train.models import outline
+from trainready_runtime.models.loading import outline
 
 _SPECIAL = ["<unk>", "<s>", "</s>", "<pad>", "user", "assistant"]
 _TEMPLATE = (

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.records import BadRow, quoted, refusal
-from trainready_runtime.settings import Settings
 
 Names = dict[str, tuple[str, ...]]
 """Column names by role."""

@@ -13,21 +13,21 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.protocol import DataReport, Sample
+from trainready_runtime.core.settings import Settings, Sources, each_source
 from trainready_runtime.data.columns import Layout, find_layout, parse_mapping
-from trainready_runtime.data.drafts import Drafter
 from trainready_runtime.data.examples import Example, Row
 from trainready_runtime.data.files import format_of
+from trainready_runtime.data.formatting import Drafter
 from trainready_runtime.data.lengths import encoded, fit, whole_length
 from trainready_runtime.data.raw_text import Splitter
 from trainready_runtime.data.reading import Reading
 from trainready_runtime.data.records import quoted, refusal
+from trainready_runtime.data.skipped_rows import LEFT_OUT, TOO_LONG
 from trainready_runtime.data.sources import read_sources
 from trainready_runtime.data.store import Store
-from trainready_runtime.data.tally import LEFT_OUT, TOO_LONG
 from trainready_runtime.data.tokens import Tokenizer
-from trainready_runtime.failures import Failure
-from trainready_runtime.protocol import DataReport, Sample
-from trainready_runtime.settings import Settings, Sources, each_source
 
 _MOST_NOTICES = 20  # about files and columns, of which a folder may have thousands
 _LEGACY_NOTICE = (

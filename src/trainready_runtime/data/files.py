@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
+from trainready_runtime.core.errors import describe
 from trainready_runtime.data.json_rows import read_json
 from trainready_runtime.data.reading import Reading, Recognise
 from trainready_runtime.data.records import BadRow, Document, Record, refusal
 from trainready_runtime.data.tables import read_table
 from trainready_runtime.data.wrappers import unwrapped
-from trainready_runtime.failures import describe
 
 FORMATS = {
     ".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv",

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from trainready_runtime.data.chat import Marked
-from trainready_runtime.data.drafts import Draft
 from trainready_runtime.data.examples import Example
 from trainready_runtime.data.files import between_words
-from trainready_runtime.data.tally import Fate
+from trainready_runtime.data.formatting import Draft
+from trainready_runtime.data.skipped_rows import Fate
 from trainready_runtime.data.tokens import Tokenizer, encode
 
 _BATCH = 2**18  # characters; a tokenizer takes a hundred bytes and more for each

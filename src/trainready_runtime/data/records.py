@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
 
 ROW_LIMIT = 2**24  # characters: some four million tokens
 DEPTH_LIMIT = 64

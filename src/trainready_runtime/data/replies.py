@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.reasoning import THINK, Reply, split_reply
 from trainready_runtime.data.templates import Template
 from trainready_runtime.data.tokens import Tokenizer
 from trainready_runtime.data.traits import Traits
-from trainready_runtime.failures import Failure
 
 _PROMPT_ENDING = 32  # tokens, enough for any opening tag
 

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trainready_runtime.core.errors import Failure, as_failure, describe
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.arrow import read_dataset, read_parquet
 from trainready_runtime.data.files import format_of, read_file
 from trainready_runtime.data.folders import has_card_with_configs, list_folder
@@ -17,8 +19,6 @@ from trainready_runtime.data.reading import Part, Reading
 from trainready_runtime.data.records import Record, is_empty_row, quoted, refusal
 from trainready_runtime.data.splits import Selection, named_exactly, parse_split, selected, splits_by_name
 from trainready_runtime.data.workbooks import open_sheets
-from trainready_runtime.failures import Failure, as_failure, describe
-from trainready_runtime.settings import Settings
 
 _SOURCE_HINT = (
     "give a .json, .jsonl, .csv, .tsv, .xlsx, .parquet, .txt or .md file, a folder, or a Hub dataset's name"

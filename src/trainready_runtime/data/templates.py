@@ -14,11 +14,11 @@ from typing import Any
 import jinja2.meta
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from trainready_runtime.data.fallbacks import Fallback, preamble
+from trainready_runtime.core.errors import describe
 from trainready_runtime.data.messages import Message
 from trainready_runtime.data.records import BadRow, refusal
+from trainready_runtime.data.template_compat import Fallback, preamble
 from trainready_runtime.data.tokens import Tokenizer, added_start
-from trainready_runtime.failures import describe
 
 TEMPLATE_HINT = "give a Jinja chat template that works with `--chat-template`"
 _BUILT_IN = (

@@ -7,13 +7,13 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from trainready_runtime.data.fallbacks import Fallback, with_short_ids
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.messages import Chat, Message
 from trainready_runtime.data.reasoning import THINK, THOUGHT_CHANNEL, Tags
 from trainready_runtime.data.records import BadRow, refusal
+from trainready_runtime.data.template_compat import Fallback, with_short_ids
 from trainready_runtime.data.templates import TEMPLATE_HINT, Template
 from trainready_runtime.data.tokens import Tokenizer, added_tokens
-from trainready_runtime.failures import Failure
 
 ASK: Message = {"role": "user", "content": "probe_ask"}
 _ANSWER: Message = {"role": "assistant", "content": "probe_answer"}

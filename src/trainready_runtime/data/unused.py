@@ -8,12 +8,12 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import Any, Literal
 
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.cells import Picked, is_empty, is_reasoning_mode, truth_of
 from trainready_runtime.data.columns import MESSAGE_A_ROW, USUAL, Layout, parse_mapping, plain
 from trainready_runtime.data.messages import is_messages
 from trainready_runtime.data.records import SPEAKERS, is_blank, quoted, refusal
 from trainready_runtime.data.structures import ONE_CHOICE, is_python_messages, is_within, texts_in
-from trainready_runtime.settings import Settings
 
 Side = Literal["prompt", "reasoning", "answer"]
 

@@ -9,11 +9,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.data.cell_formats import cell_text, number_formats
 from trainready_runtime.data.reading import Part, Reading
 from trainready_runtime.data.records import Record, refusal
 from trainready_runtime.data.tables import HEADER_WITHIN, NoHeader, as_row, find_header, note_title, trimmed
-from trainready_runtime.failures import Failure, describe
 
 
 def open_sheets(path: Path, name: str, reading: Reading, only: str | None = None) -> dict[str, Part]:

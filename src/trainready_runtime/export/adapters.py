@@ -14,8 +14,8 @@ from peft import PeftConfig
 from peft.utils.other import get_pattern_key
 from torch import Tensor
 
-from trainready_runtime.export.weights import Weight, Weights, read_file, stored_name
-from trainready_runtime.train.lora import WEIGHTS
+from trainready_runtime.models.lora import WEIGHTS
+from trainready_runtime.models.weights import Weight, Weights, read_file, stored_name
 
 _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"

@@ -14,12 +14,12 @@ import torch
 from peft import PeftConfig
 from safetensors.torch import save_file
 
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.traits import thinking_is_off
 from trainready_runtime.export.gguf_file import require_f16
-from trainready_runtime.export.trained import Trained
-from trainready_runtime.export.weights import INDEX, SINGLE, Weights
-from trainready_runtime.failures import Failure
-from trainready_runtime.train.models import PROCESSOR_FILES
+from trainready_runtime.export.source_model import Trained
+from trainready_runtime.models.loading import PROCESSOR_FILES
+from trainready_runtime.models.weights import INDEX, SINGLE, Weights
 
 SHARD_BYTES = 5 * 10**9
 _COMPANIONS = ("tokenizer.model", "*.tiktoken", PROCESSOR_FILES, "LICENSE*")

@@ -19,8 +19,8 @@ from gguf import (
     quants,
 )
 
-from trainready_runtime.export.weights import Weight, Weights
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.models.weights import Weight, Weights
 
 _VALUES_AT_ONCE = 2**22  # quantising makes several copies
 

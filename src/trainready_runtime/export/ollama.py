@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from trainready_runtime.export.trained import Trained
+from trainready_runtime.export.source_model import Trained
 
 _MARK = "TRAINREADYMARK"
 

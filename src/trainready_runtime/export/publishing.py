@@ -9,8 +9,8 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, errors
 
-from trainready_runtime.channel import Channel
-from trainready_runtime.failures import Failure, describe
+from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.jobs.channel import Channel
 
 _LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set `HF_TOKEN`; the token must allow writing"
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 from torch.nn.utils.rnn import pad_sequence
 
-from trainready_runtime.export.weights import Weight, Weights, stored_name
-from trainready_runtime.protocol import Comparison, Reply
+from trainready_runtime.core.protocol import Comparison, Reply
+from trainready_runtime.models.weights import Weight, Weights, stored_name
 
 Sources = dict[Tensor, Weight]  # where to read each parameter from
 BEST = 16

@@ -8,15 +8,23 @@ from typing import Any
 
 import torch
 
-from trainready_runtime.channel import Channel
-from trainready_runtime.export import adapters, folders, gguf_file, layout, ollama, publishing, reference
-from trainready_runtime.export.questions import questions
-from trainready_runtime.export.trained import Trained
-from trainready_runtime.export.weights import Weights, read_model
-from trainready_runtime.failures import Failure
-from trainready_runtime.protocol import Comparison, ExportSource, Reply
-from trainready_runtime.train.families import quantization
-from trainready_runtime.train.models import class_name
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.protocol import Comparison, ExportSource, Reply
+from trainready_runtime.export import (
+    adapters,
+    folders,
+    gguf_file,
+    gguf_mapping,
+    ollama,
+    publishing,
+    reference,
+)
+from trainready_runtime.export.parity_prompts import questions
+from trainready_runtime.export.source_model import Trained
+from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.models.families import quantization
+from trainready_runtime.models.loading import class_name
+from trainready_runtime.models.weights import Weights, read_model
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -28,7 +36,7 @@ class Exporter:
     def open(self, source: ExportSource) -> dict[str, Any]:
         """Reads no weights."""
         self._trained = trained = Trained(source, self._channel)
-        foreign = layout.why_foreign(trained.config)
+        foreign = gguf_mapping.why_foreign(trained.config)
         return {
             "model_type": trained.config.model_type,
             "model_class": class_name(trained.outline),
@@ -50,15 +58,15 @@ class Exporter:
     def write_gguf(self, path: str, kind: str, name: str, *, base: bool = False) -> None:
         trained = self._base if base else self._trained
         config, weights, _ = trained.merged
-        if window := layout.ignored_window(config):
+        if window := gguf_mapping.ignored_window(config):
             self._channel.notice(
                 f"llama.cpp has no sliding window for `{config.model_type}`, "
                 f"so the context is set to the {window} tokens within which that makes no difference"
             )
-        writer = layout.describe(config)
+        writer = gguf_mapping.describe(config)
         writer.add_name(name)
         trained.vocabulary.write(writer, config.vocab_size, trained.generation.eos_token_id)
-        gguf_file.write(writer, layout.tensors(config, weights), kind, Path(path), self._progress)
+        gguf_file.write(writer, gguf_mapping.tensors(config, weights), kind, Path(path), self._progress)
 
     def write_gguf_adapter(self, path: str, kind: str, name: str) -> None:
         assert self._trained.adapter
@@ -67,8 +75,8 @@ class Exporter:
             adapter = adapters.read_adapter(self._trained.adapter)
         except adapters.Unusual as reason:
             cause = f"it cannot be a GGUF adapter, since {reason}"
-            raise Failure(cause, blame="input", hint=layout.WHOLE_HINT) from None
-        writer, tensors = layout.adapter_tensors(self._trained.config.get_text_config(), adapter)
+            raise Failure(cause, blame="input", hint=gguf_mapping.WHOLE_HINT) from None
+        writer, tensors = gguf_mapping.adapter_tensors(self._trained.config.get_text_config(), adapter)
         writer.add_name(name)
         gguf_file.write(writer, tensors, kind, Path(path), self._progress)
 
@@ -98,9 +106,9 @@ class Exporter:
         if not config.tie_word_embeddings:
             model.get_output_embeddings().weight = torch.nn.Parameter(torch.empty(0))
         sources = {
-            parameter: layout.rearranged(config, there, stored[there], back=True)
+            parameter: gguf_mapping.rearranged(config, there, stored[there], back=True)
             for name, parameter in model.named_parameters()
-            if (there := layout.name_of(config, name))
+            if (there := gguf_mapping.name_of(config, name))
         }
         return self._compare_model(reference.stream(model, sources))
 

@@ -9,9 +9,9 @@ import sys
 import tempfile
 import traceback
 
-from trainready_runtime.channel import Channel
-from trainready_runtime.failures import as_failure
-from trainready_runtime.protocol import Finished
+from trainready_runtime.core.errors import as_failure
+from trainready_runtime.core.protocol import Finished
+from trainready_runtime.jobs.channel import Channel
 
 # A check proves the machine, so it fetches nothing and reports to nobody.
 QUIET = {
@@ -31,7 +31,7 @@ def main() -> None:
     os.chdir(tempfile.gettempdir())  # the manager's scratch folder
     outcome = Finished(event="finished", passed=True, blame=None, cause="", hint="")
     try:
-        from trainready_runtime.train import devices
+        from trainready_runtime.core import devices
         from trainready_runtime.verify.device import check_architecture, visible_devices
 
         device = visible_devices(job["device"])[0]

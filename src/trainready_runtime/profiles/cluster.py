@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.profiles.judging import close
 
 

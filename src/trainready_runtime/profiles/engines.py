@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.profiles.judging import tiny_model
 from trainready_runtime.profiles.vllm_worker import open_engine
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.profiles.judging import WORDS, fallen, tiny_model
 
 MODEL = Path("model")

@@ -10,7 +10,7 @@ import traceback
 from importlib import import_module
 from typing import Any
 
-from trainready_runtime.failures import describe
+from trainready_runtime.core.errors import describe
 
 _LEAST_FREE = 0.05  # of the GPU. Once the cache's size is given, vLLM only checks that so much is free
 

@@ -10,10 +10,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from trainready_runtime import ownership
-from trainready_runtime.failures import Failure
-from trainready_runtime.storage import rename
-from trainready_runtime.train import layout
+from trainready_runtime.core import ownership, run_files
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.storage import rename
 
 FORMAT = 1
 KEPT = 2  # the newest may turn out to be where a run went wrong
@@ -33,16 +32,16 @@ class Checkpoint:
     tokenisation: int = 1  # which way of making tokens `fingerprint` comes from
 
     def folder(self, output: Path) -> Path:
-        return layout.checkpoint_folder(output, self.step)
+        return run_files.checkpoint_folder(output, self.step)
 
 
 def newest(output: Path) -> Checkpoint | None:
-    steps = layout.saved_steps(output)
+    steps = run_files.saved_steps(output)
     if not steps:
         return None
-    folder = layout.checkpoint_folder(output, steps[-1])
+    folder = run_files.checkpoint_folder(output, steps[-1])
     try:
-        values = json.loads((folder / layout.CHECKPOINT_RECORD).read_bytes())
+        values = json.loads((folder / run_files.CHECKPOINT_RECORD).read_bytes())
         if values.pop("format") > FORMAT:
             hint = "update trainready with its installer"
             raise Failure(f"a newer trainready wrote {folder}", blame="input", hint=hint)
@@ -55,7 +54,7 @@ def newest(output: Path) -> Checkpoint | None:
 
 def damaged(folder: Path, error: Exception) -> Failure:
     hint = "restore it from a copy, or start anew with `--overwrite` or in another folder"
-    if len(layout.saved_steps(folder.parent.parent)) > 1:
+    if len(run_files.saved_steps(folder.parent.parent)) > 1:
         hint = "delete that folder, and `--resume` goes on from the checkpoint before it"
     return Failure(f"the checkpoint {folder} is damaged: {str(error)[:200]}", blame="input", hint=hint)
 
@@ -66,12 +65,12 @@ def write(output: Path, checkpoint: Checkpoint, fill: Callable[[Path], None]) ->
     def complete(draft: Path) -> None:
         fill(draft)
         text = json.dumps({"format": FORMAT, **asdict(checkpoint)}, indent=2)
-        (draft / layout.CHECKPOINT_RECORD).write_text(f"{text}\n")
+        (draft / run_files.CHECKPOINT_RECORD).write_text(f"{text}\n")
         ownership.record(draft, ownership.files_in(draft))
 
     draft = _drafted(place.parent, complete)
     if place.exists():  # the user's files are left there, from an earlier checkpoint of this step
-        _move_in(draft, place, last=[layout.CHECKPOINT_RECORD])
+        _move_in(draft, place, last=[run_files.CHECKPOINT_RECORD])
     else:
         rename(draft, place)
     prune(output, KEPT)
@@ -80,7 +79,7 @@ def write(output: Path, checkpoint: Checkpoint, fill: Callable[[Path], None]) ->
 def publish(output: Path, fill: Callable[[Path], None]) -> None:
     """Write the result. The configuration comes last, so what loads is whole."""
     draft = _drafted(output, fill)
-    stale = set(layout.matching(output, layout.MODEL_WEIGHTS)) - set(ownership.files_in(draft))
+    stale = set(run_files.matching(output, run_files.MODEL_WEIGHTS)) - set(ownership.files_in(draft))
     _move_in(draft, output, last=["config.json", "adapter_config.json"])
     ownership.remove(output, stale)
 
@@ -88,12 +87,12 @@ def publish(output: Path, fill: Callable[[Path], None]) -> None:
 def require_replaceable(folder: Path, names: Iterable[str]) -> None:
     for name in ownership.foreign(folder, names):
         cause = f"{folder / name} would be replaced, and is not as trainready wrote it"
-        raise Failure(cause, blame="input", hint=layout.IN_THE_WAY_HINT)
+        raise Failure(cause, blame="input", hint=run_files.IN_THE_WAY_HINT)
 
 
 def prune(output: Path, keep: int) -> None:
-    kept = layout.saved_steps(output)[-keep:]
-    for step, folder in layout.step_folders(output).items():
+    kept = run_files.saved_steps(output)[-keep:]
+    for step, folder in run_files.step_folders(output).items():
         if kept and step < kept[0]:
             discard(folder)
 
@@ -104,7 +103,7 @@ def discard(folder: Path) -> None:
     if folder.is_symlink() or not names or ownership.foreign(folder, names):
         return
     with suppress(PermissionError):  # Windows holds a file that another program has open
-        ownership.remove(folder, [layout.CHECKPOINT_RECORD])  # first, so that half of one is no checkpoint
+        ownership.remove(folder, [run_files.CHECKPOINT_RECORD])  # first, so that half of one is no checkpoint
         ownership.remove(folder)
     with suppress(OSError):  # the user may have added files
         folder.rmdir()
@@ -119,7 +118,7 @@ def _move_in(draft: Path, folder: Path, last: list[str]) -> None:
 
 
 def _drafted(parent: Path, fill: Callable[[Path], None]) -> Path:
-    draft = parent / layout.DRAFT
+    draft = parent / run_files.DRAFT
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from trainready_runtime.fingerprints import weight_files
+from trainready_runtime.core.fingerprints import weight_files
 
 _WIDER = {"fp16": ["--precision", "fp32"], "fp8": ["--no-fp8"]}
 

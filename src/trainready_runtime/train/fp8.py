@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import torch
 
 from trainready_kernels import Operations
+from trainready_runtime.backends.base import Network
+from trainready_runtime.backends.engine.matrices import Fp8Matrix, Matrix
+from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.core.devices import DTYPE_NAMES, Compute, device_name, release_memory
+from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.data.examples import Row
-from trainready_runtime.engine.matrices import Fp8Matrix, Matrix
-from trainready_runtime.engine.network import Engine
-from trainready_runtime.failures import Failure, describe
-from trainready_runtime.train.assembly import Route
-from trainready_runtime.train.batches import continued
-from trainready_runtime.train.devices import DTYPE_NAMES, Compute, device_name, release_memory
-from trainready_runtime.train.network import Network
-from trainready_runtime.train.objectives import batch_of
+from trainready_runtime.ops.batches import continued
+from trainready_runtime.train.builder import Route
+from trainready_runtime.train.objectives.base import batch_of
 
 _TOLERANCE = 0.08  # rounding both sides to three bits is off by 0.04
 

@@ -9,19 +9,26 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.protocol import Feature
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.data.examples import Row
-from trainready_runtime.export.weights import read_model, stored_name
-from trainready_runtime.failures import Failure
-from trainready_runtime.protocol import Feature
-from trainready_runtime.settings import Settings
-from trainready_runtime.train import checkpoints, lora, quantization, untrained_tokens
-from trainready_runtime.train.families import quantization as stored_quantization
-from trainready_runtime.train.fitting import describe_model, gibibytes
-from trainready_runtime.train.generative import require_causal
-from trainready_runtime.train.hub import ModelFiles
-from trainready_runtime.train.models import blaming_files, class_name, load_config, needs_text_class, outline
-from trainready_runtime.train.structure import Structure, structure_of
+from trainready_runtime.models import lora, quantization, untrained_tokens
+from trainready_runtime.models.families import quantization as stored_quantization
+from trainready_runtime.models.generative import require_causal
+from trainready_runtime.models.hub import ModelFiles
+from trainready_runtime.models.loading import (
+    blaming_files,
+    class_name,
+    load_config,
+    needs_text_class,
+    outline,
+)
+from trainready_runtime.models.structure import Structure, structure_of
+from trainready_runtime.models.weights import read_model, stored_name
+from trainready_runtime.train import checkpoints
+from trainready_runtime.train.memory_planner import describe_model, gibibytes
 
 
 @dataclass(frozen=True)

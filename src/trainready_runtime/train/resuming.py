@@ -12,12 +12,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.protocol import RunPlan
+from trainready_runtime.core.settings import Settings, each_source
 from trainready_runtime.data.corpus import Corpus
-from trainready_runtime.failures import Failure
-from trainready_runtime.protocol import RunPlan
-from trainready_runtime.settings import Settings, each_source
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.rewards import Reward
+from trainready_runtime.train.objectives.rewards import Reward
 
 TOKENISATION = 2  # goes up with each release that makes other tokens of the same data
 _CHANGED = "the data or its template has changed since the checkpoint, so this run cannot go on"

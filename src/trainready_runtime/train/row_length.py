@@ -6,9 +6,9 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
 
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import Corpus
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
 from trainready_runtime.train.checkpoints import Checkpoint
 
 TEXT_LENGTH = 4096  # raw text is split into examples of this many tokens

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings, Sources
 from trainready_runtime.data.corpus import Corpus, prepare
 from trainready_runtime.data.examples import Row
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings, Sources
 from trainready_runtime.train.checkpoints import Checkpoint
+from trainready_runtime.train.distributed import Team
 from trainready_runtime.train.row_length import TEXT_LENGTH
 from trainready_runtime.train.schedule import Indexes, hold_out
-from trainready_runtime.train.team import Team
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from trainready_runtime.channel import Channel
-from trainready_runtime.train import checkpoints, layout
+from trainready_runtime.core import run_files
+from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.train import checkpoints
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.loop import Trainer
-from trainready_runtime.train.preparation import Preparation
+from trainready_runtime.train.distributed import divided_like, whole
 from trainready_runtime.train.resuming import TOKENISATION, Inputs
-from trainready_runtime.train.team import divided_like, whole
+from trainready_runtime.train.setup import Preparation
+from trainready_runtime.train.trainer import Trainer
 
 
 class Saver:
@@ -39,7 +40,7 @@ class Saver:
         def fill(folder: Path) -> None:
             self.blueprint.save(self.model, values, folder, final=False)
             self.run.tokenizer.save_pretrained(folder)  # its chat template may not be the model's
-            torch.save(state, folder / layout.OPTIMIZER)
+            torch.save(state, folder / run_files.OPTIMIZER)
 
         values = self.blueprint.gather(self.model, self.team, final=False)
         state = on_host(self.trainer.optimizer.state_dict()["state"])
@@ -69,16 +70,16 @@ class Saver:
 
     def fall_back(self) -> None:
         """Discard the newest checkpoint, whose weights have just failed, unless it is the only one."""
-        if self.team.rank == 0 and len(layout.saved_steps(self.output)) > 1:
-            checkpoints.discard(layout.checkpoint_folder(self.output, self.saved_step))
-            self.saved_step = layout.saved_steps(self.output)[-1]
+        if self.team.rank == 0 and len(run_files.saved_steps(self.output)) > 1:
+            checkpoints.discard(run_files.checkpoint_folder(self.output, self.saved_step))
+            self.saved_step = run_files.saved_steps(self.output)[-1]
         self.saved_step = self.team.gather(self.saved_step)[0]
 
     def restore(self, checkpoint: Checkpoint) -> None:
         optimizer, folder = self.trainer.optimizer, checkpoint.folder(self.output)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         try:
-            state = torch.load(folder / layout.OPTIMIZER, weights_only=True)
+            state = torch.load(folder / run_files.OPTIMIZER, weights_only=True)
         except Exception as error:
             raise checkpoints.damaged(folder, error) from error
         for index, own in state.items() if self.blueprint.sharded else ():

@@ -9,8 +9,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
 
 Indexes = NDArray[np.int64]
 

@@ -11,21 +11,23 @@ from pathlib import Path
 
 import torch
 
-from trainready_runtime.channel import Channel, finite
-from trainready_runtime.failures import Failure, describe
-from trainready_runtime.train import devices, divergence, lora
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.core import devices
+from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.jobs.channel import Channel, finite
+from trainready_runtime.models import lora
+from trainready_runtime.train import divergence
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.fitting import gibibytes
+from trainready_runtime.train.distributed import SharedFailure, Team, whole
 from trainready_runtime.train.fp8 import narrow_to_fp8
-from trainready_runtime.train.grpo import Grpo
-from trainready_runtime.train.loop import Diverged, Trainer
-from trainready_runtime.train.memory import MemoryPlan
-from trainready_runtime.train.preparation import Preparation
-from trainready_runtime.train.records import Records
+from trainready_runtime.train.memory_planner import gibibytes
+from trainready_runtime.train.metrics import Records
+from trainready_runtime.train.objectives.grpo import Grpo
+from trainready_runtime.train.objectives.vllm import Vllm
 from trainready_runtime.train.resuming import Inputs
 from trainready_runtime.train.saving import Saver
-from trainready_runtime.train.team import SharedFailure, Team, whole
-from trainready_runtime.train.vllm_client import Vllm
+from trainready_runtime.train.setup import Preparation
+from trainready_runtime.train.trainer import Diverged, Trainer
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
 _VALIDATIONS = 10

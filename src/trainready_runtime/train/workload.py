@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.memory import Workload
+from trainready_runtime.backends.memory import Workload
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.train.distributed import Team
 from trainready_runtime.train.rows import Data, share_of_longest
-from trainready_runtime.train.team import Team
 
 
 def row_tokens(settings: Settings, max_length: int) -> int:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from trainready_runtime.train.devices import DTYPE_NAMES
+from trainready_runtime.core.devices import DTYPE_NAMES
 from trainready_runtime.verify.grading import Deviation
 
 # One rounding is off by up to 2^-11 in fp16 and 2^-8 in bf16; an operation may make about four.

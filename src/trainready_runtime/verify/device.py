@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainready_runtime.failures import Failure, describe
-from trainready_runtime.protocol import Device
-from trainready_runtime.train.devices import architecture, torch_device
+from trainready_runtime.core.devices import architecture, torch_device
+from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.protocol import Device
 from trainready_runtime.verify.compare import compare, worst
 from trainready_runtime.verify.grading import Deviation
 

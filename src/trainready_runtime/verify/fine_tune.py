@@ -13,25 +13,25 @@ from peft import PeftModel
 from torch import Tensor
 
 from trainready_kernels import Operations
-from trainready_runtime.channel import Channel
-from trainready_runtime.failures import Failure
-from trainready_runtime.settings import Settings
-from trainready_runtime.train.assembly import Blueprint, choose_route
-from trainready_runtime.train.attention import Attention
-from trainready_runtime.train.attention_trial import choose_attention
-from trainready_runtime.train.devices import DTYPE_NAMES, Compute, free_host_memory_bytes
-from trainready_runtime.train.loop import FP16_FIRST_SCALE, Trainer
-from trainready_runtime.train.lora import add_adapters, trained_parameters
-from trainready_runtime.train.memory import MemoryPlan
-from trainready_runtime.train.models import load_config, load_model, outline
-from trainready_runtime.train.network import Network
-from trainready_runtime.train.objectives import batch_of
-from trainready_runtime.train.team import Team
+from trainready_runtime.backends.base import Network
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.core.devices import DTYPE_NAMES, Compute, free_host_memory_bytes
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.models.loading import load_config, load_model, outline
+from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.ops.attention import Attention
+from trainready_runtime.ops.attention_autotune import choose_attention
+from trainready_runtime.train.builder import Blueprint, choose_route
+from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.objectives.base import batch_of
+from trainready_runtime.train.trainer import FP16_FIRST_SCALE, Trainer
 from trainready_runtime.verify.compare import relative_error, worst
 from trainready_runtime.verify.device import check_placement
 from trainready_runtime.verify.generation import check_generation
 from trainready_runtime.verify.grading import Deviation, Skip
-from trainready_runtime.verify.subject import BUILT_IN, Subject
+from trainready_runtime.verify.smoke_model import BUILT_IN, Subject
 
 # Rounding errors add up with depth, so one tolerance can serve all models only at one depth.
 COMPARED_LAYERS = 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from trainready_runtime.failures import Failure
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.verify.compare import compare, relative_error, worst
 from trainready_runtime.verify.grading import Deviation
 

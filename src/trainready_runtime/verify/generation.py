@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
+from trainready_runtime.backends.base import Network, Sampling
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
-from trainready_runtime.failures import Failure
-from trainready_runtime.train.batches import continued, pack
-from trainready_runtime.train.network import Network, Sampling
+from trainready_runtime.ops.batches import continued, pack
 from trainready_runtime.verify.grading import Deviation
 
 NEW_TOKENS = 8

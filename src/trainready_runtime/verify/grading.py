@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from trainready_runtime.channel import Channel, finite
-from trainready_runtime.failures import Failure, as_failure
-from trainready_runtime.protocol import Feature, Status
+from trainready_runtime.core.errors import Failure, as_failure
+from trainready_runtime.core.protocol import Feature, Status
+from trainready_runtime.jobs.channel import Channel, finite
 
 
 @dataclass(frozen=True)

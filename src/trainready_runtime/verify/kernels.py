@@ -15,9 +15,9 @@ from torch import Tensor
 
 from trainready_kernels import Operations, reference_operations, triton_operations
 from trainready_kernels.chunked_loss import IGNORED_LABEL
-from trainready_runtime import compilers
-from trainready_runtime.failures import Failure, as_failure
-from trainready_runtime.variables import users_own
+from trainready_runtime.core import compilers
+from trainready_runtime.core.errors import Failure, as_failure
+from trainready_runtime.core.variables import users_own
 from trainready_runtime.verify.compare import Operation, compare, poisoned_memory
 from trainready_runtime.verify.grading import Deviation
 

@@ -10,10 +10,8 @@ from typing import get_args
 import torch
 
 from trainready_kernels import Operations, reference_operations, triton_operations
-from trainready_runtime import imports
-from trainready_runtime.channel import Channel
-from trainready_runtime.protocol import Feature, VerifyJob
-from trainready_runtime.train.devices import (
+from trainready_runtime.core import imports
+from trainready_runtime.core.devices import (
     DTYPE_NAMES,
     Compute,
     architecture,
@@ -22,12 +20,14 @@ from trainready_runtime.train.devices import (
     has_bf16,
     torch_device,
 )
+from trainready_runtime.core.protocol import Feature, VerifyJob
+from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.verify import device as device_checks
 from trainready_runtime.verify import four_bit, kernels
 from trainready_runtime.verify.attention import check_attention
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.grading import Deviation, Grader
-from trainready_runtime.verify.subject import BUILT_IN, Subject, real_model, tiny_llama
+from trainready_runtime.verify.smoke_model import BUILT_IN, Subject, real_model, tiny_llama
 
 NO_KERNELS_HINT = "`trainready install --no-kernels` uses the PyTorch references, which are slower"
 
@@ -74,7 +74,7 @@ class SmokeTest:
 
     def _write_specimen(self, folder: Path) -> None:
         """Exports the fine-tuned model as GGUF. llama.cpp is later verified on that file."""
-        from trainready_runtime.verify.specimen import write_specimen
+        from trainready_runtime.verify.smoke_gguf import write_specimen
 
         with torch.random.fork_rng(devices=[]):
             write_specimen(self._subject, self.scratch / "adapter", folder)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from trainready.doctor.checks import installation, llama, packages, profiles, surroundings, torch
+from trainready.core.findings import worst_first
+from trainready.doctor.checks import host_env, installation, llamacpp, packages, profiles, torch
 from trainready.doctor.diagnosis import Case, Diagnosis
-from trainready.findings import worst_first
-from trainready.machine import GFX_OVERRIDE
+from trainready.hardware.machine import GFX_OVERRIDE
 
 CHECKS = (
     installation.python,
@@ -19,14 +19,14 @@ CHECKS = (
     packages.drift,
     packages.conflicts,
     packages.known_bad,
-    surroundings.shadows,
-    surroundings.overrides,
-    surroundings.toolchain,
-    surroundings.triton_cache,
-    surroundings.system,
+    host_env.shadows,
+    host_env.overrides,
+    host_env.toolchain,
+    host_env.triton_cache,
+    host_env.system,
     installation.proof,
     profiles.asked_for,
-    llama.build,
+    llamacpp.build,
 )
 ONLY_FOR_A_PLAN = ("source-build", "gfx-override-needed")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainready.core.errors import REPORT_IT
+from trainready.core.findings import Finding
+from trainready.core.text import listed
 from trainready.doctor.diagnosis import Case, Diagnosis, Repair
-from trainready.errors import REPORT_IT
-from trainready.findings import Finding
-from trainready.phrases import listed
 
 
 def home(case: Case) -> Iterator[Diagnosis]:

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
 
+from trainready.core.findings import Finding, Severity
+from trainready.core.text import listed, some
+from trainready.core.versions import within
 from trainready.doctor.checks.torch import mismatched_extensions, replacement
 from trainready.doctor.diagnosis import Case, Diagnosis, Repair
-from trainready.environment import dependencies
-from trainready.environment.contents import normalized
-from trainready.environment.runtime_wheel import NAME as RUNTIME
-from trainready.findings import Finding, Severity
-from trainready.phrases import listed, some
-from trainready.versions import within
+from trainready.env.inspect import dependencies
+from trainready.env.inspect.contents import normalized
+from trainready.env.runtime_wheel import NAME as RUNTIME
 
 BINARY = re.compile(r"\.(so|dll|pyd|dylib|hsaco|co)\b")
 TRAINING = ("torch", "transformers", "peft", "bitsandbytes", "triton", "numpy", RUNTIME)

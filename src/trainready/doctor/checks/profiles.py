@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainready.core.findings import Finding
 from trainready.doctor.diagnosis import Case, Diagnosis
-from trainready.findings import Finding
 
 
 def asked_for(case: Case) -> Iterator[Diagnosis]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from trainready.core.findings import Finding
+from trainready.core.text import listed
+from trainready.core.versions import numbers
 from trainready.doctor.diagnosis import Case, Diagnosis, Repair
-from trainready.environment import contents, dependencies
-from trainready.environment.variables import masks_in
-from trainready.findings import Finding
-from trainready.machine import GFX_OVERRIDE
-from trainready.phrases import listed
-from trainready.plan import TORCH_SIBLINGS, Candidate
-from trainready.siblings import is_paired
-from trainready.versions import numbers
+from trainready.env.inspect import contents, dependencies
+from trainready.env.variables import masks_in
+from trainready.hardware.machine import GFX_OVERRIDE
+from trainready.resolve.plan import TORCH_SIBLINGS, Candidate
+from trainready.resolve.torch_siblings import is_paired
 
 
 def replacement(case: Case) -> str | None:

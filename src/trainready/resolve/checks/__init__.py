@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trainready.findings import Finding
-from trainready.plan import Plan
+from trainready.core.findings import Finding
 from trainready.resolve.checks import amd, choice, host
+from trainready.resolve.plan import Plan
 from trainready.resolve.selection import Ladders
 
 CHECKS = (

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trainready.findings import Finding
-from trainready.machine import GFX_OVERRIDE
-from trainready.phrases import listed, memory_size
-from trainready.plan import Plan
+from trainready.core.findings import Finding
+from trainready.core.text import listed, memory_size
+from trainready.hardware.machine import GFX_OVERRIDE
+from trainready.resolve.plan import Plan
 from trainready.resolve.selection import Ladders
 
 PAGE_BYTES = 4096

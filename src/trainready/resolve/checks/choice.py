@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from trainready.findings import Finding, Severity
-from trainready.machine import BACKEND_OF, Gpu
-from trainready.phrases import counted, listed, memory_size
-from trainready.plan import FEATURE_COSTS, FEATURE_NAMES, Plan
+from trainready.core.findings import Finding, Severity
+from trainready.core.text import counted, listed, memory_size
+from trainready.hardware.machine import BACKEND_OF, Gpu
 from trainready.resolve.coverage import is_unknown
+from trainready.resolve.plan import FEATURE_COSTS, FEATURE_NAMES, Plan
 from trainready.resolve.selection import Ladders
 
 FAR_LARGER = 3  # times the memory

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from trainready.findings import Finding
-from trainready.machine import DRIVER_PAGES, Gpu
-from trainready.manifests import Kernel, matches
-from trainready.plan import Candidate, Plan
+from trainready.core.findings import Finding
+from trainready.core.versions import at_least, numbers
+from trainready.hardware.machine import DRIVER_PAGES, Gpu
+from trainready.hardware.manifests import Kernel, matches
 from trainready.resolve.drivers import beyond_cuda, jetpack_for, last_branch, needed_driver, unmet_floors
+from trainready.resolve.plan import Candidate, Plan
 from trainready.resolve.selection import Ladders
-from trainready.versions import at_least, numbers
 
 
 def _capped(advice: str, gpu: Gpu, ladders: Ladders) -> str:

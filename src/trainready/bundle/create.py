@@ -1,0 +1,143 @@
+"""Gathers a bundle beside its place, and moves it there once it is whole."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import tomli
+from msgspec.structs import replace
+from packaging.requirements import Requirement
+
+from trainready import __version__
+from trainready.bundle import archives, manager_wheel, python_archive
+from trainready.bundle.layout import LABEL, LLAMA, LOCK, PYTHONS, SCRIPTS, SUMS, WHEELS, Label
+from trainready.bundle.selection import Selection
+from trainready.core import disk_space, documents
+from trainready.core.errors import BadInput, BuildFault, TrainreadyError
+from trainready.env.build.context import Workshop
+from trainready.packages.lock import lockfile
+from trainready.packages.sources.download import digest_of
+from trainready.packages.sources.files import File
+
+OWN_BYTES = 100 * 10**6  # uv unpacked, the manager and the small files
+PLAIN_BUILD = ["setuptools>=40.8"]  # what builds a source distribution that names nothing
+
+
+def require_free(path: Path) -> None:
+    is_empty_folder = path.is_dir() and not path.is_symlink() and not any(path.iterdir())
+    if os.path.lexists(path) and (archives.suffix_of(path) or not is_empty_folder):
+        raise BadInput(f"{path} exists already", hint="remove it, or give `trainready bundle` another path")
+
+
+def make(workshop: Workshop, selection: Selection, path: Path, llama: Sequence[Path] = ()) -> Label:
+    minor = selection.lock.python
+    tools = _tools(workshop, minor, manager_wheel.requirements(), "the manager")
+    python = python_archive.find(workshop, minor)
+    _require_room(workshop, [*selection.lock.files, *tools, *filter(None, [python])], llama, path)
+    lock = replace(selection.lock, files=workshop.fetched(selection.lock.files))
+    files = [*workshop.fetched(tools), *lock.files]
+    for sdist in (workshop.wheelhouse.path_of(file) for file in lock.files if not file.is_wheel):
+        files += workshop.fetched(_tools(workshop, minor, _build_requirements(sdist), sdist.name))
+    members = {f"{WHEELS}/{file.filename}": workshop.wheelhouse.path_of(file) for file in files}
+    members |= {f"{LLAMA}/{archive.name}": archive for archive in llama}
+    if python:
+        workshop.fetched([python])
+        members[f"{PYTHONS}/{python.url.split('/')[-2]}/{python.filename}"] = workshop.wheelhouse.path_of(
+            python
+        )
+    label = _label(workshop, selection, python_included=python is not None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as name,
+        workshop.reporter.working(f"Writing {path}"),
+    ):
+        (own := Path(name, "own")).mkdir()
+        (draft := Path(name, "draft", path.name)).parent.mkdir()
+        uv = _uv_out_of(workshop.wheelhouse.path_of(next(file for file in tools if file.name == "uv")), own)
+        manager = manager_wheel.write_wheel(own)
+        for script in SCRIPTS:
+            documents.replace_file(own / script, manager_wheel.script(script), mode=0o777)
+        documents.write(own / LABEL, label)
+        documents.replace_file(own / LOCK, lockfile.dumps(lock, WHEELS).encode())
+        members |= {f"bin/{uv.name}": uv, f"{WHEELS}/{manager.name}": manager}
+        members |= {each: own / each for each in (*SCRIPTS, LABEL, LOCK)}
+        rows = (f"{digest_of(source).hexdigest()}  {each}\n" for each, source in sorted(members.items()))
+        documents.replace_file(own / SUMS, "".join(rows).encode())
+        (archives.pack if archives.suffix_of(path) else _copy)({SUMS: own / SUMS, **members}, draft)
+        require_free(path)
+        with suppress(FileNotFoundError):
+            path.rmdir()
+        documents.rename(draft, path)
+    return label
+
+
+def _tools(workshop: Workshop, python: str, requirements: Sequence[str], purpose: str) -> list[File]:
+    try:
+        with workshop.reporter.working(f"Resolving what {purpose} needs"):
+            files = workshop.locker.companions(python, requirements)
+    except BuildFault as fault:
+        message = f"what {purpose} needs cannot be had for {workshop.machine.system.platform}"
+        raise TrainreadyError(message, details=fault.details, hint=fault.hint) from None
+    return list(workshop.sized(lockfile.Lock(python, tuple(files))).files)
+
+
+def _build_requirements(sdist: Path) -> list[str]:
+    with suppress(tarfile.TarError, ValueError, KeyError), tarfile.open(sdist) as archive:
+        for member in archive:
+            if member.name.partition("/")[2] == "pyproject.toml" and (file := archive.extractfile(member)):
+                return list(tomli.load(file)["build-system"]["requires"])
+    return PLAIN_BUILD
+
+
+def _require_room(workshop: Workshop, files: Sequence[File], llama: Sequence[Path], path: Path) -> None:
+    downloads = sum(map(workshop.wheelhouse.bytes_missing, files))
+    size = OWN_BYTES + sum(file.size or 0 for file in files) + sum(each.stat().st_size for each in llama)
+    try:
+        disk_space.require_room([(path, size), (workshop.home.root, downloads)])
+    except TrainreadyError as error:
+        error.hint = (
+            "free some space, or put the bundle or TRAINREADY_HOME on a larger drive; then run it again"
+        )
+        raise
+
+
+def _label(workshop: Workshop, selection: Selection, *, python_included: bool) -> Label:
+    return Label(
+        created=documents.now(),
+        trainready=__version__,
+        platform=workshop.machine.system.platform,
+        gpus=selection.gpus,
+        build=selection.candidate.build,
+        backend=selection.candidate.backend,
+        torch_version=selection.candidate.version,
+        python=selection.lock.python,
+        python_included=python_included,
+        added=tuple(line for line in selection.added if not Requirement(line).url),  # a URL may hold a login
+        not_included=selection.not_included,
+    )
+
+
+def _uv_out_of(wheel: Path, folder: Path) -> Path:
+    with zipfile.ZipFile(wheel) as archive:
+        for name in archive.namelist():
+            if name.endswith((".data/scripts/uv", ".data/scripts/uv.exe")):
+                program = folder / name.rpartition("/")[2]
+                documents.replace_file(program, archive.read(name), mode=0o777)
+                return program
+    raise TrainreadyError(f"{wheel.name} does not hold uv", hint="replace it in your mirror or wheelhouse")
+
+
+def _copy(files: Mapping[str, Path], folder: Path) -> None:
+    for name, source in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / name)
+        if os.access(source, os.X_OK):
+            with suppress(OSError):  # a FAT drive has no modes
+                shutil.copymode(source, folder / name)

@@ -1,0 +1,68 @@
+"""Takes a bundle's files into the home, so that a repair needs neither the bundle nor a network."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from trainready.bundle.layout import LLAMA, PYTHONS, WHEELS
+from trainready.bundle.reading import Bundle
+from trainready.core import disk_space, documents
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.env.build.context import Workshop
+from trainready.hardware.machine import Machine
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.sources import inventory
+from trainready.packages.sources.download import digest_of
+from trainready.packages.sources.files import File
+from trainready.packages.sources.settings import Settings
+
+
+def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: Bundle) -> Workshop:
+    """Knows no source but the bundle, whatever the user's settings name."""
+    settings = Settings(no_index=True, wheelhouses=((bundle.folder / WHEELS).as_uri(),))
+    workshop = Workshop(home, machine, reporter, settings)
+    workshop.uv.env["UV_PYTHON_INSTALL_MIRROR"] = (bundle.folder / PYTHONS).as_uri()
+    return workshop
+
+
+def stock(workshop: Workshop, bundle: Bundle) -> Lock:
+    """Returns the bundle's lock, with every file as a wheel in the wheelhouse."""
+    folder = workshop.home.wheelhouse
+    folder.mkdir(exist_ok=True)
+    with workshop.reporter.working("Copying the bundle's wheels"):
+        wheels = [file for file in bundle.lock.files if file.is_wheel and not _is_in(folder, file)]
+        new = [bundle.folder / WHEELS / file.filename for file in wheels]
+        new += (bundle.folder / LLAMA).glob("[!.]*")  # the ladder finds them there, and checks their hashes
+        disk_space.require_room([(folder, sum(source.stat().st_size for source in new))])
+        for source in new:
+            _copy_into(folder, source)
+
+    def kept(file: File) -> File:
+        if file.is_wheel:
+            return replace(file, url=(folder / file.filename).as_uri())
+        # Built now, while what builds it is at hand.
+        wheel = workshop.locker.build(bundle.lock.python, bundle.folder / WHEELS / file.filename, folder)
+        inventory.add(folder, wheel.name, digest_of(wheel).hexdigest())
+        return File(file.name, file.version, wheel.as_uri())
+
+    return replace(bundle.lock, files=tuple(map(kept, bundle.lock.files)))
+
+
+def _copy_into(folder: Path, source: Path) -> None:
+    path, sha256 = folder / source.name, digest_of(source).hexdigest()
+    if path.is_file() and digest_of(path).hexdigest() == sha256:
+        return
+    inventory.require_replaceable(path)
+    draft = folder / f"{source.name}.part"
+    shutil.copyfile(source, draft)
+    inventory.add(folder, path.name, sha256)
+    documents.rename(draft, path)
+
+
+def _is_in(folder: Path, file: File) -> bool:
+    path = folder / file.filename
+    return path.is_file() and digest_of(path).hexdigest() == file.sha256

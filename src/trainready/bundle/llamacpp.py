@@ -1,0 +1,20 @@
+"""llama.cpp's archives for a bundle, so that `chat` and `serve` work with no network too."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from trainready.env.build.context import Workshop
+from trainready.llamacpp.archives import fetch_prebuilts, file_of
+from trainready.resolve.llamacpp import NONE, Ladder
+
+
+def prebuilts(workshop: Workshop, steps: Ladder) -> list[Path]:
+    found = fetch_prebuilts(workshop, steps)
+    if not found and steps.wanted != NONE:
+        cause = "no prebuilt is planned for that machine"
+        if any(rung.origin == "prebuilt" for rung in steps.rungs):
+            cause = "no prebuilt could be fetched"
+        advice = "training needs none, and `--llama-cpp PATH` adopts a build there"
+        workshop.reporter.warn(f"the bundle holds no llama.cpp, as {cause}; {advice}")
+    return [workshop.wheelhouse.path_of(file_of(workshop, each)) for rung in found for each in rung.downloads]

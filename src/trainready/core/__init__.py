@@ -1,0 +1,1 @@
+"""What every other package uses: errors, paths, storage, child processes and progress."""

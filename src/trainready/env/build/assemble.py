@@ -1,0 +1,114 @@
+"""Lock to Generation, at the path where it will stay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from trainready.core import disk_space, documents
+from trainready.core.errors import BuildFault, Damaged
+from trainready.env import runtime_wheel, variables
+from trainready.env.build import source_build
+from trainready.env.build.bytecode import share_bytecode
+from trainready.env.build.constraints import write_holds
+from trainready.env.build.context import Workshop
+from trainready.env.build.restore_packages import bring_along
+from trainready.env.build.unpack import unpack
+from trainready.env.build.user_packages import Additions
+from trainready.env.inspect import contents
+from trainready.env.inspect.integrity import find_damage
+from trainready.env.store import external_venv, named, state
+from trainready.env.store.gc import delete_generation
+from trainready.env.store.generation import Generation, Record, generations, numbered
+from trainready.packages.lock import lockfile
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.sources.pythons import Python
+from trainready_runtime import startup
+
+
+def assemble(
+    workshop: Workshop,
+    lock: Lock,
+    python: Python,
+    record: Record,
+    additions: Additions | None = None,
+    once: Sequence[str] = (),
+) -> Generation:
+    """`once` are further requirements, which later generations get by carrying their files."""
+    home, candidate = workshop.home, record.candidate
+    number = max((each.number for each in generations(home)), default=0) + 1
+    generation = numbered(home, number)
+    venv = (
+        external_venv.new_venv(Path(record.request.venv), number)
+        if record.request.venv
+        else generation.folder
+    )
+    reused = _unpacked_before(workshop, lock)
+    _require_room(workshop, lock, reused, venv)
+    source_build.require_tools(candidate)
+    generation.create(venv)
+    try:
+        workshop.uv.run("venv", "--allow-existing", "--no-project", "--python", python.path, venv)
+        lock = unpack(workshop, generation.python, lock, [runtime_wheel.write_wheel(home.scratch)])
+        site = contents.site_packages(venv)
+        # uv links files from its cache, so damage done to an older generation shows in this one too.
+        damaged = find_damage(site, hashed=reused).names if reused else []
+        unpack(workshop, generation.python, _only(lock, damaged), anew=True)
+        if difference := contents.wrong_torch(site, candidate):
+            raise BuildFault(difference, hint="see that no mirror or wheelhouse holds a mislabelled torch")
+        built = tuple(source_build.wheels(workshop, generation, candidate, lock))
+        lock = replace(
+            lock, files=lock.files + unpack(workshop, generation.python, Lock(lock.python, built)).files
+        )
+        write_holds(venv, lock.versions, candidate)
+        bring_along(workshop, generation, record, additions, once)
+        if additions and additions.generation.is_verified():
+            share_bytecode(contents.site_packages(additions.generation.venv), site, additions.damaged)
+        _finish(generation, lock, replace(record, installed=contents.installed_versions(site)))
+    except BaseException:
+        delete_generation(generation)
+        raise
+    return generation
+
+
+def _only(lock: Lock, names: Sequence[str]) -> Lock:
+    return replace(lock, files=tuple(file for file in lock.files if file.name in names))
+
+
+def _unpacked_before(workshop: Workshop, lock: Lock) -> set[str]:
+    """The names whose files uv's cache may hold."""
+    filenames = set()
+    for generation in named.all_generations(workshop.home):
+        try:
+            filenames |= {file.filename for file in lockfile.read(generation.lock_file).files}
+        except Damaged:
+            if generation.record_file.exists():
+                return set(lock.versions)
+    return {file.name for file in lock.files if file.filename in filenames}
+
+
+def _require_room(workshop: Workshop, lock: Lock, reused: set[str], venv: Path) -> None:
+    cache = Path(workshop.uv.env["UV_CACHE_DIR"])
+    new_bytes = sum(file.size or 0 for file in lock.files if file.name not in reused)
+    copied_bytes = 0 if disk_space.same_volume(cache, venv) else lock.download_bytes
+    disk_space.require_room(
+        [
+            (workshop.home.root, sum(map(workshop.wheelhouse.bytes_missing, lock.files))),
+            (cache, new_bytes * disk_space.UNPACKED_PER_BYTE),
+            (venv.parents[1], copied_bytes * disk_space.UNPACKED_PER_BYTE),
+        ]
+    )
+
+
+def _finish(generation: Generation, lock: Lock, record: Record) -> None:
+    site = contents.site_packages(generation.venv)
+    for link, target in record.candidate.links.items():
+        if (site / link).with_name(target).exists() and not (site / link).exists():
+            (site / link).symlink_to(target)
+    variables.write_startup_file(generation.venv, record.candidate)
+    (generation.venv / startup.LEASE).touch()
+    documents.replace_file(generation.lock_file, lockfile.dumps(lock).encode())
+    state.mark_waiting(generation)
+    documents.write(generation.record_file, record)

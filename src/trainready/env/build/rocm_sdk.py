@@ -1,0 +1,47 @@
+"""ROCm's compiler and headers for a source build, where torch's ROCm comes as wheels.
+
+The runtime wheels hold HIP's headers only. Those of Thrust, hipBLAS and the rest are in `rocm[devel]`, which
+is gigabytes and expands itself beside the runtime wheels. So it gets a temporary environment of its own.
+"""
+
+from __future__ import annotations
+
+import subprocess
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from trainready.core.errors import BuildFault
+from trainready.core.home import SCRIPTS
+from trainready.env.build.context import Workshop
+from trainready.env.build.unpack import unpack
+from trainready.hardware.manifests import matches
+from trainready.packages.lock.lockfile import Lock
+from trainready.resolve.plan import Candidate
+
+
+def install(workshop: Workshop, python: Path, candidate: Candidate, lock: Lock, folder: Path) -> Path:
+    """Installs the SDK of the lock's ROCm version into that folder, and returns the SDK's root."""
+    runtime = [file for file in lock.files if matches(file.name, ("rocm", "rocm-sdk-*"))]
+    if "rocm-sdk-core" not in lock.versions:
+        raise BuildFault(f"{candidate.title} came without rocm-sdk-core", hint="trainready plan --explain")
+    if "rocm-sdk-devel" not in lock.versions:
+        devel = f"rocm-sdk-devel=={lock.versions['rocm-sdk-core']}"
+        runtime.append(workshop.locker.vendor_file(candidate, lock.python, devel))
+    workshop.uv.run("venv", "--no-project", "--python", python, folder)
+    sdk_python = folder / SCRIPTS / python.name
+    unpack(workshop, sdk_python, workshop.sized(replace(lock, files=tuple(runtime))))
+    with workshop.reporter.working("Expanding ROCm's development files"):
+        command = [str(sdk_python), "-I", "-m", "rocm_sdk", "path", "--root"]  # it expands on first use
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode or not done.stdout.strip():
+        hint = f"see that the drive of {folder} has several GB free"
+        raise BuildFault("`rocm[devel]` could not be expanded", details=done.stderr[-2000:], hint=hint)
+    return Path(done.stdout.strip().splitlines()[-1])
+
+
+def variables(root: Path) -> dict[str, str]:
+    """Points torch's extension builder, CMake and hipcc at this SDK, and away from a system's."""
+    homes = dict.fromkeys(("ROCM_HOME", "ROCM_PATH", "HIP_PATH"), str(root))
+    # With ROCM_PATH set, clang looks for the device libraries in the wrong place.
+    return homes | {"HIP_DEVICE_LIB_PATH": str(root / "lib/llvm/amdgcn/bitcode")}

@@ -1,0 +1,71 @@
+"""Has uv install a lock's files into an environment, each as soon as it has arrived."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from trainready.core.errors import BuildFault
+from trainready.env.build.context import Workshop
+from trainready.packages.lock import lockfile
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.sources.files import File
+from trainready.packages.sources.uv import UvFailed, index_variables
+
+
+def unpack(
+    workshop: Workshop, python: Path, lock: Lock, also: Sequence[File] = (), *, anew: bool = False
+) -> Lock:
+    """Returns the lock with every hash. `anew` distrusts what is installed, and uv's cache of it."""
+    if anew and lock.files:
+        workshop.uv.run("cache", "clean", "--force", *lock.versions)
+    options = ["--reinstall"] if anew else []
+    arrived: list[File] = []
+    with workshop.fetching(lock.files) as batches:
+        for batch in batches:
+            arrived += batch
+            _install(
+                workshop, python, replace(lock, files=(*(f for f in batch if f.is_wheel), *also)), options
+            )
+            also = ()
+    _install(workshop, python, replace(lock, files=tuple(f for f in arrived if not f.is_wheel)), options)
+    return replace(lock, files=tuple(arrived))
+
+
+def _install(workshop: Workshop, python: Path, lock: Lock, options: list[str]) -> None:
+    if not lock.files:
+        return
+    home = workshop.home
+    paths = [workshop.wheelhouse.path_of(file) for file in lock.files]
+    local = tuple(replace(file, url=path.as_uri()) for file, path in zip(lock.files, paths, strict=True))
+    home.scratch.mkdir(exist_ok=True)
+    (home.scratch / "pylock.toml").write_text(lockfile.dumps(replace(lock, files=local)), encoding="utf-8")
+    env, offline = {}, True
+    if not lock.files[0].is_wheel:  # building it needs setuptools, from the wheelhouse or an index
+        settings = workshop.locker.reachable_settings()
+        own = (home.wheelhouse.as_uri(),) if home.wheelhouse.is_dir() else ()
+        env, offline = (
+            index_variables(replace(settings, wheelhouses=own + settings.wheelhouses)),
+            settings.no_index,
+        )
+    arguments = ["--python", str(python), "-r", "pylock.toml", *options, *["--no-index"] * offline]
+    try:
+        workshop.uv.run("pip", "install", *arguments, cwd=home.scratch, env=env)
+    except UvFailed as error:
+        for path in paths:  # with no hash from the index, only unpacking shows that a download is damaged
+            if path.parent == home.wheelhouse and path.suffix == ".whl" and not _is_sound(path):
+                path.unlink()
+        raise BuildFault(
+            "its packages could not be installed", details=error.details, hint=error.hint
+        ) from None
+
+
+def _is_sound(wheel: Path) -> bool:
+    with suppress(zipfile.BadZipFile, zlib.error), zipfile.ZipFile(wheel) as archive:
+        return archive.testzip() is None
+    return False

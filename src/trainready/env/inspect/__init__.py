@@ -1,0 +1,1 @@
+"""Reads what an environment holds, without importing any of it."""

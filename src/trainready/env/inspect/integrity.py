@@ -1,0 +1,105 @@
+"""Whether the files that the packages' RECORDs list are there, and are what was installed."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import hashlib
+import os
+import sys
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from trainready.env.inspect.contents import identity, info_folders
+
+Row = tuple[str, str, str]  # path, hash, size
+
+
+class Damage(Struct, frozen=True):
+    """Paths by package."""
+
+    missing: dict[str, list[str]] = {}
+    changed: dict[str, list[str]] = {}
+    triton_owners: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self.missing, *self.changed})
+
+
+def record_hash(digest: bytes) -> str:
+    return "sha256=" + base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
+
+
+def recorded_files(info: Path) -> list[Row] | None:
+    """Without the bytecode, which comes and goes. None where there is no RECORD to read."""
+    with (
+        suppress(OSError, csv.Error),
+        (info / "RECORD").open(encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        return [
+            (row[0], row[1], row[2])
+            for row in csv.reader(file)
+            if len(row) == 3 and not row[0].endswith(".pyc")
+        ]
+    return None
+
+
+def _within_reach(path: str) -> str:
+    """Windows finds a path of 260 characters or more only in its extended form, unless long paths are on."""
+    if sys.platform != "win32" or len(path) < 260:
+        return path
+    path = os.path.normpath(path)
+    return rf"\\?\UNC{path[1:]}" if path.startswith("\\\\") else rf"\\?\{path}"
+
+
+def _has_hash(path: str, expected: str) -> bool:
+    digest = hashlib.sha256()
+    with suppress(OSError), open(_within_reach(path), "rb") as file:  # noqa: PTH123
+        while block := file.read(2**20):
+            digest.update(block)
+    return record_hash(digest.digest()) == expected
+
+
+def find_damage(site: Path, hashed: Collection[str] = ()) -> Damage:
+    """Compares every file's size, and the hashes of those in the `hashed` packages."""
+    prefix = f"{site}{os.sep}"  # strings, since this runs for some 20,000 files
+    missing: dict[str, list[str]] = {}
+    suspects, to_hash, sound, owners = [], [], set(), []
+    for info in info_folders(site):
+        name, _ = identity(info)
+        rows = recorded_files(info)
+        if not rows:
+            missing[name] = [f"{info.name}/RECORD"]
+        for path, digest, size in rows or ():
+            if path == "triton/__init__.py":
+                owners.append(name)
+            try:
+                actual = os.stat(_within_reach(prefix + path)).st_size  # noqa: PTH116
+            except (OSError, ValueError):
+                missing.setdefault(name, []).append(path)
+                continue
+            if not size or path.startswith("../"):  # a script names its environment's path
+                continue
+            if size != str(actual):
+                suspects.append((name, path))
+            elif name in hashed and digest.startswith("sha256="):
+                to_hash.append((name, path, digest))
+            else:
+                sound.add(path)
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(lambda row: _has_hash(prefix + row[1], row[2]), to_hash)
+        for (name, path, _), is_sound in zip(to_hash, results, strict=True):
+            if is_sound:
+                sound.add(path)
+            else:
+                suspects.append((name, path))
+    changed: dict[str, list[str]] = {}
+    for name, path in suspects:
+        if path not in sound:  # two packages may ship one file, such as a namespace's `__init__.py`
+            changed.setdefault(name, []).append(path)
+    return Damage(missing, changed, tuple(owners))

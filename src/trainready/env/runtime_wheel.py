@@ -1,0 +1,115 @@
+"""The runtime and the kernels, which travel inside the manager and are installed from there."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import io
+import tempfile
+import zipfile
+from functools import cache
+from pathlib import Path
+
+from trainready import __version__
+from trainready.core import documents
+from trainready.env.inspect.integrity import record_hash
+from trainready.env.store.generation import Generation
+from trainready.packages.sources.files import File
+from trainready_runtime.core.protocol import PYTHON_FLAGS
+
+PACKAGES = ("trainready_runtime", "trainready_kernels")
+NAME = "trainready-runtime"
+STARTUP = (
+    b"import trainready_runtime.startup as startup; "
+    b"startup.prepare(startup.__file__[: -len('/trainready_runtime/startup.py')])\n"
+)
+# The environment's .pth file has already imported its own copy, which must give way.
+RUN_FROM_FOLDER = (
+    "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
+    "[sys.modules.pop(name) for name in list(sys.modules) if name.startswith('trainready_runtime')]; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
+
+def package_files(folder: Path) -> dict[str, bytes]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(folder.parent).as_posix(): path.read_bytes() for path in paths}
+
+
+@cache
+def runtime_files() -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    for name in PACKAGES:
+        spec = importlib.util.find_spec(name)
+        assert spec and spec.origin, f"{name} ships with the manager"
+        files |= package_files(Path(spec.origin).parent)
+    return files
+
+
+def content_hash(files: dict[str, bytes]) -> str:
+    digest = hashlib.sha256()
+    for name, content in sorted(files.items()):
+        digest.update(f"{name}\0{len(content)}\0".encode() + content)
+    return digest.hexdigest()[:12]
+
+
+def runtime_hash() -> str:
+    return content_hash(runtime_files())
+
+
+def kernels_hash() -> str:
+    return content_hash(
+        {name: code for name, code in runtime_files().items() if name.startswith(PACKAGES[1])}
+    )
+
+
+def write_wheel(folder: Path) -> File:
+    version = f"{__version__}+h{runtime_hash()}"
+    info = f"trainready_runtime-{version}.dist-info"
+    files = runtime_files() | {
+        "trainready_runtime.pth": STARTUP,
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n".encode(),
+        f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    rows = [
+        f"{name},{record_hash(hashlib.sha256(data).digest())},{len(data)}\n" for name, data in files.items()
+    ]
+    files[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as wheel:
+        for name, content in files.items():
+            wheel.writestr(name, content)
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"trainready_runtime-{version}-py3-none-any.whl"
+    documents.replace_file(path, archive.getvalue())
+    return File(NAME, version, path.as_uri())
+
+
+def write_folder(folder: Path) -> None:
+    """For an environment that is not ours, and must not be changed."""
+    for name, content in runtime_files().items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def runtime_command(generation: Generation, module: str = "trainready_runtime") -> tuple[str, ...]:
+    """Starts this release's runtime in that environment, also where another release installed it."""
+    python = (str(generation.python), *PYTHON_FLAGS)
+    if generation.record().runtime == runtime_hash():
+        return (*python, "-m", module)
+    folder = generation.folder / "runtimes" / runtime_hash()
+    if not folder.is_dir():
+        _write_folder_whole(folder)
+    return (*python, "-c", RUN_FROM_FOLDER, str(folder), module)
+
+
+def _write_folder_whole(folder: Path) -> None:
+    folder.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        staged = Path(scratch, "runtime")  # unlike the temporary folder itself, other users may read it
+        write_folder(staged)
+        try:
+            documents.rename(staged, folder)
+        except OSError:
+            if not folder.is_dir():  # else another command was quicker
+                raise

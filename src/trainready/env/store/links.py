@@ -1,0 +1,89 @@
+"""Links to folders. On Windows they are junctions, which need no privilege.
+
+Some drives hold none: FAT32, exFAT and network shares. There the target's own path serves instead.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from trainready.core.errors import BadInput
+
+
+def point(link: Path, target: Path) -> None:
+    """Makes `link` lead to `target`. On a drive that holds no links, it leaves nothing at `link`."""
+    if leads_to(link, target):
+        return
+    if _is_plain_folder(link) or sys.platform == "win32":  # a junction cannot be replaced in one step
+        unlink(link)
+    if _is_plain_folder(link):
+        hint = "move that folder away, then run `trainready doctor --fix`"
+        raise BadInput(f"{link} should be a link to {target}, and is a folder with files in it", hint=hint)
+    try:
+        _replace(link, target)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or possible_in(link.parent):
+            raise
+
+
+def unlink(link: Path) -> None:
+    """Removes a link, or the empty folder that a failed or copied junction leaves in its place."""
+    if _is_plain_folder(link):
+        with suppress(OSError):  # what is in it is the user's
+            link.rmdir()
+    else:
+        link.unlink(missing_ok=True)
+
+
+def leads_to(link: Path, target: Path) -> bool:
+    return os.path.realpath(link) == os.path.realpath(target)
+
+
+def or_target(link: Path, target: Path) -> Path:
+    """The link where it works, since that path outlives its target, and otherwise the target."""
+    return link if leads_to(link, target) else target
+
+
+def possible_in(folder: Path) -> bool:
+    """Whether that folder can hold links. It is tried, since a share may claim them and then refuse."""
+    trial = folder / f".link.{os.getpid()}"
+    try:
+        _create(trial, folder)
+    except OSError:
+        return False
+    unlink(trial)
+    return True
+
+
+def _replace(link: Path, target: Path) -> None:
+    if sys.platform == "win32":
+        _create(link, target)
+    else:
+        draft = link.with_name(f".{link.name}.{os.getpid()}")
+        draft.unlink(missing_ok=True)
+        _create(draft, target)
+        draft.replace(link)
+
+
+def _create(link: Path, target: Path) -> None:
+    if sys.platform == "win32":
+        import _winapi
+
+        try:
+            _winapi.CreateJunction(str(target), str(link))
+        except OSError as error:
+            unlink(link)  # the folder is made first, and stays when it cannot become a junction
+            error.filename = str(link)
+            raise
+    else:
+        link.symlink_to(target)
+
+
+def _is_plain_folder(path: Path) -> bool:
+    if path.is_symlink() or not path.is_dir():
+        return False
+    return not getattr(path.lstat(), "st_reparse_tag", 0)  # a junction has one

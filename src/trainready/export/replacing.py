@@ -1,0 +1,88 @@
+"""What `--overwrite` may replace: the files of an earlier export, where they are unchanged."""
+
+from __future__ import annotations
+
+import os
+import struct
+from pathlib import Path
+
+from trainready.core import receipts
+from trainready.core.errors import BadInput
+from trainready.export.request import Order
+from trainready_runtime.core.ownership import files_in
+
+ANOTHER_PLACE = "name another place with `--output`"
+_MOVE_IT = f"move or delete that file, or {ANOTHER_PLACE}"
+_METADATA_BYTES = 2**16  # `general.name` comes before the vocabulary
+_GGUF_STRING = 8
+
+
+def require_free(order: Order) -> None:
+    """Refuses an output that is in use, unless `--overwrite` may replace it."""
+    output, parts = order.output, order.source.parts
+    inputs = parts["model"], parts["adapter"], parts["origin"], parts["tokenizer"]
+    if str(output) in inputs:
+        raise BadInput(f"{output} is what the export is made from", hint=ANOTHER_PLACE)
+    if order.is_folder and (os.path.ismount(output) or output == Path.cwd()):
+        raise BadInput(f"{output} cannot be replaced in one step", hint="give `--output` a folder inside it")
+    for path in filter(None, (output, order.modelfile)):
+        if not path.exists():
+            continue
+        if path.is_dir() != order.is_folder:
+            raise BadInput(f"{path} is a {'folder' if path.is_dir() else 'file'}", hint=ANOTHER_PLACE)
+        if path.is_dir():
+            _require_exported_folder(path)
+        elif path == output:
+            _require_exported_file(order)
+        if not order.overwrite and (path.is_file() or any(path.iterdir())):
+            outcome = "replaces it" if path == output else "exports beside it"
+            raise BadInput(f"{path} exists", hint=f"`--overwrite` {outcome}; or {ANOTHER_PLACE}")
+
+
+def may_write_modelfile(order: Order, text: bytes) -> bool:
+    """False where the user has edited the Modelfile, or has put their own in its place."""
+    modelfile = order.modelfile
+    assert modelfile
+    if not os.path.lexists(modelfile):
+        return True
+    if modelfile.is_symlink():
+        return False
+    if modelfile.stat().st_size == len(text) and modelfile.read_bytes() == text:
+        return True
+    receipt = receipts.beside(order.output)
+    if receipt.exists():
+        return receipts.check(receipt).get(modelfile.name, False)
+    return receipts.is_generated_modelfile(modelfile, order.output)
+
+
+def _require_exported_folder(folder: Path) -> None:
+    unchanged = receipts.check(folder / receipts.IN_FOLDER)
+    for name in files_in(folder):
+        if name == receipts.IN_FOLDER or Path(name).name == ".DS_Store" or unchanged.get(name):
+            continue
+        why = "has changed since it was exported" if name in unchanged else "no export has written"
+        raise BadInput(f"{folder} holds `{name}`, which {why}", hint=_MOVE_IT)
+
+
+def _require_exported_file(order: Order) -> None:
+    file, receipt = order.output, receipts.beside(order.output)
+    if receipt.exists():
+        if not receipts.check(receipt).get(file.name):
+            raise BadInput(f"{file} has changed since it was exported", hint=_MOVE_IT)
+    elif not _is_unrecorded_export(order):
+        raise BadInput(f"{file} exists, and is not known to be an earlier export", hint=_MOVE_IT)
+
+
+def _is_unrecorded_export(order: Order) -> bool:
+    """The first release wrote no receipt for a GGUF file, but named the run in it, and wrote a Modelfile."""
+    file, modelfile = order.output, order.modelfile
+    if modelfile and modelfile.is_file():
+        if receipts.is_later(file, modelfile.stat().st_mtime):
+            return False
+        if receipts.is_generated_modelfile(modelfile, file) and b"TEMPLATE" in modelfile.read_bytes():
+            return True
+    name = os.fsencode(order.source.name)
+    with file.open("rb") as stream:
+        metadata = stream.read(_METADATA_BYTES)
+    entry = b"general.name" + struct.pack("<IQ", _GGUF_STRING, len(name)) + name
+    return metadata.startswith(b"GGUF") and entry in metadata

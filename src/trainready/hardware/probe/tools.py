@@ -1,0 +1,124 @@
+"""Vendors' tools and libraries, which may hang, crash or print: each in a child, all under one deadline."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from trainready.hardware.snapshot import AmdSmi, Command, DisplayAdapter, Nvml, Snapshot
+
+DEADLINE_SECONDS = 4.0
+MAX_OUTPUT_BYTES = 2**20
+AMD_COMMANDS = ("rocminfo", "hipInfo", "hipconfig --version")
+ADAPTERS_SCRIPT = Path(__file__).with_name("adapters.ps1")
+
+Answer = TypeVar("Answer", Nvml, AmdSmi)
+
+
+def with_tools(
+    snapshot: Snapshot, *, amd: bool, nvidia: bool, adapters: bool = False, nvml_suffices: bool = False
+) -> Snapshot:
+    """With `nvml_suffices`, PowerShell's second or two is not waited for once NVML has listed a GPU."""
+    libraries = [sys.executable, "-I", str(Path(__file__).with_name("libraries.py"))]
+    lines: dict[str, list[str]] = {}
+    if nvidia:
+        lines["nvml"] = [*libraries, "nvml", *filter(None, [find_program("nvidia-smi")])]
+    if amd and snapshot.platform.system != "Windows":
+        lines["amdsmi"] = [*libraries, "amdsmi"]
+    for line in (*(AMD_COMMANDS if amd else ()), *(("nvcc --version",) if nvidia else ())):
+        name, *arguments = line.split()
+        if program := find_program(name):
+            lines[line] = [program, *arguments]
+    if adapters and (powershell := find_program("powershell.exe")):
+        script = ADAPTERS_SCRIPT.read_text(encoding="utf-8")
+        lines["adapters"] = [powershell, "-NoProfile", "-NonInteractive", "-Command", script]
+
+    def needless(key: str, results: dict[str, Command]) -> bool:
+        nvml = _answer(results.get("nvml"), Nvml) if nvml_suffices and key == "adapters" else None
+        return bool(nvml and nvml.gpus)
+
+    results = run_together(lines, needless)
+    listing = results.pop("adapters", None)
+    if adapters and not needless("adapters", results):
+        snapshot = _with_adapters(snapshot, listing)
+    nvml, amdsmi = _answer(results.pop("nvml", None), Nvml), _answer(results.pop("amdsmi", None), AmdSmi)
+    return replace(snapshot, nvml=nvml, amdsmi=amdsmi, commands=results)
+
+
+def _with_adapters(snapshot: Snapshot, listing: Command | None) -> Snapshot:
+    if listing is None:
+        return replace(snapshot, adapters_error="powershell.exe was not found")
+    if listing.timeout:
+        return replace(snapshot, adapters_error=f"PowerShell gave no answer within {DEADLINE_SECONDS:.0f} s")
+    failed = replace(snapshot, adapters_error=f"PowerShell gave no list (exit status {listing.exit})")
+    try:
+        found = msgspec.json.decode(listing.stdout.lstrip("\ufeff"), type=tuple[DisplayAdapter, ...])
+    except (ValueError, msgspec.MsgspecError):
+        return failed
+    return failed if listing.exit and not found else replace(snapshot, display_adapters=found)
+
+
+def find_program(name: str) -> str | None:
+    homes = [os.environ.get("ROCM_PATH"), os.environ.get("HIP_PATH"), "/opt/rocm"]
+    folders = [os.environ.get("PATH", ""), *(str(Path(home, "bin")) for home in homes if home)]
+    system = Path(os.environ.get("SYSTEMROOT", "/mnt/c/Windows"), "System32")
+    # For a PATH that leaves out the system's own folders, as WSL's can.
+    folders += [str(system), str(system / "WindowsPowerShell/v1.0"), "/usr/lib/wsl/lib", "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def _answer(result: Command | None, kind: type[Answer]) -> Answer | None:
+    if result is None:
+        return None
+    if result.timeout:
+        return kind(error=f"no answer within {DEADLINE_SECONDS:.0f} s")
+    try:
+        return msgspec.convert(json.loads(result.stdout.splitlines()[-1]), kind)
+    except (IndexError, ValueError, msgspec.ValidationError):
+        return kind(error=f"the library crashed (exit status {result.exit})")
+
+
+def run_together(
+    lines: dict[str, list[str]], needless: Callable[[str, dict[str, Command]], bool] = lambda *_: False
+) -> dict[str, Command]:
+    """`needless` says, from the results so far, that a tool is no longer worth waiting for."""
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    results = {}
+    with ExitStack() as stack:
+        running = {}
+        for key, line in lines.items():
+            # Files, not pipes: a grandchild that outlives the tool would hold a pipe open.
+            out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            try:
+                child = subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+            except OSError as error:
+                results[key] = Command(exit=126, stderr=str(error))
+                continue
+            stack.callback(child.kill)  # and never waited for: a wedged driver makes it unkillable
+            running[key] = child, out, err
+        while time.monotonic() < deadline and not all(needless(key, results) for key in running):
+            time.sleep(0.004)
+            for key, (child, out, err) in list(running.items()):
+                if (status := child.poll()) is not None:
+                    results[key] = Command(status, _text(out), _text(err))
+                    del running[key]
+                elif any(os.fstat(output.fileno()).st_size > MAX_OUTPUT_BYTES for output in (out, err)):
+                    child.kill()
+    return {key: results.get(key, Command(timeout=True)) for key in lines}
+
+
+def _text(output: IO[bytes]) -> str:
+    output.seek(0)
+    return output.read(MAX_OUTPUT_BYTES).decode("utf-8", errors="replace")

@@ -1,0 +1,193 @@
+"""One llama-server: started behind a key, awaited, explained when it fails, and never left behind."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import httpx
+
+from trainready.core import watchdog
+from trainready.core.errors import BadInput, TrainreadyError
+from trainready.env.verify.child import Ending, tail
+from trainready.llamacpp.build import LlamaCpp
+
+LOOPBACK = "127.0.0.1"
+LOADING_SECONDS = 900  # without a line in the log: reading the weights from a slow disk is silent
+LESS_MEMORY = "choose a smaller model, a smaller quant or a shorter `--context`"
+CAUSES = {  # the first that a line of the log matches, and what to do about it
+    "unknown (model architecture|pre-tokenizer)": "name a newer build: trainready install --llama-cpp PATH",
+    r"out of (device )?memory|OutOf\w+Memory|failed to allocate": LESS_MEMORY,
+    "couldn't bind": "run it again, or name another port",
+    "error while handling argument|error: invalid argument": "`llama-server --help` lists what it takes",
+    "failed to open GGUF file": "check that path",
+    r"error loading model|gguf_init\w*: ": "the file is damaged or is no whole model: get it anew",
+    "chat template": "export the model again, with a chat template that llama.cpp can read",
+    "error|GGML_ASSERT": "trainready doctor --deep --fix",
+}
+
+
+@dataclass
+class Server:
+    url: str  # without `/v1`
+    key: str
+    client: httpx.Client
+    _tether: subprocess.Popen[bytes]
+    _output: IO[bytes]
+    _log: Path | None
+    _status: int | None = None
+
+    def ended(self, within: float = 0) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._tether.wait(within)
+            return True
+        return False
+
+    def wait(self) -> None:
+        """Until it ends by itself."""
+        while not self.ended():
+            time.sleep(0.25)  # which Ctrl-C interrupts on Windows too, unlike a wait for a process
+
+    def failure(self) -> TrainreadyError:
+        """Why it does not answer."""
+        if self._status is None and self.ended(within=2):
+            assert self._tether.stdout
+            self._status = int(self._tether.stdout.read() or self._tether.returncode)
+        what, hint = explain(Ending(self._status, tail(self._output)))
+        details = f"Its log is {self._log}." if self._log else ""
+        return TrainreadyError(f"llama-server {what}", hint=hint, details=details)
+
+
+def explain(ending: Ending) -> tuple[str, str]:
+    """What befell a server, and the next step."""
+    if ending.status is None:
+        return f"hangs, and was stopped: {ending.last_line}".rstrip(": "), "trainready doctor"
+    if ending.signal_name == "SIGKILL":
+        return "was killed (SIGKILL), probably because memory ran out", LESS_MEMORY
+    what = f"crashed ({ending.fault_name})" if ending.crashed else f"ended with status {ending.status}"
+    # What went wrong with a request that it survived is not why it ended.
+    lines = re.split(r"server is listening|listening on http", ending.output)[-1].splitlines()[-40:]
+    for pattern, hint in CAUSES.items():
+        for line in lines:
+            if re.search(pattern, line, re.IGNORECASE) and not re.match(r"[\d.]* ?[ID] ", line):
+                return f"{what}: {re.sub(r'^[0-9.]+ [A-Z] ', '', line).strip()[:300]}", hint
+    return what, "trainready doctor"
+
+
+def new_key() -> str:
+    return "sk-" + secrets.token_hex(24)
+
+
+def free_port(host: str = LOOPBACK, port: int = 0) -> int:
+    """`port` if a server could listen there now; for 0, any such."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            hint = "stop the program that has it, or name another with `--port`"
+            raise TrainreadyError(f"port {port} is in use on {host}", hint=hint) from None
+        hint = "`--host` takes an address of this machine, and `--port` one that this user may open"
+        raise BadInput(
+            f"cannot listen on {host}, port {port}: {os.strerror(error.errno or 0)}", hint=hint
+        ) from None
+
+
+def url_of(host: str, port: int) -> str:
+    """As a client on this machine reaches it."""
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def client_for(url: str, key: str) -> httpx.Client:
+    """It waits for an answer without end: a long prompt on a CPU takes many minutes."""
+    return httpx.Client(
+        base_url=url,
+        headers={"Authorization": f"Bearer {key}"},
+        timeout=httpx.Timeout(10, read=None),
+        trust_env=False,
+        verify=False,  # plain HTTP, so no certificates need loading
+        limits=httpx.Limits(max_keepalive_connections=0),  # the server drops idle connections unannounced
+    )
+
+
+@contextmanager
+def running(
+    llama: LlamaCpp,
+    arguments: Sequence[str],
+    *,
+    log: Path | None = None,
+    host: str = LOOPBACK,
+    port: int = 0,
+    key: str | None = None,
+    patience: float = LOADING_SECONDS,
+) -> Iterator[Server]:
+    """Yields once the model is loaded. `log` is written anew."""
+    port, key = free_port(host, port), key or new_key()
+    devices = ",".join(device.id for device in llama.devices) or "none"
+    command = [str(llama.program("llama-server")), "--device", devices, *arguments]
+    command += ["--offline", "--host", host, "--port", str(port)]
+    # Nearly every flag has a variable, and some add keys, open tunnels or let clients run commands.
+    env = {name: value for name, value in llama.variables().items() if not name.upper().startswith("LLAMA_")}
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+    if log:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.write_bytes(b"")
+    url = url_of(host, port)
+    with log.open("a+b") if log else tempfile.TemporaryFile("a+b") as output, client_for(url, key) as client:
+        child = subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__, *command],
+            env=env | {"LLAMA_API_KEY": key},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            start_new_session=True,  # out of the reach of the terminal's Ctrl-C
+            creationflags=flags,
+        )
+        try:
+            server = Server(url, key, client, child, output, log)
+            _await(server, output, patience)
+            yield server
+        except httpx.TransportError as error:
+            if not str(error.request.url).startswith(url):
+                raise
+            raise server.failure() from None
+        finally:
+            _end(child)
+
+
+def _await(server: Server, output: IO[bytes], patience: float) -> None:
+    logged, deadline = 0, time.monotonic() + patience
+    while not server.ended(within=0.03) and time.monotonic() < deadline:
+        with suppress(httpx.TransportError):
+            if server.client.get("/health", timeout=2).is_success:
+                return
+        if (size := os.fstat(output.fileno()).st_size) > logged:
+            logged, deadline = size, time.monotonic() + patience
+    raise server.failure()
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    assert child.stdin and child.stdout
+    child.stdin.close()
+    child.stdout.close()
+    with suppress(subprocess.TimeoutExpired):  # inside a wedged driver even a kill has no effect
+        if child.wait(10) < 0 and sys.platform != "win32":  # the tether was killed, and could end nothing
+            with suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)

@@ -1,0 +1,1 @@
+"""Finds, locks and downloads packages."""

@@ -1,0 +1,324 @@
+"""Finds a candidate's files. torch is chosen here, by exact version, so no setting can swap in another."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+from packaging.requirements import Requirement
+
+from trainready.core import documents
+from trainready.core.errors import BuildFault, Unreachable
+from trainready.core.text import listed, some
+from trainready.core.versions import numbers
+from trainready.hardware.machine import System
+from trainready.hardware.manifests import matches
+from trainready.packages.lock.lockfile import Lock
+from trainready.packages.lock.resolver import Resolver
+from trainready.packages.lock.target import Target
+from trainready.packages.lock.vendor import VendorFiles
+from trainready.packages.sources.download import Wheelhouse
+from trainready.packages.sources.files import File, without_login
+from trainready.packages.sources.listing import Listings, file_at
+from trainready.packages.sources.parallel_download import SIDE_BY_SIDE
+from trainready.packages.sources.reachability import Reach
+from trainready.packages.sources.settings import Settings, Source
+from trainready.packages.sources.uv import IndexUnreachable, Uv
+from trainready.resolve.plan import TORCH_SIBLINGS, Candidate
+
+TRITON_NAMES = ("triton", "triton-rocm", "triton-xpu", "triton-windows", "pytorch-triton*")
+# Not nvidia-ml-py, which many packages import on any GPU.
+CUDA_ONLY = ("nvidia-[!m]*", "nvidia-mathdx", "cuda-*", "cupy-cuda*", "flashinfer-*", "jax-cuda*")
+Offer = tuple[Source, File]
+ChoosePython = Callable[[Sequence[str]], str]
+"""Takes the Python versions that would do, best first, and picks one."""
+
+
+class NotOffered(BuildFault):
+    """No source that answered has this torch."""
+
+
+class Locker:
+    def __init__(self, uv: Uv, listings: Listings, system: System, scratch: Path) -> None:
+        self.uv, self.listings, self.system, self.scratch = uv, listings, system, scratch
+        self.reach = Reach(listings, uv.reporter)
+
+    def lock(
+        self,
+        candidate: Candidate,
+        choose_python: ChoosePython,
+        added: Sequence[str] = (),
+        *,
+        keep: bool = True,
+    ) -> Lock:
+        """`keep` puts into the home's wheelhouse whatever had to be fetched to be read."""
+        pythons = [one for one in candidate.pythons if all(one in p.pythons for p in candidate.profiles)]
+        if not pythons:
+            raise BuildFault("no one Python suits its profiles", hint="give each a `--name` of its own")
+        candidate = replace(candidate, pythons=tuple(pythons))
+        fault: BuildFault | None = None
+        for source, wheels in self._offers(candidate):
+            try:
+                python = choose_python(list(wheels))
+            except BuildFault as error:  # a later source may have a wheel for a Python that is here
+                fault = fault or error
+                continue
+            return self._resolve(candidate, python, (source, wheels[python]), added, keep)
+        settings = self.listings.settings
+        # A default index that the user has named was among the sources above.
+        unasked = not (settings.no_index or settings.default_index or self.reach.default_failure())
+        if candidate.on_default_index and unasked:
+            try:
+                return self._resolve(candidate, choose_python(candidate.pythons), None, added, keep)
+            except Unreachable as lost:
+                self.reach.lose_default(lost)
+        failure = self.listings.failure_of(self._vendor(candidate).url)
+        failure = failure or (self.reach.default_failure() if candidate.on_default_index else None)
+        where = " or ".join(
+            ["in your own sources", *(f"at {without_login(each.url)}" for each in self._vendors(candidate))]
+        )
+        reason = failure.message if failure else f"no {self.system.platform} wheel is {where}"
+        hint = failure.hint if failure else "put its wheel in a folder, and name that in PIP_FIND_LINKS"
+        raise fault or NotOffered(reason, hint=hint)
+
+    def companions(self, python: str, requirements: Sequence[str]) -> list[File]:
+        """The wheels for requirements that have nothing to do with torch."""
+        with self._resolver(python) as resolver:
+            return self._pinned(resolver, resolver.pins(requirements, only_wheels=True))
+
+    def exactly(self, candidate: Candidate, python: str, pins: Mapping[str, str]) -> list[File]:
+        """A file for each of these versions. One with the build's label may be its vendor's."""
+        with self._resolver(python) as resolver:
+            labelled = (
+                resolver.target.best(self.listings.offered(source, name, version))
+                for name, version in pins.items()
+                for source in self._vendors(candidate)
+                if version.endswith(f"+{candidate.label}") or matches(name, candidate.own_packages)
+            )
+            vendors = {file.name: file for file in labelled if file}
+            rest = {name: version for name, version in pins.items() if name not in vendors}
+            return [*vendors.values(), *self._pinned(resolver, rest)]
+
+    def vendor_file(self, candidate: Candidate, python: str, requirement: str) -> File:
+        """One more of the vendor's packages, from a wheelhouse or from a source that has this torch."""
+        with self._resolver(python) as resolver:
+            houses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
+            sources = [*houses, *(source for source, _ in self._offers(candidate)), *self._vendors(candidate)]
+            vendor = VendorFiles(
+                resolver, self.listings, Wheelhouse(resolver.folder, self.listings.client), ()
+            )
+            return vendor.find(Requirement(requirement), sources)
+
+    def build(self, python: str, sdist: Path, folder: Path) -> Path:
+        """Leaves its wheel in that folder."""
+        with self._resolver(python) as resolver:
+            wheel = resolver.built(sdist)
+            documents.rename(wheel, folder / wheel.name)
+        return folder / wheel.name
+
+    @contextmanager
+    def _resolver(self, python: str, glibc: str = "") -> Iterator[Resolver]:
+        """A machine that states no glibc, as one of `--for`, is taken to have that one."""
+        system = replace(self.system, libc=self.system.libc or f"glibc {glibc}") if glibc else self.system
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            yield Resolver(self.uv, self.reach.settings(), Target(system, python), Path(folder))
+
+    def reachable_settings(self) -> Settings:
+        return self.reach.settings()
+
+    def _vendor(self, candidate: Candidate) -> Source:
+        return Source(self.listings.settings.mirrored(candidate.index))
+
+    def _vendors(self, candidate: Candidate) -> list[Source]:
+        return self._at(candidate.index)
+
+    def _at(self, index: str | None) -> list[Source]:
+        settings = self.listings.settings
+        return [Source(settings.mirrored(index))] if index and not settings.no_index else []
+
+    def _offers(self, candidate: Candidate) -> Iterator[tuple[Source, dict[str, File]]]:
+        """Each source that has this torch, with its wheel for each Python."""
+        repackers = {
+            source: each.name
+            for each in candidate.profiles
+            if each.own_torch
+            for source in self._at(each.index)
+        }
+        for source in (*repackers, *self.listings.settings.user_sources, *self._vendors(candidate)):
+            # A version without a label says which build it is only on the default index, or its vendor's.
+            versions = [candidate.version] if candidate.label or source == self._vendor(candidate) else []
+            versions += [candidate.torch] if candidate.on_default_index else []
+            files = [
+                file
+                for version in versions
+                for file in self.listings.offered(source, "torch", version)
+                if file.is_wheel
+            ]
+            if source in repackers:  # the vendor's own wheel has the same file name, and other contents
+                tag = "1" + repackers[source].replace("-", "_")
+                files = [file.with_build_tag(tag) for file in files]
+            wheels = {
+                python: Target(self.system, python).best(files) for python in candidate.pythons if files
+            }
+            if any(wheels.values()):
+                yield source, {python: wheel for python, wheel in wheels.items() if wheel}
+
+    def _resolve(
+        self, candidate: Candidate, python: str, offer: Offer | None, added: Sequence[str], keep: bool
+    ) -> Lock:
+        def attempt() -> Lock:
+            glibc = max((each.glibc for each in candidate.profiles), key=numbers, default="")
+            with self._resolver(python, glibc) as resolver:
+                store = Wheelhouse(self.uv.home.wheelhouse if keep else resolver.folder, self.listings.client)
+                return Lock(python, self._files(candidate, resolver, store, offer, added))
+
+        try:
+            return attempt()
+        except BuildFault as fault:
+            if not (lost := self.reach.default_failure()):
+                raise
+            # The sources that are left may hold all of a lower build.
+            kind = BuildFault if self.reach.settings().user_sources else Unreachable
+            raise kind(f"{fault.message}; {lost.message}", details=fault.details, hint=lost.hint) from None
+        except IndexUnreachable as lost:
+            # The named sources have answered, so this is uv's own default. They may hold all that is needed.
+            settings = self.reach.settings()
+            if not offer or settings.default_index or settings.no_index or not settings.user_sources:
+                raise
+            self.reach.lose_default(lost)
+        return self._resolve(candidate, python, offer, added, keep)
+
+    def _files(
+        self,
+        candidate: Candidate,
+        resolver: Resolver,
+        store: Wheelhouse,
+        offer: Offer | None,
+        added: Sequence[str],
+    ) -> tuple[File, ...]:
+        # Not the user's other indexes: one of them may mirror the default index, placeholders and all.
+        houses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
+        sources = [*houses, *([offer[0]] if offer else []), *self._vendors(candidate)]
+        origins = [((*candidate.own_packages, "amd-torchvision-*"), sources)]
+        origins += [(each.own_packages, houses + self._at(each.index)) for each in candidate.profiles]
+        vendor = VendorFiles(resolver, self.listings, store, origins, sources)
+        if offer:
+            vendor.bind(offer[1])
+        for url in filter(None, (each.wheel for each in candidate.profiles)):
+            vendor.bind(self._wheel_at(url, houses))
+        extras = ",".join(f"device-{device}" for device in candidate.devices)
+        version = offer[1].version if offer else candidate.torch
+        required = [line for line in candidate.requirements if line != candidate.optional_triton]
+        wanted = [f"torch[{extras}]==={version}", *required, *added]
+        vendor.follow(wanted)
+        # The default index has these only for its own torch.
+        siblings = list(TORCH_SIBLINGS) if candidate.label and not candidate.on_default_index else []
+        left_out = candidate.left_out
+        if candidate.profiles and _has_own_triton(vendor):
+            left_out.append("triton")
+        resolve = partial(
+            resolver.pins,
+            only_wheels=not added,
+            sdists=[name for each in candidate.profiles for name in each.sdists],
+            left_out=left_out,
+            preferred=candidate.tested.get(resolver.target.python),
+        )
+        if candidate.optional_triton:
+            try:
+                resolver.pins([candidate.optional_triton], only_wheels=True)
+                wanted.append(candidate.optional_triton)
+            except BuildFault:
+                self.uv.reporter.warn(f"no source has {candidate.optional_triton}; going on without Triton")
+        while True:
+            pins = resolve(wanted)
+            rest = {name: pin for name, pin in pins.items() if name not in vendor.files}
+            # Some other package asks for these.
+            strays = [name for name in rest if vendor.sources_of(name) is not None]
+            asked = [name for name in siblings if name in pins]
+            if not strays and not asked:
+                break
+            for name in asked:
+                siblings.remove(name)
+                file = vendor.files.get(name) or _bind_sibling(vendor, candidate, name, wanted, resolve)
+                wanted.append(f"{name}[{extras if name == 'torchvision' else ''}]==={file.version}")
+                vendor.follow(wanted)
+            vendor.follow(strays)
+        _check(candidate, pins)
+        return (*vendor.files.values(), *self._pinned(resolver, rest))
+
+    def _wheel_at(self, url: str, houses: Sequence[Source]) -> File:
+        """Or its copy in a wheelhouse."""
+        if not (file := file_at(self.listings.settings.mirrored(url))):
+            raise BuildFault(f"{without_login(url)} names no wheel", hint="correct the profile's `wheel`")
+        copies = (each for house in houses for each in self.listings.offered(house, file.name))
+        if copy := next((each for each in copies if each.filename == file.filename), None):
+            return copy
+        if self.listings.settings.no_index:
+            raise BuildFault(f"no wheelhouse has {file.filename}", hint="put it in PIP_FIND_LINKS")
+        return file
+
+    def _pinned(self, resolver: Resolver, pins: dict[str, str]) -> list[File]:
+        listed_files = self._listed_wheels(resolver, pins)
+        rest = {name: pin for name, pin in pins.items() if name not in listed_files}
+        return [*listed_files.values(), *resolver.files(rest)]
+
+    def _listed_wheels(self, resolver: Resolver, pins: dict[str, str]) -> dict[str, File]:
+        """Asked for these files, uv would fetch each one that has no hash, and throw it away."""
+        sources = resolver.settings.user_sources
+        if sources and sources[-1].url == resolver.settings.default_index:
+            known = self.listings.offered(sources[-1], "torch")
+            if known and all(file.sha256 for file in known):
+                sources.pop()  # uv has its pages already
+
+        def wheel_of(name: str) -> File | None:
+            offers = (resolver.target.best(self.listings.offered(each, name, pins[name])) for each in sources)
+            return next((file for file in offers if file and file.is_wheel), None)
+
+        with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+            return {file.name: file for file in pool.map(wheel_of, pins) if file}
+
+
+def _bind_sibling(
+    vendor: VendorFiles,
+    candidate: Candidate,
+    name: str,
+    wanted: Sequence[str],
+    resolve: Callable[[Sequence[str]], object],
+) -> File:
+    """Binds the best torchvision or torchaudio for this torch that the other packages accept."""
+    faults = []
+    for file in vendor.siblings(name, candidate):
+        vendor.bind(file)
+        try:
+            resolve([*wanted, f"{name}==={file.version}"])
+        except BuildFault as fault:
+            faults.append(fault)
+        else:
+            return vendor.files[name]
+    raise faults[0]
+
+
+def _has_own_triton(vendor: VendorFiles) -> bool:
+    """Packages ask for `triton` whatever the GPU, and it would land on top of this build's own."""
+    return any(matches(name, TRITON_NAMES[1:]) for name in vendor.files)
+
+
+def _check(candidate: Candidate, pins: dict[str, str]) -> None:
+    # To uv an unknown extra is only a warning, and torch without its kernels still lists the GPU.
+    if missing := [name for name in candidate.device_packages if name not in pins]:
+        raise BuildFault(
+            f"it does not bring {listed(missing)}, the code for this GPU", hint="trainready plan --explain"
+        )
+    if len(tritons := [name for name in pins if matches(name, TRITON_NAMES)]) > 1:
+        message = f"{listed(tritons)} would overwrite each other"
+        raise BuildFault(message, hint="leave out the package that asks for a second Triton")
+    alien = [name for name in pins if matches(name, CUDA_ONLY)]
+    if alien and candidate.backend == "rocm" and candidate.profiles:
+        hint = "the profile's `leave_out` must name whatever asks for them; see docs/profiles.md"
+        raise BuildFault(f"it would bring {some(alien)}, which only CUDA can use", hint=hint)

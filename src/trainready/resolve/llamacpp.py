@@ -1,0 +1,197 @@
+"""llama.cpp's own ladder, as a pure function. What a rung needs of this machine is found out by trying it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, get_args
+
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
+
+from trainready.core.text import listed
+from trainready.core.versions import at_least, within
+from trainready.hardware.machine import Gpu, Machine, Vendor
+from trainready.hardware.manifests import LlamaAsset, LlamaBackend, LlamaRelease, Manifests, matches
+from trainready.resolve.drivers import beyond_cuda, needed_driver
+from trainready.resolve.plan import Candidate
+
+AUTO, NONE, SOURCE = "auto", "none", "source"
+WORDS = (AUTO, NONE, SOURCE, *get_args(LlamaBackend))
+"""What the user may want. Anything else is the path of a build of their own."""
+NATIVE: dict[Vendor, LlamaBackend] = {"amd": "rocm", "nvidia": "cuda", "intel": "sycl", "apple": "metal"}
+NAMES = {"rocm": "ROCm", "cuda": "CUDA", "metal": "Metal", "sycl": "SYCL", "vulkan": "Vulkan", "cpu": "CPU"}
+
+Origin = Literal["prebuilt", "source", "path", "given"]
+
+
+class Download(Struct, frozen=True):
+    url: str
+    sha256: str | None  # None leaves it to the one that GitHub publishes for the release
+
+
+class Rung(Struct, frozen=True, kw_only=True):
+    id: str
+    origin: Origin
+    backend: LlamaBackend  # the user's own build may reach the GPU through any
+    downloads: tuple[Download, ...] = ()
+    download_bytes: int = 0
+    libraries: Literal["own", "environment", "system"] = "own"
+    flags: tuple[str, ...] = ()
+    path: str | None = None
+
+    @property
+    def title(self) -> str:
+        name = NAMES[self.backend]
+        borrowed = f" (on the {self.libraries}'s libraries)" * (self.libraries != "own")
+        return {
+            "prebuilt": f"the {name} prebuilt{borrowed}",
+            "source": f"a {name} build from source",
+            "path": f"a {'CPU' if self.backend == 'cpu' else 'GPU'} build on PATH",
+            "given": f"the build in {self.path}",
+        }[self.origin]
+
+
+class Ladder(Struct, frozen=True):
+    tag: str
+    wanted: str
+    rungs: tuple[Rung, ...] = ()
+    rejected: dict[str, str] = {}  # by the asset's id
+
+    @property
+    def is_unmet(self) -> bool:
+        return not self.rungs and self.wanted not in (AUTO, NONE)
+
+    def document(self) -> dict[str, object]:
+        rejected = [{"id": name, "reason": reason} for name, reason in self.rejected.items()]
+        return {
+            "tag": self.tag,
+            "wanted": self.wanted,
+            "candidates": to_builtins(self.rungs),
+            "rejected": rejected,
+        }
+
+
+def ladder(
+    machine: Machine, gpus: Sequence[Gpu], torch: Candidate, wanted: str, manifests: Manifests
+) -> Ladder:
+    release = manifests.llama[0]
+    backends: list[LlamaBackend] = [NATIVE[gpus[0].vendor], "vulkan"] if gpus else []
+    if wanted == NONE:
+        return Ladder(release.id, wanted)
+    if wanted not in WORDS:
+        given = Rung(id="given", origin="given", backend=[*backends, "cpu"][0], path=wanted)
+        return Ladder(release.id, wanted, (given, *[replace(given, backend="cpu")] * bool(gpus)))
+    tiers: list[list[LlamaBackend]] = [backends, ["cpu"]] if gpus else [["cpu"]]
+    rungs, rejected = [], {}
+    for tier in tiers:
+        for backend in tier:
+            ready = []
+            for asset in manifests.llama_asset:
+                # A Mac's one archive serves its CPU too.
+                serves = asset.backend == backend or (backend, asset.backend) == ("cpu", "metal")
+                if not serves or asset.platform != machine.system.platform:
+                    continue
+                if reason := _objection(asset, machine, gpus, torch, manifests):
+                    rejected[asset.id] = reason
+                else:
+                    ready += [
+                        replace(each, backend=backend) for each in _ways(asset, release, machine, torch)
+                    ]
+            rungs += sorted(ready, key=lambda rung: rung.libraries == "own")  # the smaller download first
+        rungs.append(Rung(id="path", origin="path", backend=tier[0]))
+        rungs += [rung for backend in tier for rung in _compiled(backend, release, machine, gpus, manifests)]
+    if wanted != AUTO:
+        rungs = [rung for rung in rungs if wanted in (rung.origin, rung.backend) and rung.origin != "path"]
+    return Ladder(release.id, wanted, tuple(rungs), rejected)
+
+
+def _objection(
+    asset: LlamaAsset,
+    machine: Machine,
+    gpus: Sequence[Gpu],
+    torch: Candidate,
+    manifests: Manifests,
+) -> str | None:
+    system = machine.system
+    if system.abi_version and not at_least(system.abi_version, asset.floor):
+        base = "macOS" if system.os == "macos" else "glibc"
+        return f"it needs {base} {asset.floor}, and this is {system.abi_version}"
+    if asset.backend == "vulkan" and system.os == "wsl":
+        return "WSL has no Vulkan driver for the GPU"
+    for gpu in gpus if asset.backend != "cpu" else ():
+        if reason := _why_no_code(asset, gpu, machine, torch):
+            return reason
+    if asset.backend == "cuda" and (
+        beyond_cuda(asset.runtime, machine) or needed_driver(gpus, asset.runtime, system, manifests)
+    ):
+        return f"the driver is too old for CUDA {asset.runtime}"
+    if asset.borrows and not asset.runtime_file and not _lenders(asset, machine, torch):
+        return f"it brings no {NAMES[asset.backend]}, and neither torch's nor the system's is new enough"
+    return None
+
+
+def _why_no_code(asset: LlamaAsset, gpu: Gpu, machine: Machine, torch: Candidate) -> str | None:
+    posed = torch.targets if gpu.vendor == "amd" and gpu.arch not in torch.targets else ()
+    if any(matches(arch, asset.targets) for arch in posed or [gpu.arch]):
+        return None
+    if asset.ptx_from is None or (gpu.arch and int(gpu.arch[3:]) < asset.ptx_from):
+        return f"it holds no code for {gpu.arch or gpu.name}"
+    # Machine code runs on any driver of its CUDA major. PTX is compiled by the driver, which must know it.
+    if machine.cuda_version and not at_least(machine.cuda_version, asset.runtime):
+        return f"on this GPU it needs a driver for CUDA {asset.runtime}, not {machine.cuda_version}"
+    return None
+
+
+def _lenders(asset: LlamaAsset, machine: Machine, torch: Candidate) -> list[Literal["environment", "system"]]:
+    lenders: list[Literal["environment", "system"]] = []
+    if asset.borrows and torch.label and within(torch.runtime or "", asset.borrows):
+        lenders.append("environment")
+    if asset.system_runtime and machine.rocm_version and within(machine.rocm_version, asset.system_runtime):
+        lenders.append("system")
+    return lenders
+
+
+def _ways(asset: LlamaAsset, release: LlamaRelease, machine: Machine, torch: Candidate) -> Iterator[Rung]:
+    def download(file: str, sha256: str | None) -> Download:
+        return Download(f"{release.assets}/{file}".replace("{tag}", release.id), sha256)
+
+    bare = Rung(
+        id=asset.id,
+        origin="prebuilt",
+        backend=asset.backend,
+        downloads=(download(asset.file, asset.sha256),),
+        download_bytes=asset.download_mb * 10**6,
+    )
+    yield from (replace(bare, libraries=lender) for lender in _lenders(asset, machine, torch))
+    if asset.runtime_file:
+        downloads = (*bare.downloads, download(asset.runtime_file, asset.runtime_sha256))
+        yield replace(
+            bare, downloads=downloads, download_bytes=bare.download_bytes + asset.runtime_mb * 10**6
+        )
+    elif not asset.borrows:
+        yield bare
+
+
+def source_of(release: LlamaRelease) -> Download:
+    return Download(release.archive.replace("{tag}", release.id), release.sha256)
+
+
+def _compiled(
+    backend: LlamaBackend, release: LlamaRelease, machine: Machine, gpus: Sequence[Gpu], manifests: Manifests
+) -> Iterator[Rung]:
+    targets = ";".join(dict.fromkeys((gpu.arch or "native").removeprefix("sm_") for gpu in gpus))
+    for recipe in manifests.llama_recipe:
+        if recipe.id == backend and machine.system.os in recipe.systems:
+            flags = tuple(flag.replace("{targets}", targets) for flag in (*release.flags, *recipe.flags))
+            yield Rung(
+                id=f"source-{backend}",
+                origin="source",
+                backend=backend,
+                downloads=(source_of(release),),
+                flags=flags,
+            )
+
+
+def why_empty(ladder: Ladder, gpus: Sequence[Gpu]) -> str:
+    where = listed(gpu.title for gpu in gpus) if gpus else "a machine that trains on its CPU"
+    return f"`--llama-cpp {ladder.wanted}` does not serve {where} on this system"

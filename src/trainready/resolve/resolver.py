@@ -1,0 +1,213 @@
+"""Machine and Request to Plan, as a pure function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from trainready.core.findings import Finding, worst_first
+from trainready.core.text import counted, listed, some
+from trainready.hardware.machine import BACKEND_OF, Gpu, Machine
+from trainready.hardware.manifests import Manifests
+from trainready.resolve import checks, profile_placement, recipes
+from trainready.resolve.candidates import Ladder, telling_reasons
+from trainready.resolve.plan import Candidate, Plan, Rejection
+from trainready.resolve.request import Request
+from trainready.resolve.selection import Ladders, select
+from trainready.resolve.variables import with_variables
+
+NO_KERNELS = "`--no-kernels` was asked for"
+
+
+def resolve(machine: Machine, request: Request, manifests: Manifests) -> Plan:
+    ladders = Ladders(machine, manifests)
+    if not (cpu := ladders.ideal()).candidates:
+        return _refusal(machine, request, _unsupported_platform(machine, cpu), cpu.rejected)
+    selected = select(machine, request, ladders)
+    gpus = [machine.gpus[number] for number in selected]
+    if not gpus and request.backend not in (None, "cpu"):
+        asked = [gpu for gpu in machine.gpus if BACKEND_OF[gpu.vendor] == request.backend]
+        return _refusal(machine, request, _no_such_gpu(request, asked, ladders), _ruled_out(asked, ladders))
+    ladder = ladders.runnable(*gpus)
+    profile_placement.require_known(request.extras, profile_placement.known_names(manifests))
+    site = profile_placement.Site(machine, gpus, ladder.candidates, manifests)
+    # A recipe without a profile is a demand on the build itself.
+    plain = replace(request, extras=tuple(name for name in request.extras if not site.rows(name)))
+    wanted, unwanted = [], []
+    for each in ladder.candidates:
+        candidate = recipes.with_source_builds(each, gpus, machine.system, plain.extras, manifests)
+        candidate = site.with_profiles(candidate, request)
+        if reason := _why_unwanted(candidate, plain) or _lacks_profile(candidate, request, plain):
+            unwanted.append(Rejection(candidate.build, candidate.version, reason))
+        else:
+            wanted.append(candidate)
+    rejected = (*ladder.rejected, *unwanted)
+    if not gpus and request.backend is None:  # why the CPU is all that is left
+        rejected += _ruled_out(
+            [gpu for gpu in machine.gpus if not (gpu.vendor == "intel" and gpu.legacy)], ladders
+        )
+    if not wanted:
+        refusal = _no_such_profile(site, request) if request.name and plain != request else None
+        return _refusal(machine, request, refusal or _no_such_build(plain, gpus, ladders), rejected)
+    if not request.kernels:
+        wanted = [replace(each, disabled=each.disabled | {"triton": NO_KERNELS}) for each in wanted]
+    plan = Plan(
+        machine, request, selected, tuple(with_variables(wanted, machine, selected)), rejected, (), ""
+    )
+    return _explained(plan, ladders)
+
+
+def starting_at(
+    plan: Plan, candidate: Candidate, passed_over: Sequence[Rejection], manifests: Manifests
+) -> Plan:
+    """The plan once the sources have shown which of its candidates can be had."""
+    builds = [(each.build, each.torch) for each in plan.candidates]
+    below = plan.candidates[builds.index((candidate.build, candidate.torch)) + 1 :]
+    plan = replace(plan, candidates=(candidate, *below), rejected=(*passed_over, *plan.rejected))
+    plan = _explained(plan, Ladders(plan.machine, manifests))
+    return replace(plan, reason=f"{plan.reason}, of those that can be had here") if passed_over else plan
+
+
+def placed_around(plan: Plan, installed: Candidate, manifests: Manifests) -> Plan:
+    """With its profiles placed beside the build that is installed, which may not be the plan's best."""
+    found = _explained(replace(plan, candidates=(installed,)), Ladders(plan.machine, manifests))
+    others = [each for each in plan.findings if each.code != "profile-unavailable"]
+    return replace(
+        plan,
+        profiles=found.profiles,
+        findings=worst_first([*others, *profile_placement.findings(found.profiles)]),
+    )
+
+
+def _explained(plan: Plan, ladders: Ladders) -> Plan:
+    best, system = plan.candidates[0], plan.machine.system
+    newest = f"the newest torch{f' {plan.request.torch}' if plan.request.torch else ''}"
+    reason = f"{newest} that its companions support on {system.platform}"
+    if plan.gpus:
+        driver = (
+            f" and driver {plan.gpus[0].driver}" if best.backend == "cuda" and plan.gpus[0].driver else ""
+        )
+        reason = f"{newest} that runs on {counted(gpu.arch or gpu.name for gpu in plan.gpus)}{driver}"
+        reason += (
+            ", with all the companions that any has" if best.disabled else ", with Triton and bitsandbytes"
+        )
+    if best.bare:
+        reason = f"{newest} that suits both this machine and {listed(plan.request.extras)}"
+    site = profile_placement.Site(
+        plan.machine, plan.gpus, ladders.runnable(*plan.gpus).candidates, ladders.manifests
+    )
+    placed = tuple(
+        site.placement(name, best, plan.request, plan.apart.get(name, ""))
+        for name in plan.request.extras
+        if site.rows(name)
+    )
+    found = [*checks.findings(plan, ladders), *recipes.findings(best), *profile_placement.findings(placed)]
+    return replace(plan, findings=worst_first(found), reason=reason, profiles=placed)
+
+
+def _ruled_out(gpus: Sequence[Gpu], ladders: Ladders) -> tuple[Rejection, ...]:
+    return tuple(dict.fromkeys(each for gpu in gpus for each in ladders.ideal(gpu).rejected))
+
+
+def _is_wanted(offered: str, request: Request) -> bool:
+    torch, _, its_label = offered.partition("+")
+    version, _, label = (request.torch or torch).partition("+")
+    return f"{torch}.".startswith(f"{version}.") and label in ("", its_label)
+
+
+def _why_unwanted(candidate: Candidate, request: Request) -> str | None:
+    if not _is_wanted(candidate.version, request):
+        return f"`--torch {request.torch}` was asked for"
+    built = {build.package for build in candidate.source_builds}
+    lacking = [name for name in request.extras if name not in built]
+    return f"no recipe builds {listed(lacking)} for it on this machine" if lacking else None
+
+
+def _lacks_profile(candidate: Candidate, request: Request, plain: Request) -> str | None:
+    lacking = [name for name in request.extras if name not in plain.extras and not candidate.profile(name)]
+    return f"it does not suit {listed(lacking)}" if request.name and lacking else None
+
+
+def _no_such_profile(site: profile_placement.Site, request: Request) -> Finding | None:
+    """For a named environment, which must hold all of its profiles."""
+    if not (asked := [each for each in site.ladder if _is_wanted(each.version, request)]):
+        return None
+    for name in filter(site.rows, request.extras):
+        alone = replace(request, extras=(name,))
+        if not any(site.with_profiles(each, alone).profiles for each in asked):
+            found = site.placement(name, asked[0], alone)
+            message = f"`{request.name}` cannot hold {name}: {found.reason}"
+            if found.place == "unavailable":
+                return Finding("request-unmet", "error", message, "; ".join(found.notes) or "do without it")
+            advice = "without `--name`, the plan finds it a place"
+            return Finding("request-unmet", "error", message, advice, f"trainready plan --with {name}")
+    message = f"no one torch suits {listed(request.extras)}"
+    return Finding("request-unmet", "error", message, "give each a `--name` of its own")
+
+
+def _refusal(machine: Machine, request: Request, finding: Finding, rejected: tuple[Rejection, ...]) -> Plan:
+    return Plan(machine, request, (), (), rejected, (finding,), finding.message)
+
+
+def _unsupported_platform(machine: Machine, cpu: Ladder) -> Finding:
+    system = machine.system
+    if system.platform == "macos-x86_64":
+        cause, advice = (
+            "torch stopped building for Intel Macs with 2.2",
+            "use Linux on it, or another machine",
+        )
+    elif not cpu.rejected:
+        cause = f"torch is not built for {system.os} on {system.arch or 'this processor'}"
+        advice = "use 64-bit Linux or Windows on x86-64 or Arm, or a Mac with Apple silicon"
+    elif system.os == "macos":
+        cause, advice = cpu.rejected[0].reason, "update macOS"
+    else:
+        cause = cpu.rejected[0].reason
+        advice = "use a current Debian, Ubuntu or Fedora, if need be as a container image"
+    return Finding("platform-unsupported", "error", f"no current torch runs here: {cause}", advice)
+
+
+def _causes(gpus: Sequence[Gpu], ladders: Ladders) -> str:
+    causes = dict.fromkeys(ladders.why_untrainable(gpu) for gpu in gpus if not ladders.trainable(gpu))
+    return f": {'; '.join(causes)}" if causes else ""
+
+
+def _no_such_gpu(request: Request, gpus: Sequence[Gpu], ladders: Ladders) -> Finding:
+    message = f"`--backend {request.backend}` was asked for, and no GPU here can train with it"
+    message += _causes(gpus, ladders)
+    advice = "let the plan choose"
+    if request.backend != "mps" and not gpus:
+        advice = (
+            "on a cluster's login node, `trainready install --for NAME` builds for the compute nodes' GPU, "
+            "and `trainready bundle --for NAME` for a machine that shares no drive; or let the plan choose"
+        )
+    return Finding("request-unmet", "error", message, advice, "trainready install --backend auto")
+
+
+def _no_such_build(request: Request, gpus: Sequence[Gpu], ladders: Ladders) -> Finding:
+    ladder = ladders.runnable(*gpus)
+    if not ladder.candidates:
+        message = f"no one build serves {listed(gpu.title for gpu in gpus)}{_causes(gpus, ladders)}"
+        return Finding(
+            "request-unmet", "error", message, "let the plan choose", "trainready install --gpu auto"
+        )
+    if best := next((each for each in ladder.candidates if _is_wanted(each.version, request)), None):
+        unmet = recipes.unmet_versions(best, gpus, ladders.machine.system, request.extras, ladders.manifests)
+        if message := "; ".join(unmet):
+            command = f"trainready install {'--torch' if request.torch else '--with'} auto"
+            return Finding("request-unmet", "error", message, "let the plan choose", command)
+        where = listed(gpu.arch or gpu.name for gpu in gpus) if gpus else "a CPU"
+        message = f"no recipe builds {listed(request.extras)} for {where} on this system"
+        advice = "PyTorch's own attention needs none of them; go on without"
+        return Finding("request-unmet", "error", message, advice, "trainready install --with auto")
+    versions = some([candidate.version for candidate in ladder.candidates], 8)
+    message = f"`--torch {request.torch}` matches no build for this machine, which can have {versions}"
+    if reasons := telling_reasons(
+        each for each in ladder.rejected if _is_wanted(each.torch_version, request)
+    ):
+        cause = "; ".join(reasons[:2])
+        message = f"`--torch {request.torch}` is ruled out: {cause}. This machine can have {versions}"
+    return Finding(
+        "request-unmet", "error", message, "let the plan choose", "trainready install --torch auto"
+    )

@@ -1,0 +1,56 @@
+"""trainready.exe, the launcher on Windows: the same small program that pip makes for a script.
+
+uv's own would do but for one thing: it cannot pass `-I`, so the user's PYTHONPATH would reach the manager.
+"""
+
+from __future__ import annotations
+
+import secrets
+import sysconfig
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from trainready.core import documents
+
+MODULE = "trainready.cli.launch"
+MAX_BYTES = 2**20  # a launcher has under 200 KB
+
+
+def content(python: PurePath) -> bytes:
+    from installer.scripts import Script
+
+    script = Script("trainready", MODULE, "main", "console")
+    command = f'"{python}" -I -X utf8'
+    is_arm = sysconfig.get_platform() == "win-arm64"
+    return script.generate(command, "win-arm64" if is_arm else "win-amd64")[1]
+
+
+def is_ours(path: Path) -> bool:
+    """The `trainready.exe` of a plain `pip install` starts another module."""
+    with suppress(OSError), path.open("rb") as file:
+        return f"from {MODULE} import".encode() in file.read(MAX_BYTES)
+    return False
+
+
+def write(path: Path, python: Path) -> None:
+    """Replaces the launcher, even while it runs: Windows then refuses to overwrite it, but lets it move."""
+    for old in retired(path):
+        with suppress(OSError):  # it is still running
+            old.unlink()
+    try:
+        documents.replace_file(path, content(python))
+    except PermissionError:
+        if not path.exists():
+            raise
+        aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.old")
+        documents.rename(path, aside)
+        try:
+            documents.replace_file(path, content(python))
+        except BaseException:
+            documents.rename(aside, path)
+            raise
+
+
+def retired(path: Path) -> list[Path]:
+    """The earlier launchers that were running when they were replaced."""
+    return [each for each in path.parent.glob(f".{path.name}.*.old") if is_ours(each)]

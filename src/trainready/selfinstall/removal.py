@@ -1,0 +1,85 @@
+"""Removes what trainready installed, and nothing else."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from trainready.core.errors import TrainreadyError
+from trainready.core.home import Home
+from trainready.core.locks import is_locked
+from trainready.env.store import home_layout, links, named, notebooks
+from trainready.env.store.deleting import Kept, survey, why_keep_all
+from trainready.env.store.gc import delete_generation, exclusive_on_any_disk
+from trainready.selfinstall import executable, launcher, search_path
+from trainready.selfinstall.trash import Trash
+
+IN_USE = "it was in use, and can be deleted now"
+
+
+def uninstall(home: Home) -> list[Kept]:
+    """Returns what is left, such as the user's own files."""
+    trash, rules = Trash(home.root), home_layout.rules(home)
+    kept: list[Kept] = []
+    with exclusive_on_any_disk(home):
+        generations = named.all_generations(home)
+        named.require_idle(home, generations)
+        _require_no_server(home)
+        command = launcher.installed(home)
+        for place in (home, *named.homes(home)):
+            # First, so that an interrupted removal leaves no half of an active environment.
+            trash.remove(place.state)
+            links.unlink(place.current)
+            notebooks.unregister(place)
+        for generation in generations:
+            is_elsewhere = generation.venv != generation.folder
+            left = delete_generation(generation)
+            if is_elsewhere:
+                kept += [each for each in left if not Path(each.path).is_relative_to(home.root)]
+        kept += named.left_in(home.environments) + named.left_in(home.named)
+        running_on = (home.managers, home.pythons)
+        for folder in (each for each in rules if each not in running_on):
+            kept += survey(folder, rules[folder]).delete(trash.remove)
+        # The launcher may by now be that of another home.
+        if command and launcher.is_ours(command) and launcher.serves(command, home):
+            search_path.remove(command.parent)
+            for path in (command, *executable.retired(command)):
+                trash.remove(path)
+                if path.exists():
+                    kept.append(Kept(str(path), "it cannot be deleted"))
+        for path in (home.log, home.studio / "mcp.log", home.manager):
+            trash.remove(path)
+        # Last of all, what this very process runs on.
+        for folder in running_on:
+            kept += survey(folder, rules[folder]).delete(trash.remove)
+    trash.remove(home.lock)
+    # Without the marker, the next install would refuse our folders that still hold the user's files.
+    if not any(os.path.lexists(path) for path in home.contents):
+        trash.remove(home.marker)
+    for folder in (*home.studio.glob("*"), home.studio, home.root / "bin", home.root):
+        with suppress(OSError):
+            folder.rmdir()
+
+    swept = trash.folder.exists() and trash.empty_after_exit()
+    if not swept:
+        kept += [Kept(str(path), IN_USE) for path in trash.elsewhere]
+    for path in (*home.root.glob("*"), *home.studio.glob("*")):
+        is_listed = any(Path(each.path).is_relative_to(path) for each in kept)
+        if not is_listed and path not in (home.studio, home.marker) and not (swept and path == trash.folder):
+            kept.append(Kept(str(path), _why_left(path, home, trash)))
+    return sorted(kept)
+
+
+def _require_no_server(home: Home) -> None:
+    """A server uses no environment, but runs on the manager's and llama.cpp's files."""
+    if any(is_locked(lock) for lock in home.serving.glob("servers/*.lock")):
+        raise TrainreadyError("`trainready serve` is running", hint="stop it, then run this command again")
+
+
+def _why_left(path: Path, home: Home, trash: Trash) -> str:
+    if path == trash.folder:
+        return IN_USE
+    if path.parent == home.studio and path.name in ("conversations", "uploads", "mcp.json"):
+        return "it is yours, from studio"
+    return why_keep_all(path)

@@ -1,0 +1,18 @@
+"""The user's PATH, which is changed only with their consent: in a shell's profile, or in the registry."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+if sys.platform == "win32":
+    from trainready.selfinstall.registry import add, profile, remove, was_added
+else:
+    from trainready.selfinstall.shell_rc import add, profile, remove, was_added
+
+__all__ = ["add", "has", "profile", "remove", "was_added"]
+
+
+def has(folder: Path) -> bool:
+    return any(Path(entry) == folder for entry in os.environ.get("PATH", "").split(os.pathsep))

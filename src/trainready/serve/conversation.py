@@ -1,0 +1,137 @@
+"""A chat with one model: its history, kept within the context, and each reply as it streams."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+from msgspec import Struct
+
+from trainready.core.errors import BadInput
+from trainready.llamacpp.server import Server
+
+HISTORY_SHARE = 0.75  # of the context; the rest is left for the answer
+COMPARED_TOKENS = 512
+
+Listener = Callable[[str, bool], None]
+"""Takes the next piece of text, and whether it is the model's reasoning."""
+
+
+class Reply(Struct, kw_only=True):
+    text: str = ""
+    reasoning: str = ""
+    finish: str = "interrupted"  # or `stop`, `length` (the limit that was asked for) or `context`
+    prompt_tokens: int = 0  # those that had to be read, and were not cached
+    prompt_tokens_per_second: float | None = None
+    generated_tokens: int = 0
+    generated_tokens_per_second: float | None = None
+
+
+class Rejected(BadInput):
+    """The server is well, and would not or could not answer this one message."""
+
+
+def sampling(
+    temperature: float | None, max_tokens: int | None, *, compare: bool
+) -> tuple[float | None, int | None]:
+    """Compared answers are greedy, so that chance makes no difference. A greedy one may never end."""
+    return (temperature or 0.0, max_tokens or COMPARED_TOKENS) if compare else (temperature, max_tokens)
+
+
+@dataclass
+class Conversation:
+    server: Server
+    context: int
+    system: str | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    turns: list[tuple[str, str]] = field(default_factory=list)
+    forgotten: int = 0  # how many turns the last question pushed out
+
+    def ask(self, question: str, listener: Listener) -> Reply:
+        """Whatever is raised meanwhile stops the model, and what it had said stays in the history."""
+        reply, kept = Reply(), self.turns
+        try:
+            while kept and self._is_too_long({"messages": self._messages(kept, question)}):
+                kept = kept[1:]
+            self._stream({"messages": self._messages(kept, question)}, reply, listener)
+        except httpx.TransportError:
+            raise self.server.failure() from None
+        finally:
+            if reply.text:
+                self.forgotten = len(self.turns) - len(kept)
+                self.turns = [*kept, (question, reply.text)]
+        return reply
+
+    def _messages(self, turns: list[tuple[str, str]], question: str) -> list[dict[str, str]]:
+        said = [("system", self.system)] if self.system else []
+        for asked, answered in turns:
+            said += [("user", asked), ("assistant", answered)]
+        # A terminal in another encoding gives lone surrogates, which JSON cannot carry.
+        return [
+            {"role": role, "content": text.encode(errors="replace").decode()}
+            for role, text in [*said, ("user", question)]
+        ]
+
+    def _is_too_long(self, request: dict[str, Any]) -> bool:
+        post = self.server.client.post
+        prompt = self._ok(post("/apply-template", json=request).json())["prompt"]
+        tokens = self._ok(post("/tokenize", json={"content": prompt}).json())["tokens"]
+        return len(tokens) > self.context * HISTORY_SHARE
+
+    def _stream(
+        self,
+        request: dict[str, Any],
+        reply: Reply,
+        listener: Listener,
+        changed: Callable[[], None] = lambda: None,
+    ) -> None:
+        options = {"temperature": self.temperature, "max_tokens": self.max_tokens}
+        body = (
+            request | {"stream": True} | {name: value for name, value in options.items() if value is not None}
+        )
+        with self.server.client.stream("POST", "/v1/chat/completions", json=body) as response:
+            if response.is_error:
+                self._ok(json.loads(response.read()))
+            rest = b""
+            for block in response.iter_bytes():  # iter_lines would also break at U+2028, inside the JSON
+                *lines, rest = (rest + block).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        self._take(self._ok(json.loads(line[6:])), reply, listener)
+                changed()
+
+    def _take(self, event: dict[str, Any], reply: Reply, listener: Listener) -> None:
+        for choice in event["choices"]:
+            if thought := choice["delta"].get("reasoning_content"):
+                reply.reasoning += thought
+                listener(thought, True)
+            if text := choice["delta"].get("content"):
+                reply.text += text
+                listener(text, False)
+            reply.finish = choice["finish_reason"] or reply.finish
+        if timings := event.get("timings"):
+            reply.prompt_tokens, reply.generated_tokens = timings["prompt_n"], timings["predicted_n"]
+            reply.prompt_tokens_per_second = timings["prompt_per_second"]
+            reply.generated_tokens_per_second = (
+                timings["predicted_per_second"]
+                if reply.generated_tokens > 1
+                else None  # the first comes with the prompt
+            )
+            if reply.finish == "length" and reply.generated_tokens != self.max_tokens:
+                reply.finish = "context"
+
+    def _ok(self, document: dict[str, Any]) -> dict[str, Any]:
+        if not (error := document.get("error")):
+            return document
+        if error.get("type") == "exceed_context_size_error":
+            message = (
+                f"the message takes {error['n_prompt_tokens']:,} tokens, and the context {self.context:,}"
+            )
+            raise Rejected(message, hint="shorten it, or ask for a longer `--context` if the model has one")
+        reason = str(error.get("message")).strip().rpartition("\n")[2][:300]
+        hint = "leave out `--system`, if its chat template takes none" if self.system else "ask again"
+        raise Rejected(f"the model could not answer: {reason}", hint=hint)

@@ -1,0 +1,156 @@
+"""A model behind a server that fits this machine, with the user's key, and how others find that server."""
+
+from __future__ import annotations
+
+import re
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from trainready.core import documents
+from trainready.core.errors import Damaged
+from trainready.core.home import Home
+from trainready.core.locks import is_locked, locked
+from trainready.core.reporter import Reporter
+from trainready.env.store.home_layout import SERVER_NAME
+from trainready.llamacpp.build import LlamaCpp
+from trainready.llamacpp.server import LOOPBACK, Server, new_key, running
+from trainready.serve.limits import fitting_arguments, read_limits
+from trainready.serve.models import Model
+from trainready.serve.system_messages import tolerant
+
+DEFAULT_PORT = 8080
+KEPT_LOGS = 20
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """What a client must know of a server, but for its key."""
+
+    url: str  # OpenAI's clients take it with `/v1`, and Anthropic's without
+    model: str
+    file: str
+    context: int
+    tools: bool  # whether the chat template has a place for them
+    device: str
+    log: str
+
+
+class StoredKey(Struct):
+    key: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._~-]{16,}\Z")]
+
+
+def private_folder(home: Home, name: str = "") -> Path:
+    home.serving.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (home.serving / name).mkdir(exist_ok=True)
+    return home.serving / name
+
+
+def lasting_key(home: Home, reporter: Reporter) -> str:
+    """The same at every start, so that clients are set up once."""
+    file = private_folder(home) / "key.json"
+    with locked(file.with_suffix(".lock"), reporter.say, "making the API key"):
+        if not file.exists():
+            documents.replace_file(file, documents.encode(StoredKey(new_key())).encode(), mode=0o600)
+    return documents.read(file, StoredKey, Damaged, "delete that file, and a new key is made").key
+
+
+@contextmanager
+def hosted(
+    llama: LlamaCpp,
+    model: Model,
+    home: Home,
+    reporter: Reporter,
+    *,
+    context: int | None = None,
+    arguments: Sequence[str] = (),
+    host: str = LOOPBACK,
+    port: int = 0,
+) -> Iterator[tuple[Server, Endpoint]]:
+    """Without a `context`, llama-server takes the longest that leaves all layers on the GPU."""
+    own = ["--model", str(model.file), "--alias", model.name]
+    own += fitting_arguments(read_limits(), on_gpu=bool(llama.devices))
+    own += ["--ctx-size", str(context)] if context else []
+    if not {"-np", "--parallel"} & set(arguments):
+        # By default four slots share one KV cache, each reports the whole of it as its context, and
+        # all their requests fail when they overflow it together. One slot makes requests queue.
+        own += ["--parallel", "1"]
+    if model.thinking_is_off() and not {"-rea", "--reasoning"} & set(arguments):
+        own += ["--reasoning", "off"]  # llama-server's own default is on; a request can still ask for it
+    device = ", ".join(each.name for each in llama.devices) or "CPU"
+    log, key = _new_log(home), lasting_key(home, reporter)
+    has_own_template = any(word.startswith("--chat-template") for word in arguments)
+    with ExitStack() as stack:
+        with reporter.working(f"Loading {model.name} on {device}"), TemporaryDirectory() as folder:
+            if not has_own_template and (template := tolerant(model.chat_template())):
+                Path(folder, "chat.jinja").write_bytes(template.encode())
+                own += ["--chat-template-file", str(Path(folder, "chat.jinja"))]
+            server = stack.enter_context(
+                running(llama, [*own, *arguments], log=log, host=host, port=port, key=key)
+            )
+        if not has_own_template and not model.has_chat_template():
+            reporter.warn(
+                f"{model.name} has no chat template, so it gets ChatML, and may answer with nonsense"
+            )
+        facts = server.client.get("/props").json()
+        yield (
+            server,
+            Endpoint(
+                url=server.url,
+                model=model.name,
+                file=str(model.file),
+                context=facts["default_generation_settings"]["n_ctx"],
+                tools=facts.get("chat_template_caps", {}).get("supports_tools", True),
+                device=device,
+                log=str(log),
+            ),
+        )
+
+
+def _new_log(home: Home) -> Path:
+    folder = private_folder(home, "logs")
+    for old in _own_files(folder, ".log")[: 1 - KEPT_LOGS]:
+        with suppress(OSError):
+            old.unlink()
+    return folder / f"{_new_name()}.log"
+
+
+def _own_files(folder: Path, suffix: str) -> list[Path]:
+    """Those that `_new_name` named, the oldest first."""
+    return sorted(path for path in folder.glob(f"*{suffix}") if re.fullmatch(SERVER_NAME, path.stem))
+
+
+def _new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+@contextmanager
+def announced(home: Home, endpoint: Endpoint, reporter: Reporter) -> Iterator[None]:
+    """The record counts while its lock is held: after a kill, another program may have the port."""
+    record = private_folder(home, "servers") / f"{_new_name()}.json"
+    try:
+        with locked(record.with_suffix(".lock"), reporter.say, "listing the servers"):
+            documents.write(record, endpoint)
+            yield
+    finally:
+        _forget(record)
+
+
+def being_served(home: Home) -> Iterator[Endpoint]:
+    """The newest first."""
+    for record in reversed(_own_files(home.serving / "servers", ".json")):
+        if is_locked(record.with_suffix(".lock")):
+            yield documents.read(record, Endpoint, Damaged, "start that `trainready serve` anew")
+        else:
+            _forget(record)
+
+
+def _forget(record: Path) -> None:
+    for path in (record, record.with_suffix(".lock")):
+        with suppress(OSError):
+            path.unlink()

@@ -1,0 +1,85 @@
+"""The folders that studio was given, and the one check that a path lies inside them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from trainready.core.errors import BadInput
+from trainready.core.home import Home
+from trainready.env.store import state
+from trainready.train import index
+from trainready.train.options import shown
+
+
+class Forbidden(BadInput):
+    pass
+
+
+class Missing(BadInput):
+    pass
+
+
+class Places(Struct, frozen=True):
+    home: Home
+    folders: tuple[Path, ...]  # new runs go into the first
+    with_earlier_runs: bool = False  # wherever `train` has put them
+
+    @classmethod
+    def given(cls, home: Home, names: Sequence[str]) -> Places:
+        folders = [Path(os.path.realpath(os.path.expanduser(name))) for name in names or ["."]]  # noqa: PTH111 - it never raises
+        for folder in folders:
+            if not os.path.isdir(folder):  # noqa: PTH112
+                raise BadInput(f"{shown(folder)} is no folder", hint="make it, or name another")
+        return cls(home, tuple(dict.fromkeys(folders)), with_earlier_runs=not names)
+
+    @property
+    def own(self) -> Path:
+        return self.home.studio
+
+    @property
+    def uploads(self) -> Path:
+        return self.own.resolve() / "uploads"
+
+    def prepare(self) -> None:
+        state.claim(self.home)
+        self.own.mkdir(mode=0o700, exist_ok=True)
+        for name in ("uploads", "conversations", "jobs"):
+            (self.own / name).mkdir(exist_ok=True)
+        os.chdir(self.folders[0])  # the commands take relative paths from there
+
+    def holds(self, path: Path) -> bool:
+        """Where its links lead is what counts."""
+        real = Path(os.path.realpath(path))
+        if any(map(real.is_relative_to, (*self.folders, self.uploads))):
+            return True
+        return self.with_earlier_runs and any(index.is_noted(self.home, at) for at in (real, *real.parents))
+
+    def inside(self, text: str | Path) -> Path:
+        if "\0" in str(text) or len(str(text)) > 4096:
+            raise BadInput("that is no path", hint="check the name")
+        path = self.folders[0] / os.path.expanduser(text)  # noqa: PTH111
+        if not self.holds(path):
+            hint = "name its folder when you start: trainready studio . FOLDER"
+            raise Forbidden(f"{shown(path)} leads outside the folders that studio was given", hint=hint)
+        return path
+
+    def whole(self, text: str | Path) -> Path:
+        """For what a command will read: a folder must hold no link that leads out."""
+        path = self.inside(text)
+        pending, seen = [path], set()
+        while pending:
+            for parent, folders, files in os.walk(pending.pop()):
+                for link in filter(Path.is_symlink, (Path(parent, name) for name in (*folders, *files))):
+                    if (target := os.path.realpath(self.inside(link))) not in seen:
+                        seen.add(target)
+                        pending.append(Path(target))
+        return path
+
+    def short(self, path: Path) -> str:
+        """As it is typed in the first folder."""
+        first = self.folders[0]
+        return str(path.relative_to(first)) if path.is_relative_to(first) else str(path)

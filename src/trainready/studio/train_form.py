@@ -1,0 +1,102 @@
+"""From the form to `train`'s own order and command line, with every path inside the given folders."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from trainready.studio.allowed_folders import Places
+from trainready.train import paths as run_places
+from trainready.train.conflicts import METHODS_OF
+from trainready.train.options import SPECS, Mode, Values, checked, flag, spec_of
+from trainready.train.request import Order, make_order, require_free, require_ours
+from trainready_runtime.core.settings import each_source
+
+PATHS = ("model", "data", "output", "validation_data", "chat_template", "reward")
+
+
+def form() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "group": spec.option.group,
+            "help": spec.option.help,
+            "default": spec.default,
+            "choices": ("yes", "no") if spec.kind is bool else spec.choices,
+            "methods": METHODS_OF.get(name),
+        }
+        for name, spec in SPECS.items()
+        if name not in asdict(Mode())
+    ]
+
+
+def unused(folder: Path, stem: str, ending: str = "") -> Path:
+    names = (folder / f"{stem}{f'-{count}' * (count > 1)}{ending}" for count in itertools.count(1))
+    return next(path for path in names if not os.path.lexists(path))
+
+
+def words_of(values: Values) -> list[str]:
+    words = ["train"]
+    for name in filter(values.__contains__, SPECS):
+        value = values[name]
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+            continue
+        for each in value if isinstance(value, tuple) else [value]:
+            text = str(each).removesuffix(".0") if isinstance(each, float) else str(each)
+            words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+    return words
+
+
+def _lines(text: str) -> list[str]:
+    """A field holds a repeatable option's values one to a line."""
+    return [line for line in text.split("\n") if line.strip()]
+
+
+class Orders:
+    def __init__(self, places: Places) -> None:
+        self.places = places
+
+    def values(self, typed: Mapping[str, str]) -> Values:
+        """Those of the form's fields that are not blank, as `train` reads its flags."""
+        specs = ((spec_of(key, "the form"), text) for key, text in typed.items() if text.strip())
+        return {
+            spec.name: checked(spec, _lines(text) if spec.many else text, f"`{flag(spec.name)}`")
+            for spec, text in specs
+            if spec.name not in asdict(Mode())  # the page overwrites no run
+        }
+
+    def order(self, values: Values) -> Order:
+        for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
+            for text in values[name] if isinstance(values[name], tuple) else [values[name]]:
+                self.places.inside(text)
+        order = make_order(values)
+        outputs = [Path(order.settings.output)] if order.settings.output else []
+        for path in run_places.local_inputs(order.settings) + outputs:
+            self.places.whole(path)
+        return order
+
+    def preview(self, typed: Mapping[str, str]) -> list[str]:
+        values = self.values({**typed, "output": ""}) | {"dry_run": True}
+        self.order(values)
+        return words_of(values)
+
+    def training(self, typed: Mapping[str, str]) -> tuple[list[str], Path]:
+        values = self.values(typed)
+        if "output" not in values and {"model", "data"} <= values.keys():
+            data = each_source(values["data"])[0]
+            stem = f"{Path(values['model']).name}-{Path(data).name.partition('.')[0]}"
+            folder = unused(
+                self.places.folders[0] / "runs", re.sub(r"[^\w.-]+", "-", stem.lower())[:80].strip("-.")
+            )
+            values["output"] = self.places.short(folder)
+        order = self.order(values)
+        if folder_of_run := order.folder:
+            require_ours(order, folder_of_run)
+            require_free(order, folder_of_run)
+        return words_of(values), Path(order.settings.output)

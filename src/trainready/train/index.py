@@ -1,0 +1,48 @@
+"""Where this home's runs lie, so that they can be listed. It may name folders that are gone."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from trainready.core import documents
+from trainready.core.errors import Damaged, TrainreadyError
+from trainready.core.home import Home
+
+
+class Entry(Struct):
+    path: str
+
+
+def _folder(home: Home) -> Path:
+    return home.studio / "runs"
+
+
+def _file(home: Home, run: Path) -> Path:
+    return _folder(home) / f"{hashlib.sha256(os.fsencode(run)).hexdigest()[:16]}.json"
+
+
+def note(home: Home, run: Path) -> None:
+    """A file for each, so that runs need no lock between them. No run fails for want of it."""
+    with suppress(OSError, UnicodeError):
+        _folder(home).parent.mkdir(mode=0o700, exist_ok=True)
+        _folder(home).mkdir(exist_ok=True)
+        documents.write(_file(home, run), Entry(str(run)))
+
+
+def is_noted(home: Home, folder: Path) -> bool:
+    return _file(home, folder).is_file() and (folder / "run.json").is_file()
+
+
+def noted(home: Home) -> list[Path]:
+    runs = []
+    for file in _folder(home).glob("*.json"):
+        with suppress(TrainreadyError, OSError):
+            path = Path(documents.read(file, Entry, Damaged, "").path)
+            if (path / "run.json").is_file():
+                runs.append(path)
+    return runs

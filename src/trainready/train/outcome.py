@@ -1,0 +1,143 @@
+"""How a run ended, and what the user should do next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trainready.core.errors import TrainreadyError, runtime_failure
+from trainready.core.home import Home
+from trainready.core.text import command_line, listed
+from trainready.env.verify.child import Ending
+from trainready.train import disk_full, workers
+from trainready.train.curves import read_curves
+from trainready.train.diagnostics import doubts
+from trainready.train.folder import Folder
+from trainready.train.journal import Journal
+from trainready.train.options import SPECS, flag
+from trainready.train.request import Order
+from trainready_runtime.core.protocol import Sample
+
+
+class Interrupted(TrainreadyError):
+    exit_status = 130
+
+
+class Outcome(Struct, frozen=True):
+    status: Literal["planned", "finished", "interrupted", "failed"]
+    steps: int  # the step that was reached
+    loss: float | None
+    plan: Mapping[str, Any] | None
+    samples: Sequence[Sample] = ()
+    error: TrainreadyError | None = None
+    notices: Sequence[str] = ()  # shown while it ran
+    doubts: Sequence[str] = ()  # of a finished run that may be of no use
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.notices, *self.doubts]
+
+
+def already_done(order: Order) -> Outcome:
+    assert order.earlier
+    return Outcome("finished", order.earlier.step, _last_loss(order), order.earlier.plan)
+
+
+def outcome_of(journal: Journal, ending: Ending | None, home: Home) -> Outcome:
+    """`ending` is None for a runtime that was stopped at the user's wish."""
+    return replace(_outcome(journal, ending, home), notices=journal.notices)
+
+
+def _outcome(journal: Journal, ending: Ending | None, home: Home) -> Outcome:
+    order, planned = journal.order, journal.planned
+    plan, samples = (planned["plan"], planned["samples"]) if planned else (None, [])
+    passed = bool(journal.finished and journal.finished["passed"])
+    if journal.complete and (passed or not journal.finished):  # the result is whole, whatever came after
+        loss = _last_loss(order) if journal.loss is None else journal.loss
+        warnings = list(doubts(read_curves(order.folder.metrics))) if order.folder else []
+        return Outcome("finished", journal.step, loss, plan, doubts=warnings)
+    if passed and order.mode.dry_run:
+        return Outcome("planned", 0, None, plan, samples)
+    if passed or ending is None:
+        return Outcome("interrupted", journal.step, journal.loss, plan, error=_interruption(journal))
+    return Outcome("failed", journal.step, journal.loss, plan, error=_failure(journal, ending, home))
+
+
+def _last_loss(order: Order) -> float | None:
+    curve = read_curves(Folder(Path(order.settings.output)).metrics).get("loss")
+    return curve[-1][1] if curve else None
+
+
+def _resuming(journal: Journal) -> str:
+    return command_line([*journal.order.resuming_words(journal.words), *journal.cure])
+
+
+def _starting_anew(journal: Journal) -> str:
+    if journal.order.mode.resume:  # its words need not name the model or the data
+        return f"the command that began the run, with `{' '.join(journal.cure)}`"
+    return command_line([*(word for word in journal.words if word != "--overwrite"), *journal.cure])
+
+
+def _spared(journal: Journal) -> str:
+    return f"The earlier run in {journal.order.settings.output} is untouched." * journal.sparing
+
+
+def _kept(journal: Journal) -> str:
+    step = journal.saved_step
+    return f"The checkpoint of step {step} is kept." if step else "It has no checkpoint."
+
+
+def _interruption(journal: Journal) -> Interrupted:
+    if not journal.training or journal.sparing:
+        hint = "run the same command again; finished downloads are kept"
+        return Interrupted("interrupted before training began", details=_spared(journal), hint=hint)
+    hint = "on each machine its own command, here: " * (journal.order.settings.nodes > 1) + _resuming(journal)
+    return Interrupted(f"interrupted after step {journal.step}", details=_kept(journal), hint=hint)
+
+
+def _way_on(journal: Journal) -> str:
+    """Nothing where the same command would do."""
+    where = ", on each machine its own command, here" * (journal.order.settings.nodes > 1)
+    if "--overwrite" in journal.cure:  # the only checkpoint has the weights that failed
+        return f"{_kept(journal)} It has diverged too. To start again{where}: {_starting_anew(journal)}"
+    if journal.training and journal.step:
+        how = "go on from it" if journal.saved_step else "start again from step 1"
+        return f"{_kept(journal)} To {how}{where}: {_resuming(journal)}"
+    return f"To try again{where}: {command_line([*journal.words, *journal.cure])}" if journal.cure else ""
+
+
+def _leading_on(hint: str) -> str:
+    """For a folder that now holds work, which the same command would refuse."""
+    fixed = [
+        f"`{flag(name)}`"
+        for name, spec in SPECS.items()
+        if spec.option.fixed and re.search(rf"{flag(name)}[ `]", hint)
+    ]
+    anew = f"; a change to {listed(fixed)} needs the first command, with `--overwrite`" * bool(fixed)
+    first = f"`{hint}`" if hint.startswith("trainready ") else hint.removesuffix(", then run it again")
+    return f"{first}; then run the command above{anew}"
+
+
+def _failure(journal: Journal, ending: Ending, home: Home) -> TrainreadyError:
+    order, finished = journal.order, journal.finished
+    # When one worker is killed, the others can only report that their peer is gone.
+    if finished and not (ending.crashed or ending.signal_name == "SIGKILL"):
+        cause, hint, blame = finished["cause"], finished["hint"], finished["blame"]
+    else:
+        (cause, hint), blame = workers.explain(ending), None
+    unexplained = blame in (None, "build", "internal") or disk_full.says_full(cause)
+    if unexplained and (full := disk_full.explain_full(home, order.settings.output, cause)):
+        (cause, hint), blame = full, "machine"
+    hint = runtime_failure(cause, blame, hint).hint  # the usual one, where there is none
+    if way_on := _way_on(journal):
+        hint = f"{hint}; the command above allows for that" if journal.cure else _leading_on(hint)
+    if journal.training and journal.step:
+        cause = f"training stopped after step {journal.step}: {cause}"
+    log = order.folder.log if journal.record and order.folder else home.log
+    details = [f"The runtime's output is in {log}." * (blame != "input"), _spared(journal), way_on]
+    return runtime_failure(cause, blame, hint, details="\n".join(filter(None, details)))

@@ -1,0 +1,36 @@
+"""A run's temporary files: in the generation's folder, which its lease keeps from `clean` and `install`."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from trainready.core.locks import locked
+from trainready.env.store.generation import Generation
+
+
+@contextmanager
+def scratch_folder(generation: Generation, say: Callable[[str], None]) -> Iterator[Path]:
+    root = generation.folder / "scratch"
+    root.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        # Without this lock, a folder that is not yet locked would look stale.
+        with locked(root / "lock", say, "removing the temporary files of earlier runs"):
+            for other in root.glob("run-*"):
+                _remove_if_stale(other)
+            folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(filelock.FileLock(folder / "lock"))
+        yield folder
+
+
+def _remove_if_stale(folder: Path) -> None:
+    with suppress(OSError):  # filelock's Timeout is one
+        with filelock.FileLock(folder / "lock", timeout=0):
+            pass
+        shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+"""The ways to compute a model: our engine, or transformers' own forward pass."""

@@ -1,0 +1,223 @@
+"""The trained model, from the parts in which it is stored."""
+
+from __future__ import annotations
+
+import copy
+import re
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model, load_peft_weights
+from peft.tuners.lora import LoraLayer
+from transformers import GenerationConfig
+from transformers.pytorch_utils import Conv1D
+
+from trainready_runtime.core.devices import Compute
+from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.protocol import ExportSource
+from trainready_runtime.data.chat import ChatFormat, ensure_template
+from trainready_runtime.export import adapters
+from trainready_runtime.export.adapters import Unusual
+from trainready_runtime.export.vocabulary import Vocabulary
+from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.models.families import quantization
+from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
+from trainready_runtime.models.loading import (
+    blaming_files,
+    load_config,
+    load_model,
+    load_tokenizer,
+    needs_text_class,
+    outline,
+)
+from trainready_runtime.models.quantization import DEQUANTIZED
+from trainready_runtime.models.structure import decoder_of, name_of
+from trainready_runtime.models.weights import Weights, held, read_model, stored_name
+
+BASE_HINT = "`--base NAME` names the model that it was trained on, in 16 bits"
+QUESTION = {"role": "user", "content": "Who are you, and what do you know best?"}
+_ADAPTER_KEY = re.compile(r"\.lora_|\.trainable_tokens_delta")
+_CPU = Compute(torch.device("cpu"), torch.float32, fused_attention=False)
+
+
+class Trained:
+    def __init__(self, source: ExportSource, channel: Channel) -> None:
+        self.source, self.channel, self.trust = source, channel, source["trust_remote_code"]
+        self.adapter = Path(source["adapter"]) if source["adapter"] else None
+        self.files = self._find(source["model"], None if source["origin"] else source["revision"])
+        with blaming_files(self.files.name):
+            self.config = load_config(self.files.folder, trust_remote_code=self.trust)
+            self._lacks_towers = needs_text_class(self.config, self.files.folder)
+        with blaming_files(str(self.adapter or self.files.name)):
+            self.text_only = self._lacks_towers or (
+                self.adapter is not None and needs_text_class(self.config, self.adapter)
+            )
+            self.outline = outline(self.config, text_only=self.text_only, trust_remote_code=self.trust)
+        own = source["tokenizer"]
+        self.beside = ModelFiles(own, Path(own), None) if own else self.origin()
+        self.tokenizer = load_tokenizer(self.beside, trust_remote_code=self.trust)
+        if source["chat"]:
+            ensure_template(self.tokenizer, source["template"])
+
+    def _find(self, name: str, revision: str | None) -> ModelFiles:
+        return find_model(
+            name, self.channel.progress, trust_remote_code=self.trust, revision=revision, already_trained=True
+        )
+
+    def origin(self) -> ModelFiles:
+        return self._find(name, self.source["revision"]) if (name := self.source["origin"]) else self.files
+
+    def rendered(self, messages: list[dict[str, str]]) -> str | None:
+        """None where there is no template, or it refuses these messages."""
+        with suppress(Exception):  # a template is a program, and may raise anything
+            return str(
+                self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            )
+        return None
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.rendered([QUESTION]))
+
+    @cached_property
+    def generation(self) -> Any:
+        """With every token that ends an answer: first the tokenizer's, then the template's."""
+        folders = [each.folder for each in (self.beside, self.files)]
+        folder = next((each for each in folders if (each / "generation_config.json").is_file()), None)
+        with blaming_files(str(folder)):
+            config = GenerationConfig.from_pretrained(folder) if folder else GenerationConfig()
+        ends = [self.tokenizer.eos_token_id]
+        with suppress(Failure):
+            ends += self.tokenizer.convert_tokens_to_ids(list(ChatFormat(self.tokenizer).ends))
+        ends += config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        config.eos_token_id = [token for token in dict.fromkeys(ends) if token is not None]
+        return config
+
+    def load(self, folder: Path | None = None) -> Any:
+        """By transformers, without the adapter. The weights stay mapped from their files, and unread."""
+        if not folder:
+            fetch_weights(self.files, self.channel.progress)
+        with blaming_files(str(folder or self.files.name)):
+            return load_model(
+                folder or self.files.folder,
+                _CPU,
+                as_stored=True,
+                text_only=self.text_only,
+                trust_remote_code=self.trust,
+            )
+
+    def load_for(self, adapter: Path) -> Any:
+        """With room for the tokens that the adapter's training added."""
+        model = self.load()
+        name = self._name_of(self.outline.get_input_embeddings()).removesuffix(".weight")
+        with blaming_files(str(adapter)):
+            stored = load_peft_weights(str(adapter), device="cpu")
+        for key in (f"base_model.model.{name}{part}.weight" for part in ("", ".base_layer")):
+            if key in stored and len(stored[key]) != self.config.get_text_config().vocab_size:
+                model.resize_token_embeddings(len(stored[key]), mean_resizing=False)
+        return model
+
+    def adapted(self, model: Any, adapter: Path) -> Any:
+        try:
+            tuned = get_peft_model(model, PeftConfig.from_pretrained(str(adapter)))
+            result = tuned.load_adapter(str(adapter), "default", torch_device="cpu")
+            strays = [
+                key for key in (*result.missing_keys, *result.unexpected_keys) if _ADAPTER_KEY.search(key)
+            ]
+            if strays:  # PEFT would pass over them
+                raise ValueError(f"only one of them has `{strays[0]}`")
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
+            cause = f"the adapter does not fit `{self.files.name}`: {describe(error)}"
+            raise Failure(cause, blame="input", hint=BASE_HINT) from error
+        return tuned.eval()
+
+    @cached_property
+    def merged(self) -> tuple[Any, Weights, Any]:
+        return self.merge()
+
+    def merge(self, *, in_fp32: bool = False) -> tuple[Any, Weights, Any]:
+        """The text model's configuration and the weights; and the model, where it had to be loaded whole.
+
+        A whole model is merged in its own dtype, which takes half the memory, unless `in_fp32`.
+        """
+        if (method := quantization(self.config)) not in (None, "4-bit", *DEQUANTIZED):
+            cause = f"`{self.files.name}` is quantised with {method}, which cannot be undone here"
+            raise Failure(cause, blame="input", hint=BASE_HINT if self.adapter else "give the 16-bit model")
+        if method == "4-bit" and self.adapter:
+            self.channel.notice(
+                f"`{self.files.name}` is stored in 4 bits, so the adapter is added to those rounded weights, "
+                "as in training; `--base NAME` with the 16-bit original usually gives a better model"
+            )
+        fetch_weights(self.files, self.channel.progress)
+        text, model = copy.deepcopy(self.config.get_text_config()), None
+        head, embedding = map(
+            self._name_of, (self.outline.get_output_embeddings(), self.outline.get_input_embeddings())
+        )
+        tied = self.outline.get_output_embeddings().weight is self.outline.get_input_embeddings().weight
+        try:
+            weights, text.tie_word_embeddings = self._streamed((head, embedding) if tied else None)
+        except Unusual as reason:
+            self.channel.notice(f"the whole model is held in memory, since {reason}")
+            model = self._whole(in_fp32)
+            weights = {name: held(tensor) for name, tensor in model.state_dict().items()}
+            head = f"{name_of(model, model.get_output_embeddings())}.weight"
+            embedding = f"{name_of(model, model.get_input_embeddings())}.weight"
+            text.tie_word_embeddings = weights[head].load().data_ptr() == weights[embedding].load().data_ptr()
+        rows = weights[stored_name(embedding, weights) or embedding].shape[0]
+        text.vocab_size += rows - len(self.outline.get_input_embeddings().weight)  # an adapter's new tokens
+        return text, weights, model
+
+    def _streamed(self, tie: tuple[str, str] | None) -> tuple[Weights, bool]:
+        """The merged weights, read one at a time, and whether the head is still the embedding."""
+        if (method := quantization(self.config)) in DEQUANTIZED:
+            raise Unusual(f"it must be unpacked from {method}")
+        with blaming_files(self.files.name):
+            weights = read_model(self.files.folder)
+        if not weights:
+            raise Unusual("it is not stored as safetensors")
+        if not self.adapter:
+            return weights, bool(tie)
+        self.adapted(
+            self.load_for(self.adapter), self.adapter
+        )  # a misfit is refused before anything is written
+        adapter = adapters.read_adapter(self.adapter)
+        transposed = {
+            f"{name}.weight" for name, each in self.outline.named_modules() if isinstance(each, Conv1D)
+        }
+        return adapters.merge(weights, adapter, transposed, tie), bool(tie) and not adapter.touches(tie)
+
+    def _whole(self, in_fp32: bool) -> Any:
+        if not self.adapter:
+            return self.load()
+        model = self.load_for(self.adapter)
+        if quantization(self.config) == "4-bit":
+            model = model.dequantize()
+        tuned = self.adapted(model.float() if in_fp32 else model, self.adapter)
+        _untie_adapted_head(tuned)
+        if not hasattr(tuned.base_model, "merge_and_unload"):
+            cause = "an adapter of this kind cannot be merged into weights"
+            raise Failure(cause, blame="input", hint="`--format adapter` writes it as it is")
+        merged = tuned.merge_and_unload()
+        return self._with_towers(merged) if self.text_only and not self._lacks_towers else merged
+
+    def _with_towers(self, text_model: Any) -> Any:
+        """The whole multimodal model, around a language model that was merged on the text-only class."""
+        whole = load_model(self.files.folder, _CPU, as_stored=True, trust_remote_code=self.trust)
+        whole.set_submodule(name_of(whole, decoder_of(whole)), decoder_of(text_model))
+        whole.set_output_embeddings(text_model.get_output_embeddings())
+        return whole
+
+    def _name_of(self, module: Any) -> str:
+        return f"{name_of(self.outline, module)}.weight"
+
+
+def _untie_adapted_head(tuned: Any) -> None:
+    """LoRA on a tied head or embedding changes only that one, so they cannot share the merged weight."""
+    layers = tuned.get_output_embeddings(), tuned.get_input_embeddings()
+    if any(isinstance(layer, LoraLayer) for layer in layers):
+        head, embedding = (getattr(layer, "base_layer", layer) for layer in layers)
+        if head.weight is embedding.weight:
+            head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)

@@ -1,0 +1,1 @@
+"""The jobs that the manager starts: JSON in, and JSON lines out."""

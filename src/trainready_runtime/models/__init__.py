@@ -1,0 +1,1 @@
+"""Loads models, and describes their structure."""

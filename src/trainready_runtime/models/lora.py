@@ -1,0 +1,130 @@
+"""LoRA adapters, in PEFT's format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from safetensors import torch as safetensors
+from torch import Tensor
+from torch.nn import Parameter
+from transformers.pytorch_utils import Conv1D
+
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models import targets, untrained_tokens
+from trainready_runtime.models.structure import Structure, structure_of
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def add_adapters(
+    model: Any, settings: Settings, token_rows: Sequence[int] = (), *, stored: LoraConfig | None = None
+) -> Any:
+    """Freezes the model and gives the targets fp32 adapters. A checkpoint's `stored` configuration wins.
+
+    The rows of `token_rows` in the embedding and the head train too.
+    """
+    config = stored or _new_config(model, settings, token_rows)
+    torch.manual_seed(settings.seed)
+    adapted = get_peft_model(model, config)
+    if token_rows and not stored:
+        _fill_blank_rows(adapted.get_input_embeddings().token_adapter)
+    return adapted
+
+
+def _new_config(model: Any, settings: Settings, token_rows: Sequence[int]) -> LoraConfig:
+    parts = structure_of(model)
+    chosen = targets.choose_targets(model, parts, settings.targets)
+    if settings.dropout:
+        targets.refuse_dropout_on_experts(parts, chosen)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=_whole(settings.alpha or 2 * settings.rank),
+        lora_dropout=settings.dropout,
+        use_rslora=settings.rslora,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in parts.linears.values()),
+        trainable_token_indices=_token_tables(model, parts, list(token_rows)) if token_rows else None,
+        **targets.peft_options(model, parts, chosen),
+    )
+
+
+def _whole(number: float) -> Any:
+    return int(number) if number == int(number) else number  # other tools read an alpha of 32.0 as a mistake
+
+
+def _token_tables(model: Any, parts: Structure, tokens: list[int]) -> dict[str, list[int]]:
+    """PEFT gives a tied head the embedding's rows by itself."""
+    if parts.head is None or getattr(model.config, "tie_word_embeddings", False):
+        return {parts.embedding: tokens}
+    return {parts.embedding: tokens, parts.head: tokens}
+
+
+@torch.no_grad()
+def _fill_blank_rows(layer: Any) -> None:
+    """Starts zero rows at the mean row, since the first norm would magnify their gradients enormously."""
+    rows, table = layer.trainable_tokens_delta["default"], layer.base_layer.weight
+    rows[untrained_tokens.is_blank(rows, table)] = untrained_tokens.sample(table).mean(0).to(rows)
+
+
+def stored_config(folder: Path) -> LoraConfig:
+    """The configuration of a checkpoint's adapter, to go on training it."""
+    values = LoraConfig.from_json_file(str(folder / "adapter_config.json"))
+    config: LoraConfig = LoraConfig.from_peft_type(**values | {"inference_mode": False})
+    return config
+
+
+def token_rows_of(config: Any) -> tuple[int, ...]:
+    """The tokens whose rows an adapter of ours trains."""
+    tables = config and config.trainable_token_indices
+    return tuple(next(iter(tables.values()))) if tables else ()
+
+
+def trained_parameters(model: torch.nn.Module) -> dict[str, Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def adapted_modules(model: Any) -> list[str]:
+    """What has an adapter, by its name within a layer, such as `self_attn.q_proj`."""
+    names = []
+    for name, module in model.get_base_model().named_modules():
+        if isinstance(module, LoraLayer):
+            words = [word for word in name.split(".") if word != "base_layer"]
+            numbered = [place for place, word in enumerate(words) if word.isdigit()]
+            within = words[numbered[0] + 1 :] if numbered else words[-1:]
+            if hasattr(module, "parameter_name"):
+                within.append(module.parameter_name)
+            names.append(".".join(word for word in within if not word.isdigit()).removesuffix(".weight"))
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def adapted_expert_parameters(model: Any) -> int:
+    """The size of the weights that PEFT copies in each forward pass, to add their adapters to them."""
+    return sum(module.get_param().numel() for module in model.modules() if hasattr(module, "parameter_name"))
+
+
+def save_adapters(
+    model: Any, values: Mapping[str, Tensor], folder: Path, base: str, revision: str | None
+) -> None:
+    config = model.peft_config["default"]
+    replace(config, base_model_name_or_path=base, revision=revision, inference_mode=True).save_pretrained(
+        folder
+    )
+    # Left to decide about the embeddings, PEFT asks the Hub whether they were resized.
+    tensors = get_peft_model_state_dict(model, dict(values), save_embedding_layers=False)
+    safetensors.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+
+
+def load_adapters(model: Any, folder: Path) -> None:
+    stored = safetensors.load_file(folder / WEIGHTS)
+    wanted = get_peft_model_state_dict(model, trained_parameters(model), save_embedding_layers=False)
+    if strays := stored.keys() - wanted.keys():
+        raise ValueError(f"the model has no place for `{min(strays)}`")
+    if missing := wanted.keys() - stored.keys():  # PEFT would leave them as they start
+        raise ValueError(f"it lacks `{min(missing)}`")
+    set_peft_model_state_dict(model, stored)

@@ -1,0 +1,88 @@
+"""Quantised weights: which checkpoints can be trained, and which layers bitsandbytes holds in 4 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.nn import Linear
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import AutoHfQuantizer
+from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.protocol import Feature
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.families import quantization
+from trainready_runtime.models.structure import structure_of
+
+# These formats have no backward pass, so transformers unpacks them to 16 bits as it loads.
+DEQUANTIZED = ("mxfp4", "fp8")
+_ORIGINAL = "give the 16-bit model that it was made from"
+
+
+def choose_four_bit(settings: Settings, config: Any, disabled: Mapping[Feature, str]) -> bool:
+    """Whether the frozen weights are held in 4 bits. Refuses what the checkpoint or the machine cannot do."""
+    stored = quantization(config)
+    asked = settings.four_bit or settings.method == "qlora"
+    in_bitsandbytes = stored in ("4-bit", "bitsandbytes")
+    if "four_bit" in disabled and (asked or in_bitsandbytes or settings.optimizer == "adamw-8bit"):
+        ways = [_without_four_bit(settings)] if asked else []
+        if settings.optimizer == "adamw-8bit":
+            ways.append("--optimizer adamw")
+        other = _ORIGINAL if in_bitsandbytes else f"`{' '.join(ways)}` needs none"
+        raise Failure(
+            f"this run needs bitsandbytes, which does not work here: {disabled['four_bit']}",
+            blame="machine",
+            hint=f"`trainready doctor` says how to get it back; {other}",
+        )
+    if stored and not in_bitsandbytes and stored not in DEQUANTIZED:
+        _require_backward_pass(settings.model, config, stored)
+    if stored and (settings.method == "full" or (asked and stored != "4-bit")):
+        raise Failure(
+            f"`{settings.model}` is already quantised ({stored}), so its weights can only stay as they are",
+            blame="input",
+            hint=f"train an adapter on them with `{_without_four_bit(settings)}`, or {_ORIGINAL}",
+        )
+    return asked or stored == "4-bit"
+
+
+def _without_four_bit(settings: Settings) -> str:
+    flags = ["--method lora"] if settings.method in ("qlora", "full") else []
+    if settings.four_bit:
+        flags.append("--no-four-bit")
+    return " ".join(flags)
+
+
+def _require_backward_pass(name: str, config: Any, stored: str) -> None:
+    try:
+        quantizer = AutoHfQuantizer.from_config(config.quantization_config, pre_quantized=True)
+        quantizer.validate_environment(device_map=None, weights_only=True)
+        trainable = quantizer.is_trainable
+    except Exception as error:  # each quantiser refuses in its own way
+        cause = f"`{name}` is quantised with {stored}, which cannot be loaded here: {describe(error)}"
+        raise Failure(cause, blame="input", hint=_ORIGINAL) from error
+    if not trainable:
+        cause = f"`{name}` is quantised with {stored}, which works only for inference"
+        raise Failure(cause, blame="input", hint=_ORIGINAL)
+
+
+def skipped_modules(outline: Any) -> list[str]:
+    """The linear layers that stay in 16 bits: the head, the routers, and those that are read directly."""
+    if quantization(outline.config):
+        stored = outline.config.quantization_config
+        stored = stored if isinstance(stored, dict) else stored.to_dict()
+        return list(stored.get("llm_int8_skip_modules") or get_keys_to_not_convert(outline))
+    parts = structure_of(outline)
+    return [*get_keys_to_not_convert(outline), *parts.routers, *parts.read_directly]
+
+
+def quantizable_parameters(outline: Any) -> int:
+    """bitsandbytes replaces only plain linear layers, so not embeddings or stacked experts."""
+    skipped = skipped_modules(outline)
+    return sum(
+        module.weight.numel()
+        for name, module in outline.named_modules()
+        if (type(module) is Linear or isinstance(module, Conv1D)) and should_convert_module(name, skipped)
+    )

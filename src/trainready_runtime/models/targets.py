@@ -1,0 +1,103 @@
+"""Chooses the weights that get LoRA adapters, and spells that choice as PEFT's options.
+
+The default is every linear layer of the language model and its experts. Routers and towers never get one.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.models.families import ALL_LINEAR
+from trainready_runtime.models.structure import Structure, is_within
+
+# What other architectures call the usual projections, or the matrix that they are fused into.
+_OTHER_NAMES = {
+    "q_proj": ("qkv_proj", "q_a_proj", "q_b_proj"),
+    "k_proj": ("qkv_proj", "kv_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
+    "v_proj": ("qkv_proj", "kv_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
+    "o_proj": ("self_attn.out_proj",),
+    "gate_proj": ("gate_up_proj", "input_linear", "w1"),
+    "up_proj": ("gate_up_proj", "input_linear", "w3"),
+    "down_proj": ("output_linear", "w2"),
+}
+
+
+def choose_targets(model: Any, parts: Structure, targets: Sequence[str]) -> set[str]:
+    """The full names of the modules and expert weights that `--targets` selects."""
+    default = [*parts.linears, *parts.experts]
+    adaptable = [*default, *parts.embeddings, *([parts.head] if parts.head else [])]
+    chosen: set[str] = set()
+    for target in targets or (ALL_LINEAR,):
+        selected = default if target == ALL_LINEAR else _selected(target, adaptable)
+        ungated = target == "gate_proj" and "up_proj" in targets  # some MLPs have only up and down
+        if not selected and not ungated:
+            raise _refusal(target, model, parts, adaptable)
+        chosen.update(selected)
+    return chosen
+
+
+def refuse_dropout_on_experts(parts: Structure, chosen: Collection[str]) -> None:
+    """PEFT adds an expert's adapter to its weight, so there is no separate input to drop from."""
+    if not any(name in parts.experts for name in chosen):
+        return
+    names = dict.fromkeys(_short(name) for name in parts.linears)
+    others = [name for name in names if not _selected(name, parts.experts)]
+    raise Failure(
+        "`--dropout` cannot apply to the adapters of a mixture of experts",
+        blame="input",
+        hint=f"give `--dropout 0`, or leave the experts out with `--targets {','.join(others)}`",
+    )
+
+
+def peft_options(model: Any, parts: Structure, chosen: Collection[str]) -> dict[str, Any]:
+    """Short names, which also match on a class that nests the language model differently."""
+    # Beside experts, PEFT would take a bare `down_proj` to mean theirs too, and change their rank.
+    ambiguous = ("gate_proj", "up_proj", "down_proj", "gate_up_proj") if parts.experts else ()
+    modules = {
+        _ending(name, 2 if name.endswith(ambiguous) else 1) for name in chosen if name not in parts.experts
+    }
+    experts = {_ending(name, 2) for name in chosen if name in parts.experts}
+
+    endings = tuple(f".{name}" for name in modules)
+    unwanted = [name for name, _ in model.named_modules() if name.endswith(endings) and name not in chosen]
+    towers = [tower for tower in parts.towers if any(is_within(name, [tower]) for name in unwanted)]
+    patterns = [rf"{re.escape(tower)}(\..*)?" for tower in towers]
+    patterns += [re.escape(name) for name in unwanted if not is_within(name, towers)]
+    return {
+        "target_modules": sorted(modules),
+        "target_parameters": sorted(experts) or None,
+        "exclude_modules": "|".join(patterns) or None,
+    }
+
+
+def _selected(target: str, names: Iterable[str]) -> list[str]:
+    endings = tuple(f".{each}" for each in (target, *_OTHER_NAMES.get(target, ())))
+    return [name for name in names if f".{name.removesuffix('.weight')}".endswith(endings)]
+
+
+def _ending(name: str, words: int) -> str:
+    """The last words of a name, and more where the first of them would be a layer's number."""
+    parts = name.split(".")
+    while words < len(parts) and parts[-words].isdigit():
+        words += 1
+    return ".".join(parts[-words:])
+
+
+def _short(name: str) -> str:
+    return _ending(name.removesuffix(".weight"), 1)
+
+
+def _refusal(target: str, model: Any, parts: Structure, adaptable: Iterable[str]) -> Failure:
+    named = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
+    cause = f"the model has no layer named `{target}`"
+    if any(is_within(name, parts.routers) for name in named):
+        cause = f"`{target}` is the router of a mixture of experts, which is never trained"
+    elif any(is_within(name, parts.read_directly) for name in named):
+        cause = f"the model reads the weight of `{target}` directly, so an adapter there would have no effect"
+    elif named and all(is_within(name, parts.towers) for name in named):
+        cause = f"`{target}` is only in the vision or audio tower, which text does not train"
+    names = ", ".join(sorted({_short(name) for name in adaptable}))
+    return Failure(cause, blame="input", hint=f"`--targets` takes `{ALL_LINEAR}` and these: {names}")

@@ -1,0 +1,1 @@
+"""Operations on packed batches that all backends share."""

@@ -1,0 +1,173 @@
+"""From a model's files to a network that trains, and from its parameters back to files."""
+
+from __future__ import annotations
+
+import gc
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import AutoConfig, GenerationConfig
+
+from trainready_kernels import Operations
+from trainready_kernels.adapters import ThinProducts
+from trainready_runtime.backends.base import Network
+from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.hf import GenericNetwork, PatchedNetwork
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.core.devices import DTYPE_NAMES, Compute, release_memory
+from trainready_runtime.core.errors import is_out_of_memory
+from trainready_runtime.core.run_files import OPTIMIZER
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models import families, lora
+from trainready_runtime.models.hub import ModelFiles
+from trainready_runtime.models.loading import (
+    PROCESSOR_FILES,
+    blaming_files,
+    load_config,
+    load_model,
+    needs_text_class,
+)
+from trainready_runtime.models.structure import structure_of
+from trainready_runtime.ops.attention import Attention
+from trainready_runtime.train import checkpoints
+from trainready_runtime.train.distributed import Team, shard, whole
+
+Route = Literal["engine", "patched", "generic"]
+
+
+def choose_route(
+    config: Any, settings: Settings, device: torch.device, *, sharded: bool = False, token_rows: bool = False
+) -> Route:
+    if families.why_generic(config, settings.targets):
+        return "generic"
+    if token_rows:  # the engine finds no gradients for the embedding or the head
+        return "patched"
+    # Metal has had faults in writing to part of a matrix, which the engine does all the time.
+    plain = settings.method != "full" and not settings.dropout and not sharded and device.type != "mps"
+    return "engine" if plain else "patched"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    files: ModelFiles
+    settings: Settings
+    compute: Compute
+    operations: Operations
+    attention: Attention
+    route: Route
+    four_bit: bool = False
+    sharded: bool = False
+    products: ThinProducts | None = None
+    token_rows: tuple[int, ...] = ()
+
+    @property
+    def precision(self) -> str:
+        return "fp8" if self.settings.fp8 else DTYPE_NAMES[self.compute.dtype]
+
+    def load(self, checkpoint: Path | None = None, layers: int | None = None) -> Any:
+        settings, full = self.settings, self.settings.method == "full"
+        as_stored = self.route == "engine" or self.sharded or full
+        with blaming_files(str(checkpoint) if full and checkpoint else self.files.name):
+            config = load_config(self.files.folder, trust_remote_code=settings.trust_remote_code)
+            model = load_model(
+                checkpoint if full and checkpoint else self.files.folder,
+                self.compute,
+                as_stored=as_stored,
+                four_bit=self.four_bit and not as_stored,
+                layers=layers,
+                text_only=checkpoint is not None and needs_text_class(config, checkpoint),
+                trust_remote_code=settings.trust_remote_code,
+            )
+        if full:
+            _freeze_towers(model, checkpoint)
+            # A 16-bit weight would round most updates away.
+            return model if self.sharded else model.to(self.compute.device, torch.float32)
+        if not checkpoint:
+            return lora.add_adapters(model, settings, self.token_rows)
+        try:
+            model = lora.add_adapters(model, settings, stored=lora.stored_config(checkpoint))
+            lora.load_adapters(model, checkpoint)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise checkpoints.damaged(checkpoint, error) from error
+        return model
+
+    def network(self, model: Any, plan: MemoryPlan, team: Team) -> Network:
+        network: Network
+        if self.route == "engine":
+            quantize = self.four_bit and not families.quantization(model.config)
+            network = Engine(
+                model,
+                self.compute,
+                self.operations,
+                self.attention,
+                plan,
+                products=self.products,
+                quantize=quantize,
+            )
+        elif self.route == "patched":
+            network = PatchedNetwork(model, self.compute, self.operations, self.attention)
+        else:
+            network = GenericNetwork(model, self.compute)
+        network.arrange(plan)
+        if self.sharded:
+            shard(network, self.compute, team)
+        gc.collect()
+        release_memory(self.compute.device)
+        return network
+
+    def gather(self, model: Any, team: Team, *, final: bool) -> dict[str, torch.Tensor]:
+        """What is to be saved, on the first process. A finished model returns to its own dtype."""
+        full = self.settings.method == "full"
+        tensors = model.state_dict(keep_vars=True) if full else lora.trained_parameters(model)
+        once = {id(tensor): name for name, tensor in reversed(tensors.items())}  # a tied head is left out
+        dtype = self._stored_config().dtype if full and final else None
+        values = {}
+        for name in reversed(once.values()):
+            tensor = whole(tensors[name])
+            if team.rank == 0:
+                values[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=not full)
+        return values
+
+    def save(self, model: Any, values: dict[str, torch.Tensor], folder: Path, *, final: bool) -> None:
+        if self.settings.method != "full":
+            lora.save_adapters(model, values, folder, self.files.name, self.files.revision)
+            return
+        model.save_pretrained(folder, state_dict=values, max_shard_size="5GB")
+        if final:
+            self._stored_config().save_pretrained(folder)  # with its own dtype and dropout
+            for path in self.files.folder.glob(PROCESSOR_FILES):
+                shutil.copyfile(path, folder / path.name)
+
+    def save_generation_config(self, model: Any, end_tokens: tuple[int, ...], folder: Path) -> None:
+        """A base model may not know the template's end of turn as an end."""
+        config = getattr(model, "generation_config", None) or GenerationConfig()
+        known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        ends = [token for token in dict.fromkeys([*known, *end_tokens]) if token is not None]
+        config.eos_token_id = ends if len(ends) > 1 else ends[0]
+        config.to_json_file(folder / "generation_config.json")
+
+    def _stored_config(self) -> Any:
+        return AutoConfig.from_pretrained(
+            self.files.folder, trust_remote_code=self.settings.trust_remote_code
+        )
+
+
+def _freeze_towers(model: Any, checkpoint: Path | None) -> None:
+    """Text gives a tower no gradient, but weight decay would still shrink it."""
+    towers = [model.get_submodule(name) for name in structure_of(model).towers]
+    frozen = {parameter for tower in towers for parameter in tower.parameters()}
+    if checkpoint and frozen:
+        # The optimizer's state goes by position, so a run that began with its towers in it keeps them there.
+        try:
+            state = torch.load(checkpoint / OPTIMIZER, weights_only=True, mmap=True)
+        except Exception as error:
+            raise checkpoints.damaged(checkpoint, error) from error
+        if max(state, default=0) >= len(set(model.parameters()) - frozen):
+            return
+    for parameter in frozen:
+        parameter.requires_grad_(False)

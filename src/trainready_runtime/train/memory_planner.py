@@ -1,0 +1,224 @@
+"""Making a run fit: measuring the room, planning within it, and what to do when it is not enough."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from trainready_runtime.backends.engine.planner import plan_engine
+from trainready_runtime.backends.memory import MemoryPlan, Room, Workload, plan_autograd
+from trainready_runtime.core import devices
+from trainready_runtime.core.devices import Compute
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.quantization import quantizable_parameters
+from trainready_runtime.models.structure import structure_of
+from trainready_runtime.train.distributed import Team
+
+_LAUNCH_SECONDS = 4e-3  # measured on a server; a desktop's processor is faster
+_CPU_CACHES = 300 * 2**20  # oneDNN keeps code and buffers for each shape that it meets
+_VARIATION = 100 * 2**20
+_HOST_SHARE = 0.5  # pinned memory cannot be swapped, so the system needs the rest
+_HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
+
+
+def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
+    places = 2 if count < 10 * 2**30 else 1
+    return f"{rounding(round(count / 2**30 * 10**places, 4)) / 10**places:.{places}f} GiB"
+
+
+def measure_room(
+    compute: Compute, team: Team, cap: int | None, *, unified: bool, packed_attention: bool
+) -> Room:
+    """The same on every process: the least that any has."""
+    device = compute.device
+    room = Room(0, packed_attention=packed_attention)
+    if device.type == "cpu":
+        room = replace(room, held=devices.process_memory_bytes() + _CPU_CACHES, fragmentation=0.5)
+    elif device.type == "cuda":
+        x = torch.randn(4096, 4096, dtype=compute.dtype, device=device)
+        room = replace(
+            room,
+            flops=2 * len(x) ** 3 / devices.seconds_of(lambda: x @ x, device),
+            launch_seconds=_LAUNCH_SECONDS,
+            graphs=devices.allows_graphs(device) and not unified,
+        )
+        if not unified:
+            host = int(_HOST_SHARE * devices.free_host_memory_bytes() / team.neighbours)
+            room = replace(room, host=host, link=_link_rate(x))
+    else:
+        room = replace(room, flops=1e13, launch_seconds=_LAUNCH_SECONDS)
+    free = int(_HEADROOM * devices.free_memory_bytes(device, unified=unified))
+    free = min(free // team.neighbours if device.type == "cpu" else free, cap or free)
+    rooms: list[Room] = team.gather(replace(room, free=free))
+    return replace(rooms[0], free=min(each.free for each in rooms), host=min(each.host for each in rooms))
+
+
+def _link_rate(x: torch.Tensor) -> float:
+    try:
+        host = torch.empty_like(x, device="cpu", pin_memory=True)
+    except RuntimeError:  # without pinned memory nothing overlaps, and recomputing is the better way
+        return 0.0
+    return x.nbytes / devices.seconds_of(lambda: x.copy_(host, non_blocking=True), x.device)
+
+
+def describe_model(outline: Any, trained_parameters: int) -> dict[str, Any]:
+    """The fields of a `Workload` that follow from the model, which has no adapters yet."""
+    config, parts = outline.config.get_text_config(), structure_of(outline)
+    embedding, head = outline.get_input_embeddings().weight, outline.get_output_embeddings()
+    vocabulary, hidden = embedding.shape[0], getattr(config, "hidden_size", embedding.shape[1])
+    embeddings = sum(weight.numel() for weight in {embedding, embedding if head is None else head.weight})
+    layers = _number(config, "num_hidden_layers", 1)
+    each_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    widths = [_widths(layer, hidden) for layer in each_layer]
+    intermediate, queries, keys = (max(column) for column in zip(*widths, strict=True))
+    experts = list(parts.experts.values())
+    if experts:  # each expert that a token visits keeps activations as a dense MLP of its width does
+        width = min(weight[0].numel() for weight in experts) // hidden
+        visited = _number(config, "num_experts_per_tok", _number(config, "top_k_experts", 2))
+        intermediate = max(intermediate, visited * (width + hidden))
+    towers = [outline.get_submodule(name) for name in parts.towers]
+    return {
+        "layers": layers,
+        "hidden": hidden,
+        "intermediate": intermediate,
+        "queries": queries,
+        "keys": keys,
+        "vocabulary": vocabulary,
+        "parameters": sum(each.numel() for each in outline.parameters()),
+        "embedding_parameters": embeddings,
+        "trained_parameters": trained_parameters,
+        "quantizable_parameters": quantizable_parameters(outline),
+        "tower_parameters": sum(each.numel() for tower in towers for each in tower.parameters()),
+        "expert_parameters": sum(weight.numel() for weight in experts),
+        "expert_rank_parameters": sum(len(weight) * sum(weight.shape[1:]) for weight in experts),
+        "can_recompute": outline.supports_gradient_checkpointing,
+        "extra_norms": config.model_type in ("qwen3", "gemma3_text"),
+        "post_norms": config.model_type in ("gemma2", "gemma3_text"),
+    }
+
+
+def _widths(layer: Any, hidden: int) -> tuple[int, int, int]:
+    """Of the MLP, the queries and the keys, from a layer's configuration."""
+    heads = _number(layer, "num_attention_heads", 1)
+    width = _number(layer, "head_dim", hidden // heads)
+    keys = _number(layer, "num_key_value_heads", heads) * width
+    return _number(layer, "intermediate_size", 4 * hidden), heads * width, keys
+
+
+def _number(config: Any, name: str, otherwise: int) -> int:
+    return value if isinstance(value := getattr(config, name, None), int) else otherwise
+
+
+@dataclass(frozen=True)
+class Fitting:
+    work: Workload
+    room: Room
+    settings: Settings
+    engine: bool
+    resumed: bool = False
+
+    def plan(self, most_tokens: int | None = None) -> MemoryPlan:
+        """It may not fit, and is then the leanest."""
+        choose = plan_engine if self.engine else plan_autograd
+        return choose(
+            self.work, self.room, self.settings.micro_batch_tokens or most_tokens, self.settings.recompute
+        )
+
+    def fits(self) -> bool:
+        return self.plan().bytes <= self.room.free
+
+    def leaner(self, failed: MemoryPlan) -> MemoryPlan:
+        """The estimate was too low, or another program took the memory."""
+        rows = max(1, failed.generated_rows // 2)
+        work = replace(self.work, generated_rows=min(self.work.generated_rows, rows), repetitive=False)
+        fixed = failed.bytes - failed.parts["activations"] - failed.parts["working space"]
+        room = replace(self.room, free=fixed + int(0.7 * (failed.bytes - fixed)))
+        settings = replace(self.settings, micro_batch_tokens=max(failed.tokens // 2, 1))
+        plan = replace(self, work=work, room=room, settings=settings).plan()
+        if work.shards > 1 or (plan.bytes >= failed.bytes and rows == failed.generated_rows):
+            raise self.shortage(failed)
+        return replace(plan, generated_rows=min(plan.generated_rows, rows))
+
+    def shortage(self, failed: MemoryPlan) -> Failure:
+        # The advice must allow for whatever the estimate missed.
+        short = replace(self, room=replace(self.room, free=min(self.room.free, failed.bytes) * 9 // 10))
+        cause = (
+            f"memory ran out at {failed.tokens} tokens at a time, with {gibibytes(self.room.free)} to work in"
+        )
+        return Failure(cause, blame="machine", hint=short.advice(failed))
+
+    def refusal(self) -> Failure:
+        plan, cap = self.plan(), self.settings.max_memory
+        limit = "`--max-memory` allows" if cap == self.room.free else "there are"
+        needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.room.free, math.floor)
+        cause = f"this run needs at least {needed} of memory, and {limit} {free}"
+        return Failure(cause, blame="input" if cap == self.room.free else "machine", hint=self.advice(plan))
+
+    def advice(self, plan: MemoryPlan) -> str:
+        """Only changes that are expected to fit."""
+        ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
+        cap = self.settings.max_memory
+        more = "close other programs that hold memory"
+        if cap and cap <= plan.bytes:  # with a little over, as a process's own size varies from run to run
+            more = f"raise `--max-memory` to {gibibytes(plan.bytes + _VARIATION, math.ceil).replace(' ', '')}"
+        return (
+            f"this would fit: {', or '.join(f'`{way}`' for way in ways[:3])}"
+            if ways
+            else f"{more}, or take a smaller model"
+        )
+
+    def _alternatives(self, plan: MemoryPlan) -> Iterator[tuple[str, Fitting]]:
+        work, settings = self.work, self.settings
+
+        def changed(**changes: Any) -> Fitting:
+            return replace(self, work=replace(work, **changes))
+
+        if work.shards > 1 and plan.tokens > work.longest:
+            yield (
+                f"--micro-batch-tokens {work.longest}",
+                replace(self, settings=replace(settings, micro_batch_tokens=work.longest)),
+            )
+        held_back = settings.recompute is False or (work.shards > 1 and not plan.recomputed)
+        if held_back and work.can_recompute:
+            yield "--recompute", replace(self, settings=replace(settings, recompute=True))
+        if self.resumed:  # `--resume` refuses another method, optimizer or length
+            return
+        pair = 2 if settings.method == "dpo" else 1
+        lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
+        for flags, changes in self._methods().items():
+            shortened = (
+                (f"{flags} --max-length {n}".strip(), changed(**changes, longest=pair * n)) for n in lengths
+            )
+            tries = [*([(flags, changed(**changes))] if flags else []), *shortened]
+            yield from [next((each for each in tries if each[1].fits()), tries[-1])] if tries else []
+
+    def _methods(self) -> dict[str, dict[str, Any]]:
+        """The leaner methods that this model and machine allow: their flags, and what they change."""
+        work, settings = self.work, self.settings
+        methods: dict[str, dict[str, Any]] = {"": {}}
+        adapters = {}
+        if settings.method == "full":
+            sharded = work.shards > 1 or settings.parallel == "fsdp"
+            if work.optimizer_bytes > 2 and work.has_bitsandbytes and not sharded:
+                methods["--optimizer adamw-8bit"] = {"optimizer_bytes": 2}
+            per_rank = work.layers * (10 * work.hidden + 3 * work.intermediate) + work.expert_rank_parameters
+            adapters = {
+                "trained_parameters": work.rank * per_rank,
+                "adapted_expert_parameters": work.expert_parameters,
+            }
+            methods["--method lora"] = adapters
+        if work.has_bitsandbytes and not work.four_bit and not work.stored_quantized:
+            flags = "--four-bit" if settings.method in ("dpo", "grpo") else "--method qlora"
+            if settings.parallel == "fsdp":
+                flags += " --parallel ddp"
+            if settings.fp8:
+                flags += " --no-fp8"
+            if settings.vllm:
+                flags += " --no-vllm"
+            methods[flags] = adapters | {"four_bit": True, "shards": 1}
+        return methods

@@ -1,0 +1,1 @@
+"""The training objectives: SFT, DPO and GRPO."""
