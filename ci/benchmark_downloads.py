@@ -21,7 +21,7 @@ from uv import find_uv_bin
 
 from trainready.core.home import Home, python_in
 from trainready.core.reporter import Reporter
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.build.unpack import unpack
 from trainready.hardware.detect import detect
 from trainready.hardware.manifests import load_manifests
@@ -62,7 +62,7 @@ class Race:
         return lockfile.Lock(version, (File("large", "1.0", f"{url}/{NAME}", self.sha256, self.size),))
 
     def ours(self, lock: lockfile.Lock) -> None:
-        unpack(Workshop(self.home, self.machine, Reporter()), python_in(self.venv), lock)
+        unpack(InstallContext(self.home, self.machine, Reporter()), python_in(self.venv), lock)
 
     def theirs(self, lock: lockfile.Lock) -> bool:
         (self.folder / "pylock.toml").write_text(lockfile.dumps(lock))

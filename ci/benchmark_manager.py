@@ -45,9 +45,9 @@ from trainready.hardware.probe import take_snapshot
 model, home = Generation(Path(sys.argv[1])), Home.locate()
 record = model.record()
 with state.exclusive(home):
-    workshop = Workshop(home, detect(take_snapshot(), load_manifests()), ConsoleReporter(home.log))
-    python = workshop.pythons.choose([record.python], record.candidate)
-    assemble(workshop, workshop.sized(lockfile.read(Path(sys.argv[2]))), python, record)
+    context = Workshop(home, detect(take_snapshot(), load_manifests()), ConsoleReporter(home.log))
+    python = context.pythons.choose([record.python], record.candidate)
+    assemble(context, context.sized(lockfile.read(Path(sys.argv[2]))), python, record)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 """
 

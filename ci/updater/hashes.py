@@ -10,12 +10,14 @@ from trainready.core.errors import Unreachable
 from trainready.hardware.manifests import LlamaAsset, Manifests
 from trainready.packages.sources.network import open_client
 from trainready.packages.sources.releases import published_hashes
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 
 HASH_OF = {"file": "sha256", "runtime_file": "runtime_sha256"}
 
 
-def filled_in(known: Manifests, settings: Settings, today: date) -> tuple[list[LlamaAsset], dict[str, str]]:
+def filled_in(
+    known: Manifests, settings: IndexSettings, today: date
+) -> tuple[list[LlamaAsset], dict[str, str]]:
     """The rows, and what could not be confirmed. A hash that is on record is never replaced."""
     tag = known.llama[0].id
     try:

@@ -16,13 +16,13 @@ from trainready.hardware.machine import System
 from trainready.hardware.manifests import Manifests, Tested
 from trainready.packages.lock.resolver import Resolver
 from trainready.packages.lock.target import Target
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 from trainready.packages.sources.uv import Uv
 
 SYSTEM = System(os="linux", arch="x86_64", name="Linux", release="")
 
 
-def with_new(known: Manifests, settings: Settings, today: date) -> tuple[list[Tested], dict[str, str]]:
+def with_new(known: Manifests, settings: IndexSettings, today: date) -> tuple[list[Tested], dict[str, str]]:
     """Also returns, by row, why it could not be checked."""
     rows, unchecked = [], {}
     for row in known.tested:
@@ -38,7 +38,7 @@ def with_new(known: Manifests, settings: Settings, today: date) -> tuple[list[Te
     return rows, unchecked
 
 
-def _newest(row: Tested, known: Manifests, settings: Settings) -> dict[str, str]:
+def _newest(row: Tested, known: Manifests, settings: IndexSettings) -> dict[str, str]:
     """The newest releases within the supported ranges that resolve together on the row's oldest Python."""
     python = min((each for each in known.base.pythons if within(each, row.python)), key=numbers)
     floors = [f"{name}>={version}" for name, version in row.versions.items()]

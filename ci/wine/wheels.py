@@ -10,10 +10,10 @@ import tomli
 from trainready.bundle import selection
 from trainready.cli.progress import ConsoleReporter
 from trainready.core.home import Home
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.hardware.detect.presets import preset_machine
 from trainready.hardware.manifests import load_manifests
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 from trainready.packages.sources.uv import Uv
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
@@ -33,23 +33,27 @@ def gather(folder: Path, cache: Path) -> None:
     empty_mirror.mkdir(parents=True, exist_ok=True)
     manifests = load_manifests(None)
     machine = preset_machine("cpu-windows", manifests)
-    workshop = Workshop(Home(cache), machine, ConsoleReporter(), Settings(mirror=empty_mirror.as_uri()))
+    context = InstallContext(
+        Home(cache), machine, ConsoleReporter(), IndexSettings(mirror=empty_mirror.as_uri())
+    )
 
     plan = resolve(machine, Request(), manifests)
-    environment = selection.of_plan(workshop, plan, manifests, live=False, python=PYTHON_VERSION)
-    manager = workshop.locker.companions(PYTHON_VERSION, [*_manager_requirements(), *TEST_TOOLS])
+    environment = selection.of_plan(context, plan, manifests, live=False, python=PYTHON_VERSION)
+    manager = context.locker.companions(PYTHON_VERSION, [*_manager_requirements(), *TEST_TOOLS])
 
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    for file in (*workshop.fetched(environment.lock.files), *workshop.fetched(manager)):
+    for file in (*context.fetched(environment.lock.files), *context.fetched(manager)):
         if not (folder / file.filename).exists():
-            (folder / file.filename).hardlink_to(workshop.wheelhouse.path_of(file))
+            (folder / file.filename).hardlink_to(context.wheelhouse.path_of(file))
 
 
 def build_manager(folder: Path, cache: Path) -> Path:
     """Builds this checkout's wheel, as a release does."""
     shutil.rmtree(folder, ignore_errors=True)
-    Uv(Home(cache), Settings(), ConsoleReporter()).run("build", "--wheel", "--out-dir", folder, REPOSITORY)
+    Uv(Home(cache), IndexSettings(), ConsoleReporter()).run(
+        "build", "--wheel", "--out-dir", folder, REPOSITORY
+    )
     return next(folder.glob("trainready-*.whl"))
 
 

@@ -30,7 +30,7 @@ class LinearCrossEntropy(Protocol):
 
 
 @dataclass(frozen=True)
-class Passes:
+class InplaceOps:
     """For a backward pass written by hand: no autograd, no checks, and results go into the caller's matrices.
 
     Those may be columns of wider ones. `trainready_kernels.reference_passes` defines what each computes.
@@ -54,7 +54,7 @@ class Operations:
     rope: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     swiglu: Glu
     linear_cross_entropy: LinearCrossEntropy
-    passes: Passes
+    passes: InplaceOps
 
 
 def reference_operations() -> Operations:
@@ -62,7 +62,7 @@ def reference_operations() -> Operations:
     from trainready_kernels import reference_passes as plain
     from trainready_kernels.reference import linear_cross_entropy, rms_norm, rope, swiglu
 
-    passes = Passes(*(getattr(plain, each.name) for each in fields(Passes)))
+    passes = InplaceOps(*(getattr(plain, each.name) for each in fields(InplaceOps)))
     return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes)
 
 
@@ -76,5 +76,5 @@ def triton_operations() -> Operations:
     from trainready_kernels.rope import rope, rotate
     from trainready_kernels.swiglu import glu, glu_backward, swiglu
 
-    passes = Passes(norm, norm_backward, glu, glu_backward, rotate, copy, dequantize, quantize)
+    passes = InplaceOps(norm, norm_backward, glu, glu_backward, rotate, copy, dequantize, quantize)
     return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes)

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from trainready_kernels import Activation, Passes
+from trainready_kernels import Activation, InplaceOps
 from trainready_kernels.products import add_product
 
 
@@ -38,10 +38,10 @@ def halves(gate_up: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class ThinProducts:
+class LoraOps:
     """Each product by itself, for any device. Those that write x·Aᵀ return a copy, which backward needs."""
 
-    passes: Passes
+    passes: InplaceOps
     fused: ClassVar[bool] = False
 
     def through_a(self, adapters: Adapters, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainready_kernels import Activation
-from trainready_kernels.adapters import Adapters, ThinProducts
+from trainready_kernels.adapters import Adapters, LoraOps
 from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_bytes
 from trainready_kernels.swiglu import value_and_slope
 
@@ -165,7 +165,7 @@ def can_fuse(architecture: str, dtype: torch.dtype, rank: int, widths: Iterable[
     return units and dtype.itemsize == 2 and rank <= MAX_RANK and all(n % 8 == 0 for n in (rank, *widths))
 
 
-class FusedProducts(ThinProducts):
+class FusedProducts(LoraOps):
     """A linear layer without an adapter goes the plain way."""
 
     fused = True

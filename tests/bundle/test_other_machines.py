@@ -22,7 +22,7 @@ from trainready.bundle.import_wheels import offline_workshop, stock
 from trainready.bundle.reading import opened
 from trainready.core.errors import NoPlan, TrainreadyError
 from trainready.core.reporter import Reporter
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 
 LINUX = "strix-halo-linux-no-rocm-default-gtt"
 WINDOWS = "strix-halo-windows-adrenalin-only"
@@ -53,8 +53,8 @@ def test_a_lock_overwrites_only_a_lock_of_ours(world, stocked):
 
 def test_a_bundle_for_windows_has_its_uv_its_python_and_no_login(world, stocked):
     candidate = stocked(WINDOWS)
-    workshop = Workshop(world.home, world.planned.machine, Reporter())
-    archive = unquote(workshop.pythons.archive_url(candidate.pythons[0]).removeprefix(world.vendors.url))
+    context = InstallContext(world.home, world.planned.machine, Reporter())
+    archive = unquote(context.pythons.archive_url(candidate.pythons[0]).removeprefix(world.vendors.url))
     assert "x86_64-pc-windows-msvc" in archive
     (python := world.mirror / archive[1:]).parent.mkdir(parents=True)
     python.write_text("a Python")
@@ -117,7 +117,7 @@ def test_the_script_has_uv_take_its_python_from_the_bundle(world, stocked):
     minor = next(
         each for each in stocked(LINUX).pythons if not shutil.which(f"python{each}", path=os.defpath)
     )
-    url = Workshop(world.home, world.planned.machine, Reporter()).pythons.archive_url(minor)
+    url = InstallContext(world.home, world.planned.machine, Reporter()).pythons.archive_url(minor)
     (python := world.mirror / unquote(url.removeprefix(world.vendors.url))[1:]).parent.mkdir(parents=True)
     tarfile.open(python, "w:gz").close()
     world.user.run("bundle", "out", "--machine", machine_file(LINUX), "--python", minor)
@@ -152,10 +152,10 @@ def test_a_failed_download_leaves_nothing(world, stocked):
 
 def test_room_is_checked_before_the_downloads(world, stocked, monkeypatch):
     stocked(LINUX)
-    workshop = Workshop(world.home, world.planned.machine, Reporter())
-    chosen = selection.of_plan(workshop, world.planned, manifests(), live=False, python=None)
+    context = InstallContext(world.home, world.planned.machine, Reporter())
+    chosen = selection.of_plan(context, world.planned, manifests(), live=False, python=None)
     before, usage = files_in(world.home.wheelhouse), shutil.disk_usage(world.folder)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10**6))
     with pytest.raises(TrainreadyError, match="not enough disk space"):
-        create.make(workshop, chosen, world.folder / "out")
+        create.make(context, chosen, world.folder / "out")
     assert files_in(world.home.wheelhouse) == before

@@ -63,7 +63,7 @@ def test_without_links_the_kernel_and_llama_cpp_follow_the_active_generation(hom
     state.activate(home, first)
     kernel = notebooks.register(home, first.venv) / "kernel.json"
     build = LlamaCpp(folder="llama", origin="prebuilt", libraries=(str(first.venv / "lib"), "/opt/rocm"))
-    proven = store.Proven(build=build, created=documents.now(), tag="b1", torch="2.16.0", files={})
+    proven = store.VerifiedBuild(build=build, created=documents.now(), tag="b1", torch="2.16.0", files={})
     store.write(home, store.Stored(proven=proven))
 
     state.activate(home, second)

@@ -8,7 +8,7 @@ from tests.kernels.exact import TOLERANCE, assert_close
 from tests.kernels.mode import INTERPRETED
 from tests.support.triton_mode import DEVICE
 from trainready_kernels import reference_operations
-from trainready_kernels.adapters import ThinProducts
+from trainready_kernels.adapters import LoraOps
 from trainready_runtime.backends.engine import autotune
 from trainready_runtime.backends.engine.autotune import Mlp
 from trainready_runtime.backends.memory import Workload
@@ -28,7 +28,7 @@ def fused_adapters(kernels):
 @pytest.fixture(params=["fused", "plain"])
 def products(request):
     if request.param == "plain":
-        return ThinProducts(reference_operations().passes)
+        return LoraOps(reference_operations().passes)
     return request.getfixturevalue("fused_adapters").FusedProducts(request.getfixturevalue("kernels").passes)
 
 

@@ -14,7 +14,7 @@ from tests.support.llama import real_llama
 from trainready.core import documents
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.store import state
 from trainready.hardware.detect.presets import preset_machine
 from trainready.hardware.manifests import Manifests
@@ -111,5 +111,5 @@ class Bench:
         plan, generation = self.plan(), state.active_generation(self.home)
         documents.write(generation.record_file, replace(generation.record(), candidate=plan.candidates[0]))
         self.heard = Listener()
-        workshop = Workshop(self.home, plan.machine, self.heard)
-        return provide(workshop, plan, self.manifests, wanted, **{"may_compile": False} | options)
+        context = InstallContext(self.home, plan.machine, self.heard)
+        return provide(context, plan, self.manifests, wanted, **{"may_compile": False} | options)

@@ -15,10 +15,10 @@ from trainready.cli.llamacpp import fetch_for_node, ladder_for
 from trainready.core import documents
 from trainready.core.errors import TrainreadyError
 from trainready.env.build import compute_node
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.inspect import contents
 from trainready.env.store.evidence import Check
-from trainready.env.store.generation import Outcome
+from trainready.env.store.generation import InstallOutcome
 from trainready.env.store.state import active_generation
 from trainready.hardware.detect.presets import preset_machine
 from trainready.llamacpp import installer, provide, store
@@ -281,9 +281,9 @@ def test_a_compute_node_verifies_what_the_login_node_has_unpacked(bench, monkeyp
     monkeypatch.setattr(provide, "load_manifests", lambda _: bench.manifests)
     plan, generation = bench.plan(), active_generation(bench.home)
     compute_node.mark(generation, compute_node.Node("cpu"))
-    workshop = Workshop(bench.home, plan.machine, bench.heard)
+    context = InstallContext(bench.home, plan.machine, bench.heard)
     fetch_for_node(
-        workshop, ladder_for(plan, "auto", bench.manifests), Outcome(generation, None, changed=True)
+        context, ladder_for(plan, "auto", bench.manifests), InstallOutcome(generation, None, changed=True)
     )
     archive.unlink()
     assert store.read(bench.home).proven is None
@@ -301,7 +301,9 @@ def test_a_login_node_runs_on_its_cpu_and_leaves_the_compute_nodes_their_gpu(ben
     compute_node.mark(generation, compute_node.Node(bench.preset))
     steps = replace(ladder_for(plan, "auto", bench.manifests), wanted=wanted)
     fetch_for_node(
-        Workshop(bench.home, plan.machine, bench.heard), steps, Outcome(generation, None, changed=True)
+        InstallContext(bench.home, plan.machine, bench.heard),
+        steps,
+        InstallOutcome(generation, None, changed=True),
     )
     for archive in archives:
         archive.unlink()

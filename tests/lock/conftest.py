@@ -9,7 +9,7 @@ from tests.support.planning import case, plan_of
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.env.build.assemble import assemble
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.inspect import contents
 from trainready.env.store.generation import Record
 
@@ -59,17 +59,17 @@ class World:
 
     def lock(self, candidate, added=()):
         self.home.root.mkdir(exist_ok=True)
-        self.workshop = Workshop(self.home, self.planned.machine, Reporter(self.home.log))
-        pythons = self.workshop.pythons
-        lock = self.workshop.locker.lock(
+        self.context = InstallContext(self.home, self.planned.machine, Reporter(self.home.log))
+        pythons = self.context.pythons
+        lock = self.context.locker.lock(
             candidate, lambda minors: pythons.installed(minors, candidate).minor, added
         )
-        return self.workshop.sized(lock)
+        return self.context.sized(lock)
 
     def install(self, candidate):
         """As far as the smoke test, which no made-up torch would pass. Returns the installed versions."""
         lock = self.lock(candidate)
-        python = self.workshop.pythons.installed([lock.python], candidate)
+        python = self.context.pythons.installed([lock.python], candidate)
         record = Record(
             created="",
             request=self.planned.request,
@@ -80,7 +80,7 @@ class World:
             os=self.planned.machine.system.os,
             masks={},
         )
-        self.site = contents.site_packages(assemble(self.workshop, lock, python, record).venv)
+        self.site = contents.site_packages(assemble(self.context, lock, python, record).venv)
         return contents.installed_versions(self.site)
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tests.support import amd_index, indexes
 from tests.support.indexes import Package
 from tests.support.planning import manifests
-from trainready.env.build.constraints import Conflict, Holder
+from trainready.env.build.constraints import Conflict, ConstrainedInstaller
 from trainready.env.build.source_build import NotCompiled
 from trainready.env.inspect import contents
 from trainready.hardware.detect.presets import preset_machine
@@ -75,7 +75,9 @@ def test_add_pairs_torchvision_with_its_torch_and_keeps_it(world, torch, vision)
     world.install(candidate)
     venv = world.site.parents[2]
     # An environment from before the table has no pairing in its record.
-    holder = Holder(world.workshop, venv / "bin/python", venv, replace(candidate, torchvision=()))
+    holder = ConstrainedInstaller(
+        world.context, venv / "bin/python", venv, replace(candidate, torchvision=())
+    )
 
     holder.install(["vision-tool"])
     assert contents.installed_versions(world.site)["torchvision"] == vision
@@ -98,7 +100,7 @@ def test_vllm_gets_its_own_torch_and_triton_beside_amds_torch_of_the_same_name(w
     indexes.publish(world.default, [Package("amdsmi", "99.0")], hashes=True, metadata=True)
     plain = replace(candidate, profiles=(), requirements=())
     (amds,) = (file for file in world.lock(plain).files if file.name == "torch")
-    world.workshop.fetched([amds])
+    world.context.fetched([amds])
 
     versions = world.install(candidate)
 
@@ -107,7 +109,7 @@ def test_vllm_gets_its_own_torch_and_triton_beside_amds_torch_of_the_same_name(w
     assert amd_index.VLLM_TRITON in next(world.site.glob("torch-*/METADATA")).read_text()
     stored = lockfile.read(next(world.home.root.rglob("environments/*/pylock.toml")))
     (vllms,) = (file for file in stored.files if file.name == "torch")
-    kept = [world.workshop.wheelhouse.path_of(file).read_bytes() for file in (amds, vllms)]
+    kept = [world.context.wheelhouse.path_of(file).read_bytes() for file in (amds, vllms)]
     assert [amd_index.VLLM_TRITON.encode() in content for content in kept] == [False, True]
 
 

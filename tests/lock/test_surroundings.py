@@ -124,7 +124,7 @@ def test_a_private_authority_is_trusted_once_it_is_named(world, candidate):
         world.lock(candidate)
     (world.folder / "pins.txt").write_text("sympy")
     with pytest.raises(Unreachable) as uvs:
-        world.workshop.uv.run("pip", "compile", "pins.txt", "--default-index", f"{url}/default")
+        world.context.uv.run("pip", "compile", "pins.txt", "--default-index", f"{url}/default")
     assert "SSL_CERT_FILE" in ours.value.hint
     assert uvs.value.hint == ours.value.hint
     world.set(SSL_CERT_FILE=root.name)

@@ -6,7 +6,7 @@ from tests.lock.conftest import world  # noqa: F401
 from tests.profiles.parts import overlay, row
 from tests.support import amd_index, indexes
 from tests.support.indexes import Package
-from trainready.env.build.profile_locking import lock_together
+from trainready.env.build.profile_locking import lock_with_profiles
 from trainready.hardware.detect.presets import preset_machine
 from trainready.hardware.manifests import load_manifests
 from trainready.resolve.request import Request
@@ -26,7 +26,7 @@ def locked(world):  # noqa: F811
         world.stock(best, packages)
         indexes.publish(indexes.index_of(world.mirror, best), vendor(best))
         indexes.publish(world.default, default, hashes=True, metadata=True)
-        _, found, apart = lock_together(best, world.lock)
+        _, found, apart = lock_with_profiles(best, world.lock)
         assert found.versions["torch"] == best.version
         return found.versions, apart
 

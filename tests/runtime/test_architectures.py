@@ -113,7 +113,7 @@ def test_a_full_run_resumes_and_keeps_the_towers_unchanged(place, checkpoint_of,
 def test_the_gradients_of_the_first_layers_can_be_verified(checkpoint_of, name):
     compute = Compute(torch.device("cpu"), torch.float32, fused_attention=True)
     check = FineTune(real_model(str(checkpoint_of(name)), print), compute, reference_operations(), None)
-    assert len(check.blueprint.load(layers=2).get_decoder().layers) == 2
+    assert len(check.builder.load(layers=2).get_decoder().layers) == 2
     deviation = check.check_gradients()
     assert deviation.error <= deviation.tolerance
 
@@ -164,7 +164,7 @@ def test_dropout_is_refused_on_experts_with_targets_that_take_it(place, checkpoi
 def as_first_released(patch):
     """Format 1 began with `AutoModelForCausalLM`, PEFT's own `all-linear`, and towers in the optimizer."""
     for module in builder, model_plan:
-        for function in {"load_model", "outline"} & vars(module).keys():
+        for function in {"load_model", "meta_model"} & vars(module).keys():
             original = getattr(module, function)
             patch.setattr(module, function, lambda *a, _f=original, **k: _f(*a, **k | {"text_only": True}))
     patch.setattr(builder, "_freeze_towers", lambda *_: None)
@@ -213,8 +213,8 @@ def test_a_stored_run_goes_on_with_its_own_class_and_targets(place, checkpoint_o
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4-moe"])
 def test_qlora_plans_the_bytes_that_the_weights_take(place, checkpoint_of, name, monkeypatch):
-    place.model, loaded, load = checkpoint_of(name), [], builder.Blueprint.load
-    monkeypatch.setattr(builder.Blueprint, "load", lambda *a: loaded.append(load(*a)) or loaded[0])
+    place.model, loaded, load = checkpoint_of(name), [], builder.ModelBuilder.load
+    monkeypatch.setattr(builder.ModelBuilder, "load", lambda *a: loaded.append(load(*a)) or loaded[0])
     run = place.train(method="qlora", precision="bf16", **QUICK)
     weights = list(loaded[0].parameters())
     states = [weight.quant_state for weight in weights if hasattr(weight, "quant_state")]

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from tests.runtime.jobs import sums
 from trainready_runtime.backends.engine.network import Engine
-from trainready_runtime.backends.memory import Room, Workload
+from trainready_runtime.backends.memory import DeviceBudget, Workload
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.train import setup
-from trainready_runtime.train.memory_planner import Fitting
+from trainready_runtime.train.memory_planner import MemoryPlanner
 
 GIB = 2**30
 LLAMA_8B = Workload(
@@ -23,11 +23,13 @@ LLAMA_8B = Workload(
     parameters=8_030_261_248, embedding_parameters=2 * 128256 * 4096, trained_parameters=41_943_040,
     longest=2048, step_tokens=16384, repetitive=True, triton=True,
 )  # fmt: skip
-CARD = Room(0, host=64 * GIB, flops=7e14, link=5e10, launch_seconds=4e-3, packed_attention=True, graphs=True)
+CARD = DeviceBudget(
+    0, host=64 * GIB, flops=7e14, link=5e10, launch_seconds=4e-3, packed_attention=True, graphs=True
+)
 
 
 def fitting(free, *, engine=True, room=CARD, asked=Settings(), **changes):  # noqa: B008
-    return Fitting(replace(LLAMA_8B, **changes), replace(room, free=int(free * GIB)), asked, engine)
+    return MemoryPlanner(replace(LLAMA_8B, **changes), replace(room, free=int(free * GIB)), asked, engine)
 
 
 def test_with_memory_to_spare_nothing_is_parked_or_computed_twice():

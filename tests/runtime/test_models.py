@@ -15,7 +15,7 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.models import hub
 from trainready_runtime.verify import fine_tune
 from trainready_runtime.verify.grading import Skip
-from trainready_runtime.verify.smoke_model import Subject, real_model, tiny_llama
+from trainready_runtime.verify.smoke_model import SmokeModel, real_model, tiny_llama
 
 
 def refusal(name):
@@ -111,7 +111,9 @@ def test_progress_is_reported_only_when_bytes_arrive():
 
 @pytest.fixture
 def users_model(tmp_path):
-    subject = Subject(hub.ModelFiles("mine", tmp_path, None), tiny_llama(tmp_path).rows, learning_rate=1e-3)
+    subject = SmokeModel(
+        hub.ModelFiles("mine", tmp_path, None), tiny_llama(tmp_path).rows, learning_rate=1e-3
+    )
     compute = Compute(torch.device("cpu"), torch.float32, fused_attention=True)
     return fine_tune.FineTune(subject, compute, reference_operations(), channel=None)
 

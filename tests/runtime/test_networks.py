@@ -115,7 +115,7 @@ def test_what_is_parked_has_left_the_device():
 
 def test_weights_stay_where_a_pass_turns_back_and_never_more_than_three_blocks(monkeypatch):
     network, _ = network_of("engine", model_of("llama"), plan=MemoryPlan(streamed=3))
-    fetch, counts = offload.Parcel.fetch, []
+    fetch, counts = offload.OffloadedTensors.fetch, []
 
     def counting(parcel):
         travels = not parcel.here
@@ -123,7 +123,7 @@ def test_weights_stay_where_a_pass_turns_back_and_never_more_than_three_blocks(m
         counts.extend([len(present(network))] * travels)
 
     network.losses(BATCH).backward()
-    monkeypatch.setattr(offload.Parcel, "fetch", counting)
+    monkeypatch.setattr(offload.OffloadedTensors, "fetch", counting)
     network.losses(BATCH).backward()
     assert len(counts) == 2 * (6 - 2)
     with torch.no_grad():
@@ -152,8 +152,10 @@ def test_parked_activations_return_by_degrees_and_each_before_its_turn(monkeypat
 
 def test_no_copy_starts_late_when_the_plan_counts_a_little_too_few_bytes(monkeypatch):
     network, _ = network_of("engine", model_of("llama"))
-    sizes, send, release = [], offload.Parcel.send, offload.Parcel.release
-    monkeypatch.setattr(offload.Parcel, "send", lambda own: own.pages or sizes.append(own.bytes) or send(own))
+    sizes, send, release = [], offload.OffloadedTensors.send, offload.OffloadedTensors.release
+    monkeypatch.setattr(
+        offload.OffloadedTensors, "send", lambda own: own.pages or sizes.append(own.bytes) or send(own)
+    )
     network.arrange(MemoryPlan(kept_bytes=0))
     network.losses(BATCH)
 
@@ -161,7 +163,7 @@ def test_no_copy_starts_late_when_the_plan_counts_a_little_too_few_bytes(monkeyp
     network.arrange(MemoryPlan(kept_bytes=sum(sizes[2:]) - 1, kept_token_bytes=counted))
     sent_before = []
     monkeypatch.setattr(
-        offload.Parcel, "release", lambda own: sent_before.append(bool(own.pages)) or release(own)
+        offload.OffloadedTensors, "release", lambda own: sent_before.append(bool(own.pages)) or release(own)
     )
     network.losses(BATCH)
     assert sent_before == [True] * 3
@@ -279,7 +281,7 @@ def test_fp8_is_near_and_follows_the_adapters(plan):
         parameter.data /= 1 if "norm" in name else 3  # as tame as a trained model
     network, parameters = network_of("engine", model, replace(FP32, dtype=torch.bfloat16), plan)
     with torch.no_grad():
-        network.stack.narrow_to_fp8()
+        network.stack.quantize_fp8()
         for parameter in (*parameters.values(), *trained_parameters(model).values()):
             parameter.mul_(2)
     network.updated()
@@ -300,7 +302,7 @@ def graphs(monkeypatch):
 
     if FP32.device.type != "cuda":
         monkeypatch.setattr(cuda_graphs, "record", record)
-        monkeypatch.setattr(cuda_graphs.Recorder, "possible", True)
+        monkeypatch.setattr(cuda_graphs.GraphCache, "possible", True)
         for name in "graph_pool_handle", "current_stream":
             monkeypatch.setattr(torch.cuda, name, lambda: None)
 

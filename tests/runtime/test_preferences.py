@@ -12,7 +12,7 @@ from trainready_runtime.backends.engine.network import Engine
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models.lora import trained_parameters
-from trainready_runtime.train.objectives.base import Preference
+from trainready_runtime.train.objectives.base import DPO
 from trainready_runtime.train.objectives.grpo import Grpo
 from trainready_runtime.train.objectives.rewards import load_rewards
 
@@ -22,7 +22,7 @@ DIGITS = "def digits(completions, **columns):\n    return [sum(map(str.isdigit, 
 def test_dpo_has_the_papers_loss_and_gradients():
     model = model_of("llama")
     network, parameters = network_of("engine", model)
-    actual = Preference(0.3).sums(network, [Row(ROWS[0].examples + ROWS[2].examples, {})])["loss"]
+    actual = DPO(0.3).sums(network, [Row(ROWS[0].examples + ROWS[2].examples, {})])["loss"]
     with torch.no_grad(), model.disable_adapter():
         before = [transformers_loss(model, [row]) for row in ROWS[::2]]
     chosen, rejected = (

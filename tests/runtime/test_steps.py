@@ -11,7 +11,7 @@ from tests.runtime.tiny import FP32
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import continued, packed_groups, padded_groups, share, size
-from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.distributed import World
 from trainready_runtime.train.trainer import Diverged, Trainer
 
 
@@ -29,7 +29,9 @@ def test_every_row_is_computed_once_and_within_the_limit(lengths, tokens, proces
 class OneWeight:
     def __init__(self, loss_of, dtype):
         self.weight, self.loss_of = torch.nn.Parameter(torch.ones((), device=FP32.device)), loss_of
-        self.trainer = Trainer(self, [self.weight], replace(FP32, dtype=dtype), Team(FP32.device), Settings())
+        self.trainer = Trainer(
+            self, [self.weight], replace(FP32, dtype=dtype), World(FP32.device), Settings()
+        )
 
     def step(self):
         return self.trainer.step(1, [Row((continued([1], [2]),), {})], 0.1)

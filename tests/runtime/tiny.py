@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests.runtime.running import DEVICE
 from trainready_kernels import reference_operations, triton_operations
 from trainready_runtime.backends.engine.network import Engine
-from trainready_runtime.backends.hf import GenericNetwork, PatchedNetwork
+from trainready_runtime.backends.hf import HFBackend, PatchedHFBackend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute, torch_device
 from trainready_runtime.core.settings import Settings
@@ -77,9 +77,9 @@ def network_of(route, model, compute=FP32, plan=MemoryPlan(), **options):  # noq
     own = copy.deepcopy(model)
     operations = reference_operations() if DEVICE == "cpu" else triton_operations()
     if route == "generic":
-        network = GenericNetwork(own.to(compute.device), compute)
+        network = HFBackend(own.to(compute.device), compute)
     elif route == "patched":
-        network = PatchedNetwork(
+        network = PatchedHFBackend(
             own.to(compute.device), compute, operations, choose_attention(compute, own.config)
         )
     else:

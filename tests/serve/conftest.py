@@ -27,7 +27,7 @@ def serving_user(folder):
     home = Home(user.home)
     home.root.mkdir()
     documents.write(home.state, State(active=1))
-    proven = store.Proven(build=real_llama(), created="", tag=None, torch="", files={})
+    proven = store.VerifiedBuild(build=real_llama(), created="", tag=None, torch="", files={})
     store.write(home, store.Stored(proven=proven))
     return user
 

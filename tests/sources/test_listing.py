@@ -7,14 +7,14 @@ from trainready.core.errors import Unreachable
 from trainready.core.reporter import redact
 from trainready.packages.sources.listing import Listings, files_on_page
 from trainready.packages.sources.network import open_client
-from trainready.packages.sources.settings import Settings, Source
+from trainready.packages.sources.settings import IndexSettings, Source
 
 INDEX = Source("https://vendor.test/whl/cu130")
 WHEEL = "torch-2.14.1%2Bcu130-cp312-cp312-manylinux_2_28_x86_64.whl"
 
 
 def listings(**settings):
-    return Listings(open_client(Settings(**settings)), Settings(**settings))
+    return Listings(open_client(IndexSettings(**settings)), IndexSettings(**settings))
 
 
 def test_links_are_relative_or_absolute_with_or_without_a_hash(httpx_mock):

@@ -12,7 +12,7 @@ from trainready.core.errors import BadInput
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.packages.sources.network import open_client
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 from trainready.packages.sources.uv import Uv
 from trainready_runtime.core import proxies
 
@@ -47,7 +47,7 @@ def network(tmp_path, monkeypatch):
 @pytest.mark.parametrize("variables", HARMLESS)
 def test_the_manager_uses_the_http_proxy_whatever_stands_beside_it(network, variables):
     url = network(variables)
-    assert open_client(Settings()).get(url).text == "proxy"
+    assert open_client(IndexSettings()).get(url).text == "proxy"
 
 
 @pytest.mark.parametrize("client", [httpx, httpx2])
@@ -62,14 +62,14 @@ def test_so_does_the_hubs_client_in_an_environment_without_socks(network, variab
 @pytest.mark.parametrize("no_proxy", ["fd00::/8,127.0.0.0/8", "a.example, 127.0.0.1", "a.example,*"])
 def test_an_exempt_host_is_asked_directly_even_beside_a_broken_proxy(network, no_proxy):
     url = network({"http_proxy": "ftp://PROXY", "no_proxy": no_proxy})
-    assert open_client(Settings()).get(url).text == "direct"
+    assert open_client(IndexSettings()).get(url).text == "direct"
 
 
 @pytest.mark.parametrize("value", ["http://me:secret/1@PROXY", "socks4://me:secret@PROXY", "http://"])
 def test_a_proxy_that_is_needed_and_unusable_is_named(network, value):
     url = network({"http_proxy": value})
     with pytest.raises(BadInput, match=r"(?i)^http_proxy ") as failure:
-        open_client(Settings()).get(url)
+        open_client(IndexSettings()).get(url)
     assert "secret" not in failure.value.message
     assert proxies.first_unusable(os.environ) == failure.value.message
 
@@ -77,7 +77,7 @@ def test_a_proxy_that_is_needed_and_unusable_is_named(network, value):
 @pytest.mark.linux
 def test_uv_gets_the_proxies_that_the_manager_takes(network, tmp_path):
     network({"HTTPS_PROXY": "http://stale.example", "all_proxy": "socks://PROXY"})
-    env = Uv(Home(tmp_path), Settings(), Reporter()).env
+    env = Uv(Home(tmp_path), IndexSettings(), Reporter()).env
     assert env["HTTPS_PROXY"] == env["https_proxy"] != "http://stale.example"
     assert env["ALL_PROXY"] == env["HTTPS_PROXY"].replace("http:", "socks5h:")
 

@@ -4,7 +4,7 @@ import pytest
 
 from trainready.core.errors import BadInput
 from trainready.packages.sources.network import open_client
-from trainready.packages.sources.settings import Settings, Source, read_settings
+from trainready.packages.sources.settings import IndexSettings, Source, read_settings
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_uvs_indexes_keep_their_kinds_and_logins(read, tmp_path):
     login = {"UV_INDEX_MY_OWN_USERNAME": "me", "UV_INDEX_MY_OWN_PASSWORD": "a/b c"}
     assert read(
         uv=uv, UV_INDEX="a=https://a.test/?b=c", PIP_INDEX_URL="https://pip.test", **login
-    ) == Settings(
+    ) == IndexSettings(
         default_index="https://me:a%2Fb%20c@own.test",
         extra_indexes=("https://a.test/?b=c", "https://extra.test"),
         wheelhouses=((tmp_path / "wheels").as_uri(),),
@@ -64,7 +64,7 @@ def test_the_users_uv_toml_counts_and_a_projects_does_not(tmp_path, monkeypatch)
     assert {"https://user.test", "https://project.test"} & {*read_settings(env).extra_indexes} == {
         "https://user.test"
     }
-    assert read_settings(env | {"UV_NO_CONFIG": "1"}) == Settings()
+    assert read_settings(env | {"UV_NO_CONFIG": "1"}) == IndexSettings()
 
 
 def test_paths_become_absolute_and_may_hold_spaces(read, tmp_path):
@@ -84,5 +84,5 @@ def test_a_broken_file_is_named_without_its_words(read, file):
 @pytest.mark.parametrize("url", ["https://me:secret/1@own.test", "https://me:secret#1@own.test"])
 def test_a_password_that_breaks_its_url_is_not_quoted(url):
     with pytest.raises(BadInput, match="not a valid URL") as failure:
-        open_client(Settings(default_index=url))
+        open_client(IndexSettings(default_index=url))
     assert "secret" not in failure.value.message

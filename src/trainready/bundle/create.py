@@ -21,7 +21,7 @@ from trainready.bundle.layout import LABEL, LLAMA, LOCK, PYTHONS, SCRIPTS, SUMS,
 from trainready.bundle.selection import Selection
 from trainready.core import disk_space, documents
 from trainready.core.errors import BadInput, BuildFault, TrainreadyError
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.packages.lock import lockfile
 from trainready.packages.sources.download import digest_of
 from trainready.packages.sources.files import File
@@ -36,31 +36,31 @@ def require_free(path: Path) -> None:
         raise BadInput(f"{path} exists already", hint="remove it, or give `trainready bundle` another path")
 
 
-def make(workshop: Workshop, selection: Selection, path: Path, llama: Sequence[Path] = ()) -> Label:
+def make(context: InstallContext, selection: Selection, path: Path, llama: Sequence[Path] = ()) -> Label:
     minor = selection.lock.python
-    tools = _tools(workshop, minor, manager_wheel.requirements(), "the manager")
-    python = python_archive.find(workshop, minor)
-    _require_room(workshop, [*selection.lock.files, *tools, *filter(None, [python])], llama, path)
-    lock = replace(selection.lock, files=workshop.fetched(selection.lock.files))
-    files = [*workshop.fetched(tools), *lock.files]
-    for sdist in (workshop.wheelhouse.path_of(file) for file in lock.files if not file.is_wheel):
-        files += workshop.fetched(_tools(workshop, minor, _build_requirements(sdist), sdist.name))
-    members = {f"{WHEELS}/{file.filename}": workshop.wheelhouse.path_of(file) for file in files}
+    tools = _tools(context, minor, manager_wheel.requirements(), "the manager")
+    python = python_archive.find(context, minor)
+    _require_room(context, [*selection.lock.files, *tools, *filter(None, [python])], llama, path)
+    lock = replace(selection.lock, files=context.fetched(selection.lock.files))
+    files = [*context.fetched(tools), *lock.files]
+    for sdist in (context.wheelhouse.path_of(file) for file in lock.files if not file.is_wheel):
+        files += context.fetched(_tools(context, minor, _build_requirements(sdist), sdist.name))
+    members = {f"{WHEELS}/{file.filename}": context.wheelhouse.path_of(file) for file in files}
     members |= {f"{LLAMA}/{archive.name}": archive for archive in llama}
     if python:
-        workshop.fetched([python])
-        members[f"{PYTHONS}/{python.url.split('/')[-2]}/{python.filename}"] = workshop.wheelhouse.path_of(
+        context.fetched([python])
+        members[f"{PYTHONS}/{python.url.split('/')[-2]}/{python.filename}"] = context.wheelhouse.path_of(
             python
         )
-    label = _label(workshop, selection, python_included=python is not None)
+    label = _label(context, selection, python_included=python is not None)
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix=f".{path.name}-", dir=path.parent) as name,
-        workshop.reporter.working(f"Writing {path}"),
+        context.reporter.working(f"Writing {path}"),
     ):
         (own := Path(name, "own")).mkdir()
         (draft := Path(name, "draft", path.name)).parent.mkdir()
-        uv = _uv_out_of(workshop.wheelhouse.path_of(next(file for file in tools if file.name == "uv")), own)
+        uv = _uv_out_of(context.wheelhouse.path_of(next(file for file in tools if file.name == "uv")), own)
         manager = manager_wheel.write_wheel(own)
         for script in SCRIPTS:
             documents.replace_file(own / script, manager_wheel.script(script), mode=0o777)
@@ -78,14 +78,14 @@ def make(workshop: Workshop, selection: Selection, path: Path, llama: Sequence[P
     return label
 
 
-def _tools(workshop: Workshop, python: str, requirements: Sequence[str], purpose: str) -> list[File]:
+def _tools(context: InstallContext, python: str, requirements: Sequence[str], purpose: str) -> list[File]:
     try:
-        with workshop.reporter.working(f"Resolving what {purpose} needs"):
-            files = workshop.locker.companions(python, requirements)
+        with context.reporter.working(f"Resolving what {purpose} needs"):
+            files = context.locker.companions(python, requirements)
     except BuildFault as fault:
-        message = f"what {purpose} needs cannot be had for {workshop.machine.system.platform}"
+        message = f"what {purpose} needs cannot be had for {context.machine.system.platform}"
         raise TrainreadyError(message, details=fault.details, hint=fault.hint) from None
-    return list(workshop.sized(lockfile.Lock(python, tuple(files))).files)
+    return list(context.sized(lockfile.Lock(python, tuple(files))).files)
 
 
 def _build_requirements(sdist: Path) -> list[str]:
@@ -96,11 +96,11 @@ def _build_requirements(sdist: Path) -> list[str]:
     return PLAIN_BUILD
 
 
-def _require_room(workshop: Workshop, files: Sequence[File], llama: Sequence[Path], path: Path) -> None:
-    downloads = sum(map(workshop.wheelhouse.bytes_missing, files))
+def _require_room(context: InstallContext, files: Sequence[File], llama: Sequence[Path], path: Path) -> None:
+    downloads = sum(map(context.wheelhouse.bytes_missing, files))
     size = OWN_BYTES + sum(file.size or 0 for file in files) + sum(each.stat().st_size for each in llama)
     try:
-        disk_space.require_room([(path, size), (workshop.home.root, downloads)])
+        disk_space.require_room([(path, size), (context.home.root, downloads)])
     except TrainreadyError as error:
         error.hint = (
             "free some space, or put the bundle or TRAINREADY_HOME on a larger drive; then run it again"
@@ -108,11 +108,11 @@ def _require_room(workshop: Workshop, files: Sequence[File], llama: Sequence[Pat
         raise
 
 
-def _label(workshop: Workshop, selection: Selection, *, python_included: bool) -> Label:
+def _label(context: InstallContext, selection: Selection, *, python_included: bool) -> Label:
     return Label(
         created=documents.now(),
         trainready=__version__,
-        platform=workshop.machine.system.platform,
+        platform=context.machine.system.platform,
         gpus=selection.gpus,
         build=selection.candidate.build,
         backend=selection.candidate.backend,

@@ -12,28 +12,28 @@ from trainready.bundle.reading import Bundle
 from trainready.core import disk_space, documents
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.hardware.machine import Machine
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.sources import inventory
 from trainready.packages.sources.download import digest_of
 from trainready.packages.sources.files import File
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 
 
-def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: Bundle) -> Workshop:
+def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: Bundle) -> InstallContext:
     """Knows no source but the bundle, whatever the user's settings name."""
-    settings = Settings(no_index=True, wheelhouses=((bundle.folder / WHEELS).as_uri(),))
-    workshop = Workshop(home, machine, reporter, settings)
-    workshop.uv.env["UV_PYTHON_INSTALL_MIRROR"] = (bundle.folder / PYTHONS).as_uri()
-    return workshop
+    settings = IndexSettings(no_index=True, wheelhouses=((bundle.folder / WHEELS).as_uri(),))
+    context = InstallContext(home, machine, reporter, settings)
+    context.uv.env["UV_PYTHON_INSTALL_MIRROR"] = (bundle.folder / PYTHONS).as_uri()
+    return context
 
 
-def stock(workshop: Workshop, bundle: Bundle) -> Lock:
+def stock(context: InstallContext, bundle: Bundle) -> Lock:
     """Returns the bundle's lock, with every file as a wheel in the wheelhouse."""
-    folder = workshop.home.wheelhouse
+    folder = context.home.wheelhouse
     folder.mkdir(exist_ok=True)
-    with workshop.reporter.working("Copying the bundle's wheels"):
+    with context.reporter.working("Copying the bundle's wheels"):
         wheels = [file for file in bundle.lock.files if file.is_wheel and not _is_in(folder, file)]
         new = [bundle.folder / WHEELS / file.filename for file in wheels]
         new += (bundle.folder / LLAMA).glob("[!.]*")  # the ladder finds them there, and checks their hashes
@@ -45,7 +45,7 @@ def stock(workshop: Workshop, bundle: Bundle) -> Lock:
         if file.is_wheel:
             return replace(file, url=(folder / file.filename).as_uri())
         # Built now, while what builds it is at hand.
-        wheel = workshop.locker.build(bundle.lock.python, bundle.folder / WHEELS / file.filename, folder)
+        wheel = context.locker.build(bundle.lock.python, bundle.folder / WHEELS / file.filename, folder)
         inventory.add(folder, wheel.name, digest_of(wheel).hexdigest())
         return File(file.name, file.version, wheel.as_uri())
 

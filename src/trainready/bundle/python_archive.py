@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import httpx
 
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.packages.sources.files import File, without_login
 from trainready.packages.sources.network import local_path
 
 
-def find(workshop: Workshop, minor: str) -> File | None:
-    if not (url := workshop.pythons.archive_url(minor)):
+def find(context: InstallContext, minor: str) -> File | None:
+    if not (url := context.pythons.archive_url(minor)):
         return None
     file = File("cpython", minor, without_login(url))
     if path := local_path(url):
-        return workshop.wheelhouse.with_size(file) if path.is_file() else None
+        return context.wheelhouse.with_size(file) if path.is_file() else None
     try:  # once, where the downloader would keep trying: a bundle can do without
-        with workshop.listings.client.stream("GET", file.url) as response:
+        with context.listings.client.stream("GET", file.url) as response:
             response.raise_for_status()
     except httpx.HTTPError as error:
-        workshop.reporter.log(f"{file.url}: {error}")
+        context.reporter.log(f"{file.url}: {error}")
         return None
-    return workshop.wheelhouse.with_size(file)
+    return context.wheelhouse.with_size(file)

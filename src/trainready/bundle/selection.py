@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from trainready.core.errors import NoPlan, TrainreadyError
 from trainready.core.text import listed
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.build.preview import first_lock
 from trainready.env.build.user_packages import additions_of
 from trainready.env.inspect import contents, dependencies
@@ -43,7 +43,7 @@ class Selection(Struct, frozen=True):
         return tuple(name for name in names if name not in self.lock.versions)
 
 
-def of_environment(workshop: Workshop, generation: Generation) -> Selection:
+def of_environment(context: InstallContext, generation: Generation) -> Selection:
     record, lock = generation.record(), lockfile.read(generation.lock_file)
     additions, site = additions_of(generation), contents.site_packages(generation.venv)
     origins = {package.name: package.origin for package in additions.packages if package.origin}
@@ -55,15 +55,15 @@ def of_environment(workshop: Workshop, generation: Generation) -> Selection:
     # Never by name where that is not how it came: the same name on an index may be a stranger's.
     if others := [name for name in additions.names if name not in wanted]:
         reason = "a lock holds what `trainready add` took from an index, or from a wheel that is still there"
-        workshop.reporter.warn(f"left out {listed(others)}: {reason}")
+        context.reporter.warn(f"left out {listed(others)}: {reason}")
     pins = {
         name: version
         for name, version in record.installed.items()
         if name in wanted and name not in linked and version != lock.versions.get(name)
     }
-    found = workshop.locker.exactly(record.candidate, lock.python, pins) if pins else []
-    kept = [_where_it_lies(workshop, file) for file in lock.files if file.name not in pins]
-    lock = workshop.sized(replace(lock, files=(*kept, *linked.values(), *found)))
+    found = context.locker.exactly(record.candidate, lock.python, pins) if pins else []
+    kept = [_where_it_lies(context, file) for file in lock.files if file.name not in pins]
+    lock = context.sized(replace(lock, files=(*kept, *linked.values(), *found)))
     added = (line for line in record.request.added if contents.normalized(Requirement(line).name) in wanted)
     return Selection(record.candidate, lock, record.archs, tuple(added), generation.number, tuple(others))
 
@@ -80,13 +80,13 @@ def _needed(
     return dependencies.closure([asked.name], [asked, *packages], markers) - {asked.name}
 
 
-def _where_it_lies(workshop: Workshop, file: File) -> File:
-    path = workshop.wheelhouse.path_of(file)
+def _where_it_lies(context: InstallContext, file: File) -> File:
+    path = context.wheelhouse.path_of(file)
     return replace(file, url=path.as_uri()) if local_path(file.url) and path.is_file() else file
 
 
 def of_plan(
-    workshop: Workshop,
+    context: InstallContext,
     plan: Plan,
     manifests: Manifests,
     *,
@@ -101,14 +101,14 @@ def of_plan(
 
     if python:
         plan = _only_for(plan, python)
-    with workshop.reporter.working("Asking the indexes"):
-        checked, lock = first_lock(plan, manifests, workshop, live=live, keep=True, pick=pick)
+    with context.reporter.working("Asking the indexes"):
+        checked, lock = first_lock(plan, manifests, context, live=live, keep=True, pick=pick)
     troubles = [finding for finding in checked.findings if finding not in plan.findings]
     if lock is None:
         raise TrainreadyError(troubles[0].message, hint=troubles[0].fix)
     if (candidate := checked.candidates[0]).version != plan.candidates[0].version:
         reason = checked.rejected[0].reason
-        workshop.reporter.warn(f"passed over {plan.candidates[0].title} for {candidate.title}: {reason}")
+        context.reporter.warn(f"passed over {plan.candidates[0].title} for {candidate.title}: {reason}")
     return Selection(candidate, lock, tuple(gpu.arch for gpu in plan.gpus if gpu.arch), plan.request.added)
 
 

@@ -175,7 +175,7 @@ def _show(case: Case, diagnoses: list[Diagnosis], repaired: int) -> None:
 
 def _fix(examination: Examination, case: Case, diagnoses: list[Diagnosis], *, yes: bool) -> None:
     from trainready.doctor import repair, repair_external
-    from trainready.env.build.context import Workshop
+    from trainready.env.build.context import InstallContext
 
     home, python = examination.home, examination.python
     output.say("\nThe repair will:", sys.stderr)
@@ -189,11 +189,11 @@ def _fix(examination: Examination, case: Case, diagnoses: list[Diagnosis], *, ye
     with state.exclusive(home):
         examination.reporter.log_file = home.log
         examination.reporter.log(f"--- {documents.now()} doctor --fix")
-        workshop = Workshop(home, examination.machine, examination.reporter)
+        context = InstallContext(home, examination.machine, examination.reporter)
         if python:
-            repair_external.repair(workshop, python, case, diagnoses)
+            repair_external.repair(context, python, case, diagnoses)
         else:
-            repair.repair(workshop, case, diagnoses)
+            repair.repair(context, case, diagnoses)
 
 
 def _holds_something_else(path: Path) -> bool:

@@ -21,11 +21,11 @@ from trainready.core import documents
 from trainready.core.errors import BadInput
 from trainready.core.home import SCRIPTS, Home, python_in
 from trainready.env.build.compute_node import Node
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.build.installer import Installer
 from trainready.env.store import external_venv as place
 from trainready.env.store import links, mounts, named, state
-from trainready.env.store.generation import Outcome
+from trainready.env.store.generation import InstallOutcome
 from trainready.hardware.detect import detect
 from trainready.hardware.manifests import Manifests, load_manifests
 from trainready.hardware.probe import take_snapshot
@@ -85,12 +85,12 @@ def _install(
         reporter = ConsoleReporter(home.log)
         reporter.log(f"--- {documents.now()} trainready {__version__} install")
         if bundle:
-            workshop = offline_workshop(home, plan.machine, reporter, bundle)
-            given = stock(workshop, bundle)
+            context = offline_workshop(home, plan.machine, reporter, bundle)
+            given = stock(context, bundle)
         else:
-            workshop, given = Workshop(home, plan.machine, reporter), None
+            context, given = InstallContext(home, plan.machine, reporter), None
         installer = Installer(
-            workshop, profiles.worth_keeping(plan), consent, force=arguments.force, given=given, target=target
+            context, profiles.worth_keeping(plan), consent, force=arguments.force, given=given, target=target
         )
         outcome = installer.install()
         built = starting_at(
@@ -99,10 +99,10 @@ def _install(
         if home.name:
             served = None
         elif target:
-            served = llamacpp.fetch_for_node(workshop, llamacpp.ladder_for(built, wanted, manifests), outcome)
+            served = llamacpp.fetch_for_node(context, llamacpp.ladder_for(built, wanted, manifests), outcome)
         else:
-            served = llamacpp.install(workshop, plan, manifests, wanted, arguments)
-        results = profiles.install(workshop, built, outcome, manifests, arguments, dropped, target)
+            served = llamacpp.install(context, plan, manifests, wanted, arguments)
+        results = profiles.install(context, built, outcome, manifests, arguments, dropped, target)
         command = _offer_path(home, arguments)
     if not outcome.changed:
         output.show_findings((each for each in plan.findings if each.severity == "error"), sys.stderr)
@@ -116,13 +116,13 @@ def _install(
     return status or (1 if outcome.evidence and outcome.evidence.failed_checks else 0)
 
 
-def _stable_python(home: Home, outcome: Outcome) -> str:
+def _stable_python(home: Home, outcome: InstallOutcome) -> str:
     link = Path(outcome.generation.record().request.venv or home.current)
     venv = outcome.generation.venv
     return str(python_in(link if links.leads_to(link / SCRIPTS, venv / SCRIPTS) else venv))
 
 
-def _document(home: Home, outcome: Outcome) -> dict[str, object]:
+def _document(home: Home, outcome: InstallOutcome) -> dict[str, object]:
     candidate = outcome.generation.record().candidate
     return {
         "environment": outcome.generation.number,
@@ -135,7 +135,7 @@ def _document(home: Home, outcome: Outcome) -> dict[str, object]:
     }
 
 
-def _show(home: Home, outcome: Outcome, command: str, more: list[tuple[str, str]]) -> None:
+def _show(home: Home, outcome: InstallOutcome, command: str, more: list[tuple[str, str]]) -> None:
     whose, flag = (f" of `{home.name}`", f" --name {home.name}") if home.name else ("", "")
     title = f"Environment {outcome.generation.number}{whose} ({outcome.generation.record().candidate.title})"
     if outcome.evidence is None:

@@ -16,13 +16,13 @@ from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.text import download_size, listed, some
 from trainready.hardware.manifests import Manifests
-from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, Ladder, ladder
+from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, LlamaCandidates, ladder
 from trainready.resolve.plan import Plan
 
 if TYPE_CHECKING:
-    from trainready.env.build.context import Workshop
-    from trainready.env.store.generation import Outcome
-    from trainready.llamacpp.store import Proven
+    from trainready.env.build.context import InstallContext
+    from trainready.env.store.generation import InstallOutcome
+    from trainready.llamacpp.store import VerifiedBuild
 
 
 def _is_named(values: list[str] | None) -> bool:
@@ -65,13 +65,13 @@ def _programs_in(text: str) -> Path:
     raise BadInput(f"`--llama-cpp {text}` leads to no llama-server that can be run", hint=hint)
 
 
-def ladder_for(plan: Plan, wanted: str, manifests: Manifests) -> Ladder:
+def ladder_for(plan: Plan, wanted: str, manifests: Manifests) -> LlamaCandidates:
     if not plan.candidates:
-        return Ladder(manifests.llama[0].id, wanted)
+        return LlamaCandidates(manifests.llama[0].id, wanted)
     return ladder(plan.machine, plan.gpus, plan.candidates[0], wanted, manifests)
 
 
-def plan_rows(steps: Ladder) -> Iterator[tuple[str, str]]:
+def plan_rows(steps: LlamaCandidates) -> Iterator[tuple[str, str]]:
     if steps.wanted == NONE:
         yield "llama.cpp", "left out"
     elif steps.is_unmet:
@@ -84,7 +84,7 @@ def plan_rows(steps: Ladder) -> Iterator[tuple[str, str]]:
             yield "", f"else {some(rest, 3)}"
 
 
-def show_ladder(steps: Ladder) -> None:
+def show_ladder(steps: LlamaCandidates) -> None:
     if steps.rungs or steps.rejected:
         output.say(f"\nllama.cpp {steps.tag}, best first:")
     output.table(
@@ -97,7 +97,7 @@ def show_ladder(steps: Ladder) -> None:
 
 class Installed(Struct, frozen=True):
     summary: str
-    proven: Proven | None = None
+    proven: VerifiedBuild | None = None
     failure: TrainreadyError | None = None
     exit_status: int = 0
 
@@ -113,15 +113,15 @@ class Installed(Struct, frozen=True):
 
 
 def install(
-    workshop: Workshop, plan: Plan, manifests: Manifests, wanted: str, arguments: Namespace
+    context: InstallContext, plan: Plan, manifests: Manifests, wanted: str, arguments: Namespace
 ) -> Installed:
     """The environment is active by now. Only a build that this command named can fail it."""
-    from trainready.llamacpp.provide import Result, provide
+    from trainready.llamacpp.provide import LlamaCppResult, provide
 
     named = arguments.llama_cpp is not None
     try:
         result = provide(
-            workshop,
+            context,
             plan,
             manifests,
             wanted,
@@ -130,7 +130,9 @@ def install(
         )
     except OSError as error:
         hint = "mend that, then run `trainready install` again"
-        result = Result(failure=TrainreadyError(f"llama.cpp could not be installed: {error}", hint=hint))
+        result = LlamaCppResult(
+            failure=TrainreadyError(f"llama.cpp could not be installed: {error}", hint=hint)
+        )
     proven, failure = result.proven, result.failure
     failed = bool(failure and named and wanted != AUTO)
     if failure:
@@ -142,24 +144,24 @@ def install(
     return Installed(summary, proven, failure, int(failed))
 
 
-def fetch_for_node(workshop: Workshop, steps: Ladder, outcome: Outcome) -> Installed:
+def fetch_for_node(context: InstallContext, steps: LlamaCandidates, outcome: InstallOutcome) -> Installed:
     """Fetches what `export`, `chat` and `serve` need on a node with no network. It is verified there."""
     from trainready.export.tools import converter_packages
     from trainready.llamacpp import archives, source, store
     from trainready.llamacpp.locking import taking_turns
 
-    home, reporter = workshop.home, workshop.reporter
+    home, reporter = context.home, context.reporter
     with taking_turns(home, reporter):
         if outcome.changed or store.read(home).wanted != steps.wanted:
             store.write(home, store.Stored(steps.wanted))
     if steps.wanted == NONE:
         return Installed("left out")
-    rungs = archives.fetch_prebuilts(workshop, steps)
+    rungs = archives.fetch_prebuilts(context, steps)
     try:
         with taking_turns(home, reporter):
             for download in (each for rung in rungs for each in rung.downloads):
-                archives.unpacked(workshop, download)
-        if not workshop.settings.no_index or workshop.settings.mirror:
+                archives.unpacked(context, download)
+        if not context.settings.no_index or context.settings.mirror:
             source.pinned_source(home, reporter)
             converter_packages(home, outcome.generation.python, reporter)
     except TrainreadyError as error:

@@ -26,7 +26,7 @@ from trainready.core import disk_space, documents
 from trainready.core.errors import BadInput, Damaged
 from trainready.core.home import Home
 from trainready.core.text import command_line, download_size, listed
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.store import state
 from trainready.env.store.generation import Generation, numbered
 from trainready.hardware.manifests import LlamaBackend, load_manifests
@@ -46,18 +46,18 @@ def lock(arguments: Namespace) -> None:
     if os.path.lexists(path) and not _is_our_lock(path):
         question = f"{path} is not a lock of trainready's. Overwrite it?"
         require_consent(question, yes=arguments.yes, command=command_line(arguments.words))
-    with _selected(arguments, "lock") as (workshop, chosen, _):
+    with _selected(arguments, "lock") as (context, chosen, _):
         unhashed = [file for file in chosen.lock.files if not file.sha256]
-        disk_space.require_room([(workshop.home.root, sum(map(workshop.wheelhouse.bytes_missing, unhashed)))])
-        files = (*(file for file in chosen.lock.files if file.sha256), *workshop.fetched(unhashed))
+        disk_space.require_room([(context.home.root, sum(map(context.wheelhouse.bytes_missing, unhashed)))])
+        files = (*(file for file in chosen.lock.files if file.sha256), *context.fetched(unhashed))
     path.parent.mkdir(parents=True, exist_ok=True)
     documents.replace_file(path, lockfile.dumps(replace(chosen.lock, files=files)).encode())
     if not re.fullmatch(r"pylock\.([^.]+\.)?toml", path.name):
-        workshop.reporter.warn("installers read a lock only under the name pylock.toml or pylock.NAME.toml")
+        context.reporter.warn("installers read a lock only under the name pylock.toml or pylock.NAME.toml")
     if arguments.json:
-        output.show_json(_document(path, workshop, chosen))
+        output.show_json(_document(path, context, chosen))
         return
-    output.say(f"Locked {_summary(workshop, chosen)} in {path}.\n")
+    output.say(f"Locked {_summary(context, chosen)} in {path}.\n")
     install = f"uv venv --python {chosen.lock.python} && uv pip sync {_quoted(path)}"
     output.table([("Install it", install)])
 
@@ -66,20 +66,20 @@ def bundle(arguments: Namespace) -> None:
     path = (arguments.path or arguments.output or Path("trainready-bundle")).expanduser()
     path = path.resolve() if path.name in ("", "..") else path.absolute()
     create.require_free(path)
-    with _selected(arguments, "bundle", python_archive.find) as (workshop, chosen, plan):
-        home, manifests = workshop.home, load_manifests(workshop.home.manifests)
+    with _selected(arguments, "bundle", python_archive.find) as (context, chosen, plan):
+        home, manifests = context.home, load_manifests(context.home.manifests)
         wanted = NONE if home.name else llamacpp.wanted_by(arguments, home)
         steps = ladder(plan.machine, plan.gpus, chosen.candidate, wanted, manifests)
-        label = create.make(workshop, chosen, path, prebuilts(workshop, steps))
+        label = create.make(context, chosen, path, prebuilts(context, steps))
     size = sum(each.stat().st_size for each in (path, *path.glob("**/*")) if each.is_file())
     if not label.python_included:
-        workshop.reporter.warn(
+        context.reporter.warn(
             f"no Python could be fetched for the bundle: the target must have Python {label.python} installed"
         )
     if arguments.json:
-        output.show_json(to_builtins(label) | _document(path, workshop, chosen) | {"bytes": size})
+        output.show_json(to_builtins(label) | _document(path, context, chosen) | {"bytes": size})
         return
-    output.say(f"Bundled {_summary(workshop, chosen)} in {path} ({download_size(size)}).\n")
+    output.say(f"Bundled {_summary(context, chosen)} in {path} ({download_size(size)}).\n")
     suffix, name = archives.suffix_of(path), path.name
     folder = name[: -len(suffix)] if suffix else name
     unpack = [("Unpack it there", f"{'unzip' if suffix == '.zip' else 'tar -xf'} {shlex.quote(name)}")]
@@ -98,8 +98,8 @@ def bundle(arguments: Namespace) -> None:
 
 @contextmanager
 def _selected(
-    arguments: Namespace, command: str, can_bring: Callable[[Workshop, str], object] = lambda *_: True
-) -> Iterator[tuple[Workshop, Selection, Plan]]:
+    arguments: Namespace, command: str, can_bring: Callable[[InstallContext, str], object] = lambda *_: True
+) -> Iterator[tuple[InstallContext, Selection, Plan]]:
     home = Home.locate(arguments.environment)
     manifests = load_manifests(home.manifests)
     machine, request = planning.machine_of(arguments, manifests), planning.request_of(arguments, home)
@@ -109,17 +109,17 @@ def _selected(
     with state.exclusive(home):  # the downloads go into its wheelhouse, where the next run resumes them
         reporter = ConsoleReporter(home.log)
         reporter.log(f"--- {documents.now()} trainready {__version__} {command}")
-        workshop = Workshop(home, machine, reporter)
+        context = InstallContext(home, machine, reporter)
         if live and (active := _unchanged_environment(home, request, arguments.python)):
-            chosen = selection.of_environment(workshop, active)
+            chosen = selection.of_environment(context, active)
         else:
             chosen = selection.of_plan(
-                workshop,
+                context,
                 plan,
                 manifests,
                 live=live,
                 python=arguments.python,
-                can_bring=partial(can_bring, workshop),
+                can_bring=partial(can_bring, context),
             )
         if chosen.not_compiled:
             absent = listed(chosen.not_compiled)
@@ -127,7 +127,7 @@ def _selected(
         if elsewhere := [each.name for each in plan.profiles if not chosen.candidate.profile(each.name)]:
             advice = "`--name` takes a named environment"
             reporter.warn(f"the {command} is of one environment, and so lacks {listed(elsewhere)}; {advice}")
-        yield workshop, chosen, plan
+        yield context, chosen, plan
 
 
 def _unchanged_environment(home: Home, request: Request, python: str | None) -> Generation | None:
@@ -147,17 +147,17 @@ def _quoted(path: Path) -> str:
     return f'"{path}"' if os.name == "nt" else shlex.quote(str(path))
 
 
-def _summary(workshop: Workshop, chosen: Selection) -> str:
+def _summary(context: InstallContext, chosen: Selection) -> str:
     origin = f" of environment {chosen.environment}" if chosen.environment else ""
-    target = f"{workshop.machine.system.platform}, Python {chosen.lock.python}"
+    target = f"{context.machine.system.platform}, Python {chosen.lock.python}"
     return f"{len(chosen.lock.files)} packages{origin} ({chosen.candidate.title}, {target})"
 
 
-def _document(path: Path, workshop: Workshop, chosen: Selection) -> dict[str, object]:
+def _document(path: Path, context: InstallContext, chosen: Selection) -> dict[str, object]:
     return {
         "path": str(path),
         "environment": chosen.environment,
-        "platform": workshop.machine.system.platform,
+        "platform": context.machine.system.platform,
         "backend": chosen.candidate.backend,
         "torch_version": chosen.candidate.version,
         "python": chosen.lock.python,

@@ -16,8 +16,8 @@ from trainready.core.errors import BadInput, Damaged, InternalError, TrainreadyE
 from trainready.core.home import Home
 from trainready.core.text import listed
 from trainready.env.build import compute_node
-from trainready.env.build.constraints import Holder
-from trainready.env.build.context import Workshop
+from trainready.env.build.constraints import ConstrainedInstaller
+from trainready.env.build.context import InstallContext
 from trainready.env.build.rebuild import rebuild
 from trainready.env.build.user_packages import Additions, additions_of
 from trainready.env.inspect import contents
@@ -56,10 +56,10 @@ def _sorted_out(specs: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     return named, places
 
 
-def _workshop(arguments: Namespace, home: Home, command: str) -> Workshop:
+def _workshop(arguments: Namespace, home: Home, command: str) -> InstallContext:
     reporter = ConsoleReporter(home.log)
     reporter.log(f"--- {documents.now()} {command}")
-    return Workshop(home, planning.machine_of(arguments, load_manifests(home.manifests)), reporter)
+    return InstallContext(home, planning.machine_of(arguments, load_manifests(home.manifests)), reporter)
 
 
 def _latest(home: Home) -> Generation:
@@ -79,13 +79,13 @@ def add(arguments: Namespace) -> None:
     named, places = _sorted_out(arguments.packages)
     _latest(home)
     with state.exclusive(home):
-        old, workshop = _sound_generation(home), _workshop(arguments, home, "add")
+        old, context = _sound_generation(home), _workshop(arguments, home, "add")
         record = old.record()
         added = tuple(({_name(line): line for line in record.request.added} | named).values())
-        holder = Holder(workshop, old.python, old.venv, record.candidate)
+        holder = ConstrainedInstaller(context, old.python, old.venv, record.candidate)
         changes = holder.changes([*added, *places, *record.candidate.requirements])
         if changes or added != record.request.added:
-            _change(arguments, workshop, old, added, additions_of(old), places)
+            _change(arguments, context, old, added, additions_of(old), places)
         else:
             _show(arguments, old, old.record().installed, changed=False)
 
@@ -115,7 +115,7 @@ def remove(arguments: Namespace) -> None:
 
 def _change(
     arguments: Namespace,
-    workshop: Workshop,
+    context: InstallContext,
     old: Generation,
     added: tuple[str, ...],
     additions: Additions,
@@ -123,7 +123,7 @@ def _change(
 ) -> None:
     before = contents.installed_versions(contents.site_packages(old.venv))
     try:
-        outcome = rebuild(workshop, old, replace(old.record().request, added=added), additions, once=once)
+        outcome = rebuild(context, old, replace(old.record().request, added=added), additions, once=once)
     except TrainreadyError as error:
         if isinstance(error, InternalError):  # the same code works without this change
             error.message = f"it failed: {error.cause}"

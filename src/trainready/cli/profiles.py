@@ -20,7 +20,7 @@ from trainready.core.text import command_line, listed
 from trainready.env.build.compute_node import Node
 from trainready.env.store import named, notebooks, state
 from trainready.env.store.evidence import Trial
-from trainready.env.store.generation import Outcome, generations
+from trainready.env.store.generation import InstallOutcome, generations
 from trainready.hardware.manifests import Manifests
 from trainready.resolve.plan import Candidate, Placement, Plan
 from trainready.resolve.profile_placement import own_request, set_apart
@@ -28,7 +28,7 @@ from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve, starting_at
 
 if TYPE_CHECKING:
-    from trainready.env.build.context import Workshop
+    from trainready.env.build.context import InstallContext
     from trainready.packages.lock.lockfile import Lock
 
 
@@ -92,7 +92,7 @@ def confirm(plan: Plan, lock: Lock, home: Home, more: Iterable[describe.Row] = (
         )
 
 
-class Result(Struct, frozen=True):
+class ProfileResult(Struct, frozen=True):
     placed: Placement
     trial: Trial | None = None
     failure: TrainreadyError | None = None
@@ -117,40 +117,42 @@ class Result(Struct, frozen=True):
 
 
 def install(
-    workshop: Workshop,
+    context: InstallContext,
     plan: Plan,
-    outcome: Outcome,
+    outcome: InstallOutcome,
     manifests: Manifests,
     arguments: Namespace,
     dropped: Sequence[str],
     target: Node | None,
-) -> list[Result]:
+) -> list[ProfileResult]:
     """The plan's own environment is active by now, and stays so whatever becomes of these."""
-    home, results = workshop.home, []
+    home, results = context.home, []
     for name in dropped:
         named.delete(home.under(name))
         notebooks.unregister(home.under(name))
-        workshop.reporter.say(f"Deleted the environment of {name}")
-    _tell_jupyter(workshop, plan.request, arguments)
+        context.reporter.say(f"Deleted the environment of {name}")
+    _tell_jupyter(context, plan.request, arguments)
     for placed in plan.profiles:
         if placed.place == "container":
-            results.append(Result(placed))
+            results.append(ProfileResult(placed))
         elif placed.place == "unavailable":
             kind = TrainreadyError if placed.name in plan.apart else NoPlan
             hint = "; ".join(placed.notes) or f"trainready install --without {placed.name}"
             results.append(
-                Result(placed, failure=kind(f"{placed.name} cannot be had here: {placed.reason}", hint=hint))
+                ProfileResult(
+                    placed, failure=kind(f"{placed.name} cannot be had here: {placed.reason}", hint=hint)
+                )
             )
         elif placed.place == "shared" or home.name:
             results.append(_judged(placed, outcome, home))
         else:
-            own = workshop.under(placed.name)
+            own = context.under(placed.name)
             results.append(_in_its_own(own, plan, placed, manifests, arguments, target))
     return results
 
 
-def _tell_jupyter(workshop: Workshop, request: Request, arguments: Namespace) -> None:
-    home = workshop.home
+def _tell_jupyter(context: InstallContext, request: Request, arguments: Namespace) -> None:
+    home = context.home
     if not request.jupyter:
         notebooks.unregister(home)
     # Only this command's consent, or the one given for the main environment, allows a new entry.
@@ -158,19 +160,19 @@ def _tell_jupyter(workshop: Workshop, request: Request, arguments: Namespace) ->
         arguments.jupyter or notebooks.is_registered(home.under(None))
     ):
         folder = notebooks.register(home, state.active_generation(home).venv)
-        workshop.reporter.say(f"Registered a kernel with Jupyter, in {folder}")
+        context.reporter.say(f"Registered a kernel with Jupyter, in {folder}")
 
 
-def _judged(placed: Placement, outcome: Outcome, home: Home) -> Result:
+def _judged(placed: Placement, outcome: InstallOutcome, home: Home) -> ProfileResult:
     if outcome.evidence is None:
-        return Result(placed)
+        return ProfileResult(placed)
     trial = next(each for each in outcome.evidence.profiles if each.name == placed.name)
     if trial.passed:
-        return Result(placed, trial)
+        return ProfileResult(placed, trial)
     verify = output.Naming.applied("`trainready verify`", home.name)
     hint = f"{trial.hint or 'mend that'}, then run {verify}; or remove it with `--without {placed.name}`"
     details = f"Its output is in {home.log}. All else works."
-    return Result(
+    return ProfileResult(
         placed,
         trial,
         TrainreadyError(f"{placed.name} failed its check: {trial.cause}", details=details, hint=hint),
@@ -178,20 +180,20 @@ def _judged(placed: Placement, outcome: Outcome, home: Home) -> Result:
 
 
 def _in_its_own(
-    workshop: Workshop,
+    context: InstallContext,
     plan: Plan,
     placed: Placement,
     manifests: Manifests,
     arguments: Namespace,
     target: Node | None,
-) -> Result:
+) -> ProfileResult:
     from trainready.env.build.installer import Installer
 
-    home, name, record = workshop.home, placed.name, named.record_of(workshop.home)
+    home, name, record = context.home, placed.name, named.record_of(context.home)
 
     def consent(candidate: Candidate, lock: Lock, _: dict[str, str]) -> None:
         news = "is updated in its own environment" if record else f"gets its own environment: {placed.reason}"
-        workshop.reporter.say(f"\n{name} {news}")
+        context.reporter.say(f"\n{name} {news}")
         confirm(
             starting_at(own, candidate, installer.passed_over(), manifests), lock, home, yes=arguments.yes
         )
@@ -202,7 +204,7 @@ def _in_its_own(
             raise TrainreadyError(f"you have an environment named `{name}` without it", hint=hint)
         own = _own_plan(plan, name, manifests, record.request if record else None)
         planning.require_plan(own)
-        installer = Installer(workshop, own, consent, force=arguments.force, target=target)
+        installer = Installer(context, own, consent, force=arguments.force, target=target)
         outcome = installer.install()
     except TrainreadyError as error:
         if not generations(home):
@@ -210,15 +212,15 @@ def _in_its_own(
         details = f"{error.details}\nIt is not in the main environment either: {placed.reason}".strip()
         hint = f"{output.Naming.applied(error.hint, name) if generations(home) else error.hint}"
         hint += f"; `trainready install --without {name}` forgets it"
-        return Result(
+        return ProfileResult(
             placed,
             failure=TrainreadyError(f"{name} was not installed: {error.message}", details=details, hint=hint),
         )
-    _tell_jupyter(workshop, own.request, arguments)
+    _tell_jupyter(context, own.request, arguments)
     return _judged(replace(placed, candidate=outcome.generation.record().candidate), outcome, home)
 
 
-def report(results: Sequence[Result]) -> int:
+def report(results: Sequence[ProfileResult]) -> int:
     """The exit status: 3 where the only trouble is that this machine cannot have one."""
     failures = [each.failure for each in results if each.failure]
     for failure in failures:

@@ -14,8 +14,8 @@ from trainready.cli.train_progress import ConsoleWatcher
 from trainready.core.home import Home
 from trainready.core.reporter import redact
 from trainready.train import training
-from trainready.train.outcome import Outcome
-from trainready.train.request import Order, layered, make_order
+from trainready.train.outcome import RunOutcome
+from trainready.train.request import TrainRequest, layered, make_order
 
 
 def train(arguments: Namespace) -> int:
@@ -63,7 +63,7 @@ def _signals_ask_to_stop(watcher: training.Watcher) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _document(order: Order, outcome: Outcome) -> dict[str, object]:
+def _document(order: TrainRequest, outcome: RunOutcome) -> dict[str, object]:
     document: dict[str, object] = {"output": order.settings.output or None}
     document |= {name: getattr(outcome, name) for name in ("status", "steps", "loss", "plan", "warnings")}
     if outcome.status == "planned":

@@ -13,7 +13,7 @@ from trainready.cli import output, train_report
 from trainready.cli.progress import SECONDS_BETWEEN_LINES
 from trainready.core.reporter import redact
 from trainready.core.text import memory_size
-from trainready.train.request import Order
+from trainready.train.request import TrainRequest
 from trainready.train.training import Watcher
 from trainready_runtime.core.protocol import Event
 
@@ -54,7 +54,7 @@ def validation_line(metrics: Mapping[str, Any], step: int, steps: int) -> str:
 
 
 class ConsoleWatcher(Watcher):
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: TrainRequest) -> None:
         self.order = order
         self.on_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self.live: Live | None = None

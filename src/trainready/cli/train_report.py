@@ -10,8 +10,8 @@ from typing import TextIO, cast
 from trainready.cli import output
 from trainready.core.text import memory_size
 from trainready.train.curves import Curve, read_curves, share, thinned
-from trainready.train.outcome import Outcome
-from trainready.train.request import Order
+from trainready.train.outcome import RunOutcome
+from trainready.train.request import TrainRequest
 from trainready_runtime.core.protocol import RunPlan, Sample
 from trainready_runtime.core.settings import Settings
 
@@ -78,7 +78,7 @@ def show_plan(settings: Settings, plan: RunPlan, stream: TextIO) -> None:
     output.table(_plan_rows(settings, plan), stream)
 
 
-def show_dry_run(settings: Settings, outcome: Outcome) -> None:
+def show_dry_run(settings: Settings, outcome: RunOutcome) -> None:
     plan = cast("RunPlan", outcome.plan)
     for sample in outcome.samples:
         _show_sample(sample)
@@ -142,7 +142,7 @@ def loading_code(settings: Settings, plan: RunPlan) -> list[str]:
     ]
 
 
-def show_result(order: Order, outcome: Outcome) -> None:
+def show_result(order: TrainRequest, outcome: RunOutcome) -> None:
     settings, trained = order.settings, f"Trained for {_some(outcome.steps, 'step')}"
     if not order.folder:
         output.say(f"{trained}. The result is on machine 0.")

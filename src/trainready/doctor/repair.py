@@ -15,7 +15,7 @@ from trainready.core.home import Home
 from trainready.core.text import listed
 from trainready.doctor.diagnosis import REBUILDS, Case, Diagnosis
 from trainready.doctor.observe import examined_generation
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.build.installer import Installer
 from trainready.env.build.rebuild import rebuild
 from trainready.env.build.user_packages import Additions, additions_of
@@ -40,11 +40,11 @@ def steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
         yield "fetch and prove the best llama.cpp that needs no compiling"
 
 
-def repair(workshop: Workshop, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
+def repair(context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
     if _concerns_environment(diagnoses):
-        _repair_environment(workshop, case, diagnoses)
+        _repair_environment(context, case, diagnoses)
     if any(each.repair == "llama" for each in diagnoses):
-        provide.repair(workshop, case.plan, case.manifests)
+        provide.repair(context, case.plan, case.manifests)
 
 
 def _concerns_environment(diagnoses: Sequence[Diagnosis]) -> bool:
@@ -71,20 +71,20 @@ def _environment_steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[s
     yield "run the smoke fine-tune, and switch over only if it passes"
 
 
-def _repair_environment(workshop: Workshop, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
-    repairs, home = {each.repair for each in diagnoses}, workshop.home
+def _repair_environment(context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
+    repairs, home = {each.repair for each in diagnoses}, context.home
     old = examined_generation(home)
     if old and "point" in repairs:
         state.activate(home, old)
     if old and "clear-cache" in repairs:
         shutil.rmtree(old.venv / "cache", ignore_errors=True)
-    if old and repairs.isdisjoint(REBUILDS) and _is_sound(workshop, old):
+    if old and repairs.isdisjoint(REBUILDS) and _is_sound(context, old):
         return
     causes = {each.finding.code for each in diagnoses if each.repair in REBUILDS}
     if old and causes != {"torch-unsuited"}:  # else it is whole, and may suit the machine again
         for generation in (old, *_sharing_damage(home, old, case.seen.damage)):
-            generation.condemn()
-    _build_anew(workshop, case, diagnoses, old)
+            generation.mark_broken()
+    _build_anew(context, case, diagnoses, old)
 
 
 def _sharing_damage(home: Home, old: Generation, damage: Damage) -> Iterator[Generation]:
@@ -99,14 +99,14 @@ def _sharing_damage(home: Home, old: Generation, damage: Damage) -> Iterator[Gen
                     break
 
 
-def _is_sound(workshop: Workshop, generation: Generation) -> bool:
+def _is_sound(context: InstallContext, generation: Generation) -> bool:
     """Activates it if so. Raises where the fault is the machine's, which no new generation would mend."""
-    evidence = verify_generation(generation, workshop.reporter)
+    evidence = verify_generation(generation, context.reporter)
     if evidence.passed:
-        state.activate(workshop.home, generation)
-        gc.tidy(workshop.home)
+        state.activate(context.home, generation)
+        gc.tidy(context.home)
     elif evidence.blame == "internal":
-        raise InternalError(evidence.cause, details=f"The traceback is in {workshop.home.log}.")
+        raise InternalError(evidence.cause, details=f"The traceback is in {context.home.log}.")
     elif evidence.blame != "build":
         raise TrainreadyError(
             f"environment {generation.number} failed its smoke fine-tune: {evidence.cause}",
@@ -116,22 +116,22 @@ def _is_sound(workshop: Workshop, generation: Generation) -> bool:
 
 
 def _build_anew(
-    workshop: Workshop, case: Case, diagnoses: Sequence[Diagnosis], old: Generation | None
+    context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis], old: Generation | None
 ) -> None:
     dropped = named(diagnoses, "drop")
     request = _request(case.plan.request, old, dropped)
-    additions = _additions(workshop, case, diagnoses, old) if old else None
+    additions = _additions(context, case, diagnoses, old) if old else None
     if old and additions and all(each.repair != "replan" for each in diagnoses):
         try:
-            rebuild(workshop, old, request, additions, case.plan.findings)
+            rebuild(context, old, request, additions, case.plan.findings)
             return
         except BuildFault as fault:
-            workshop.reporter.warn(f"the same lock will not do ({fault.message}); planning anew")
+            context.reporter.warn(f"the same lock will not do ({fault.message}); planning anew")
     if not case.plan.candidates:
         hint = next((finding.fix for finding in case.plan.findings), "trainready plan")
         raise TrainreadyError(case.plan.reason, hint=hint)
     plan = replace(case.plan, request=request)
-    Installer(workshop, plan, lambda *_: None, force=True, additions=additions).install()
+    Installer(context, plan, lambda *_: None, force=True, additions=additions).install()
 
 
 def _request(request: Request, old: Generation | None, dropped: Sequence[str]) -> Request:
@@ -141,11 +141,13 @@ def _request(request: Request, old: Generation | None, dropped: Sequence[str]) -
     return replace(request, added=tuple(kept))
 
 
-def _additions(workshop: Workshop, case: Case, diagnoses: Sequence[Diagnosis], old: Generation) -> Additions:
+def _additions(
+    context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis], old: Generation
+) -> Additions:
     # One that only lacks a dependency is whole.
     harmed = named([each for each in diagnoses if each.finding.code != "dependency-conflict"], "restore")
     additions = additions_of(old).without(named(diagnoses, "drop")).distrusting(harmed)
     # An altered file may be a link into uv's cache, and would come back from there.
     if altered := [name for name in additions.names if name in case.seen.damage.changed]:
-        workshop.uv.run("cache", "clean", "--force", *altered)
+        context.uv.run("cache", "clean", "--force", *altered)
     return replace(additions, markers=additions.markers or case.markers)

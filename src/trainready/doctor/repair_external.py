@@ -14,8 +14,8 @@ from trainready.core.text import listed
 from trainready.doctor.checks.torch import rung_of
 from trainready.doctor.diagnosis import Case, Diagnosis
 from trainready.doctor.repair import named
-from trainready.env.build.constraints import Conflict, Holder, is_held, write_holds
-from trainready.env.build.context import MAX_FAILED_LOCKS, Workshop
+from trainready.env.build.constraints import Conflict, ConstrainedInstaller, is_held, write_constraints
+from trainready.env.build.context import MAX_FAILED_LOCKS, InstallContext
 from trainready.env.build.unpack import unpack
 from trainready.env.inspect import contents, dependencies
 from trainready.hardware.manifests import matches
@@ -54,7 +54,7 @@ def steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
     yield "check it again, with the smoke fine-tune if transformers and PEFT are installed"
 
 
-def repair(workshop: Workshop, python: Path, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
+def repair(context: InstallContext, python: Path, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
     interpreter = case.seen.interpreter
     if not interpreter or not interpreter.is_isolated or not case.plan.candidates:
         message = f"{python} is the system's own Python, or cannot have torch; trainready does not change it"
@@ -62,30 +62,30 @@ def repair(workshop: Workshop, python: Path, case: Case, diagnoses: Sequence[Dia
     candidate = rung_of(case) or case.plan.candidates[0]
     siblings = [name for name in TORCH_SIBLINGS if name in named(diagnoses, "drop")]
     if _needs_torch(diagnoses):
-        candidate, lock = _lock(workshop, case, ".".join(interpreter.version.split(".")[:2]))
-        _replace_torch(workshop, python, case, candidate, lock, _family(diagnoses))
+        candidate, lock = _lock(context, case, ".".join(interpreter.version.split(".")[:2]))
+        _replace_torch(context, python, case, candidate, lock, _family(diagnoses))
         siblings = _siblings(case)
     site = Path(interpreter.site)
-    workshop.home.scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=workshop.home.scratch) as folder:
-        write_holds(Path(folder), contents.installed_versions(site), candidate)
-        holder = Holder(workshop, python, Path(folder), candidate)
+    context.home.scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=context.home.scratch) as folder:
+        write_constraints(Path(folder), contents.installed_versions(site), candidate)
+        holder = ConstrainedInstaller(context, python, Path(folder), candidate)
         dropped = [name for name in named(diagnoses, "drop") if name not in TORCH_SIBLINGS]
-        _uninstall(workshop, python, [*dropped, *siblings])
+        _uninstall(context, python, [*dropped, *siblings])
         for name in siblings:
             try:
                 holder.install_sibling(name)
             except Conflict as conflict:
-                workshop.reporter.warn(f"{name} stays removed: {conflict.message}")
+                context.reporter.warn(f"{name} stays removed: {conflict.message}")
         _restore_others(holder, case, diagnoses)
 
 
-def _uninstall(workshop: Workshop, python: Path, names: Sequence[str]) -> None:
+def _uninstall(context: InstallContext, python: Path, names: Sequence[str]) -> None:
     if names:
-        workshop.uv.run("pip", "uninstall", "--python", python, *names)
+        context.uv.run("pip", "uninstall", "--python", python, *names)
 
 
-def _lock(workshop: Workshop, case: Case, python: str) -> tuple[Candidate, Lock]:
+def _lock(context: InstallContext, case: Case, python: str) -> tuple[Candidate, Lock]:
     """The build that disturbs the rest least: one that the other packages allow, of the same version."""
     seen, present = case.seen, case.seen.versions.get("torch", "").partition("+")[0]
     others = [package for package in seen.packages if package.name not in TORCH_SIBLINGS]
@@ -102,7 +102,7 @@ def _lock(workshop: Workshop, case: Case, python: str) -> tuple[Candidate, Lock]
         wanted = tritons if candidate.backend != "cpu" or seen.damage.triton_owners else ()
         bare = replace(candidate, requirements=wanted, pythons=(python,))
         try:
-            return bare, workshop.sized(workshop.locker.lock(bare, lambda _: python))
+            return bare, context.sized(context.locker.lock(bare, lambda _: python))
         except BuildFault as fault:
             faults.append(fault)
             if sum(not isinstance(each, NotOffered) for each in faults) == MAX_FAILED_LOCKS:
@@ -118,7 +118,7 @@ def _lock(workshop: Workshop, case: Case, python: str) -> tuple[Candidate, Lock]
 
 
 def _replace_torch(
-    workshop: Workshop, python: Path, case: Case, candidate: Candidate, lock: Lock, at_fault: list[str]
+    context: InstallContext, python: Path, case: Case, candidate: Candidate, lock: Lock, at_fault: list[str]
 ) -> None:
     seen = case.seen
     files = tuple(
@@ -126,8 +126,8 @@ def _replace_torch(
         for file in lock.files
         if file.name not in seen.versions or matches(file.name, TORCH_FAMILY) or is_held(file.name, candidate)
     )
-    workshop.reporter.say(f"Installing {candidate.title}")
-    with workshop.fetching(files) as batches:  # all of it, before anything is removed
+    context.reporter.say(f"Installing {candidate.title}")
+    with context.fetching(files) as batches:  # all of it, before anything is removed
         files = tuple(file for batch in batches for file in batch)
     # Rivals share folders, so each must be gone before any is installed.
     old = dependencies.closure(["torch"], seen.packages, case.markers)
@@ -139,11 +139,11 @@ def _replace_torch(
         for need in dependencies.requirements_of(package, case.markers)
     }
     leftovers = {name for name in old - needed if matches(name, TORCH_FAMILY)}
-    _uninstall(workshop, python, sorted({*leftovers, *at_fault, *seen.damage.triton_owners}))
-    unpack(workshop, python, replace(lock, files=files), anew=True)
+    _uninstall(context, python, sorted({*leftovers, *at_fault, *seen.damage.triton_owners}))
+    unpack(context, python, replace(lock, files=files), anew=True)
 
 
-def _restore_others(holder: Holder, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
+def _restore_others(holder: ConstrainedInstaller, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
     packages = {package.name: package for package in case.seen.packages}
     wanted = ["torch"]  # naming it settles what a new one needs
     bad = {row.package: row for row in case.manifests.bad_package}
@@ -160,7 +160,7 @@ def _restore_others(holder: Holder, case: Case, diagnoses: Sequence[Diagnosis]) 
                 try:
                     holder.reinstall(packages[name].requirement, name)
                 except Conflict:
-                    holder.workshop.reporter.warn(
+                    holder.context.reporter.warn(
                         f"{name} is left as it is: {packages[name].requirement} cannot be had"
                     )
     holder.install(wanted)

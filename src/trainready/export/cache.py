@@ -15,7 +15,7 @@ from trainready.env.store.deleting import survey
 from trainready.env.store.home_layout import in_models
 from trainready.export.export import export
 from trainready.export.request import make_order
-from trainready.export.source import Source, find_source
+from trainready.export.source import SourceModel, find_source
 
 _READ = (".json", ".jinja", ".safetensors", ".bin", ".model")
 
@@ -35,7 +35,7 @@ def gguf_of(source: str, home: Home, reporter: Reporter, *, base: bool = False) 
     return order.output
 
 
-def _stamps(source: Source) -> list[tuple[str, int, int]]:
+def _stamps(source: SourceModel) -> list[tuple[str, int, int]]:
     parts = source.parts
     places = [Path(each) for each in (parts["model"], parts["adapter"], parts["tokenizer"]) if each]
     files = [

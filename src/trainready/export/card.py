@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from trainready.export.request import Order
+from trainready.export.request import ExportRequest
 from trainready_runtime.core.protocol import Comparison
 from trainready_runtime.core.settings import each_source
 
@@ -18,7 +18,7 @@ _WHAT = {
 _LIBRARY = {"adapter": "peft", "merged": "transformers"}
 
 
-def model_card(order: Order, comparison: Comparison, repository: str | None, model_class: str) -> str:
+def model_card(order: ExportRequest, comparison: Comparison, repository: str | None, model_class: str) -> str:
     """`model_class` is the class of transformers that loads the model."""
     source, run = order.source, order.source.run
     base = _on_hub(source.base)
@@ -55,7 +55,7 @@ def _on_hub(name: str | None) -> str | None:
     return name if name and not Path(name).is_absolute() else None
 
 
-def _use(order: Order, place: str, model_class: str) -> list[str]:
+def _use(order: ExportRequest, place: str, model_class: str) -> list[str]:
     if not order.is_folder:
         file = json.dumps(order.output.name, ensure_ascii=False)
         model = file if order.format == "gguf" else f"BASE.gguf --lora {file}"
@@ -63,7 +63,7 @@ def _use(order: Order, place: str, model_class: str) -> list[str]:
     return ["```python", *_python(order, place, model_class), "```"]
 
 
-def _python(order: Order, place: str, model_class: str) -> list[str]:
+def _python(order: ExportRequest, place: str, model_class: str) -> list[str]:
     if order.format == "merged":
         return [
             f"from transformers import {model_class}",

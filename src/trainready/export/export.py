@@ -17,7 +17,7 @@ from trainready.core.text import download_size
 from trainready.export import parity, replacing, runtime, staging, tools
 from trainready.export.card import model_card
 from trainready.export.reporter import Watcher
-from trainready.export.request import BITS, Order
+from trainready.export.request import BITS, ExportRequest
 from trainready.export.server_check import try_out
 from trainready.llamacpp import provide
 from trainready.llamacpp.build import LlamaCpp
@@ -27,7 +27,7 @@ from trainready_runtime.core.protocol import Comparison
 _BESIDES_WEIGHTS = 50 * 10**6  # a large vocabulary
 
 
-class Check(Struct, frozen=True):
+class ParityCheck(Struct, frozen=True):
     loaded_by: str  # `llama.cpp`, `transformers`, or `gguf` for the Python package
     positions: int
     same_tokens: int
@@ -41,12 +41,12 @@ class Exported(Struct, frozen=True):
     type: str | None
     bytes: int
     modelfile: str | None
-    check: Check
+    check: ParityCheck
     url: str | None
     warnings: list[str]
 
 
-def export(order: Order, home: Home, reporter: Reporter) -> Exported:
+def export(order: ExportRequest, home: Home, reporter: Reporter) -> Exported:
     watcher = Watcher(reporter)
     with staging.drafting(order.output) as work, watcher.watching():
         replacing.require_free(order)
@@ -60,7 +60,7 @@ def export(order: Order, home: Home, reporter: Reporter) -> Exported:
 
 @dataclass
 class _Export:
-    order: Order
+    order: ExportRequest
     home: Home
     reporter: Watcher
     runtime: runtime.Runtime
@@ -85,7 +85,7 @@ class _Export:
         if order.is_folder:
             (self.made / "README.md").write_text(card, encoding="utf-8")
         files = self._publish_folder() if order.is_folder else self._publish_gguf()
-        check = Check(
+        check = ParityCheck(
             self.loaded_by, comparison["positions"], comparison["same_tokens"], comparison["deviation"],
             self.tolerance,
         )  # fmt: skip

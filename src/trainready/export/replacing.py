@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainready.core import receipts
 from trainready.core.errors import BadInput
-from trainready.export.request import Order
+from trainready.export.request import ExportRequest
 from trainready_runtime.core.ownership import files_in
 
 ANOTHER_PLACE = "name another place with `--output`"
@@ -17,7 +17,7 @@ _METADATA_BYTES = 2**16  # `general.name` comes before the vocabulary
 _GGUF_STRING = 8
 
 
-def require_free(order: Order) -> None:
+def require_free(order: ExportRequest) -> None:
     """Refuses an output that is in use, unless `--overwrite` may replace it."""
     output, parts = order.output, order.source.parts
     inputs = parts["model"], parts["adapter"], parts["origin"], parts["tokenizer"]
@@ -39,7 +39,7 @@ def require_free(order: Order) -> None:
             raise BadInput(f"{path} exists", hint=f"`--overwrite` {outcome}; or {ANOTHER_PLACE}")
 
 
-def may_write_modelfile(order: Order, text: bytes) -> bool:
+def may_write_modelfile(order: ExportRequest, text: bytes) -> bool:
     """False where the user has edited the Modelfile, or has put their own in its place."""
     modelfile = order.modelfile
     assert modelfile
@@ -64,7 +64,7 @@ def _require_exported_folder(folder: Path) -> None:
         raise BadInput(f"{folder} holds `{name}`, which {why}", hint=_MOVE_IT)
 
 
-def _require_exported_file(order: Order) -> None:
+def _require_exported_file(order: ExportRequest) -> None:
     file, receipt = order.output, receipts.beside(order.output)
     if receipt.exists():
         if not receipts.check(receipt).get(file.name):
@@ -73,7 +73,7 @@ def _require_exported_file(order: Order) -> None:
         raise BadInput(f"{file} exists, and is not known to be an earlier export", hint=_MOVE_IT)
 
 
-def _is_unrecorded_export(order: Order) -> bool:
+def _is_unrecorded_export(order: ExportRequest) -> bool:
     """The first release wrote no receipt for a GGUF file, but named the run in it, and wrote a Modelfile."""
     file, modelfile = order.output, order.modelfile
     if modelfile and modelfile.is_file():

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from trainready.core.errors import BadInput
-from trainready.export.source import Source, expanded
+from trainready.export.source import SourceModel, expanded
 from trainready.train.paths import HUB_NAME
 
 Format = Literal["gguf", "gguf-adapter", "merged", "adapter"]
@@ -22,8 +22,8 @@ _NEED_IMATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_x
 _FLOATS = ("f32", "f16", "bf16")
 
 
-class Order(Struct, frozen=True, kw_only=True):
-    source: Source
+class ExportRequest(Struct, frozen=True, kw_only=True):
+    source: SourceModel
     format: Format
     type: str | None  # None: as the weights are stored
     output: Path
@@ -41,7 +41,7 @@ class Order(Struct, frozen=True, kw_only=True):
 
 
 def make_order(
-    source: Source,
+    source: SourceModel,
     format: Format = "gguf",
     kind: str | None = None,
     output: str | None = None,
@@ -49,7 +49,7 @@ def make_order(
     overwrite: bool = False,
     repository: str | None = None,
     public: bool = False,
-) -> Order:
+) -> ExportRequest:
     if "adapter" in format and not source.parts["adapter"]:
         message = f"{source.folder or source.parts['model']} is a whole model, and has no adapter"
         raise BadInput(message, hint="give `--format merged` or `--format gguf`")
@@ -67,7 +67,7 @@ def make_order(
         path /= f"{name}-{'adapter-' * (format != 'gguf')}{kind}.gguf"
     if re.search(r'["\n\r]', path.name):
         raise BadInput(f"{path.name!r} has a quote or a line break", hint="give `--output` a plainer name")
-    return Order(
+    return ExportRequest(
         source=source, format=format, type=kind, output=path, overwrite=overwrite, repository=repository,
         public=public,
     )  # fmt: skip

@@ -18,7 +18,7 @@ from trainready_runtime.core.protocol import ExportSource
 SOURCE_HINT = "give the `--output` folder of a run, or a folder with a model or a PEFT adapter"
 
 
-class Source(Struct, frozen=True):
+class SourceModel(Struct, frozen=True):
     name: str  # for the files that are made of it
     folder: Path | None  # None on the Hub
     parts: ExportSource
@@ -32,7 +32,7 @@ class Source(Struct, frozen=True):
         """The model that its training started from."""
         return self.parts["model"] if self.parts["adapter"] else self.parts["origin"]
 
-    def untrained(self) -> Source:
+    def untrained(self) -> SourceModel:
         """That model, with this one's tokenizer and chat template."""
         if not self.base:
             message = f"{self.folder or self.parts['model']} is no run or adapter, so it has no base model"
@@ -40,10 +40,10 @@ class Source(Struct, frozen=True):
         if self.folder and not self.parts["adapter"]:  # an adapter's base was checked as it was found
             base_model.require_unchanged(self.base, self.base_fingerprint, self.folder, is_adapter=False)
         parts: ExportSource = {**self.parts, "model": self.base, "adapter": None, "origin": None}
-        return Source(Path(self.base).name, self.folder, parts)
+        return SourceModel(Path(self.base).name, self.folder, parts)
 
 
-def find_source(text: str, base: str | None = None, *, trust_remote_code: bool = False) -> Source:
+def find_source(text: str, base: str | None = None, *, trust_remote_code: bool = False) -> SourceModel:
     folder = expanded(text)
     parts = ExportSource(
         model=text, revision=None, adapter=None, origin=None, tokenizer=None, chat=False, template=None,
@@ -53,7 +53,7 @@ def find_source(text: str, base: str | None = None, *, trust_remote_code: bool =
     if base is not None and not is_adapter and folder.exists():
         raise BadInput(f"`--base` is for an adapter, and {folder} holds none", hint="leave `--base` out")
     if not folder.exists() and base is None and "/" in text and HUB_NAME.fullmatch(text):
-        return Source(folder.name, None, parts)
+        return SourceModel(folder.name, None, parts)
     if not folder.is_dir():
         raise BadInput(f"{folder} {'is a file' if folder.exists() else 'does not exist'}", hint=SOURCE_HINT)
     is_checkpoint = (folder / "checkpoint.json").is_file() and folder.parent.name == "checkpoints"
@@ -91,7 +91,7 @@ def find_source(text: str, base: str | None = None, *, trust_remote_code: bool =
         parts["chat"] = run.plan.get("data", {}).get("template", "none") != "none"
         parts["template"] = run.settings.chat_template
     name = f"{home.name}-{folder.name}" if is_checkpoint else folder.name
-    return Source(name, folder, parts, run, is_checkpoint, fingerprint, warning)
+    return SourceModel(name, folder, parts, run, is_checkpoint, fingerprint, warning)
 
 
 def expanded(text: str) -> Path:

@@ -13,11 +13,11 @@ from trainready.core.archives import extract
 from trainready.core.errors import BuildFault, Unreachable
 from trainready.core.home import Home
 from trainready.core.text import download_size
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.packages.sources.files import File
 from trainready.packages.sources.network import local_path
 from trainready.packages.sources.releases import published_hashes
-from trainready.resolve.llamacpp import Download, Ladder, Rung
+from trainready.resolve.llamacpp import Download, LlamaCandidate, LlamaCandidates
 
 ELSEWHERE = "use another mirror, or a build of your own: `trainready install --llama-cpp PATH`"
 
@@ -35,11 +35,11 @@ def folder_of(download: Download, home: Home) -> Path:
     return folder_for(home.llama, download.url, download.sha256)
 
 
-def unpacked(workshop: Workshop, download: Download) -> Path:
-    folder = folder_of(download, workshop.home)
+def unpacked(context: InstallContext, download: Download) -> Path:
+    folder = folder_of(download, context.home)
     if folder.is_dir():
         return folder
-    archive = fetched(workshop, download)
+    archive = fetched(context, download)
     draft = folder.with_suffix(".part")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -51,37 +51,37 @@ def unpacked(workshop: Workshop, download: Download) -> Path:
     return folder
 
 
-def file_of(workshop: Workshop, download: Download) -> File:
-    return File("llama.cpp", "", workshop.settings.mirrored(download.url), download.sha256)
+def file_of(context: InstallContext, download: Download) -> File:
+    return File("llama.cpp", "", context.settings.mirrored(download.url), download.sha256)
 
 
-def fetched(workshop: Workshop, download: Download) -> Path:
-    wheelhouse, file = workshop.wheelhouse, file_of(workshop, download)
+def fetched(context: InstallContext, download: Download) -> Path:
+    wheelhouse, file = context.wheelhouse, file_of(context, download)
     is_here = wheelhouse.path_of(file).is_file()
-    is_offline = workshop.settings.no_index and not workshop.settings.mirror
+    is_offline = context.settings.no_index and not context.settings.mirror
     if not is_here and local_path(file.url):
         raise NotFetched(f"the mirror does not hold {file.filename}", hint=ELSEWHERE)
     if not is_here and is_offline:
         raise NotFetched(f"{file.filename} is not here, and this install is offline", hint=ELSEWHERE)
     if not file.sha256 and not is_offline:  # offline it came from a bundle, whose SHA256SUMS covers it
-        file = replace(file, sha256=_published_hash(workshop, download))
+        file = replace(file, sha256=_published_hash(context, download))
     if not is_here:
         file = wheelhouse.with_size(file)
-        disk_space.require_room([(workshop.home.root, wheelhouse.bytes_missing(file))])
+        disk_space.require_room([(context.home.root, wheelhouse.bytes_missing(file))])
         if file.size:
-            workshop.reporter.say(f"Downloading {file.filename}, {download_size(file.size)}")
+            context.reporter.say(f"Downloading {file.filename}, {download_size(file.size)}")
     try:
-        workshop.fetched([file])
+        context.fetched([file])
     except BuildFault as fault:
         raise NotFetched(fault.message, details=fault.details, hint=fault.hint) from None
     return wheelhouse.path_of(file)
 
 
-def _published_hash(workshop: Workshop, download: Download) -> str:
+def _published_hash(context: InstallContext, download: Download) -> str:
     """For an archive whose hash the manifests lack. One that cannot be checked is not used."""
     release, _, name = download.url.rpartition("/")
     try:
-        hashes = published_hashes(workshop.wheelhouse.client, workshop.settings, release)
+        hashes = published_hashes(context.wheelhouse.client, context.settings, release)
     except Unreachable as failure:
         raise NotFetched(f"the hash of {name} cannot be had: {failure.message}", hint=failure.hint) from None
     if name not in hashes:
@@ -89,16 +89,16 @@ def _published_hash(workshop: Workshop, download: Download) -> str:
     return hashes[name]
 
 
-def fetch_prebuilts(workshop: Workshop, steps: Ladder) -> list[Rung]:
+def fetch_prebuilts(context: InstallContext, steps: LlamaCandidates) -> list[LlamaCandidate]:
     """Fetches the best one of each back end, since only the target machine can tell which works."""
-    found: dict[str, Rung] = {}
+    found: dict[str, LlamaCandidate] = {}
     for rung in steps.rungs:
         if rung.origin == "prebuilt" and rung.backend not in found:
             try:
                 for download in rung.downloads:
-                    fetched(workshop, download)
+                    fetched(context, download)
             except (NotFetched, Unreachable) as fault:
-                workshop.reporter.warn(f"going without llama.cpp's {rung.id} prebuilt: {fault.message}")
+                context.reporter.warn(f"going without llama.cpp's {rung.id} prebuilt: {fault.message}")
             else:
                 found[rung.backend] = rung
     return list(found.values())

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from trainready.core import documents
 from trainready.core.errors import BuildFault, TrainreadyError, Unreachable
 from trainready.core.text import listed
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.inspect import contents
 from trainready.env.store import links, state
 from trainready.env.store.deleting import survey
@@ -24,8 +24,8 @@ from trainready.env.verify.verification import verify_generation
 from trainready.hardware.manifests import Manifests
 from trainready.llamacpp import archives, devices, smoke_test, source, store
 from trainready.llamacpp.build import EXE, PROGRAMS, LlamaCpp
-from trainready.llamacpp.store import Proven, Stored
-from trainready.resolve.llamacpp import Rung, ladder
+from trainready.llamacpp.store import Stored, VerifiedBuild
+from trainready.resolve.llamacpp import LlamaCandidate, ladder
 from trainready.resolve.plan import Plan
 
 SERVER = PROGRAMS[0] + EXE
@@ -49,14 +49,14 @@ def _tier_of(build: LlamaCpp) -> int:
     return _tier(build.devices[0].kind if build.devices else "cpu")
 
 
-class Climb:
-    def __init__(self, workshop: Workshop, plan: Plan, manifests: Manifests, wanted: str) -> None:
-        self.workshop, self.plan, self.manifests, self.home = workshop, plan, manifests, workshop.home
+class LlamaCppInstaller:
+    def __init__(self, context: InstallContext, plan: Plan, manifests: Manifests, wanted: str) -> None:
+        self.context, self.plan, self.manifests, self.home = context, plan, manifests, context.home
         self.generation = state.active_generation(self.home)
         self.torch = self.generation.record().candidate
         self.ladder = ladder(plan.machine, plan.gpus, self.torch, wanted, manifests)
-        self.faults: list[tuple[Rung, TrainreadyError]] = []
-        self.deferred: Rung | None = None
+        self.faults: list[tuple[LlamaCandidate, TrainreadyError]] = []
+        self.deferred: LlamaCandidate | None = None
 
     @property
     def identity(self) -> str:
@@ -77,7 +77,7 @@ class Climb:
                 self.deferred = rung
                 break
             except TrainreadyError as fault:
-                self.workshop.reporter.log(f"llama.cpp, {rung.title}: {fault.message}\n{fault.details}")
+                self.context.reporter.log(f"llama.cpp, {rung.title}: {fault.message}\n{fault.details}")
                 self.faults.append((rung, fault))
                 if isinstance(fault, smoke_test.NoSpecimen):  # no other build could be tested either
                     break
@@ -89,13 +89,13 @@ class Climb:
         reasons = tuple(dict.fromkeys(f"{rung.title}: {fault.message}" for rung, fault in self.faults))
         return Stored(wanted, kept, self.identity if kept and not unsure else None, reasons)
 
-    def _may_replace(self, rung: Rung, kept: Proven) -> bool:
+    def _may_replace(self, rung: LlamaCandidate, kept: VerifiedBuild) -> bool:
         tier, old = _tier(rung.backend), _tier_of(kept.build)
         if rung.origin == "path":  # it may reach the GPU through Vulkan, which only beats the CPU
             return old == _tier("cpu") > tier
         return tier < old or (tier == old and kept.tag != self.ladder.tag and rung.origin == "prebuilt")
 
-    def _still_working(self, proven: Proven) -> Proven | None:
+    def _still_working(self, proven: VerifiedBuild) -> VerifiedBuild | None:
         """Ours, if it is damaged, is deleted, so that it is unpacked or compiled anew."""
         build = replace(proven.build, env=self._variables())
         try:
@@ -106,7 +106,7 @@ class Climb:
             on_gpu = bool(build.devices and self.plan.gpus)
             return self._proven(build, proven.tag, on_gpu=on_gpu)
         except (TrainreadyError, OSError) as error:
-            self.workshop.reporter.log(f"llama.cpp in {build.folder} no longer works: {error}")
+            self.context.reporter.log(f"llama.cpp in {build.folder} no longer works: {error}")
         # A compiled build is too dear to lose over a GPU that is busy just now.
         was_tested = smoke_test.has_specimen(self.generation)
         if (build.origin == "prebuilt" and was_tested) or store.damage(proven, self.generation):
@@ -122,7 +122,7 @@ class Climb:
             if any(path.is_relative_to(each) for path in used)
         }
 
-    def tidy(self, proven: Proven) -> None:
+    def tidy(self, proven: VerifiedBuild) -> None:
         """Keeps the build in use, and the release's source with whatever has been compiled from it."""
         kept = self._folders_of(proven.build)
         for rung in ladder(self.plan.machine, self.plan.gpus, self.torch, "source", self.manifests).rungs:
@@ -136,7 +136,7 @@ class Climb:
     def _variables(self) -> dict[str, str | None]:
         return {**dict.fromkeys(self.torch.unset_env), **self.torch.env}
 
-    def _try(self, rung: Rung, *, may_compile: bool) -> Proven | None:
+    def _try(self, rung: LlamaCandidate, *, may_compile: bool) -> VerifiedBuild | None:
         libraries = self._borrowed(rung)
         if rung.downloads:
             require_exec(self.home.llama)
@@ -151,7 +151,7 @@ class Climb:
                 source.require_tools(rung, self.manifests)
                 if not may_compile:
                     raise Deferred
-                source.compiled(self.workshop, rung, self.manifests)
+                source.compiled(self.context, rung, self.manifests)
         else:
             folder, own = self._prebuilt(rung)
             libraries += own
@@ -159,11 +159,11 @@ class Climb:
         tag = self.ladder.tag if rung.downloads else None
         return self._proven(build, tag, on_gpu=rung.backend != "cpu")
 
-    def _prebuilt(self, rung: Rung) -> tuple[Path, tuple[str, ...]]:
+    def _prebuilt(self, rung: LlamaCandidate) -> tuple[Path, tuple[str, ...]]:
         lost = next((fault for _, fault in self.faults if isinstance(fault, Unreachable)), None)
         if lost and not all(archives.folder_of(each, self.home).is_dir() for each in rung.downloads):
             raise lost  # one host serves them all, and each attempt takes its pauses
-        programs, *runtimes = (archives.unpacked(self.workshop, each) for each in rung.downloads)
+        programs, *runtimes = (archives.unpacked(self.context, each) for each in rung.downloads)
         if not (server := archives.shallowest(programs, SERVER)):
             raise BuildFault(f"its archive holds no {SERVER}", hint=archives.ELSEWHERE)
         for program in server.parent.glob("llama-*"):  # a zip keeps no modes
@@ -171,7 +171,7 @@ class Climb:
         found = (archives.shallowest(folder, "*cudart*") for folder in runtimes)
         return server.parent, tuple(str(library.parent) for library in found if library)
 
-    def _borrowed(self, rung: Rung) -> tuple[str, ...]:
+    def _borrowed(self, rung: LlamaCandidate) -> tuple[str, ...]:
         if rung.libraries != "environment":
             system = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
             return (str(system),) * (rung.libraries == "system" and system.is_dir())
@@ -179,8 +179,8 @@ class Climb:
         found = (path for pattern in WHEEL_LIBRARIES[rung.backend] for path in sorted(site.glob(pattern)))
         return tuple(map(os.path.normpath, found))
 
-    def _proven(self, build: LlamaCpp, tag: str | None, *, on_gpu: bool) -> Proven:
-        reporter, gpus = self.workshop.reporter, self.plan.gpus
+    def _proven(self, build: LlamaCpp, tag: str | None, *, on_gpu: bool) -> VerifiedBuild:
+        reporter, gpus = self.context.reporter, self.plan.gpus
         found = smoke_test.listed_devices(build)
         others = [
             gpu for number, gpu in enumerate(self.plan.machine.gpus) if number not in self.plan.selected
@@ -195,6 +195,6 @@ class Climb:
             smoke_test.require_specimen(self.generation, verify_generation(self.generation, reporter))
         with reporter.working("Verifying llama.cpp on the smoke test's model"):
             smoke_test.prove(build, self.generation)
-        return Proven(
+        return VerifiedBuild(
             build=build, created=documents.now(), tag=tag, torch=self.torch.version, files=store.sizes(build)
         )

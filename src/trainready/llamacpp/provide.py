@@ -13,17 +13,17 @@ from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.env import variables
 from trainready.env.build import compute_node
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.store import state
 from trainready.hardware.detect import detect
 from trainready.hardware.manifests import Manifests, load_manifests
 from trainready.hardware.probe import take_snapshot
 from trainready.llamacpp import archives, smoke_test, store
 from trainready.llamacpp.build import LlamaCpp
-from trainready.llamacpp.installer import SERVER, Climb
+from trainready.llamacpp.installer import SERVER, LlamaCppInstaller
 from trainready.llamacpp.locking import taking_turns
-from trainready.llamacpp.store import Proven, Stored
-from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, Rung, why_empty
+from trainready.llamacpp.store import Stored, VerifiedBuild
+from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, LlamaCandidate, why_empty
 from trainready.resolve.plan import Plan
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
@@ -31,35 +31,35 @@ from trainready.resolve.resolver import resolve
 OWN_BUILD = "`trainready install --llama-cpp PATH` adopts a build of your own"
 
 
-class Result(Struct, frozen=True):
-    proven: Proven | None = None
+class LlamaCppResult(Struct, frozen=True):
+    proven: VerifiedBuild | None = None
     failure: TrainreadyError | None = None  # why what was wanted is not in use
     deferred: bool = False  # the first command that needs it compiles it
 
 
 def provide(
-    workshop: Workshop,
+    context: InstallContext,
     plan: Plan,
     manifests: Manifests,
     wanted: str,
     *,
     may_compile: bool,
     anew: bool = False,
-) -> Result:
-    home, reporter = workshop.home, workshop.reporter
+) -> LlamaCppResult:
+    home, reporter = context.home, context.reporter
     with taking_turns(home, reporter):
         old = store.read(home)
         if wanted == NONE:
             store.write(home, Stored(NONE))
-            return Result()
-        climb = Climb(workshop, plan, manifests, wanted)
+            return LlamaCppResult()
+        climb = LlamaCppInstaller(context, plan, manifests, wanted)
         if (
             old.proven
             and not anew
             and old.settled == climb.identity
             and not store.damage(old.proven, climb.generation)
         ):
-            return Result(old.proven)
+            return LlamaCppResult(old.proven)
         # `auto` takes over what an earlier choice has proven, so that it is not traded for a worse build.
         new = climb.best(replace(old, wanted=AUTO) if wanted == AUTO else old, may_compile=may_compile)
         if not new.proven:
@@ -67,11 +67,11 @@ def provide(
                 store.write(home, new)
                 old = new
             deferred = climb.deferred is not None and not old.proven
-            return Result(old.proven, _failure(climb, new, deferred=deferred), deferred)
+            return LlamaCppResult(old.proven, _failure(climb, new, deferred=deferred), deferred)
         store.write(home, new)
         climb.tidy(new.proven)
     _tell_of_worse(reporter, plan, new)
-    return Result(new.proven)
+    return LlamaCppResult(new.proven)
 
 
 def _tell_of_worse(reporter: Reporter, plan: Plan, stored: Stored) -> None:
@@ -83,7 +83,7 @@ def _tell_of_worse(reporter: Reporter, plan: Plan, stored: Stored) -> None:
         )
 
 
-def _failure(climb: Climb, stored: Stored, *, deferred: bool) -> TrainreadyError:
+def _failure(climb: LlamaCppInstaller, stored: Stored, *, deferred: bool) -> TrainreadyError:
     ruled_out = [f"the prebuilt {name}: {reason}" for name, reason in climb.ladder.rejected.items()]
     if not climb.ladder.rungs:
         message = why_empty(climb.ladder, climb.plan.gpus)
@@ -107,10 +107,10 @@ def _failure(climb: Climb, stored: Stored, *, deferred: bool) -> TrainreadyError
     return TrainreadyError("no build of llama.cpp could be had that works here", details=details, hint=hint)
 
 
-def repair(workshop: Workshop, plan: Plan, manifests: Manifests) -> None:
-    wanted = store.read(workshop.home).wanted
-    if failure := provide(workshop, plan, manifests, wanted, may_compile=False, anew=True).failure:
-        workshop.reporter.warn("\n  ".join([failure.message, *failure.details.splitlines(), failure.hint]))
+def repair(context: InstallContext, plan: Plan, manifests: Manifests) -> None:
+    wanted = store.read(context.home).wanted
+    if failure := provide(context, plan, manifests, wanted, may_compile=False, anew=True).failure:
+        context.reporter.warn("\n  ".join([failure.message, *failure.details.splitlines(), failure.hint]))
 
 
 def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
@@ -132,7 +132,7 @@ def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
     if not is_untried and (stored.wanted != AUTO or not shutil.which(SERVER)):
         _tell_why_absent(home, stored, reporter)
         return None
-    climb = Climb(*_here(home, reporter), stored.wanted)
+    climb = LlamaCppInstaller(*_here(home, reporter), stored.wanted)
     at_hand = (rung for rung in climb.ladder.rungs if _is_at_hand(rung, home, unpacked=is_untried))
     climb.ladder = replace(climb.ladder, rungs=tuple(at_hand))
     with taking_turns(home, reporter):
@@ -145,7 +145,7 @@ def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
     return proven.build if proven else None
 
 
-def _is_at_hand(rung: Rung, home: Home, *, unpacked: bool) -> bool:
+def _is_at_hand(rung: LlamaCandidate, home: Home, *, unpacked: bool) -> bool:
     """Whether it needs no download and no compiler. A prebuilt counts only with `unpacked`."""
     if rung.origin == "prebuilt":
         return unpacked and all(archives.folder_of(each, home).is_dir() for each in rung.downloads)
@@ -181,7 +181,7 @@ def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:
     return result.proven.build
 
 
-def _climb_on_login_node(home: Home, stored: Stored, reporter: Reporter) -> Climb | None:
+def _climb_on_login_node(home: Home, stored: Stored, reporter: Reporter) -> LlamaCppInstaller | None:
     """The CPU's ladder, on a machine without the GPU of the node that the environment was built for."""
     generation = state.active_generation(home)
     if stored.wanted == NONE or not generation.node_file.exists():
@@ -195,12 +195,12 @@ def _climb_on_login_node(home: Home, stored: Stored, reporter: Reporter) -> Clim
         return None
     plan = resolve(machine, Request(backend="cpu"), manifests)
     wanted = AUTO if stored.wanted in WORDS else stored.wanted  # a choice of back end is for the node
-    return Climb(Workshop(home, machine, reporter), plan, manifests, wanted)
+    return LlamaCppInstaller(InstallContext(home, machine, reporter), plan, manifests, wanted)
 
 
-def _unrecorded(climb: Climb, *, may_compile: bool) -> Stored:
+def _unrecorded(climb: LlamaCppInstaller, *, may_compile: bool) -> Stored:
     """Finds a build for this command alone. The compute nodes keep their record and their builds."""
-    reporter = climb.workshop.reporter
+    reporter = climb.context.reporter
     with taking_turns(climb.home, reporter):
         tried = climb.best(Stored(), may_compile=may_compile)
     if tried.proven:
@@ -222,8 +222,8 @@ def _in_use(home: Home, stored: Stored) -> LlamaCpp | None:
     return build
 
 
-def _here(home: Home, reporter: Reporter) -> tuple[Workshop, Plan, Manifests]:
+def _here(home: Home, reporter: Reporter) -> tuple[InstallContext, Plan, Manifests]:
     manifests = load_manifests(home.manifests)
     machine = detect(take_snapshot(), manifests)
     plan = resolve(machine, state.active_generation(home).record().request, manifests)
-    return Workshop(home, machine, reporter), plan, manifests
+    return InstallContext(home, machine, reporter), plan, manifests

@@ -13,7 +13,7 @@ from trainready.core.home import SCRIPTS, Home
 from trainready.core.reporter import Reporter
 from trainready.core.text import listed
 from trainready.env.build import source_build
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.store import state
 from trainready.hardware.detect import detect
 from trainready.hardware.manifests import LlamaRecipe, LlamaRelease, Manifests, load_manifests
@@ -22,7 +22,7 @@ from trainready.llamacpp import archives
 from trainready.llamacpp.build import EXE, PROGRAMS
 from trainready.llamacpp.locking import taking_turns
 from trainready.packages.sources.uv import index_variables
-from trainready.resolve.llamacpp import Download, Rung, source_of
+from trainready.resolve.llamacpp import Download, LlamaCandidate, source_of
 
 BUILD_BYTES = 3 * 10**9
 
@@ -31,21 +31,21 @@ def pinned_source(home: Home, reporter: Reporter) -> Path:
     manifests = load_manifests(home.manifests)
     with taking_turns(home, reporter):
         return _tree(
-            Workshop(home, detect(take_snapshot(), manifests), reporter), source_of(manifests.llama[0])
+            InstallContext(home, detect(take_snapshot(), manifests), reporter), source_of(manifests.llama[0])
         )
 
 
-def _tree(workshop: Workshop, download: Download) -> Path:
-    folder = archives.unpacked(workshop, download)
+def _tree(context: InstallContext, download: Download) -> Path:
+    folder = archives.unpacked(context, download)
     entries = list(folder.iterdir())
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
 
-def _recipe(rung: Rung, manifests: Manifests) -> LlamaRecipe:
+def _recipe(rung: LlamaCandidate, manifests: Manifests) -> LlamaRecipe:
     return next(recipe for recipe in manifests.llama_recipe if recipe.id == rung.backend)
 
 
-def require_tools(rung: Rung, manifests: Manifests) -> list[Path]:
+def require_tools(rung: LlamaCandidate, manifests: Manifests) -> list[Path]:
     names = [("cl" if name == "c++" and os.name == "nt" else name) for name in _recipe(rung, manifests).tools]
     found = {name: shutil.which(name, path=source_build.tool_path()) for name in names}
     if missing := [name for name, path in found.items() if not path]:
@@ -56,19 +56,19 @@ def require_tools(rung: Rung, manifests: Manifests) -> list[Path]:
     return [Path(path).resolve() for path in found.values() if path]
 
 
-def folder_of(rung: Rung, home: Home) -> Path:
+def folder_of(rung: LlamaCandidate, home: Home) -> Path:
     """It exists once the build is whole."""
     return archives.folder_for(home.llama, rung.downloads, rung.flags)
 
 
-def compiled(workshop: Workshop, rung: Rung, manifests: Manifests) -> Path:
+def compiled(context: InstallContext, rung: LlamaCandidate, manifests: Manifests) -> Path:
     """What an interrupted build has compiled is kept for the next."""
-    home, machine, recipe = workshop.home, workshop.machine, _recipe(rung, manifests)
+    home, machine, recipe = context.home, context.machine, _recipe(rung, manifests)
     folder = folder_of(rung, home)
     root = str(require_tools(rung, manifests)[0].parents[1])
-    tree = _tree(workshop, rung.downloads[0])
+    tree = _tree(context, rung.downloads[0])
     disk_space.require_room([(home.llama, BUILD_BYTES)])
-    path = os.pathsep.join([*_build_tools(workshop, manifests.llama[0]), source_build.tool_path()])
+    path = os.pathsep.join([*_build_tools(context, manifests.llama[0]), source_build.tool_path()])
     env = {
         **os.environ,
         "PATH": path,
@@ -83,7 +83,7 @@ def compiled(workshop: Workshop, rung: Rung, manifests: Manifests) -> Path:
     )
     log.write_text("".join(f"$ {shlex.join(command)}\n" for command in commands), encoding="utf-8")
     doing = f"Compiling llama.cpp with {jobs} job{'s' * (jobs > 1)}, which can take an hour; the log is {log}"
-    with workshop.reporter.working(doing) as show:
+    with context.reporter.working(doing) as show:
         if not all(source_build.logged(command, env, home.llama, log, show) for command in commands):
             lines = log.read_text(encoding="utf-8").splitlines()[len(commands) :]
             first = next((line.strip()[:200] for line in lines if "error" in line.lower()), "see the log")
@@ -99,13 +99,13 @@ def compiled(workshop: Workshop, rung: Rung, manifests: Manifests) -> Path:
     return folder
 
 
-def _build_tools(workshop: Workshop, release: LlamaRelease) -> list[str]:
+def _build_tools(context: InstallContext, release: LlamaRelease) -> list[str]:
     """cmake and ninja from their wheels, beside the environment and not in it."""
-    folder, settings = workshop.home.llama / "tools", workshop.locker.reachable_settings()
-    python = state.active_generation(workshop.home).python
+    folder, settings = context.home.llama / "tools", context.locker.reachable_settings()
+    python = state.active_generation(context.home).python
     arguments = ["--python", str(python), "--target", str(folder), "--only-binary", ":all:"]
     try:
-        workshop.uv.run(
+        context.uv.run(
             "pip", "install", *arguments, *["--no-index"] * settings.no_index, *release.build_packages,
             env=index_variables(settings),
         )  # fmt: skip

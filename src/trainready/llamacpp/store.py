@@ -20,7 +20,7 @@ from trainready.resolve.llamacpp import AUTO, NONE
 REPAIR = "trainready doctor --fix"
 
 
-class Proven(Struct, frozen=True, kw_only=True):
+class VerifiedBuild(Struct, frozen=True, kw_only=True):
     build: LlamaCpp
     created: str
     tag: str | None  # None for the user's own
@@ -37,7 +37,7 @@ class Proven(Struct, frozen=True, kw_only=True):
 
 class Stored(Struct, frozen=True):
     wanted: str = AUTO
-    proven: Proven | None = None
+    proven: VerifiedBuild | None = None
     settled: str | None = None  # names the ladder on which nothing better works
     passed_over: tuple[str, ...] = ()  # each better rung, with why
 
@@ -95,7 +95,7 @@ def sizes(build: LlamaCpp) -> dict[str, int]:
     return {str(path): path.stat().st_size for path in files if path.is_file()}
 
 
-def damage(proven: Proven, generation: Generation) -> str | None:
+def damage(proven: VerifiedBuild, generation: Generation) -> str | None:
     for name, size in proven.files.items():
         if not (path := Path(name)).is_file() or path.stat().st_size != size:
             return f"{name} {'has changed since it was proven' if path.is_file() else 'is gone'}"

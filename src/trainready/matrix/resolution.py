@@ -10,7 +10,7 @@ from pathlib import Path
 from trainready.core.errors import BuildFault, Unreachable
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter, redact
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.matrix.rows import Resolution, Row, with_resolution
 from trainready.packages.lock.locker import NotOffered
 from trainready.resolve.plan import Candidate
@@ -18,7 +18,7 @@ from trainready.resolve.plan import Candidate
 
 def resolved_rows(rows: Sequence[Row], reporter: Reporter) -> list[Row]:
     outcomes: dict[object, tuple[Resolution, str]] = {}  # most rows share their lock with others
-    workshops: dict[str, Workshop] = {}
+    workshops: dict[str, InstallContext] = {}
     result = []
     with (
         tempfile.TemporaryDirectory(prefix="trainready-") as folder,
@@ -33,25 +33,25 @@ def resolved_rows(rows: Sequence[Row], reporter: Reporter) -> list[Row]:
                 if identity not in outcomes:
                     show(row.key.name)
                     if platform not in workshops:
-                        workshops[platform] = Workshop(Home(Path(folder)), row.plan.machine, Reporter())
+                        workshops[platform] = InstallContext(Home(Path(folder)), row.plan.machine, Reporter())
                     outcomes[identity] = _attempt(workshops[platform], build)
                 row = with_resolution(row, *outcomes[identity])  # noqa: PLW2901
             result.append(row)
     return result
 
 
-def _attempt(workshop: Workshop, build: Candidate) -> tuple[Resolution, str]:
+def _attempt(context: InstallContext, build: Candidate) -> tuple[Resolution, str]:
     try:
-        lock = workshop.locker.lock(build, itemgetter(0), keep=False)
+        lock = context.locker.lock(build, itemgetter(0), keep=False)
     except Unreachable as failure:
         return "not checked", redact(failure.message)
     except BuildFault as fault:
         # What a silent source would have offered is not known.
         needed = isinstance(fault, NotOffered) or build.own_packages
         indexes = [*[build.index] * bool(needed), *(each.index for each in build.profiles if each.index)]
-        failures = (workshop.listings.failure_of(workshop.listings.settings.mirrored(url)) for url in indexes)
+        failures = (context.listings.failure_of(context.listings.settings.mirrored(url)) for url in indexes)
         silent = next(filter(None, failures), None)
-        if silent := silent or workshop.locker.reach.default_failure():
+        if silent := silent or context.locker.reach.default_failure():
             return "not checked", redact(silent.message)
         return "failed", redact(f"{fault.message} {fault.details}".strip())
     return "resolved", f"{len(lock.files)} packages, for Python {lock.python}"

@@ -20,7 +20,7 @@ from trainready_runtime.core.protocol import Feature
 NO_CODE = "it has no code"
 
 
-class Ladder(Struct, frozen=True):
+class Candidates(Struct, frozen=True):
     """The builds that would work given a new enough driver, best first, and the rest."""
 
     candidates: tuple[Candidate, ...]
@@ -38,7 +38,9 @@ class Unfit(Exception):
     """Carries the reason for rejecting a build."""
 
 
-def climb(backend: Backend, gpus: tuple[Gpu, ...], machine: Machine, manifests: Manifests) -> Ladder:
+def rank_builds(
+    backend: Backend, gpus: tuple[Gpu, ...], machine: Machine, manifests: Manifests
+) -> Candidates:
     candidates, rejected = [], []
     for build in manifests.build:
         if build.backend != backend or machine.system.platform not in build.platforms:
@@ -52,7 +54,7 @@ def climb(backend: Backend, gpus: tuple[Gpu, ...], machine: Machine, manifests: 
                 version = f"{release.id}+{build.label}" if build.label else release.id
                 rejected.append(Rejection(build.id, version, str(reason)))
     candidates.sort(key=lambda candidate: _rank(candidate, machine))
-    return Ladder(tuple(candidates), tuple(rejected))
+    return Candidates(tuple(candidates), tuple(rejected))
 
 
 def _rank(candidate: Candidate, machine: Machine) -> tuple[object, ...]:
@@ -201,9 +203,9 @@ def _beyond_driver(
     return None
 
 
-def runnable(ladder: Ladder, gpus: tuple[Gpu, ...], machine: Machine, manifests: Manifests) -> Ladder:
+def runnable(ladder: Candidates, gpus: tuple[Gpu, ...], machine: Machine, manifests: Manifests) -> Candidates:
     """Without the builds that the driver cannot run, unless that is all: then the driver must change."""
     judged = [(each, _beyond_driver(each, gpus, machine, manifests)) for each in ladder.candidates]
     kept = tuple(each for each, reason in judged if not reason)
     rejected = (Rejection(each.build, each.version, reason) for each, reason in judged if reason)
-    return Ladder(kept, (*rejected, *ladder.rejected)) if kept else ladder
+    return Candidates(kept, (*rejected, *ladder.rejected)) if kept else ladder

@@ -29,7 +29,7 @@ class Download(Struct, frozen=True):
     sha256: str | None  # None leaves it to the one that GitHub publishes for the release
 
 
-class Rung(Struct, frozen=True, kw_only=True):
+class LlamaCandidate(Struct, frozen=True, kw_only=True):
     id: str
     origin: Origin
     backend: LlamaBackend  # the user's own build may reach the GPU through any
@@ -51,10 +51,10 @@ class Rung(Struct, frozen=True, kw_only=True):
         }[self.origin]
 
 
-class Ladder(Struct, frozen=True):
+class LlamaCandidates(Struct, frozen=True):
     tag: str
     wanted: str
-    rungs: tuple[Rung, ...] = ()
+    rungs: tuple[LlamaCandidate, ...] = ()
     rejected: dict[str, str] = {}  # by the asset's id
 
     @property
@@ -73,14 +73,14 @@ class Ladder(Struct, frozen=True):
 
 def ladder(
     machine: Machine, gpus: Sequence[Gpu], torch: Candidate, wanted: str, manifests: Manifests
-) -> Ladder:
+) -> LlamaCandidates:
     release = manifests.llama[0]
     backends: list[LlamaBackend] = [NATIVE[gpus[0].vendor], "vulkan"] if gpus else []
     if wanted == NONE:
-        return Ladder(release.id, wanted)
+        return LlamaCandidates(release.id, wanted)
     if wanted not in WORDS:
-        given = Rung(id="given", origin="given", backend=[*backends, "cpu"][0], path=wanted)
-        return Ladder(release.id, wanted, (given, *[replace(given, backend="cpu")] * bool(gpus)))
+        given = LlamaCandidate(id="given", origin="given", backend=[*backends, "cpu"][0], path=wanted)
+        return LlamaCandidates(release.id, wanted, (given, *[replace(given, backend="cpu")] * bool(gpus)))
     tiers: list[list[LlamaBackend]] = [backends, ["cpu"]] if gpus else [["cpu"]]
     rungs, rejected = [], {}
     for tier in tiers:
@@ -98,11 +98,11 @@ def ladder(
                         replace(each, backend=backend) for each in _ways(asset, release, machine, torch)
                     ]
             rungs += sorted(ready, key=lambda rung: rung.libraries == "own")  # the smaller download first
-        rungs.append(Rung(id="path", origin="path", backend=tier[0]))
+        rungs.append(LlamaCandidate(id="path", origin="path", backend=tier[0]))
         rungs += [rung for backend in tier for rung in _compiled(backend, release, machine, gpus, manifests)]
     if wanted != AUTO:
         rungs = [rung for rung in rungs if wanted in (rung.origin, rung.backend) and rung.origin != "path"]
-    return Ladder(release.id, wanted, tuple(rungs), rejected)
+    return LlamaCandidates(release.id, wanted, tuple(rungs), rejected)
 
 
 def _objection(
@@ -151,11 +151,13 @@ def _lenders(asset: LlamaAsset, machine: Machine, torch: Candidate) -> list[Lite
     return lenders
 
 
-def _ways(asset: LlamaAsset, release: LlamaRelease, machine: Machine, torch: Candidate) -> Iterator[Rung]:
+def _ways(
+    asset: LlamaAsset, release: LlamaRelease, machine: Machine, torch: Candidate
+) -> Iterator[LlamaCandidate]:
     def download(file: str, sha256: str | None) -> Download:
         return Download(f"{release.assets}/{file}".replace("{tag}", release.id), sha256)
 
-    bare = Rung(
+    bare = LlamaCandidate(
         id=asset.id,
         origin="prebuilt",
         backend=asset.backend,
@@ -178,12 +180,12 @@ def source_of(release: LlamaRelease) -> Download:
 
 def _compiled(
     backend: LlamaBackend, release: LlamaRelease, machine: Machine, gpus: Sequence[Gpu], manifests: Manifests
-) -> Iterator[Rung]:
+) -> Iterator[LlamaCandidate]:
     targets = ";".join(dict.fromkeys((gpu.arch or "native").removeprefix("sm_") for gpu in gpus))
     for recipe in manifests.llama_recipe:
         if recipe.id == backend and machine.system.os in recipe.systems:
             flags = tuple(flag.replace("{targets}", targets) for flag in (*release.flags, *recipe.flags))
-            yield Rung(
+            yield LlamaCandidate(
                 id=f"source-{backend}",
                 origin="source",
                 backend=backend,
@@ -192,6 +194,6 @@ def _compiled(
             )
 
 
-def why_empty(ladder: Ladder, gpus: Sequence[Gpu]) -> str:
+def why_empty(ladder: LlamaCandidates, gpus: Sequence[Gpu]) -> str:
     where = listed(gpu.title for gpu in gpus) if gpus else "a machine that trains on its CPU"
     return f"`--llama-cpp {ladder.wanted}` does not serve {where} on this system"

@@ -11,7 +11,7 @@ from trainready.core.text import counted, listed, some
 from trainready.hardware.machine import BACKEND_OF, Gpu, Machine
 from trainready.hardware.manifests import Manifests
 from trainready.resolve import checks, profile_placement, recipes
-from trainready.resolve.candidates import Ladder, telling_reasons
+from trainready.resolve.candidates import Candidates, telling_reasons
 from trainready.resolve.plan import Candidate, Plan, Rejection
 from trainready.resolve.request import Request
 from trainready.resolve.selection import Ladders, select
@@ -150,7 +150,7 @@ def _refusal(machine: Machine, request: Request, finding: Finding, rejected: tup
     return Plan(machine, request, (), (), rejected, (finding,), finding.message)
 
 
-def _unsupported_platform(machine: Machine, cpu: Ladder) -> Finding:
+def _unsupported_platform(machine: Machine, cpu: Candidates) -> Finding:
     system = machine.system
     if system.platform == "macos-x86_64":
         cause, advice = (

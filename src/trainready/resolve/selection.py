@@ -5,7 +5,7 @@ from __future__ import annotations
 from trainready.core.errors import BadInput
 from trainready.hardware.machine import BACKEND_OF, Gpu, Machine
 from trainready.hardware.manifests import Manifests
-from trainready.resolve.candidates import NO_CODE, Ladder, climb, runnable
+from trainready.resolve.candidates import NO_CODE, Candidates, rank_builds, runnable
 from trainready.resolve.request import Request
 
 
@@ -14,16 +14,16 @@ class Ladders:
 
     def __init__(self, machine: Machine, manifests: Manifests) -> None:
         self.machine, self.manifests = machine, manifests
-        self._known: dict[frozenset[object], Ladder] = {}
+        self._known: dict[frozenset[object], Candidates] = {}
 
-    def ideal(self, *gpus: Gpu) -> Ladder:
+    def ideal(self, *gpus: Gpu) -> Candidates:
         kinds = {(gpu.vendor, gpu.arch, gpu.legacy): gpu for gpu in gpus}
         if (key := frozenset(kinds)) not in self._known:
             backend = BACKEND_OF[gpus[0].vendor] if gpus else "cpu"
-            self._known[key] = climb(backend, tuple(kinds.values()), self.machine, self.manifests)
+            self._known[key] = rank_builds(backend, tuple(kinds.values()), self.machine, self.manifests)
         return self._known[key]
 
-    def runnable(self, *gpus: Gpu) -> Ladder:
+    def runnable(self, *gpus: Gpu) -> Candidates:
         kinds = {(gpu.arch, gpu.driver): gpu for gpu in gpus}
         return runnable(self.ideal(*gpus), tuple(kinds.values()), self.machine, self.manifests)
 

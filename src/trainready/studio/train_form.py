@@ -14,7 +14,7 @@ from trainready.studio.allowed_folders import Places
 from trainready.train import paths as run_places
 from trainready.train.conflicts import METHODS_OF
 from trainready.train.options import SPECS, Mode, Values, checked, flag, spec_of
-from trainready.train.request import Order, make_order, require_free, require_ours
+from trainready.train.request import TrainRequest, make_order, require_free, require_ours
 from trainready_runtime.core.settings import each_source
 
 PATHS = ("model", "data", "output", "validation_data", "chat_template", "reward")
@@ -71,7 +71,7 @@ class Orders:
             if spec.name not in asdict(Mode())  # the page overwrites no run
         }
 
-    def order(self, values: Values) -> Order:
+    def order(self, values: Values) -> TrainRequest:
         for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
             for text in values[name] if isinstance(values[name], tuple) else [values[name]]:
                 self.places.inside(text)

@@ -17,14 +17,14 @@ from trainready.env.store.evidence import Evidence
 from trainready.train import plot
 from trainready.train.curves import read_curves
 from trainready.train.folder import RunRecord, Status
-from trainready.train.request import Order
+from trainready.train.request import TrainRequest
 from trainready_runtime.core import ownership
 from trainready_runtime.core.protocol import Event, Finished, Planned
 
 
 class Journal:
     def __init__(
-        self, order: Order, evidence: Evidence, words: Sequence[str], show: Callable[[Event], None]
+        self, order: TrainRequest, evidence: Evidence, words: Sequence[str], show: Callable[[Event], None]
     ) -> None:
         self.order, self.evidence, self.words, self.show = order, evidence, words, show
         self.notices: list[str] = []

@@ -20,7 +20,7 @@ from trainready.train.diagnostics import doubts
 from trainready.train.folder import Folder
 from trainready.train.journal import Journal
 from trainready.train.options import SPECS, flag
-from trainready.train.request import Order
+from trainready.train.request import TrainRequest
 from trainready_runtime.core.protocol import Sample
 
 
@@ -28,7 +28,7 @@ class Interrupted(TrainreadyError):
     exit_status = 130
 
 
-class Outcome(Struct, frozen=True):
+class RunOutcome(Struct, frozen=True):
     status: Literal["planned", "finished", "interrupted", "failed"]
     steps: int  # the step that was reached
     loss: float | None
@@ -43,32 +43,32 @@ class Outcome(Struct, frozen=True):
         return [*self.notices, *self.doubts]
 
 
-def already_done(order: Order) -> Outcome:
+def already_done(order: TrainRequest) -> RunOutcome:
     assert order.earlier
-    return Outcome("finished", order.earlier.step, _last_loss(order), order.earlier.plan)
+    return RunOutcome("finished", order.earlier.step, _last_loss(order), order.earlier.plan)
 
 
-def outcome_of(journal: Journal, ending: Ending | None, home: Home) -> Outcome:
+def outcome_of(journal: Journal, ending: Ending | None, home: Home) -> RunOutcome:
     """`ending` is None for a runtime that was stopped at the user's wish."""
     return replace(_outcome(journal, ending, home), notices=journal.notices)
 
 
-def _outcome(journal: Journal, ending: Ending | None, home: Home) -> Outcome:
+def _outcome(journal: Journal, ending: Ending | None, home: Home) -> RunOutcome:
     order, planned = journal.order, journal.planned
     plan, samples = (planned["plan"], planned["samples"]) if planned else (None, [])
     passed = bool(journal.finished and journal.finished["passed"])
     if journal.complete and (passed or not journal.finished):  # the result is whole, whatever came after
         loss = _last_loss(order) if journal.loss is None else journal.loss
         warnings = list(doubts(read_curves(order.folder.metrics))) if order.folder else []
-        return Outcome("finished", journal.step, loss, plan, doubts=warnings)
+        return RunOutcome("finished", journal.step, loss, plan, doubts=warnings)
     if passed and order.mode.dry_run:
-        return Outcome("planned", 0, None, plan, samples)
+        return RunOutcome("planned", 0, None, plan, samples)
     if passed or ending is None:
-        return Outcome("interrupted", journal.step, journal.loss, plan, error=_interruption(journal))
-    return Outcome("failed", journal.step, journal.loss, plan, error=_failure(journal, ending, home))
+        return RunOutcome("interrupted", journal.step, journal.loss, plan, error=_interruption(journal))
+    return RunOutcome("failed", journal.step, journal.loss, plan, error=_failure(journal, ending, home))
 
 
-def _last_loss(order: Order) -> float | None:
+def _last_loss(order: TrainRequest) -> float | None:
     curve = read_curves(Folder(Path(order.settings.output)).metrics).get("loss")
     return curve[-1][1] if curve else None
 

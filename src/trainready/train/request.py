@@ -22,7 +22,7 @@ from trainready_runtime.core.settings import Settings, each_source
 RIVALS = (("resume", "overwrite"), ("epochs", "max_steps"), ("validation", "validation_data"))
 
 
-class Order(Struct, frozen=True):
+class TrainRequest(Struct, frozen=True):
     settings: Settings
     mode: Mode
     earlier: RunRecord | None  # the run that the folder holds
@@ -59,7 +59,7 @@ def layered(below: Values, above: Values) -> Values:
     return {name: value for name, value in below.items() if name not in displaced} | above
 
 
-def make_order(given: Values) -> Order:
+def make_order(given: Values) -> TrainRequest:
     given = dict(given)
     mode = Mode(**{name: given.pop(name) for name in asdict(Mode()) if name in given})
     if mode.resume and mode.overwrite:
@@ -81,7 +81,7 @@ def make_order(given: Values) -> Order:
         _require_checkpoint(earlier, folder)
     for message, hint in conflicts(settings, given):
         raise BadInput(message, hint=hint)
-    return Order(settings, mode, earlier, continues)
+    return TrainRequest(settings, mode, earlier, continues)
 
 
 def _require_stored_inputs(earlier: RunRecord, values: Values, given: Values, folder: Folder) -> None:
@@ -128,7 +128,7 @@ def _require_basics(values: Values, mode: Mode, without_run: Folder | None) -> N
         raise BadInput(f"{why}`train` needs {listed(missing)}", hint=hint)
 
 
-def require_ours(order: Order, folder: Folder) -> None:
+def require_ours(order: TrainRequest, folder: Folder) -> None:
     """Before the lock, which would be a file of ours in somebody's folder."""
     if folder.path.exists() and not folder.path.is_dir():
         raise BadInput(f"{folder.path} is a file", hint=ANOTHER_FOLDER)
@@ -137,7 +137,7 @@ def require_ours(order: Order, folder: Folder) -> None:
         raise BadInput(f"{folder.path} is not empty, and holds no run", details=details, hint=ANOTHER_FOLDER)
 
 
-def require_free(order: Order, folder: Folder) -> None:
+def require_free(order: TrainRequest, folder: Folder) -> None:
     """Under the lock."""
     earlier = order.earlier
     if folder.record() != earlier:
@@ -173,7 +173,7 @@ def _require_checkpoint(earlier: RunRecord, folder: Folder) -> None:
     )
 
 
-def _require_overwritable(order: Order, earlier: RunRecord, folder: Folder) -> None:
+def _require_overwritable(order: TrainRequest, earlier: RunRecord, folder: Folder) -> None:
     if folder.holds_work(earlier) and not order.mode.overwrite:
         hint = f"add `--resume` to go on with it or `--overwrite` to replace it, or {ANOTHER_FOLDER}"
         raise BadInput(f"{folder.path} already holds a run", hint=hint)

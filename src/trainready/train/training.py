@@ -18,8 +18,8 @@ from trainready.core.reporter import Reporter
 from trainready.env.verify import child
 from trainready.train import disk_full, index, launch, workers
 from trainready.train.journal import Journal
-from trainready.train.outcome import Outcome, already_done, outcome_of
-from trainready.train.request import Order, require_free, require_ours
+from trainready.train.outcome import RunOutcome, already_done, outcome_of
+from trainready.train.request import TrainRequest, require_free, require_ours
 from trainready.train.scratch import scratch_folder
 from trainready.train.silence import Silence
 from trainready_runtime import startup
@@ -40,7 +40,7 @@ class Watcher:
         """The runtime was asked for a checkpoint."""
 
 
-def train(order: Order, home: Home, watcher: Watcher, words: Sequence[str]) -> Outcome:
+def train(order: TrainRequest, home: Home, watcher: Watcher, words: Sequence[str]) -> RunOutcome:
     """Raises only where the runtime was never started. `words` are the command's own."""
     if order.is_done:
         return already_done(order)
@@ -55,7 +55,7 @@ def train(order: Order, home: Home, watcher: Watcher, words: Sequence[str]) -> O
         raise TrainreadyError(full[0], hint=full[1]) from None
 
 
-def _train(order: Order, home: Home, watcher: Watcher, words: Sequence[str]) -> Outcome:
+def _train(order: TrainRequest, home: Home, watcher: Watcher, words: Sequence[str]) -> RunOutcome:
     def say(message: str) -> None:
         watcher.show({"event": "progress", "message": message})
 

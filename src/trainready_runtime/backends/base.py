@@ -25,7 +25,7 @@ class Sampling:
         return tokens[: ends[0] + 1] if ends else tokens
 
 
-class Network(Protocol):
+class Backend(Protocol):
     def arrange(self, plan: MemoryPlan) -> None: ...
 
     def updated(self) -> None:

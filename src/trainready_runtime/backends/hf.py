@@ -24,7 +24,7 @@ from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.batches import Batch, packed_groups, padded_groups
 
 
-class GenericNetwork(torch.nn.Module):
+class HFBackend(torch.nn.Module):
     """Any causal model. Not all can keep packed examples apart, so here rows of like length are padded."""
 
     def __init__(self, model: Any, compute: Compute) -> None:
@@ -88,7 +88,7 @@ class GenericNetwork(torch.nn.Module):
         return torch.autocast(self.compute.device.type, dtype, enabled=dtype != torch.float32)
 
 
-class PatchedNetwork(GenericNetwork):
+class PatchedHFBackend(HFBackend):
     """For what the engine does not do. Only this model's own modules change, and no class."""
 
     def __init__(self, model: Any, compute: Compute, operations: Operations, attention: Attention) -> None:

@@ -56,7 +56,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Room:
+class DeviceBudget:
     """What a process has to work with."""
 
     free: int
@@ -96,7 +96,7 @@ class MemoryPlan:
         return "; ".join(filter(None, means)) or "all stays on the device, and nothing is computed twice"
 
 
-def computed_twice(blocks: int, layers: int) -> tuple[int, int]:
+def recompute_split(blocks: int, layers: int) -> tuple[int, int]:
     """How many MLPs, and how many attentions. MLPs go first: they free the most for what they cost."""
     return min(blocks, layers), max(blocks - layers, 0)
 
@@ -117,7 +117,7 @@ def loss_bytes(work: Workload, tokens: int, rows: int) -> int:
     return logits + scratch + 5 * tokens * work.hidden * work.itemsize
 
 
-def reserve_bytes(room: Room, working: int) -> int:
+def reserve_bytes(room: DeviceBudget, working: int) -> int:
     return room.held + _LIBRARY_WORKSPACE + int(room.fragmentation * working)
 
 
@@ -126,7 +126,9 @@ def generated_rows(work: Workload, spare: int) -> int:
     return max(1, min(work.generated_rows, spare // row))
 
 
-def plan_autograd(work: Workload, room: Room, most_tokens: int | None, recompute: bool | None) -> MemoryPlan:
+def plan_autograd(
+    work: Workload, room: DeviceBudget, most_tokens: int | None, recompute: bool | None
+) -> MemoryPlan:
     """The fastest plan that fits, or else the leanest."""
     sizes = token_counts(work, most_tokens or ENOUGH_TOKENS)[::-1]
     ways = (
@@ -136,7 +138,7 @@ def plan_autograd(work: Workload, room: Room, most_tokens: int | None, recompute
     return next((plan for plan in plans if plan.bytes <= room.free), plans[-1])
 
 
-def _autograd_plan(work: Workload, room: Room, tokens: int, recompute: bool) -> MemoryPlan:
+def _autograd_plan(work: Workload, room: DeviceBudget, tokens: int, recompute: bool) -> MemoryPlan:
     in_layers = work.parameters - work.embedding_parameters
     trained = work.updated_parameters
     quantized = 0

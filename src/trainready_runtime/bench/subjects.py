@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from trainready_runtime.models.loading import outline
+from trainready_runtime.models.loading import meta_model
 
 _SPECIAL = ["<unk>", "<s>", "</s>", "<pad>", "user", "assistant"]
 _TEMPLATE = (
@@ -48,7 +48,7 @@ def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
         max_position_embeddings=2**17, rms_norm_eps=1e-5, bos_token_id=1, eos_token_id=2, pad_token_id=3,
     )  # fmt: skip
     config.save_pretrained(folder)
-    sizes = {name: parameter.shape for name, parameter in outline(config).named_parameters()}
+    sizes = {name: parameter.shape for name, parameter in meta_model(config).named_parameters()}
     index = {
         name: f"model-{name.split('.')[2] if '.layers.' in name else 'ends'}.safetensors" for name in sizes
     }

@@ -30,7 +30,7 @@ Rows = Iterator[tuple[Part, Record]]
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     read: Callable[[Selection], Rows]
     splits: Sequence[str] | None = None  # None: it is not divided, and all of it is `train`
@@ -71,7 +71,7 @@ def _short_names(texts: Sequence[str]) -> list[str]:
     return [name if names.count(name) == 1 else text for name, text in zip(names, texts, strict=True)]
 
 
-def _require_applicable(sources: list[Source], wanted: list[Selection], settings: Settings) -> None:
+def _require_applicable(sources: list[DataSource], wanted: list[Selection], settings: Settings) -> None:
     names = quoted([source.name for source in sources])
     has = "has" if len(sources) == 1 else "have"
     if any(each.split != "train" for each in wanted) and all(source.splits is None for source in sources):
@@ -83,7 +83,7 @@ def _require_applicable(sources: list[Source], wanted: list[Selection], settings
 
 
 def _selections(
-    source: Source, wanted: list[Selection], reading: Reading, *, validation: bool
+    source: DataSource, wanted: list[Selection], reading: Reading, *, validation: bool
 ) -> list[Selection]:
     """What to read of one source. A notice says so wherever that is not all of it."""
     if source.splits is None:
@@ -112,7 +112,7 @@ class _Opener:
     def __init__(self, settings: Settings, reading: Reading, scratch: Path) -> None:
         self._settings, self._reading, self._scratch = settings, reading, scratch
 
-    def open(self, text: str, name: str) -> Source:
+    def open(self, text: str, name: str) -> DataSource:
         path = Path(text).expanduser()
         if path.is_dir():
             return self._folder(path, name)
@@ -124,7 +124,7 @@ class _Opener:
             raise refusal(f"{name} is in no format that is read here", _SOURCE_HINT)
         if format_of(path.name) == "workbook":
             return self._workbook(path, name)
-        return Source(name, partial(selected, self._parts(path, name)))
+        return DataSource(name, partial(selected, self._parts(path, name)))
 
     def _parts(self, path: Path, name: str) -> list[Part]:
         if format_of(name) == "workbook":
@@ -142,7 +142,7 @@ class _Opener:
 
         return [Part(name, read)]
 
-    def _workbook(self, path: Path, name: str) -> Source:
+    def _workbook(self, path: Path, name: str) -> DataSource:
         sheets = open_sheets(path, name, self._reading, self._settings.subset)
         splits = splits_by_name(list(sheets), documents=False) if len(sheets) > 1 else {}
         if others := _in_no_split(list(sheets), splits):
@@ -151,9 +151,9 @@ class _Opener:
         def read(selection: Selection) -> Rows:
             return selected([sheets[title] for title in splits.get(selection.split, sheets)], selection)
 
-        return Source(name, read, list(splits) or None, has_subsets=True)
+        return DataSource(name, read, list(splits) or None, has_subsets=True)
 
-    def _folder(self, folder: Path, name: str) -> Source:
+    def _folder(self, folder: Path, name: str) -> DataSource:
         if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
             return self._saved(folder, name)
         if self._reading.legacy or has_card_with_configs(folder):
@@ -175,7 +175,7 @@ class _Opener:
             parts = [part for file in chosen for part in self._parts(folder / file, f"{name}/{file}")]
             return selected(parts, selection)
 
-        return Source(name, read, list(splits) or None)
+        return DataSource(name, read, list(splits) or None)
 
     def _splits(self, files: list[str]) -> dict[str, list[str]]:
         documents = all(format_of(file) == "text" for file in files)
@@ -188,7 +188,7 @@ class _Opener:
         asked = {each.split: named_exactly(files, each.split) for each in parse_split(self._settings.split)}
         return asked if all(asked.values()) else {}
 
-    def _saved(self, folder: Path, name: str) -> Source:
+    def _saved(self, folder: Path, name: str) -> DataSource:
         """A folder that `save_to_disk` wrote."""
         saved = _datasets().load_from_disk(str(folder))
 
@@ -196,9 +196,9 @@ class _Opener:
             rows = saved[selection.split] if isinstance(saved, dict) else saved
             return selected([Part(name, partial(read_dataset, rows, name, self._reading))], selection)
 
-        return Source(name, read, list(saved) if isinstance(saved, dict) else None)
+        return DataSource(name, read, list(saved) if isinstance(saved, dict) else None)
 
-    def _dataset(self, source: str, name: str, *, local: bool) -> Source:
+    def _dataset(self, source: str, name: str, *, local: bool) -> DataSource:
         """A Hub dataset, or a folder whose files `datasets` finds."""
         datasets = _datasets()
         cache = str(self._scratch / "datasets") if local else None
@@ -220,7 +220,7 @@ class _Opener:
             part = Part(name, partial(read_dataset, rows, name, self._reading))
             return selected([part], Selection(selection.split))
 
-        return Source(name, read, list(files), has_subsets=True, is_local=local)
+        return DataSource(name, read, list(files), has_subsets=True, is_local=local)
 
     def _download(self, file: str, dataset: str) -> Part:
         name = f"{dataset}/{Path(file).name}"

@@ -26,12 +26,12 @@ from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.models.families import quantization
 from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
 from trainready_runtime.models.loading import (
-    blaming_files,
     load_config,
     load_model,
     load_tokenizer,
+    meta_model,
+    model_load_errors,
     needs_text_class,
-    outline,
 )
 from trainready_runtime.models.quantization import DEQUANTIZED
 from trainready_runtime.models.structure import decoder_of, name_of
@@ -48,14 +48,14 @@ class Trained:
         self.source, self.channel, self.trust = source, channel, source["trust_remote_code"]
         self.adapter = Path(source["adapter"]) if source["adapter"] else None
         self.files = self._find(source["model"], None if source["origin"] else source["revision"])
-        with blaming_files(self.files.name):
+        with model_load_errors(self.files.name):
             self.config = load_config(self.files.folder, trust_remote_code=self.trust)
             self._lacks_towers = needs_text_class(self.config, self.files.folder)
-        with blaming_files(str(self.adapter or self.files.name)):
+        with model_load_errors(str(self.adapter or self.files.name)):
             self.text_only = self._lacks_towers or (
                 self.adapter is not None and needs_text_class(self.config, self.adapter)
             )
-            self.outline = outline(self.config, text_only=self.text_only, trust_remote_code=self.trust)
+            self.meta_model = meta_model(self.config, text_only=self.text_only, trust_remote_code=self.trust)
         own = source["tokenizer"]
         self.beside = ModelFiles(own, Path(own), None) if own else self.origin()
         self.tokenizer = load_tokenizer(self.beside, trust_remote_code=self.trust)
@@ -87,7 +87,7 @@ class Trained:
         """With every token that ends an answer: first the tokenizer's, then the template's."""
         folders = [each.folder for each in (self.beside, self.files)]
         folder = next((each for each in folders if (each / "generation_config.json").is_file()), None)
-        with blaming_files(str(folder)):
+        with model_load_errors(str(folder)):
             config = GenerationConfig.from_pretrained(folder) if folder else GenerationConfig()
         ends = [self.tokenizer.eos_token_id]
         with suppress(Failure):
@@ -100,7 +100,7 @@ class Trained:
         """By transformers, without the adapter. The weights stay mapped from their files, and unread."""
         if not folder:
             fetch_weights(self.files, self.channel.progress)
-        with blaming_files(str(folder or self.files.name)):
+        with model_load_errors(str(folder or self.files.name)):
             return load_model(
                 folder or self.files.folder,
                 _CPU,
@@ -112,8 +112,8 @@ class Trained:
     def load_for(self, adapter: Path) -> Any:
         """With room for the tokens that the adapter's training added."""
         model = self.load()
-        name = self._name_of(self.outline.get_input_embeddings()).removesuffix(".weight")
-        with blaming_files(str(adapter)):
+        name = self._name_of(self.meta_model.get_input_embeddings()).removesuffix(".weight")
+        with model_load_errors(str(adapter)):
             stored = load_peft_weights(str(adapter), device="cpu")
         for key in (f"base_model.model.{name}{part}.weight" for part in ("", ".base_layer")):
             if key in stored and len(stored[key]) != self.config.get_text_config().vocab_size:
@@ -154,9 +154,9 @@ class Trained:
         fetch_weights(self.files, self.channel.progress)
         text, model = copy.deepcopy(self.config.get_text_config()), None
         head, embedding = map(
-            self._name_of, (self.outline.get_output_embeddings(), self.outline.get_input_embeddings())
+            self._name_of, (self.meta_model.get_output_embeddings(), self.meta_model.get_input_embeddings())
         )
-        tied = self.outline.get_output_embeddings().weight is self.outline.get_input_embeddings().weight
+        tied = self.meta_model.get_output_embeddings().weight is self.meta_model.get_input_embeddings().weight
         try:
             weights, text.tie_word_embeddings = self._streamed((head, embedding) if tied else None)
         except Unusual as reason:
@@ -167,14 +167,16 @@ class Trained:
             embedding = f"{name_of(model, model.get_input_embeddings())}.weight"
             text.tie_word_embeddings = weights[head].load().data_ptr() == weights[embedding].load().data_ptr()
         rows = weights[stored_name(embedding, weights) or embedding].shape[0]
-        text.vocab_size += rows - len(self.outline.get_input_embeddings().weight)  # an adapter's new tokens
+        text.vocab_size += rows - len(
+            self.meta_model.get_input_embeddings().weight
+        )  # an adapter's new tokens
         return text, weights, model
 
     def _streamed(self, tie: tuple[str, str] | None) -> tuple[Weights, bool]:
         """The merged weights, read one at a time, and whether the head is still the embedding."""
         if (method := quantization(self.config)) in DEQUANTIZED:
             raise Unusual(f"it must be unpacked from {method}")
-        with blaming_files(self.files.name):
+        with model_load_errors(self.files.name):
             weights = read_model(self.files.folder)
         if not weights:
             raise Unusual("it is not stored as safetensors")
@@ -185,7 +187,7 @@ class Trained:
         )  # a misfit is refused before anything is written
         adapter = adapters.read_adapter(self.adapter)
         transposed = {
-            f"{name}.weight" for name, each in self.outline.named_modules() if isinstance(each, Conv1D)
+            f"{name}.weight" for name, each in self.meta_model.named_modules() if isinstance(each, Conv1D)
         }
         return adapters.merge(weights, adapter, transposed, tie), bool(tie) and not adapter.touches(tie)
 
@@ -211,7 +213,7 @@ class Trained:
         return whole
 
     def _name_of(self, module: Any) -> str:
-        return f"{name_of(self.outline, module)}.weight"
+        return f"{name_of(self.meta_model, module)}.weight"
 
 
 def _untie_adapted_head(tuned: Any) -> None:

@@ -39,9 +39,9 @@ class Exporter:
         foreign = gguf_mapping.why_foreign(trained.config)
         return {
             "model_type": trained.config.model_type,
-            "model_class": class_name(trained.outline),
+            "model_class": class_name(trained.meta_model),
             "folder": str(trained.files.folder),
-            "parameters": trained.outline.num_parameters(),
+            "parameters": trained.meta_model.num_parameters(),
             "bits": 8 * getattr(trained.config.dtype, "itemsize", 4),
             "foreign": foreign
             or (None if trained.vocabulary.kind else "its tokenizer is of an unusual kind"),

@@ -42,7 +42,7 @@ def train(job: TrainJob, channel: Channel) -> None:
 def carry_out(job: TrainJob, channel: Channel) -> None:
     from trainready_runtime.core import devices
     from trainready_runtime.models import hub
-    from trainready_runtime.train.distributed import Team
+    from trainready_runtime.train.distributed import World
     from trainready_runtime.train.objectives.grpo import Grpo
     from trainready_runtime.train.session import Session
     from trainready_runtime.train.setup import prepare_run
@@ -51,20 +51,20 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
     output = Path(settings.output)
     resumed = checkpoints.newest(output) if job["resume"] else None
     devices.avoid_cudnn_attention()
-    team = Team.join(job["device"])
+    world = World.join(job["device"])
     rank_consistency.require_same(
-        team.gather((settings.node_rank, rank_consistency.asked(settings, dry_run=job["dry_run"])))
+        world.gather((settings.node_rank, rank_consistency.asked(settings, dry_run=job["dry_run"])))
     )
-    if any(other != resumed for other in team.gather(resumed)):
+    if any(other != resumed for other in world.gather(resumed)):
         hint = (
             "put `--output` on storage that they share, or copy the folder to each, and give all `--resume`"
         )
         raise Failure("the machines do not see the same checkpoint", blame="input", hint=hint)
     if job["resume"] and not resumed:
         channel.notice("there is no checkpoint to resume from, so this run starts from step 1")
-    run, plan = prepare_run(job, team, channel, resumed)
+    run, plan = prepare_run(job, world, channel, resumed)
     found = rank_consistency.found(plan, run.validation.corpus.report["fingerprint"])
-    rank_consistency.require_same(team.gather((settings.node_rank, found)))
+    rank_consistency.require_same(world.gather((settings.node_rank, found)))
     inputs = _checked_inputs(run, plan, resumed, channel)
     for reward in run.objective.rewards if isinstance(run.objective, Grpo) else ():
         if warning := reward.try_out(run.training.corpus[0].fields, settings.generations):
@@ -76,13 +76,13 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
         cause = f"the checkpoint is at step {resumed.step}, past the {plan['steps']} steps that are asked for"
         raise Failure(cause, blame="input", hint=f"give `--max-steps {resumed.step}` or more")
     tokenizer_files: list[str] = []
-    if team.rank == 0 and not job["dry_run"]:
+    if world.rank == 0 and not job["dry_run"]:
         tokenizer_files = _tokenizer_files(run, Path(job["scratch"], "tokenizer"))
         if ownership.has_record(output):  # else the manager has yet to find out which files are ours
             checkpoints.require_replaceable(output, tokenizer_files)
     if not job["dry_run"]:
-        hub.fetch_weights(run.blueprint.files, channel.progress)
-        if team.rank == 0:
+        hub.fetch_weights(run.builder.files, channel.progress)
+        if world.rank == 0:
             _require_disk(output, plan, settings)
     channel.send({"event": "planned", "plan": plan, "samples": run.training.corpus.samples(SAMPLES)})
     if job["dry_run"]:
@@ -98,7 +98,7 @@ def carry_out(job: TrainJob, channel: Channel) -> None:
 
     channel.progress("loading the model")
     try:
-        with Session(run, inputs, team, channel, resumed, claim) as session:
+        with Session(run, inputs, world, channel, resumed, claim) as session:
             session.train(Path(job["stop_file"]))
     except Exception as error:
         if is_out_of_memory(error):  # outside a step's passes, where a smaller micro-batch is no cure
@@ -113,7 +113,7 @@ def _checked_inputs(
     from trainready_runtime.train import resuming
     from trainready_runtime.train.objectives.grpo import Grpo
 
-    settings = run.blueprint.settings
+    settings = run.builder.settings
     rewards = run.objective.rewards if isinstance(run.objective, Grpo) else ()
     columns = resuming.column_fingerprints(run.training.corpus) if rewards else {}
     inputs = resuming.Inputs(plan["model_fingerprint"], plan["data"]["fingerprint"], columns)

@@ -73,7 +73,7 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
         raise Failure(f"`{files.name}` has no tokenizer", blame="input", hint=hint)
     beside = files.folder / "chat_template.json"  # older multimodal models keep it for their processor
     if not tokenizer.chat_template and beside.is_file():
-        with blaming_files(str(beside)):
+        with model_load_errors(str(beside)):
             tokenizer.chat_template = json.loads(beside.read_bytes())["chat_template"]
     return tokenizer
 
@@ -93,7 +93,7 @@ def needs_text_class(config: Any, folder: Path) -> bool:
     """Whether the adapter or the weights in `folder` were saved from a multimodal model's text-only class."""
     if _auto_class(config, text_only=True) is _auto_class(config, text_only=False):
         return False
-    whole = outline(config)
+    whole = meta_model(config)
     if (folder / WEIGHTS).is_file():
         decoder = f"base_model.model.{name_of(whole, decoder_of(whole))}."
         towers = tuple(f"base_model.model.{tower}." for tower in structure_of(whole).towers)
@@ -108,7 +108,7 @@ def class_name(model: Any) -> str:
     return type(model).__name__ if built_in and structure_of(model).towers else "AutoModelForCausalLM"
 
 
-def outline(config: PreTrainedConfig, *, text_only: bool = False, trust_remote_code: bool = False) -> Any:
+def meta_model(config: PreTrainedConfig, *, text_only: bool = False, trust_remote_code: bool = False) -> Any:
     """The model's modules, with no memory behind their weights."""
     auto = _auto_class(config, text_only=text_only)
     with torch.device("meta"):
@@ -140,7 +140,7 @@ def load_model(
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=compute.dtype,
             llm_int8_skip_modules=skipped_modules(
-                outline(config, text_only=text_only, trust_remote_code=trust_remote_code)
+                meta_model(config, text_only=text_only, trust_remote_code=trust_remote_code)
             ),
         )
     cut_later = layers is not None and _depth_is_fixed(config.get_text_config())
@@ -173,7 +173,7 @@ def load_model(
 
 
 @contextmanager
-def blaming_files(name: str) -> Iterator[None]:
+def model_load_errors(name: str) -> Iterator[None]:
     """A `RuntimeError` comes from torch and the device; the others, from what is in the model's files."""
     try:
         yield

@@ -68,21 +68,21 @@ def _require_backward_pass(name: str, config: Any, stored: str) -> None:
         raise Failure(cause, blame="input", hint=_ORIGINAL)
 
 
-def skipped_modules(outline: Any) -> list[str]:
+def skipped_modules(meta_model: Any) -> list[str]:
     """The linear layers that stay in 16 bits: the head, the routers, and those that are read directly."""
-    if quantization(outline.config):
-        stored = outline.config.quantization_config
+    if quantization(meta_model.config):
+        stored = meta_model.config.quantization_config
         stored = stored if isinstance(stored, dict) else stored.to_dict()
-        return list(stored.get("llm_int8_skip_modules") or get_keys_to_not_convert(outline))
-    parts = structure_of(outline)
-    return [*get_keys_to_not_convert(outline), *parts.routers, *parts.read_directly]
+        return list(stored.get("llm_int8_skip_modules") or get_keys_to_not_convert(meta_model))
+    parts = structure_of(meta_model)
+    return [*get_keys_to_not_convert(meta_model), *parts.routers, *parts.read_directly]
 
 
-def quantizable_parameters(outline: Any) -> int:
+def quantizable_parameters(meta_model: Any) -> int:
     """bitsandbytes replaces only plain linear layers, so not embeddings or stacked experts."""
-    skipped = skipped_modules(outline)
+    skipped = skipped_modules(meta_model)
     return sum(
         module.weight.numel()
-        for name, module in outline.named_modules()
+        for name, module in meta_model.named_modules()
         if (type(module) is Linear or isinstance(module, Conv1D)) and should_convert_module(name, skipped)
     )

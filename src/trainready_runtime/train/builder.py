@@ -12,10 +12,10 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 from trainready_kernels import Operations
-from trainready_kernels.adapters import ThinProducts
-from trainready_runtime.backends.base import Network
+from trainready_kernels.adapters import LoraOps
+from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.engine.network import Engine
-from trainready_runtime.backends.hf import GenericNetwork, PatchedNetwork
+from trainready_runtime.backends.hf import HFBackend, PatchedHFBackend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, release_memory
 from trainready_runtime.core.errors import is_out_of_memory
@@ -25,22 +25,22 @@ from trainready_runtime.models import families, lora
 from trainready_runtime.models.hub import ModelFiles
 from trainready_runtime.models.loading import (
     PROCESSOR_FILES,
-    blaming_files,
     load_config,
     load_model,
+    model_load_errors,
     needs_text_class,
 )
 from trainready_runtime.models.structure import structure_of
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.train import checkpoints
-from trainready_runtime.train.distributed import Team, shard, whole
+from trainready_runtime.train.distributed import World, shard, whole
 
-Route = Literal["engine", "patched", "generic"]
+BackendName = Literal["engine", "patched", "generic"]
 
 
 def choose_route(
     config: Any, settings: Settings, device: torch.device, *, sharded: bool = False, token_rows: bool = False
-) -> Route:
+) -> BackendName:
     if families.why_generic(config, settings.targets):
         return "generic"
     if token_rows:  # the engine finds no gradients for the embedding or the head
@@ -51,16 +51,16 @@ def choose_route(
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelBuilder:
     files: ModelFiles
     settings: Settings
     compute: Compute
     operations: Operations
     attention: Attention
-    route: Route
+    route: BackendName
     four_bit: bool = False
     sharded: bool = False
-    products: ThinProducts | None = None
+    products: LoraOps | None = None
     token_rows: tuple[int, ...] = ()
 
     @property
@@ -70,7 +70,7 @@ class Blueprint:
     def load(self, checkpoint: Path | None = None, layers: int | None = None) -> Any:
         settings, full = self.settings, self.settings.method == "full"
         as_stored = self.route == "engine" or self.sharded or full
-        with blaming_files(str(checkpoint) if full and checkpoint else self.files.name):
+        with model_load_errors(str(checkpoint) if full and checkpoint else self.files.name):
             config = load_config(self.files.folder, trust_remote_code=settings.trust_remote_code)
             model = load_model(
                 checkpoint if full and checkpoint else self.files.folder,
@@ -96,8 +96,8 @@ class Blueprint:
             raise checkpoints.damaged(checkpoint, error) from error
         return model
 
-    def network(self, model: Any, plan: MemoryPlan, team: Team) -> Network:
-        network: Network
+    def network(self, model: Any, plan: MemoryPlan, world: World) -> Backend:
+        network: Backend
         if self.route == "engine":
             quantize = self.four_bit and not families.quantization(model.config)
             network = Engine(
@@ -110,17 +110,17 @@ class Blueprint:
                 quantize=quantize,
             )
         elif self.route == "patched":
-            network = PatchedNetwork(model, self.compute, self.operations, self.attention)
+            network = PatchedHFBackend(model, self.compute, self.operations, self.attention)
         else:
-            network = GenericNetwork(model, self.compute)
+            network = HFBackend(model, self.compute)
         network.arrange(plan)
         if self.sharded:
-            shard(network, self.compute, team)
+            shard(network, self.compute, world)
         gc.collect()
         release_memory(self.compute.device)
         return network
 
-    def gather(self, model: Any, team: Team, *, final: bool) -> dict[str, torch.Tensor]:
+    def gather(self, model: Any, world: World, *, final: bool) -> dict[str, torch.Tensor]:
         """What is to be saved, on the first process. A finished model returns to its own dtype."""
         full = self.settings.method == "full"
         tensors = model.state_dict(keep_vars=True) if full else lora.trained_parameters(model)
@@ -129,7 +129,7 @@ class Blueprint:
         values = {}
         for name in reversed(once.values()):
             tensor = whole(tensors[name])
-            if team.rank == 0:
+            if world.rank == 0:
                 values[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=not full)
         return values
 

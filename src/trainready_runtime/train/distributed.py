@@ -27,14 +27,14 @@ class SharedFailure(Failure):
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     device: torch.device
     rank: int = 0
     size: int = 1
     neighbours: int = 1  # the processes on this machine
 
     @classmethod
-    def join(cls, backend: Device) -> Team:
+    def join(cls, backend: Device) -> World:
         device = torch_device(backend, int(os.environ.get("LOCAL_RANK", "0")))
         if device.type in ("cuda", "xpu"):
             torch.get_device_module(device).set_device(device)
@@ -94,12 +94,12 @@ class Team:
             torch._foreach_copy_(bucket, torch.split(flat, [len(part) for part in bucket]))
 
 
-def shard(network: Any, compute: Compute, team: Team) -> None:
+def shard(network: Any, compute: Compute, world: World) -> None:
     """FSDP2. The model comes on the CPU, and each layer is widened and divided before the next is touched."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = init_device_mesh(compute.device.type, (team.size,))
+    mesh = init_device_mesh(compute.device.type, (world.size,))
     policy = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
     kinds = set(network.base._no_split_modules or ())
     for module in [*(module for module in network.modules() if type(module).__name__ in kinds), network]:
@@ -117,7 +117,7 @@ def whole(tensor: Any) -> Tensor:
     return gathered.detach()
 
 
-def divided_like(parameter: Any, tensor: Tensor) -> Tensor:
+def shard_like(parameter: Any, tensor: Tensor) -> Tensor:
     if not hasattr(parameter, "full_tensor") or tensor.shape != parameter.shape:
         return tensor
     from torch.distributed.tensor import distribute_tensor

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 import torch
 
 from trainready_kernels import Operations
-from trainready_runtime.backends.base import Network
+from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.engine.matrices import Fp8Matrix, Matrix
 from trainready_runtime.backends.engine.network import Engine
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, device_name, release_memory
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import continued
-from trainready_runtime.train.builder import Route
+from trainready_runtime.train.builder import BackendName
 from trainready_runtime.train.objectives.base import batch_of
 
 _TOLERANCE = 0.08  # rounding both sides to three bits is off by 0.04
 
 
-def require_fp8(compute: Compute, operations: Operations, route: Route, *, four_bit: bool) -> None:
+def require_fp8(compute: Compute, operations: Operations, route: BackendName, *, four_bit: bool) -> None:
     """By a trial, with a number of rows that is no multiple of anything."""
     hint = "pass `--no-fp8`"
     needs = {
@@ -46,7 +46,7 @@ def require_fp8(compute: Compute, operations: Operations, route: Route, *, four_
 
 
 @torch.no_grad()
-def narrow_to_fp8(network: Network, rows: Sequence[Row]) -> str:
+def quantize_fp8(network: Backend, rows: Sequence[Row]) -> str:
     assert isinstance(network, Engine)
     texts = [
         row.examples[0].tokens.tolist() for row in rows
@@ -60,7 +60,7 @@ def narrow_to_fp8(network: Network, rows: Sequence[Row]) -> str:
         )
 
     before = loss()
-    network.stack.narrow_to_fp8()
+    network.stack.quantize_fp8()
     release_memory(network.compute.device)
     after = loss()
     return (

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from trainready_runtime.backends.engine.planner import plan_engine
-from trainready_runtime.backends.memory import MemoryPlan, Room, Workload, plan_autograd
+from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload, plan_autograd
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.quantization import quantizable_parameters
 from trainready_runtime.models.structure import structure_of
-from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.distributed import World
 
 _LAUNCH_SECONDS = 4e-3  # measured on a server; a desktop's processor is faster
 _CPU_CACHES = 300 * 2**20  # oneDNN keeps code and buffers for each shape that it meets
@@ -32,11 +32,11 @@ def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
 
 
 def measure_room(
-    compute: Compute, team: Team, cap: int | None, *, unified: bool, packed_attention: bool
-) -> Room:
+    compute: Compute, world: World, cap: int | None, *, unified: bool, packed_attention: bool
+) -> DeviceBudget:
     """The same on every process: the least that any has."""
     device = compute.device
-    room = Room(0, packed_attention=packed_attention)
+    room = DeviceBudget(0, packed_attention=packed_attention)
     if device.type == "cpu":
         room = replace(room, held=devices.process_memory_bytes() + _CPU_CACHES, fragmentation=0.5)
     elif device.type == "cuda":
@@ -48,13 +48,13 @@ def measure_room(
             graphs=devices.allows_graphs(device) and not unified,
         )
         if not unified:
-            host = int(_HOST_SHARE * devices.free_host_memory_bytes() / team.neighbours)
+            host = int(_HOST_SHARE * devices.free_host_memory_bytes() / world.neighbours)
             room = replace(room, host=host, link=_link_rate(x))
     else:
         room = replace(room, flops=1e13, launch_seconds=_LAUNCH_SECONDS)
     free = int(_HEADROOM * devices.free_memory_bytes(device, unified=unified))
-    free = min(free // team.neighbours if device.type == "cpu" else free, cap or free)
-    rooms: list[Room] = team.gather(replace(room, free=free))
+    free = min(free // world.neighbours if device.type == "cpu" else free, cap or free)
+    rooms: list[DeviceBudget] = world.gather(replace(room, free=free))
     return replace(rooms[0], free=min(each.free for each in rooms), host=min(each.host for each in rooms))
 
 
@@ -66,10 +66,10 @@ def _link_rate(x: torch.Tensor) -> float:
     return x.nbytes / devices.seconds_of(lambda: x.copy_(host, non_blocking=True), x.device)
 
 
-def describe_model(outline: Any, trained_parameters: int) -> dict[str, Any]:
+def describe_model(meta_model: Any, trained_parameters: int) -> dict[str, Any]:
     """The fields of a `Workload` that follow from the model, which has no adapters yet."""
-    config, parts = outline.config.get_text_config(), structure_of(outline)
-    embedding, head = outline.get_input_embeddings().weight, outline.get_output_embeddings()
+    config, parts = meta_model.config.get_text_config(), structure_of(meta_model)
+    embedding, head = meta_model.get_input_embeddings().weight, meta_model.get_output_embeddings()
     vocabulary, hidden = embedding.shape[0], getattr(config, "hidden_size", embedding.shape[1])
     embeddings = sum(weight.numel() for weight in {embedding, embedding if head is None else head.weight})
     layers = _number(config, "num_hidden_layers", 1)
@@ -81,7 +81,7 @@ def describe_model(outline: Any, trained_parameters: int) -> dict[str, Any]:
         width = min(weight[0].numel() for weight in experts) // hidden
         visited = _number(config, "num_experts_per_tok", _number(config, "top_k_experts", 2))
         intermediate = max(intermediate, visited * (width + hidden))
-    towers = [outline.get_submodule(name) for name in parts.towers]
+    towers = [meta_model.get_submodule(name) for name in parts.towers]
     return {
         "layers": layers,
         "hidden": hidden,
@@ -89,14 +89,14 @@ def describe_model(outline: Any, trained_parameters: int) -> dict[str, Any]:
         "queries": queries,
         "keys": keys,
         "vocabulary": vocabulary,
-        "parameters": sum(each.numel() for each in outline.parameters()),
+        "parameters": sum(each.numel() for each in meta_model.parameters()),
         "embedding_parameters": embeddings,
         "trained_parameters": trained_parameters,
-        "quantizable_parameters": quantizable_parameters(outline),
+        "quantizable_parameters": quantizable_parameters(meta_model),
         "tower_parameters": sum(each.numel() for tower in towers for each in tower.parameters()),
         "expert_parameters": sum(weight.numel() for weight in experts),
         "expert_rank_parameters": sum(len(weight) * sum(weight.shape[1:]) for weight in experts),
-        "can_recompute": outline.supports_gradient_checkpointing,
+        "can_recompute": meta_model.supports_gradient_checkpointing,
         "extra_norms": config.model_type in ("qwen3", "gemma3_text"),
         "post_norms": config.model_type in ("gemma2", "gemma3_text"),
     }
@@ -115,9 +115,9 @@ def _number(config: Any, name: str, otherwise: int) -> int:
 
 
 @dataclass(frozen=True)
-class Fitting:
+class MemoryPlanner:
     work: Workload
-    room: Room
+    room: DeviceBudget
     settings: Settings
     engine: bool
     resumed: bool = False
@@ -132,7 +132,7 @@ class Fitting:
     def fits(self) -> bool:
         return self.plan().bytes <= self.room.free
 
-    def leaner(self, failed: MemoryPlan) -> MemoryPlan:
+    def after_oom(self, failed: MemoryPlan) -> MemoryPlan:
         """The estimate was too low, or another program took the memory."""
         rows = max(1, failed.generated_rows // 2)
         work = replace(self.work, generated_rows=min(self.work.generated_rows, rows), repetitive=False)
@@ -172,10 +172,10 @@ class Fitting:
             else f"{more}, or take a smaller model"
         )
 
-    def _alternatives(self, plan: MemoryPlan) -> Iterator[tuple[str, Fitting]]:
+    def _alternatives(self, plan: MemoryPlan) -> Iterator[tuple[str, MemoryPlanner]]:
         work, settings = self.work, self.settings
 
-        def changed(**changes: Any) -> Fitting:
+        def changed(**changes: Any) -> MemoryPlanner:
             return replace(self, work=replace(work, **changes))
 
         if work.shards > 1 and plan.tokens > work.longest:

@@ -40,7 +40,7 @@ def _outlasts(line: bytes, step: int) -> bool:
         return True
 
 
-class Records(ExitStack):
+class MetricsLogger(ExitStack):
     def __init__(self, settings: Settings, after_step: int, notice: Callable[[str], None]) -> None:
         super().__init__()
         output = Path(settings.output)

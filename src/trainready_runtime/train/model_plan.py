@@ -19,11 +19,11 @@ from trainready_runtime.models.families import quantization as stored_quantizati
 from trainready_runtime.models.generative import require_causal
 from trainready_runtime.models.hub import ModelFiles
 from trainready_runtime.models.loading import (
-    blaming_files,
     class_name,
     load_config,
+    meta_model,
+    model_load_errors,
     needs_text_class,
-    outline,
 )
 from trainready_runtime.models.structure import Structure, structure_of
 from trainready_runtime.models.weights import read_model, stored_name
@@ -165,7 +165,7 @@ def plan_model(
 ) -> ModelPlan:
     """A resumed run keeps the class and the adapters that its `checkpoint` has."""
     trust, full = settings.trust_remote_code, settings.method == "full"
-    with blaming_files(files.name):
+    with model_load_errors(files.name):
         config = load_config(files.folder, trust_remote_code=trust)
     four_bit = quantization.choose_four_bit(settings, config, disabled)
     text_only, stored = False, None
@@ -177,8 +177,8 @@ def plan_model(
             raise checkpoints.damaged(checkpoint, error) from error
     else:
         require_causal(files.name, config.get_text_config())
-    with blaming_files(files.name):
-        model = outline(config, text_only=text_only, trust_remote_code=trust)
+    with model_load_errors(files.name):
+        model = meta_model(config, text_only=text_only, trust_remote_code=trust)
 
     structure = structure_of(model)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

@@ -15,7 +15,7 @@ from trainready_runtime.core.settings import Settings, Sources
 from trainready_runtime.data.corpus import Corpus, prepare
 from trainready_runtime.data.examples import Row
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.distributed import World
 from trainready_runtime.train.row_length import TEXT_LENGTH
 from trainready_runtime.train.schedule import Indexes, hold_out
 
@@ -88,8 +88,8 @@ class Reader:
         )
 
 
-def require_same_data(corpus: Corpus, team: Team) -> None:
-    if len(set(team.gather(corpus.report["fingerprint"]))) > 1:
+def require_same_data(corpus: Corpus, world: World) -> None:
+    if len(set(world.gather(corpus.report["fingerprint"]))) > 1:
         raise Failure(
             "the machines do not have the same data",
             blame="input",

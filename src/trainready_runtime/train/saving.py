@@ -11,7 +11,7 @@ from trainready_runtime.core import run_files
 from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.train import checkpoints
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.distributed import divided_like, whole
+from trainready_runtime.train.distributed import shard_like, whole
 from trainready_runtime.train.resuming import TOKENISATION, Inputs
 from trainready_runtime.train.setup import Preparation
 from trainready_runtime.train.trainer import Trainer
@@ -24,7 +24,7 @@ class Saver:
         self, run: Preparation, inputs: Inputs, model: Any, trainer: Trainer, channel: Channel
     ) -> None:
         self.run, self.model, self.trainer, self.channel = run, model, trainer, channel
-        self.blueprint, self.team, self.output = run.blueprint, trainer.team, Path(trainer.settings.output)
+        self.builder, self.world, self.output = run.builder, trainer.world, Path(trainer.settings.output)
         self.inputs = inputs
         self.saved_step = 0
 
@@ -35,28 +35,28 @@ class Saver:
             if not isinstance(value, torch.Tensor):
                 return value
             gathered = whole(value)
-            return gathered.cpu() if self.team.rank == 0 else None
+            return gathered.cpu() if self.world.rank == 0 else None
 
         def fill(folder: Path) -> None:
-            self.blueprint.save(self.model, values, folder, final=False)
+            self.builder.save(self.model, values, folder, final=False)
             self.run.tokenizer.save_pretrained(folder)  # its chat template may not be the model's
             torch.save(state, folder / run_files.OPTIMIZER)
 
-        values = self.blueprint.gather(self.model, self.team, final=False)
+        values = self.builder.gather(self.model, self.world, final=False)
         state = on_host(self.trainer.optimizer.state_dict()["state"])
         checkpoint = Checkpoint(
             step=step,
             fingerprint=self.inputs.tokens,
-            model_revision=self.blueprint.files.revision,
+            model_revision=self.builder.files.revision,
             micro_batch_tokens=self.trainer.plan.tokens,
             loss_scale=self.trainer.scale,
-            precision=self.blueprint.precision,
+            precision=self.builder.precision,
             max_length=self.run.max_length,
             model_fingerprint=self.inputs.model,
             columns=self.inputs.columns,
             tokenisation=TOKENISATION,
         )
-        if self.team.rank == 0:
+        if self.world.rank == 0:
             checkpoints.write(self.output, checkpoint, fill)
         self.saved_step = step
         self.channel.send(
@@ -65,15 +65,15 @@ class Saver:
 
     def weights(self, folder: Path) -> None:
         """As they are now, in a run of one process."""
-        values = self.blueprint.gather(self.model, self.team, final=False)
-        self.blueprint.save(self.model, values, folder, final=False)
+        values = self.builder.gather(self.model, self.world, final=False)
+        self.builder.save(self.model, values, folder, final=False)
 
     def fall_back(self) -> None:
         """Discard the newest checkpoint, whose weights have just failed, unless it is the only one."""
-        if self.team.rank == 0 and len(run_files.saved_steps(self.output)) > 1:
+        if self.world.rank == 0 and len(run_files.saved_steps(self.output)) > 1:
             checkpoints.discard(run_files.checkpoint_folder(self.output, self.saved_step))
             self.saved_step = run_files.saved_steps(self.output)[-1]
-        self.saved_step = self.team.gather(self.saved_step)[0]
+        self.saved_step = self.world.gather(self.saved_step)[0]
 
     def restore(self, checkpoint: Checkpoint) -> None:
         optimizer, folder = self.trainer.optimizer, checkpoint.folder(self.output)
@@ -82,24 +82,24 @@ class Saver:
             state = torch.load(folder / run_files.OPTIMIZER, weights_only=True)
         except Exception as error:
             raise checkpoints.damaged(folder, error) from error
-        for index, own in state.items() if self.blueprint.sharded else ():
-            own.update({name: divided_like(parameters[index], value) for name, value in own.items()})
+        for index, own in state.items() if self.builder.sharded else ():
+            own.update({name: shard_like(parameters[index], value) for name, value in own.items()})
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-        if checkpoint.precision == self.blueprint.precision:
+        if checkpoint.precision == self.builder.precision:
             self.trainer.scale = checkpoint.loss_scale
         self.saved_step = checkpoint.step
 
     def result(self) -> None:
         def fill(folder: Path) -> None:
-            self.blueprint.save(self.model, values, folder, final=True)
-            self.blueprint.save_generation_config(self.model, self.run.training.corpus.end_tokens, folder)
+            self.builder.save(self.model, values, folder, final=True)
+            self.builder.save_generation_config(self.model, self.run.training.corpus.end_tokens, folder)
             self.run.tokenizer.save_pretrained(folder)
 
-        values = self.blueprint.gather(self.model, self.team, final=True)
-        if self.team.rank == 0:
+        values = self.builder.gather(self.model, self.world, final=True)
+        if self.world.rank == 0:
             checkpoints.publish(self.output, fill)
             checkpoints.prune(self.output, 1)
-        self.team.gather(None)  # no machine says that it is done before it is
+        self.world.gather(None)  # no machine says that it is done before it is
         self.channel.send(
             {"event": "saved", "step": self.saved_step, "folder": str(self.output), "final": True}
         )

@@ -18,10 +18,10 @@ from trainready_runtime.jobs.channel import Channel, finite
 from trainready_runtime.models import lora
 from trainready_runtime.train import divergence
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.distributed import SharedFailure, Team, whole
-from trainready_runtime.train.fp8 import narrow_to_fp8
+from trainready_runtime.train.distributed import SharedFailure, World, whole
+from trainready_runtime.train.fp8 import quantize_fp8
 from trainready_runtime.train.memory_planner import gibibytes
-from trainready_runtime.train.metrics import Records
+from trainready_runtime.train.metrics import MetricsLogger
 from trainready_runtime.train.objectives.grpo import Grpo
 from trainready_runtime.train.objectives.vllm import Vllm
 from trainready_runtime.train.resuming import Inputs
@@ -41,20 +41,20 @@ class Session(ExitStack):
         self,
         run: Preparation,
         inputs: Inputs,
-        team: Team,
+        world: World,
         channel: Channel,
         resumed: Checkpoint | None,
         claim: Callable[[], None],
     ) -> None:
         super().__init__()
-        self.run, self.team, self.channel, self.claim = run, team, channel, claim
+        self.run, self.world, self.channel, self.claim = run, world, channel, claim
         self.resumed = resumed
-        self.blueprint, self.settings = run.blueprint, run.blueprint.settings
-        model = self.blueprint.load(resumed.folder(Path(self.settings.output)) if resumed else None)
-        network = self.blueprint.network(model, run.memory, team)
+        self.builder, self.settings = run.builder, run.builder.settings
+        model = self.builder.load(resumed.folder(Path(self.settings.output)) if resumed else None)
+        network = self.builder.network(model, run.memory, world)
         self.trainer = Trainer(
-            network, list(lora.trained_parameters(model).values()), self.blueprint.compute, team,
-            self.settings, run.memory, run.objective, self._leaner, self.blueprint.sharded,
+            network, list(lora.trained_parameters(model).values()), self.builder.compute, world,
+            self.settings, run.memory, run.objective, self._leaner, self.builder.sharded,
         )  # fmt: skip
         self.saver = Saver(run, inputs, model, self.trainer, channel)
         if run.vllm and isinstance(run.objective, Grpo):
@@ -63,11 +63,11 @@ class Session(ExitStack):
         if resumed:
             self.saver.restore(resumed)
         if self.settings.fp8:
-            channel.notice(narrow_to_fp8(network, run.training.take(slice(self.settings.batch_size))))
+            channel.notice(quantize_fp8(network, run.training.take(slice(self.settings.batch_size))))
         self.recorded_step = self.saver.saved_step
-        self.records: Records | None = None
+        self.records: MetricsLogger | None = None
         self.unbroken_cap = self.settings.max_memory
-        devices.reset_peak_memory(team.device)
+        devices.reset_peak_memory(world.device)
 
     def train(self, stop_file: Path) -> None:
         steps, every, saved_at = self.run.schedule.steps, self.settings.save_every, time.monotonic()
@@ -82,7 +82,7 @@ class Session(ExitStack):
             self._watch_cap(int(metrics["peak_memory_bytes"]))
             due = step % every == 0 if every else time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
             with self._keeping_progress():
-                votes = self.team.sum({"stop": stop_file.exists(), "due": due})
+                votes = self.world.sum({"stop": stop_file.exists(), "due": due})
             if votes["stop"] or votes["due"] or step == steps:
                 self._checkpoint()
                 saved_at = time.monotonic()
@@ -112,9 +112,11 @@ class Session(ExitStack):
         return metrics
 
     def _open_records(self) -> None:
-        if self.team.rank == 0:
+        if self.world.rank == 0:
             self.claim()
-            self.records = self.enter_context(Records(self.settings, self.recorded_step, self.channel.notice))
+            self.records = self.enter_context(
+                MetricsLogger(self.settings, self.recorded_step, self.channel.notice)
+            )
 
     def _checkpoint(self) -> None:
         if self.records:
@@ -130,28 +132,26 @@ class Session(ExitStack):
         except Exception as error:
             unsaved = self.saver.saved_step < self.recorded_step == self.trainer.reached
             shared = isinstance(error, SharedFailure)
-            if unsaved and not self.blueprint.sharded and (shared or self.team.rank == 0):
+            if unsaved and not self.builder.sharded and (shared or self.world.rank == 0):
                 try:
                     self._checkpoint()
                 except Exception as second:  # the first error is the one to mend
                     self.channel.notice(f"no last checkpoint could be written: {describe(second)}")
             if shared:
                 with suppress(Exception):
-                    self.team.gather(None)  # torchrun ends all as soon as one ends
+                    self.world.gather(None)  # torchrun ends all as soon as one ends
             raise
 
     def _set_back(self, error: Diverged) -> Failure:
         """Find what is to blame for a loss that is not finite, and which checkpoint can go on."""
-        files, resumed = self.blueprint.files, self.resumed
+        files, resumed = self.builder.files, self.resumed
         if weight := divergence.broken_weight(files.folder):
             cause = f"{error.cause}, as the model `{files.name}` has NaN or infinite values in `{weight}`"
             return Failure(cause, blame="input", hint="restore the model's files, or download them again")
         failed = max(self.trainer.reached or 0, self.recorded_step)  # the step whose weights these are
         if resumed and failed == resumed.step:
             return self._failed_on_resuming(error, resumed)
-        hint, flags = divergence.cure(
-            self.blueprint.precision, self.run.schedule.peak_rate, updated=failed > 0
-        )
+        hint, flags = divergence.cure(self.builder.precision, self.run.schedule.peak_rate, updated=failed > 0)
         if failed and failed == self.saver.saved_step:
             self.saver.fall_back()
             if failed == self.saver.saved_step:
@@ -161,7 +161,7 @@ class Session(ExitStack):
 
     def _failed_on_resuming(self, error: Diverged, resumed: Checkpoint) -> Failure:
         """Nothing has been trained since, so the checkpoint may be sound, and stays."""
-        hint, flags = divergence.cure(self.blueprint.precision, self.run.schedule.peak_rate, updated=False)
+        hint, flags = divergence.cure(self.builder.precision, self.run.schedule.peak_rate, updated=False)
         if flags:
             hint = f"{hint}, and need `{' '.join(flags)}`"
             self.channel.send({"event": "set_back", "saved_step": resumed.step, "cure": flags})
@@ -203,7 +203,7 @@ class Session(ExitStack):
             raise Diverged(f"the update of step {step} left weights that compute {loss}")
 
     def _leaner(self, failed: MemoryPlan) -> MemoryPlan:
-        plan = self.run.fitting.leaner(failed)
+        plan = self.run.fitting.after_oom(failed)
         how = f"{plan.tokens} tokens at a time; {plan.describe(self.run.fitting.work.layers)}"
         self.channel.notice(f"memory ran out, so this step starts again with {how}")
         return plan

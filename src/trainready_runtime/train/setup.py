@@ -26,13 +26,13 @@ from trainready_runtime.models.loading import load_tokenizer
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.train import row_length
-from trainready_runtime.train.builder import Blueprint, choose_route
+from trainready_runtime.train.builder import ModelBuilder, choose_route
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.distributed import World
 from trainready_runtime.train.fp8 import require_fp8
-from trainready_runtime.train.memory_planner import Fitting, measure_room
+from trainready_runtime.train.memory_planner import MemoryPlanner, measure_room
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
-from trainready_runtime.train.objectives.base import Preference, Supervised
+from trainready_runtime.train.objectives.base import DPO, SFT
 from trainready_runtime.train.objectives.grpo import Grpo
 from trainready_runtime.train.objectives.rewards import load_rewards
 from trainready_runtime.train.objectives.vllm import VllmPlan, plan_vllm
@@ -45,48 +45,46 @@ _DPO_BETA = 0.1
 
 @dataclass(frozen=True)
 class Preparation:
-    blueprint: Blueprint
+    builder: ModelBuilder
     tokenizer: Any
     training: Rows
     validation: Rows
     schedule: Schedule
-    objective: Supervised
-    fitting: Fitting
+    objective: SFT
+    fitting: MemoryPlanner
     memory: MemoryPlan
     max_length: int
     vllm: VllmPlan | None = None
 
-    def summary(self, team: Team, model: ModelPlan) -> RunPlan:
-        blueprint, work, config = self.blueprint, self.fitting.work, model.config
+    def summary(self, world: World, model: ModelPlan) -> RunPlan:
+        builder, work, config = self.builder, self.fitting.work, model.config
         kernels = (
-            "our PyTorch operations"
-            if blueprint.operations == reference_operations()
-            else "our Triton kernels"
+            "our PyTorch operations" if builder.operations == reference_operations() else "our Triton kernels"
         )
-        why = families.why_generic(config, blueprint.settings.targets)
+        why = families.why_generic(config, builder.settings.targets)
         reasons = {
             "engine": f"{kernels}, packed examples and our own backward pass",
             "patched": f"{kernels} and packed examples, inside transformers' model",
             "generic": f"transformers' own code, as {why}",
         }
         extras = {
-            "one attention kernel for all examples": blueprint.attention.packed,
-            "cuDNN's attention": blueprint.attention.cudnn_length,
-            "the adapters' products are fused": blueprint.products and blueprint.products.fused,
+            "one attention kernel for all examples": builder.attention.packed,
+            "cuDNN's attention": builder.attention.cudnn_length,
+            "the adapters' products are fused": builder.products and builder.products.fused,
             "vLLM draws the answers": self.vllm,
             "slower than our own backward pass, which cannot train token rows": (
-                blueprint.route == "patched" and model.token_rows
+                builder.route == "patched" and model.token_rows
             ),
         }
         return RunPlan(
-            model_revision=blueprint.files.revision,
-            model_fingerprint=None if blueprint.files.revision else model_fingerprint(blueprint.files.folder),
+            model_revision=builder.files.revision,
+            model_fingerprint=None if builder.files.revision else model_fingerprint(builder.files.folder),
             model_type=config.model_type,
-            path="generic" if blueprint.route == "generic" else "fast",
-            path_reason="; ".join([reasons[blueprint.route], *(what for what, has in extras.items() if has)]),
-            device_name=devices.device_name(team.device),
-            precision=blueprint.precision,
-            four_bit=blueprint.four_bit,
+            path="generic" if builder.route == "generic" else "fast",
+            path_reason="; ".join([reasons[builder.route], *(what for what, has in extras.items() if has)]),
+            device_name=devices.device_name(world.device),
+            precision=builder.precision,
+            four_bit=builder.four_bit,
             parameters=work.parameters,
             trained_parameters=work.updated_parameters,
             quantized_parameters=model.quantized_parameters,
@@ -101,8 +99,8 @@ class Preparation:
             steps=self.schedule.steps,
             epochs=round(self.schedule.steps / self.schedule.epoch_steps, 3),
             learning_rate=self.schedule.peak_rate,
-            processes=team.size,
-            parallel=None if team.size == 1 else "fsdp" if blueprint.sharded else "ddp",
+            processes=world.size,
+            parallel=None if world.size == 1 else "fsdp" if builder.sharded else "ddp",
             micro_batch_tokens=self.memory.tokens,
             memory_strategy=self.memory.describe(work.layers),
             memory=self.memory.parts,
@@ -111,7 +109,7 @@ class Preparation:
 
 
 def prepare_run(
-    job: TrainJob, team: Team, channel: Channel, resumed: Checkpoint | None
+    job: TrainJob, world: World, channel: Channel, resumed: Checkpoint | None
 ) -> tuple[Preparation, RunPlan]:
     settings = Settings.from_json(job["settings"])
     trust = settings.trust_remote_code
@@ -128,11 +126,11 @@ def prepare_run(
     config, four_bit = model.config, model.four_bit
 
     tokenizer = load_tokenizer(files, trust_remote_code=trust)
-    reader = Reader(settings, tokenizer, Path(job["scratch"], str(team.rank)), channel.progress, resumed)
+    reader = Reader(settings, tokenizer, Path(job["scratch"], str(world.rank)), channel.progress, resumed)
     max_length = row_length.choose_max_length(settings, config, resumed)
     default_length = not settings.max_length and not resumed
     data = reader.read(max_length)
-    require_same_data(data.training.corpus, team)
+    require_same_data(data.training.corpus, world)
     if default_length:
         ways = "shorten those rows, or take a model with a longer context"
         row_length.require_most_rows_whole(data.corpora, max_length, "the model takes", ways)
@@ -142,13 +140,13 @@ def prepare_run(
         reward.check_columns(data.training.corpus[0].fields)
 
     compute = Compute(
-        team.device, _precision(job, settings, team.device), "fused_attention" not in job["disabled"]
+        world.device, _precision(job, settings, world.device), "fused_attention" not in job["disabled"]
     )
-    route = choose_route(config, settings, team.device, token_rows=bool(model.token_rows))
-    triton = team.device.type not in ("cpu", "mps") and "triton" not in job["disabled"]
+    route = choose_route(config, settings, world.device, token_rows=bool(model.token_rows))
+    triton = world.device.type not in ("cpu", "mps") and "triton" not in job["disabled"]
     attention = Attention() if route == "generic" else _attention(compute, config, data.training, settings)
     room = measure_room(
-        compute, team, settings.max_memory, unified=job["unified_memory"], packed_attention=attention.packed
+        compute, world, settings.max_memory, unified=job["unified_memory"], packed_attention=attention.packed
     )
     computing = {
         "itemsize": compute.dtype.itemsize,
@@ -157,10 +155,10 @@ def prepare_run(
         "triton": triton,
     }
 
-    def fitting_at(limit: int) -> Fitting:
-        work = describe_work(settings, team, data, model.sizes | computing, limit)
+    def fitting_at(limit: int) -> MemoryPlanner:
+        work = describe_work(settings, world, data, model.sizes | computing, limit)
         engine = route == "engine" and not model.token_rows
-        return _divided(Fitting(work, room, settings, engine, resumed is not None), team)
+        return _divided(MemoryPlanner(work, room, settings, engine, resumed is not None), world)
 
     if not resumed:
         # Only the weights show which tokens were never learnt. A run that cannot fit downloads none.
@@ -179,35 +177,35 @@ def prepare_run(
         for notice in corpus.notices:
             channel.notice(notice)
     work, training = fitting.work, data.training
-    vllm, fitting = plan_vllm(fitting, files.folder, compute, team.size, channel)
+    vllm, fitting = plan_vllm(fitting, files.folder, compute, world.size, channel)
     sharded = fitting.work.shards > 1
 
     operations = triton_operations() if triton else reference_operations()
-    route = choose_route(config, settings, team.device, sharded=sharded, token_rows=bool(model.token_rows))
+    route = choose_route(config, settings, world.device, sharded=sharded, token_rows=bool(model.token_rows))
     if settings.fp8:
         require_fp8(compute, operations, route, four_bit=four_bit)
-        if team.device.type == "cpu":
+        if world.device.type == "cpu":
             channel.notice("a CPU only imitates FP8, which is slower than training without `--fp8`")
-    devices.limit_memory(team.device, fitting.room.free)  # before the one trial that takes much
+    devices.limit_memory(world.device, fitting.room.free)  # before the one trial that takes much
     products = None
     if route == "engine":
         products = choose_products(
             compute, operations.passes, work, families.activation(config.get_text_config())
         )
-    objective = Supervised()
+    objective = SFT()
     if settings.method == "dpo":
-        objective = Preference(_DPO_BETA if settings.beta is None else settings.beta)
+        objective = DPO(_DPO_BETA if settings.beta is None else settings.beta)
     elif settings.method == "grpo":
         sampling = Sampling(settings.max_new_tokens, settings.temperature, training.corpus.end_tokens)
         objective = Grpo(tokenizer, rewards, settings.generations, sampling, settings.beta or 0.0)
-    blueprint = Blueprint(
+    builder = ModelBuilder(
         files, settings, compute, operations, attention, route, four_bit, sharded, products, model.token_rows
     )
     preparation = Preparation(
-        blueprint, tokenizer, training, data.validation, Schedule(settings, len(training), work.hidden),
+        builder, tokenizer, training, data.validation, Schedule(settings, len(training), work.hidden),
         objective, fitting, fitting.plan(resumed.micro_batch_tokens if resumed else None), max_length, vllm,
     )  # fmt: skip
-    return preparation, preparation.summary(team, model)
+    return preparation, preparation.summary(world, model)
 
 
 def _precision(job: TrainJob, settings: Settings, device: torch.device) -> torch.dtype:
@@ -221,7 +219,7 @@ def _attention(compute: Compute, config: Any, rows: Rows, settings: Settings) ->
     return choose_attention(compute, config, read if share_of_longest(rows, settings) > 0.5 else None)
 
 
-def _memory_limit(fitting_at: Callable[[int], Fitting], data: Data) -> int | None:
+def _memory_limit(fitting_at: Callable[[int], MemoryPlanner], data: Data) -> int | None:
     """A limit on the rows' length at which the run fits, where only a few rows are longer."""
     longest_row = max(corpus.longest_row for corpus in data.corpora)
     limit = row_length.longest_that_fits(longest_row, lambda tokens: fitting_at(tokens).fits())
@@ -231,14 +229,14 @@ def _memory_limit(fitting_at: Callable[[int], Fitting], data: Data) -> int | Non
     return limit if longer.mean() <= row_length.MOST_CUT else None
 
 
-def _divided(whole: Fitting, team: Team) -> Fitting:
+def _divided(whole: MemoryPlanner, world: World) -> MemoryPlanner:
     """FSDP where it is asked for, or where one device cannot hold the model."""
     settings = whole.settings
     possible = not whole.work.four_bit and settings.method != "grpo" and settings.optimizer == "adamw"
     if settings.parallel == "fsdp" and not possible:
         cause = "FSDP cannot divide 4-bit weights or an 8-bit optimizer, nor draw answers for grpo"
         raise Failure(cause, blame="input", hint="leave out `--parallel fsdp`")
-    if team.size == 1 or not possible or settings.parallel == "ddp":
+    if world.size == 1 or not possible or settings.parallel == "ddp":
         return whole
-    divided = replace(whole, work=replace(whole.work, shards=team.size), engine=False)
+    divided = replace(whole, work=replace(whole.work, shards=world.size), engine=False)
     return divided if settings.parallel == "fsdp" or not whole.fits() else whole

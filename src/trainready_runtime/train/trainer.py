@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from trainready_runtime.backends.base import Network
+from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute, peak_memory_bytes, release_memory, synchronize
 from trainready_runtime.core.errors import Failure, is_out_of_memory
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import share
-from trainready_runtime.train.distributed import Team, whole
-from trainready_runtime.train.objectives.base import Supervised, Work
+from trainready_runtime.train.distributed import World, whole
+from trainready_runtime.train.objectives.base import SFT, Work
 
 FP16_FIRST_SCALE, _FP16_LARGEST_SCALE, _STEPS_TO_GROW = 2.0**10, 2.0**16, 200
 _TOTALS = ("tokens", "trained_tokens")
@@ -49,14 +49,14 @@ def make_optimizer(parameters: Sequence[Parameter], settings: Settings) -> torch
 
 @dataclass
 class Trainer:
-    network: Network
+    network: Backend
     parameters: Sequence[Parameter]
     compute: Compute
-    team: Team
+    world: World
     settings: Settings
     plan: MemoryPlan = field(default_factory=MemoryPlan)
-    objective: Supervised = field(default_factory=Supervised)
-    leaner: Callable[[MemoryPlan], MemoryPlan] | None = None  # after running out of memory; it may give up
+    objective: SFT = field(default_factory=SFT)
+    after_oom: Callable[[MemoryPlan], MemoryPlan] | None = None  # after running out of memory; it may give up
     sharded: bool = False
 
     def __post_init__(self) -> None:
@@ -115,16 +115,16 @@ class Trainer:
         return {name: value for name, value in figures.items() if name not in _TOTALS}, count
 
     def _prepare(self, number: int, rows: Sequence[Row]) -> tuple[Work, int, dict[str, float]]:
-        own = share(rows, self.team.rank, self.team.size)
+        own = share(rows, self.world.rank, self.world.size)
         work = self._fitting(number, lambda: self.objective.prepare(self.network, own, self.plan))
-        sums = self.team.sum({"count": work.count, **work.figures})
+        sums = self.world.sum({"count": work.count, **work.figures})
         count = int(sums.pop("count"))
         if self.sharded and not own:  # it must still take part in the others' passes
             work = Work(rows[:1], 0, {})
         return work, count, {name: x if name in _TOTALS else x / len(rows) for name, x in sums.items()}
 
     def _means(self, shares: dict[str, Tensor]) -> dict[str, float]:
-        return {"loss": 0.0} | self.team.sum({name: float(x) for name, x in shares.items()})
+        return {"loss": 0.0} | self.world.sum({name: float(x) for name, x in shares.items()})
 
     def _shares(self, work: Work, count: int, number: int, scale: float | None) -> dict[str, Tensor]:
         """This process's part of the means. With a scale, it also leaves its part of the gradients."""
@@ -135,7 +135,7 @@ class Trainer:
             groups = self.network.groups(work.rows)
             real = len(groups) if work.count else 0
             if self.sharded:  # all make as many passes
-                groups += groups[-1:] * (max(self.team.gather(len(groups))) - len(groups))
+                groups += groups[-1:] * (max(self.world.gather(len(groups))) - len(groups))
             totals: dict[str, Tensor] = {}
             for place, group in enumerate(groups):
                 # Every token weighs the same, however the step is divided. FSDP takes the processes' mean.
@@ -143,7 +143,7 @@ class Trainer:
                 sums = self.objective.sums(self.network, group)
                 if scale:
                     torch.autograd.backward(
-                        sums["loss"] * (weight * scale * (self.team.size if self.sharded else 1))
+                        sums["loss"] * (weight * scale * (self.world.size if self.sharded else 1))
                     )
                 totals |= {name: totals.get(name, 0) + x.detach() * weight for name, x in sums.items()}
                 del sums
@@ -155,7 +155,7 @@ class Trainer:
         """Adds them up over the processes, takes the scale out and clips them. Returns their norm."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if not self.sharded:
-            self.team.sum_gradients(gradients)
+            self.world.sum_gradients(gradients)
         norm = float(whole(torch.nn.utils.get_total_norm(gradients))) / self.scale
         factor = min(1.0, (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) / self.scale
         if factor != 1 and math.isfinite(norm):
@@ -164,19 +164,19 @@ class Trainer:
 
     def _fitting(self, number: int, work: Callable[[], T]) -> T:
         retrying = partial(self._retrying, number, work)
-        return retrying() if self.sharded else self.team.together(retrying)
+        return retrying() if self.sharded else self.world.together(retrying)
 
     def _retrying(self, number: int, work: Callable[[], T]) -> T:
         while True:
             # Seeded by the step, so that a retry and a resumed run draw the same.
-            torch.manual_seed(hash((self.settings.seed, number, self.team.rank)) % 2**63)
+            torch.manual_seed(hash((self.settings.seed, number, self.world.rank)) % 2**63)
             try:
                 return work()
             except Exception as error:
-                if not self.leaner or not is_out_of_memory(error):
+                if not self.after_oom or not is_out_of_memory(error):
                     raise
             synchronize(self.compute.device)  # copies may be under way to memory that is now free
             gc.collect()
             release_memory(self.compute.device)
-            self.plan = self.leaner(self.plan)
+            self.plan = self.after_oom(self.plan)
             self.network.arrange(self.plan)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainready_runtime.backends.memory import Workload
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.distributed import World
 from trainready_runtime.train.rows import Data, share_of_longest
 
 
@@ -22,13 +22,13 @@ def row_tokens(settings: Settings, max_length: int) -> int:
 
 
 def describe_work(
-    settings: Settings, team: Team, data: Data, sizes: dict[str, Any], max_length: int
+    settings: Settings, world: World, data: Data, sizes: dict[str, Any], max_length: int
 ) -> Workload:
     """Computes the sizes that the memory plan needs, as if the rows were cut at `max_length`."""
     most = row_tokens(settings, max_length)
     lengths = np.minimum(data.training.lengths, most)
     longest = min(most, int(max(lengths.max(), data.validation.lengths.max(initial=0))))
-    rows = -(-settings.batch_size // team.size)
+    rows = -(-settings.batch_size // world.size)
     step_tokens = int(np.sort(lengths)[-rows:].sum())
     usual = min(step_tokens, int(rows * lengths.mean() + rows**0.5 * lengths.std()))
     if settings.method == "grpo":

@@ -13,25 +13,25 @@ from peft import PeftModel
 from torch import Tensor
 
 from trainready_kernels import Operations
-from trainready_runtime.backends.base import Network
+from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, free_host_memory_bytes
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.jobs.channel import Channel
-from trainready_runtime.models.loading import load_config, load_model, outline
+from trainready_runtime.models.loading import load_config, load_model, meta_model
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
-from trainready_runtime.train.builder import Blueprint, choose_route
-from trainready_runtime.train.distributed import Team
+from trainready_runtime.train.builder import ModelBuilder, choose_route
+from trainready_runtime.train.distributed import World
 from trainready_runtime.train.objectives.base import batch_of
 from trainready_runtime.train.trainer import FP16_FIRST_SCALE, Trainer
 from trainready_runtime.verify.compare import relative_error, worst
 from trainready_runtime.verify.device import check_placement
 from trainready_runtime.verify.generation import check_generation
 from trainready_runtime.verify.grading import Deviation, Skip
-from trainready_runtime.verify.smoke_model import BUILT_IN, Subject
+from trainready_runtime.verify.smoke_model import BUILT_IN, SmokeModel
 
 # Rounding errors add up with depth, so one tolerance can serve all models only at one depth.
 COMPARED_LAYERS = 2
@@ -48,18 +48,20 @@ SETTINGS = Settings(rank=8)
 class FineTune:
     """Its checks run in the order in which they stand, and hand the model on to each other."""
 
-    def __init__(self, subject: Subject, compute: Compute, operations: Operations, channel: Channel) -> None:
+    def __init__(
+        self, subject: SmokeModel, compute: Compute, operations: Operations, channel: Channel
+    ) -> None:
         self.subject, self.compute, self.channel = subject, compute, channel
-        self.team, self.batch = Team(compute.device), batch_of(subject.rows)
+        self.world, self.batch = World(compute.device), batch_of(subject.rows)
         config = load_config(subject.files.folder)
         route = choose_route(config, SETTINGS, compute.device)
         attention = Attention() if route == "generic" else choose_attention(compute, config)
-        self.blueprint = Blueprint(subject.files, SETTINGS, compute, operations, attention, route)
+        self.builder = ModelBuilder(subject.files, SETTINGS, compute, operations, attention, route)
 
     def check_gradients(self) -> Deviation:
         """Our path on the device against transformers and PEFT alone, in fp32 on the CPU."""
         self._require_room("the fp32 reference", 8, COMPARED_LAYERS)  # beside two 16-bit copies
-        tested = self.blueprint.load(layers=COMPARED_LAYERS)
+        tested = self.builder.load(layers=COMPARED_LAYERS)
         # The same rounded weights, so that only the computation differs.
         on_cpu = Compute(torch.device("cpu"), self.compute.dtype, fused_attention=False)
         exact = add_adapters(
@@ -87,9 +89,9 @@ class FineTune:
     def check_placement(self) -> None:
         if self.compute.device.type == "cpu":  # a GPU refuses what does not fit; a CPU would swap for hours
             self._require_room("the model", self.compute.dtype.itemsize, None)
-        self._model = self.blueprint.load()
+        self._model = self.builder.load()
         self._trained = self._network(self._model)
-        if self.compute.device.type != "cpu" and self.blueprint.route == "generic":
+        if self.compute.device.type != "cpu" and self.builder.route == "generic":
             self.channel.facts(kernels="reference")  # the Triton kernels have no part in this training
         if self._model.config._attn_implementation == "eager":
             self.channel.facts(attention="math")
@@ -132,20 +134,20 @@ class FineTune:
         """PEFT reads the files. Both sides then run the same code, so nothing but the files can differ."""
         trained = self._trained.losses(self.batch, per_token=True).cpu()
         folder.mkdir()
-        self.blueprint.save(
-            self._model, self.blueprint.gather(self._model, self.team, final=True), folder, final=True
+        self.builder.save(
+            self._model, self.builder.gather(self._model, self.world, final=True), folder, final=True
         )
         del self._model, self._trained
         gc.collect()  # two copies of a large model may not fit
-        base = load_model(self.subject.files.folder, self.compute, as_stored=self.blueprint.route == "engine")
+        base = load_model(self.subject.files.folder, self.compute, as_stored=self.builder.route == "engine")
         reloaded = PeftModel.from_pretrained(base, str(folder), torch_device="cpu")
         error = relative_error(self._network(reloaded).losses(self.batch, per_token=True), trained)
         return Deviation(error, RELOAD_TOLERANCE, "the output of the saved and reloaded adapter")
 
     def check_four_bit_steps(self) -> None:
-        blueprint = replace(self.blueprint, four_bit=True)
-        model, losses = blueprint.load(), []
-        for step in self._train(model, blueprint.network(model, MemoryPlan(), self.team), FOUR_BIT_STEPS):
+        builder = replace(self.builder, four_bit=True)
+        model, losses = builder.load(), []
+        for step in self._train(model, builder.network(model, MemoryPlan(), self.world), FOUR_BIT_STEPS):
             losses.append(step["loss"])
             self.channel.progress(f"4-bit step {step['step']} of {FOUR_BIT_STEPS}")
         if losses[0] == self._first_loss:
@@ -155,13 +157,15 @@ class FineTune:
 
     def check_generation(self) -> Deviation:
         """On the untrained model, whose next token depends on all of the context."""
-        return check_generation(self._network(self.blueprint.load()), self.subject.rows)
+        return check_generation(self._network(self.builder.load()), self.subject.rows)
 
-    def _network(self, model: Any) -> Network:
-        return self.blueprint.network(model, MemoryPlan(), self.team)
+    def _network(self, model: Any) -> Backend:
+        return self.builder.network(model, MemoryPlan(), self.world)
 
     def _require_room(self, what: str, bytes_each: int, layers: int | None) -> None:
-        needed = bytes_each * outline(load_config(self.subject.files.folder, layers=layers)).num_parameters()
+        needed = (
+            bytes_each * meta_model(load_config(self.subject.files.folder, layers=layers)).num_parameters()
+        )
         if needed > (free := free_host_memory_bytes()):
             cause = f"{what} needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free"
             raise Skip(cause) if layers else Failure(cause, blame="machine", hint="try a smaller model")
@@ -176,9 +180,9 @@ class FineTune:
         }
         return {"the loss": mean, **gradients}
 
-    def _train(self, model: Any, network: Network, steps: int) -> Iterator[dict[str, Any]]:
+    def _train(self, model: Any, network: Backend, steps: int) -> Iterator[dict[str, Any]]:
         trainer = Trainer(
-            network, list(trained_parameters(model).values()), self.compute, self.team, SETTINGS
+            network, list(trained_parameters(model).values()), self.compute, self.world, SETTINGS
         )
         for number in range(1, steps + 1):
             yield trainer.step(number, self.subject.rows, self.subject.learning_rate)

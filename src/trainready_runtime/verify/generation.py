@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from trainready_runtime.backends.base import Network, Sampling
+from trainready_runtime.backends.base import Backend, Sampling
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import continued, pack
@@ -22,7 +22,7 @@ TOLERANCE = 0.25
 
 
 @torch.no_grad()
-def check_generation(network: Network, rows: Sequence[Row]) -> Deviation:
+def check_generation(network: Backend, rows: Sequence[Row]) -> Deviation:
     """Generates greedily with the KV cache. A plain forward pass must agree with each token."""
     prompts = [row.examples[0].tokens[:length].tolist() for row in rows for length in PROMPT_LENGTHS]
     answers = network.generate(prompts, Sampling(NEW_TOKENS, GREEDY, end_tokens=(0,)))

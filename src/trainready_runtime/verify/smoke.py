@@ -27,7 +27,7 @@ from trainready_runtime.verify import four_bit, kernels
 from trainready_runtime.verify.attention import check_attention
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.grading import Deviation, Grader
-from trainready_runtime.verify.smoke_model import BUILT_IN, Subject, real_model, tiny_llama
+from trainready_runtime.verify.smoke_model import BUILT_IN, SmokeModel, real_model, tiny_llama
 
 NO_KERNELS_HINT = "`trainready install --no-kernels` uses the PyTorch references, which are slower"
 
@@ -38,7 +38,7 @@ class SmokeTest:
     channel: Channel
     grader: Grader
     scratch: Path
-    _subject: Subject = field(init=False)
+    _subject: SmokeModel = field(init=False)
 
     @property
     def device(self) -> torch.device:

@@ -14,14 +14,14 @@ from transformers import LlamaForCausalLM
 
 from trainready_runtime.export import adapters, gguf_file, gguf_mapping
 from trainready_runtime.models.weights import read_model
-from trainready_runtime.verify.smoke_model import Subject
+from trainready_runtime.verify.smoke_model import SmokeModel
 
 PROMPT_TOKENS, ANSWER_TOKENS = 6, 8
 MARGIN = 0.1  # between the two best logits at every step; computing in f16 moves one by about 0.003
 _END = 2  # of text, which llama.cpp assumes in such a vocabulary
 
 
-def write_specimen(subject: Subject, adapter: Path, folder: Path) -> None:
+def write_specimen(subject: SmokeModel, adapter: Path, folder: Path) -> None:
     """`smoke.json` comes last, so where it stands the model beside it is whole."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "smoke.json").unlink(missing_ok=True)

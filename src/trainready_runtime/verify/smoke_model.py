@@ -14,20 +14,20 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models.families import quantization
 from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
-from trainready_runtime.models.loading import blaming_files, load_config, load_tokenizer
+from trainready_runtime.models.loading import load_config, load_tokenizer, model_load_errors
 from trainready_runtime.ops.batches import continued
 
 BUILT_IN = "built-in tiny Llama"
 
 
 @dataclass(frozen=True)
-class Subject:
+class SmokeModel:
     files: ModelFiles
     rows: list[Row]
     learning_rate: float
 
 
-def tiny_llama(folder: Path) -> Subject:
+def tiny_llama(folder: Path) -> SmokeModel:
     """Random weights, and bytes for tokens. It is saved, so that it is loaded as any other model is."""
     config = LlamaConfig(
         vocab_size=256,
@@ -45,20 +45,20 @@ def tiny_llama(folder: Path) -> Subject:
         if "norm" in name:  # left at one, these would hide a norm that ignores them
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
     model.save_pretrained(folder)
-    return Subject(
+    return SmokeModel(
         ModelFiles(BUILT_IN, folder, None), _rows(lambda text: list(text.encode())), learning_rate=5e-3
     )
 
 
-def real_model(name: str, progress: Callable[[str], None]) -> Subject:
+def real_model(name: str, progress: Callable[[str], None]) -> SmokeModel:
     files = find_model(name, progress)
-    with blaming_files(name):
+    with model_load_errors(name):
         if quantization(load_config(files.folder)):
             cause = f"`{name}` is already quantised, so it has no exact reference"
             raise Failure(cause, blame="input", hint="give the unquantised model")
     rows = _rows(load_tokenizer(files).encode)
     fetch_weights(files, progress)
-    return Subject(files, rows, learning_rate=1e-3)
+    return SmokeModel(files, rows, learning_rate=1e-3)
 
 
 def _rows(encode: Callable[[str], list[int]]) -> list[Row]:

@@ -12,9 +12,9 @@ from trainready.core.errors import BuildFault, Damaged
 from trainready.env import runtime_wheel, variables
 from trainready.env.build import source_build
 from trainready.env.build.bytecode import share_bytecode
-from trainready.env.build.constraints import write_holds
-from trainready.env.build.context import Workshop
-from trainready.env.build.restore_packages import bring_along
+from trainready.env.build.constraints import write_constraints
+from trainready.env.build.context import InstallContext
+from trainready.env.build.restore_packages import restore_user_packages
 from trainready.env.build.unpack import unpack
 from trainready.env.build.user_packages import Additions
 from trainready.env.inspect import contents
@@ -29,7 +29,7 @@ from trainready_runtime import startup
 
 
 def assemble(
-    workshop: Workshop,
+    context: InstallContext,
     lock: Lock,
     python: Python,
     record: Record,
@@ -37,7 +37,7 @@ def assemble(
     once: Sequence[str] = (),
 ) -> Generation:
     """`once` are further requirements, which later generations get by carrying their files."""
-    home, candidate = workshop.home, record.candidate
+    home, candidate = context.home, record.candidate
     number = max((each.number for each in generations(home)), default=0) + 1
     generation = numbered(home, number)
     venv = (
@@ -45,25 +45,25 @@ def assemble(
         if record.request.venv
         else generation.folder
     )
-    reused = _unpacked_before(workshop, lock)
-    _require_room(workshop, lock, reused, venv)
+    reused = _unpacked_before(context, lock)
+    _require_room(context, lock, reused, venv)
     source_build.require_tools(candidate)
     generation.create(venv)
     try:
-        workshop.uv.run("venv", "--allow-existing", "--no-project", "--python", python.path, venv)
-        lock = unpack(workshop, generation.python, lock, [runtime_wheel.write_wheel(home.scratch)])
+        context.uv.run("venv", "--allow-existing", "--no-project", "--python", python.path, venv)
+        lock = unpack(context, generation.python, lock, [runtime_wheel.write_wheel(home.scratch)])
         site = contents.site_packages(venv)
         # uv links files from its cache, so damage done to an older generation shows in this one too.
         damaged = find_damage(site, hashed=reused).names if reused else []
-        unpack(workshop, generation.python, _only(lock, damaged), anew=True)
+        unpack(context, generation.python, _only(lock, damaged), anew=True)
         if difference := contents.wrong_torch(site, candidate):
             raise BuildFault(difference, hint="see that no mirror or wheelhouse holds a mislabelled torch")
-        built = tuple(source_build.wheels(workshop, generation, candidate, lock))
+        built = tuple(source_build.wheels(context, generation, candidate, lock))
         lock = replace(
-            lock, files=lock.files + unpack(workshop, generation.python, Lock(lock.python, built)).files
+            lock, files=lock.files + unpack(context, generation.python, Lock(lock.python, built)).files
         )
-        write_holds(venv, lock.versions, candidate)
-        bring_along(workshop, generation, record, additions, once)
+        write_constraints(venv, lock.versions, candidate)
+        restore_user_packages(context, generation, record, additions, once)
         if additions and additions.generation.is_verified():
             share_bytecode(contents.site_packages(additions.generation.venv), site, additions.damaged)
         _finish(generation, lock, replace(record, installed=contents.installed_versions(site)))
@@ -77,10 +77,10 @@ def _only(lock: Lock, names: Sequence[str]) -> Lock:
     return replace(lock, files=tuple(file for file in lock.files if file.name in names))
 
 
-def _unpacked_before(workshop: Workshop, lock: Lock) -> set[str]:
+def _unpacked_before(context: InstallContext, lock: Lock) -> set[str]:
     """The names whose files uv's cache may hold."""
     filenames = set()
-    for generation in named.all_generations(workshop.home):
+    for generation in named.all_generations(context.home):
         try:
             filenames |= {file.filename for file in lockfile.read(generation.lock_file).files}
         except Damaged:
@@ -89,13 +89,13 @@ def _unpacked_before(workshop: Workshop, lock: Lock) -> set[str]:
     return {file.name for file in lock.files if file.filename in filenames}
 
 
-def _require_room(workshop: Workshop, lock: Lock, reused: set[str], venv: Path) -> None:
-    cache = Path(workshop.uv.env["UV_CACHE_DIR"])
+def _require_room(context: InstallContext, lock: Lock, reused: set[str], venv: Path) -> None:
+    cache = Path(context.uv.env["UV_CACHE_DIR"])
     new_bytes = sum(file.size or 0 for file in lock.files if file.name not in reused)
     copied_bytes = 0 if disk_space.same_volume(cache, venv) else lock.download_bytes
     disk_space.require_room(
         [
-            (workshop.home.root, sum(map(workshop.wheelhouse.bytes_missing, lock.files))),
+            (context.home.root, sum(map(context.wheelhouse.bytes_missing, lock.files))),
             (cache, new_bytes * disk_space.UNPACKED_PER_BYTE),
             (venv.parents[1], copied_bytes * disk_space.UNPACKED_PER_BYTE),
         ]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from trainready.core.errors import TrainreadyError
 from trainready.env import variables
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.inspect.contents import text_of
 from trainready.hardware.manifests import load_manifests, matches
 from trainready.packages.lock.locker import TRITON_NAMES
@@ -31,7 +31,7 @@ def is_held(name: str, candidate: Candidate) -> bool:
     return matches(name, ("torch", *TRITON_NAMES, *candidate.own_packages, *theirs))
 
 
-def write_holds(folder: Path, versions: Mapping[str, str], candidate: Candidate) -> None:
+def write_constraints(folder: Path, versions: Mapping[str, str], candidate: Candidate) -> None:
     """The files that pip and uv are pointed to. torch's own metadata holds the rest of its family."""
     held = {name: version for name, version in versions.items() if is_held(name, candidate)}
     # Packages ask for `triton` whatever the GPU, and it would land on top of this build's own.
@@ -42,10 +42,10 @@ def write_holds(folder: Path, versions: Mapping[str, str], candidate: Candidate)
     (folder / variables.EXCLUDES).write_text(excluded, encoding="utf-8")
 
 
-class Holder:
-    def __init__(self, workshop: Workshop, python: Path, folder: Path, candidate: Candidate) -> None:
+class ConstrainedInstaller:
+    def __init__(self, context: InstallContext, python: Path, folder: Path, candidate: Candidate) -> None:
         """`folder` has the files of `write_holds`."""
-        self.workshop, self.python, self.folder = workshop, python, folder
+        self.context, self.python, self.folder = context, python, folder
         self.candidate = candidate
 
     def changes(self, requirements: Sequence[str]) -> list[str]:
@@ -54,7 +54,7 @@ class Holder:
         return [change["name"] for change in answer["changes"]]
 
     def reinstall(self, requirement: str, name: str) -> None:
-        self.workshop.uv.run("cache", "clean", "--force", name)  # the damaged file may be a link into it
+        self.context.uv.run("cache", "clean", "--force", name)  # the damaged file may be a link into it
         self._run([requirement], "--no-deps", "--reinstall-package", name)
 
     def install(self, requirements: Sequence[str]) -> None:
@@ -65,7 +65,7 @@ class Holder:
 
     def install_sibling(self, name: str) -> str:
         """Installs the torchvision or torchaudio for this torch, and returns the requirement for it."""
-        candidate, listings = self.candidate, self.workshop.listings
+        candidate, listings = self.candidate, self.context.listings
         if candidate.on_default_index:
             self._run([name])
             return name
@@ -74,7 +74,7 @@ class Holder:
         if name == "torchvision":
             devices = ",".join(f"device-{device}" for device in candidate.devices)
             # Not the candidate's own: an older environment has none on record.
-            releases = load_manifests(self.workshop.home.manifests).torchvisions(candidate.torch)
+            releases = load_manifests(self.context.home.manifests).torchvisions(candidate.torch)
         for source in (*listings.settings.user_sources, *vendors):
             offered = (file.version for file in listings.offered(source, name))
             indexes = [] if source.flat else [source.url]
@@ -88,14 +88,14 @@ class Holder:
         )
 
     def _run(self, requirements: Sequence[str], *options: str, indexes: Sequence[str] = ()) -> str:
-        settings = self.workshop.locker.reachable_settings()
+        settings = self.context.locker.reachable_settings()
         settings = replace(settings, extra_indexes=(*indexes, *settings.extra_indexes))
         arguments = ["--python", str(self.python), *options, "--constraints", variables.CONSTRAINTS]
         arguments += ["--no-index"] if settings.no_index else []
         arguments += ["--excludes", variables.EXCLUDES] if text_of(self.folder / variables.EXCLUDES) else []
         try:
             env = index_variables(settings)
-            return self.workshop.uv.run(
+            return self.context.uv.run(
                 "pip", "install", *arguments, "--", *requirements, cwd=self.folder, env=env
             )
         except UvFailed as error:

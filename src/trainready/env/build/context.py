@@ -20,15 +20,15 @@ from trainready.packages.sources.listing import Listings
 from trainready.packages.sources.network import open_client
 from trainready.packages.sources.parallel_download import SIDE_BY_SIDE, arrivals
 from trainready.packages.sources.pythons import Pythons
-from trainready.packages.sources.settings import Settings, read_settings
+from trainready.packages.sources.settings import IndexSettings, read_settings
 from trainready.packages.sources.uv import Uv
 
 MAX_FAILED_LOCKS = 6  # past that, the fault is not one build's
 
 
-class Workshop:
+class InstallContext:
     def __init__(
-        self, home: Home, machine: Machine, reporter: Reporter, settings: Settings | None = None
+        self, home: Home, machine: Machine, reporter: Reporter, settings: IndexSettings | None = None
     ) -> None:
         self.home, self.machine, self.reporter = home, machine, reporter
         self.settings = settings or read_settings()
@@ -39,7 +39,7 @@ class Workshop:
         self.pythons = Pythons(self.uv, machine.system, machine.cpu.translated)
         self.wheelhouse = Wheelhouse(home.wheelhouse, client)
 
-    def under(self, name: str) -> Workshop:
+    def under(self, name: str) -> InstallContext:
         """The same tools, at work on a named environment."""
         other = copy(self)
         other.home = self.home.under(name)

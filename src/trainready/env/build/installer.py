@@ -15,8 +15,8 @@ from trainready.env import variables
 from trainready.env.build import compute_node, source_build
 from trainready.env.build.assemble import assemble
 from trainready.env.build.compute_node import Node
-from trainready.env.build.context import MAX_FAILED_LOCKS, Workshop
-from trainready.env.build.profile_locking import lock_together
+from trainready.env.build.context import MAX_FAILED_LOCKS, InstallContext
+from trainready.env.build.profile_locking import lock_with_profiles
 from trainready.env.build.source_build import NotCompiled
 from trainready.env.build.user_packages import Additions, additions_of
 from trainready.env.inspect import contents
@@ -24,7 +24,7 @@ from trainready.env.inspect.dependencies import objections
 from trainready.env.inspect.integrity import find_damage
 from trainready.env.runtime_wheel import runtime_hash
 from trainready.env.store import gc, named, state
-from trainready.env.store.generation import Generation, Outcome, Record, numbered
+from trainready.env.store.generation import Generation, InstallOutcome, Record, numbered
 from trainready.env.store.mounts import require_exec
 from trainready.env.verify.verification import FailedSmokeTest, require_verified, verify_generation
 from trainready.packages.lock.locker import NotOffered
@@ -46,7 +46,7 @@ class Regression(BuildFault):
 class Installer:
     def __init__(
         self,
-        workshop: Workshop,
+        context: InstallContext,
         plan: Plan,
         consent: Consent,
         *,
@@ -60,8 +60,8 @@ class Installer:
         With a `target`, the plan is for that node, which verifies and activates the result.
         """
         self.given, self.target = given, target
-        self.workshop, self.plan, self.consent, self.force = workshop, plan, consent, force
-        self.home, self.reporter = workshop.home, workshop.reporter
+        self.context, self.plan, self.consent, self.force = context, plan, consent, force
+        self.home, self.reporter = context.home, context.reporter
         number = state.recovered_state(self.home).active
         self.active = None if number is None else numbered(self.home, number)
         latest = compute_node.latest(self.home)
@@ -83,7 +83,7 @@ class Installer:
             if verdict and verdict.blame == "build":  # it failed its first use on the node
                 self.failed_builds.append(old.candidate.version)
 
-    def install(self) -> Outcome:
+    def install(self) -> InstallOutcome:
         require_exec(Path(self.plan.request.venv or self.home.root))
         try:
             outcome = self._first_that_works()
@@ -102,7 +102,7 @@ class Installer:
     def _standing(self) -> str:
         return f"Environment {self.active.number} is still the active one." if self.active else ""
 
-    def _first_that_works(self) -> Outcome:
+    def _first_that_works(self) -> InstallOutcome:
         for candidate in (without(each, self.apart) for each in self.plan.candidates):
             if outcome := self._up_to_date(candidate):
                 return outcome
@@ -121,14 +121,14 @@ class Installer:
                 break
         raise self._nothing_worked()
 
-    def _up_to_date(self, candidate: Candidate) -> Outcome | None:
+    def _up_to_date(self, candidate: Candidate) -> InstallOutcome | None:
         evidence = self.active.evidence() if self.active and self._holds(self.active, candidate) else None
         if not (self.active and evidence and evidence.passed):
             return None
         is_flawed = not evidence.fully_passed or self.active.lacks_specimen()
         if is_flawed and not self.target:  # the cause may be mended by now
             evidence = verify_generation(self.active, self.reporter)
-        return Outcome(self.active, evidence, changed=False) if evidence.passed else None
+        return InstallOutcome(self.active, evidence, changed=False) if evidence.passed else None
 
     def _archs(self) -> tuple[str, ...]:
         return tuple(gpu.arch for gpu in self.plan.gpus if gpu.arch)
@@ -192,7 +192,7 @@ class Installer:
             hint = f"`trainready install --without {lost[0]}` lets go of it"
             raise NotOffered(f"it does not suit {listed(lost)}", hint=hint)
 
-    def _try_with_profiles(self, candidate: Candidate) -> Outcome:
+    def _try_with_profiles(self, candidate: Candidate) -> InstallOutcome:
         """Profiles give way, the new ones first, before another torch is tried."""
         self._require_working(candidate)
         apart: dict[str, str] = {}
@@ -223,7 +223,7 @@ class Installer:
         new = [name for name in names if name not in self.working]
         return new or ([] if isinstance(fault, Regression) or self._is_an_update(candidate) else names)
 
-    def _try(self, candidate: Candidate, apart: dict[str, str]) -> Outcome:
+    def _try(self, candidate: Candidate, apart: dict[str, str]) -> InstallOutcome:
         """Adds to `apart` the profiles that do not resolve beside the rest."""
         candidate, generation = without(candidate, apart), state.waiting_generation(self.home)
         self.locked = bool(generation and self._holds(generation, candidate))
@@ -237,15 +237,15 @@ class Installer:
             generation = self._build(candidate, lock, python, apart)
             if self.target:
                 compute_node.mark(generation, self.target)
-                return Outcome(generation, None, changed=True)
+                return InstallOutcome(generation, None, changed=True)
         if self.target:
-            return Outcome(generation, None, changed=False)
+            return InstallOutcome(generation, None, changed=False)
         evidence = require_verified(generation, self.reporter, self.plan.findings)
         if lost := next((each for each in evidence.failed_profiles if each.name in self.working), None):
             gc.delete_generation(generation)
             hint = f"try again later, or update without it: `trainready install --without {lost.name}`"
             raise Regression(f"{lost.name} would no longer pass its check: {lost.cause}", hint=hint)
-        return Outcome(generation, evidence, changed=True)
+        return InstallOutcome(generation, evidence, changed=True)
 
     def _lock(self, candidate: Candidate, apart: dict[str, str]) -> tuple[Candidate, Lock, Python]:
         if objection := self._objection(candidate):
@@ -255,14 +255,14 @@ class Installer:
         chosen: dict[str, Python] = {}
 
         def choose_python(minors: Sequence[str]) -> str:
-            python = self.workshop.pythons.choose(minors, candidate)
+            python = self.context.pythons.choose(minors, candidate)
             return chosen.setdefault(python.minor, python).minor
 
         if lock := self.given:
             choose_python([lock.python])
         else:
-            candidate, lock, left = lock_together(
-                candidate, lambda each: self.workshop.locker.lock(each, choose_python), self.working
+            candidate, lock, left = lock_with_profiles(
+                candidate, lambda each: self.context.locker.lock(each, choose_python), self.working
             )
             self._require_working(candidate)
             apart |= left
@@ -270,14 +270,14 @@ class Installer:
         return candidate, lock, chosen[lock.python]
 
     def _build(self, candidate: Candidate, lock: Lock, python: Python, apart: dict[str, str]) -> Generation:
-        lock = self.workshop.sized(lock)
+        lock = self.context.sized(lock)
         self._tell_of_absent_builds()
         self._tell_of_untested_versions(candidate, lock)
         self.consent(candidate, lock, self.apart | apart)
         self.fetched.add(candidate.version)
-        missing = sum(map(self.workshop.wheelhouse.bytes_missing, lock.files))
+        missing = sum(map(self.context.wheelhouse.bytes_missing, lock.files))
         self.reporter.say(f"Installing {len(lock.files)} packages, {download_size(missing)} to download")
-        return assemble(self.workshop, lock, python, self._record(candidate, lock.python), self.additions)
+        return assemble(self.context, lock, python, self._record(candidate, lock.python), self.additions)
 
     def _tell_of_untested_versions(self, candidate: Candidate, lock: Lock) -> None:
         if not (untested := candidate.untested(lock.python, lock.versions)):
@@ -303,7 +303,7 @@ class Installer:
 
     def _nothing_worked(self) -> TrainreadyError:
         tried = [(each, fault) for each, fault in self.faults if not isinstance(fault, NotOffered)]
-        unreachable = next(iter(self.workshop.listings.failures.values()), None)
+        unreachable = next(iter(self.context.listings.failures.values()), None)
         backend = self.plan.candidates[0].backend
         if not tried:
             cause = unreachable.message if unreachable else "no source has any of them"

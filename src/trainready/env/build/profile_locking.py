@@ -18,7 +18,7 @@ def reason_of(error: TrainreadyError) -> str:
     return f"{error.message} ({said[:300]}{'...' * (len(said) > 300)})" if said else error.message
 
 
-def lock_together(
+def lock_with_profiles(
     candidate: Candidate, lock: Callable[[Candidate], Lock], first: Collection[str] = ()
 ) -> tuple[Candidate, Lock, dict[str, str]]:
     """Also returns why each of the others was left out. In a conflict, those in `first` stay."""

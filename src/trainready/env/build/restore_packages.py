@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from trainready.core.errors import TrainreadyError
-from trainready.env.build.constraints import Holder
-from trainready.env.build.context import Workshop
+from trainready.env.build.constraints import ConstrainedInstaller
+from trainready.env.build.context import InstallContext
 from trainready.env.build.user_packages import Additions, carry
 from trainready.env.inspect import contents, dependencies
 from trainready.env.store.generation import Generation, Record
@@ -31,8 +31,8 @@ def _alien_siblings(additions: Additions | None, candidate: Candidate) -> Iterat
             yield package.name
 
 
-def bring_along(
-    workshop: Workshop,
+def restore_user_packages(
+    context: InstallContext,
     generation: Generation,
     record: Record,
     additions: Additions | None,
@@ -40,8 +40,8 @@ def bring_along(
 ) -> None:
     if not (additions and additions.packages) and not record.request.added and not once:
         return
-    site, warn = contents.site_packages(generation.venv), workshop.reporter.warn
-    holder = Holder(workshop, generation.python, generation.venv, record.candidate)
+    site, warn = contents.site_packages(generation.venv), context.reporter.warn
+    holder = ConstrainedInstaller(context, generation.python, generation.venv, record.candidate)
     for name in _alien_siblings(additions, record.candidate):
         additions = additions and replace(
             additions, packages=tuple(p for p in additions.packages if p.name != name)

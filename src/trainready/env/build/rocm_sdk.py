@@ -13,25 +13,25 @@ from msgspec.structs import replace
 
 from trainready.core.errors import BuildFault
 from trainready.core.home import SCRIPTS
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.build.unpack import unpack
 from trainready.hardware.manifests import matches
 from trainready.packages.lock.lockfile import Lock
 from trainready.resolve.plan import Candidate
 
 
-def install(workshop: Workshop, python: Path, candidate: Candidate, lock: Lock, folder: Path) -> Path:
+def install(context: InstallContext, python: Path, candidate: Candidate, lock: Lock, folder: Path) -> Path:
     """Installs the SDK of the lock's ROCm version into that folder, and returns the SDK's root."""
     runtime = [file for file in lock.files if matches(file.name, ("rocm", "rocm-sdk-*"))]
     if "rocm-sdk-core" not in lock.versions:
         raise BuildFault(f"{candidate.title} came without rocm-sdk-core", hint="trainready plan --explain")
     if "rocm-sdk-devel" not in lock.versions:
         devel = f"rocm-sdk-devel=={lock.versions['rocm-sdk-core']}"
-        runtime.append(workshop.locker.vendor_file(candidate, lock.python, devel))
-    workshop.uv.run("venv", "--no-project", "--python", python, folder)
+        runtime.append(context.locker.vendor_file(candidate, lock.python, devel))
+    context.uv.run("venv", "--no-project", "--python", python, folder)
     sdk_python = folder / SCRIPTS / python.name
-    unpack(workshop, sdk_python, workshop.sized(replace(lock, files=tuple(runtime))))
-    with workshop.reporter.working("Expanding ROCm's development files"):
+    unpack(context, sdk_python, context.sized(replace(lock, files=tuple(runtime))))
+    with context.reporter.working("Expanding ROCm's development files"):
         command = [str(sdk_python), "-I", "-m", "rocm_sdk", "path", "--root"]  # it expands on first use
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode or not done.stdout.strip():

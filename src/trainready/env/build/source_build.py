@@ -18,7 +18,7 @@ from trainready.core.process import process_tree
 from trainready.core.reporter import redact
 from trainready.core.text import listed
 from trainready.env.build import rocm_sdk
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.env.store.generation import Generation
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.sources.files import File
@@ -71,30 +71,30 @@ def require_tools(candidate: Candidate) -> None:
             _check_tools(build)
 
 
-def wheels(workshop: Workshop, generation: Generation, candidate: Candidate, lock: Lock) -> Iterator[File]:
+def wheels(
+    context: InstallContext, generation: Generation, candidate: Candidate, lock: Lock
+) -> Iterator[File]:
     for build in (each for each in candidate.source_builds if each.package not in lock.versions):
         identity = msgspec.json.encode(
             [build.origin, build.sha256, build.env, candidate.version, lock.python]
         )
         folder = (
-            workshop.home.wheelhouse
-            / "built"
-            / f"{build.package}-{hashlib.sha256(identity).hexdigest()[:12]}"
+            context.home.wheelhouse / "built" / f"{build.package}-{hashlib.sha256(identity).hexdigest()[:12]}"
         )
         try:
             wheel = next(folder.glob("*.whl"), None) or _compile(
-                workshop, generation, candidate, lock, build, folder
+                context, generation, candidate, lock, build, folder
             )
         except TrainreadyError as error:
             if build.requested:
                 raise
-            workshop.reporter.warn(f"going on without {build.package}: {error.message}; {error.hint}")
+            context.reporter.warn(f"going on without {build.package}: {error.message}; {error.hint}")
         else:
             yield from filter(None, [file_at(wheel.as_uri())])
 
 
 def _compile(
-    workshop: Workshop,
+    context: InstallContext,
     generation: Generation,
     candidate: Candidate,
     lock: Lock,
@@ -102,16 +102,16 @@ def _compile(
     folder: Path,
 ) -> Path:
     _check_tools(build)
-    machine, settings = workshop.machine, workshop.locker.reachable_settings()
+    machine, settings = context.machine, context.locker.reachable_settings()
     jobs = os.environ.get("MAX_JOBS") or str(job_count(build.job_mb, machine.memory_bytes, machine.cpu.cores))
     folder.mkdir(parents=True, exist_ok=True)
     (log := folder / "build.log").unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory(dir=workshop.home.scratch) as work:
+    with tempfile.TemporaryDirectory(dir=context.home.scratch) as work:
         tools = Path(work, "tools")
         path, sdk_variables = [str(tools / "bin"), str(generation.venv / SCRIPTS), tool_path()], {}
         if build.rocm_sdk:
             try:
-                sdk = rocm_sdk.install(workshop, generation.python, candidate, lock, Path(work, "rocm"))
+                sdk = rocm_sdk.install(context, generation.python, candidate, lock, Path(work, "rocm"))
             except BuildFault as fault:
                 message = f"{build.package} cannot be compiled without ROCm's SDK: {fault.message}"
                 raise NotCompiled(build.package, message, details=fault.details, hint=fault.hint) from None
@@ -120,7 +120,7 @@ def _compile(
         if build.build_packages:
             arguments = ["--python", str(generation.python), "--target", str(tools), *build.build_packages]
             arguments += ["--no-index"] if settings.no_index else []
-            workshop.uv.run("pip", "install", *arguments, env=index_variables(settings))
+            context.uv.run("pip", "install", *arguments, env=index_variables(settings))
         scheme, plus, url = build.origin.rpartition("git+")
         line = f"{scheme}{plus}{settings.mirrored(url)}" + (
             f" --hash=sha256:{build.sha256}" if build.sha256 else ""
@@ -155,7 +155,7 @@ def _compile(
             "-r",
             "source.txt",
         ]
-        with workshop.reporter.working(
+        with context.reporter.working(
             f"Compiling {build.package} with {jobs} jobs; the log is {log}"
         ) as show:
             compiled = logged(command, env, Path(work), log, show)

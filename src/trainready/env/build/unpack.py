@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainready.core.errors import BuildFault
-from trainready.env.build.context import Workshop
+from trainready.env.build.context import InstallContext
 from trainready.packages.lock import lockfile
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.sources.files import File
@@ -19,35 +19,35 @@ from trainready.packages.sources.uv import UvFailed, index_variables
 
 
 def unpack(
-    workshop: Workshop, python: Path, lock: Lock, also: Sequence[File] = (), *, anew: bool = False
+    context: InstallContext, python: Path, lock: Lock, also: Sequence[File] = (), *, anew: bool = False
 ) -> Lock:
     """Returns the lock with every hash. `anew` distrusts what is installed, and uv's cache of it."""
     if anew and lock.files:
-        workshop.uv.run("cache", "clean", "--force", *lock.versions)
+        context.uv.run("cache", "clean", "--force", *lock.versions)
     options = ["--reinstall"] if anew else []
     arrived: list[File] = []
-    with workshop.fetching(lock.files) as batches:
+    with context.fetching(lock.files) as batches:
         for batch in batches:
             arrived += batch
             _install(
-                workshop, python, replace(lock, files=(*(f for f in batch if f.is_wheel), *also)), options
+                context, python, replace(lock, files=(*(f for f in batch if f.is_wheel), *also)), options
             )
             also = ()
-    _install(workshop, python, replace(lock, files=tuple(f for f in arrived if not f.is_wheel)), options)
+    _install(context, python, replace(lock, files=tuple(f for f in arrived if not f.is_wheel)), options)
     return replace(lock, files=tuple(arrived))
 
 
-def _install(workshop: Workshop, python: Path, lock: Lock, options: list[str]) -> None:
+def _install(context: InstallContext, python: Path, lock: Lock, options: list[str]) -> None:
     if not lock.files:
         return
-    home = workshop.home
-    paths = [workshop.wheelhouse.path_of(file) for file in lock.files]
+    home = context.home
+    paths = [context.wheelhouse.path_of(file) for file in lock.files]
     local = tuple(replace(file, url=path.as_uri()) for file, path in zip(lock.files, paths, strict=True))
     home.scratch.mkdir(exist_ok=True)
     (home.scratch / "pylock.toml").write_text(lockfile.dumps(replace(lock, files=local)), encoding="utf-8")
     env, offline = {}, True
     if not lock.files[0].is_wheel:  # building it needs setuptools, from the wheelhouse or an index
-        settings = workshop.locker.reachable_settings()
+        settings = context.locker.reachable_settings()
         own = (home.wheelhouse.as_uri(),) if home.wheelhouse.is_dir() else ()
         env, offline = (
             index_variables(replace(settings, wheelhouses=own + settings.wheelhouses)),
@@ -55,7 +55,7 @@ def _install(workshop: Workshop, python: Path, lock: Lock, options: list[str]) -
         )
     arguments = ["--python", str(python), "-r", "pylock.toml", *options, *["--no-index"] * offline]
     try:
-        workshop.uv.run("pip", "install", *arguments, cwd=home.scratch, env=env)
+        context.uv.run("pip", "install", *arguments, cwd=home.scratch, env=env)
     except UvFailed as error:
         for path in paths:  # with no hash from the index, only unpacking shows that a download is damaged
             if path.parent == home.wheelhouse and path.suffix == ".whl" and not _is_sound(path):

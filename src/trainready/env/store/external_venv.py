@@ -48,7 +48,7 @@ def new_venv(place: Path, number: int) -> Path:
     return place / OURS / f"{number}-{secrets.token_hex(2)}"  # two homes may count alike
 
 
-def open_doors(venv: Path) -> None:
+def link_active(venv: Path) -> None:
     place = venv.parents[1]
     for name in DOORS:
         point(place / name, venv / name)

@@ -110,7 +110,7 @@ class Generation(Struct, frozen=True):
         evidence = self.evidence()
         return evidence is not None and evidence.passed
 
-    def condemn(self) -> None:
+    def mark_broken(self) -> None:
         """It goes on serving until its repair is active, and is then no place to roll back to."""
         (self.folder / "broken").touch()
 
@@ -134,7 +134,7 @@ class Generation(Struct, frozen=True):
         return False
 
 
-class Outcome(Struct, frozen=True):
+class InstallOutcome(Struct, frozen=True):
     generation: Generation
     evidence: Evidence | None  # None while it waits for the node that it was built for
     changed: bool

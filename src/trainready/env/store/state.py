@@ -75,7 +75,7 @@ def activate(home: Home, generation: Generation) -> None:
     if notebooks.is_registered(home) and not links.leads_to(home.current, generation.venv):
         notebooks.register(home, generation.venv)  # with no link, the kernel names the generation itself
     if generation.venv != generation.folder:
-        external_venv.open_doors(generation.venv)
+        external_venv.link_active(generation.venv)
 
 
 def claim(home: Home) -> None:

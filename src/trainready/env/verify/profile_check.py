@@ -12,7 +12,7 @@ from trainready.core import documents
 from trainready.core.reporter import Reporter
 from trainready.env.store.evidence import Trial
 from trainready.env.verify.child import Ending, run_runtime
-from trainready.env.verify.smoke import Subject
+from trainready.env.verify.smoke import VerifyTarget
 
 PATIENCE_SECONDS = 900  # engines compile kernels at their first start
 CHECKS_MODULE = "trainready_runtime.profiles"
@@ -20,7 +20,7 @@ ARITHMETIC = "trainready_runtime.profiles.judging:arithmetic"
 
 
 def run_trial(
-    subject: Subject,
+    subject: VerifyTarget,
     name: str,
     check: str,
     versions: dict[str, str],

@@ -22,7 +22,7 @@ PATIENCE_SECONDS = 180  # a first import of torch, under a virus scanner, takes 
 REAL_MODEL_PATIENCE_SECONDS = 900
 
 
-class Subject(Struct, frozen=True):
+class VerifyTarget(Struct, frozen=True):
     """An environment, and what the plan expects of it."""
 
     command: tuple[str, ...]
@@ -75,7 +75,7 @@ class Transcript:
             self.finished = event
 
 
-def smoke_test(subject: Subject, options: Options, reporter: Reporter) -> Evidence:
+def smoke_test(subject: VerifyTarget, options: Options, reporter: Reporter) -> Evidence:
     started = time.monotonic()
     patience = options.patience or (
         REAL_MODEL_PATIENCE_SECONDS if options.model or options.bench else PATIENCE_SECONDS

@@ -21,7 +21,7 @@ from trainready.env.store.gc import delete_generation
 from trainready.env.store.generation import Generation
 from trainready.env.store.mounts import require_exec
 from trainready.env.verify.profile_check import ARITHMETIC, CHECKS_MODULE, run_trial
-from trainready.env.verify.smoke import Options, Subject, smoke_test
+from trainready.env.verify.smoke import Options, VerifyTarget, smoke_test
 from trainready.resolve.plan import Plan
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 
@@ -63,7 +63,7 @@ def require_verified(
 def verify_generation(generation: Generation, reporter: Reporter, options: Options | None = None) -> Evidence:
     record = generation.record()
     require_exec(generation.venv)
-    subject = Subject(
+    subject = VerifyTarget(
         command=runtime_wheel.runtime_command(generation),
         env=variables.applied(os.environ, variables.changes(generation, record, os.environ)),
         device=record.candidate.backend,
@@ -134,7 +134,7 @@ def verify_foreign(python: Path, plan: Plan, reporter: Reporter, options: Option
         runtime_wheel.write_folder(Path(folder, "runtime"))
         best = plan.candidates[0]
         path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-        subject = Subject(
+        subject = VerifyTarget(
             command=(
                 str(python),
                 *PYTHON_FLAGS,

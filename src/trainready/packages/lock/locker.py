@@ -27,7 +27,7 @@ from trainready.packages.sources.files import File, without_login
 from trainready.packages.sources.listing import Listings, file_at
 from trainready.packages.sources.parallel_download import SIDE_BY_SIDE
 from trainready.packages.sources.reachability import Reach
-from trainready.packages.sources.settings import Settings, Source
+from trainready.packages.sources.settings import IndexSettings, Source
 from trainready.packages.sources.uv import IndexUnreachable, Uv
 from trainready.resolve.plan import TORCH_SIBLINGS, Candidate
 
@@ -129,7 +129,7 @@ class Locker:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             yield Resolver(self.uv, self.reach.settings(), Target(system, python), Path(folder))
 
-    def reachable_settings(self) -> Settings:
+    def reachable_settings(self) -> IndexSettings:
         return self.reach.settings()
 
     def _vendor(self, candidate: Candidate) -> Source:

@@ -16,13 +16,19 @@ from trainready.core.errors import BuildFault
 from trainready.packages.lock import lockfile
 from trainready.packages.lock.target import Target
 from trainready.packages.sources.files import File
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 from trainready.packages.sources.uv import Uv, UvFailed, index_variables
 
 
 class Resolver:
     def __init__(
-        self, uv: Uv, settings: Settings, target: Target, folder: Path, *, newest_of_all_indexes: bool = False
+        self,
+        uv: Uv,
+        settings: IndexSettings,
+        target: Target,
+        folder: Path,
+        *,
+        newest_of_all_indexes: bool = False,
     ) -> None:
         self.uv, self.settings, self.target, self.folder = uv, settings, target, folder
         self._strategy = {"UV_INDEX_STRATEGY": "unsafe-best-match"} if newest_of_all_indexes else {}

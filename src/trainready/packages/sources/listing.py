@@ -17,7 +17,7 @@ from packaging.version import Version
 from trainready.core.errors import Unreachable
 from trainready.packages.sources.files import File, filename_of, without_login
 from trainready.packages.sources.network import local_path, unreachable
-from trainready.packages.sources.settings import Settings, Source
+from trainready.packages.sources.settings import IndexSettings, Source
 
 MISSING = (403, 404, 410)  # the vendors' hosts answer 403 for a name that they lack
 MAX_PAGE_BYTES = 32 * 2**20
@@ -67,7 +67,7 @@ def files_on_page(page: str, url: str) -> Iterator[File]:
 class Listings:
     """Reads each page once, and asks no more of a server that has failed to answer."""
 
-    def __init__(self, client: httpx.Client, settings: Settings) -> None:
+    def __init__(self, client: httpx.Client, settings: IndexSettings) -> None:
         self.client, self.settings = client, settings
         self.failures: dict[str, Unreachable] = {}
         self._pages: dict[str, list[File]] = {}

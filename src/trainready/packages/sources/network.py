@@ -18,7 +18,7 @@ import truststore
 from trainready import __version__
 from trainready.core.errors import BadInput, Unreachable
 from trainready.packages.sources.proxies import ProxyRouter
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 from trainready_runtime.core.proxies import variable_for
 
 TIMEOUT = httpx.Timeout(30, connect=10)
@@ -30,7 +30,7 @@ NETWORK_HINT = (
 class Credentials(httpx.Auth):
     """A login given in a source's URL, or in .netrc, serves that server and no other."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: IndexSettings) -> None:
         self._logins: dict[tuple[str, str, int | None], tuple[str, str]] = {}
         self._netrc: netrc.netrc | None = None
         for text in filter(None, [settings.mirror, *(source.url for source in settings.user_sources)]):
@@ -50,7 +50,7 @@ class Credentials(httpx.Auth):
             yield request
 
 
-def open_client(settings: Settings) -> httpx.Client:
+def open_client(settings: IndexSettings) -> httpx.Client:
     try:
         if settings.certificates:
             context = ssl.create_default_context(cafile=settings.certificates)

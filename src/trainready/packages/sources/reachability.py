@@ -8,7 +8,7 @@ from trainready.core.errors import Unreachable
 from trainready.core.reporter import Reporter
 from trainready.packages.sources.listing import Listings
 from trainready.packages.sources.network import local_path
-from trainready.packages.sources.settings import Settings, Source
+from trainready.packages.sources.settings import IndexSettings, Source
 
 UNNAMED = "the default index"  # its key among the failures, where only uv knows its address
 
@@ -18,7 +18,7 @@ class Reach:
         self.listings, self.reporter = listings, reporter
         self._told: set[str] = set()
 
-    def settings(self) -> Settings:
+    def settings(self) -> IndexSettings:
         settings = self.listings.settings
         alive = [source for source in settings.user_sources if self._answers(source)]
         extras = tuple(url for url in settings.extra_indexes if Source(url) in alive)

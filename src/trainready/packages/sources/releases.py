@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from trainready.core.errors import Unreachable
 from trainready.packages.sources.network import NETWORK_HINT, local_path, unreachable
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 
 DOWNLOADS = r"https://github\.com/(?P<repository>[^/]+/[^/]+)/releases/download/(?P<tag>[^/]+)"
 
@@ -24,7 +24,7 @@ class _Release(Struct):
     assets: list[_Asset]
 
 
-def published_hashes(client: httpx.Client, settings: Settings, downloads: str) -> dict[str, str]:
+def published_hashes(client: httpx.Client, settings: IndexSettings, downloads: str) -> dict[str, str]:
     """SHA-256 by file name. `downloads` is the URL that the files lie under; only GitHub's have any."""
     release = re.fullmatch(DOWNLOADS, downloads)
     if not release:

@@ -25,7 +25,7 @@ class Source(Struct, frozen=True):
     flat: bool = False  # one page or folder of files, as against an index with a page for each name
 
 
-class Settings(Struct, frozen=True):
+class IndexSettings(Struct, frozen=True):
     default_index: str | None = None  # None leaves it to uv
     extra_indexes: tuple[str, ...] = ()
     wheelhouses: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class Settings(Struct, frozen=True):
         return f"{self.mirror}/{url.partition('://')[2]}"
 
 
-def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
+def read_settings(env: Mapping[str, str] = os.environ) -> IndexSettings:
     pip, uv = _pip_options(env), _uv_options(env)
     extras = [*uv["extra"], *_places(pip.get("extra-index-url", ""))]
     wheelhouses = [*uv["find-links"], *_places(pip.get("find-links", ""))]
@@ -54,7 +54,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> Settings:
     mirror = env.get("TRAINREADY_MIRROR", "").strip()
     certificates = env.get("SSL_CERT_FILE") or pip.get("cert") or env.get("REQUESTS_CA_BUNDLE")
     proxy = pip.get("proxy")
-    return Settings(
+    return IndexSettings(
         default_index=as_url(default) if default else None,
         extra_indexes=tuple(dict.fromkeys(map(as_url, extras))),
         wheelhouses=tuple(dict.fromkeys(map(as_url, wheelhouses))),

@@ -15,7 +15,7 @@ from trainready.core.errors import BadInput, TrainreadyError, Unreachable
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter, redact
 from trainready.packages.sources.network import hint_for
-from trainready.packages.sources.settings import Settings
+from trainready.packages.sources.settings import IndexSettings
 from trainready_runtime.core import proxies
 
 # These change how uv fetches and stores. Any other UV_ variable can change what it chooses, or where.
@@ -40,7 +40,7 @@ class IndexUnreachable(Unreachable):
 
 
 class Uv:
-    def __init__(self, home: Home, settings: Settings, reporter: Reporter) -> None:
+    def __init__(self, home: Home, settings: IndexSettings, reporter: Reporter) -> None:
         self.home, self.reporter = home, reporter
         self.env = {
             "UV_CACHE_DIR": str(home.cache),
@@ -94,7 +94,7 @@ class Uv:
         )
 
 
-def _proxy_variables(settings: Settings) -> dict[str, str]:
+def _proxy_variables(settings: IndexSettings) -> dict[str, str]:
     """The same way out as our own client takes. uv prefers the upper-case variables, and Python the lower."""
     variables = proxies.respelled(os.environ)
     for scheme in (*proxies.SCHEMES, "no"):
@@ -115,7 +115,7 @@ def _not_served(url: str, status: str, arguments: Sequence[str | Path], details:
     return IndexUnreachable(message, details=details, hint=hint)
 
 
-def index_variables(settings: Settings) -> dict[str, str]:
+def index_variables(settings: IndexSettings) -> dict[str, str]:
     """The user's own sources, for everything but torch and what belongs to it."""
     variables = {
         "UV_FIND_LINKS": ",".join(settings.wheelhouses),

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from trainready_kernels import Activation, Passes
-from trainready_kernels.adapters import Adapters, ThinProducts
+from trainready_kernels import Activation, InplaceOps
+from trainready_kernels.adapters import Adapters, LoraOps
 from trainready_runtime.backends.engine.matrices import spare_columns
 from trainready_runtime.backends.memory import Workload
 from trainready_runtime.core.devices import Compute, architecture, release_memory, seconds_of
@@ -18,8 +18,8 @@ _TOLERANCE = 2.0**-6  # both sides round to 16 bits; a lost tile is off by over 
 _ROWS = 2043  # as many as a micro-batch has, and no multiple of a tile
 
 
-def choose_products(compute: Compute, passes: Passes, work: Workload, activation: Activation) -> ThinProducts:
-    plain, device = ThinProducts(passes), compute.device
+def choose_products(compute: Compute, passes: InplaceOps, work: Workload, activation: Activation) -> LoraOps:
+    plain, device = LoraOps(passes), compute.device
     if not work.triton:
         return plain
     from trainready_kernels.fused_adapters import FusedProducts, can_fuse
@@ -76,7 +76,7 @@ class Mlp:
         self.x, self.grad = noise(rows, width + after), noise(rows, width)
         self.grad_out = noise(rows, hidden + after)
 
-    def run(self, products: ThinProducts) -> list[Tensor]:
+    def run(self, products: LoraOps) -> list[Tensor]:
         first, second = self.first, self.second
         low = products.glu_through_a(self.gate_up, self.activation, second, self.x)
         products.back_through_b(second, self.grad_out, low)
@@ -89,7 +89,7 @@ class Mlp:
             *(total for total, _, _ in (*first.b_grads, *second.b_grads)),
         ]  # fmt: skip
 
-    def run_as_attention(self, products: ThinProducts) -> list[Tensor]:
+    def run_as_attention(self, products: LoraOps) -> list[Tensor]:
         """Whose mix is only copied."""
         low = products.copy_through_a(self.grad, self.second, self.x)
         products.back_through_b(self.second, self.grad_out, low)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainready_kernels import Activation, Operations
-from trainready_kernels.adapters import Adapters, ThinProducts
+from trainready_kernels.adapters import Adapters, LoraOps
 from trainready_runtime.backends.engine.matrices import Matrix
 from trainready_runtime.backends.engine.projection import Projection
 from trainready_runtime.models import families
@@ -54,7 +54,7 @@ class Kept:
 @dataclass
 class Block(ABC):
     operations: Operations
-    products: ThinProducts
+    products: LoraOps
     norm: tuple[Tensor, float]
     first: Projection
     second: Projection

@@ -41,7 +41,7 @@ def _with_lanes(stack: Stack, work: Callable[[], object]) -> None:
             own.wait_stream(stream)
 
 
-class Recording:
+class CapturedPass:
     """Stands in for the stack, on micro-batches whose examples have the lengths that it was made for."""
 
     @torch.no_grad()
@@ -82,12 +82,12 @@ class Recording:
         self.backward_graph.replay()
 
 
-class Recorder:
+class GraphCache:
     """Records a shape that comes again and again. A recording holds a pass's memory, so any other ends it."""
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        self.recording: Recording | None = None
+        self.recording: CapturedPass | None = None
         self.shape: Hashable = None
         self.repeats, self.patience = 0, 1
 
@@ -95,13 +95,13 @@ class Recorder:
     def possible(self) -> bool:
         return self.stack.activation_lane.pinned and self.stack.weight_lane.pinned
 
-    def runner(self, shape: Hashable, hidden: Tensor, context: Context) -> Stack | Recording:
+    def runner(self, shape: Hashable, hidden: Tensor, context: Context) -> Stack | CapturedPass:
         if shape != self.shape:
             self.forget()
         self.shape, self.repeats = shape, self.repeats + 1
         if not self.recording and self.stack.plan.recorded and self.possible and self.repeats > self.patience:
             try:
-                self.recording = Recording(self.stack, hidden, context)
+                self.recording = CapturedPass(self.stack, hidden, context)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trainready_kernels import Passes
+from trainready_kernels import InplaceOps
 from trainready_runtime.core.devices import architecture
 
 ALIGNMENT = 64  # spare columns come in multiples of this, which keeps rows aligned for the matrix units
@@ -51,7 +51,7 @@ def fp8_dtype(device: torch.device) -> torch.dtype:
 class Fp8Matrix(Matrix):
     """The large products in FP8, with a scale for each token. They want the matrix both ways round."""
 
-    def __init__(self, source: Matrix, passes: Passes) -> None:
+    def __init__(self, source: Matrix, passes: InplaceOps) -> None:
         self.passes, self.dtype = passes, fp8_dtype(source.whole.device)
         self.a, self.b = source.a.clone(), source.b.clone(memory_format=torch.contiguous_format)
         self.largest = torch.finfo(self.dtype).max

@@ -12,11 +12,11 @@ from torch.autograd.function import once_differentiable
 from torch.nn import Embedding
 
 from trainready_kernels import Operations
-from trainready_kernels.adapters import ThinProducts
+from trainready_kernels.adapters import LoraOps
 from trainready_runtime.backends.base import Sampling
 from trainready_runtime.backends.engine import generation
 from trainready_runtime.backends.engine.blocks import AttentionBlock, Context, MlpBlock
-from trainready_runtime.backends.engine.cuda_graphs import Recorder, Recording
+from trainready_runtime.backends.engine.cuda_graphs import CapturedPass, GraphCache
 from trainready_runtime.backends.engine.projection import Projection
 from trainready_runtime.backends.engine.stack import Stack
 from trainready_runtime.backends.hf import head_losses
@@ -39,17 +39,17 @@ class Engine:
         attention: Attention,
         plan: MemoryPlan,
         *,
-        products: ThinProducts | None = None,
+        products: LoraOps | None = None,
         quantize: bool = False,
     ) -> None:
         self.compute, self.operations, self.attention = compute, operations, attention
-        self.products = products or ThinProducts(operations.passes)
+        self.products = products or LoraOps(operations.passes)
         base = model.get_base_model()
         decoder = base.get_decoder()
         self.config, self.rotary = decoder.config, decoder.rotary_emb.to(compute.device)
         self.stack = Stack(compute.device, len(decoder.layers))
         self.stack.arrange(plan)
-        self.recorder = Recorder(self.stack)
+        self.recorder = GraphCache(self.stack)
         for layer in decoder.layers:
             self._add_layer(layer, quantize)
             self.stack.place_weights()
@@ -143,7 +143,7 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, hidden: Tensor, stack: Stack | Recording, context: Context
+        ctx: Any, anchor: Tensor, hidden: Tensor, stack: Stack | CapturedPass, context: Context
     ) -> Tensor:
         ctx.stack, ctx.context = stack, context
         hidden, ctx.passed = stack.forward(hidden, context)

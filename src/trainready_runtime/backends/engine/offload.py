@@ -12,7 +12,7 @@ from torch import Tensor
 PAGE_BYTES = 16 * 2**20
 
 
-class Lane:
+class CopyStreams:
     """A stream each way, and host pages to reuse. Where there are no streams, copies happen at once."""
 
     def __init__(self, device: torch.device) -> None:
@@ -44,10 +44,10 @@ class Lane:
             return stream.record_event()
 
 
-class Parcel:
+class OffloadedTensors:
     """It empties and refills the tensors' storage, so every view of them, autograd's too, stays valid."""
 
-    def __init__(self, tensors: Iterable[Tensor], lane: Lane) -> None:
+    def __init__(self, tensors: Iterable[Tensor], lane: CopyStreams) -> None:
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
         self.storages = [(storage, storage.nbytes()) for storage in storages.values()]
         self.bytes = sum(size for _, size in self.storages)

@@ -8,7 +8,7 @@ from itertools import product
 from trainready_runtime.backends import memory
 from trainready_runtime.backends.engine.blocks import MLP_ROWS
 from trainready_runtime.backends.engine.matrices import spare_columns
-from trainready_runtime.backends.memory import MemoryPlan, Room, Workload
+from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
 
 # A larger micro-batch must be this much faster, unless it takes hardly more of the device's memory.
 WORTH_MORE_MEMORY, _WORTH_ANYWAY, _HARDLY_MORE = 1.04, 1.01, 1.05
@@ -32,7 +32,9 @@ class _Way:
     loss_rows: int
 
 
-def plan_engine(work: Workload, room: Room, most_tokens: int | None, recompute: bool | None) -> MemoryPlan:
+def plan_engine(
+    work: Workload, room: DeviceBudget, most_tokens: int | None, recompute: bool | None
+) -> MemoryPlan:
     """The fastest plan that fits, or else the leanest."""
     costs, blocks, stride = _Costs(work, room), 2 * work.layers, max(1, work.layers // 16)
     recomputed = [*range(0, blocks, stride), blocks] if recompute is None else [blocks * recompute]
@@ -58,7 +60,7 @@ def plan_engine(work: Workload, room: Room, most_tokens: int | None, recompute: 
     )
 
 
-def _token_counts(work: Workload, room: Room, most: int | None) -> list[int]:
+def _token_counts(work: Workload, room: DeviceBudget, most: int | None) -> list[int]:
     """Also even shares of a step, since streamed weights cross the link for the smallest remainder too."""
     counts = memory.token_counts(work, most)
     if not room.link or work.repetitive:
@@ -68,7 +70,7 @@ def _token_counts(work: Workload, room: Room, most: int | None) -> list[int]:
 
 
 class _Costs:
-    def __init__(self, work: Workload, room: Room) -> None:
+    def __init__(self, work: Workload, room: DeviceBudget) -> None:
         self.work, self.room = work, room
 
         def matrix(outputs: int, inputs: int, adapters: int) -> int:
@@ -98,7 +100,7 @@ class _Costs:
 
     def plan(self, way: _Way) -> MemoryPlan:
         work, room, tokens = self.work, self.room, way.tokens
-        mlps, attentions = memory.computed_twice(way.recomputed, work.layers)
+        mlps, attentions = memory.recompute_split(way.recomputed, work.layers)
         token_bytes = (
             2 * work.layers * self.outer
             + (work.layers - mlps) * self.mlp
@@ -146,7 +148,7 @@ class _Costs:
     def working_bytes(self, way: _Way) -> int:
         """At the worst moment: in a block's backward pass, or in the loss."""
         work, tokens = self.work, way.tokens
-        mlps, attentions = memory.computed_twice(way.recomputed, work.layers)
+        mlps, attentions = memory.recompute_split(way.recomputed, work.layers)
         in_attention = tokens * (
             self.attention * bool(attentions) + work.itemsize * (5 * work.queries + self.qkv)
         )
@@ -166,7 +168,7 @@ class _Costs:
 
     def pass_seconds(self, plan: MemoryPlan, tokens: int) -> float:
         work, room = self.work, self.room
-        mlps, attentions = memory.computed_twice(plan.recomputed, work.layers)
+        mlps, attentions = memory.recompute_split(plan.recomputed, work.layers)
         per_weight = 2 * (tokens + _READING_TOKENS)
         # Fused attention reaches two thirds of the rate of a product.
         attending = 3 * work.queries * work.longest * tokens

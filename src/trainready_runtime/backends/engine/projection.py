@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from trainready_kernels import Passes
+from trainready_kernels import InplaceOps
 from trainready_kernels.adapters import Adapters
 from trainready_runtime.backends.engine.matrices import Fp8Matrix, Matrix, spare_columns
 from trainready_runtime.core.devices import Compute
@@ -27,7 +27,9 @@ class Packed:
 class Projection:
     """Takes over the modules' frozen weights. Their adapters stay PEFT's parameters, in our memory."""
 
-    def __init__(self, modules: Sequence[Any], compute: Compute, passes: Passes, *, quantize: bool) -> None:
+    def __init__(
+        self, modules: Sequence[Any], compute: Compute, passes: InplaceOps, *, quantize: bool
+    ) -> None:
         self.passes, self.device, self.dtype = passes, compute.device, compute.dtype
         layers = [getattr(module, "base_layer", module) for module in modules]
         self.widths = [int(layer.out_features) for layer in layers]
@@ -65,7 +67,7 @@ class Projection:
             self.stale = False
         return matrix
 
-    def narrow_to_fp8(self) -> None:
+    def quantize_fp8(self) -> None:
         self._matrix = Fp8Matrix(self.matrix(), self.passes)
 
     def adapters(self, matrix: Matrix) -> Adapters:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from trainready_runtime.backends.engine.blocks import Block, Context, Kept
-from trainready_runtime.backends.engine.offload import Lane, Parcel
+from trainready_runtime.backends.engine.offload import CopyStreams, OffloadedTensors
 from trainready_runtime.backends.engine.projection import Projection
-from trainready_runtime.backends.memory import MemoryPlan, computed_twice
+from trainready_runtime.backends.memory import MemoryPlan, recompute_split
 
 _SLACK = 1.02  # kernels keep a little that no plan counts, and a copy that starts late stalls the pass
 _STREAMED_AT_A_TIME = 3  # blocks
@@ -28,7 +28,7 @@ class Passed:
 
     hidden: Tensor
     kept: list[Kept]
-    parcel: Parcel | None
+    parcel: OffloadedTensors | None
 
 
 class Stack:
@@ -37,14 +37,14 @@ class Stack:
     def __init__(self, device: torch.device, layers: int) -> None:
         self.layers = layers
         self.blocks: list[Block] = []
-        self.activation_lane, self.weight_lane = Lane(device), Lane(device)
-        self.streamed: dict[int, Parcel] = {}
+        self.activation_lane, self.weight_lane = CopyStreams(device), CopyStreams(device)
+        self.streamed: dict[int, OffloadedTensors] = {}
         self.arrange(MemoryPlan())
 
     def arrange(self, plan: MemoryPlan) -> None:
         self.plan = plan
         mlps, attentions = (
-            spread(count, self.layers) for count in computed_twice(plan.recomputed, self.layers)
+            spread(count, self.layers) for count in recompute_split(plan.recomputed, self.layers)
         )
         self.recomputed = {2 * layer + 1 for layer in mlps} | {2 * layer for layer in attentions}
         self.place_weights()
@@ -55,7 +55,7 @@ class Stack:
         for number, block in enumerate(self.blocks):
             if number // 2 in layers:
                 if number not in self.streamed:
-                    self.streamed[number] = Parcel(
+                    self.streamed[number] = OffloadedTensors(
                         [*block.first.frozen, *block.second.frozen], self.weight_lane
                     )
                 self.streamed[number].release()
@@ -72,12 +72,12 @@ class Stack:
         blocks = (block for number, block in enumerate(self.blocks) if number not in self.streamed)
         return [each for block in blocks for each in (block.first, block.second) if not each.parts]
 
-    def narrow_to_fp8(self) -> None:
+    def quantize_fp8(self) -> None:
         for number, block in enumerate(self.blocks):
             if parcel := self.streamed.pop(number, None):
                 parcel.unwrap()
-            block.first.narrow_to_fp8()
-            block.second.narrow_to_fp8()
+            block.first.quantize_fp8()
+            block.second.quantize_fp8()
             del parcel
             self.place_weights()
 
@@ -91,12 +91,14 @@ class Stack:
         room = self.plan.kept_bytes
         # Memory peaks at the end, so the first blocks' activations have the whole pass to leave.
         to_send = 0 if room is None else _SLACK * self.plan.kept_token_bytes * len(hidden) - room
-        held: list[Parcel] = []
+        held: list[OffloadedTensors] = []
         for number in self._with_weights(range(len(self.blocks))):
             out, kept = self.blocks[number].forward(hidden, context, keep_inner=number not in self.recomputed)
             passed.append(Passed(hidden, kept, None))
             if room is not None:
-                parcel = Parcel([hidden, *(x for piece in kept for x in piece.tensors)], self.activation_lane)
+                parcel = OffloadedTensors(
+                    [hidden, *(x for piece in kept for x in piece.tensors)], self.activation_lane
+                )
                 passed[-1].parcel = parcel
                 held.append(parcel)
                 if to_send > 0:
@@ -121,7 +123,7 @@ class Stack:
                 own.parcel = None
             self.blocks[number].backward(own.hidden, context, own.kept, grad)
 
-    def _fetch_ahead(self, parcels: list[Parcel]) -> None:
+    def _fetch_ahead(self, parcels: list[OffloadedTensors]) -> None:
         """Less far as the pass goes on. At full speed they would hold up weights that are needed sooner."""
         most = self.plan.kept_bytes or 0
         least = min(most, 2 * max((parcel.bytes for parcel in parcels), default=0))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from trainready_runtime.backends.base import Network
+from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import Batch, pack
@@ -36,26 +36,26 @@ def token_figures(rows: Sequence[Row]) -> dict[str, float]:
     }
 
 
-class Supervised:
-    def prepare(self, network: Network, rows: Sequence[Row], plan: MemoryPlan) -> Work:
+class SFT:
+    def prepare(self, network: Backend, rows: Sequence[Row], plan: MemoryPlan) -> Work:
         figures = token_figures(rows)
         return Work(rows, int(figures["trained_tokens"]), figures)
 
-    def sums(self, network: Network, rows: Sequence[Row]) -> dict[str, Tensor]:
+    def sums(self, network: Backend, rows: Sequence[Row]) -> dict[str, Tensor]:
         """`loss`, and whatever else is reported as a mean over the same count."""
         return {"loss": network.losses(batch_of(rows))}
 
 
 @dataclass(frozen=True)
-class Preference(Supervised):
+class DPO(SFT):
     """DPO. The reference is the same model with its adapters off."""
 
     beta: float
 
-    def prepare(self, network: Network, rows: Sequence[Row], plan: MemoryPlan) -> Work:
+    def prepare(self, network: Backend, rows: Sequence[Row], plan: MemoryPlan) -> Work:
         return Work(rows, len(rows), token_figures(rows))
 
-    def sums(self, network: Network, rows: Sequence[Row]) -> dict[str, Tensor]:
+    def sums(self, network: Backend, rows: Sequence[Row]) -> dict[str, Tensor]:
         batch = batch_of(rows)
         with torch.no_grad():
             reference = network.losses(batch, per_token=True, adapters=False)

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainready_runtime.backends.base import Network, Sampling
+from trainready_runtime.backends.base import Backend, Sampling
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.data.examples import Row
 from trainready_runtime.data.replies import ReplyReader
 from trainready_runtime.ops.batches import continued
-from trainready_runtime.train.objectives.base import Supervised, Work, batch_of, token_figures
+from trainready_runtime.train.objectives.base import SFT, Work, batch_of, token_figures
 from trainready_runtime.train.objectives.rewards import Reward
 
 
 @dataclass(frozen=True)
-class Grpo(Supervised):
+class Grpo(SFT):
     """Each draw serves one update, so the policy is never stale and its ratio needs no clipping."""
 
     tokenizer: Any
@@ -35,7 +35,7 @@ class Grpo(Supervised):
     def _reader(self) -> ReplyReader:
         return ReplyReader(self.tokenizer)
 
-    def prepare(self, network: Network, rows: Sequence[Row], plan: MemoryPlan) -> Work:
+    def prepare(self, network: Backend, rows: Sequence[Row], plan: MemoryPlan) -> Work:
         if not rows:
             return Work([], 0, {})
         asked = [row for row in rows for _ in range(self.generations)]
@@ -67,7 +67,7 @@ class Grpo(Supervised):
         teaching = [row for row in drawn if self.beta or row.fields["advantage"]]  # the rest have no gradient
         return Work(teaching, int(figures["trained_tokens"]), figures)
 
-    def sums(self, network: Network, rows: Sequence[Row]) -> dict[str, Tensor]:
+    def sums(self, network: Backend, rows: Sequence[Row]) -> dict[str, Tensor]:
         batch, temperature = batch_of(rows), self.sampling.temperature
         if self.beta:
             with torch.no_grad():

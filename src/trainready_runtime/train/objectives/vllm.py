@@ -21,7 +21,7 @@ from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import VLLM
 from trainready_runtime.jobs.channel import Channel
-from trainready_runtime.train.memory_planner import Fitting, gibibytes
+from trainready_runtime.train.memory_planner import MemoryPlanner, gibibytes
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 _OVERHEAD = 3 * 2**30  # a guess at its context, activations and graphs
@@ -38,8 +38,8 @@ class VllmPlan:
 
 
 def plan_vllm(
-    fitting: Fitting, folder: Path, compute: Compute, processes: int, channel: Channel
-) -> tuple[VllmPlan | None, Fitting]:
+    fitting: MemoryPlanner, folder: Path, compute: Compute, processes: int, channel: Channel
+) -> tuple[VllmPlan | None, MemoryPlanner]:
     """With the room that is then left to the trainer."""
     settings, work, room = fitting.settings, fitting.work, fitting.room
     if settings.method != "grpo" or settings.vllm is False or not (settings.vllm or VLLM in os.environ):
