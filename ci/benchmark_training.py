@@ -3,7 +3,7 @@
     python ci/benchmark_training.py default qlora      # on a GPU, where the peers are installed
     python ci/benchmark_training.py cpu                # transformers + PEFT alone
 
-docs/benchmarks.md has the method and the figures.
+docs/reference/benchmarks.md has the method and the figures.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Writes the table of finding codes that ends docs/doctor.md."""
+"""Writes the table of finding codes in the manual."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainready.core.findings import CODES
 
-PAGE = Path(__file__).parents[1] / "docs/doctor.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/findings.md"
 HEADER = "| code | meaning |\n|---|---|\n"
 
 

@@ -1,4 +1,4 @@
-"""Writes the README's support table, and the levels that `trainready matrix --check` holds to."""
+"""Writes the support table in the manual, and the baseline levels for `trainready matrix --check`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from trainready.hardware.manifests import load_manifests
 from trainready.matrix import evidence_files, render
 from trainready.matrix.rows import Row, baseline_of, losses, offline_rows
 
+PAGE = "docs/start/status.md"
 TABLE = re.compile(r"(?<=<!-- support table: ci/support_table.py -->\n).*?(?=<!-- end -->)", re.S)
 
 
@@ -28,12 +29,12 @@ def generated(root: Path) -> dict[Path, str]:
         f"- {row.key.preset}: {row.note}\n" for row in rows if row.level == "verified" and not row.placed
     )
     table = f"{render.markdown(rows)}\nThe verified runs, whose torch may be older than a plan's:\n\n{ran}"
-    readme, count = TABLE.subn(lambda _: table, (root / "README.md").read_text(encoding="utf-8"))
+    page, count = TABLE.subn(lambda _: table, (root / PAGE).read_text(encoding="utf-8"))
     if count != 1:
         raise TrainreadyError(
-            "README.md has lost the marks around its support table", hint="restore them from git"
+            f"{PAGE} has lost the marks around its support table", hint="restore them from git"
         )
-    return {root / "README.md": readme, root / "ci/matrix.json": documents.encode(baseline_of(rows))}
+    return {root / PAGE: page, root / "ci/matrix.json": documents.encode(baseline_of(rows))}
 
 
 def update(root: Path, *, check: bool) -> None:

@@ -1,4 +1,4 @@
-"""Proposes new builds of torch, newer libraries and missing hashes. docs/updating-manifests.md has more."""
+"""Proposes new torch builds, newer libraries and missing hashes. See docs/dev/updating-manifests.md."""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ def test_an_overlay_replaces_the_row_of_the_same_id(tmp_path):
 
 
 def test_the_documented_example_brings_a_new_torch(tmp_path):
-    page = (REPOSITORY / "docs/manifests.md").read_text(encoding="utf-8")
+    page = (REPOSITORY / "docs/reference/manifests.md").read_text(encoding="utf-8")
     example = next(text for text in re.findall(r"```toml\n(.*?)```", page, re.S) if "[[release]]" in text)
     assert best("sm_90", overlaid(tmp_path, example)).version == "2.17.0+cu134"
 

@@ -8,5 +8,5 @@
     launch       runs a grid of workgroups
     gpu, plugin  send Triton's launches here, during a run of pytest
 
-docs/emulator.md says what is modelled, and how to add an instruction.
+docs/dev/amd-emulator.md says what is modelled, and how to add an instruction.
 """

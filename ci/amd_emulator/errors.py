@@ -13,4 +13,4 @@ class Unsupported(EmulationError):
     """The kernel may be right, but needs something that the emulator lacks."""
 
     def __init__(self, what: str) -> None:
-        super().__init__(f"the emulator does not know {what}; docs/emulator.md says how to add it")
+        super().__init__(f"the emulator does not know {what}; docs/dev/amd-emulator.md says how to add it")

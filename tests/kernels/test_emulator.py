@@ -107,7 +107,7 @@ def test_every_group_of_a_grid_adds_its_share(target, x, y):
 @pytest.mark.parametrize(
     ("body", "error", "words"),
     [
-        ("s_endpgm; v_new_f32 v1, v0", Unsupported, "at `v_new_f32 v1, v0`: .* docs/emulator.md"),
+        ("s_endpgm; v_new_f32 v1, v0", Unsupported, "at `v_new_f32 v1, v0`: .* docs/dev/amd-emulator.md"),
         ("v_add_f32 v1, v0, v0 clamp", Unsupported, "the modifier `clamp`"),
         ("v_mov_b32 v1, src_shared_base", Unsupported, "the operand `src_shared_base`"),
         ("global_load_b32 v1, v1, s[4:5] offset:126", KernelFault, "outside the storage"),

@@ -21,7 +21,8 @@ H100 = "evidence/sm_90-linux-x86_64.json"
 def ci(user):
     """A copy of the evidence to spoil."""
     shutil.copytree(REPOSITORY / "ci/evidence", user.folder / "ci/evidence")
-    for name in ("ci/matrix.json", "README.md"):
+    (user.folder / "docs/start").mkdir(parents=True)
+    for name in ("ci/matrix.json", "docs/start/status.md"):
         shutil.copy(REPOSITORY / name, user.folder / name)
     return user.folder / "ci"
 
@@ -36,7 +37,7 @@ def rows(user, *arguments, **options):
     }
 
 
-def test_the_readme_and_the_baseline_are_current(user):
+def test_the_support_table_and_the_baseline_are_current(user):
     user.run("--check", command=script("support_table.py"))
     user.run("matrix", "--offline", "--check")
 
@@ -210,7 +211,7 @@ def test_the_formats_hold_the_same_rows(user):
     suite = ElementTree.fromstring(text("junit"))
     assert (int(suite.get("tests")), int(suite.get("skipped"))) == (len(found), len(found) - len(supported))
     assert len(text("table").splitlines()) == len(found) + 1
-    assert text("markdown") in (REPOSITORY / "README.md").read_text()
+    assert text("markdown") in (REPOSITORY / "docs/start/status.md").read_text()
 
 
 def test_an_index_that_does_not_answer_is_never_a_pass(user):

@@ -54,6 +54,6 @@ def matrix(arguments: Namespace) -> int:
     details = "\n".join(f"{name}: {what}" for name, what in lost.items())
     hint = "mend the manifests or the evidence; if the loss is meant, run `python ci/support_table.py`"
     if filed.has_stale_records(kernels_hash()):
-        hint = "the kernels have changed: make the compiled and emulated records anew, as docs/matrix.md says"
+        hint = "the kernels have changed, so their records must be made again; see docs/dev/support-matrix.md"
     output.show_error(TrainreadyError("the matrix has lost ground", details=details, hint=hint))
     return 1

@@ -6,7 +6,7 @@ from trainready.core.errors import TrainreadyError
 from trainready.export.request import BITS
 from trainready_runtime.core.protocol import Comparison
 
-# In units of the spread of the trained model's logits; docs/export.md has the measurements.
+# In units of the spread of the trained model's logits; docs/guides/export.md has the measurements.
 TOLERANCE = {"f32": 0.05, "f16": 0.05, "bf16": 0.05, "q8_0": 0.15}
 NOISE = 0.9  # logits that have nothing to do with the model's are off by 1 or more
 ROUGH = 0.4

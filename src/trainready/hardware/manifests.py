@@ -1,4 +1,4 @@
-"""The facts in `manifests/`, validated on load. docs/manifests.md explains them."""
+"""The facts in `manifests/`, validated on load. docs/reference/manifests.md explains them."""
 
 from __future__ import annotations
 
@@ -355,7 +355,7 @@ def _read_folder(folder: Path) -> dict[str, dict[str, Row]]:
                     if tables[name].setdefault(row.id, row) is not row:
                         raise ValueError(f"a second `{name}` row has the id {row.id}")
         except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-            hint = "correct or remove that file; docs/manifests.md describes the rows"
+            hint = "correct or remove that file; docs/reference/manifests.md describes the rows"
             raise BadInput(f"the manifest {path} is not valid: {error}", hint=hint) from None
     return tables
 

@@ -1,4 +1,4 @@
-"""The raw evidence of one machine. docs/snapshots.md describes the format."""
+"""The raw evidence of one machine. docs/reference/snapshots.md describes the format."""
 
 from __future__ import annotations
 

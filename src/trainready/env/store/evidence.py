@@ -1,4 +1,4 @@
-"""The outcome of one smoke fine-tune. docs/interface.md lists the fields."""
+"""The outcome of one smoke fine-tune. docs/reference/json-and-files.md lists the fields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A plan's first candidate, written for another tool. docs/other-tools.md shows the results."""
+"""A plan's first candidate, written for another tool. docs/guides/docker-and-ci.md shows the results."""
 
 from __future__ import annotations
 

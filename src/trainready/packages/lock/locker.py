@@ -320,5 +320,5 @@ def _check(candidate: Candidate, pins: dict[str, str]) -> None:
         raise BuildFault(message, hint="leave out the package that asks for a second Triton")
     alien = [name for name in pins if matches(name, CUDA_ONLY)]
     if alien and candidate.backend == "rocm" and candidate.profiles:
-        hint = "the profile's `leave_out` must name whatever asks for them; see docs/profiles.md"
+        hint = "the profile's `leave_out` must name whatever asks for them; see docs/guides/profiles.md"
         raise BuildFault(f"it would bring {some(alien)}, which only CUDA can use", hint=hint)
