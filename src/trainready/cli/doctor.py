@@ -41,7 +41,7 @@ def _dooms_a_smoke_test(diagnosis: Diagnosis) -> bool:
 
 
 def _naming(finding: Finding) -> Finding:
-    return replace(finding, command=finding.command and output.Naming.applied(finding.command))
+    return replace(finding, command=finding.command and output.Naming.applied(str(finding.command)))
 
 
 class Examination:

@@ -90,7 +90,7 @@ def show_findings(findings: Iterable[Finding], stream: TextIO | None = None) -> 
         labelled(finding.severity, f"{finding.message} [{finding.code}]", stream)
         say(_wrapped(f"  {finding.advice}{':' if finding.command else ''}", stream), stream)
         if finding.command:
-            say(f"    {Naming.applied(finding.command)}", stream)
+            say(f"    {Naming.applied(str(finding.command))}", stream)
 
 
 def show_error(error: TrainreadyError, *, as_json: bool = False, label: str = "error") -> None:

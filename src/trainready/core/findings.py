@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from trainready.core.errors import Command, Hint, hint_text
 
 Severity = Literal["error", "warning", "info"]
 
@@ -85,22 +88,43 @@ CODES = {
 
 
 class Finding(Struct, frozen=True):
+    """One problem or remark. `command` is a `Command` of ours, or a shell line such as `sudo ...`."""
+
     code: str
     severity: Severity
     message: str
     advice: str
-    command: str | None = None
+    command: Command | str | None = None
 
     def __post_init__(self) -> None:
         if self.code not in CODES:
             raise ValueError(f"the finding code {self.code} is not in CODES")
 
     @property
-    def fix(self) -> str:
+    def remedy(self) -> Hint:
+        """The advice and its command, as the hint of an error."""
+        if isinstance(self.command, Command):
+            return f"{self.advice}: ", self.command
         return f"{self.advice}: `{self.command}`" if self.command else self.advice
 
+    @property
+    def fix(self) -> str:
+        return hint_text(self.remedy)
+
+    def for_environment(self, name: str | None) -> Finding:
+        """Returns this finding with its command directed at a named environment."""
+        if not isinstance(self.command, Command):
+            return self
+        return replace(self, command=self.command.for_environment(name))
+
     def document(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in ("code", "severity", "message", "fix", "command")}
+        return {
+            "code": self.code,
+            "severity": self.severity,
+            "message": self.message,
+            "fix": self.fix,
+            "command": str(self.command) if self.command else None,
+        }
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
