@@ -23,7 +23,6 @@ from trainready.env.inspect import contents
 from trainready.env.inspect.integrity import Damage
 from trainready.env.store import gc, state
 from trainready.env.store.generation import Generation, generations
-from trainready.env.verify.verification import verify_generation
 from trainready.llamacpp import provide
 from trainready.resolve.request import Request
 
@@ -101,7 +100,7 @@ def _sharing_damage(home: Home, old: Generation, damage: Damage) -> Iterator[Gen
 
 def _is_sound(context: InstallContext, generation: Generation) -> bool:
     """Activates it if so. Raises where the fault is the machine's, which no new generation would mend."""
-    evidence = verify_generation(generation, context.reporter)
+    evidence = context.verifier(generation, context.reporter)
     if evidence.passed:
         state.activate(context.home, generation)
         gc.tidy(context.home)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
+from trainready.env.verify.verification import Verifier, verify_generation
 from trainready.hardware.machine import Machine
 from trainready.packages.lock.locker import Locker
 from trainready.packages.lock.lockfile import Lock
@@ -28,9 +29,16 @@ MAX_FAILED_LOCKS = 6  # past that, the fault is not one build's
 
 class InstallContext:
     def __init__(
-        self, home: Home, machine: Machine, reporter: Reporter, settings: IndexSettings | None = None
+        self,
+        home: Home,
+        machine: Machine,
+        reporter: Reporter,
+        settings: IndexSettings | None = None,
+        *,
+        verifier: Verifier = verify_generation,
     ) -> None:
         self.home, self.machine, self.reporter = home, machine, reporter
+        self.verifier = verifier
         self.settings = settings or read_settings()
         client = open_client(self.settings)
         self.uv = Uv(home, self.settings, reporter)

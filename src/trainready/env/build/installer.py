@@ -26,7 +26,7 @@ from trainready.env.runtime_wheel import runtime_hash
 from trainready.env.store import gc, named, state
 from trainready.env.store.generation import Generation, InstallOutcome, Record, numbered
 from trainready.env.store.mounts import require_exec
-from trainready.env.verify.verification import FailedSmokeTest, require_verified, verify_generation
+from trainready.env.verify.verification import FailedSmokeTest, require_verified
 from trainready.packages.lock.locker import NotOffered
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.sources.pythons import Python
@@ -127,7 +127,7 @@ class Installer:
             return None
         is_flawed = not evidence.fully_passed or self.active.lacks_specimen()
         if is_flawed and not self.target:  # the cause may be mended by now
-            evidence = verify_generation(self.active, self.reporter)
+            evidence = self.context.verifier(self.active, self.reporter)
         return InstallOutcome(self.active, evidence, changed=False) if evidence.passed else None
 
     def _archs(self) -> tuple[str, ...]:
@@ -240,7 +240,7 @@ class Installer:
                 return InstallOutcome(generation, None, changed=True)
         if self.target:
             return InstallOutcome(generation, None, changed=False)
-        evidence = require_verified(generation, self.reporter, self.plan.findings)
+        evidence = require_verified(generation, self.context.verifier, self.reporter, self.plan.findings)
         if lost := next((each for each in evidence.failed_profiles if each.name in self.working), None):
             gc.delete_generation(generation)
             hint = f"try again later, or update without it: `trainready install --without {lost.name}`"

@@ -41,7 +41,7 @@ def rebuild(
     if is_for_absent_node:
         gc.tidy(context.home)
         return InstallOutcome(generation, None, changed=True)
-    evidence = require_verified(generation, context.reporter, machine_findings)
+    evidence = require_verified(generation, context.verifier, context.reporter, machine_findings)
     before = old.evidence()
     failed_before = {check.name for check in before.failed_checks} if before else set()
     newly_failed = [check for check in evidence.failed_checks if check.name not in failed_before]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -25,16 +25,19 @@ from trainready.env.verify.smoke import Options, VerifyTarget, smoke_test
 from trainready.resolve.plan import Plan
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 
+Verifier = Callable[[Generation, Reporter], Evidence]
+"""Verifies a generation and stores the evidence in it, as `verify_generation` does."""
+
 
 class FailedSmokeTest(BuildFault):
     pass
 
 
 def require_verified(
-    generation: Generation, reporter: Reporter, machine_findings: Sequence[Finding]
+    generation: Generation, verifier: Verifier, reporter: Reporter, machine_findings: Sequence[Finding]
 ) -> Evidence:
     """A generation that fails by the machine's fault is kept for `verify`; any other is deleted."""
-    evidence = verify_generation(generation, reporter)
+    evidence = verifier(generation, reporter)
     if evidence.passed:
         return evidence
     faults, test = (
