@@ -11,10 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from trainready.core import documents
+from trainready.core import documents, process
 from trainready.core.errors import BuildFault, TrainreadyError
 from trainready.core.home import SCRIPTS
-from trainready.core.process import process_tree
 from trainready.core.reporter import redact
 from trainready.core.text import listed
 from trainready.env.build import rocm_sdk
@@ -175,8 +174,11 @@ def logged(
     command: list[str], env: dict[str, str], cwd: Path, log: Path, show: Callable[[str], None]
 ) -> bool:
     """Runs a build into its log, and returns whether it succeeded."""
-    with log.open("a", encoding="utf-8", buffering=1) as file, process_tree(command, env, cwd) as child:
-        for line in map(redact, child.stdout or ()):
+    with log.open("a", encoding="utf-8", buffering=1) as file:
+
+        def on_line(line: str) -> None:
+            line = redact(line)
             file.write(line)
             show(line.strip()[:80])
-    return child.returncode == 0
+
+        return process.stream(command, on_line, env=env, cwd=cwd, tree=True).ok
