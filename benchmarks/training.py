@@ -1,7 +1,7 @@
 """Times `trainready train` beside its peers, one process after another on one device.
 
-    python ci/benchmark_training.py default qlora      # on a GPU, where the peers are installed
-    python ci/benchmark_training.py cpu                # transformers + PEFT alone
+    python -m benchmarks.training default qlora      # on a GPU, where the peers are installed
+    python -m benchmarks.training cpu                # transformers + PEFT alone
 
 docs/reference/benchmarks.md has the method and the figures.
 """
@@ -80,7 +80,7 @@ class Contender:
     def __init__(self, kind: str, backend: str) -> None:
         command = [
             sys.executable,
-            str(Path(__file__).with_name("benchmark_peers.py")),
+            str(Path(__file__).with_name("peers.py")),
             kind,
             backend,
             repr(time.time()),

@@ -3,19 +3,19 @@ import sys
 
 import pytest
 
-from ci import benchmark_training
+from benchmarks import training
 
 
 @pytest.mark.parametrize(
     "arguments", [["--patience", "nan"], ["--patience", "0"], ["--json", "no/such/folder.jsonl"]]
 )
 def test_bad_arguments_are_refused_before_anything_runs(arguments, tmp_path):
-    command = [sys.executable, benchmark_training.__file__, "cpu", *arguments]
+    command = [sys.executable, training.__file__, "cpu", *arguments]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stdout) == (2, "")
     assert arguments[0] in result.stderr.splitlines()[-1]
 
 
 def test_a_contender_that_is_late_is_called_so():
-    result = benchmark_training.Contender("ours", "cpu").run({}, 0.01)
-    assert "failed: no result after 0.01 s; raise `--patience`" in benchmark_training.line("ours", result, {})
+    result = training.Contender("ours", "cpu").run({}, 0.01)
+    assert "failed: no result after 0.01 s; raise `--patience`" in training.line("ours", result, {})

@@ -1,6 +1,6 @@
 """Trains a finished LoRA run again in plain transformers and PEFT, from its start and on its batches.
 
-python ci/compare_with_peft.py RUN
+python -m benchmarks.compare_with_peft RUN
 """
 
 import json

@@ -1,6 +1,6 @@
 """What `serve` and `chat` cost beside a bare llama-server of the same build, in one run.
 
-    python ci/benchmark_serving.py MODEL [--rounds N] [--tokens N]
+    python -m benchmarks.serving MODEL [--rounds N] [--tokens N]
 
 It uses the install in TRAINREADY_HOME. Each round has the three write the same greedy answer, in a rotating
 order, and times them from its first token to its last.
@@ -22,8 +22,8 @@ from pathlib import Path
 
 import httpx
 import psutil
-from benchmark_manager import report
 
+from benchmarks.manager import report
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.llamacpp.build import LlamaCpp

@@ -1,4 +1,4 @@
-"""One contender of benchmark_training.py: `KIND BACKEND STARTED`, an order on stdin, figures on stdout."""
+"""One contender of training.py: `KIND BACKEND STARTED`, an order on stdin, figures on stdout."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """How far the adapters' gradients are from fp32 in bf16: ours, and PEFT's own.
 
-python ci/benchmark_gradients.py [--backend cuda] [--shape Llama-3.2-1B] [--tokens 2048]
+python -m benchmarks.gradients [--backend cuda] [--shape Llama-3.2-1B] [--tokens 2048]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Measures the manager beside bare Python and bare uv, in one run. It installs into a temporary folder.
 
-    python ci/benchmark_manager.py [--rounds N]
+    python -m benchmarks.manager [--rounds N]
 
 Linux and macOS only. The user's pip and uv settings apply, as in any install.
 """
@@ -21,10 +21,10 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
-from loopback import serve
 from msgspec.structs import replace
 from uv import find_uv_bin
 
+from ci.loopback import serve
 from trainready.packages.lock import lockfile
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.sources.network import local_path

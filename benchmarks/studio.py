@@ -1,6 +1,6 @@
 """Measures studio in real Chromium: how soon it is usable, a run of 100,000 steps, and its cost to training.
 
-    python ci/benchmark_studio.py [--model NAME] [--rounds N] [--seconds N]
+    python -m benchmarks.studio [--model NAME] [--rounds N] [--seconds N]
 
 It trains in the active environment, into a temporary folder. Linux and macOS only, with `chromium` on PATH.
 """

@@ -1,6 +1,6 @@
 """Installs one 200 MB wheel from a loopback server, with trainready's downloader and with bare uv.
 
-python ci/benchmark_downloads.py [--rounds N]
+python -m benchmarks.downloads [--rounds N]
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from benchmark_manager import LINE_BITS_PER_SECOND, medians, report
-from loopback import serve
 from uv import find_uv_bin
 
+from benchmarks.manager import LINE_BITS_PER_SECOND, medians, report
+from ci.loopback import serve
 from trainready.core.home import Home, python_in
 from trainready.core.reporter import Reporter
 from trainready.env.build.context import InstallContext
