@@ -141,6 +141,7 @@ columns: {Prompt: "why, then?", completion: no}\r
 dry_run: Yes\r
 max memory: 6 GiB\r
 """
+ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))
 TOML = """\
 \ufeffLR = 2e-4\r
 targets = ["q_proj", "v_proj"]\r
@@ -170,11 +171,13 @@ def test_a_config_as_people_save_it(text, name):
         ("c.yaml", "seed: 1\nmodel: a: b", "line 2: mapping values are not allowed here"),
         ("c.yaml", "seed: 1\nrank: [1, 2]", "line 2: `rank` takes a single value"),
         ("c.yaml", "rank: true", "line 1: `rank` takes a whole number"),
-        ("c.yaml", "model = 'a'", "line 1: `key: value` was expected"),
+        ("c.yaml", "model = 'a'", "c.yaml: `key: value` was expected"),
         ("c.yaml", "model: !!python/name:os.getcwd ''", "line 1: a plain word or number was expected"),
-        ("c.yaml", "a: &a [*a]", "line 1: a plain word or number was expected"),
-        ("c.yaml", "a: &a x\nb: [" + "*a," * 999 + "]", "line 2: it has too many aliases"),
-        ("c.yaml", "a: " + "[" * 60_000, "line 1: it is nested too deeply"),
+        ("c.yaml", "a: &a [*a]", "line 1: found unconstructable recursive node"),
+        ("c.yaml", "seed: 1\nseed: 2", "line 2: `seed` is set twice"),
+        ("c.yaml", f"a: &a {'x' * 9999}\nb: [{'*a,' * 999}]", "line 2: it is larger than 64 KiB once its"),
+        ("c.yaml", ALIAS_BOMB, "line 2: it is nested too deeply"),
+        ("c.yaml", "a: " + "[" * 60_000, "it is nested too deeply"),
         ("c.yaml", "#" * 70_000, "it is larger than 64 KiB"),
         ("c.toml", "rank = 1\nrank = 2", "line 2: Cannot overwrite a value"),
         ("c.toml", "seed = 1\n\nrank = -1", "line 3: `rank` takes a whole number"),

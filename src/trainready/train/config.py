@@ -1,10 +1,11 @@
-"""`--config`: a YAML or TOML file whose keys are the flags."""
+"""Reads `--config`: a YAML or TOML file whose keys are the names of the flags."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import tomli
 import yaml
@@ -12,14 +13,14 @@ import yaml
 from trainready.core.errors import BadInput
 from trainready.train.options import Raw, Values, checked, shown, spec_of
 
-MAX_BYTES = 2**16  # every option, with a comment each, takes under 8 KiB
-MAX_DEPTH, MAX_ALIASES = 2, 64
-YAML_TAG = "tag:yaml.org,2002:"
-PLAIN_TAGS = {YAML_TAG + name for name in ("str", "int", "float", "bool", "timestamp")}
+MAX_BYTES = 2**16  # a file with every option, and a comment for each, takes under 8 KiB
+TOO_LARGE = f"it is larger than {MAX_BYTES // 1024} KiB"
 TOO_DEEP = "it is nested too deeply"
+YAML_NULLS = ("", "~", "null", "Null", "NULL")
+YAML_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")}
 
-Entry = tuple[int, str, Raw | None]
-"""A line's number, its key and its value."""
+Entry = tuple[int, str, object]
+"""A top-level key's line number, the key, and its value."""
 
 
 class Malformed(Exception):
@@ -39,11 +40,13 @@ def read_config(name: str) -> Values:
 
 
 def parse_config(content: bytes, name: str) -> Values:
+    """Returns the checked values of the options in a config file. `name` decides its format."""
     is_toml = name.lower().endswith(".toml")
     try:
         if len(content) > MAX_BYTES:
-            raise Malformed(f"it is larger than {MAX_BYTES // 1024} KiB")
-        entries = list(_toml(content) if is_toml else _yaml(content))
+            raise Malformed(TOO_LARGE)
+        parsed = _parse_toml(content) if is_toml else _parse_yaml(content)
+        entries = [(line, key, _as_raw(value, line)) for line, key, value in parsed]
     except Malformed as error:
         where = f"{name}, line {error.line}" if error.line else name
         example = 'model = "NAME"' if is_toml else "model: NAME"
@@ -65,64 +68,53 @@ def parse_config(content: bytes, name: str) -> Values:
     return values
 
 
-def _yaml(content: bytes) -> Iterator[Entry]:
-    """From the nodes: nothing is constructed, and `2e-4` or `no` reach the option as they were typed."""
+class _Key(str):
+    """A YAML key that remembers its line."""
+
+    line: int
+
+
+class _Loader(yaml.BaseLoader):
+    """Loads scalars as text, so that `2e-4` and `no` reach their option as typed."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag not in YAML_TAGS:  # BaseLoader would ignore the tag of `!env NAME`
+            raise Malformed("a plain word or number was expected", node.start_mark.line + 1)
+        if isinstance(node, yaml.ScalarNode) and not node.style and node.value in YAML_NULLS:
+            return None
+        return super().construct_object(node, deep)  # type: ignore[no-untyped-call]
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuses duplicate keys, of which PyYAML would keep the last."""
+        mapping = {}
+        for key_node, value_node in node.value:
+            key = _Key(self.construct_scalar(key_node))
+            key.line = key_node.start_mark.line + 1
+            if key in mapping:
+                raise Malformed(f"`{shown(key)}` is set twice", key.line)
+            mapping[key] = self.construct_object(value_node, deep)
+        return mapping
+
+
+def _parse_yaml(content: bytes) -> list[Entry]:
     try:
-        _bound(content)
-        root = yaml.compose(content, yaml.SafeLoader)
+        document = yaml.load(content, _Loader)
+    except RecursionError:
+        raise Malformed(TOO_DEEP) from None
     except yaml.MarkedYAMLError as error:
-        began = f" ({error.context} on line {_line(error.context_mark)})" if error.context_mark else ""
-        raise Malformed(f"{error.problem}{began}", _line(error.problem_mark)) from None
+        context = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise Malformed(f"{error.problem}{context}", line) from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise Malformed(str(error).partition("\n")[0]) from None
-    if root is None or root.tag == YAML_TAG + "null":
-        return
-    for key, node in _pairs(root):
-        yield _line(key.start_mark), _scalar(key), _yaml_value(node)
+    if document is None:
+        return []
+    if not isinstance(document, dict):
+        raise Malformed("`key: value` was expected")
+    return [(key.line, str(key), value) for key, value in document.items()]
 
 
-def _line(mark: object) -> int:
-    return int(getattr(mark, "line", -1)) + 1
-
-
-def _bound(content: bytes) -> None:
-    depth = aliases = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        aliases += isinstance(event, yaml.AliasEvent)
-        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
-            problem = TOO_DEEP if depth > MAX_DEPTH else "it has too many aliases"
-            raise Malformed(problem, _line(event.start_mark))
-
-
-def _pairs(node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
-    if node.tag != YAML_TAG + "map" or not isinstance(node, yaml.MappingNode):
-        raise Malformed("`key: value` was expected", _line(node.start_mark))
-    return list(node.value)
-
-
-def _yaml_value(node: yaml.Node) -> Raw | None:
-    if node.tag == YAML_TAG + "null":
-        return None
-    if node.tag == YAML_TAG + "seq" and isinstance(node, yaml.SequenceNode):
-        return [_scalar(item) for item in node.value if item.tag != YAML_TAG + "null"]
-    if node.tag != YAML_TAG + "map":
-        return _scalar(node)
-    mapping: dict[str, str] = {}
-    for key, value in _pairs(node):
-        if (role := _scalar(key)) in mapping:
-            raise Malformed(f"`{shown(role)}` is set twice", _line(key.start_mark))
-        mapping[role] = "" if value.tag == YAML_TAG + "null" else _scalar(value)
-    return mapping
-
-
-def _scalar(node: yaml.Node) -> str:
-    if node.tag not in PLAIN_TAGS or not isinstance(node, yaml.ScalarNode):
-        raise Malformed("a plain word or number was expected", _line(node.start_mark))
-    return str(node.value)
-
-
-def _toml(content: bytes) -> Iterator[Entry]:
+def _parse_toml(content: bytes) -> list[Entry]:
     try:
         text = content.decode("utf-8-sig")
         table = tomli.loads(text)
@@ -132,20 +124,38 @@ def _toml(content: bytes) -> Iterator[Entry]:
         raise Malformed(error.msg, error.lineno) from None
     except ValueError as error:
         raise Malformed(str(error)) from None
-    for key, value in table.items():
-        found = re.search(rf"""^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text, re.MULTILINE)
-        line = text.count("\n", 0, found.start() if found else 0) + 1
-        if isinstance(value, dict):
-            yield line, key, {role: _toml_scalar(name, line) for role, name in value.items()}
-        elif isinstance(value, list):
-            yield line, key, [_toml_scalar(item, line) for item in value]
-        else:
-            yield line, key, _toml_scalar(value, line)
+    return [(_toml_line(text, key), key, value) for key, value in table.items()]
 
 
-def _toml_scalar(value: object, line: int) -> str:
+def _toml_line(text: str, key: str) -> int:
+    """Returns the line on which a top-level key is set, which tomli does not report."""
+    match = re.search(rf"""^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text, re.MULTILINE)
+    return text.count("\n", 0, match.start()) + 1 if match else 1
+
+
+def _as_raw(value: object, line: int) -> Raw | None:
+    """Converts a value to text, a list of texts or a mapping of texts, as a flag would give it."""
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        return dict(zip(map(str, value), _as_texts(value.values(), line), strict=True))
+    if isinstance(value, list):
+        return _as_texts((item for item in value if item is not None), line)
+    return _as_text(value, line)
+
+
+def _as_texts(values: Iterable[object], line: int) -> list[str]:
+    texts = [_as_text(value, line) for value in values]
+    if sum(map(len, texts)) > MAX_BYTES:  # YAML's aliases can repeat a long text many times
+        raise Malformed(f"{TOO_LARGE} once its aliases are expanded", line)
+    return texts
+
+
+def _as_text(value: object, line: int) -> str:
     if isinstance(value, dict | list):
         raise Malformed(TOO_DEEP, line)
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, int) and value.bit_length() > 64:
         raise Malformed("the number is too large", line)
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return "" if value is None else str(value)
