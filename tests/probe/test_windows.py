@@ -1,13 +1,14 @@
 import ctypes
 import sys
 import sysconfig
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.probe.stand_ins import Registry, tool, windows_module
 from trainready.core import documents
-from trainready.hardware.snapshot import DisplayAdapter, Platform
+from trainready.hardware.snapshot import CPU_FLAGS, DisplayAdapter, Platform
 
 pytestmark = pytest.mark.linux
 
@@ -126,6 +127,15 @@ def test_emulation_is_told_from_the_real_processor(pc, monkeypatch, native, pyth
     monkeypatch.setattr(sysconfig, "get_platform", lambda: python)
     snapshot = pc.probe()
     assert (snapshot.platform.machine, snapshot.cpu.translated) == expected
+
+
+def test_py_cpuinfo_is_asked_when_windows_reports_no_cpu_features(pc, monkeypatch):
+    monkeypatch.setattr("trainready.hardware.probe.tools.DEADLINE_SECONDS", 60)
+    pc.IsProcessorFeaturePresent = lambda feature: False
+    snapshot = pc.probe()
+    on_linux = set(Path("/proc/cpuinfo").read_text().split())
+    assert set(snapshot.cpu.flags) == set(filter(CPU_FLAGS.fullmatch, on_linux))
+    assert "cpuinfo" not in snapshot.commands
 
 
 def test_powershell_is_asked_only_when_plug_and_play_fails(pc, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,8 @@ MOST_GPUS = Meta(max_length=1024)
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
+# The CPU features that a snapshot records.
+CPU_FLAGS = re.compile(r"sse4_2|avx2?|fma|f16c|avx512f|avx512_bf16|amx_bf16|asimd|sve2?|bf16")
 
 
 class Platform(Struct, frozen=True, omit_defaults=True):

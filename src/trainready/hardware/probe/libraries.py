@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -88,9 +89,17 @@ def amdsmi() -> dict[str, Any]:
     return {"rocm": version if found else None, "gpus": gpus}
 
 
+def cpu_flags() -> dict[str, Any]:
+    import cpuinfo
+
+    return {"flags": cpuinfo.get_cpu_info().get("flags", [])}
+
+
+QUERIES: dict[str, Callable[..., dict[str, Any]]] = {"nvml": nvidia, "amdsmi": amdsmi, "cpuinfo": cpu_flags}
+
 if __name__ == "__main__":
     try:
-        answer = nvidia(*sys.argv[2:]) if sys.argv[1] == "nvml" else amdsmi()
+        answer = QUERIES[sys.argv[1]](*sys.argv[2:])
     except Exception as error:
         answer = {"error": str(error) or type(error).__name__}
     print(f"\n{json.dumps(answer)}")

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.hardware.snapshot import KFD_NODES, PCI_DEVICES, Cpu, Platform, Snapshot
+from trainready.hardware.snapshot import CPU_FLAGS, KFD_NODES, PCI_DEVICES, Cpu, Platform, Snapshot
 
 assert sys.platform != "win32"
 
@@ -34,7 +34,6 @@ MARKS = (
 )
 PCI_FILES = ("vendor", "device", "class", "uevent", "mem_info_vram_total", "mem_info_gtt_total")
 DEVICE_NODES = ("kfd", "dxg", "nvidiactl", "nvidia-uvm", "nvidia[0-9]*", "dri/renderD*")
-CPU_FLAGS = re.compile(r"sse4_2|avx2?|fma|f16c|avx512f|avx512_bf16|amx_bf16|asimd|sve2?|bf16")
 MAX_FILE_BYTES = 2**16
 WINDOWS_DRIVERS = Path("/usr/lib/wsl/drivers")  # Windows' driver store, as WSL mounts it
 RADEON_OR_ARC_DRIVER = re.compile(r"[uc]\d{7}\.inf|amd(win|ocl|vlk|xe)|iigd_dch_d", re.I)

@@ -17,7 +17,7 @@ from typing import IO, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from trainready.hardware.snapshot import AmdSmi, Command, DisplayAdapter, Nvml, Snapshot
+from trainready.hardware.snapshot import CPU_FLAGS, AmdSmi, Command, DisplayAdapter, Nvml, Snapshot
 
 DEADLINE_SECONDS = 4.0
 MAX_OUTPUT_BYTES = 2**20
@@ -28,7 +28,13 @@ Answer = TypeVar("Answer", Nvml, AmdSmi)
 
 
 def with_tools(
-    snapshot: Snapshot, *, amd: bool, nvidia: bool, adapters: bool = False, nvml_suffices: bool = False
+    snapshot: Snapshot,
+    *,
+    amd: bool,
+    nvidia: bool,
+    adapters: bool = False,
+    nvml_suffices: bool = False,
+    cpu_flags: bool = False,
 ) -> Snapshot:
     """With `nvml_suffices`, PowerShell's second or two is not waited for once NVML has listed a GPU."""
     libraries = [sys.executable, "-I", str(Path(__file__).with_name("libraries.py"))]
@@ -37,7 +43,12 @@ def with_tools(
         lines["nvml"] = [*libraries, "nvml", *filter(None, [find_program("nvidia-smi")])]
     if amd and snapshot.platform.system != "Windows":
         lines["amdsmi"] = [*libraries, "amdsmi"]
-    for line in (*(AMD_COMMANDS if amd else ()), *(("nvcc --version",) if nvidia else ())):
+    if cpu_flags:
+        lines["cpuinfo"] = [*libraries, "cpuinfo"]
+    commands = list(AMD_COMMANDS) if amd else []
+    if nvidia:
+        commands.append("nvcc --version")
+    for line in commands:
         name, *arguments = line.split()
         if program := find_program(name):
             lines[line] = [program, *arguments]
@@ -50,11 +61,22 @@ def with_tools(
         return bool(nvml and nvml.gpus)
 
     results = run_together(lines, needless)
+    if cpu_flags:
+        snapshot = _with_cpu_flags(snapshot, results.pop("cpuinfo"))
     listing = results.pop("adapters", None)
     if adapters and not needless("adapters", results):
         snapshot = _with_adapters(snapshot, listing)
     nvml, amdsmi = _answer(results.pop("nvml", None), Nvml), _answer(results.pop("amdsmi", None), AmdSmi)
     return replace(snapshot, nvml=nvml, amdsmi=amdsmi, commands=results)
+
+
+def _with_cpu_flags(snapshot: Snapshot, result: Command) -> Snapshot:
+    """Adds the CPU features that py-cpuinfo found, if it answered in time."""
+    try:
+        flags = json.loads(result.stdout.splitlines()[-1])["flags"]
+    except (IndexError, KeyError, ValueError):
+        return snapshot
+    return replace(snapshot, cpu=replace(snapshot.cpu, flags=tuple(filter(CPU_FLAGS.fullmatch, flags))))
 
 
 def _with_adapters(snapshot: Snapshot, listing: Command | None) -> Snapshot:

@@ -52,8 +52,15 @@ def probe(env: dict[str, str]) -> Snapshot:
     # Children inherit this, so that a tool which crashes or lacks a DLL ends, and shows no dialog.
     mode = kernel.SetErrorMode(NO_ERROR_DIALOGS)
     try:
-        # Always NVML: a card in compute mode, or a container's, need not be a display adapter.
-        return with_tools(snapshot, amd="VEN_1002" in found or not found, nvidia=True, adapters=not devices)
+        return with_tools(
+            snapshot,
+            amd="VEN_1002" in found or not found,
+            nvidia=True,  # a card in compute mode, or in a container, may not be a display adapter
+            adapters=not devices,
+            # Older Windows, such as Server 2019, reports none of these features. py-cpuinfo takes
+            # over a second, so it runs only there.
+            cpu_flags=not flags and native == "AMD64",
+        )
     finally:
         kernel.SetErrorMode(mode)
 
