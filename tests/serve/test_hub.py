@@ -2,12 +2,16 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath, PureWindowsPath
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
+import huggingface_hub
 import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,7 +20,9 @@ from tests.serve.tiny import write_model
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
-from trainready.serve.hub import choose, models_among
+from trainready.packages import hub as hub_client
+from trainready.packages.sources import download
+from trainready.serve.gguf_files import choose, models_among
 from trainready.serve.models import find_model
 
 REPO, COMMIT = "Org/Tiny-GGUF", "1" * 40
@@ -24,18 +30,27 @@ REPO, COMMIT = "Org/Tiny-GGUF", "1" * 40
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, unquote(self.path)
+        hub, path = self.server, unquote(urlsplit(self.path).path)
         root = hub.storage.root
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        if hub.is_down:
+            self.answer(503, {})
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.answer(401, {"X-Error-Code": "GatedRepo"})
         elif path.lower() == f"/api/models/{REPO}".lower():
             names = [{"rfilename": file.relative_to(root).as_posix()} for file in root.rglob("*.*")]
-            self.answer(200, {}, json.dumps({"id": REPO, "sha": COMMIT, "siblings": names}).encode())
-        elif (name := path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")) != path:
+            self.answer(200, {}, json.dumps({"id": REPO, "sha": hub.commit, "siblings": names}).encode())
+        elif (name := re.sub(f"^/{REPO}/resolve/({hub.commit}|main)/", "", path)) != path:
             content = (root / name).read_bytes()
             sha256 = hub.sha256 or hashlib.sha256(content).hexdigest()
-            linked = {"X-Linked-Etag": f'"{sha256}"', "X-Linked-Size": len(content)}
-            self.answer(302, linked | {"Location": f"{hub.storage.url}/{quote(name)}"})
+            linked = {
+                "X-Linked-Etag": f'"{sha256}"',
+                "X-Linked-Size": len(content),
+                "X-Repo-Commit": hub.commit,
+            }
+            self.answer(
+                302,
+                linked | {"Location": f"{hub.storage.url.replace('127.0.0.1', 'localhost')}/{quote(name)}"},
+            )
         else:
             self.answer(hub.otherwise, {})
 
@@ -58,10 +73,22 @@ def hub(command, user, monkeypatch):
     write_model(root / "tiny-Q4_K_M.gguf", says="Four.")
     with serve(root) as storage, ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.storage, hub.token, hub.sha256, hub.otherwise = storage, None, None, 401
+        hub.commit, hub.is_down = COMMIT, False
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        monkeypatch.delenv("HF_HUB_OFFLINE")
+        hub.url = f"http://127.0.0.1:{hub.server_port}"
+        # The library reads its environment variables once, when it is imported.
+        for name, value in {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(user.folder / "hf/hub"),
+            "HF_TOKEN_PATH": str(user.folder / "hf/token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        hub_client._configure_library.cache_clear()
         yield hub
+        huggingface_hub.set_client_factory(_http.default_client_factory)
         hub.shutdown()
 
 
@@ -75,19 +102,84 @@ def test_a_model_in_shards_is_fetched_once_and_then_answers_offline(command, hub
     write_model(hub.storage.root / "Q8 0/my tiny-Q8_0.gguf", says="Eight.", shard_tensors=7)
     assert command("chat", f"{REPO}:q8_0", "Hi").out == "Eight.\n"
     assert sorted(hub.storage.sent) == [f"my tiny-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert command("chat", f"hf.co/{REPO.lower()}:Q8_0", "Hi").out == "Eight.\n"
-    assert "is not here, and HF_HUB_OFFLINE is set" in command("chat", f"{REPO}:Q4_K_M", "Hi", status=2).err
+    assert "is not cached, and HF_HUB_OFFLINE is set" in command("chat", f"{REPO}:Q4_K_M", "Hi", status=2).err
 
 
 def test_a_file_is_fetched_again_only_when_it_has_changed(hub, find):
     old, sent = find(), dict(hub.storage.sent)
     assert (old.name, find(), hub.storage.sent) == ("tiny-Q4_K_M", old, sent)
     newer = write_model(hub.storage.root / "tiny-Q4_K_M.gguf", says="Newer.")
-    assert (find().file.read_bytes(), old.file.exists()) == (newer.read_bytes(), False)
+    hub.commit = "2" * 40
+    assert find().file.read_bytes() == newer.read_bytes()
+    assert old.file.exists()  # nothing is ever deleted from the user's cache
 
 
-def test_a_cut_download_goes_on(hub, find):
+@pytest.mark.parametrize("symlinks", [True, False])
+def test_the_file_is_stored_once_where_huggingface_hub_finds_it(hub, find, monkeypatch, symlinks):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not symlinks)
+    file = find().file
+    assert huggingface_hub.hf_hub_download(REPO, file.name, local_files_only=True) == str(file)
+    assert len(list(hub_client.cache_folder().glob("models--*/blobs/*"))) == int(symlinks)
+    assert not huggingface_hub.scan_cache_dir().warnings
+
+
+def test_a_file_that_another_tool_has_cached_is_not_downloaded(hub, find):
+    theirs = huggingface_hub.hf_hub_download(REPO, "tiny-Q4_K_M.gguf")
+    hub.storage.sent.clear()
+    assert (str(find(REPO.lower()).file), hub.storage.sent) == (theirs, {})
+
+
+def test_a_file_in_the_home_is_still_used(hub, find, user, monkeypatch):
+    content = (hub.storage.root / "tiny-Q4_K_M.gguf").read_bytes()
+    folder = Home(user.home).models / "hub/org--tiny-gguf" / hashlib.sha256(content).hexdigest()[:12]
+    folder.mkdir(parents=True)
+    (folder / "tiny-Q4_K_M.gguf").write_bytes(content)
+    assert (find().file.parent, hub.storage.sent) == (folder, {})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find().file.parent == folder
+
+
+def test_the_next_run_resumes_an_interrupted_download(hub, find, monkeypatch):
+    content = (hub.storage.root / "tiny-Q4_K_M.gguf").read_bytes()
+    hub.storage.cut_after = len(content) * 2 // 3
+    attempt = download.Transfer.attempt
+
+    def only_the_first(transfer, *arguments):
+        if transfer.done:
+            raise KeyboardInterrupt
+        return attempt(transfer, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(download.Transfer, "attempt", only_the_first)
+        find()
+    assert find().file.read_bytes() == content
+    assert hub.storage.sent == {"tiny-Q4_K_M.gguf": len(content)}
+
+
+def test_the_cached_copy_is_used_when_the_hub_is_down(hub, find):
+    cached, hub.is_down = find(), True
+    assert find() == cached
+
+
+def test_requests_follow_our_proxy_rules(hub, find, monkeypatch):
+    monkeypatch.setenv("http_proxy", "ftp://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(BadInput, match="http_proxy"):
+        find()
+    huggingface_hub.close_session()
+    monkeypatch.setenv("no_proxy", "127.0.0.0/8,localhost")
+    assert find().file.is_file()
+
+
+def test_an_endpoint_that_is_not_a_hub_is_named(hub, find):
+    hub.otherwise = 200
+    with pytest.raises(BadInput, match="does not answer as the Hub does"):
+        find("org/other:Q4_K_M")
+
+
+def test_a_dropped_connection_is_resumed(hub, find):
     content = (hub.storage.root / "tiny-Q4_K_M.gguf").read_bytes()
     hub.storage.cut_after = len(content) * 2 // 3
     assert find().file.read_bytes() == content
@@ -95,7 +187,7 @@ def test_a_cut_download_goes_on(hub, find):
 
 
 def test_a_wrong_hash_loses_nothing(hub, find):
-    kept, hub.sha256 = find(), "0" * 64
+    kept, hub.sha256, hub.commit = find(), "0" * 64, "2" * 40
     with pytest.raises(TrainreadyError, match=r"hash|sha256"):
         find()
     assert list(kept.file.parents[1].rglob("*.gguf")) == [kept.file]
@@ -113,7 +205,7 @@ def test_a_gated_model_takes_the_token_of_a_login(hub, find, user):
 def test_what_the_hub_lacks(hub, find):
     with pytest.raises(BadInput, match=r"has no Q5_K_M; it has Q4_K_M"):
         find(f"{REPO}:Q5_K_M")
-    with pytest.raises(BadInput, match="no file or folder here, and no model that the Hub shows you"):
+    with pytest.raises(BadInput, match="nor a Hub model that you have access to"):
         find("runs/typo")
     hub.otherwise = 503
     with pytest.raises(TrainreadyError, match="it answered 503"):
@@ -144,7 +236,7 @@ def test_a_quant_names_its_own_file(wanted, file):
 
 
 @pytest.mark.parametrize("wanted", ["F16", "Q4", "K_M"])
-def test_and_no_other(wanted):
+def test_a_partial_quant_name_matches_nothing(wanted):
     with pytest.raises(BadInput, match=f"has no {wanted}"):
         choose(REPO, models_among(FILES), wanted)
 

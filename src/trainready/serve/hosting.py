@@ -73,6 +73,7 @@ def hosted(
     port: int = 0,
 ) -> Iterator[tuple[Server, Endpoint]]:
     """Without a `context`, llama-server takes the longest that leaves all layers on the GPU."""
+    chat = model.chat_settings()
     own = ["--model", str(model.file), "--alias", model.name]
     own += fitting_arguments(read_limits(), on_gpu=bool(llama.devices))
     own += ["--ctx-size", str(context)] if context else []
@@ -80,20 +81,20 @@ def hosted(
         # By default four slots share one KV cache, each reports the whole of it as its context, and
         # all their requests fail when they overflow it together. One slot makes requests queue.
         own += ["--parallel", "1"]
-    if model.thinking_is_off() and not {"-rea", "--reasoning"} & set(arguments):
+    if chat.thinking_is_off and not {"-rea", "--reasoning"} & set(arguments):
         own += ["--reasoning", "off"]  # llama-server's own default is on; a request can still ask for it
     device = ", ".join(each.name for each in llama.devices) or "CPU"
     log, key = _new_log(home), lasting_key(home, reporter)
     has_own_template = any(word.startswith("--chat-template") for word in arguments)
     with ExitStack() as stack:
         with reporter.working(f"Loading {model.name} on {device}"), TemporaryDirectory() as folder:
-            if not has_own_template and (template := tolerant(model.chat_template())):
+            if not has_own_template and (template := tolerant(chat.template)):
                 Path(folder, "chat.jinja").write_bytes(template.encode())
                 own += ["--chat-template-file", str(Path(folder, "chat.jinja"))]
             server = stack.enter_context(
                 running(llama, [*own, *arguments], log=log, host=host, port=port, key=key)
             )
-        if not has_own_template and not model.has_chat_template():
+        if not has_own_template and not chat.template:
             reporter.warn(
                 f"{model.name} has no chat template, so it gets ChatML, and may answer with nonsense"
             )

@@ -1,4 +1,4 @@
-"""What llama-server's own fitting does not know: a container's limits, and that memory has other users."""
+"""Fits llama-server to a container's CPU and RAM limits, and leaves RAM for other programs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import os
 import sys
 from pathlib import Path
 
+import psutil
 from msgspec import Struct
 
 from trainready_runtime.core import cgroups
 
 MEBIBYTE = 2**20
-PROMPT_CACHE_MIB = 8192  # its default, on a machine of any size
+PROMPT_CACHE_MIB = 8192  # llama-server's default, on a machine of any size
 
 
 class Limits(Struct, frozen=True):
@@ -22,8 +23,9 @@ class Limits(Struct, frozen=True):
 
 
 def read_limits(cgroup: Path = cgroups.ROOT) -> Limits:
-    usable_cores = cores = os.cpu_count() or 1
-    memory = _memory_bytes()
+    """Returns the machine's cores and RAM, and how much of each this process may use."""
+    usable_cores = cores = psutil.cpu_count() or 1
+    memory = psutil.virtual_memory().total
     if sys.platform == "linux":
         usable_cores = len(os.sched_getaffinity(0))
     group = cgroups.read_cgroup_limits(cgroup)
@@ -32,23 +34,12 @@ def read_limits(cgroup: Path = cgroups.ROOT) -> Limits:
     )
 
 
-def _memory_bytes() -> int:
-    if sys.platform == "win32":
-        import ctypes
-
-        from trainready.hardware.probe.windows import MemoryStatus
-
-        status = MemoryStatus(dwLength=ctypes.sizeof(MemoryStatus))
-        ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(ctypes.pointer(status))
-        return int(status.ullTotalPhys)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def fitting_arguments(limits: Limits, *, on_gpu: bool) -> list[str]:
+    """Returns llama-server's arguments for the prompt cache, the threads and the RAM to leave free."""
     arguments = ["--cache-ram", str(min(PROMPT_CACHE_MIB, limits.usable_bytes // 8 // MEBIBYTE))]
-    # It takes a thread for each physical core, and threads that wait for a turn stall all the others.
+    # By default it starts a thread per physical core, and threads beyond the CPU quota stall the rest.
     if limits.usable_cores < limits.cores:
         arguments += ["--threads", str(min(limits.usable_cores, max(limits.cores // 2, 1)))]
-    if not on_gpu:  # it would stretch the context over all of the host's memory but 1 GiB
+    if not on_gpu:  # by default it grows the context until only 1 GiB of RAM is free
         arguments += ["--fit-target", str((limits.memory_bytes - limits.usable_bytes * 2 // 3) // MEBIBYTE)]
     return arguments

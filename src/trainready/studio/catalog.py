@@ -11,15 +11,10 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import httpx
-import msgspec
-
-from trainready.core.errors import BadInput, TrainreadyError
-from trainready.packages.sources.network import open_client, unreachable
-from trainready.packages.sources.settings import YES, read_settings
-from trainready.serve import hub
+from trainready.core.errors import BadInput
+from trainready.serve.gguf_files import models_among
 from trainready.studio.allowed_folders import Places
 
 DATA_FILE = re.compile(
@@ -38,17 +33,6 @@ class Found:
     ggufs: list[Path] = field(default_factory=list)
     data: list[Path] = field(default_factory=list)
     when: float = field(default_factory=time.monotonic)
-
-
-class Weights(msgspec.Struct):
-    total: int | None = None
-
-
-class Hit(msgspec.Struct):
-    id: Annotated[str, msgspec.Meta(max_length=200)]
-    downloads: int = 0
-    gated: bool | str = False
-    safetensors: Weights | None = None
 
 
 def fit(parameters: int | None, memory_bytes: int | None, bytes_a_weight: int) -> str | None:
@@ -77,9 +61,17 @@ def _is_causal(folder: Path) -> bool:
     return False
 
 
-def _hub_cache() -> Path:
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+def _cached_models() -> list[dict[str, Any]]:
+    """Lists the causal language models in the Hub cache."""
+    from trainready.packages import hub
+
+    models: list[dict[str, Any]] = []
+    for folder in sorted(hub.cache_folder().glob("models--*")):
+        snapshot = hub.main_snapshot(folder)
+        if snapshot and _is_causal(snapshot):
+            name = folder.name.removeprefix("models--").replace("--", "/")
+            models.append({"name": name, "source": "cache", "parameters": parameters_in(snapshot)})
+    return models
 
 
 class Catalog:
@@ -116,7 +108,7 @@ class Catalog:
                     ]
                     files = [name for name, each in entries.items() if each.is_file(follow_symlinks=False)]
                     found.data += [folder / name for name in sorted(files) if DATA_FILE.search(name)]
-                    found.ggufs += [folder / name for name in hub.models_among(files)]
+                    found.ggufs += [folder / name for name in models_among(files)]
         return found
 
     def models(self) -> list[dict[str, Any]]:
@@ -125,13 +117,7 @@ class Catalog:
             with suppress(BadInput):
                 count = parameters_in(self.places.whole(folder))
                 models.append({"name": self.places.short(folder), "source": "folder", "parameters": count})
-        for repository in sorted(_hub_cache().glob("models--*")):
-            with suppress(OSError, ValueError):
-                snapshot = repository / "snapshots" / (repository / "refs/main").read_text().strip()
-                if _is_causal(snapshot):
-                    name = repository.name.removeprefix("models--").replace("--", "/")
-                    models.append({"name": name, "source": "cache", "parameters": parameters_in(snapshot)})
-        return models
+        return models + _cached_models()
 
     def data(self) -> list[dict[str, Any]]:
         uploads = sorted(self.places.uploads.glob("[!.]*"), key=os.path.getmtime, reverse=True)
@@ -141,30 +127,18 @@ class Catalog:
         ]
 
 
-def search_hub(words: str) -> list[dict[str, Any]]:
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in YES:
+def search_hub(text: str) -> list[dict[str, Any]]:
+    from trainready.packages import hub
+
+    if hub.is_offline():
         raise BadInput("the Hub cannot be searched while HF_HUB_OFFLINE is set", hint="unset it")
-    query = {"search": words[:200], "pipeline_tag": "text-generation", "sort": "downloads", "limit": "20"}
-    url, token = f"{hub._endpoint()}/api/models", hub._token()
-    try:
-        with open_client(read_settings()) as client:
-            response = client.get(
-                url,
-                params={**query, "expand": ["downloads", "gated", "safetensors"]},
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-            )
-        hits = msgspec.json.decode(response.raise_for_status().content, type=list[Hit])
-    except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
-        cause = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else error
-        hint = "check the connection, HTTPS_PROXY and HF_ENDPOINT; a model's full name needs no search"
-        raise TrainreadyError(unreachable(url, cause).message, hint=hint) from None
     return [
         {
-            "name": hit.id,
+            "name": model.id,
             "source": "hub",
-            "parameters": hit.safetensors and hit.safetensors.total,
-            "downloads": hit.downloads,
-            "gated": bool(hit.gated),
+            "parameters": model.parameters,
+            "downloads": model.downloads,
+            "gated": model.gated,
         }
-        for hit in hits
+        for model in hub.search(text[:200])
     ]

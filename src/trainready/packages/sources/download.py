@@ -1,4 +1,4 @@
-"""Fetches a file once into the wheelhouse: resumed after any break, and checked by hash."""
+"""Downloads files with resume and a hash check, and keeps wheels in the wheelhouse."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from trainready.core.reporter import Advance
 from trainready.packages.sources import inventory
 from trainready.packages.sources.files import File
 from trainready.packages.sources.listing import MISSING
-from trainready.packages.sources.network import local_path, unreachable
+from trainready.packages.sources.network import NETWORK_HINT, local_path, unreachable
 
-PAUSES = (0.2, 1, 3, 8)  # between attempts that gain nothing; an attempt that gains is repeated at once
+PAUSES = (0.2, 1, 3, 8)  # seconds between attempts that make no progress
 CHUNKS_PER_BLOCK = 16
 PLAIN = {"Accept-Encoding": "identity"}  # so that a range counts the file's own bytes
 
@@ -36,15 +36,18 @@ def digest_of(path: Path) -> hashlib._Hash:
 
 
 class Wheelhouse:
+    """A folder of downloaded files, each of which is downloaded only once."""
+
     def __init__(self, folder: Path, client: httpx.Client) -> None:
         self.folder, self.client = folder, client
 
     def path_of(self, file: File) -> Path:
-        """A file that is on this machine already is used where it lies."""
+        """Returns where the file is or will be. A local file is used in place."""
         local = local_path(file.url)
         return local if local and local.is_file() else self.folder / file.filename
 
     def with_size(self, file: File) -> File:
+        """Returns the file with its size, asking the server if the index gave none."""
         if file.size is not None:
             return file
         if local := local_path(file.url):
@@ -62,7 +65,7 @@ class Wheelhouse:
         return max((file.size or 0) - (partial.stat().st_size if partial.exists() else 0), 0)
 
     def fetch(self, file: File, advance: Advance, cancelled: threading.Event) -> File:
-        """Returns the file with its hash, which the index may not have given."""
+        """Downloads the file unless it is here, and returns it with its hash and size."""
         if cancelled.is_set():
             raise Cancelled
         path = self.path_of(file)
@@ -75,18 +78,7 @@ class Wheelhouse:
             raise BuildFault(f"{local_path(file.url)} {state}", hint="replace that file, then run it again")
         inventory.require_replaceable(path)
         partial = self._partial(file)
-        resumed = partial.exists()
-        sha256 = self._download(file, partial, advance, cancelled)
-        if file.sha256 not in (None, sha256) and resumed:  # the damage may lie in the part that was kept
-            partial.unlink()
-            sha256 = self._download(file, partial, advance, cancelled)
-        if file.sha256 not in (None, sha256):
-            partial.unlink()
-            raise BuildFault(
-                f"{file.filename} arrived with the wrong hash, and was discarded",
-                details=f"expected {file.sha256}\nreceived {sha256}\nfrom {file.url}",
-                hint="a mirror or a proxy may hold a damaged copy: run it again, or use another mirror",
-            )
+        sha256 = download_checked(self.client, file, partial, advance, cancelled)
         inventory.add(self.folder, path.name, sha256)
         documents.rename(partial, path)
         return replace(file, sha256=sha256, size=path.stat().st_size)
@@ -95,40 +87,77 @@ class Wheelhouse:
         identity = file.sha256 or hashlib.sha256(f"{file.url} {file.size}".encode()).hexdigest()
         return self.folder / f"{file.filename}.{identity[:12]}.part"
 
-    def _download(self, file: File, partial: Path, advance: Advance, cancelled: threading.Event) -> str:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        transfer = Transfer(file, partial)
-        furthest, pauses = transfer.done, iter(PAUSES)
-        while True:
-            try:
-                if transfer.attempt(self.client, advance, cancelled):
-                    return transfer.digest.hexdigest()
-                problem: Exception | int = httpx.ReadError("the file ended early")
-            except httpx.HTTPStatusError as error:
-                problem = error.response.status_code
-                if problem in MISSING:
-                    message = f"the server answers {problem} for {file.filename}"
-                    raise BuildFault(message, details=file.url, hint="use another mirror") from None
-            except httpx.HTTPError as error:
-                problem = error
-            if transfer.done > furthest:
-                furthest, pauses = transfer.done, iter(PAUSES)
-            elif (pause := next(pauses, None)) is None or problem == 401:
-                failure = unreachable(file.url, problem)
-                failure.details = f"What has arrived of {file.filename} is kept, and the next run resumes it."
-                raise failure
-            elif cancelled.wait(pause):
-                raise Cancelled
+
+def download_checked(
+    client: httpx.Client,
+    file: File,
+    partial: Path,
+    advance: Advance,
+    cancelled: threading.Event,
+    network_hint: str = NETWORK_HINT,
+) -> str:
+    """Downloads a file into `partial`, resuming from what is there. Checks and returns its SHA-256."""
+    resumed = partial.exists()
+    sha256 = _download(client, file, partial, advance, cancelled, network_hint)
+    if file.sha256 not in (None, sha256) and resumed:  # the part from an earlier run may be the corrupt one
+        partial.unlink()
+        sha256 = _download(client, file, partial, advance, cancelled, network_hint)
+    if file.sha256 not in (None, sha256):
+        partial.unlink()
+        raise BuildFault(
+            f"{file.filename} arrived with the wrong hash, and was discarded",
+            details=f"expected {file.sha256}\nreceived {sha256}\nfrom {file.url}",
+            hint="a mirror or a proxy may hold a damaged copy: run it again, or use another mirror",
+        )
+    return sha256
+
+
+def _download(
+    client: httpx.Client,
+    file: File,
+    partial: Path,
+    advance: Advance,
+    cancelled: threading.Event,
+    network_hint: str,
+) -> str:
+    """Retries until the file is complete, or until several attempts in a row make no progress."""
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    partial.touch()
+    transfer = Transfer(file, partial)
+    furthest, pauses = transfer.done, iter(PAUSES)
+    while True:
+        try:
+            if transfer.attempt(client, advance, cancelled):
+                return transfer.digest.hexdigest()
+            problem: Exception | int = httpx.ReadError("the file ended early")
+        except httpx.HTTPStatusError as error:
+            problem = error.response.status_code
+            if problem in MISSING:
+                message = f"the server answers {problem} for {file.filename}"
+                raise BuildFault(message, details=file.url, hint="use another mirror") from None
+        except httpx.HTTPError as error:
+            problem = error
+        if transfer.done > furthest:
+            furthest, pauses = transfer.done, iter(PAUSES)
+            continue
+        pause = next(pauses, None)
+        if pause is None or problem == 401:
+            failure = unreachable(file.url, problem, network_hint)
+            failure.details = f"What has arrived of {file.filename} is kept, and the next run resumes it."
+            raise failure
+        if cancelled.wait(pause):
+            raise Cancelled
 
 
 class Transfer:
+    """The state of one file's download, kept from one attempt to the next."""
+
     def __init__(self, file: File, partial: Path) -> None:
         self.file, self.partial = file, partial
         self.digest, self.done = digest_of(partial), partial.stat().st_size
 
     def attempt(self, client: httpx.Client, advance: Advance, cancelled: threading.Event) -> bool:
-        """Whether the file is whole now."""
+        """Requests the rest of the file, and returns whether it is now complete."""
         if self.done == self.file.size:
             return True
         headers = PLAIN | ({"Range": f"bytes={self.done}-"} if self.done else {})
@@ -155,7 +184,10 @@ class Transfer:
 
 
 def _blocks(response: httpx.Response) -> Iterator[bytes]:
-    """TLS gives 16 KiB at a time. httpx can join those too, but drops what it holds when the line breaks."""
+    """Joins the response's 16 KiB chunks into larger blocks.
+
+    httpx can do so too, but it drops its buffer when the connection breaks.
+    """
     chunks: list[bytes] = []
     try:
         for chunk in response.iter_bytes():

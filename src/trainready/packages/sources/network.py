@@ -1,4 +1,4 @@
-"""The one HTTP client, with the user's certificates, proxy and credentials."""
+"""Creates the HTTP client, with the user's certificates, proxy and credentials, and explains its errors."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ NETWORK_HINT = (
 
 
 class Credentials(httpx.Auth):
-    """A login given in a source's URL, or in .netrc, serves that server and no other."""
+    """Sends a login from a source's URL or from .netrc, only to the server that it belongs to."""
 
     def __init__(self, settings: IndexSettings) -> None:
         self._logins: dict[tuple[str, str, int | None], tuple[str, str]] = {}
@@ -50,22 +50,26 @@ class Credentials(httpx.Auth):
             yield request
 
 
+def ssl_context(settings: IndexSettings) -> ssl.SSLContext:
+    """Returns a context that trusts the user's certificate file if one is set, or else the system's store."""
+    if not settings.certificates:
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        return ssl.create_default_context(cafile=settings.certificates)
+    except OSError as error:
+        message = f"cannot read the certificates in {settings.certificates}: {error.strerror or error}"
+        raise BadInput(message, hint="correct SSL_CERT_FILE, or pip's `cert` setting") from None
+
+
 def open_client(settings: IndexSettings) -> httpx.Client:
     try:
-        if settings.certificates:
-            context = ssl.create_default_context(cafile=settings.certificates)
-        else:
-            context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         return httpx.Client(
             auth=Credentials(settings),
-            transport=ProxyRouter(context, settings.proxy),
+            transport=ProxyRouter(ssl_context(settings), settings.proxy),
             timeout=TIMEOUT,
             follow_redirects=True,
             headers={"User-Agent": f"trainready/{__version__}"},
         )
-    except OSError as error:
-        message = f"cannot read the certificates in {settings.certificates}: {error.strerror or error}"
-        raise BadInput(message, hint="correct SSL_CERT_FILE, or pip's `cert` setting") from None
     except (ValueError, httpx.InvalidURL):  # the parser's message may quote a part of a password
         hint = (
             "correct TRAINREADY_MIRROR, or the index that pip's or uv's settings name; "
@@ -75,29 +79,33 @@ def open_client(settings: IndexSettings) -> httpx.Client:
 
 
 def local_path(url: str) -> Path | None:
+    """Returns the path of a `file:` URL, or None for any other URL."""
     parts = urlsplit(url)
     share = f"//{parts.netloc}" if parts.netloc not in ("", "localhost") else ""
     return Path(url2pathname(share + parts.path)) if parts.scheme == "file" else None
 
 
-def unreachable(url: str, problem: Exception | int) -> Unreachable:
+def unreachable(url: str, problem: Exception | int, default_hint: str = NETWORK_HINT) -> Unreachable:
+    """Builds the error for a failed request. `problem` is an exception or an HTTP status."""
     host = urlsplit(url).netloc.rpartition("@")[2] or url
     reason = f"it answered {problem}" if isinstance(problem, int) else str(problem) or type(problem).__name__
-    return Unreachable(f"cannot reach {host}: {reason}", hint=hint_for(reason, urlsplit(url).scheme))
+    hint = hint_for(reason, urlsplit(url).scheme, default_hint)
+    return Unreachable(f"cannot reach {host}: {reason}", hint=hint)
 
 
-def hint_for(trouble: str, scheme: str = "https") -> str:
+def hint_for(trouble: str, scheme: str = "https", default: str = NETWORK_HINT) -> str:
+    """Picks a hint from the text of a network error, whether it is httpx's or uv's."""
     if re.search(r"\b407 Proxy|error \(407\b|answered 407|(?i:proxy authentication)", trouble):
         return _proxy_login_hint(scheme)
     if re.search(r"\b401 Unauthorized|error \(401\b|answered 401", trouble):
         return "give the login in that server's URL, as https://USER:PASSWORD@HOST/..., or in ~/.netrc"
     if "certificate" in trouble.lower():
         return "if a proxy signs your traffic, add its root to the system's store or name it in SSL_CERT_FILE"
-    return NETWORK_HINT
+    return default
 
 
 def _proxy_login_hint(scheme: str) -> str:
-    """Names the variable that is in effect, since a login in any other would change nothing."""
+    """Says where to put the proxy's login: in the variable that is in effect, since no other is read."""
     form = "as http://USER:PASSWORD@HOST:PORT"
     variable = variable_for(scheme, os.environ) or variable_for("all", os.environ)
     if variable is None:
