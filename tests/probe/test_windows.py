@@ -134,7 +134,8 @@ def test_py_cpuinfo_is_asked_when_windows_reports_no_cpu_features(pc, monkeypatc
     pc.IsProcessorFeaturePresent = lambda feature: False
     snapshot = pc.probe()
     on_linux = set(Path("/proc/cpuinfo").read_text().split())
-    assert set(snapshot.cpu.flags) == set(filter(CPU_FLAGS.fullmatch, on_linux))
+    in_cpuid = {"sse4_2", "avx", "avx2", "fma", "f16c", "avx512f"}  # all that py-cpuinfo can know on Windows
+    assert on_linux & in_cpuid <= set(snapshot.cpu.flags) <= set(filter(CPU_FLAGS.fullmatch, on_linux))
     assert "cpuinfo" not in snapshot.commands
 
 

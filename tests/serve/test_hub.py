@@ -11,11 +11,11 @@ from urllib.parse import quote, unquote, urlsplit
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ci.loopback import serve
+from tests.serve.local_hub import pointed_at
 from tests.serve.tiny import write_model
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.home import Home
@@ -75,20 +75,8 @@ def hub(command, user, monkeypatch):
         hub.storage, hub.token, hub.sha256, hub.otherwise = storage, None, None, 401
         hub.commit, hub.is_down = COMMIT, False
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        hub.url = f"http://127.0.0.1:{hub.server_port}"
-        # The library reads its environment variables once, when it is imported.
-        for name, value in {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(user.folder / "hf/hub"),
-            "HF_TOKEN_PATH": str(user.folder / "hf/token"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        hub_client._configure_library.cache_clear()
-        yield hub
-        huggingface_hub.set_client_factory(_http.default_client_factory)
+        with pointed_at(hub.server_port, user.folder, monkeypatch):
+            yield hub
         hub.shutdown()
 
 

@@ -12,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.serve.local_hub import pointed_at
 from tests.studio.running import started, until
 from trainready.core.errors import TrainreadyError
 from trainready.core.home import Home
@@ -55,8 +56,16 @@ def test_what_cannot_start_says_why(user):
     assert "no route" in said
 
 
-def test_a_search_of_the_hub(monkeypatch):
-    hits = [{"id": "a/b", "downloads": 5, "gated": "manual", "safetensors": {"total": 7}}, {"id": "c/d"}]
+def test_a_search_of_the_hub(monkeypatch, tmp_path):
+    hits = [
+        {
+            "id": "a/b",
+            "downloads": 5,
+            "gated": "manual",
+            "safetensors": {"total": 7, "parameters": {"BF16": 7}},
+        },
+        {"id": "c/d"},
+    ]
     answers, asked = ["<html>Log in to this network</html>", json.dumps(hits)], []
 
     class Hub(BaseHTTPRequestHandler):
@@ -66,18 +75,16 @@ def test_a_search_of_the_hub(monkeypatch):
             self.end_headers()
             self.wfile.write(answers.pop().encode())
 
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub, pointed_at(hub.server_port, tmp_path, monkeypatch):
         threading.Thread(target=lambda: [hub.handle_request() for _ in range(2)], daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         monkeypatch.setenv("HF_TOKEN", "hf_mine")
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         found = [(hit["name"], hit["parameters"], hit["gated"]) for hit in catalog.search_hub("x&limit=9")]
         with pytest.raises(TrainreadyError) as failure:
             catalog.search_hub("x")
     assert found == [("a/b", 7, True), ("c/d", None, False)]
     url, authorization = asked[0]
     assert (url.path, url.params["search"], authorization) == ("/api/models", "x&limit=9", "Bearer hf_mine")
-    assert "needs no search" in failure.value.hint
+    assert "does not answer as the Hub does" in failure.value.message
 
 
 def test_packages_are_installed_once_on_first_use(user, monkeypatch):

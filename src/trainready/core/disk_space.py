@@ -23,7 +23,7 @@ def same_volume(one: Path, other: Path) -> bool:
     return existing(one).stat().st_dev == existing(other).stat().st_dev
 
 
-def require_room(needs: Iterable[tuple[Path, int]]) -> None:
+def require_room(needs: Iterable[tuple[Path, int]], hint: str = MORE_ROOM) -> None:
     places: dict[int, Path] = {}
     needed: Counter[Path] = Counter()
     for path, size in needs:
@@ -33,4 +33,4 @@ def require_room(needs: Iterable[tuple[Path, int]]) -> None:
             message = (
                 f"not enough disk space for {path}: {download_size(size)} needed, {download_size(free)} free"
             )
-            raise TrainreadyError(message, hint=MORE_ROOM)
+            raise TrainreadyError(message, hint=hint)

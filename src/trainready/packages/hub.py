@@ -19,21 +19,21 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import are_symlinks_supported, repo_folder_name
 from msgspec import Struct
 
-from trainready.core import documents
 from trainready.core.disk_space import require_room
-from trainready.core.errors import BadInput, TrainreadyError
-from trainready.core.locks import locked
+from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.core.reporter import Advance, Reporter
+from trainready.core.storage import locked
 from trainready.core.text import download_size
 from trainready.packages.sources.download import download_checked
 from trainready.packages.sources.files import File
 from trainready.packages.sources.network import open_client, ssl_context, unreachable
 from trainready.packages.sources.proxies import ProxyRouter
 from trainready.packages.sources.settings import read_settings
+from trainready_runtime.core.storage import rename
 
 TIMEOUT_SECONDS = 30
 SEARCH_RESULTS = 20
-LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set HF_TOKEN"
+LOGIN_HINT = ("log in with ", Command("run", "--", "hf", "auth", "login"), ", or set HF_TOKEN")
 NETWORK_HINT = "check the connection, HTTPS_PROXY and HF_ENDPOINT; then run it again"
 
 
@@ -186,7 +186,7 @@ def _download_blob(missing: _Download, advance: Advance, reporter: Reporter) -> 
             if token := _token():  # httpx drops the header when it is redirected to another host
                 client.headers["Authorization"] = f"Bearer {token}"
             download_checked(client, missing.file, missing.partial, advance, threading.Event(), NETWORK_HINT)
-        documents.rename(missing.partial, missing.destination)
+        rename(missing.partial, missing.destination)
 
 
 def _token() -> str | None:
@@ -227,6 +227,7 @@ class _Transport(httpx2.BaseTransport):
 @functools.cache
 def _configure_library() -> None:
     constants.HF_HUB_DISABLE_SYMLINKS_WARNING = True
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # it costs a request, and reports on the user's tools
     huggingface_hub.set_client_factory(
         lambda: httpx2.Client(transport=_Transport(), timeout=TIMEOUT_SECONDS, follow_redirects=True)
     )
@@ -259,10 +260,12 @@ def _translated(error: BaseException, repo: str | None) -> TrainreadyError:
     endpoint = constants.ENDPOINT
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
-        return Refused(f"`{repo}` is gated", hint=f"accept its terms at {endpoint}/{repo}, and {LOGIN_HINT}")
+        return Refused(
+            f"`{repo}` is gated", hint=(f"accept its terms at {endpoint}/{repo}, and ", LOGIN_HINT)
+        )
     if repo and (status in (401, 403, 404) or isinstance(error, errors.HFValidationError)):
         message = f"`{repo}` is not a local file or folder, nor a Hub model that you have access to"
-        return Refused(message, hint=f"check the name; for a private model, {LOGIN_HINT}")
+        return Refused(message, hint=("check the name; for a private model, ", LOGIN_HINT))
     if status:
         return unreachable(endpoint, status, NETWORK_HINT)
     if isinstance(error, httpx2.TransportError):
