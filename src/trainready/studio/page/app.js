@@ -17,13 +17,23 @@ const VIEWS = new Map(Object.entries({ machine, train, runs, run, chat }));
 const [side, main] = ["side", "view"].map((id) => document.getElementById(id));
 let screen;
 
-const nowhere = () => () => empty("There is no such page", h("a.button", { href: "#/machine" }, "Go to Machine"));
+const nowhere = () => () =>
+  empty("There is no such page", h("a.button", { href: "#/machine" }, "Go to Machine"));
 
 function drawSide(section) {
   const link = ([name, title]) =>
-    h("a", { href: `#/${name}`, "aria-current": name === section && "page" }, icon(name), h("span", title));
+    h(
+      "a",
+      { href: `#/${name}`, "aria-current": name === section && "page" },
+      icon(name),
+      h("span", title),
+    );
   render(side, [
-    h("div.brand", h("img", { src: "icon.svg", alt: "" }), h("span", "trainready ", h("small", "studio"))),
+    h(
+      "div.brand",
+      h("img", { src: "icon.svg", alt: "" }),
+      h("span", "trainready ", h("small", "studio")),
+    ),
     h("nav", { "aria-label": "Views" }, Object.entries(SECTIONS).map(link)),
     themeButton(() => drawSide(section)),
   ]);
@@ -49,6 +59,9 @@ addEventListener("hashchange", () => {
 });
 // A file that is dropped beside its target would replace the page.
 for (const type of ["dragover", "drop"]) {
-  addEventListener(type, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+  addEventListener(
+    type,
+    (event) => event.dataTransfer.types.includes("Files") && event.preventDefault(),
+  );
 }
 open();

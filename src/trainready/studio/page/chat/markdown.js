@@ -10,11 +10,18 @@ function node(given) {
   const [tag, attributes, ...rest] = given;
   const children = rest.map(node);
   if (tag === "pre") return codeBlock(attributes.language, children);
-  if (tag === "a") return h("a", { href: attributes.href, title: attributes.href, target: "_blank", rel: "noreferrer" }, children);
+  if (tag === "a")
+    return h(
+      "a",
+      { href: attributes.href, title: attributes.href, target: "_blank", rel: "noreferrer" },
+      children,
+    );
   if (tag === "ol") return h("ol", { start: attributes.start }, children);
   if (tag === "table") return h("div.scrolls", h("table", children));
   if (/^h\d$/.test(tag)) return h(`h${Math.min(Number(tag[1]) + 2, 6)}`, children); // beneath the page's own
-  return PLAIN.has(tag) ? h(tag, children) : h("span", { class: attributes.class && `token-${attributes.class}` }, children);
+  return PLAIN.has(tag)
+    ? h(tag, children)
+    : h("span", { class: attributes.class && `token-${attributes.class}` }, children);
 }
 
 export const markdown = (tree) => tree.map(node);

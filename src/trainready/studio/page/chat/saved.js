@@ -20,8 +20,14 @@ export function savedChats(screen) {
   });
 
   const entry = (each, isOpen) =>
-    h("li", { key: each.id },
-      h("a.choice", { href: address("chat", { id: each.id }), "aria-current": isOpen && "true" }, h("span", h("b", each.title), h("small", moment(each.updated)))),
+    h(
+      "li",
+      { key: each.id },
+      h(
+        "a.choice",
+        { href: address("chat", { id: each.id }), "aria-current": isOpen && "true" },
+        h("span", h("b", each.title), h("small", moment(each.updated))),
+      ),
       removeButton(`Delete “${each.title}”`, () => remove.run(each, isOpen)),
     );
 
@@ -29,13 +35,21 @@ export function savedChats(screen) {
     again: listing.again,
     unloadButton() {
       const loaded = listing.value?.loaded ?? [];
-      return loaded.length > 0 && button("Free the memory", unload.run, { title: `Unloads ${loaded.join(" and ")}` });
+      return (
+        loaded.length > 0 &&
+        button("Free the memory", unload.run, { title: `Unloads ${loaded.join(" and ")}` })
+      );
     },
     draw: (open) =>
-      h("aside.saved", { "aria-label": "Saved conversations" },
+      h(
+        "aside.saved",
+        { "aria-label": "Saved conversations" },
         problem(remove.error ?? unload.error),
         listing.value?.chats.length === 0 && h("p.quiet", "No saved conversations yet."),
-        h("ul", listing.value?.chats.map((each) => entry(each, each.id === open))),
+        h(
+          "ul",
+          listing.value?.chats.map((each) => entry(each, each.id === open)),
+        ),
       ),
   };
 }

@@ -48,7 +48,8 @@ export function chat(screen, query) {
     act.run("consent", { call, allow });
   };
 
-  const onscroll = ({ target }) => (follows = target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_THE_END_PIXELS);
+  const onscroll = ({ target }) =>
+    (follows = target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_THE_END_PIXELS);
   screen.afterDraw = () => follows && screen.element.querySelector(".transcript")?.scrollTo(0, 1e9);
 
   function composer() {
@@ -56,31 +57,60 @@ export function chat(screen, query) {
       event.preventDefault();
       send.run();
     };
-    const onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing && onsubmit(event);
+    const onkeydown = (event) =>
+      event.key === "Enter" && !event.shiftKey && !event.isComposing && onsubmit(event);
     const oninput = ({ target }) => {
       draft = target.value;
       screen.drawNow();
     };
-    return h("form.composer", { onsubmit },
-      h("textarea", { "aria-label": "Message", placeholder: "Write a message", title: "Enter sends; Shift+Enter starts a new line", rows: 1, value: draft, oninput, onkeydown }),
-      isAnswering() ? button("Stop", () => act.run("stop"), { key: "stop" }) : h("button.primary", { disabled: !draft.trim() }, "Send"),
+    return h(
+      "form.composer",
+      { onsubmit },
+      h("textarea", {
+        "aria-label": "Message",
+        placeholder: "Write a message",
+        title: "Enter sends; Shift+Enter starts a new line",
+        rows: 1,
+        value: draft,
+        oninput,
+        onkeydown,
+      }),
+      isAnswering()
+        ? button("Stop", () => act.run("stop"), { key: "stop" })
+        : h("button.primary", { disabled: !draft.trim() }, "Send"),
     );
   }
 
   const transcript = ({ turns, stage, version }) => [
     turns.length
-      ? turns.map((each, place) => turn(each, { isOpen: version > 0 && place === turns.length - 1, decide }))
+      ? turns.map((each, place) =>
+          turn(each, { isOpen: version > 0 && place === turns.length - 1, decide }),
+        )
       : empty("Ask your model something", h("p", "Conversations are saved on this machine.")),
     version > 0 && stage && loading(stage),
   ];
 
   function conversation({ runs, files }) {
     if (!id && !runs.length && !files.length && !query.get("model")) {
-      return empty("No model to chat with yet", h("p", "Finish a run, or put a GGUF file in studio's folder."), h("a.button.primary", { href: "#/train" }, "Train a model"));
+      return empty(
+        "No model to chat with yet",
+        h("p", "Finish a run, or put a GGUF file in studio's folder."),
+        h("a.button.primary", { href: "#/train" }, "Train a model"),
+      );
     }
     return [
       setup.draw(),
-      h("div.transcript", { role: "log", "aria-label": "Conversation", "aria-busy": String(isAnswering()), tabindex: 0, onscroll }, shown(talk, transcript)),
+      h(
+        "div.transcript",
+        {
+          role: "log",
+          "aria-label": "Conversation",
+          "aria-busy": String(isAnswering()),
+          tabindex: 0,
+          onscroll,
+        },
+        shown(talk, transcript),
+      ),
       problem(send.error ?? act.error),
       composer(),
     ];

@@ -10,7 +10,10 @@ export class Problem extends Error {
 }
 
 const unreachable = () =>
-  new Problem({ message: "studio's server does not answer", hint: "runs go on without it; start `trainready studio` again" });
+  new Problem({
+    message: "studio's server does not answer",
+    hint: "runs go on without it; start `trainready studio` again",
+  });
 
 /** Out of the address, where history and bookmarks would keep it. */
 export function takeToken() {
@@ -27,7 +30,10 @@ function answer(status, body) {
   try {
     value = JSON.parse(body);
   } catch {
-    throw new Problem({ message: `the server answered ${status}`, hint: "see the terminal in which studio runs" }, status);
+    throw new Problem(
+      { message: `the server answered ${status}`, hint: "see the terminal in which studio runs" },
+      status,
+    );
   }
   if (status >= 400) throw new Problem(value.error, status);
   return value;
@@ -36,7 +42,10 @@ function answer(status, body) {
 async function request(path, options) {
   let response, body;
   try {
-    response = await fetch(`api/${path}`, { ...options, headers: { Authorization: authorization() } });
+    response = await fetch(`api/${path}`, {
+      ...options,
+      headers: { Authorization: authorization() },
+    });
     body = await response.text();
   } catch {
     throw unreachable();
@@ -44,9 +53,11 @@ async function request(path, options) {
   return answer(response.status, body);
 }
 
-export const get = (path, query = {}, signal = null) => request(`${path}?${new URLSearchParams(query)}`, { signal });
+export const get = (path, query = {}, signal = null) =>
+  request(`${path}?${new URLSearchParams(query)}`, { signal });
 
-export const post = (path, body = {}) => request(path, { method: "POST", body: JSON.stringify(body) });
+export const post = (path, body = {}) =>
+  request(path, { method: "POST", body: JSON.stringify(body) });
 
 /** fetch tells nothing of an upload's progress. */
 export async function upload(file, onProgress) {
@@ -59,5 +70,8 @@ export async function upload(file, onProgress) {
     sending.send(file);
   });
   if (sending.status) return answer(sending.status, sending.responseText);
-  throw new Problem({ message: `${file.name} could not be sent`, hint: "give one file, not a folder, and see that studio still runs" });
+  throw new Problem({
+    message: `${file.name} could not be sent`,
+    hint: "give one file, not a folder, and see that studio still runs",
+  });
 }

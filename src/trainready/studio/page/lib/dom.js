@@ -15,7 +15,11 @@ class Description {
 export function h(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
   const props = children[0]?.constructor === Object ? children.shift() : {};
-  return new Description(tag, { ...props, class: [...classes, props.class].filter(Boolean).join(" ") || null }, children);
+  return new Description(
+    tag,
+    { ...props, class: [...classes, props.class].filter(Boolean).join(" ") || null },
+    children,
+  );
 }
 
 export function render(parent, children) {
@@ -45,18 +49,25 @@ function element(parent, old, wanted) {
   const before = old && described.get(old);
   const fits = before?.tag === tag && before.props.key === props.key;
   const isSvg = tag === "svg" || parent.namespaceURI === SVG;
-  const node = fits ? old : isSvg ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  const node = fits
+    ? old
+    : isSvg
+      ? document.createElementNS(SVG, tag)
+      : document.createElement(tag);
   const had = fits ? before.props : {};
-  for (const name in { ...had, ...props }) if (had[name] !== props[name]) set(node, name, props[name]);
+  for (const name in { ...had, ...props })
+    if (had[name] !== props[name]) set(node, name, props[name]);
   render(node, children);
-  for (const name of LIVE) if (name in props && node[name] !== props[name]) node[name] = props[name];
+  for (const name of LIVE)
+    if (name in props && node[name] !== props[name]) node[name] = props[name];
   described.set(node, wanted);
   return node;
 }
 
 function set(node, name, value) {
   if (name === "key" || LIVE.includes(name)) return;
-  if (name.startsWith("on")) node[name] = value && ((event) => void value(event)); // a `false` would cancel the event
+  if (name.startsWith("on"))
+    node[name] = value && ((event) => void value(event)); // a `false` would cancel the event
   else if (value == null || value === false) node.removeAttribute(name);
   else node.setAttribute(name, value === true ? "" : value);
 }

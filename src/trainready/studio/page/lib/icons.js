@@ -3,7 +3,8 @@
 import { h } from "./dom.js";
 
 const PATHS = {
-  machine: "M6 6h12v12H6zM10 10h4v4h-4zM9.5 3v3M14.5 3v3M9.5 18v3M14.5 18v3M3 9.5h3M3 14.5h3M18 9.5h3M18 14.5h3",
+  machine:
+    "M6 6h12v12H6zM10 10h4v4h-4zM9.5 3v3M14.5 3v3M9.5 18v3M14.5 18v3M3 9.5h3M3 14.5h3M18 9.5h3M18 14.5h3",
   train: "M4 7h9M17 7h3M4 17h3M11 17h9M13 4.5h4v5h-4zM7 14.5h4v5H7z",
   runs: "M4 4v16h16M8 6c1 7 4 10 12 10",
   chat: "M4 5h16v11H10l-4 4v-4H4z",
@@ -13,4 +14,5 @@ const PATHS = {
   done: "M5 12.5l4.5 4.5L19 7.5",
 };
 
-export const icon = (name) => h("svg.icon", { viewBox: "0 0 24 24", "aria-hidden": "true" }, h("path", { d: PATHS[name] }));
+export const icon = (name) =>
+  h("svg.icon", { viewBox: "0 0 24 24", "aria-hidden": "true" }, h("path", { d: PATHS[name] }));

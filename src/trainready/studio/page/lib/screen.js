@@ -50,12 +50,21 @@ export class Screen {
       clearTimeout(timer);
       if (this.signal.aborted) return;
       state.busy = true;
-      const outcome = await Promise.resolve(state.value).then(ask).then((value) => ({ value, error: null }), (error) => ({ error }));
+      const outcome = await Promise.resolve(state.value)
+        .then(ask)
+        .then(
+          (value) => ({ value, error: null }),
+          (error) => ({ error }),
+        );
       if (turn !== newest) return;
       Object.assign(state, outcome, { busy: false });
       this.redraw();
       const mayPass = state.error && [0, 401].includes(state.error.status);
-      const seconds = mayPass ? RETRY_SECONDS : state.value === undefined ? null : pause(state.value);
+      const seconds = mayPass
+        ? RETRY_SECONDS
+        : state.value === undefined
+          ? null
+          : pause(state.value);
       if (seconds != null) timer = setTimeout(() => this.#whenVisible(state.again), seconds * 1000);
     };
     state.again();
@@ -81,7 +90,8 @@ export class Screen {
   }
 
   #whenVisible(then) {
-    if (document.hidden) document.addEventListener("visibilitychange", then, { once: true, signal: this.signal });
+    if (document.hidden)
+      document.addEventListener("visibilitychange", then, { once: true, signal: this.signal });
     else then();
   }
 }

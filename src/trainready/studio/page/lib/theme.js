@@ -13,5 +13,10 @@ export function themeButton(changed) {
     remember("theme", (root.theme = NEXT[root.theme] ?? "system"));
     changed();
   };
-  return h("button.theme.plain", { type: "button", onclick }, icon("theme"), `Theme: ${root.theme}`);
+  return h(
+    "button.theme.plain",
+    { type: "button", onclick },
+    icon("theme"),
+    `Theme: ${root.theme}`,
+  );
 }

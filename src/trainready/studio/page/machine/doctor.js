@@ -7,8 +7,14 @@ import { badge, note, prose } from "../lib/parts.js";
 const TONES = { error: "bad", warning: "warning" };
 
 const finding = ({ code, severity, message, fix, repairable }) =>
-  h("li",
-    h("div.row", badge(severity, TONES[severity]), h("code", code), repairable && h("span.quiet", "Repair mends this")),
+  h(
+    "li",
+    h(
+      "div.row",
+      badge(severity, TONES[severity]),
+      h("code", code),
+      repairable && h("span.quiet", "Repair mends this"),
+    ),
     h("p", prose(capital(message))),
     fix && h("p.quiet", prose(capital(fix))),
   );

@@ -18,7 +18,10 @@ async function once(name) {
 }
 
 export function machine(screen) {
-  const load = screen.watch(() => get("load"), () => 2);
+  const load = screen.watch(
+    () => get("load"),
+    () => 2,
+  );
   const [planned, doctor] = ["plan", "doctor"].map((name) => screen.watch(() => once(name)));
   const lookAgain = () => {
     kept.clear();
@@ -33,7 +36,12 @@ export function machine(screen) {
       if (now.chore?.running) {
         followed = now.chore.id;
         kept.clear();
-      } else if (followed && environment.value?.chore?.id === followed && environment.value.chore.running) lookAgain();
+      } else if (
+        followed &&
+        environment.value?.chore?.id === followed &&
+        environment.value.chore.running
+      )
+        lookAgain();
       return now;
     },
     (now) => (now.chore?.running ? 1 : null),
@@ -48,36 +56,64 @@ export function machine(screen) {
 
   function work(chore) {
     const { running, result } = chore;
-    return card(["Work on the environment", running && button("Stop", () => stop.run(chore.id))],
+    return card(
+      ["Work on the environment", running && button("Stop", () => stop.run(chore.id))],
       progress(chore, DOING[chore.command.split(" ")[1]]),
       result?.passed === false && problem({ message: result.cause, hint: result.hint }),
-      !running && !chore.error && result?.passed !== false && note(`\`${chore.command}\` has finished.`, "good"),
+      !running &&
+        !chore.error &&
+        result?.passed !== false &&
+        note(`\`${chore.command}\` has finished.`, "good"),
     );
   }
 
   return () => {
     if (load.error?.status === 401) return [heading("Machine"), problem(load.error)];
     const chore = environment.value?.chore;
-    const choreButton = (text, name, props) => button(text, () => start.run(name), { disabled: chore?.running, ...props });
+    const choreButton = (text, name, props) =>
+      button(text, () => start.run(name), { disabled: chore?.running, ...props });
     const repairable = doctor.value?.findings.some((each) => each.repairable);
     const isBroken = doctor.value?.findings.some((each) => each.severity === "error");
     const isInstalled = environment.value && !environment.value.problem;
     return [
-      heading("Machine", "What you have, and whether it is proven to train.",
-        environment.value?.evidence?.passed && h("a.button.primary", { href: "#/train" }, "Train a model")),
+      heading(
+        "Machine",
+        "What you have, and whether it is proven to train.",
+        environment.value?.evidence?.passed &&
+          h("a.button.primary", { href: "#/train" }, "Train a model"),
+      ),
       problem(start.error ?? stop.error),
       chore && chore.id === followed && work(chore),
       h("div.stack", shown(load, devices)),
-      h("div.columns",
-        h("div.stack",
-          card(["Doctor", button(doctor.busy ? "Checking…" : "Check again", lookAgain), repairable && choreButton("Repair", "repair", { class: "primary" })],
-            shown(doctor, (now) => findings(now.findings), "Looking the environment over")),
-          card(["Evidence", isInstalled && choreButton("Verify again", "verify")],
-            shown(environment, (now) => evidence(now, choreButton("Install", "install", { class: "primary" }), isBroken))),
+      h(
+        "div.columns",
+        h(
+          "div.stack",
+          card(
+            [
+              "Doctor",
+              button(doctor.busy ? "Checking…" : "Check again", lookAgain),
+              repairable && choreButton("Repair", "repair", { class: "primary" }),
+            ],
+            shown(doctor, (now) => findings(now.findings), "Looking the environment over"),
+          ),
+          card(
+            ["Evidence", isInstalled && choreButton("Verify again", "verify")],
+            shown(environment, (now) =>
+              evidence(now, choreButton("Install", "install", { class: "primary" }), isBroken),
+            ),
+          ),
         ),
-        h("div.stack",
-          card(["Plan", isInstalled && choreButton("Install updates", "install", { title: "trainready install" })],
-            shown(planned, (found) => plan(found, environment.value?.evidence?.versions.torch))),
+        h(
+          "div.stack",
+          card(
+            [
+              "Plan",
+              isInstalled &&
+                choreButton("Install updates", "install", { title: "trainready install" }),
+            ],
+            shown(planned, (found) => plan(found, environment.value?.evidence?.versions.torch)),
+          ),
         ),
       ),
     ];

@@ -4,7 +4,8 @@ import { chart } from "../lib/chart.js";
 import { h } from "../lib/dom.js";
 import { compact, memory } from "../lib/format.js";
 
-export const memoryTitle = (run) => (run.plan && run.plan.device_name !== "CPU" ? "GPU memory" : "Memory");
+export const memoryTitle = (run) =>
+  run.plan && run.plan.device_name !== "CPU" ? "GPU memory" : "Memory";
 
 const SMALL = {
   reward: ["Reward"],
@@ -17,7 +18,11 @@ const SMALL = {
 
 export function curves(screen) {
   const loss = chart(screen, "Loss");
-  const others = Object.entries(SMALL).map(([key, [name, options]]) => ({ key, name, draw: chart(screen, name, options) }));
+  const others = Object.entries(SMALL).map(([key, [name, options]]) => ({
+    key,
+    name,
+    draw: chart(screen, name, options),
+  }));
 
   return (run) => {
     const { curves: found, steps: lastStep } = run;
@@ -26,7 +31,17 @@ export function curves(screen) {
       { name: "Validation", points: found.validation_loss, colour: 1 },
     ].filter((each) => each.points);
     const small = ({ key, name, draw }) =>
-      found[key] && h("section.card", draw([{ name, points: found[key] }], { lastStep, label: name === "Memory" ? memoryTitle(run) : name }));
-    return losses.length > 0 && h("div.charts", h("section.card.tall", loss(losses, { lastStep })), others.map(small));
+      found[key] &&
+      h(
+        "section.card",
+        draw([{ name, points: found[key] }], {
+          lastStep,
+          label: name === "Memory" ? memoryTitle(run) : name,
+        }),
+      );
+    return (
+      losses.length > 0 &&
+      h("div.charts", h("section.card.tall", loss(losses, { lastStep })), others.map(small))
+    );
   };
 }

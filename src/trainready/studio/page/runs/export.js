@@ -21,11 +21,16 @@ const TYPES = [
 
 function result({ output, kind, bytes, check, warnings }) {
   return [
-    h("div.note.good",
+    h(
+      "div.note.good",
       h("strong", `Exported ${fileSize(bytes)}`),
       h("p", h("code", output)),
-      h("p", `${check.loaded_by} loaded it, and ${check.same_tokens} of ${check.positions} tokens are the trained model's.`),
-      kind === "gguf" && h("a.button", { href: address("chat", { model: output }) }, "Chat with this file"),
+      h(
+        "p",
+        `${check.loaded_by} loaded it, and ${check.same_tokens} of ${check.positions} tokens are the trained model's.`,
+      ),
+      kind === "gguf" &&
+        h("a.button", { href: address("chat", { model: output }) }, "Chat with this file"),
     ),
     warnings.map((text) => note(text)),
   ];
@@ -39,7 +44,12 @@ export function exporter(screen, path, changed) {
   };
   const act = screen.action(async (job) => {
     if (job) await post("job/stop", { id: job.id });
-    else await post("run/export", { path, format: wanted.format, type: wanted.format === "gguf" ? wanted.type : "" });
+    else
+      await post("run/export", {
+        path,
+        format: wanted.format,
+        type: wanted.format === "gguf" ? wanted.type : "",
+      });
     await changed();
   });
 
@@ -47,14 +57,28 @@ export function exporter(screen, path, changed) {
     const running = run.exports.find((job) => job.running);
     const formats = FORMATS.filter(([name]) => run.method !== "full" || !name.includes("adapter"));
     const worthShowing = run.exports.filter((job, place) => !job.error || place === 0);
-    return card("Export",
-      h("div.fields",
+    return card(
+      "Export",
+      h(
+        "div.fields",
         field("Format", select(formats, wanted.format, choose("format"))),
         wanted.format === "gguf" && field("Weights", select(TYPES, wanted.type, choose("type"))),
       ),
-      h("div.row", button(running ? "Stop the export" : "Export", () => act.run(running), { class: !running && "primary" })),
+      h(
+        "div.row",
+        button(running ? "Stop the export" : "Export", () => act.run(running), {
+          class: !running && "primary",
+        }),
+      ),
       problem(act.error),
-      worthShowing.map((job) => h("div.stack", { key: job.id }, progress(job, "Exporting"), job.result?.output && result(job.result))),
+      worthShowing.map((job) =>
+        h(
+          "div.stack",
+          { key: job.id },
+          progress(job, "Exporting"),
+          job.result?.output && result(job.result),
+        ),
+      ),
     );
   };
 }

@@ -18,14 +18,17 @@ export function runs(screen) {
   const plot = chart(screen, "Loss");
 
   async function fetchLoss({ path, step }) {
-    if (losses.get(path)?.step !== step) losses.set(path, { step, points: await get("run/loss", { path }) });
+    if (losses.get(path)?.step !== step)
+      losses.set(path, { step, points: await get("run/loss", { path }) });
   }
   const listing = screen.watch(
     async () => {
       const now = await get("runs");
       const measured = now.runs.filter((run) => run.step);
-      for (const path of compared.keys()) if (!measured.some((run) => run.path === path)) compared.delete(path);
-      if (!chosen && !compared.size) measured.slice(0, AT_FIRST).forEach((run, colour) => compared.set(run.path, colour));
+      for (const path of compared.keys())
+        if (!measured.some((run) => run.path === path)) compared.delete(path);
+      if (!chosen && !compared.size)
+        measured.slice(0, AT_FIRST).forEach((run, colour) => compared.set(run.path, colour));
       listing.value = now; // the list does not wait for the curves
       screen.redraw();
       await Promise.all(measured.filter((run) => compared.has(run.path)).map(fetchLoss));
@@ -35,7 +38,11 @@ export function runs(screen) {
   );
 
   function toggle(path, isOn) {
-    if (isOn) compared.set(path, COLOURS.find((colour) => ![...compared.values()].includes(colour)));
+    if (isOn)
+      compared.set(
+        path,
+        COLOURS.find((colour) => ![...compared.values()].includes(colour)),
+      );
     else compared.delete(path);
     chosen = compared;
     screen.drawNow();
@@ -45,9 +52,22 @@ export function runs(screen) {
   function row(run) {
     const isOn = compared.has(run.path);
     const disabled = !isOn && (!run.step || compared.size === COLOURS.length);
-    return h("tr", { key: run.path },
-      h("td", checkbox(isOn, (on) => toggle(run.path, on), { "aria-label": `Compare ${run.name}`, disabled, class: `colour-${compared.get(run.path) ?? 0}` })),
-      h("td.name", h("a", { href: address("run", { path: run.path }), title: run.path }, run.name), run.model && h("small", `${baseName(run.model)} · ${run.method}`)),
+    return h(
+      "tr",
+      { key: run.path },
+      h(
+        "td",
+        checkbox(isOn, (on) => toggle(run.path, on), {
+          "aria-label": `Compare ${run.name}`,
+          disabled,
+          class: `colour-${compared.get(run.path) ?? 0}`,
+        }),
+      ),
+      h(
+        "td.name",
+        h("a", { href: address("run", { path: run.path }), title: run.path }, run.name),
+        run.model && h("small", `${baseName(run.model)} · ${run.method}`),
+      ),
       h("td", statusBadge(run)),
       h("td.number", run.steps ? `${whole(run.step)} of ${whole(run.steps)}` : "–"),
       h("td.number", figure(run.loss)),
@@ -58,15 +78,57 @@ export function runs(screen) {
   function content({ runs: list, outside }) {
     const series = list
       .filter(({ path }) => compared.has(path) && losses.get(path)?.points.length)
-      .map(({ path, name }) => ({ name, points: losses.get(path).points, colour: compared.get(path) }));
+      .map(({ path, name }) => ({
+        name,
+        points: losses.get(path).points,
+        colour: compared.get(path),
+      }));
     return [
       list.length
-        ? h("section.card.history", table("Runs", [h("span.unseen", "Compare"), "Run", "Status", "Step", "Loss", "Started"], list.map(row)))
-        : h("section.card", empty("No runs yet", h("p", prose("Those that you start here, or with `trainready train`, appear in this list.")), h("a.button.primary", { href: "#/train" }, "Train a model"))),
-      list.length > 0 && h("section.card.tall", series.length ? plot(series) : compared.size && listing.busy ? loading() : empty("Tick runs to see their losses side by side")),
-      outside > 0 && h("p.quiet", `Not shown: ${some(outside, "run")} outside the folders that studio was given.`),
+        ? h(
+            "section.card.history",
+            table(
+              "Runs",
+              [h("span.unseen", "Compare"), "Run", "Status", "Step", "Loss", "Started"],
+              list.map(row),
+            ),
+          )
+        : h(
+            "section.card",
+            empty(
+              "No runs yet",
+              h(
+                "p",
+                prose(
+                  "Those that you start here, or with `trainready train`, appear in this list.",
+                ),
+              ),
+              h("a.button.primary", { href: "#/train" }, "Train a model"),
+            ),
+          ),
+      list.length > 0 &&
+        h(
+          "section.card.tall",
+          series.length
+            ? plot(series)
+            : compared.size && listing.busy
+              ? loading()
+              : empty("Tick runs to see their losses side by side"),
+        ),
+      outside > 0 &&
+        h(
+          "p.quiet",
+          `Not shown: ${some(outside, "run")} outside the folders that studio was given.`,
+        ),
     ];
   }
 
-  return () => [heading("Runs", "From this page and from the command line.", h("a.button", { href: "#/train" }, "New run")), shown(listing, content)];
+  return () => [
+    heading(
+      "Runs",
+      "From this page and from the command line.",
+      h("a.button", { href: "#/train" }, "New run"),
+    ),
+    shown(listing, content),
+  ];
 }

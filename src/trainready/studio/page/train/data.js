@@ -15,9 +15,16 @@ export function dataPicker(screen, choose) {
   const send = screen.action(async ([file, ...others]) => {
     const limit = about.value?.upload_limit;
     if (!file) return;
-    if (others.length) throw new Problem({ message: "a run takes one file", hint: "drop one, or name a folder that holds them all" });
+    if (others.length)
+      throw new Problem({
+        message: "a run takes one file",
+        hint: "drop one, or name a folder that holds them all",
+      });
     if (file.size > limit) {
-      throw new Problem({ message: `${file.name} is larger than ${memory(limit)}`, hint: "copy it into one of studio's folders, and choose it there" });
+      throw new Problem({
+        message: `${file.name} is larger than ${memory(limit)}`,
+        hint: "copy it into one of studio's folders, and choose it there",
+      });
     }
     sent = 0;
     const { path } = await upload(file, (share) => {
@@ -28,7 +35,8 @@ export function dataPicker(screen, choose) {
     await files.again();
   });
   const remove = screen.action(async ({ name, path }, chosen) => {
-    if (!confirm(`Delete the uploaded copy of ${name}? A run that used it could not be resumed.`)) return;
+    if (!confirm(`Delete the uploaded copy of ${name}? A run that used it could not be resumed.`))
+      return;
     await post("upload/delete", { name });
     if (path === chosen) choose("");
     await files.again();
@@ -44,20 +52,52 @@ export function dataPicker(screen, choose) {
     target.value = ""; // so that the same file can be chosen again
   };
   const choice = (chosen, file) =>
-    h("li",
-      button(h("span", h("b", file.name), h("small", file.uploaded ? "uploaded" : file.path)), () => choose(file.path), { class: "choice", "aria-pressed": String(file.path === chosen) }),
+    h(
+      "li",
+      button(
+        h("span", h("b", file.name), h("small", file.uploaded ? "uploaded" : file.path)),
+        () => choose(file.path),
+        { class: "choice", "aria-pressed": String(file.path === chosen) },
+      ),
       file.uploaded && removeButton(`Delete ${file.name}`, () => remove.run(file, chosen)),
     );
 
   return (chosen) => [
-    h("label.drop", { class: isOver && "over", ondragover: hover(true), ondragleave: hover(false), ondrop: hover(false) },
+    h(
+      "label.drop",
+      {
+        class: isOver && "over",
+        ondragover: hover(true),
+        ondragleave: hover(false),
+        ondrop: hover(false),
+      },
       h("input.unseen", { type: "file", onchange }),
       icon("upload"),
-      h("b", send.busy ? `Uploading, ${Math.round(sent * 100)}%` : "Drop a file here, or choose one"),
-      send.busy ? meter("Upload", sent) : h("small", `JSON, JSONL, CSV, TSV, Excel, Parquet or text, up to ${memory(about.value?.upload_limit)}`),
+      h(
+        "b",
+        send.busy ? `Uploading, ${Math.round(sent * 100)}%` : "Drop a file here, or choose one",
+      ),
+      send.busy
+        ? meter("Upload", sent)
+        : h(
+            "small",
+            `JSON, JSONL, CSV, TSV, Excel, Parquet or text, up to ${memory(about.value?.upload_limit)}`,
+          ),
     ),
     problem(send.error ?? remove.error),
-    input(chosen, choose, { "aria-label": "Data path", placeholder: "Or a path, or a Hub dataset" }),
-    shown(files, (list) => list.length > 0 && h("ul.choices", { "aria-label": "Data files" }, list.map((file) => choice(chosen, file)))),
+    input(chosen, choose, {
+      "aria-label": "Data path",
+      placeholder: "Or a path, or a Hub dataset",
+    }),
+    shown(
+      files,
+      (list) =>
+        list.length > 0 &&
+        h(
+          "ul.choices",
+          { "aria-label": "Data files" },
+          list.map((file) => choice(chosen, file)),
+        ),
+    ),
   ];
 }

@@ -7,7 +7,11 @@ import { badge, button, empty, input, loading, problem, shown } from "../lib/par
 
 const SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const SOURCES = { folder: "in your folder", cache: "downloaded", hub: "on the Hub" };
-const FITS = { lora: ["should fit", "good"], qlora: ["needs qlora", "warning"], none: ["too large", "bad"] };
+const FITS = {
+  lora: ["should fit", "good"],
+  qlora: ["needs qlora", "warning"],
+  none: ["too large", "bad"],
+};
 
 export function modelPicker(screen, choose) {
   const local = screen.watch(() => get("models"));
@@ -18,29 +22,61 @@ export function modelPicker(screen, choose) {
   });
 
   function choice(chosen, { name, source, parameters, downloads, gated, fit }) {
-    const about = [parameters && `${compact(parameters)} parameters`, SOURCES[source], downloads > 1 && `${compact(downloads)} downloads`, gated && "gated"];
-    const content = [h("span", h("b", name), h("small", about.filter(Boolean).join(" · "))), fit && badge(...FITS[fit])];
-    return h("li", button(content, () => choose(name), { class: "choice", "aria-pressed": String(name === chosen) }));
+    const about = [
+      parameters && `${compact(parameters)} parameters`,
+      SOURCES[source],
+      downloads > 1 && `${compact(downloads)} downloads`,
+      gated && "gated",
+    ];
+    const content = [
+      h("span", h("b", name), h("small", about.filter(Boolean).join(" · "))),
+      fit && badge(...FITS[fit]),
+    ];
+    return h(
+      "li",
+      button(content, () => choose(name), {
+        class: "choice",
+        "aria-pressed": String(name === chosen),
+      }),
+    );
   }
 
   return (chosen) => {
-    const list = (label, models) => h("ul.choices", { "aria-label": label }, models.map((each) => choice(chosen, each)));
+    const list = (label, models) =>
+      h(
+        "ul.choices",
+        { "aria-label": label },
+        models.map((each) => choice(chosen, each)),
+      );
     const onsubmit = (event) => {
       event.preventDefault();
       search.run(chosen);
     };
     return [
-      h("form.joined", { onsubmit },
-        input(chosen, choose, { "aria-label": "Model name", placeholder: "Hub name, folder or search" }),
+      h(
+        "form.joined",
+        { onsubmit },
+        input(chosen, choose, {
+          "aria-label": "Model name",
+          placeholder: "Hub name, folder or search",
+        }),
         h("button", { disabled: !chosen.trim() }, "Search the Hub"),
       ),
       search.busy && loading("Searching"),
       problem(search.error),
-      hits && (hits.length ? list("Models on the Hub", hits) : h("p.quiet", "The Hub has no text model of that name.")),
+      hits &&
+        (hits.length
+          ? list("Models on the Hub", hits)
+          : h("p.quiet", "The Hub has no text model of that name.")),
       shown(local, (models) =>
         models.length
           ? list("Models on this machine", models)
-          : !chosen && empty("No model is on this machine yet", button("Start with a small one", () => choose(SMALL_MODEL)))),
+          : !chosen &&
+            empty(
+              "No model is on this machine yet",
+              button("Start with a small one", () => choose(SMALL_MODEL)),
+            ),
+      ),
     ];
   };
 }

@@ -55,8 +55,10 @@ export function verdict(job, preview) {
   if (!job || job.running) return h("div.stack", job ? progress(job, doing) : loading(doing));
   const { plan } = job.result;
   const needed = Object.values(plan.memory).reduce((sum, bytes) => sum + bytes, 0);
-  return h("div.stack",
-    h("div.gauge",
+  return h(
+    "div.stack",
+    h(
+      "div.gauge",
       h("span", `It fits on ${plan.device_name}`),
       h("b", `${memory(needed)} of ${memory(plan.free_memory_bytes)} free`),
       meter("Memory", needed / plan.free_memory_bytes),

@@ -50,21 +50,38 @@ export function train(screen) {
     const job = isReady && preview.job();
     return [
       lead,
-      h("div.columns",
-        h("div.stack",
+      h(
+        "div.columns",
+        h(
+          "div.stack",
           card("Model", models(typed.model)),
           card("Data", data(typed.data)),
-          card("Settings", settings(form.value, typed, set, { ...job?.result?.plan, output: command.value?.output })),
+          card(
+            "Settings",
+            settings(form.value, typed, set, {
+              ...job?.result?.plan,
+              output: command.value?.output,
+            }),
+          ),
         ),
-        h("div.stack",
-          card("Before you start",
-            !isComplete() && h("p.quiet", "With a model and data, this shows whether the run fits, and the command that does the same."),
+        h(
+          "div.stack",
+          card(
+            "Before you start",
+            !isComplete() &&
+              h(
+                "p.quiet",
+                "With a model and data, this shows whether the run fits, and the command that does the same.",
+              ),
             isComplete() && problem(command.error),
             isReady && verdict(job, preview),
             shortcuts(form.value, command.error ?? job?.error),
             isReady && command.value && codeBlock("The same in a terminal", command.value.command),
             problem(start.error),
-            button(start.busy ? "Starting…" : "Start training", start.run, { class: "primary large", disabled: !isReady || Boolean(job?.error) }),
+            button(start.busy ? "Starting…" : "Start training", start.run, {
+              class: "primary large",
+              disabled: !isReady || Boolean(job?.error),
+            }),
           ),
           job?.result?.samples && card("Examples", samples(job.result.samples)),
         ),
