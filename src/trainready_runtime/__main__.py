@@ -20,19 +20,21 @@ from trainready_runtime.jobs.train import train
 from trainready_runtime.jobs.verify import verify
 
 
-def read_job(text: bytes, **kinds: Any) -> Any:
+def read_job(text: bytes, **field_types: Any) -> Any:
+    """Parses a job, and checks the types of its fields."""
     job = json.loads(text)
     if not isinstance(job, dict) or job.get("format") != FORMAT:
         raise ValueError(f"it is not a job of format {FORMAT}")
-    for key, kind in {"device": str, **kinds, "disabled": dict}.items():
-        if key not in job or not isinstance(job[key], kind):
+    for key, field_type in {"device": str, **field_types, "disabled": dict}.items():
+        if key not in job or not isinstance(job[key], field_type):
             raise ValueError(f"`{key}` is missing or has the wrong type")
     if job["device"] not in get_args(Device):
-        raise ValueError(f"`{job['device']}` is no kind of device")
+        raise ValueError(f"`{job['device']}` is not a kind of device")
     return job
 
 
 def run_job(work: Callable[[], None], *, verifying: bool = False) -> Finished:
+    """Runs `work`, and returns the event that says how it ended."""
     try:
         work()
     except Exception as error:
@@ -46,17 +48,17 @@ def run_job(work: Callable[[], None], *, verifying: bool = False) -> Finished:
 
 
 def main() -> NoReturn:
-    words = sys.argv[1:]
-    training = len(words) == 2 and words[0] == "train"
-    if not training and words not in (["verify"], ["export"]):
+    argv = sys.argv[1:]
+    training = len(argv) == 2 and argv[0] == "train"
+    if not training and argv not in (["verify"], ["export"]):
         print("usage: python -I -m trainready_runtime verify|export < JOB, or train JOB", file=sys.stderr)
         sys.exit(2)
     mend_environment()
     channel = Channel.take_stdout()
     try:
         if training:
-            work = partial(train, read_job(Path(words[1]).read_bytes(), settings=dict), channel)
-        elif words == ["export"]:
+            work = partial(train, read_job(Path(argv[1]).read_bytes(), settings=dict), channel)
+        elif argv == ["export"]:
             work = partial(export, sys.stdin.buffer, channel)
         else:
             work = partial(verify, read_job(sys.stdin.buffer.read(), archs=list, model=str | None), channel)
@@ -64,7 +66,7 @@ def main() -> NoReturn:
         cause = f"the runtime cannot read its job: {error}"
         channel.send({"event": "finished", "passed": False, "blame": "input", "cause": cause, "hint": ""})
         sys.exit(2)
-    outcome = run_job(work, verifying=words == ["verify"])
+    outcome = run_job(work, verifying=argv == ["verify"])
     sys.stdout.flush()
     sys.stderr.flush()
     channel.send(outcome)

@@ -50,7 +50,7 @@ def seen(tmp_path, monkeypatch):
 @pytest.mark.linux
 def test_vllm_gets_each_steps_adapter_and_never_a_merged_weight(place, seen):
     run = place.train(**GRPO)
-    assert "vLLM draws" in run.plan["path_reason"]
+    assert "vLLM generates" in run.plan["path_reason"]
     assert [line["answer_tokens"] for line in place.metrics()] == [2, 2, 2]
     first, _, third = (load_file(seen / f"{n}/adapter_model.safetensors") for n in (1, 2, 3))
     assert all("lora_" in name for name in third)
@@ -70,7 +70,7 @@ def test_a_vllm_that_dies_ends_only_a_run_that_demanded_it(place, seen, monkeypa
 
 
 @pytest.mark.linux
-def test_a_vllm_that_hangs_is_stopped_and_the_trainer_goes_on(place, seen, monkeypatch):
+def test_a_vllm_that_hangs_is_stopped_and_the_trainer_continues(place, seen, monkeypatch):
     monkeypatch.setenv("HANGS_AT", "1")
     monkeypatch.setattr("trainready_runtime.train.objectives.vllm.TIMEOUT_SECONDS", 1)
     monkeypatch.setattr("trainready_runtime.train.objectives.vllm.SECONDS_PER_TOKEN", 0)
@@ -78,13 +78,13 @@ def test_a_vllm_that_hangs_is_stopped_and_the_trainer_goes_on(place, seen, monke
     assert len(place.metrics()) == 3
 
 
-def test_vllm_is_passed_over_with_the_reason(place, seen, monkeypatch):
+def test_vllm_is_skipped_with_the_reason(place, seen, monkeypatch):
     assert "4-bit" in place.train(**GRPO, dry_run=True, four_bit=True).notices[0]
     assert "vLLM" not in place.train(**GRPO, dry_run=True, vllm=False).plan["path_reason"]
     monkeypatch.setattr("trainready_runtime.train.objectives.vllm._OVERHEAD", 2**50)
     assert "do not fit" in place.train(**GRPO, dry_run=True).notices[0]
     monkeypatch.delenv(VLLM)
-    with pytest.raises(Failure, match="no environment holds"):
+    with pytest.raises(Failure, match="no environment has"):
         place.train(**GRPO, dry_run=True, vllm=True)
 
 

@@ -1,4 +1,4 @@
-"""Training jobs on a tiny model, given to the runtime as the manager gives them."""
+"""Training runs on a tiny model: in this process, or in child processes as the manager starts them."""
 
 import json
 import os
@@ -14,9 +14,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.runtime.running import DEVICE, Run
+from trainready_runtime.core.events import Events
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.jobs.channel import Channel
-from trainready_runtime.jobs.train import carry_out
+from trainready_runtime.jobs.train import EventCallbacks
+from trainready_runtime.train.distributed import World
+from trainready_runtime.train.run import train
+from trainready_runtime.train.setup import Hardware
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
@@ -46,7 +49,7 @@ def sums(count):
         yield {"prompt": "+".join(map(str, numbers)), "completion": f"{'so ' * len(numbers)}{sum(numbers)}"}
 
 
-class Listener(Channel):
+class Listener(Events):
     def __init__(self, on_event):
         self.events, self.on_event = [], on_event
 
@@ -74,9 +77,6 @@ class Place:
         }
         if "data" not in settings:
             usual["data"] = self.data(sums(21))
-        if not dry_run and not (self.folder / output / "run.json").exists():
-            (self.folder / output).mkdir(exist_ok=True)
-            (self.folder / output / "run.json").write_text('{"attempt": "ours", "created": "today"}')
         scratch = tempfile.mkdtemp(dir=self.folder)
         return {
             "format": 1,
@@ -92,22 +92,35 @@ class Place:
         }
 
     def train(self, output="out", *, stop_after=None, **options):
-        """In this process, so a failure is raised."""
+        """Trains in this process, so a failure is raised. Returns the events that a job would send."""
         job = self.job(output, **options)
+        listener = Listener(lambda event: None)
+        run = self.last = Run(0, listener.events, "")  # `last` is for a run that fails
 
-        def on_event(event):
-            if event["event"] == "trained" and event["metrics"]["step"] == stop_after:
-                Path(job["stop_file"]).touch()
+        class Stopping(EventCallbacks):
+            def should_stop(self):
+                return run.of_kind("trained")[-1]["metrics"]["step"] == stop_after
 
-        self.last = Run(0, (listener := Listener(on_event)).events, "")  # for a run that fails
-        carry_out(job, listener)
-        return self.last
+        train(
+            Settings.from_json(job["settings"]),
+            Stopping(listener),
+            hardware=Hardware(World.join(DEVICE), disabled=job["disabled"]),
+            resume=job["resume"],
+            dry_run=job["dry_run"],
+            scratch=Path(job["scratch"]),
+        )
+        return run
 
     def train_in_processes(self, count, output="out", *, passes=True, **options):
         job = self.job(output, **options)
-        (file := Path(job["scratch"], "job.json")).write_text(json.dumps(job))
-        torchrun = ["-m", "trainready_runtime.jobs.local_torchrun", f"--nproc-per-node={count}"]
-        command = [sys.executable, *torchrun * (count > 1), "-m", "trainready_runtime", "train", file]
+        (self.folder / output).mkdir(exist_ok=True)
+        (self.folder / output / "run.json").write_text('{"attempt": "ours", "created": "today"}')
+        file = Path(job["scratch"], "job.json")
+        file.write_text(json.dumps(job))
+        command = [sys.executable]
+        if count > 1:
+            command += ["-m", "trainready_runtime.jobs.local_torchrun", f"--nproc-per-node={count}"]
+        command += ["-m", "trainready_runtime", "train", file]
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
         done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=300, check=False)
         run = Run(done.returncode, list(map(json.loads, done.stdout.splitlines())), done.stderr)

@@ -65,16 +65,19 @@ def test_an_override_excuses_only_the_architecture_that_it_names(radeon, monkeyp
     check_architecture(GPU, ["gfx1032"])
 
 
-@pytest.mark.parametrize(("arch", "expected"), [("gfx1030", False), ("gfx906", False), ("gfx1100", True)])
-def test_bf16_goes_by_the_architecture(radeon, arch, expected):
-    radeon.gcnArchName = arch
+@pytest.mark.parametrize(("major", "expected"), [(7, False), (8, True)])
+def test_an_nvidia_gpu_that_only_emulates_bf16_has_none(monkeypatch, major, expected):
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=major))
     assert has_bf16(GPU) is expected
 
 
 @pytest.mark.parametrize(
     ("avx512", "native", "expected"), [(True, False, False), (True, True, True), (False, False, True)]
 )
-def test_a_cpu_that_only_imitates_bf16_has_none(monkeypatch, avx512, native, expected):
+def test_a_cpu_that_only_emulates_bf16_has_none(monkeypatch, avx512, native, expected):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
     monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: avx512)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)

@@ -12,8 +12,8 @@ from trainready_runtime.backends.engine.network import Engine
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models.lora import trained_parameters
-from trainready_runtime.train.objectives.base import DPO
-from trainready_runtime.train.objectives.grpo import Grpo
+from trainready_runtime.train.objectives.dpo import DPO
+from trainready_runtime.train.objectives.grpo import GRPO
 from trainready_runtime.train.objectives.rewards import load_rewards
 
 DIGITS = "def digits(completions, **columns):\n    return [sum(map(str.isdigit, c)) for c in completions]\n"
@@ -37,7 +37,7 @@ def test_grpo_weighs_each_answer_by_its_advantage():
     model, advantages = model_of("llama"), [1.5, -0.25, -1.25]
     network, parameters = network_of("engine", model)
     rows = [Row(row.examples, {"advantage": each}) for row, each in zip(ROWS, advantages, strict=True)]
-    actual = Grpo(None, [], 3, Sampling(9, 1.0, (2,)), 0.0).sums(network, rows)["loss"]
+    actual = GRPO(None, [], 3, Sampling(9, 1.0, (2,)), 0.0).sums(network, rows)["loss"]
     expected = sum(row.fields["advantage"] * transformers_loss(model, [row]) for row in rows)
     assert worst_error(gradients(actual, parameters), gradients(expected, trained_parameters(model))) < 1e-3
 
@@ -73,7 +73,7 @@ def test_grpo_raises_the_reward_and_leaves_the_base_weights_as_they_were(place, 
     assert kind == "gpt2" or torch.equal(frozen[0], frozen[-1])
 
 
-def test_a_stopped_grpo_run_draws_the_same_answers(place):
+def test_a_stopped_grpo_run_samples_the_same_completions(place):
     options = {"method": "grpo", "reward": ("short",), "max_new_tokens": 5, "max_steps": 3, "validation": 2}
     place.train("unbroken", **options)
     place.train(stop_after=1, **options)

@@ -135,4 +135,4 @@ def test_an_earlier_releases_checkpoint_takes_other_tokens_only_from_untouched_f
         place.train(resume=True, data=data)
     with pytest.raises(Failure, match="has changed since the checkpoint"):
         place.train(resume=True, data=place.data(sums(22)))
-    assert "makes other tokens" in str(place.train(resume=True, data=place.data(sums(21))).notices)
+    assert "tokenizes it differently" in str(place.train(resume=True, data=place.data(sums(21))).notices)

@@ -30,7 +30,11 @@ class OneWeight:
     def __init__(self, loss_of, dtype):
         self.weight, self.loss_of = torch.nn.Parameter(torch.ones((), device=FP32.device)), loss_of
         self.trainer = Trainer(
-            self, [self.weight], replace(FP32, dtype=dtype), World(FP32.device), Settings()
+            backend=self,
+            parameters=[self.weight],
+            compute=replace(FP32, dtype=dtype),
+            world=World(FP32.device),
+            settings=Settings(),
         )
 
     def step(self):

@@ -18,8 +18,12 @@ from trainready_runtime.core.errors import Failure, as_failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import prepare
 from trainready_runtime.models.lora import add_adapters, trained_parameters
-from trainready_runtime.train.rank_consistency import asked, require_same
+from trainready_runtime.train.callbacks import Callbacks
+from trainready_runtime.train.distributed import World
+from trainready_runtime.train.rank_consistency import requested, require_same
+from trainready_runtime.train.run import train
 from trainready_runtime.train.schedule import Schedule, hold_out
+from trainready_runtime.train.setup import Hardware
 from trainready_runtime.train.trainer import Diverged, Trainer
 
 WAYS = {
@@ -39,6 +43,28 @@ WAYS = {
 def corpus_of(place, source):
     (folder := place.folder / "corpus").mkdir()
     return prepare(source, AutoTokenizer.from_pretrained(place.model), Settings(), 512, folder, print)
+
+
+def test_train_needs_no_manager_and_leaves_the_process_as_it_was(place):
+    class StopAtOnce(Callbacks):
+        def should_stop(self):
+            return True
+
+    settings = Settings.from_json(place.job(max_steps=3)["settings"])
+    hardware = Hardware(World.join(DEVICE))
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    random_state = torch.get_rng_state()
+
+    planned = train(settings, Callbacks(), hardware=hardware, dry_run=True)
+    stopped = train(settings, StopAtOnce(), hardware=hardware)
+    finished = train(settings, Callbacks(), hardware=hardware, resume=True)
+
+    outcomes = [(result.status, result.step) for result in (planned, stopped, finished)]
+    assert outcomes == [("planned", 0), ("stopped", 1), ("finished", 3)]
+    assert [line["loss"] for line in stopped.metrics + finished.metrics] == place.losses()
+    assert (place.folder / "out/adapter_model.safetensors").exists()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_fifty_steps_follow_transformers_and_peft(place):
@@ -63,7 +89,7 @@ def test_fifty_steps_follow_transformers_and_peft(place):
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-def test_a_stopped_run_goes_on_with_the_same_losses(place, way):
+def test_a_stopped_run_resumes_with_the_same_losses(place, way):
     place.train("unbroken", **way)
     stopped = place.train(stop_after=2, **way)
     assert [(event["step"], event["final"]) for event in stopped.of_kind("saved")] == [(2, False)]
@@ -230,13 +256,13 @@ def test_an_adapter_is_no_model_and_one_that_lacks_a_weight_is_damaged(place):
 
 
 def test_machines_may_differ_only_in_what_is_their_own():
-    ours = asked(Settings(data="/a/d", reward=("/a/r.py",), learning_rate=0.1), dry_run=False)
+    ours = requested(Settings(data="/a/d", reward=("/a/r.py",), learning_rate=0.1), dry_run=False)
     own = {"data": "/b/d", "reward": ("/b/r.py",), "node_rank": 1, "processes": 4, "max_memory": 2**30}
-    require_same([(0, ours), (1, asked(Settings(**own, learning_rate=0.1), dry_run=False))])
+    require_same([(0, ours), (1, requested(Settings(**own, learning_rate=0.1), dry_run=False))])
     with pytest.raises(
         Failure, match=r"`--seed` is 0 .*`--learning-rate` is 0.1 on machine 0 and not set on"
     ):
-        require_same([(0, ours), (0, ours), (1, asked(Settings(**own, seed=1), dry_run=False))])
+        require_same([(0, ours), (0, ours), (1, requested(Settings(**own, seed=1), dry_run=False))])
 
 
 def test_a_lost_machine_is_named():
@@ -257,9 +283,9 @@ def test_changed_data_and_a_damaged_checkpoint_are_named(place):
     assert len(place.metrics()) == 2
 
 
-def test_a_dry_run_of_a_stopped_run_says_where_it_would_go_on(place):
+def test_a_dry_run_of_a_stopped_run_says_where_it_would_resume(place):
     place.train(stop_after=2)
-    assert "the run would go on after step 2" in place.train(resume=True, dry_run=True).notices
+    assert "the run would resume after step 2" in place.train(resume=True, dry_run=True).notices
 
 
 def test_a_dry_run_needs_no_weights_and_writes_nothing(place):
@@ -288,7 +314,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(place, options, 
     with pytest.raises(Failure, match=words) as caught:
         place.train(**options)
     assert hint in caught.value.hint
-    assert [path.name for path in (place.folder / "out").iterdir()] == ["run.json"]
+    assert not (place.folder / "out").exists()
 
 
 def test_a_models_own_code_runs_only_when_it_is_trusted(place, monkeypatch):

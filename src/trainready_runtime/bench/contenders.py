@@ -1,14 +1,13 @@
-"""Ours, the usual way and the hardware's limit, each timed by the same stopwatch."""
+"""Times trainready, plain transformers with PEFT, and the hardware's limit, all in the same way."""
 
 from __future__ import annotations
 
-import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -22,40 +21,43 @@ from trainready_kernels.chunked_loss import IGNORED_LABEL
 from trainready_runtime.bench.subjects import Shape
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import Compute
-from trainready_runtime.core.protocol import FORMAT, Device, Event, Feature, TrainJob
+from trainready_runtime.core.protocol import Device, Feature, RunPlan, Sample
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import prepare
-from trainready_runtime.jobs.channel import Channel
-from trainready_runtime.jobs.train import carry_out
 from trainready_runtime.models.hub import find_model
 from trainready_runtime.models.loading import load_tokenizer
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.ops.attention import Attention, Heads
 from trainready_runtime.ops.batches import continued, pack
+from trainready_runtime.train.callbacks import Callbacks
+from trainready_runtime.train.distributed import World
+from trainready_runtime.train.run import train
+from trainready_runtime.train.setup import Hardware
 
 WARM_STEPS = 2
 LEARNING_RATE = 2e-4
 
 
 class Stopwatch:
-    """From the end of one step to the end of the next, so that nothing between them goes uncounted."""
+    """Times from the end of one step to the end of the next, so that no overhead is missed."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.ends: list[float] = []
         self.losses: list[float] = []
-        self.held: list[int] = []  # between steps, which shows a leak
+        self.held: list[int] = []  # VRAM allocated between steps, which would show a leak
         self.start()
 
     def start(self) -> None:
-        """Once the model is loaded."""
+        """Resets the peak memory. Call it once the model is loaded."""
         devices.release_memory(self.device)
         devices.reset_peak_memory(self.device)
 
     def step(self, loss: float | None = None) -> None:
         devices.synchronize(self.device)
         self.ends.append(time.time())
-        self.losses += [] if loss is None else [loss]
+        if loss is not None:
+            self.losses.append(loss)
         self.peaks = {"peak_memory_bytes": devices.peak_memory_bytes(self.device)}
         if self.device.type == "cuda":
             self.held.append(torch.cuda.memory_allocated(self.device))
@@ -67,27 +69,31 @@ class Stopwatch:
 
 
 class _Done(Exception):
-    """Saving the result is no part of a step."""
+    """Ends the run after the timed steps, before it saves anything."""
 
 
-class _Timekeeper(Channel):
+class _TimingCallbacks(Callbacks):
     def __init__(self, watch: Stopwatch, steps: int, progress: Callable[[str], None]) -> None:
-        self.watch, self.steps, self.show = watch, steps, progress
-        self.told: dict[str, Any] = {"notices": []}
+        self.watch, self.steps, self.progress = watch, steps, progress
+        self.details: dict[str, Any] = {"notices": []}
 
-    def send(self, event: Event) -> None:
-        if event["event"] == "planned":
-            plan = event["plan"]
-            self.told |= {"plan": f"{plan['micro_batch_tokens']} tokens at a time; {plan['memory_strategy']}"}
-            self.told |= {"expected_memory_bytes": sum(plan["memory"].values()), "path": plan["path_reason"]}
-        elif event["event"] == "notice":
-            self.told["notices"].append(event["message"])
-        elif event["event"] == "trained":
-            self.watch.step(event["metrics"]["loss"])
-            self.told["tokens"] = event["metrics"]["tokens"]
-            self.show(f"trainready, step {len(self.watch.ends)} of {self.steps}")
-            if len(self.watch.ends) == self.steps:
-                raise _Done
+    def on_memory_budget(self, device: torch.device, budget_bytes: int) -> None:
+        devices.limit_memory(device, budget_bytes)
+
+    def on_plan(self, plan: RunPlan, samples: list[Sample]) -> None:
+        self.details["plan"] = f"{plan['micro_batch_tokens']} tokens at a time; {plan['memory_strategy']}"
+        self.details["expected_memory_bytes"] = sum(plan["memory"].values())
+        self.details["path"] = plan["path_reason"]
+
+    def on_notice(self, message: str) -> None:
+        self.details["notices"].append(message)
+
+    def on_step(self, metrics: Mapping[str, float]) -> None:
+        self.watch.step(metrics["loss"])
+        self.details["tokens"] = metrics["tokens"]
+        self.progress(f"trainready, step {len(self.watch.ends)} of {self.steps}")
+        if len(self.watch.ends) == self.steps:
+            raise _Done
 
 
 def ours(
@@ -99,11 +105,10 @@ def ours(
     unified: bool,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """A whole job, as `trainready train` gives it."""
+    """Times the steps of a real training run, as `trainready train` runs it."""
     assert settings.max_steps
-    keeper = _Timekeeper(watch, settings.max_steps, progress)
+    callbacks = _TimingCallbacks(watch, settings.max_steps, progress)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        Path(folder, "run.json").write_text(json.dumps({"attempt": "timed"}))
         steady = replace(
             settings,
             output=folder,
@@ -112,17 +117,13 @@ def ours(
             warmup=0,
             max_steps=10**6,
         )
-        job = TrainJob(
-            format=FORMAT, device=backend, unified_memory=unified, disabled=disabled, settings=asdict(steady),
-            dry_run=False, resume=False, attempt="timed", scratch=folder, stop_file=f"{folder}/stop",
-        )  # fmt: skip
         with suppress(_Done):
-            carry_out(job, keeper)
-    return watch.figures() | keeper.told
+            train(steady, callbacks, hardware=Hardware(World.join(backend), unified, disabled))
+    return watch.figures() | callbacks.details
 
 
 def tokenised(settings: Settings) -> list[dict[str, list[int]]]:
-    """For the peers: the very tokens that we train on, shortest first, which spares them padding."""
+    """Returns our own tokenized rows for the baselines, sorted by length to minimize their padding."""
     tokenizer = load_tokenizer(find_model(settings.model, print))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         corpus = prepare(
@@ -148,7 +149,7 @@ def transformers_and_peft(
     checkpointing: bool,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """In a plain loop, with PyTorch's attention. Every step has all the rows."""
+    """Times transformers and PEFT in a plain loop with SDPA. Every step trains on all rows."""
     model: Any = AutoModelForCausalLM.from_pretrained(
         settings.model, dtype=compute.dtype, device_map={"": compute.device}
     )
@@ -188,40 +189,42 @@ def transformers_and_peft(
 def limit(
     shape: Shape, rows: int, tokens: int, steps: int, compute: Compute, attention: Attention
 ) -> dict[str, Any]:
-    """The frozen products and attention alone, which no exact method avoids. Zeros would run faster."""
+    """Times only the frozen weights' matmuls and attention, which no exact method can avoid.
 
-    def noise(*size: int) -> Tensor:
+    The inputs are random, since zeros would run faster.
+    """
+
+    def random_tensor(*size: int) -> Tensor:
         return torch.randn(size, device=compute.device, dtype=compute.dtype)
 
-    hidden, width = shape.hidden, shape.hidden // shape.heads
+    hidden, head_dim = shape.hidden, shape.hidden // shape.heads
     sizes = [
-        (hidden + 2 * shape.kv_heads * width, hidden),
+        (hidden + 2 * shape.kv_heads * head_dim, hidden),
         (hidden, hidden),
         (2 * shape.intermediate, hidden),
         (hidden, shape.intermediate),
     ]
-    layers = [
-        [0.02 * noise(*size) for size in sizes] for _ in range(3)
-    ]  # in turn, or they would stay in the cache
-    head = 0.02 * noise(shape.vocabulary, hidden)
-    inputs = {count: noise(tokens, count) for size in (*sizes, head.shape) for count in size}
+    # Three layers take turns, because a single one would stay in the cache.
+    layers = [[0.02 * random_tensor(*size) for size in sizes] for _ in range(3)]
+    head = 0.02 * random_tensor(shape.vocabulary, hidden)
+    inputs = {count: random_tensor(tokens, count) for size in (*sizes, head.shape) for count in size}
     qkv = [
-        noise(tokens, count, width).requires_grad_()
+        random_tensor(tokens, count, head_dim).requires_grad_()
         for count in (shape.heads, shape.kv_heads, shape.kv_heads)
     ]
     batch, watch = pack([continued([0], [0] * tokens)]).to(compute.device), Stopwatch(compute.device)
 
-    def both_ways(weight: Tensor) -> None:
+    def forward_and_backward(weight: Tensor) -> None:
         torch.mm(inputs[weight.shape[1]], weight.T)
         torch.mm(inputs[weight.shape[0]], weight)
 
     for _ in range(steps):
         for _ in range(rows):
-            both_ways(head)
+            forward_and_backward(head)
             for layer in range(shape.layers):
                 for weight in layers[layer % len(layers)]:
-                    both_ways(weight)
-                mixed = attention(batch, Heads(layer, width**-0.5), *qkv)
-                torch.autograd.grad(mixed, qkv, inputs[hidden].view(mixed.shape))
+                    forward_and_backward(weight)
+                attended = attention(batch, Heads(layer, head_dim**-0.5), *qkv)
+                torch.autograd.grad(attended, qkv, inputs[hidden].view(attended.shape))
         watch.step()
     return {"seconds": watch.figures()["seconds"]}

@@ -1,4 +1,4 @@
-"""`trainready bench`: a minute or two, on a model that this device can hold."""
+"""`trainready bench`: a benchmark of a minute or two, on a model that fits this device."""
 
 from __future__ import annotations
 
@@ -20,20 +20,23 @@ from trainready_runtime.models.loading import load_config
 from trainready_runtime.ops.attention_autotune import choose_attention
 
 STEPS = 5
-_ROOM_FOR_1B = 10 * 2**30  # what transformers and PEFT need of it
+_VRAM_FOR_1B = 10 * 2**30  # what transformers and PEFT need
 
 
 def benchmark(
-    backend: Device,
+    device_kind: Device,
     compute: Compute,
     disabled: dict[Feature, str],
     scratch: Path,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     unified = _shares_memory(compute.device)
-    roomy = backend != "cpu" and free_memory_bytes(compute.device, unified=unified) >= _ROOM_FOR_1B
-    name = "Llama-3.2-1B" if roomy else "SmolLM2-135M"
-    rows, tokens = (2, 128) if backend == "cpu" else (8, 2048 if roomy else 1024)
+    fits_1b = device_kind != "cpu" and free_memory_bytes(compute.device, unified=unified) >= _VRAM_FOR_1B
+    name = "Llama-3.2-1B" if fits_1b else "SmolLM2-135M"
+    if device_kind == "cpu":
+        rows, tokens = 2, 128
+    else:
+        rows, tokens = 8, 2048 if fits_1b else 1024
     shape, folder, data = SHAPES[name], scratch / "timed", scratch / "timed.jsonl"
     progress(f"writing a model of the shape of {name}")
     write_model(shape, folder, compute.device)
@@ -47,12 +50,12 @@ def benchmark(
     attention = choose_attention(compute, load_config(folder), tokens)
     results = {
         "trainready": contenders.ours(
-            settings, watch(), backend, disabled, unified=unified, progress=progress
+            settings, watch(), device_kind, disabled, unified=unified, progress=progress
         )
     }
     try:
         results["transformers + PEFT"] = contenders.transformers_and_peft(
-            settings, watch(), compute, micro_batch=1, checkpointing=backend != "cpu", progress=progress
+            settings, watch(), compute, micro_batch=1, checkpointing=device_kind != "cpu", progress=progress
         )
     except Exception as error:
         if not is_out_of_memory(error):

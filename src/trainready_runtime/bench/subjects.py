@@ -1,4 +1,4 @@
-"""Models with the shapes of real ones, and data for them. Speed does not depend on what they know."""
+"""Random models with the shapes of real ones, and data for them. Speed does not depend on the weights."""
 
 from __future__ import annotations
 
@@ -40,13 +40,23 @@ SHAPES = {
 
 
 def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
-    """A file a layer, so that it never is in memory whole."""
+    """Writes a random Llama, one layer to a file so that it is never in memory all at once."""
     config = LlamaConfig(
-        architectures=["LlamaForCausalLM"], dtype="bfloat16", num_hidden_layers=shape.layers,
-        hidden_size=shape.hidden, intermediate_size=shape.intermediate, num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads, vocab_size=shape.vocabulary, tie_word_embeddings=shape.tied,
-        max_position_embeddings=2**17, rms_norm_eps=1e-5, bos_token_id=1, eos_token_id=2, pad_token_id=3,
-    )  # fmt: skip
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.intermediate,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        vocab_size=shape.vocabulary,
+        tie_word_embeddings=shape.tied,
+        max_position_embeddings=2**17,
+        rms_norm_eps=1e-5,
+        bos_token_id=1,
+        eos_token_id=2,
+        pad_token_id=3,
+    )
     config.save_pretrained(folder)
     sizes = {name: parameter.shape for name, parameter in meta_model(config).named_parameters()}
     index = {
@@ -63,21 +73,21 @@ def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
     words = [*_SPECIAL, *(f"w{number}" for number in range(len(_SPECIAL), shape.vocabulary))]
-    wordwise = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
-    wordwise.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    word_tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    word_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = dict(zip(("unk_token", "bos_token", "eos_token", "pad_token"), _SPECIAL, strict=False))
-    PreTrainedTokenizerFast(tokenizer_object=wordwise, chat_template=_TEMPLATE, **special).save_pretrained(
-        folder
-    )
+    PreTrainedTokenizerFast(
+        tokenizer_object=word_tokenizer, chat_template=_TEMPLATE, **special
+    ).save_pretrained(folder)
 
 
 def write_data(shape: Shape, file: Path, kind: str, rows: int, tokens: int) -> None:
-    """`text` and `prompts` have rows of so many tokens; `chat` has rows of mixed lengths around that."""
-    draw = random.Random(0)
+    """Writes random rows: `tokens` long for `text` and `prompts`, and of mixed lengths for `chat`."""
+    rng = random.Random(0)
 
     def words(count: float) -> str:
         return " ".join(
-            f"w{draw.randrange(len(_SPECIAL), shape.vocabulary)}" for _ in range(max(1, int(count)))
+            f"w{rng.randrange(len(_SPECIAL), shape.vocabulary)}" for _ in range(max(1, int(count)))
         )
 
     def row() -> dict[str, str]:
@@ -85,7 +95,7 @@ def write_data(shape: Shape, file: Path, kind: str, rows: int, tokens: int) -> N
             return {"text": words(tokens - 1)}
         if kind == "prompts":
             return {"prompt": words(tokens - 3)}
-        length = min(tokens * draw.lognormvariate(-0.32, 0.8), 4 * tokens - 8)
+        length = min(tokens * rng.lognormvariate(-0.32, 0.8), 4 * tokens - 8)
         return {"prompt": words(length / 3), "completion": words(2 * length / 3)}
 
     file.write_text("".join(json.dumps(row()) + "\n" for _ in range(rows)))

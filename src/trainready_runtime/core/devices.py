@@ -20,7 +20,7 @@ DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf
 
 @dataclass(frozen=True)
 class Compute:
-    """Where and how a model computes."""
+    """The device and dtype that a model runs with."""
 
     device: torch.device
     dtype: torch.dtype
@@ -41,13 +41,13 @@ def synchronize(device: torch.device) -> None:
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """On a `cuda` device: the best of three, after a first that may compile."""
+    """Times `work` on a `cuda` device: the best of three runs, after a warm-up that may compile."""
     work()
-    ballast, times = torch.ones(2**24, device=device), []
+    filler, times = torch.ones(2**24, device=device), []
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         for _ in range(64):  # keeps the GPU busy while the host queues the work
-            ballast.sqrt_()
+            filler.sqrt_()
         start.record()
         work()
         end.record()
@@ -71,35 +71,35 @@ def device_name(device: torch.device) -> str:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether bf16 is worth using. torch emulates it elsewhere, several times slower than the fallback."""
-    if device.type == "cpu":
-        ask = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)  # absent without oneDNN
-        # oneDNN says yes to any AVX-512.
-        emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
-        return ask is not None and bool(ask()) and not emulated
-    if device.type != "cuda":
+    """Returns whether torch reports native bf16. Emulated bf16 is several times slower than the fallback.
+
+    On ROCm torch reports it for every GPU; `manifests/quirks.toml` disables it for those that lack it.
+    """
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu":
         return True
-    if torch.version.hip:  # where torch claims bf16 for every GPU
-        arch = architecture(device)
-        return not arch.startswith("gfx10") and arch not in ("gfx900", "gfx906", "gfx90c")
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    is_supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)  # absent without oneDNN
+    # oneDNN says yes to any AVX-512.
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return is_supported is not None and bool(is_supported()) and not emulated
 
 
 def allows_graphs(device: torch.device) -> bool:
-    """Whether work may be captured as CUDA graphs. On ROCm a capture can abort the process."""
+    """Returns whether CUDA graphs may be used. On ROCm a capture can abort the process."""
     if device.type != "cuda" or torch.version.hip:
         return False
     return not torch.cuda.get_device_properties(device).is_integrated  # graphs are untried there
 
 
 def avoid_cudnn_attention() -> None:
-    """It compiles for a second or more at each new shape. torch's other fused kernels come ready."""
+    """Turns off cuDNN's attention, which compiles for a second or more at each new shape."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def free_host_memory_bytes() -> int:
     free = int(psutil.virtual_memory().available)
-    in_group = read_cgroup_limits().free_memory_bytes  # the system's figure knows of no container
+    in_group = read_cgroup_limits().free_memory_bytes  # psutil ignores a container's limit
     return free if in_group is None else min(free, in_group)
 
 
@@ -108,7 +108,7 @@ def process_memory_bytes() -> int:
 
 
 def free_memory_bytes(device: torch.device, *, unified: bool) -> int:
-    """What tensors may take there, those that this process holds included."""
+    """Returns the memory available for tensors, including what this process already holds."""
     host = free_host_memory_bytes()
     if device.type == "cpu":
         return host + process_memory_bytes()
@@ -120,22 +120,26 @@ def free_memory_bytes(device: torch.device, *, unified: bool) -> int:
         free = int(module.mem_get_info(device)[0])
     except RuntimeError:  # Intel's drivers for integrated GPUs do not say
         free = total
-    # Unless the firmware set memory aside for it, the GPU draws on the host's, whose file cache gives way.
+    # Unless the firmware reserves VRAM, an integrated GPU uses system RAM, which the file cache gives up.
     if unified and total <= psutil.virtual_memory().total:
         free = min(free if torch.version.hip else total, host)
     return free + int(module.memory_reserved(device))
 
 
 def limit_memory(device: torch.device, limit: int) -> None:
-    """Past the limit torch raises. Windows would otherwise spill to the host, in silence."""
+    """Caps torch's allocator, so that it raises past `limit`.
+
+    Windows would silently spill into system RAM.
+    """
+    if device.type == "cpu":
+        return
     if device.type == "mps":
         torch.mps.set_per_process_memory_fraction(min(limit / torch.mps.recommended_max_memory(), 1.0))
-    elif device.type != "cpu" and hasattr(
-        module := torch.get_device_module(device), "set_per_process_memory_fraction"
-    ):
-        module.set_per_process_memory_fraction(
-            min(limit / module.get_device_properties(device).total_memory, 1.0), device
-        )
+        return
+    module = torch.get_device_module(device)
+    if hasattr(module, "set_per_process_memory_fraction"):  # torch.xpu gained it late
+        total = module.get_device_properties(device).total_memory
+        module.set_per_process_memory_fraction(min(limit / total, 1.0), device)
 
 
 def release_memory(device: torch.device) -> None:
@@ -153,16 +157,15 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """The most that tensors have held on a GPU; on a CPU, the most that the process has held."""
+    """Returns the peak VRAM allocated for tensors, or on a CPU the process's peak RSS."""
     if device.type == "mps":  # keeps no peak, but its pool rarely shrinks
         return torch.mps.driver_allocated_memory()
     if device.type != "cpu":
         return int(torch.get_device_module(device).max_memory_allocated(device))
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
-    with suppress(
-        OSError, IndexError
-    ):  # `getrusage` also remembers the peak of the process that started this one
+    # `getrusage` is second choice, because on Linux it includes the parent process's peak.
+    with suppress(OSError, IndexError):
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     import resource
 

@@ -1,4 +1,4 @@
-"""Why a run cannot go on, and whose fault that is."""
+"""The runtime's error type, and how other exceptions are classified."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import traceback
 
 from trainready_runtime.core.protocol import Blame
 
-# The backends raise plain `RuntimeError`s for most of these, so the words are all there is to go by.
+# The backends raise plain `RuntimeError`s for most of these, so only the message tells them apart.
 _OUT_OF_MEMORY = (
     r"out of (device |host )?memory|OutOfMemory|OUT_OF_\w+_MEMORY|ALLOC_FAILED|can't allocate memory"
     r"|not enough memory|^MemoryError"
@@ -34,7 +34,7 @@ _KERNEL_PACKAGES = ("triton", "bitsandbytes")
 
 
 class Failure(Exception):
-    """The cause is a phrase for the user; the hint is the next step."""
+    """An error for the user: what went wrong, what is to blame, and a hint for the next step."""
 
     def __init__(self, cause: str, *, blame: Blame = "build", hint: str = "") -> None:
         super().__init__(cause)
@@ -44,7 +44,7 @@ class Failure(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """One line: the exception, and the one at the bottom of it where that says something else."""
+    """Describes an exception in one line, with its root cause if that says something else."""
     root = error
     while root.__cause__ is not None:
         root = root.__cause__
@@ -66,7 +66,7 @@ def is_out_of_memory(error: Exception) -> bool:
 def as_failure(error: Exception, *, verifying: bool = False) -> Failure:
     """Blames the machine or the build where the error points to one, and otherwise a bug of ours.
 
-    While `verifying`, the build is not proven yet, so any error from torch counts against it.
+    While `verifying`, the build is not yet known to work, so any error from torch counts against it.
     """
     if isinstance(error, Failure):
         return error

@@ -1,4 +1,4 @@
-"""Importing the libraries so that each one's failure is its own."""
+"""Imports torch and the other libraries one by one, so that a failure names the library at fault."""
 
 from __future__ import annotations
 
@@ -14,44 +14,41 @@ from typing import Any, cast
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.core.protocol import Device, Feature
 
-# What transformers and torch would import on the side, if it is installed.
-_NEEDLESS = (
-    "sklearn",
-    "scipy",
-    "torchvision",
-    "torchaudio",
-)  # they take seconds, and have no part in training
-_KEPT_OUT = (
-    *_NEEDLESS,
+# transformers and torch import these if they are installed. That takes seconds, and training needs none.
+_UNUSED = ("sklearn", "scipy", "torchvision", "torchaudio")
+_HIDDEN = (
+    *_UNUSED,
     "kernels",  # fetches code from the Hub
-    "triton",  # these two until their own checks, so that nothing else falls with them
+    "triton",  # these two only until their own checks, so that they cannot break other imports
     "bitsandbytes",
 )
 
 
 def hide(package: str) -> None:
-    """Make a package look absent to the libraries that import whatever they find installed."""
+    """Makes a package look absent to the libraries that import whatever they find installed."""
     for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
         del sys.modules[name]
     sys.modules[package] = cast(Any, None)
 
 
 def import_for_training(
-    device: Device, disabled: Collection[Feature], *, unified: bool, foreign_code: bool = False
+    device: Device, disabled: Collection[Feature], *, unified: bool, external_code: bool = False
 ) -> None:
-    """The libraries read these variables once, as they are imported."""
-    os.environ["TORCHDYNAMO_DISABLE"] = (
-        "1"  # bitsandbytes would spend a compiler's time on its CPU operations
-    )
-    chosen = any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ)
+    """Sets the variables that the libraries read at import, then imports them.
+
+    `external_code` is a model's own code or a user's reward, which may need the packages that are hidden.
+    """
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile its CPU operations, which is slow
+    user_configured = any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ)
     plain_linux = sys.platform == "linux" and "microsoft" not in platform.release().lower()
-    if device == "cuda" and plain_linux and not (chosen or unified):
-        # Batches of mixed lengths would fragment the usual pool.
+    if device == "cuda" and plain_linux and not (user_configured or unified):
+        # Batches of mixed lengths would fragment the default allocator's pool.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     import_torch()
-    for package in _NEEDLESS if foreign_code else ():  # a model's own code or a reward may want them
-        del sys.modules[package]
-    if "triton" not in disabled and (foreign_code or device not in ("cpu", "mps")):
+    if external_code:
+        for package in _UNUSED:
+            del sys.modules[package]
+    if "triton" not in disabled and (external_code or device not in ("cpu", "mps")):
         import_optional("triton")
     if "four_bit" not in disabled:
         import_optional("bitsandbytes")
@@ -60,13 +57,13 @@ def import_for_training(
 
 def import_torch() -> None:
     os.environ["USE_HUB_KERNELS"] = "0"  # or each `from_pretrained` asks for the hidden `kernels`
-    for package in _KEPT_OUT:
+    for package in _HIDDEN:
         hide(package)
     _import("torch")
 
 
 def import_model_libraries() -> None:
-    _import("transformers.models.llama.modeling_llama")  # its top level is lazy, and proves little
+    _import("transformers.models.llama.modeling_llama")  # the top-level package imports lazily
     _import("peft")
     logging = importlib.import_module("transformers.utils.logging")
     logging.set_verbosity_error()
@@ -74,6 +71,7 @@ def import_model_libraries() -> None:
 
 
 def import_optional(package: str) -> None:
+    """Imports a hidden package. If that fails, it is hidden again."""
     if sys.modules.get(package, sys) is None:
         del sys.modules[package]
     try:
@@ -84,7 +82,7 @@ def import_optional(package: str) -> None:
 
 
 def versions() -> dict[str, str]:
-    """Of what has been imported so far."""
+    """Returns the versions of the libraries that have been imported so far."""
     found = {"python": platform.python_version()}
     for package in "torch", "triton", "transformers", "peft", "bitsandbytes":
         if version := getattr(sys.modules.get(package), "__version__", None):
@@ -98,7 +96,7 @@ def versions() -> dict[str, str]:
 def _import(module: str) -> None:
     package = module.partition(".")[0]
     try:
-        with _collector_paused():
+        with _gc_paused():
             importlib.import_module(module)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == package:
@@ -107,8 +105,8 @@ def _import(module: str) -> None:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """These imports make millions of objects that all stay, and searching them for garbage takes seconds."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses garbage collection, which would spend seconds on the millions of objects that imports create."""
     gc.disable()
     try:
         yield

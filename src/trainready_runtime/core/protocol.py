@@ -1,14 +1,14 @@
-"""What the manager and the runtime say to each other. Both import this, so: standard library only.
+"""The messages between the manager and the runtime. Both import this, so it uses only the standard library.
 
 The manager starts `python -I -m trainready_runtime verify` and writes one `VerifyJob` to its stdin as JSON,
 or `... train FILE` with a `TrainJob` in that file, since torchrun's workers have no stdin.
-`... export` reads one `ExportStep` a line, and meets each with an `Answer`, until its stdin ends.
+`... export` reads one `ExportStep` a line, and replies to each with an `Answer`, until its stdin ends.
 The runtime answers on descriptor 1 with one event a line: `{"format": 1, "event": NAME, ...}`.
 """
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 VLLM = "TRAINREADY_VLLM"  # a variable that holds, as JSON, the `command` of vLLM's worker and its `variables`
 FORMAT = 1
@@ -17,7 +17,7 @@ MERGED_HINT = "`--format merged` writes it as safetensors, for transformers or v
 
 Device = Literal["cpu", "cuda", "rocm", "xpu", "mps"]
 Feature = Literal["triton", "fused_attention", "bf16", "four_bit"]
-"""A part that has a fallback, so that an environment can do without it."""
+"""An optional feature, which has a fallback."""
 Status = Literal["passed", "failed", "skipped"]
 
 
@@ -30,7 +30,7 @@ class VerifyJob(_VerifyExtras):
     device: Device
     archs: list[str]  # of the planned GPUs, as `gfx1100` or `sm_90`; empty where they are not known
     model: str | None  # a Hub name or a folder; None for the built-in tiny model
-    disabled: dict[Feature, str]  # parts not to try, each with the reason
+    disabled: dict[Feature, str]  # features not to try, each with the reason
     bench: bool  # also time training, once all has passed
 
 
@@ -47,9 +47,27 @@ class TrainJob(TypedDict):
     stop_file: str  # once it exists, the run writes a checkpoint after this step and ends
 
 
+ExportStepName = Literal[
+    "open",
+    "write_adapter",
+    "write_merged",
+    "write_gguf",
+    "write_gguf_adapter",
+    "modelfile",
+    "questions",
+    "compare",
+    "compare_folder",
+    "compare_gguf",
+    "repository",
+    "push",
+]
+
+
 class ExportStep(TypedDict):
+    """A call of a method of `ExportSteps`."""
+
     format: int
-    step: str  # a method of `export.steps.Exporter`
+    step: ExportStepName
     arguments: dict[str, Any]
 
 
@@ -65,10 +83,10 @@ class ExportSource(TypedDict):
 
 
 class Reply(TypedDict):
-    """What an export made of a prompt."""
+    """An exported model's reply to a prompt."""
 
     tokens: list[int]  # the prompt and the greedy answer
-    best: dict[str, list[tuple[int, float]]]  # by how many tokens were read: the likeliest next, with logits
+    best: dict[str, list[tuple[int, float]]]  # by position: the top next tokens, with their logits
 
 
 class Comparison(TypedDict):
@@ -82,14 +100,54 @@ class Comparison(TypedDict):
     adapter_effect: float | None  # between those two models
 
 
+class ExportSteps(Protocol):
+    """The steps of an export that need torch or a tokenizer. Arguments and results are JSON values."""
+
+    def open(self, source: ExportSource) -> dict[str, Any]:
+        """Describes the model to export, without reading its weights. It must be the first step."""
+
+    def write_adapter(self, folder: str) -> None:
+        """Writes the adapter in PEFT's format."""
+
+    def write_merged(self, folder: str, kind: str | None, *, base: bool = False) -> None:
+        """Writes the merged model as safetensors of dtype `kind`. With `base`, leaves the adapter out."""
+
+    def write_gguf(self, path: str, kind: str, name: str, *, base: bool = False) -> None:
+        """Writes the merged model as GGUF. With `base`, leaves the adapter out."""
+
+    def write_gguf_adapter(self, path: str, kind: str, name: str) -> None:
+        """Writes the adapter as a GGUF LoRA."""
+
+    def modelfile(self, file: str) -> str:
+        """Returns an Ollama Modelfile for the GGUF file."""
+
+    def questions(self) -> dict[str, Any]:
+        """Returns the prompts and texts for the parity check."""
+
+    def compare(self, replies: list[Reply]) -> Comparison:
+        """Compares an exported model's replies to those prompts with the trained model."""
+
+    def compare_folder(self, folder: str) -> Comparison:
+        """Compares an exported adapter or merged model with the trained model."""
+
+    def compare_gguf(self, path: str) -> Comparison:
+        """Compares a GGUF file with the trained model, by running its tensors in transformers."""
+
+    def repository(self, name: str) -> str:
+        """Returns the full name of the Hub repository to push to."""
+
+    def push(self, name: str, files: dict[str, str], card: str, *, public: bool) -> str:
+        """Uploads the files and the model card, and returns the repository's URL."""
+
+
 class Alive(TypedDict):
-    """Sent every second. It is no sign of progress: a failed write tells the runtime it is orphaned."""
+    """A heartbeat, sent every second. When the write fails, the runtime knows that the manager is gone."""
 
     event: Literal["alive"]
 
 
 class Progress(TypedDict):
-    """Work that moves on within one check, such as a model's download."""
+    """Progress within one check or step, such as a model's download."""
 
     event: Literal["progress"]
     message: str
@@ -103,7 +161,7 @@ class Facts(TypedDict):
 
 
 class CheckStarted(TypedDict):
-    """Sent before each check, so that a crash or a hang can be laid at its door."""
+    """Sent before each check, so that a crash or a hang can be attributed to it."""
 
     event: Literal["check_started"]
     name: str
@@ -120,7 +178,7 @@ class CheckFinished(TypedDict):
 
 
 class SwitchedOff(TypedDict):
-    """A part does not work here, and the run goes on with its fallback."""
+    """A feature does not work here, and the run continues with its fallback."""
 
     event: Literal["switched_off"]
     feature: Feature
@@ -137,7 +195,7 @@ class Step(TypedDict):
 
 
 class Notice(TypedDict):
-    """What the user must hear, such as rows that were cut, or a retry after running out of memory."""
+    """A warning, such as truncated rows, or a retry after running out of memory."""
 
     event: Literal["notice"]
     message: str
@@ -181,7 +239,7 @@ class RunPlan(TypedDict):
     dequantized_from: str | None  # the checkpoint's format, where it is unpacked to 16 bits to train
     trained_modules: list[str]  # with adapters, by their names within a layer; empty for `full`
     frozen_modules: list[str]  # vision and audio towers, and the routers beside adapted experts
-    trained_token_rows: list[str]  # tokens that the model never learnt, whose embedding and head rows train
+    trained_token_rows: list[str]  # untrained tokens whose embedding and LM head rows are trained too
     data: DataReport
     validation_examples: int
     max_length: int
@@ -205,24 +263,24 @@ class Planned(TypedDict):
 
 
 class Training(TypedDict):
-    """From here on the stop file is heeded."""
+    """The training loop starts. From now on the runtime watches the stop file."""
 
     event: Literal["training"]
     after_step: int  # 0, or the checkpoint's
 
 
 class Claiming(TypedDict):
-    """A step has succeeded, so an earlier run may give way. The runtime waits for its `attempt`."""
+    """A step has succeeded, so an earlier run may be overwritten. The runtime waits for its `attempt`."""
 
     event: Literal["claiming"]
 
 
 class SetBack(TypedDict):
-    """The run has diverged, which may have cost its newest checkpoint. A failure follows."""
+    """The run has diverged, and its newest checkpoint may have been deleted. A failure follows."""
 
     event: Literal["set_back"]
     saved_step: int  # of the checkpoint that is left, or 0
-    cure: list[str]  # flags to go on with
+    cure: list[str]  # flags to retry with
 
 
 class Trained(TypedDict):
@@ -234,7 +292,7 @@ class Saved(TypedDict):
     event: Literal["saved"]
     step: int
     folder: str
-    final: bool  # the result, as against a checkpoint
+    final: bool  # the result, not a checkpoint
 
 
 class Answer(TypedDict):
@@ -243,7 +301,7 @@ class Answer(TypedDict):
 
 
 Blame = Literal["build", "machine", "input", "internal"]
-"""Whose fault a failure is: another build may cure only the first. `internal` is a bug of ours."""
+"""What caused a failure. Only for `build` can another build help. `internal` is a bug of ours."""
 
 
 class Finished(TypedDict):
@@ -257,6 +315,20 @@ class Finished(TypedDict):
 
 
 Event = (
-    Alive | Progress | Facts | CheckStarted | CheckFinished | SwitchedOff | Step | Finished
-    | Notice | Planned | Training | Claiming | SetBack | Trained | Saved | Answer
-)  # fmt: skip
+    Alive
+    | Progress
+    | Facts
+    | CheckStarted
+    | CheckFinished
+    | SwitchedOff
+    | Step
+    | Finished
+    | Notice
+    | Planned
+    | Training
+    | Claiming
+    | SetBack
+    | Trained
+    | Saved
+    | Answer
+)

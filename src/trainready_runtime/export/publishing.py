@@ -10,7 +10,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, HfApi, errors
 
 from trainready_runtime.core.errors import Failure, describe
-from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.core.events import Events
 
 _LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set `HF_TOKEN`; the token must allow writing"
 
@@ -44,7 +44,7 @@ def _why_not_writable(repository: str, login: dict[str, Any]) -> str | None:
     return None
 
 
-def push(name: str, files: dict[str, str], card: str, channel: Channel, *, public: bool) -> str:
+def push(name: str, files: dict[str, str], card: str, events: Events, *, public: bool) -> str:
     """In one commit. `files` maps names there to paths here."""
     hub = HfApi()
     with _explained(name):
@@ -52,7 +52,7 @@ def push(name: str, files: dict[str, str], card: str, channel: Channel, *, publi
         contents: dict[str, Path | bytes] = {there: Path(here) for there, here in files.items()}
         contents["README.md"] = card.encode()
         if hub.file_exists(name, "README.md"):
-            channel.notice(f"`{name}` has a model card already, which is kept")
+            events.notice(f"`{name}` has a model card already, which is kept")
             del contents["README.md"]
         additions = [CommitOperationAdd(there, content) for there, content in contents.items()]
         hub.create_commit(name, additions, commit_message="Add an export from trainready")

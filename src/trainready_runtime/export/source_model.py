@@ -17,12 +17,12 @@ from transformers.pytorch_utils import Conv1D
 
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.events import Events
 from trainready_runtime.core.protocol import ExportSource
 from trainready_runtime.data.chat import ChatFormat, ensure_template
 from trainready_runtime.export import adapters
 from trainready_runtime.export.adapters import Unusual
 from trainready_runtime.export.vocabulary import Vocabulary
-from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.models.families import quantization
 from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
 from trainready_runtime.models.loading import (
@@ -44,8 +44,8 @@ _CPU = Compute(torch.device("cpu"), torch.float32, fused_attention=False)
 
 
 class Trained:
-    def __init__(self, source: ExportSource, channel: Channel) -> None:
-        self.source, self.channel, self.trust = source, channel, source["trust_remote_code"]
+    def __init__(self, source: ExportSource, events: Events) -> None:
+        self.source, self.events, self.trust = source, events, source["trust_remote_code"]
         self.adapter = Path(source["adapter"]) if source["adapter"] else None
         self.files = self._find(source["model"], None if source["origin"] else source["revision"])
         with model_load_errors(self.files.name):
@@ -64,7 +64,7 @@ class Trained:
 
     def _find(self, name: str, revision: str | None) -> ModelFiles:
         return find_model(
-            name, self.channel.progress, trust_remote_code=self.trust, revision=revision, already_trained=True
+            name, self.events.progress, trust_remote_code=self.trust, revision=revision, already_trained=True
         )
 
     def origin(self) -> ModelFiles:
@@ -99,7 +99,7 @@ class Trained:
     def load(self, folder: Path | None = None) -> Any:
         """By transformers, without the adapter. The weights stay mapped from their files, and unread."""
         if not folder:
-            fetch_weights(self.files, self.channel.progress)
+            fetch_weights(self.files, self.events.progress)
         with model_load_errors(str(folder or self.files.name)):
             return load_model(
                 folder or self.files.folder,
@@ -147,11 +147,11 @@ class Trained:
             cause = f"`{self.files.name}` is quantised with {method}, which cannot be undone here"
             raise Failure(cause, blame="input", hint=BASE_HINT if self.adapter else "give the 16-bit model")
         if method == "4-bit" and self.adapter:
-            self.channel.notice(
+            self.events.notice(
                 f"`{self.files.name}` is stored in 4 bits, so the adapter is added to those rounded weights, "
                 "as in training; `--base NAME` with the 16-bit original usually gives a better model"
             )
-        fetch_weights(self.files, self.channel.progress)
+        fetch_weights(self.files, self.events.progress)
         text, model = copy.deepcopy(self.config.get_text_config()), None
         head, embedding = map(
             self._name_of, (self.meta_model.get_output_embeddings(), self.meta_model.get_input_embeddings())
@@ -160,7 +160,7 @@ class Trained:
         try:
             weights, text.tie_word_embeddings = self._streamed((head, embedding) if tied else None)
         except Unusual as reason:
-            self.channel.notice(f"the whole model is held in memory, since {reason}")
+            self.events.notice(f"the whole model is held in memory, since {reason}")
             model = self._whole(in_fp32)
             weights = {name: held(tensor) for name, tensor in model.state_dict().items()}
             head = f"{name_of(model, model.get_output_embeddings())}.weight"

@@ -1,4 +1,4 @@
-"""The steps of an export that need torch or a tokenizer. Arguments and results are JSON."""
+"""Implements the steps of an export. `protocol.ExportSteps` documents them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.events import Events
 from trainready_runtime.core.protocol import Comparison, ExportSource, Reply
 from trainready_runtime.export import (
     adapters,
@@ -21,7 +22,6 @@ from trainready_runtime.export import (
 )
 from trainready_runtime.export.parity_prompts import questions
 from trainready_runtime.export.source_model import Trained
-from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.models.families import quantization
 from trainready_runtime.models.loading import class_name
 from trainready_runtime.models.weights import Weights, read_model
@@ -30,12 +30,12 @@ _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Exporter:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, events: Events) -> None:
+        self._events = events
 
     def open(self, source: ExportSource) -> dict[str, Any]:
         """Reads no weights."""
-        self._trained = trained = Trained(source, self._channel)
+        self._trained = trained = Trained(source, self._events)
         foreign = gguf_mapping.why_foreign(trained.config)
         return {
             "model_type": trained.config.model_type,
@@ -59,7 +59,7 @@ class Exporter:
         trained = self._base if base else self._trained
         config, weights, _ = trained.merged
         if window := gguf_mapping.ignored_window(config):
-            self._channel.notice(
+            self._events.notice(
                 f"llama.cpp has no sliding window for `{config.model_type}`, "
                 f"so the context is set to the {window} tokens within which that makes no difference"
             )
@@ -116,14 +116,14 @@ class Exporter:
         return publishing.repository_of(name)
 
     def push(self, name: str, files: dict[str, str], card: str, *, public: bool) -> str:
-        return publishing.push(name, files, card, self._channel, public=public)
+        return publishing.push(name, files, card, self._events, public=public)
 
     def _require_fit(self) -> None:
         _ = self._tuned
 
     @cached_property
     def _base(self) -> Trained:
-        return Trained({**self._trained.source, "adapter": None}, self._channel)
+        return Trained({**self._trained.source, "adapter": None}, self._events)
 
     @cached_property
     def _tuned(self) -> Any:
@@ -144,4 +144,4 @@ class Exporter:
         return self.compare(reference.replies_of(model, self.questions()["prompts"]))
 
     def _progress(self, done: int, total: int) -> None:
-        self._channel.progress(f"{done} of {total} tensors")
+        self._events.progress(f"{done} of {total} tensors")

@@ -1,10 +1,9 @@
-"""The runtime's line to the manager."""
+"""Sends events to the manager, as JSON lines on stdout."""
 
 from __future__ import annotations
 
 import io
 import json
-import math
 import os
 import sys
 import threading
@@ -12,16 +11,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from trainready_runtime.core.events import Events
 from trainready_runtime.core.protocol import FORMAT, Event
 
 
-def finite(number: float | None) -> float | None:
-    """JSON has no NaN and no infinity."""
-    return number if number is not None and math.isfinite(number) else None
-
-
 class _Log(io.FileIO):
-    """Drops what a full disk cannot take. Printing a traceback would otherwise fail, and hide its cause."""
+    """A log that ignores write errors. On a full disk, printing a traceback would fail and hide its cause."""
 
     def write(self, data: Any) -> int:
         try:
@@ -30,28 +25,29 @@ class _Log(io.FileIO):
             return len(data)
 
 
-class Channel:
-    """Sends events from any thread, and ends the process when nobody listens any more."""
+class Channel(Events):
+    """Sends events from any thread, and exits the process once the manager is gone."""
 
     def __init__(self, descriptor: int) -> None:
         self._stream = os.fdopen(descriptor, "wb")
         self._lock = threading.Lock()
         self._finished = False
-        self.quiet = False  # of a machine's processes only the first speaks, unless another fails
+        self.quiet = False  # send only heartbeats and failures, as all local ranks but the first do
         self.before_sudden_exit: list[Callable[[], object]] = []
 
     @classmethod
     def take_stdout(cls) -> Channel:
-        """Keep descriptor 1 for events; what libraries print, native ones too, goes to stderr."""
+        """Reserves stdout for events. Whatever libraries print, native ones too, goes to stderr."""
         channel = cls(os.dup(1))
         os.dup2(2, 1)
         log = _Log(2, "w", closefd=False)
         sys.stdout = sys.stderr = io.TextIOWrapper(log, "utf-8", "backslashreplace", write_through=True)
-        threading.Thread(target=channel._beat, name="heartbeat", daemon=True).start()
+        threading.Thread(target=channel._send_heartbeats, name="heartbeat", daemon=True).start()
         return channel
 
     def send(self, event: Event) -> None:
-        if self.quiet and event["event"] != "alive" and event.get("passed", True):
+        is_failure = event["event"] == "finished" and not event["passed"]
+        if self.quiet and event["event"] != "alive" and not is_failure:
             return
         line = json.dumps({"format": FORMAT, **event}, allow_nan=False).encode() + b"\n"
         with self._lock:
@@ -63,21 +59,20 @@ class Channel:
                 self._stream.flush()
             except OSError:
                 try:
-                    for clean_up in self.before_sudden_exit:
-                        clean_up()
+                    self._clean_up()
                 finally:
                     os._exit(1)
 
-    def facts(self, **facts: object) -> None:
-        self.send({"event": "facts", "facts": facts})
+    def abort(self) -> None:
+        """Crashes the process on purpose, after cleaning up."""
+        self._clean_up()
+        os.abort()
 
-    def progress(self, message: str) -> None:
-        self.send({"event": "progress", "message": message})
+    def _clean_up(self) -> None:
+        for clean_up in self.before_sudden_exit:
+            clean_up()
 
-    def notice(self, message: str) -> None:
-        self.send({"event": "notice", "message": message})
-
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
             self.send({"event": "alive"})
             time.sleep(1)

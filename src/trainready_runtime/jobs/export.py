@@ -1,20 +1,20 @@
-"""One export: the manager names each step, since llama.cpp, which it runs, has a part between them."""
+"""The export job. The manager requests one step at a time, because it runs llama.cpp between them."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from trainready_runtime.core import imports
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.protocol import ExportStep
+from trainready_runtime.core.protocol import ExportStep, ExportStepName, ExportSteps
 from trainready_runtime.jobs.channel import Channel
 
 
 def export(lines: Iterable[bytes], channel: Channel) -> None:
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would spend a compiler's time on the CPU
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile its CPU operations, which is slow
     imports.import_torch()
     with suppress(Failure):  # only a 4-bit checkpoint needs it
         imports.import_optional("bitsandbytes")
@@ -22,7 +22,25 @@ def export(lines: Iterable[bytes], channel: Channel) -> None:
 
     from trainready_runtime.export.steps import Exporter
 
-    exporter = Exporter(channel)
+    steps = steps_by_name(Exporter(channel))
     for line in lines:
-        asked: ExportStep = json.loads(line)
-        channel.send({"event": "answer", "value": getattr(exporter, asked["step"])(**asked["arguments"])})
+        request: ExportStep = json.loads(line)
+        value = steps[request["step"]](**request["arguments"])
+        channel.send({"event": "answer", "value": value})
+
+
+def steps_by_name(exporter: ExportSteps) -> dict[ExportStepName, Callable[..., object]]:
+    return {
+        "open": exporter.open,
+        "write_adapter": exporter.write_adapter,
+        "write_merged": exporter.write_merged,
+        "write_gguf": exporter.write_gguf,
+        "write_gguf_adapter": exporter.write_gguf_adapter,
+        "modelfile": exporter.modelfile,
+        "questions": exporter.questions,
+        "compare": exporter.compare,
+        "compare_folder": exporter.compare_folder,
+        "compare_gguf": exporter.compare_gguf,
+        "repository": exporter.repository,
+        "push": exporter.push,
+    }

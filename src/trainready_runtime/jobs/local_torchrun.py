@@ -1,4 +1,4 @@
-"""torchrun for one machine, with every port on loopback. It takes torchrun's arguments."""
+"""Runs torchrun for one machine, with every port on loopback. It takes torchrun's arguments."""
 
 from __future__ import annotations
 

@@ -1,152 +1,117 @@
-"""One training job, from the manager's word to its outcome."""
+"""The training job: sets up the process, calls `train`, and turns its callbacks into events."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
-import shutil
 import signal
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from trainready_runtime.core import imports, ownership, run_files
-from trainready_runtime.core.errors import Failure, is_out_of_memory
-from trainready_runtime.core.protocol import RunPlan, TrainJob
+from trainready_runtime.core import imports
+from trainready_runtime.core.events import Events, finite
+from trainready_runtime.core.protocol import RunPlan, Sample, TrainJob
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.jobs.channel import Channel
-from trainready_runtime.train import checkpoints, rank_consistency
+from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.metrics import require_reporters
 
 if TYPE_CHECKING:
-    from trainready_runtime.train.resuming import Inputs
-    from trainready_runtime.train.setup import Preparation
-
-SAMPLES = 3
+    import torch
 
 
 def train(job: TrainJob, channel: Channel) -> None:
     settings = Settings.from_json(job["settings"])
     channel.quiet = os.environ.get("LOCAL_RANK", "0") != "0"
-    require_reporters(settings.report_to)
-    # A scheduler sends this to every process, and not only to the manager.
+    require_reporters(settings.report_to)  # before the slow imports
+    # A cluster's scheduler sends SIGTERM to every process, not only to the manager.
     signal.signal(signal.SIGTERM, lambda *_: Path(job["stop_file"]).touch())
-    foreign_code = settings.trust_remote_code or any(".py" in reward.lower() for reward in settings.reward)
+    has_reward_file = any(".py" in reward.lower() for reward in settings.reward)
     imports.import_for_training(
-        job["device"], job["disabled"], unified=job["unified_memory"], foreign_code=foreign_code
+        job["device"],
+        job["disabled"],
+        unified=job["unified_memory"],
+        external_code=settings.trust_remote_code or has_reward_file,
     )
-    carry_out(job, channel)
 
-
-def carry_out(job: TrainJob, channel: Channel) -> None:
-    from trainready_runtime.core import devices
-    from trainready_runtime.models import hub
+    from trainready_runtime.train import run
     from trainready_runtime.train.distributed import World
-    from trainready_runtime.train.objectives.grpo import Grpo
-    from trainready_runtime.train.session import Session
-    from trainready_runtime.train.setup import prepare_run
+    from trainready_runtime.train.setup import Hardware
 
-    settings = Settings.from_json(job["settings"])
-    output = Path(settings.output)
-    resumed = checkpoints.newest(output) if job["resume"] else None
-    devices.avoid_cudnn_attention()
-    world = World.join(job["device"])
-    rank_consistency.require_same(
-        world.gather((settings.node_rank, rank_consistency.asked(settings, dry_run=job["dry_run"])))
+    run.train(
+        settings,
+        _ManagedCallbacks(job, channel),
+        hardware=Hardware(World.join(job["device"]), job["unified_memory"], job["disabled"]),
+        resume=job["resume"],
+        dry_run=job["dry_run"],
+        scratch=Path(job["scratch"]),
     )
-    if any(other != resumed for other in world.gather(resumed)):
-        hint = (
-            "put `--output` on storage that they share, or copy the folder to each, and give all `--resume`"
-        )
-        raise Failure("the machines do not see the same checkpoint", blame="input", hint=hint)
-    if job["resume"] and not resumed:
-        channel.notice("there is no checkpoint to resume from, so this run starts from step 1")
-    run, plan = prepare_run(job, world, channel, resumed)
-    found = rank_consistency.found(plan, run.validation.corpus.report["fingerprint"])
-    rank_consistency.require_same(world.gather((settings.node_rank, found)))
-    inputs = _checked_inputs(run, plan, resumed, channel)
-    for reward in run.objective.rewards if isinstance(run.objective, Grpo) else ():
-        if warning := reward.try_out(run.training.corpus[0].fields, settings.generations):
-            channel.notice(warning)
-    refusal = run.fitting.refusal() if run.memory.bytes > run.fitting.room.free else None
-    if refusal and not job["dry_run"]:
-        raise refusal
-    if resumed and resumed.step > plan["steps"]:
-        cause = f"the checkpoint is at step {resumed.step}, past the {plan['steps']} steps that are asked for"
-        raise Failure(cause, blame="input", hint=f"give `--max-steps {resumed.step}` or more")
-    tokenizer_files: list[str] = []
-    if world.rank == 0 and not job["dry_run"]:
-        tokenizer_files = _tokenizer_files(run, Path(job["scratch"], "tokenizer"))
-        if ownership.has_record(output):  # else the manager has yet to find out which files are ours
-            checkpoints.require_replaceable(output, tokenizer_files)
-    if not job["dry_run"]:
-        hub.fetch_weights(run.builder.files, channel.progress)
-        if world.rank == 0:
-            _require_disk(output, plan, settings)
-    channel.send({"event": "planned", "plan": plan, "samples": run.training.corpus.samples(SAMPLES)})
-    if job["dry_run"]:
-        if refusal:
-            channel.notice(f"{refusal.cause}; {refusal.hint}")
-        if resumed:
-            channel.notice(f"the run would go on after step {resumed.step}")
-        return
-
-    def claim() -> None:
-        _claim_folder(output, job["attempt"], channel)
-        checkpoints.require_replaceable(output, tokenizer_files)
-
-    channel.progress("loading the model")
-    try:
-        with Session(run, inputs, world, channel, resumed, claim) as session:
-            session.train(Path(job["stop_file"]))
-    except Exception as error:
-        if is_out_of_memory(error):  # outside a step's passes, where a smaller micro-batch is no cure
-            raise run.fitting.shortage(run.memory) from error
-        raise
 
 
-def _checked_inputs(
-    run: Preparation, plan: RunPlan, resumed: checkpoints.Checkpoint | None, channel: Channel
-) -> Inputs:
-    """Fingerprint what the run trains from, and refuse to resume from anything else."""
-    from trainready_runtime.train import resuming
-    from trainready_runtime.train.objectives.grpo import Grpo
+class EventCallbacks(Callbacks):
+    """Sends an event for each callback."""
 
-    settings = run.builder.settings
-    rewards = run.objective.rewards if isinstance(run.objective, Grpo) else ()
-    columns = resuming.column_fingerprints(run.training.corpus) if rewards else {}
-    inputs = resuming.Inputs(plan["model_fingerprint"], plan["data"]["fingerprint"], columns)
-    if resumed:
-        resuming.require_same_model(resumed, inputs, settings.model)
-        resuming.require_same_tokens(resumed, plan, settings, channel.notice)
-        resuming.require_same_columns(resumed, inputs, rewards)
-    return inputs
+    def __init__(self, events: Events) -> None:
+        self.events = events
 
+    def on_progress(self, message: str) -> None:
+        self.events.progress(message)
 
-def _tokenizer_files(run: Preparation, scratch: Path) -> list[str]:
-    """The names that the tokenizer will be saved under. Only saving it tells."""
-    run.tokenizer.save_pretrained(scratch)
-    return ownership.files_in(scratch)
+    def on_notice(self, message: str) -> None:
+        self.events.notice(message)
 
+    def on_plan(self, plan: RunPlan, samples: list[Sample]) -> None:
+        self.events.send({"event": "planned", "plan": plan, "samples": samples})
 
-def _require_disk(output: Path, plan: RunPlan, settings: Settings) -> None:
-    """Two checkpoints stand while a third is written."""
-    checkpoint = plan["trained_parameters"] * (6 if settings.optimizer == "adamw-8bit" else 12)
-    if settings.method == "full":  # frozen parts, such as a vision tower, are saved too
-        checkpoint += 4 * (plan["parameters"] - plan["trained_parameters"])
-    needed = checkpoint * (checkpoints.KEPT + 1 - len(run_files.saved_steps(output)))
-    free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
-    if needed > free:
-        cause = f"checkpoints need {needed / 1e6:,.1f} MB, and {output} has {free / 1e6:,.1f} MB free"
-        raise Failure(cause, blame="machine", hint="free some space, or put `--output` on a larger disk")
+    def on_train_begin(self, after_step: int) -> None:
+        self.events.send({"event": "training", "after_step": after_step})
+
+    def on_step(self, metrics: Mapping[str, float]) -> None:
+        line = {name: finite(value) for name, value in metrics.items()}
+        self.events.send({"event": "trained", "metrics": line})
+
+    def on_save(self, step: int, folder: Path, *, final: bool) -> None:
+        self.events.send({"event": "saved", "step": step, "folder": str(folder), "final": final})
+
+    def on_divergence(self, saved_step: int, retry_flags: list[str]) -> None:
+        self.events.send({"event": "set_back", "saved_step": saved_step, "cure": retry_flags})
+
+    def claim_output(self) -> None:
+        self.events.send({"event": "claiming"})
 
 
-def _claim_folder(output: Path, attempt: str, channel: Channel) -> None:
-    """The manager first clears away what `--overwrite` replaces."""
-    channel.send({"event": "claiming"})
-    while True:
-        with suppress(OSError, ValueError):
-            if json.loads((output / "run.json").read_bytes()).get("attempt") == attempt:
-                return
-        time.sleep(0.05)
+class _ManagedCallbacks(EventCallbacks):
+    """For a process that the manager started: the manager writes `run.json` and the stop file."""
+
+    def __init__(self, job: TrainJob, events: Events) -> None:
+        super().__init__(events)
+        self._job = job
+        self._output = Path(job["settings"]["output"])
+
+    def on_memory_budget(self, device: torch.device, budget_bytes: int) -> None:
+        from trainready_runtime.core.devices import limit_memory
+
+        limit_memory(device, budget_bytes)
+
+    def claim_output(self) -> None:
+        """Waits until the manager has deleted what `--overwrite` replaces, and has written `run.json`."""
+        super().claim_output()
+        while True:
+            with suppress(OSError, ValueError):
+                if self._run_record().get("attempt") == self._job["attempt"]:
+                    return
+            time.sleep(0.05)
+
+    def should_stop(self) -> bool:
+        return Path(self._job["stop_file"]).exists()
+
+    def run_id(self) -> str:
+        created = self._run_record()["created"]
+        return hashlib.sha256(f"{self._output}{created}".encode()).hexdigest()[:12]
+
+    def _run_record(self) -> Any:
+        return json.loads((self._output / "run.json").read_bytes())

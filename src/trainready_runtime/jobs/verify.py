@@ -1,4 +1,4 @@
-"""One verification, from a job to its outcome. Nothing here needs torch to be importable."""
+"""The verification job. This module imports without torch, since importing torch is the first check."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def verify(job: VerifyJob, channel: Channel) -> None:
 
 def _run_checks(job: VerifyJob, channel: Channel, scratch: Path) -> None:
     _set_variables(job, scratch)
-    grader = Grader(channel, job["disabled"])
+    grader = Grader(channel, job["disabled"], abort=channel.abort)
     try:
         hint = "`trainready doctor` examines the packages"
         grader.require("imports", partial(_check_imports, grader), hint=hint)
@@ -42,18 +42,18 @@ def _run_checks(job: VerifyJob, channel: Channel, scratch: Path) -> None:
 
 def _check_imports(grader: Grader) -> None:
     imports.import_torch()
-    # In between, because PEFT imports any bitsandbytes that it finds.
+    # Before PEFT, which imports any bitsandbytes that it finds.
     grader.attempt("bitsandbytes_import", "four_bit", partial(imports.import_optional, "bitsandbytes"))
     grader.announce("imports")
     imports.import_model_libraries()
 
 
 def _set_variables(job: VerifyJob, scratch: Path) -> None:
-    """The libraries read these once, as they are imported."""
+    """Sets the variables that the libraries read as they are imported."""
     for number, variable in enumerate(_CACHES):  # numbered, because paths on Windows must stay short
         os.environ.setdefault(variable, str(scratch / str(number)))
     os.environ["TRITON_INTERPRET"] = "1" if job["device"] == "cpu" else "0"
-    # bitsandbytes would spend a C++ compiler's time on its CPU operations.
+    # bitsandbytes would compile its CPU operations, which is slow.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     if job["model"] is None:
         os.environ["HF_HUB_OFFLINE"] = "1"

@@ -1,4 +1,4 @@
-"""Checkpoints and the result. Each is written beside its place, flushed to the disk, and then renamed."""
+"""Writes checkpoints and the result safely: into a staging folder, flushed to disk, then renamed."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.storage import rename
 
 FORMAT = 1
-KEPT = 2  # the newest may turn out to be where a run went wrong
+KEPT = 2  # the newest may turn out to have diverged
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The contents of `checkpoint.json`."""
+
     step: int
     fingerprint: str  # of the data
     model_revision: str | None
-    micro_batch_tokens: int  # sums round differently with another
+    micro_batch_tokens: int  # another size would round the sums differently
     loss_scale: float
     precision: str = ""  # as in the plan; a resumed run may have another
     max_length: int | None = None  # None in 0.1.0's checkpoints, as are the next two
     model_fingerprint: str | None = None  # of a local base model
     columns: dict[str, str] | None = None  # the fingerprints of the columns that GRPO's rewards can read
-    tokenisation: int = 1  # which way of making tokens `fingerprint` comes from
+    tokenisation: int = 1  # the version of tokenization that `fingerprint` comes from
 
     def folder(self, output: Path) -> Path:
         return run_files.checkpoint_folder(output, self.step)
@@ -53,38 +55,40 @@ def newest(output: Path) -> Checkpoint | None:
 
 
 def damaged(folder: Path, error: Exception) -> Failure:
-    hint = "restore it from a copy, or start anew with `--overwrite` or in another folder"
+    hint = "restore it from a copy, or start a new run with `--overwrite` or in another folder"
     if len(run_files.saved_steps(folder.parent.parent)) > 1:
-        hint = "delete that folder, and `--resume` goes on from the checkpoint before it"
+        hint = "delete that folder, and `--resume` continues from the checkpoint before it"
     return Failure(f"the checkpoint {folder} is damaged: {str(error)[:200]}", blame="input", hint=hint)
 
 
 def write(output: Path, checkpoint: Checkpoint, fill: Callable[[Path], None]) -> None:
-    place = checkpoint.folder(output)
+    """Writes a checkpoint, whose files `fill` creates in the folder it is given, and prunes older ones."""
+    target = checkpoint.folder(output)
 
-    def complete(draft: Path) -> None:
-        fill(draft)
+    def complete(staging: Path) -> None:
+        fill(staging)
         text = json.dumps({"format": FORMAT, **asdict(checkpoint)}, indent=2)
-        (draft / run_files.CHECKPOINT_RECORD).write_text(f"{text}\n")
-        ownership.record(draft, ownership.files_in(draft))
+        (staging / run_files.CHECKPOINT_RECORD).write_text(f"{text}\n")
+        ownership.record(staging, ownership.files_in(staging))
 
-    draft = _drafted(place.parent, complete)
-    if place.exists():  # the user's files are left there, from an earlier checkpoint of this step
-        _move_in(draft, place, last=[run_files.CHECKPOINT_RECORD])
+    staging = _staged(target.parent, complete)
+    if target.exists():  # an earlier checkpoint of this step, to which the user added files
+        _move_in(staging, target, last=[run_files.CHECKPOINT_RECORD])
     else:
-        rename(draft, place)
+        rename(staging, target)
     prune(output, KEPT)
 
 
 def publish(output: Path, fill: Callable[[Path], None]) -> None:
-    """Write the result. The configuration comes last, so what loads is whole."""
-    draft = _drafted(output, fill)
-    stale = set(run_files.matching(output, run_files.MODEL_WEIGHTS)) - set(ownership.files_in(draft))
-    _move_in(draft, output, last=["config.json", "adapter_config.json"])
+    """Writes the result. The config file is moved in last, so a folder that loads is complete."""
+    staging = _staged(output, fill)
+    stale = set(run_files.matching(output, run_files.MODEL_WEIGHTS)) - set(ownership.files_in(staging))
+    _move_in(staging, output, last=["config.json", "adapter_config.json"])
     ownership.remove(output, stale)
 
 
 def require_replaceable(folder: Path, names: Iterable[str]) -> None:
+    """Raises if writing `names` would replace a file that the user added or changed."""
     for name in ownership.foreign(folder, names):
         cause = f"{folder / name} would be replaced, and is not as trainready wrote it"
         raise Failure(cause, blame="input", hint=run_files.IN_THE_WAY_HINT)
@@ -98,41 +102,42 @@ def prune(output: Path, keep: int) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Delete our files of a checkpoint. One that the user has changed, or has linked here, stays whole."""
+    """Deletes our files of a checkpoint. One that the user has changed or symlinked is left alone."""
     names = ownership.recorded(folder)
     if folder.is_symlink() or not names or ownership.foreign(folder, names):
         return
-    with suppress(PermissionError):  # Windows holds a file that another program has open
-        ownership.remove(folder, [run_files.CHECKPOINT_RECORD])  # first, so that half of one is no checkpoint
+    with suppress(PermissionError):  # Windows cannot delete a file that is open elsewhere
+        ownership.remove(folder, [run_files.CHECKPOINT_RECORD])  # first: half a checkpoint must not load
         ownership.remove(folder)
     with suppress(OSError):  # the user may have added files
         folder.rmdir()
 
 
-def _move_in(draft: Path, folder: Path, last: list[str]) -> None:
+def _move_in(staging: Path, folder: Path, last: list[str]) -> None:
     try:
-        require_replaceable(folder, ownership.files_in(draft))
-        ownership.move_in(draft, folder, last)
+        require_replaceable(folder, ownership.files_in(staging))
+        ownership.move_in(staging, folder, last)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
-def _drafted(parent: Path, fill: Callable[[Path], None]) -> Path:
-    draft = parent / run_files.DRAFT
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
+def _staged(parent: Path, fill: Callable[[Path], None]) -> Path:
+    """Returns a staging folder in `parent` that `fill` has written and that is flushed to disk."""
+    staging = parent / run_files.DRAFT
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
     try:
-        fill(draft)
-        for path in filter(Path.is_file, draft.rglob("*")):
+        fill(staging)
+        for path in filter(Path.is_file, staging.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
             with suppress(OSError):  # safetensors makes its files private; the folder has followed the umask
-                path.chmod(draft.stat().st_mode & 0o666)
+                path.chmod(staging.stat().st_mode & 0o666)
     except Exception as error:
         free = shutil.disk_usage(parent).free
-        shutil.rmtree(draft, ignore_errors=True)
-        if free < 2**24:  # torch and safetensors have their own words for this
+        shutil.rmtree(staging, ignore_errors=True)
+        if free < 2**24:  # torch and safetensors do not raise ENOSPC
             hint = "free some space"
             raise Failure(f"the disk that holds {parent} is full", blame="machine", hint=hint) from error
         raise
-    return draft
+    return staging

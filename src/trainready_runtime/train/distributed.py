@@ -1,4 +1,4 @@
-"""The processes that train together, as torchrun started them."""
+"""Multi-GPU training: the process group that torchrun started, DDP's all-reduce, and FSDP."""
 
 from __future__ import annotations
 
@@ -16,45 +16,49 @@ from trainready_runtime.core.devices import Compute, torch_device
 from trainready_runtime.core.errors import Failure, as_failure
 from trainready_runtime.core.protocol import Device
 
-_PATIENCE = timedelta(hours=2)  # one machine may still be downloading the model
+_TIMEOUT = timedelta(hours=2)  # one machine may still be downloading the model
 _BUCKET_ELEMENTS = 2**24
 
 T = TypeVar("T")
 
 
 class SharedFailure(Failure):
-    """Every process raises it at the same point, so they can still talk to each other."""
+    """A failure that all ranks raise at the same point, so collectives still work after it."""
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's device and its place among the ranks."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
-    neighbours: int = 1  # the processes on this machine
+    neighbours: int = 1  # the number of ranks on this machine
 
     @classmethod
     def join(cls, backend: Device) -> World:
+        """Joins the process group that torchrun's variables describe, if any."""
         device = torch_device(backend, int(os.environ.get("LOCAL_RANK", "0")))
         if device.type in ("cuda", "xpu"):
             torch.get_device_module(device).set_device(device)
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             return cls(device)
         distributed.init_process_group(
-            distributed.Backend.default_device_backend_map[device.type], timeout=_PATIENCE
+            distributed.Backend.default_device_backend_map[device.type], timeout=_TIMEOUT
         )
         return cls(
             device, distributed.get_rank(), distributed.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
         )
 
     def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's `value`, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
     def together(self, work: Callable[[], T]) -> T:
-        """Where it fails in one process, it fails in all. `work` must not itself wait for the others."""
+        """Runs `work`, and raises on all ranks if it fails on any. `work` must not use collectives."""
         if self.size == 1:
             return work()
         own = None
@@ -70,21 +74,27 @@ class World:
                 )
         return result
 
-    def sum(self, figures: dict[str, float]) -> dict[str, float]:
-        every = self.gather(figures)
-        return {
-            name: sum(each.get(name, 0) for each in every)
-            for name in dict.fromkeys(n for each in every for n in each)
-        }
+    def sum(self, values: dict[str, float]) -> dict[str, float]:
+        """Sums each value over the ranks. A name that a rank lacks counts as 0 there."""
+        totals: dict[str, float] = {}
+        for rank_values in self.gather(values):
+            for name, value in rank_values.items():
+                totals[name] = totals.get(name, 0) + value
+        return totals
 
     def sum_gradients(self, gradients: Sequence[Tensor]) -> None:
-        """Once a step, so a process that runs out of memory can try again while the others wait."""
+        """All-reduces the gradients in buckets.
+
+        It runs once a step, not during the backward pass, so a rank that runs out of memory can retry while
+        the others wait.
+        """
         if self.size == 1:
             return
         buckets: list[list[Tensor]] = []
         filled = _BUCKET_ELEMENTS
         for gradient in gradients:
-            if (filled := filled + gradient.numel()) > _BUCKET_ELEMENTS:
+            filled += gradient.numel()
+            if filled > _BUCKET_ELEMENTS:
                 buckets.append([])
                 filled = gradient.numel()
             buckets[-1].append(gradient.view(-1))
@@ -94,15 +104,16 @@ class World:
             torch._foreach_copy_(bucket, torch.split(flat, [len(part) for part in bucket]))
 
 
-def shard(network: Any, compute: Compute, world: World) -> None:
-    """FSDP2. The model comes on the CPU, and each layer is widened and divided before the next is touched."""
+def shard(backend: Any, compute: Compute, world: World) -> None:
+    """Applies FSDP2 to a model on the CPU. Layers are cast and sharded one by one, to save memory."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(compute.device.type, (world.size,))
     policy = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
-    kinds = set(network.base._no_split_modules or ())
-    for module in [*(module for module in network.modules() if type(module).__name__ in kinds), network]:
+    layer_classes = set(backend.base._no_split_modules or ())
+    layers = [module for module in backend.modules() if type(module).__name__ in layer_classes]
+    for module in [*layers, backend]:
         for parameter in module.parameters():
             if not hasattr(parameter, "full_tensor"):
                 parameter.data = parameter.data.to(
@@ -112,12 +123,13 @@ def shard(network: Any, compute: Compute, world: World) -> None:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Of a sharded tensor, every process must ask."""
+    """Returns the unsharded tensor. For a sharded one this is a collective, which all ranks must call."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered.detach()
 
 
 def shard_like(parameter: Any, tensor: Tensor) -> Tensor:
+    """Shards an optimizer state tensor in the same way as its parameter."""
     if not hasattr(parameter, "full_tensor") or tensor.shape != parameter.shape:
         return tensor
     from torch.distributed.tensor import distribute_tensor

@@ -1,8 +1,7 @@
-"""Where each step's figures go: `metrics.jsonl`, and TensorBoard or W&B on request."""
+"""Logs each step's metrics to `metrics.jsonl`, and on request to TensorBoard or W&B."""
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import json
 import os
@@ -14,8 +13,9 @@ from typing import Any
 
 from trainready_runtime.core import ownership
 from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.events import finite
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.jobs.channel import finite
+from trainready_runtime.train.callbacks import Callbacks
 
 FORMAT = 1
 
@@ -30,8 +30,8 @@ def require_reporters(names: Sequence[str]) -> None:
             )
 
 
-def _outlasts(line: bytes, step: int) -> bool:
-    """Whether a line of `metrics.jsonl` stays when the run goes back to `step`."""
+def _survives_rewind(line: bytes, step: int) -> bool:
+    """Returns whether a line of `metrics.jsonl` stays when the run goes back to `step`."""
     try:
         return bool(json.loads(line)["step"] <= step)
     except ValueError:
@@ -41,16 +41,16 @@ def _outlasts(line: bytes, step: int) -> bool:
 
 
 class MetricsLogger(ExitStack):
-    def __init__(self, settings: Settings, after_step: int, notice: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, after_step: int, callbacks: Callbacks) -> None:
         super().__init__()
         output = Path(settings.output)
         self._reporters: list[Callable[[int, dict[str, float]], object]] = []
         if "tensorboard" in settings.report_to:
             self._open_tensorboard(output, after_step)
         if "wandb" in settings.report_to:
-            self._open_wandb(output, settings, notice)
+            self._open_wandb(output, settings, callbacks)
         self._file = self.enter_context((output / "metrics.jsonl").open("a+b"))
-        self._forget_steps_after(after_step)
+        self._rewind_to(after_step)
 
     def write(self, metrics: Mapping[str, float]) -> None:
         line = {name: finite(value) for name, value in metrics.items()}
@@ -59,11 +59,14 @@ class MetricsLogger(ExitStack):
         for report in self._reporters:
             report(int(metrics["step"]), {name: value for name, value in metrics.items() if name != "step"})
 
-    def secure(self) -> None:
+    def fsync(self) -> None:
         os.fsync(self._file.fileno())
 
-    def _forget_steps_after(self, step: int) -> None:
-        """They are about to be trained again. A killed run may have left half a line, and a user a note."""
+    def _rewind_to(self, step: int) -> None:
+        """Deletes the lines of later steps, which will be trained again.
+
+        It also deletes the half line that a killed run may leave, but keeps a user's notes.
+        """
         self._file.seek(0)
         end = 0
         with suppress(ValueError, KeyError, TypeError):
@@ -72,7 +75,7 @@ class MetricsLogger(ExitStack):
                     break
                 end += len(line)
         self._file.seek(end)
-        kept = [line.rstrip(b"\n") + b"\n" for line in self._file if _outlasts(line, step)]
+        kept = [line.rstrip(b"\n") + b"\n" for line in self._file if _survives_rewind(line, step)]
         self._file.truncate(end)
         self._file.writelines(kept)
 
@@ -85,24 +88,31 @@ class MetricsLogger(ExitStack):
         new = set(ownership.files_in(folder)) - before
         ownership.record_growing(output, [f"{folder.name}/{name}" for name in new])
         self.callback(writer.close)
-        self._reporters.append(lambda step, row: [writer.add_scalar(*each, step) for each in row.items()])
 
-    def _open_wandb(self, output: Path, settings: Settings, notice: Callable[[str], None]) -> None:
+        def report(step: int, metrics: dict[str, float]) -> None:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
+
+        self._reporters.append(report)
+
+    def _open_wandb(self, output: Path, settings: Settings, callbacks: Callbacks) -> None:
         wandb = importlib.import_module("wandb")
-        created = json.loads((output / "run.json").read_bytes())["created"]
+        run_id = callbacks.run_id()
         try:
             run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "trainready"),
                 name=os.environ.get("WANDB_NAME", output.name),
-                id=hashlib.sha256(f"{output}{created}".encode()).hexdigest()[:12],  # the same when resumed
+                id=run_id,
                 resume="allow",
                 dir=output,
                 config=asdict(settings),
             )
-        except Exception as error:  # an earlier run may have given way by now, so this one must go on
+        except Exception as error:  # an earlier run may already be overwritten, so this one must not fail
             hint = "log in with `trainready run -- wandb login`, or set `WANDB_MODE=offline`"
-            notice(f"W&B cannot start, so the run goes on without it: {describe(error)}; {hint}")
+            callbacks.on_notice(
+                f"W&B cannot start, so the run continues without it: {describe(error)}; {hint}"
+            )
             return
         self.callback(run.finish)
         run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
-        self._reporters.append(lambda step, figures: run.log({"step": step, **figures}))
+        self._reporters.append(lambda step, metrics: run.log({"step": step, **metrics}))

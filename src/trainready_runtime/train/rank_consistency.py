@@ -1,4 +1,4 @@
-"""What the machines of one run must have in common. With anything else they would drift apart, or crash."""
+"""Checks that all machines of a run have the same options. Otherwise they would drift apart, or crash."""
 
 from __future__ import annotations
 
@@ -11,34 +11,35 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import RunPlan
 from trainready_runtime.core.settings import Settings
 
-Terms = Mapping[str, Any]
+Options = Mapping[str, Any]
 """Values by their options' names."""
 
 
-def asked(settings: Settings, *, dry_run: bool) -> Terms:
+def requested(settings: Settings, *, dry_run: bool) -> Options:
+    """Returns the options that the user must give alike on every machine."""
     shared = (each.name for each in fields(Settings) if not each.metadata["option"].local)
-    terms = {name: getattr(settings, name) for name in shared}
-    return terms | {"reward": tuple(PurePath(each).name for each in settings.reward), "dry_run": dry_run}
+    options = {name: getattr(settings, name) for name in shared}
+    return options | {"reward": tuple(PurePath(each).name for each in settings.reward), "dry_run": dry_run}
 
 
-def found(plan: RunPlan, validation_fingerprint: str) -> Terms:
-    """What each machine has behind its own paths, or has chosen for itself."""
-    held = plan["validation_examples"]
+def resolved(plan: RunPlan, validation_fingerprint: str) -> Options:
+    """Returns what this machine found behind its own paths, or chose by default."""
+    held_out = plan["validation_examples"]
     return {
         "model": f"a {plan['model_type']} of {plan['parameters']:,} parameters",
-        "validation_data": f"{held} examples ({validation_fingerprint})" if held else None,
+        "validation_data": f"{held_out} examples ({validation_fingerprint})" if held_out else None,
         "precision": plan["precision"],
         "parallel": plan["parallel"],
     }
 
 
-def require_same(machines: Sequence[tuple[int, Terms]]) -> None:
-    """Each process gives its machine's number and its terms."""
+def require_same(machines: Sequence[tuple[int, Options]]) -> None:
+    """Raises unless all ranks agree. Each item is a rank's `--node-rank` and its options."""
     (first, ours), *others = machines
     for number, theirs in others:
         differences = [
-            f"`--{name.replace('_', '-')}` is {_shown(value)} on machine {first} "
-            f"and {_shown(theirs.get(name))} on machine {number}"
+            f"`--{name.replace('_', '-')}` is {_format_value(value)} on machine {first} "
+            f"and {_format_value(theirs.get(name))} on machine {number}"
             for name, value in ours.items()
             if theirs.get(name) != value
         ]
@@ -47,7 +48,7 @@ def require_same(machines: Sequence[tuple[int, Terms]]) -> None:
             raise Failure(f"the machines differ: {'; '.join(differences)}", blame="input", hint=hint)
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     if value is None or value == ():
         return "not set"
     return ",".join(value) if isinstance(value, tuple) else str(value)

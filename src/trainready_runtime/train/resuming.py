@@ -1,4 +1,4 @@
-"""What a run was trained from, and whether a checkpoint may go on with what is there now."""
+"""Checks that a resumed run has the same model and data as its checkpoint."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.objectives.rewards import Reward
 
-TOKENISATION = 2  # goes up with each release that makes other tokens of the same data
-_CHANGED = "the data or its template has changed since the checkpoint, so this run cannot go on"
-_WAY_ON = "give the data as it was, or start anew in another folder"
+TOKENISATION = 2  # raise this whenever a release tokenizes the same data differently
+_CHANGED = "the data or its template has changed since the checkpoint, so this run cannot resume"
+_RESTORE_HINT = "give the data as it was, or start a new run in another folder"
 _TOKENIZER_FILES = ("tokenizer*", "chat_template*")
 
 
@@ -35,7 +35,7 @@ class Inputs:
 
 
 def column_fingerprints(corpus: Corpus) -> dict[str, str]:
-    """Hash each column that GRPO's rewards can read. These are no part of the tokens."""
+    """Hashes each column that GRPO's rewards can read, since the tokens' hash misses those."""
     digests: dict[str, Any] = {}
     for index in range(len(corpus)):
         for name, value in corpus[index].fields.items():
@@ -50,15 +50,15 @@ def require_same_model(checkpoint: Checkpoint, inputs: Inputs, name: str) -> Non
         raise Failure(
             f"the base model has changed: the weights in {name} are not those that this run was trained on",
             blame="input",
-            hint="restore them, name the original's folder with `--model`, or start anew in another folder",
+            hint="restore them, name the original's folder with `--model`, or start a new run elsewhere",
         )
 
 
 def require_same_columns(checkpoint: Checkpoint, inputs: Inputs, rewards: Sequence[Reward]) -> None:
     for name, fingerprint in (checkpoint.columns or {}).items():
         if inputs.columns.get(name) != fingerprint and any(_may_read(reward, name) for reward in rewards):
-            cause = f"the data's `{name}` column has changed since the checkpoint, so this run cannot go on"
-            raise Failure(cause, blame="input", hint=_WAY_ON)
+            cause = f"the data's `{name}` column has changed since the checkpoint, so this run cannot resume"
+            raise Failure(cause, blame="input", hint=_RESTORE_HINT)
 
 
 def _may_read(reward: Reward, column: str) -> bool:
@@ -71,21 +71,24 @@ def _may_read(reward: Reward, column: str) -> bool:
 def require_same_tokens(
     checkpoint: Checkpoint, plan: RunPlan, settings: Settings, notice: Callable[[str], None]
 ) -> None:
-    """Other tokens are accepted only from an earlier release's checkpoint whose files are unchanged."""
+    """Raises if the tokens have changed, unless only a new release's tokenization changed them."""
     if checkpoint.fingerprint == plan["data"]["fingerprint"]:
         return
     if checkpoint.tokenisation == TOKENISATION:
-        raise Failure(_CHANGED, blame="input", hint=_WAY_ON)
+        raise Failure(_CHANGED, blame="input", hint=_RESTORE_HINT)
     _require_untouched_files(plan, settings)
     notice(
-        "the data is unchanged, but this version of trainready makes other tokens of it than the one that "
-        "wrote the checkpoint. The run goes on with the new tokens, so its loss may jump, and other rows "
+        "the data is unchanged, but this version of trainready tokenizes it differently than the one that "
+        "wrote the checkpoint. The run continues with the new tokens, so its loss may jump, and other rows "
         "may be held out for validation"
     )
 
 
 def _require_untouched_files(plan: RunPlan, settings: Settings) -> None:
-    """Such a checkpoint has no hash of the files. Their names, row count and times are the evidence."""
+    """Raises if the data files seem changed.
+
+    An old checkpoint has no hash of them, so this goes by their names, row count and modification times.
+    """
     earlier = json.loads(Path(settings.output, "run.json").read_bytes())
     sources = _sources(settings)
     earlier_sources = _sources(Settings.from_json(earlier["settings"]))
@@ -94,7 +97,7 @@ def _require_untouched_files(plan: RunPlan, settings: Settings) -> None:
     folders = [path for path in sources if path.is_dir()]
     same_rows = folders or plan["data"]["rows"] == earlier["plan"]["data"]["rows"]
     if not (same_names and same_rows):
-        raise Failure(_CHANGED, blame="input", hint=_WAY_ON)
+        raise Failure(_CHANGED, blame="input", hint=_RESTORE_HINT)
 
     files = [*sources, *(path for folder in folders for path in folder.rglob("*"))]
     files += [path for pattern in _TOKENIZER_FILES for path in Path(settings.model).glob(pattern)]
@@ -105,7 +108,7 @@ def _require_untouched_files(plan: RunPlan, settings: Settings) -> None:
             raise Failure(
                 f"{_CHANGED}: {path} was written after the run began",
                 blame="input",
-                hint=f"{_WAY_ON}. If it was only copied, set its time back with `touch -t {stamp}`",
+                hint=f"{_RESTORE_HINT}. If it was only copied, set its time back with `touch -t {stamp}`",
             )
 
 

@@ -22,14 +22,16 @@ from trainready_runtime.train.schedule import Indexes, hold_out
 
 @dataclass(frozen=True)
 class Rows:
+    """A subset of a corpus."""
+
     corpus: Corpus
     indexes: Indexes
 
     def __len__(self) -> int:
         return len(self.indexes)
 
-    def take(self, places: Indexes | slice) -> list[Row]:
-        return [self.corpus[int(index)] for index in self.indexes[places]]
+    def take(self, positions: Indexes | slice) -> list[Row]:
+        return [self.corpus[int(index)] for index in self.indexes[positions]]
 
     @property
     def lengths(self) -> Indexes:
@@ -43,13 +45,13 @@ class Data:
 
     @property
     def corpora(self) -> list[Corpus]:
-        """Each once: held-out rows share the training rows' corpus."""
+        """Returns the distinct corpora. Held-out rows are in the same corpus as the training rows."""
         return list(dict.fromkeys([self.training.corpus, self.validation.corpus]))
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads the run's data. It may be asked again, with a lower limit."""
+    """Reads and tokenizes the run's data. It may be called again with a lower `max_length`."""
 
     settings: Settings
     tokenizer: Any
@@ -59,18 +61,21 @@ class Reader:
 
     def read(self, max_length: int) -> Data:
         corpus = self._corpus(self.settings.data, max_length, validation=False)
-        trained, held = self._split(corpus)
+        trained, held_out = self._split(corpus)
         if not self.settings.validation_data:
-            return Data(Rows(corpus, trained), Rows(corpus, held))
+            return Data(Rows(corpus, trained), Rows(corpus, held_out))
         other = self._corpus(self.settings.validation_data, max_length, validation=True)
         return Data(Rows(corpus, trained), Rows(other, np.arange(len(other))))
 
     def _split(self, corpus: Corpus) -> tuple[Indexes, Indexes]:
-        """The examples of one conversation share their earlier turns, so they are held out together."""
+        """Splits into training and validation rows.
+
+        A conversation's examples share turns, so they stay together.
+        """
         conversations = np.unique(corpus.groups)
-        _, held = hold_out(self.settings, len(conversations))
-        is_held = np.isin(corpus.groups, conversations[held])
-        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        _, held_out = hold_out(self.settings, len(conversations))
+        is_held_out = np.isin(corpus.groups, conversations[held_out])
+        return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
 
     def _corpus(self, sources: Sources, max_length: int, *, validation: bool) -> Corpus:
         folder = self.scratch / f"{'validation' if validation else 'training'}-{max_length}"
@@ -98,5 +103,7 @@ def require_same_data(corpus: Corpus, world: World) -> None:
 
 
 def share_of_longest(rows: Rows, settings: Settings) -> float:
-    """Nearly all, where a long text was cut into pieces."""
-    return 0.0 if settings.method in ("dpo", "grpo") else float((rows.lengths == rows.lengths.max()).mean())
+    """Returns the fraction of rows that have the maximum length. It is near 1 for chunked raw text."""
+    if settings.method in ("dpo", "grpo"):
+        return 0.0
+    return float((rows.lengths == rows.lengths.max()).mean())

@@ -1,4 +1,4 @@
-"""A run's state, to a checkpoint and back, and to the result."""
+"""Saves and restores checkpoints, and saves the final result."""
 
 from __future__ import annotations
 
@@ -8,30 +8,30 @@ from typing import Any
 import torch
 
 from trainready_runtime.core import run_files
-from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.train import checkpoints
+from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import shard_like, whole
 from trainready_runtime.train.resuming import TOKENISATION, Inputs
-from trainready_runtime.train.setup import Preparation
+from trainready_runtime.train.setup import PreparedRun
 from trainready_runtime.train.trainer import Trainer
 
 
 class Saver:
-    """The first process writes. Only where the weights are sharded does a checkpoint need the others."""
+    """Rank 0 writes the files. The other ranks are needed only to gather sharded weights."""
 
     def __init__(
-        self, run: Preparation, inputs: Inputs, model: Any, trainer: Trainer, channel: Channel
+        self, run: PreparedRun, inputs: Inputs, model: Any, trainer: Trainer, callbacks: Callbacks
     ) -> None:
-        self.run, self.model, self.trainer, self.channel = run, model, trainer, channel
+        self.run, self.model, self.trainer, self.callbacks = run, model, trainer, callbacks
         self.builder, self.world, self.output = run.builder, trainer.world, Path(trainer.settings.output)
         self.inputs = inputs
         self.saved_step = 0
 
-    def checkpoint(self, step: int) -> None:
-        def on_host(value: Any) -> Any:
+    def save_checkpoint(self, step: int) -> None:
+        def to_cpu(value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: on_host(each) for key, each in value.items()}
+                return {key: to_cpu(each) for key, each in value.items()}
             if not isinstance(value, torch.Tensor):
                 return value
             gathered = whole(value)
@@ -43,7 +43,7 @@ class Saver:
             torch.save(state, folder / run_files.OPTIMIZER)
 
         values = self.builder.gather(self.model, self.world, final=False)
-        state = on_host(self.trainer.optimizer.state_dict()["state"])
+        state = to_cpu(self.trainer.optimizer.state_dict()["state"])
         checkpoint = Checkpoint(
             step=step,
             fingerprint=self.inputs.tokens,
@@ -59,17 +59,15 @@ class Saver:
         if self.world.rank == 0:
             checkpoints.write(self.output, checkpoint, fill)
         self.saved_step = step
-        self.channel.send(
-            {"event": "saved", "step": step, "folder": str(checkpoint.folder(self.output)), "final": False}
-        )
+        self.callbacks.on_save(step, checkpoint.folder(self.output), final=False)
 
-    def weights(self, folder: Path) -> None:
-        """As they are now, in a run of one process."""
+    def save_weights(self, folder: Path) -> None:
+        """Saves the current weights alone. Only for a run with one process."""
         values = self.builder.gather(self.model, self.world, final=False)
         self.builder.save(self.model, values, folder, final=False)
 
-    def fall_back(self) -> None:
-        """Discard the newest checkpoint, whose weights have just failed, unless it is the only one."""
+    def discard_newest(self) -> None:
+        """Deletes the newest checkpoint, whose weights have diverged, unless it is the only one."""
         if self.world.rank == 0 and len(run_files.saved_steps(self.output)) > 1:
             checkpoints.discard(run_files.checkpoint_folder(self.output, self.saved_step))
             self.saved_step = run_files.saved_steps(self.output)[-1]
@@ -82,14 +80,15 @@ class Saver:
             state = torch.load(folder / run_files.OPTIMIZER, weights_only=True)
         except Exception as error:
             raise checkpoints.damaged(folder, error) from error
-        for index, own in state.items() if self.builder.sharded else ():
-            own.update({name: shard_like(parameters[index], value) for name, value in own.items()})
+        if self.builder.sharded:
+            for index, moments in state.items():
+                state[index] = {name: shard_like(parameters[index], value) for name, value in moments.items()}
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
         if checkpoint.precision == self.builder.precision:
             self.trainer.scale = checkpoint.loss_scale
         self.saved_step = checkpoint.step
 
-    def result(self) -> None:
+    def save_result(self) -> None:
         def fill(folder: Path) -> None:
             self.builder.save(self.model, values, folder, final=True)
             self.builder.save_generation_config(self.model, self.run.training.corpus.end_tokens, folder)
@@ -99,7 +98,5 @@ class Saver:
         if self.world.rank == 0:
             checkpoints.publish(self.output, fill)
             checkpoints.prune(self.output, 1)
-        self.world.gather(None)  # no machine says that it is done before it is
-        self.channel.send(
-            {"event": "saved", "step": self.saved_step, "folder": str(self.output), "final": True}
-        )
+        self.world.gather(None)  # no rank reports success before rank 0 has saved
+        self.callbacks.on_save(self.saved_step, self.output, final=True)

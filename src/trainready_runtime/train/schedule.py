@@ -1,4 +1,4 @@
-"""Which rows each step trains on, and how fast. All follows from the settings and the step's number."""
+"""Each step's rows and learning rate, which depend only on the settings and the step's number."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ from trainready_runtime.core.settings import Settings
 
 Indexes = NDArray[np.int64]
 
-_ENOUGH_STEPS, _MOST_EPOCHS, _LARGE_DATA = 60, 10, 10_000
-_RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 2e-5, "dpo": 2e-5, "grpo": 2e-5}
-_USUAL_WIDTH = 2048
+# By default a run has 3 epochs (1 for DPO, GRPO and large data), or more where that makes too few steps.
+_MIN_STEPS = 60
+_MAX_EPOCHS = 10
+_LARGE_DATA_ROWS = 10_000
+_LEARNING_RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 2e-5, "dpo": 2e-5, "grpo": 2e-5}
+_REFERENCE_HIDDEN_SIZE = 2048
 
 
 @lru_cache(maxsize=2)
@@ -26,50 +29,57 @@ def _shuffled(seed: int, epoch: int, count: int) -> Indexes:
 
 
 def hold_out(settings: Settings, count: int) -> tuple[Indexes, Indexes]:
-    """The rows to train on, and those to validate on."""
+    """Returns the indexes of the training rows and of the validation rows."""
     share = settings.validation
-    held = int(share) if share >= 1 else math.ceil(share * count)
-    if held >= count:
+    held_out = int(share) if share >= 1 else math.ceil(share * count)
+    if held_out >= count:
         cause = f"`--validation {share:g}` would hold out all {count} rows"
         raise Failure(cause, blame="input", hint="give a share, such as `--validation 0.1`, or more rows")
     order = _shuffled(settings.seed, 0, count)
-    return np.sort(order[held:]), np.sort(order[:held])
+    return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
 @dataclass(frozen=True)
 class Schedule:
     settings: Settings
     rows: int
-    width: int  # the model's
+    hidden_size: int
 
     @property
     def epoch_steps(self) -> int:
-        return -(-self.rows // self.settings.batch_size)
+        return math.ceil(self.rows / self.settings.batch_size)
 
     @property
     def steps(self) -> int:
-        usual = 3 if self.rows < _LARGE_DATA and self.settings.method not in ("dpo", "grpo") else 1
-        epochs = self.settings.epochs or min(max(usual, -(-_ENOUGH_STEPS // self.epoch_steps)), _MOST_EPOCHS)
-        return self.settings.max_steps or math.ceil(epochs * self.epoch_steps)
+        if self.settings.max_steps:
+            return self.settings.max_steps
+        return math.ceil((self.settings.epochs or self._default_epochs()) * self.epoch_steps)
+
+    def _default_epochs(self) -> int:
+        is_small_sft = self.rows < _LARGE_DATA_ROWS and self.settings.method not in ("dpo", "grpo")
+        epochs = max(3 if is_small_sft else 1, math.ceil(_MIN_STEPS / self.epoch_steps))
+        return min(epochs, _MAX_EPOCHS)
 
     @property
     def peak_rate(self) -> float:
         if self.settings.learning_rate is not None:
             return self.settings.learning_rate
-        # Narrow models need larger steps.
-        return float(f"{_RATES[self.settings.method] * max(1, _USUAL_WIDTH / self.width) ** 0.5:.1e}")
+        # Models with a small hidden size need a higher learning rate.
+        factor = max(1, _REFERENCE_HIDDEN_SIZE / self.hidden_size) ** 0.5
+        return float(f"{_LEARNING_RATES[self.settings.method] * factor:.1e}")
 
     def rate(self, step: int) -> float:
-        """Never zero: the first and the last step count too."""
+        """Returns the learning rate of a step. It is above zero at the first and the last step too."""
         warmup = self.settings.warmup
         warmup = int(warmup) if warmup >= 1 else math.ceil(warmup * self.steps)
         if step <= warmup:
             return self.peak_rate * step / warmup
-        done = (step - 1 - warmup) / (self.steps - warmup)
-        shapes = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
+        progress = (step - 1 - warmup) / (self.steps - warmup)
+        shapes = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
         return self.peak_rate * shapes[self.settings.schedule]
 
     def indexes(self, step: int) -> Indexes:
-        epoch, place = divmod(step - 1, self.epoch_steps)
+        """Returns the indexes of a step's rows."""
+        epoch, batch = divmod(step - 1, self.epoch_steps)
         size = self.settings.batch_size
-        return _shuffled(self.settings.seed, epoch + 1, self.rows)[place * size : (place + 1) * size]
+        return _shuffled(self.settings.seed, epoch + 1, self.rows)[batch * size : (batch + 1) * size]

@@ -1,9 +1,10 @@
-"""A run from its first step to its result."""
+"""The training loop: steps, validation, checkpoints, and recovery from failures."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -14,196 +15,217 @@ import torch
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure, describe
-from trainready_runtime.jobs.channel import Channel, finite
 from trainready_runtime.models import lora
 from trainready_runtime.train import divergence
+from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.distributed import SharedFailure, World, whole
+from trainready_runtime.train.distributed import SharedFailure, whole
 from trainready_runtime.train.fp8 import quantize_fp8
 from trainready_runtime.train.memory_planner import gibibytes
 from trainready_runtime.train.metrics import MetricsLogger
-from trainready_runtime.train.objectives.grpo import Grpo
+from trainready_runtime.train.objectives.grpo import GRPO
 from trainready_runtime.train.objectives.vllm import Vllm
 from trainready_runtime.train.resuming import Inputs
 from trainready_runtime.train.saving import Saver
-from trainready_runtime.train.setup import Preparation
+from trainready_runtime.train.setup import PreparedRun
 from trainready_runtime.train.trainer import Diverged, Trainer
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
-_VALIDATIONS = 10
-_VALIDATED_AT_A_TIME = 256
+_VALIDATIONS_PER_RUN = 10
+_VALIDATION_CHUNK_ROWS = 256
 
 
 class Session(ExitStack):
-    """Every process goes through the same calls. The first one writes, once `claim` has got it the folder."""
+    """Loads the model and trains it. Every rank makes the same calls; rank 0 writes, after `claim_output`."""
 
     def __init__(
-        self,
-        run: Preparation,
-        inputs: Inputs,
-        world: World,
-        channel: Channel,
-        resumed: Checkpoint | None,
-        claim: Callable[[], None],
+        self, run: PreparedRun, inputs: Inputs, callbacks: Callbacks, claim_output: Callable[[], None]
     ) -> None:
         super().__init__()
-        self.run, self.world, self.channel, self.claim = run, world, channel, claim
-        self.resumed = resumed
-        self.builder, self.settings = run.builder, run.builder.settings
-        model = self.builder.load(resumed.folder(Path(self.settings.output)) if resumed else None)
-        network = self.builder.network(model, run.memory, world)
+        self.run, self.callbacks, self._claim_output = run, callbacks, claim_output
+        self.builder, self.settings, self.world = run.builder, run.settings, run.world
+        model = self.builder.load(run.resumed.folder(Path(self.settings.output)) if run.resumed else None)
+        backend = self.builder.network(model, run.memory, self.world)
         self.trainer = Trainer(
-            network, list(lora.trained_parameters(model).values()), self.builder.compute, world,
-            self.settings, run.memory, run.objective, self._leaner, self.builder.sharded,
-        )  # fmt: skip
-        self.saver = Saver(run, inputs, model, self.trainer, channel)
-        if run.vllm and isinstance(run.objective, Grpo):
-            vllm = self.enter_context(Vllm(run.vllm, self.saver.weights, channel.notice))
-            self.trainer.objective = replace(run.objective, draw=vllm.draw)
-        if resumed:
-            self.saver.restore(resumed)
+            backend=backend,
+            parameters=list(lora.trained_parameters(model).values()),
+            compute=self.builder.compute,
+            world=self.world,
+            settings=self.settings,
+            plan=run.memory,
+            objective=run.objective,
+            after_oom=self._plan_after_oom,
+            sharded=self.builder.sharded,
+        )
+        self.saver = Saver(run, inputs, model, self.trainer, callbacks)
+        if run.vllm and isinstance(run.objective, GRPO):
+            vllm = self.enter_context(Vllm(run.vllm, self.saver.save_weights, callbacks.on_notice))
+            self.trainer.objective = replace(run.objective, sampler=vllm.sample)
+        if run.resumed:
+            self.saver.restore(run.resumed)
         if self.settings.fp8:
-            channel.notice(quantize_fp8(network, run.training.take(slice(self.settings.batch_size))))
-        self.recorded_step = self.saver.saved_step
-        self.records: MetricsLogger | None = None
-        self.unbroken_cap = self.settings.max_memory
-        devices.reset_peak_memory(world.device)
+            callbacks.on_notice(quantize_fp8(backend, run.training.take(slice(self.settings.batch_size))))
+        self.last_step = self.saver.saved_step  # the last one that was trained and logged
+        self.history: list[dict[str, float]] = []
+        self._logger: MetricsLogger | None = None
+        self._warned_of_memory_cap = False
+        devices.reset_peak_memory(self.world.device)
 
-    def train(self, stop_file: Path) -> None:
-        steps, every, saved_at = self.run.schedule.steps, self.settings.save_every, time.monotonic()
-        self.channel.send({"event": "training", "after_step": self.recorded_step})
-        if self.recorded_step:
-            self._open_records()
-        for step in range(self.recorded_step + 1, steps + 1):
-            with self._keeping_progress():
-                metrics = self._advance(step)
-            line = {name: finite(value) for name, value in metrics.items()}
-            self.channel.send({"event": "trained", "metrics": line})
-            self._watch_cap(int(metrics["peak_memory_bytes"]))
-            due = step % every == 0 if every else time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
-            with self._keeping_progress():
-                votes = self.world.sum({"stop": stop_file.exists(), "due": due})
+    def train(self) -> bool:
+        """Trains the remaining steps and saves the result. Returns False if it was asked to stop early."""
+        steps = self.run.schedule.steps
+        saved_at = time.monotonic()
+        self.callbacks.on_train_begin(self.last_step)
+        if self.last_step:
+            self._open_logger()
+        for step in range(self.last_step + 1, steps + 1):
+            with self._saving_on_failure():
+                metrics = self._train_step(step)
+            self.history.append(metrics)
+            self.callbacks.on_step(metrics)
+            self._check_memory_cap(int(metrics["peak_memory_bytes"]))
+            due = self._is_checkpoint_due(step, saved_at)
+            with self._saving_on_failure():
+                votes = self.world.sum({"stop": self.callbacks.should_stop(), "due": due})
             if votes["stop"] or votes["due"] or step == steps:
-                self._checkpoint()
+                self._save_checkpoint()
                 saved_at = time.monotonic()
             if votes["stop"] and step < steps:
-                return
-        self.saver.result()
+                return False
+        self.saver.save_result()
+        return True
 
-    def _advance(self, step: int) -> dict[str, float]:
-        schedule, validating = self.run.schedule, len(self.run.validation) > 0
-        baseline = self._validate() if validating and step == 1 else {}
-        metrics = self.trainer.step(step, self.run.training.take(schedule.indexes(step)), schedule.rate(step))
-        # The first step may replace an earlier run, and no later one will show whether the last did harm.
+    def _train_step(self, step: int) -> dict[str, float]:
+        schedule = self.run.schedule
+        has_validation = len(self.run.validation) > 0
+        baseline = self._validate() if has_validation and step == 1 else {}
+        rows = self.run.training.take(schedule.indexes(step))
+        metrics = self.trainer.step(step, rows, schedule.rate(step))
+        # Step 1 may replace an earlier run, and no later loss would reveal a bad last update.
         if step in (1, schedule.steps):
-            self._require_sound_weights(step)
+            self._require_finite_weights(step)
         metrics["epoch"] = step / schedule.epoch_steps
         metrics |= {f"initial_{name}": value for name, value in baseline.items()}
-        every = self.settings.validate_every or -(-schedule.steps // _VALIDATIONS)
+        interval = self.settings.validate_every or math.ceil(schedule.steps / _VALIDATIONS_PER_RUN)
         try:
-            if validating and (step % every == 0 or step == schedule.steps):
+            if has_validation and (step % interval == 0 or step == schedule.steps):
                 metrics |= self._validate()
-        finally:  # the step stands, whatever becomes of its validation
+        finally:  # the step is logged even if its validation fails
             if step == 1:
-                self._open_records()
-            if self.records:
-                self.records.write(metrics)
-            self.recorded_step = step
+                self._open_logger()
+            if self._logger:
+                self._logger.write(metrics)
+            self.last_step = step
         return metrics
 
-    def _open_records(self) -> None:
-        if self.world.rank == 0:
-            self.claim()
-            self.records = self.enter_context(
-                MetricsLogger(self.settings, self.recorded_step, self.channel.notice)
-            )
+    def _validate(self) -> dict[str, float]:
+        sums: dict[str, float] = defaultdict(float)
+        weights: dict[str, int] = defaultdict(int)
+        for start in range(0, len(self.run.validation), _VALIDATION_CHUNK_ROWS):
+            rows = self.run.validation.take(slice(start, start + _VALIDATION_CHUNK_ROWS))
+            means, count = self.trainer.evaluate(rows)
+            for name, mean in means.items():
+                weight = count if name in ("loss", "kl") else len(rows)
+                sums[name] += mean * weight
+                weights[name] += weight
+        return {f"validation_{name}": sums[name] / weights[name] for name in sums}
 
-    def _checkpoint(self) -> None:
-        if self.records:
-            self.records.secure()
-        self.saver.checkpoint(self.recorded_step)
+    def _open_logger(self) -> None:
+        if self.world.rank == 0:
+            self._claim_output()
+            self._logger = self.enter_context(MetricsLogger(self.settings, self.last_step, self.callbacks))
+
+    def _is_checkpoint_due(self, step: int, saved_at: float) -> bool:
+        if self.settings.save_every:
+            return step % self.settings.save_every == 0
+        return time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS
+
+    def _save_checkpoint(self) -> None:
+        if self._logger:
+            self._logger.fsync()
+        self.saver.save_checkpoint(self.last_step)
 
     @contextmanager
-    def _keeping_progress(self) -> Iterator[None]:
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Saves a last checkpoint when the body fails, provided that the weights are intact."""
         try:
             yield
         except Diverged as error:
-            raise self._set_back(error) from error
+            raise self._explain_divergence(error) from error
         except Exception as error:
-            unsaved = self.saver.saved_step < self.recorded_step == self.trainer.reached
-            shared = isinstance(error, SharedFailure)
-            if unsaved and not self.builder.sharded and (shared or self.world.rank == 0):
+            has_unsaved_steps = self.saver.saved_step < self.last_step
+            weights_intact = self.trainer.weights_step == self.last_step
+            on_all_ranks = isinstance(error, SharedFailure)
+            can_save = not self.builder.sharded and (on_all_ranks or self.world.rank == 0)
+            if has_unsaved_steps and weights_intact and can_save:
                 try:
-                    self._checkpoint()
-                except Exception as second:  # the first error is the one to mend
-                    self.channel.notice(f"no last checkpoint could be written: {describe(second)}")
-            if shared:
+                    self._save_checkpoint()
+                except Exception as second:  # the first error is the one to report
+                    self.callbacks.on_notice(f"no last checkpoint could be written: {describe(second)}")
+            if on_all_ranks:
                 with suppress(Exception):
-                    self.world.gather(None)  # torchrun ends all as soon as one ends
+                    self.world.gather(None)  # wait for rank 0: torchrun kills all ranks once one exits
             raise
 
-    def _set_back(self, error: Diverged) -> Failure:
-        """Find what is to blame for a loss that is not finite, and which checkpoint can go on."""
-        files, resumed = self.builder.files, self.resumed
+    def _explain_divergence(self, error: Diverged) -> Failure:
+        """Finds the cause of a loss that is not finite, and the checkpoint that the run can resume from."""
+        files, resumed = self.builder.files, self.run.resumed
         if weight := divergence.broken_weight(files.folder):
             cause = f"{error.cause}, as the model `{files.name}` has NaN or infinite values in `{weight}`"
             return Failure(cause, blame="input", hint="restore the model's files, or download them again")
-        failed = max(self.trainer.reached or 0, self.recorded_step)  # the step whose weights these are
-        if resumed and failed == resumed.step:
-            return self._failed_on_resuming(error, resumed)
-        hint, flags = divergence.cure(self.builder.precision, self.run.schedule.peak_rate, updated=failed > 0)
-        if failed and failed == self.saver.saved_step:
-            self.saver.fall_back()
-            if failed == self.saver.saved_step:
+        bad_step = max(self.trainer.weights_step or 0, self.last_step)  # whose weights gave the bad loss
+        if resumed and bad_step == resumed.step:
+            return self._explain_divergence_on_resume(error, resumed)
+        hint, flags = divergence.advice(
+            self.builder.precision, self.run.schedule.peak_rate, updated=bad_step > 0
+        )
+        if bad_step and bad_step == self.saver.saved_step:
+            self.saver.discard_newest()
+            if bad_step == self.saver.saved_step:  # it was the only checkpoint
                 flags = ["--overwrite", *flags]
-        self.channel.send({"event": "set_back", "saved_step": self.saver.saved_step, "cure": flags})
+        self.callbacks.on_divergence(self.saver.saved_step, flags)
         return Failure(error.cause, blame="machine", hint=hint)
 
-    def _failed_on_resuming(self, error: Diverged, resumed: Checkpoint) -> Failure:
-        """Nothing has been trained since, so the checkpoint may be sound, and stays."""
-        hint, flags = divergence.cure(self.builder.precision, self.run.schedule.peak_rate, updated=False)
+    def _explain_divergence_on_resume(self, error: Diverged, resumed: Checkpoint) -> Failure:
+        """Explains a failure in the first step after a checkpoint.
+
+        The checkpoint may be fine, so it stays.
+        """
+        hint, flags = divergence.advice(self.builder.precision, self.run.schedule.peak_rate, updated=False)
         if flags:
             hint = f"{hint}, and need `{' '.join(flags)}`"
-            self.channel.send({"event": "set_back", "saved_step": resumed.step, "cure": flags})
+            self.callbacks.on_divergence(resumed.step, flags)
         else:
             folder = resumed.folder(Path(self.settings.output))
             hint = (
                 f"check that the base model is the one that it was trained on. If it is, {folder} has "
-                "diverged: move it away to go on from an earlier checkpoint, or start anew"
+                "diverged: move it away to resume from an earlier checkpoint, or start a new run"
             )
         return Failure(error.cause, blame="machine", hint=hint)
 
-    def _watch_cap(self, peak: int) -> None:
-        """On a GPU torch holds the cap. On a CPU only the estimate does."""
-        if self.unbroken_cap and peak > self.unbroken_cap:
-            self.channel.notice(
-                f"this run has taken {gibibytes(peak)}, more than the {gibibytes(self.unbroken_cap)} of "
-                "`--max-memory`; a lower `--micro-batch-tokens`, or `--recompute`, takes less"
+    def _check_memory_cap(self, peak: int) -> None:
+        """Warns once if the run exceeds `--max-memory`. torch can enforce the cap on a GPU, not on a CPU."""
+        cap = self.settings.max_memory
+        if cap and peak > cap and not self._warned_of_memory_cap:
+            self._warned_of_memory_cap = True
+            self.callbacks.on_notice(
+                f"this run has used {gibibytes(peak)}, more than the {gibibytes(cap)} of `--max-memory`; "
+                "lower `--micro-batch-tokens`, or turn on gradient checkpointing with `--recompute`"
             )
-            self.unbroken_cap = None
 
-    def _validate(self) -> dict[str, float]:
-        sums: Counter[str] = Counter()
-        weights: Counter[str] = Counter()
-        for start in range(0, len(self.run.validation), _VALIDATED_AT_A_TIME):
-            rows = self.run.validation.take(slice(start, start + _VALIDATED_AT_A_TIME))
-            means, count = self.trainer.evaluate(rows)
-            for name, mean in means.items():
-                weight = count if name in ("loss", "kl") else len(rows)
-                sums.update({name: mean * weight})
-                weights[name] += weight
-        return {f"validation_{name}": sums[name] / weights[name] for name in sums}
-
-    def _require_sound_weights(self, step: int) -> None:
-        if self.settings.method == "grpo":
-            loss = float(whole(torch.nn.utils.get_total_norm(self.trainer.parameters)))
+    def _require_finite_weights(self, step: int) -> None:
+        if self.settings.method == "grpo":  # its loss would need a round of generation
+            value = float(whole(torch.nn.utils.get_total_norm(self.trainer.parameters)))
         else:
-            loss = self.trainer.evaluate(self.run.training.take(slice(1)))[0]["loss"]
-        if not abs(loss) < torch.inf:
-            raise Diverged(f"the update of step {step} left weights that compute {loss}")
+            metrics, _ = self.trainer.evaluate(self.run.training.take(slice(1)))
+            value = metrics["loss"]
+        if not math.isfinite(value):
+            raise Diverged(f"the update of step {step} left weights that compute {value}")
 
-    def _leaner(self, failed: MemoryPlan) -> MemoryPlan:
-        plan = self.run.fitting.after_oom(failed)
-        how = f"{plan.tokens} tokens at a time; {plan.describe(self.run.fitting.work.layers)}"
-        self.channel.notice(f"memory ran out, so this step starts again with {how}")
+    def _plan_after_oom(self, failed: MemoryPlan) -> MemoryPlan:
+        plan = self.run.planner.after_oom(failed)
+        strategy = plan.describe(self.run.planner.work.layers)
+        self.callbacks.on_notice(
+            f"memory ran out, so this step starts again with {plan.tokens} tokens at a time; {strategy}"
+        )
         return plan

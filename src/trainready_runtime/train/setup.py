@@ -1,9 +1,9 @@
-"""All that is settled before the weights are loaded. `--dry-run` ends here."""
+"""Decides everything about a run that needs no loaded model: the data, the backend and the memory plan."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,227 +16,276 @@ from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.fingerprints import model_fingerprint
-from trainready_runtime.core.protocol import RunPlan, TrainJob
+from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.models import families
 from trainready_runtime.models.hub import fetch_weights, find_model
 from trainready_runtime.models.loading import load_tokenizer
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.train import row_length
-from trainready_runtime.train.builder import ModelBuilder, choose_route
+from trainready_runtime.train.builder import BackendName, ModelBuilder, choose_route
+from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.fp8 import require_fp8
 from trainready_runtime.train.memory_planner import MemoryPlanner, measure_room
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
-from trainready_runtime.train.objectives.base import DPO, SFT
-from trainready_runtime.train.objectives.grpo import Grpo
-from trainready_runtime.train.objectives.rewards import load_rewards
+from trainready_runtime.train.objectives.base import Objective
+from trainready_runtime.train.objectives.dpo import DEFAULT_BETA, DPO
+from trainready_runtime.train.objectives.grpo import GRPO
+from trainready_runtime.train.objectives.rewards import Reward, load_rewards
+from trainready_runtime.train.objectives.sft import SFT
 from trainready_runtime.train.objectives.vllm import VllmPlan, plan_vllm
 from trainready_runtime.train.rows import Data, Reader, Rows, require_same_data, share_of_longest
 from trainready_runtime.train.schedule import Schedule
 from trainready_runtime.train.workload import describe_work, row_tokens
 
-_DPO_BETA = 0.1
-
 
 @dataclass(frozen=True)
-class Preparation:
+class Hardware:
+    """The devices that a run trains on, and what is known about them."""
+
+    world: World
+    unified_memory: bool = False  # the GPU shares the host's RAM
+    disabled: Mapping[Feature, str] = field(default_factory=dict)  # features not to use, with the reasons
+
+    @property
+    def has_triton(self) -> bool:
+        return self.world.device.type not in ("cpu", "mps") and "triton" not in self.disabled
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedRun:
+    settings: Settings
+    world: World
+    resumed: Checkpoint | None
+    model: ModelPlan
     builder: ModelBuilder
     tokenizer: Any
     training: Rows
     validation: Rows
-    schedule: Schedule
-    objective: SFT
-    fitting: MemoryPlanner
-    memory: MemoryPlan
     max_length: int
-    vllm: VllmPlan | None = None
+    schedule: Schedule
+    objective: Objective
+    planner: MemoryPlanner
+    memory: MemoryPlan
+    vllm: VllmPlan | None
 
-    def summary(self, world: World, model: ModelPlan) -> RunPlan:
-        builder, work, config = self.builder, self.fitting.work, model.config
-        kernels = (
-            "our PyTorch operations" if builder.operations == reference_operations() else "our Triton kernels"
-        )
-        why = families.why_generic(config, builder.settings.targets)
-        reasons = {
-            "engine": f"{kernels}, packed examples and our own backward pass",
-            "patched": f"{kernels} and packed examples, inside transformers' model",
-            "generic": f"transformers' own code, as {why}",
-        }
-        extras = {
-            "one attention kernel for all examples": builder.attention.packed,
-            "cuDNN's attention": builder.attention.cudnn_length,
-            "the adapters' products are fused": builder.products and builder.products.fused,
-            "vLLM draws the answers": self.vllm,
-            "slower than our own backward pass, which cannot train token rows": (
-                builder.route == "patched" and model.token_rows
-            ),
-        }
-        return RunPlan(
-            model_revision=builder.files.revision,
-            model_fingerprint=None if builder.files.revision else model_fingerprint(builder.files.folder),
-            model_type=config.model_type,
-            path="generic" if builder.route == "generic" else "fast",
-            path_reason="; ".join([reasons[builder.route], *(what for what, has in extras.items() if has)]),
-            device_name=devices.device_name(world.device),
-            precision=builder.precision,
-            four_bit=builder.four_bit,
-            parameters=work.parameters,
-            trained_parameters=work.updated_parameters,
-            quantized_parameters=model.quantized_parameters,
-            model_class=model.model_class,
-            dequantized_from=model.dequantized_from,
-            trained_modules=model.trained_modules,
-            frozen_modules=model.frozen_modules,
-            trained_token_rows=self.tokenizer.convert_ids_to_tokens(list(model.token_rows)),
-            data=self.training.corpus.report,
-            validation_examples=len(self.validation),
-            max_length=self.max_length,
-            steps=self.schedule.steps,
-            epochs=round(self.schedule.steps / self.schedule.epoch_steps, 3),
-            learning_rate=self.schedule.peak_rate,
-            processes=world.size,
-            parallel=None if world.size == 1 else "fsdp" if builder.sharded else "ddp",
-            micro_batch_tokens=self.memory.tokens,
-            memory_strategy=self.memory.describe(work.layers),
-            memory=self.memory.parts,
-            free_memory_bytes=self.fitting.room.free,
-        )
+    @property
+    def fits(self) -> bool:
+        return self.memory.bytes <= self.planner.room.free
+
+    @property
+    def rewards(self) -> Sequence[Reward]:
+        return self.objective.rewards if isinstance(self.objective, GRPO) else ()
 
 
 def prepare_run(
-    job: TrainJob, world: World, channel: Channel, resumed: Checkpoint | None
-) -> tuple[Preparation, RunPlan]:
-    settings = Settings.from_json(job["settings"])
-    trust = settings.trust_remote_code
+    settings: Settings,
+    hardware: Hardware,
+    callbacks: Callbacks,
+    *,
+    resumed: Checkpoint | None,
+    dry_run: bool,
+    scratch: Path,
+) -> PreparedRun:
+    world = hardware.world
     rewards = load_rewards(settings.reward)
+    model = _plan_model(settings, hardware, callbacks, resumed)
+    tokenizer = load_tokenizer(model.files, trust_remote_code=settings.trust_remote_code)
+    reader = Reader(settings, tokenizer, scratch / str(world.rank), callbacks.on_progress, resumed)
+
+    max_length = row_length.choose_max_length(settings, model.config, resumed)
+    may_shorten = not settings.max_length and not resumed
+    data = reader.read(max_length)
+    require_same_data(data.training.corpus, world)
+    if may_shorten:
+        advice = "shorten those rows, or take a model with a longer context"
+        row_length.require_most_rows_whole(data.corpora, max_length, "the model takes", advice)
+    for notice in model.notices(tokenizer, data.corpora):
+        callbacks.on_notice(notice)
+    for reward in rewards:
+        reward.check_columns(data.training.corpus[0].fields)
+
+    strategies = _Strategies(settings, hardware, model, data, resumed=resumed is not None)
+    if not resumed:
+        # Only the weights show which tokens are untrained. A run that cannot fit downloads none.
+        can_fit = strategies.fits(max_length) or (may_shorten and strategies.shorter_length())
+        if can_fit and not dry_run:
+            fetch_weights(model.files, callbacks.on_progress)
+        strategies.model = model = model.with_untrained_tokens(
+            tokenizer, data.training.corpus, callbacks.on_notice
+        )
+    if may_shorten and not strategies.fits(max_length):
+        max_length = _shorten_rows(strategies, reader, max_length, callbacks)
+        data = strategies.data
+    for corpus in data.corpora:
+        for notice in corpus.notices:
+            callbacks.on_notice(notice)
+
+    backend, planner = strategies.choose(max_length)
+    vllm, planner = plan_vllm(
+        planner, model.files.folder, strategies.compute, world.size, callbacks.on_notice
+    )
+    callbacks.on_memory_budget(world.device, planner.room.free)  # before autotuning, which takes memory
+    return PreparedRun(
+        settings=settings,
+        world=world,
+        resumed=resumed,
+        model=model,
+        builder=_make_builder(strategies, backend, planner, callbacks),
+        tokenizer=tokenizer,
+        training=data.training,
+        validation=data.validation,
+        max_length=max_length,
+        schedule=Schedule(settings, len(data.training), planner.work.hidden),
+        objective=_make_objective(settings, tokenizer, rewards, data.training.corpus.end_tokens),
+        planner=planner,
+        memory=planner.plan(resumed.micro_batch_tokens if resumed else None),
+        vllm=vllm,
+    )
+
+
+class _Strategies:
+    """Chooses the backend, the sharding and the memory planner for a given limit on the rows' length."""
+
+    def __init__(
+        self, settings: Settings, hardware: Hardware, model: ModelPlan, data: Data, *, resumed: bool
+    ) -> None:
+        self.settings, self.hardware, self.model, self.data = settings, hardware, model, data
+        self.world, self.resumed = hardware.world, resumed
+        fused_attention = "fused_attention" not in hardware.disabled
+        self.compute = Compute(self.world.device, _choose_dtype(settings, hardware), fused_attention)
+        self.attention = _choose_attention(self.compute, model, data.training)
+        self.budget = measure_room(
+            self.compute,
+            self.world,
+            settings.max_memory,
+            unified=hardware.unified_memory,
+            packed_attention=self.attention.packed,
+        )
+
+    def choose(self, max_length: int) -> tuple[BackendName, MemoryPlanner]:
+        """Uses FSDP where it is asked for, or where the run does not fit on one device."""
+        settings = self.settings
+        can_shard = not self.model.four_bit and settings.method != "grpo" and settings.optimizer == "adamw"
+        if settings.parallel == "fsdp" and not can_shard:
+            cause = "FSDP cannot shard 4-bit weights or an 8-bit optimizer, and cannot generate for grpo"
+            raise Failure(cause, blame="input", hint="leave out `--parallel fsdp`")
+        backend, planner = self._strategy(max_length, shards=1)
+        if self.world.size == 1 or not can_shard or settings.parallel == "ddp":
+            return backend, planner
+        if settings.parallel == "fsdp" or not planner.fits():
+            return self._strategy(max_length, shards=self.world.size)
+        return backend, planner
+
+    def fits(self, max_length: int) -> bool:
+        _, planner = self.choose(max_length)
+        return planner.fits()
+
+    def shorter_length(self) -> int | None:
+        """Returns the largest limit at which the run fits, if only a few rows are longer than that."""
+        longest_row = max(corpus.longest_row for corpus in self.data.corpora)
+        limit = row_length.longest_that_fits(longest_row, self.fits)
+        if limit is None:
+            return None
+        too_long = self.data.training.corpus.lengths > row_tokens(self.settings, limit)
+        return limit if too_long.mean() <= row_length.MOST_CUT else None
+
+    def _strategy(self, max_length: int, *, shards: int) -> tuple[BackendName, MemoryPlanner]:
+        model, settings = self.model, self.settings
+        backend = choose_route(
+            model.config, settings, self.world.device, sharded=shards > 1, token_rows=bool(model.token_rows)
+        )
+        sizes = model.sizes | {
+            "itemsize": self.compute.dtype.itemsize,
+            "four_bit": model.four_bit,
+            "generic": backend == "generic",
+            "triton": self.hardware.has_triton,
+        }
+        work = replace(describe_work(settings, self.world, self.data, sizes, max_length), shards=shards)
+        return backend, MemoryPlanner(work, self.budget, settings, backend == "engine", self.resumed)
+
+
+def _plan_model(
+    settings: Settings, hardware: Hardware, callbacks: Callbacks, resumed: Checkpoint | None
+) -> ModelPlan:
     files = find_model(
         settings.model,
-        channel.progress,
-        trust_remote_code=trust,
+        callbacks.on_progress,
+        trust_remote_code=settings.trust_remote_code,
         revision=resumed.model_revision if resumed else None,
         already_trained=resumed is not None,
     )
     checkpoint = resumed.folder(Path(settings.output)) if resumed else None
-    model = plan_model(files, settings, job["disabled"], checkpoint)
-    config, four_bit = model.config, model.four_bit
+    return plan_model(files, settings, hardware.disabled, checkpoint)
 
-    tokenizer = load_tokenizer(files, trust_remote_code=trust)
-    reader = Reader(settings, tokenizer, Path(job["scratch"], str(world.rank)), channel.progress, resumed)
-    max_length = row_length.choose_max_length(settings, config, resumed)
-    default_length = not settings.max_length and not resumed
-    data = reader.read(max_length)
-    require_same_data(data.training.corpus, world)
-    if default_length:
-        ways = "shorten those rows, or take a model with a longer context"
-        row_length.require_most_rows_whole(data.corpora, max_length, "the model takes", ways)
-    for notice in model.notices(tokenizer, data.corpora):
-        channel.notice(notice)
-    for reward in rewards:
-        reward.check_columns(data.training.corpus[0].fields)
 
-    compute = Compute(
-        world.device, _precision(job, settings, world.device), "fused_attention" not in job["disabled"]
-    )
-    route = choose_route(config, settings, world.device, token_rows=bool(model.token_rows))
-    triton = world.device.type not in ("cpu", "mps") and "triton" not in job["disabled"]
-    attention = Attention() if route == "generic" else _attention(compute, config, data.training, settings)
-    room = measure_room(
-        compute, world, settings.max_memory, unified=job["unified_memory"], packed_attention=attention.packed
-    )
-    computing = {
-        "itemsize": compute.dtype.itemsize,
-        "four_bit": four_bit,
-        "generic": route == "generic",
-        "triton": triton,
-    }
+def _shorten_rows(strategies: _Strategies, reader: Reader, max_length: int, callbacks: Callbacks) -> int:
+    """Reads the data again with a limit that fits in memory, if there is one. Returns the limit in force."""
+    limit = strategies.shorter_length()
+    if not limit:
+        return max_length
+    _, planner = strategies.choose(max_length)
+    strategies.data = reader.read(limit)
+    advice = planner.advice(planner.plan())
+    row_length.require_most_rows_whole(strategies.data.corpora, limit, "the free memory allows", advice)
+    callbacks.on_notice(f"the free memory allows rows of up to {limit:,} tokens")
+    return limit
 
-    def fitting_at(limit: int) -> MemoryPlanner:
-        work = describe_work(settings, world, data, model.sizes | computing, limit)
-        engine = route == "engine" and not model.token_rows
-        return _divided(MemoryPlanner(work, room, settings, engine, resumed is not None), world)
 
-    if not resumed:
-        # Only the weights show which tokens were never learnt. A run that cannot fit downloads none.
-        can_fit = fitting_at(max_length).fits() or (default_length and _memory_limit(fitting_at, data))
-        if can_fit and not job["dry_run"]:
-            fetch_weights(files, channel.progress)
-        model = model.with_untrained_tokens(tokenizer, data.training.corpus, channel.notice)
-    fitting = fitting_at(max_length)
-    if default_length and not fitting.fits() and (limit := _memory_limit(fitting_at, data)):
-        max_length, data = limit, reader.read(limit)
-        ways = fitting.advice(fitting.plan())
-        row_length.require_most_rows_whole(data.corpora, limit, "the free memory allows", ways)
-        channel.notice(f"the free memory allows rows of up to {limit:,} tokens")
-        fitting = fitting_at(limit)
-    for corpus in data.corpora:
-        for notice in corpus.notices:
-            channel.notice(notice)
-    work, training = fitting.work, data.training
-    vllm, fitting = plan_vllm(fitting, files.folder, compute, world.size, channel)
-    sharded = fitting.work.shards > 1
+def _choose_dtype(settings: Settings, hardware: Hardware) -> torch.dtype:
+    device = hardware.world.device
+    if settings.precision:
+        return next(dtype for dtype, name in DTYPE_NAMES.items() if name == settings.precision)
+    if "bf16" not in hardware.disabled and devices.has_bf16(device):
+        return torch.bfloat16
+    return torch.float32 if device.type == "cpu" else torch.float16
 
-    operations = triton_operations() if triton else reference_operations()
-    route = choose_route(config, settings, world.device, sharded=sharded, token_rows=bool(model.token_rows))
+
+def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows) -> Attention:
+    if families.why_generic(model.config, model.settings.targets):
+        return Attention()
+    usual_length = None
+    if share_of_longest(rows, model.settings) > 0.5:
+        usual_length = int(rows.lengths.max()) - 1  # an example's last token is a label, never an input
+    return choose_attention(compute, model.config, usual_length)
+
+
+def _make_builder(
+    strategies: _Strategies, backend: BackendName, planner: MemoryPlanner, callbacks: Callbacks
+) -> ModelBuilder:
+    settings, model, compute = strategies.settings, strategies.model, strategies.compute
+    operations = triton_operations() if strategies.hardware.has_triton else reference_operations()
     if settings.fp8:
-        require_fp8(compute, operations, route, four_bit=four_bit)
-        if world.device.type == "cpu":
-            channel.notice("a CPU only imitates FP8, which is slower than training without `--fp8`")
-    devices.limit_memory(world.device, fitting.room.free)  # before the one trial that takes much
-    products = None
-    if route == "engine":
-        products = choose_products(
-            compute, operations.passes, work, families.activation(config.get_text_config())
-        )
-    objective = SFT()
-    if settings.method == "dpo":
-        objective = DPO(_DPO_BETA if settings.beta is None else settings.beta)
-    elif settings.method == "grpo":
-        sampling = Sampling(settings.max_new_tokens, settings.temperature, training.corpus.end_tokens)
-        objective = Grpo(tokenizer, rewards, settings.generations, sampling, settings.beta or 0.0)
-    builder = ModelBuilder(
-        files, settings, compute, operations, attention, route, four_bit, sharded, products, model.token_rows
+        require_fp8(compute, operations, backend, four_bit=model.four_bit)
+        if compute.device.type == "cpu":
+            callbacks.on_notice("a CPU only emulates FP8, which is slower than training without `--fp8`")
+    lora_ops = None
+    if backend == "engine":
+        activation = families.activation(model.config.get_text_config())
+        lora_ops = choose_products(compute, operations.passes, planner.work, activation)
+    return ModelBuilder(
+        files=model.files,
+        settings=settings,
+        compute=compute,
+        operations=operations,
+        attention=strategies.attention,
+        route=backend,
+        four_bit=model.four_bit,
+        sharded=planner.work.shards > 1,
+        products=lora_ops,
+        token_rows=model.token_rows,
     )
-    preparation = Preparation(
-        builder, tokenizer, training, data.validation, Schedule(settings, len(training), work.hidden),
-        objective, fitting, fitting.plan(resumed.micro_batch_tokens if resumed else None), max_length, vllm,
-    )  # fmt: skip
-    return preparation, preparation.summary(world, model)
 
 
-def _precision(job: TrainJob, settings: Settings, device: torch.device) -> torch.dtype:
-    fallback = "fp32" if device.type == "cpu" else "fp16"
-    usual = "bf16" if "bf16" not in job["disabled"] and devices.has_bf16(device) else fallback
-    return {name: dtype for dtype, name in DTYPE_NAMES.items()}[settings.precision or usual]
-
-
-def _attention(compute: Compute, config: Any, rows: Rows, settings: Settings) -> Attention:
-    read = int(rows.lengths.max()) - 1  # an example's last token is only predicted
-    return choose_attention(compute, config, read if share_of_longest(rows, settings) > 0.5 else None)
-
-
-def _memory_limit(fitting_at: Callable[[int], MemoryPlanner], data: Data) -> int | None:
-    """A limit on the rows' length at which the run fits, where only a few rows are longer."""
-    longest_row = max(corpus.longest_row for corpus in data.corpora)
-    limit = row_length.longest_that_fits(longest_row, lambda tokens: fitting_at(tokens).fits())
-    if limit is None:
-        return None
-    longer = data.training.corpus.lengths > row_tokens(fitting_at(limit).settings, limit)
-    return limit if longer.mean() <= row_length.MOST_CUT else None
-
-
-def _divided(whole: MemoryPlanner, world: World) -> MemoryPlanner:
-    """FSDP where it is asked for, or where one device cannot hold the model."""
-    settings = whole.settings
-    possible = not whole.work.four_bit and settings.method != "grpo" and settings.optimizer == "adamw"
-    if settings.parallel == "fsdp" and not possible:
-        cause = "FSDP cannot divide 4-bit weights or an 8-bit optimizer, nor draw answers for grpo"
-        raise Failure(cause, blame="input", hint="leave out `--parallel fsdp`")
-    if world.size == 1 or not possible or settings.parallel == "ddp":
-        return whole
-    divided = replace(whole, work=replace(whole.work, shards=world.size), engine=False)
-    return divided if settings.parallel == "fsdp" or not whole.fits() else whole
+def _make_objective(
+    settings: Settings, tokenizer: Any, rewards: Sequence[Reward], end_tokens: tuple[int, ...]
+) -> Objective:
+    if settings.method == "dpo":
+        return DPO(DEFAULT_BETA if settings.beta is None else settings.beta)
+    if settings.method == "grpo":
+        sampling = Sampling(settings.max_new_tokens, settings.temperature, end_tokens)
+        return GRPO(tokenizer, rewards, settings.generations, sampling, settings.beta or 0.0)
+    return SFT()

@@ -1,4 +1,4 @@
-"""One step of training: the same for the smoke test, a real run and the benchmark."""
+"""One optimizer step. The smoke test, a real run and the benchmark all use it."""
 
 from __future__ import annotations
 
@@ -22,19 +22,25 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import share
 from trainready_runtime.train.distributed import World, whole
-from trainready_runtime.train.objectives.base import SFT, Work
+from trainready_runtime.train.objectives.base import LocalBatch, Objective
+from trainready_runtime.train.objectives.sft import SFT
 
-FP16_FIRST_SCALE, _FP16_LARGEST_SCALE, _STEPS_TO_GROW = 2.0**10, 2.0**16, 200
-_TOTALS = ("tokens", "trained_tokens")
+# fp16 loss scaling.
+FP16_FIRST_SCALE = 2.0**10
+_FP16_LARGEST_SCALE = 2.0**16
+_SCALE_GROWTH_INTERVAL = 200
+
+_TOTALS = ("tokens", "trained_tokens")  # metrics that are summed; the others are averaged
 
 T = TypeVar("T")
 
 
 class Diverged(Failure):
-    """Raised before the update, so the parameters are those that the step began with."""
+    """The loss or the gradients are not finite. `Trainer.step` raises this before it updates the weights."""
 
 
 def make_optimizer(parameters: Sequence[Parameter], settings: Settings) -> torch.optim.Optimizer:
+    """Returns AdamW, without weight decay on biases and norms."""
     groups = [
         {"params": [each for each in parameters if each.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
@@ -42,141 +48,154 @@ def make_optimizer(parameters: Sequence[Parameter], settings: Settings) -> torch
     if settings.optimizer == "adamw-8bit":
         from bitsandbytes.optim import AdamW8bit
 
-        small: torch.optim.Optimizer = AdamW8bit(groups)
-        return small
+        optimizer: torch.optim.Optimizer = AdamW8bit(groups)
+        return optimizer
     return torch.optim.AdamW(groups, fused=True if parameters[0].device.type in ("cpu", "cuda") else None)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Trainer:
-    network: Backend
+    """Runs steps with gradient accumulation, loss scaling, clipping, and retries on OOM."""
+
+    backend: Backend
     parameters: Sequence[Parameter]
     compute: Compute
     world: World
     settings: Settings
     plan: MemoryPlan = field(default_factory=MemoryPlan)
-    objective: SFT = field(default_factory=SFT)
-    after_oom: Callable[[MemoryPlan], MemoryPlan] | None = None  # after running out of memory; it may give up
+    objective: Objective = field(default_factory=SFT)
+    after_oom: Callable[[MemoryPlan], MemoryPlan] | None = None  # returns a smaller plan, or raises
     sharded: bool = False
 
     def __post_init__(self) -> None:
         self.optimizer = make_optimizer(self.parameters, self.settings)
-        self.reached: int | None = 0  # the step that the weights are of; None while they are half updated
+        self.weights_step: int | None = 0  # the last step applied to the weights; None during an update
         self.scale = FP16_FIRST_SCALE if self.compute.dtype == torch.float16 else 1.0
-        for parameter in () if self.sharded else self.parameters:
-            if parameter.grad is None:  # every process must have all to add up, whatever its rows reach
-                parameter.grad = torch.zeros_like(parameter)
+        if not self.sharded:
+            # The all-reduce needs every gradient on every rank, even one that the rank's rows never reach.
+            for parameter in self.parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
 
     def step(self, number: int, rows: Sequence[Row], learning_rate: float) -> dict[str, float]:
+        """Trains on one global batch, and returns the step's metrics."""
         started = time.perf_counter()
-        work, count, figures = self._prepare(number, rows)
-        while True:
-            shares = self._shares(work, count, number, self.scale)
-            norm = self._finish_gradients()  # first, so that it is queued while the GPU is still busy
-            figures |= self._means(shares)
-            if not math.isfinite(figures["loss"]):
-                raise Diverged(f"the loss is {figures['loss']} at step {number}")
-            if math.isfinite(norm):
-                break
-            if self.scale <= 1:
-                raise Diverged(f"the gradients' norm is {norm} at step {number}")
-            self.scale /= 2  # the overflow may be the scale's doing, and no step is skipped for it
-
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
-        self.reached = None
-        self.optimizer.step()
-        self.network.updated()
-        self.reached = number
-        if self.compute.dtype == torch.float16 and number % _STEPS_TO_GROW == 0:
-            self.scale = min(2 * self.scale, _FP16_LARGEST_SCALE)
-
+        batch, count, metrics = self._prepare(number, rows)
+        losses, grad_norm = self._compute_gradients(number, batch, count)
+        self._update(number, learning_rate)
         synchronize(self.compute.device)
         seconds = time.perf_counter() - started
-        speed = {
-            "tokens_per_second": figures["tokens"] / seconds,
-            "peak_memory_bytes": peak_memory_bytes(self.compute.device),
-        }
         return {
             "step": number,
-            "loss": 0.0,
-            **figures,
-            **speed,
+            "loss": losses["loss"],
+            **metrics,
+            **losses,
+            "tokens_per_second": metrics["tokens"] / seconds,
+            "peak_memory_bytes": peak_memory_bytes(self.compute.device),
             "learning_rate": learning_rate,
-            "grad_norm": norm,
+            "grad_norm": grad_norm,
             "seconds": seconds,
         }
 
     @torch.no_grad()
     def evaluate(self, rows: Sequence[Row]) -> tuple[dict[str, float], int]:
-        """The means, and what the loss is a mean over."""
-        work, count, figures = self._prepare(0, rows)
-        figures |= self._means(self._shares(work, count, 0, None))
-        return {name: value for name, value in figures.items() if name not in _TOTALS}, count
+        """Returns the mean metrics on `rows`, and the number of terms in the loss."""
+        batch, count, metrics = self._prepare(0, rows)
+        metrics |= self._sum_over_ranks(self._run(0, partial(self._accumulate, batch, count, None)))
+        return {name: value for name, value in metrics.items() if name not in _TOTALS}, count
 
-    def _prepare(self, number: int, rows: Sequence[Row]) -> tuple[Work, int, dict[str, float]]:
-        own = share(rows, self.world.rank, self.world.size)
-        work = self._fitting(number, lambda: self.objective.prepare(self.network, own, self.plan))
-        sums = self.world.sum({"count": work.count, **work.figures})
+    def _prepare(self, number: int, rows: Sequence[Row]) -> tuple[LocalBatch, int, dict[str, float]]:
+        """Returns this rank's batch, the global number of terms in the loss, and the global metrics."""
+        local_rows = share(rows, self.world.rank, self.world.size)
+        batch = self._run(number, lambda: self.objective.prepare(self.backend, local_rows, self.plan))
+        sums = self.world.sum({"count": batch.count, **batch.metrics})
         count = int(sums.pop("count"))
-        if self.sharded and not own:  # it must still take part in the others' passes
-            work = Work(rows[:1], 0, {})
-        return work, count, {name: x if name in _TOTALS else x / len(rows) for name, x in sums.items()}
+        if self.sharded and not local_rows:  # under FSDP every rank takes part in every pass
+            batch = LocalBatch(rows[:1], 0, {})
+        metrics = {name: total if name in _TOTALS else total / len(rows) for name, total in sums.items()}
+        return batch, count, metrics
 
-    def _means(self, shares: dict[str, Tensor]) -> dict[str, float]:
-        return {"loss": 0.0} | self.world.sum({name: float(x) for name, x in shares.items()})
+    def _compute_gradients(
+        self, number: int, batch: LocalBatch, count: int
+    ) -> tuple[dict[str, float], float]:
+        """Returns the mean losses and the gradient norm. An fp16 overflow is retried with half the scale."""
+        while True:
+            local_losses = self._run(number, partial(self._accumulate, batch, count, self.scale))
+            grad_norm = self._reduce_and_clip()  # first, so that it is queued while the GPU is still busy
+            losses = self._sum_over_ranks(local_losses)
+            if not math.isfinite(losses["loss"]):
+                raise Diverged(f"the loss is {losses['loss']} at step {number}")
+            if math.isfinite(grad_norm):
+                return losses, grad_norm
+            if self.scale <= 1:
+                raise Diverged(f"the gradient norm is {grad_norm} at step {number}")
+            self.scale /= 2
 
-    def _shares(self, work: Work, count: int, number: int, scale: float | None) -> dict[str, Tensor]:
-        """This process's part of the means. With a scale, it also leaves its part of the gradients."""
+    def _accumulate(self, batch: LocalBatch, count: int, loss_scale: float | None) -> dict[str, Tensor]:
+        """Returns this rank's part of the mean losses.
 
-        def compute() -> dict[str, Tensor]:
-            if scale:
-                self.optimizer.zero_grad(set_to_none=self.sharded)
-            groups = self.network.groups(work.rows)
-            real = len(groups) if work.count else 0
-            if self.sharded:  # all make as many passes
-                groups += groups[-1:] * (max(self.world.gather(len(groups))) - len(groups))
-            totals: dict[str, Tensor] = {}
-            for place, group in enumerate(groups):
-                # Every token weighs the same, however the step is divided. FSDP takes the processes' mean.
-                weight = (place < real) / count
-                sums = self.objective.sums(self.network, group)
-                if scale:
-                    torch.autograd.backward(
-                        sums["loss"] * (weight * scale * (self.world.size if self.sharded else 1))
-                    )
-                totals |= {name: totals.get(name, 0) + x.detach() * weight for name, x in sums.items()}
-                del sums
-            return totals
+        With a `loss_scale`, also accumulates the gradients.
+        """
+        if loss_scale:
+            self.optimizer.zero_grad(set_to_none=self.sharded)
+        micro_batches = self.backend.groups(batch.rows)
+        counted = len(micro_batches) if batch.count else 0
+        if self.sharded:  # all ranks must make the same number of passes, so pad with passes of weight 0
+            missing = max(self.world.gather(len(micro_batches))) - len(micro_batches)
+            micro_batches += micro_batches[-1:] * missing
+        undo_mean = self.world.size if self.sharded else 1  # FSDP averages gradients over the ranks
+        totals: dict[str, Tensor] = {}
+        for index, rows in enumerate(micro_batches):
+            # Dividing by the global count weighs every token the same, however the step is split.
+            weight = 1 / count if index < counted else 0.0
+            sums = self.objective.sums(self.backend, rows)
+            if loss_scale:
+                torch.autograd.backward(sums["loss"] * (weight * loss_scale * undo_mean))
+            totals |= {name: totals.get(name, 0) + value.detach() * weight for name, value in sums.items()}
+            del sums
+        return totals
 
-        return self._fitting(number, compute)
+    def _sum_over_ranks(self, local_losses: dict[str, Tensor]) -> dict[str, float]:
+        return {"loss": 0.0} | self.world.sum({name: float(value) for name, value in local_losses.items()})
 
-    def _finish_gradients(self) -> float:
-        """Adds them up over the processes, takes the scale out and clips them. Returns their norm."""
+    def _reduce_and_clip(self) -> float:
+        """Sums the gradients over the ranks, unscales and clips them. Returns their norm before clipping."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if not self.sharded:
             self.world.sum_gradients(gradients)
         norm = float(whole(torch.nn.utils.get_total_norm(gradients))) / self.scale
-        factor = min(1.0, (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) / self.scale
+        max_norm = self.settings.max_grad_norm or math.inf
+        factor = min(1.0, max_norm / (norm + 1e-6)) / self.scale
         if factor != 1 and math.isfinite(norm):
             torch._foreach_mul_(gradients, factor)
         return norm
 
-    def _fitting(self, number: int, work: Callable[[], T]) -> T:
-        retrying = partial(self._retrying, number, work)
-        return retrying() if self.sharded else self.world.together(retrying)
+    def _update(self, number: int, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.weights_step = None
+        self.optimizer.step()
+        self.backend.updated()
+        self.weights_step = number
+        if self.compute.dtype == torch.float16 and number % _SCALE_GROWTH_INTERVAL == 0:
+            self.scale = min(2 * self.scale, _FP16_LARGEST_SCALE)
 
-    def _retrying(self, number: int, work: Callable[[], T]) -> T:
+    def _run(self, number: int, work: Callable[[], T]) -> T:
+        """Runs a part of step `number`. Without FSDP, a failure on one rank is raised on all."""
+        with_retries = partial(self._retry_on_oom, number, work)
+        return with_retries() if self.sharded else self.world.together(with_retries)
+
+    def _retry_on_oom(self, number: int, work: Callable[[], T]) -> T:
         while True:
-            # Seeded by the step, so that a retry and a resumed run draw the same.
+            # Seeded by the step, so that a retry and a resumed run get the same dropout and samples.
             torch.manual_seed(hash((self.settings.seed, number, self.world.rank)) % 2**63)
             try:
                 return work()
             except Exception as error:
                 if not self.after_oom or not is_out_of_memory(error):
                     raise
-            synchronize(self.compute.device)  # copies may be under way to memory that is now free
+            synchronize(self.compute.device)  # copies into memory that is now free may still be running
             gc.collect()
             release_memory(self.compute.device)
             self.plan = self.after_oom(self.plan)
-            self.network.arrange(self.plan)
+            self.backend.arrange(self.plan)

@@ -1,4 +1,4 @@
-"""PyTorch's fused attention against the formula."""
+"""Compares PyTorch's fused attention with the plain formula."""
 
 from __future__ import annotations
 
@@ -16,20 +16,16 @@ _TOKENS = 77
 
 
 def check_attention(device: torch.device, dtype: torch.dtype) -> Deviation:
-    """A fused kernel must exist; then the ways in which models call attention, which may each get another."""
+    """Checks that a fused kernel exists, then grouped-query and masked attention, which may use others."""
     causal = torch.ones(_TOKENS, _TOKENS, dtype=torch.bool).tril()
-    cases = [(_fused_only, 4, causal), (_grouped, 2, causal), (_masked, 4, causal.triu(-20))]
-    return worst(
-        compare(
-            operation,
-            _formula,
-            {name: torch.randn(2, n, _TOKENS, 64) for name, n in (("q", 4), ("k", heads), ("v", heads))},
-            [mask],
-            device=device,
-            dtype=dtype,
-        )
-        for operation, heads, mask in cases
-    )
+    sliding_window = causal.triu(-20)
+    cases = [(_fused_only, 4, causal), (_grouped, 2, causal), (_masked, 4, sliding_window)]
+    deviations = []
+    for operation, kv_heads, mask in cases:
+        heads = {"q": 4, "k": kv_heads, "v": kv_heads}
+        inputs = {name: torch.randn(2, count, _TOKENS, 64) for name, count in heads.items()}
+        deviations.append(compare(operation, _formula, inputs, [mask], device=device, dtype=dtype))
+    return worst(deviations)
 
 
 def _fused_only(q: Tensor, k: Tensor, v: Tensor, _mask: Tensor) -> Tensor:

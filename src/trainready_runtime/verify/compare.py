@@ -1,4 +1,4 @@
-"""Comparing a computation on the device with the same one in fp32 on the CPU."""
+"""Compares a computation on the device with the same one in fp32 on the CPU."""
 
 from __future__ import annotations
 
@@ -19,22 +19,23 @@ Operation = Callable[..., Tensor | tuple[Tensor, ...]]
 
 
 def relative_error(actual: Tensor | None, expected: Tensor) -> float:
-    """‖actual - expected‖ / ‖expected‖; NaN where there is nothing of the right shape to measure."""
+    """Returns ‖actual - expected‖ / ‖expected‖, or NaN if `actual` is missing or has another shape."""
     if actual is None or actual.shape != expected.shape:
         return math.nan
-    # Converted on the CPU, so that the device has no part in its own verdict.
+    # Converted on the CPU, so that a faulty device cannot hide its own error.
     actual, expected = actual.detach().cpu().float(), expected.detach().cpu().float()
     difference = (actual - expected).norm()
     return 0.0 if difference == 0 else float(difference / expected.norm())
 
 
 def worst(deviations: Iterable[Deviation]) -> Deviation:
+    """Returns the deviation that is largest relative to its tolerance."""
     return max(deviations, key=lambda one: math.inf if math.isnan(one.error) else one.error / one.tolerance)
 
 
 @contextmanager
 def poisoned_memory() -> Iterator[None]:
-    """Have torch fill new tensors with NaN, so that what a kernel leaves unwritten cannot look right."""
+    """Makes torch fill new tensors with NaN, so that memory a kernel never wrote cannot look right."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
@@ -52,7 +53,7 @@ def compare(
     dtype: torch.dtype,
     tolerance: float | None = None,
 ) -> Deviation:
-    """The worst of the outputs and the gradients of `inputs`. Both sides get the same rounded values."""
+    """Returns the worst error of the outputs and the gradients. Both sides get the same rounded inputs."""
 
     def arguments(on: torch.device, precision: torch.dtype) -> list[Tensor]:
         def copy(x: Tensor) -> Tensor:

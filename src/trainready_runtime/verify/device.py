@@ -1,4 +1,4 @@
-"""Is the planned device the one that computes?"""
+"""Checks that torch sees the planned device and computes correctly on it."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def visible_devices(planned: Device) -> list[torch.device]:
 
 
 def _clues(backend: Any) -> Iterator[str]:
+    """Yields possible reasons why torch sees no GPU."""
     yield from (f'`{mask}="{os.environ[mask]}"` is set' for mask in _MASKS if mask in os.environ)
     try:
         if hasattr(backend, "init"):
@@ -59,8 +60,8 @@ def _clues(backend: Any) -> Iterator[str]:
         yield describe(error)
 
 
-def posed_architecture() -> str | None:
-    """What `HSA_OVERRIDE_GFX_VERSION` makes every AMD GPU report: gfx90a for `9.0.10`."""
+def overridden_architecture() -> str | None:
+    """Returns what `HSA_OVERRIDE_GFX_VERSION` makes AMD GPUs report: gfx90a for `9.0.10`."""
     match = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get("HSA_OVERRIDE_GFX_VERSION", "").strip())
     return "gfx{}{:x}{:x}".format(*map(int, match.groups())) if match else None
 
@@ -69,7 +70,7 @@ def check_architecture(device: torch.device, planned: list[str]) -> None:
     if device.type != "cuda" or not planned:
         return
     found = architecture(device)
-    if found not in [posed_architecture(), *(arch.partition(":")[0] for arch in planned)]:
+    if found not in [overridden_architecture(), *(arch.partition(":")[0] for arch in planned)]:
         raise Failure(
             f"the plan is for {', '.join(planned)}, but torch computes on {found}",
             blame="machine",  # no other build would number the GPUs differently
@@ -78,18 +79,18 @@ def check_architecture(device: torch.device, planned: list[str]) -> None:
 
 
 def check_arithmetic(devices: list[torch.device]) -> Deviation:
-    """A GPU can be listed and still have no code in this build."""
+    """Runs a small layer on each device. torch can list a GPU that this build has no kernels for."""
     deviations = []
     for device in devices:
         inputs = {"x": torch.randn(33, 64), "weight": torch.randn(48, 64) / 8}
-        # Wide enough for TF32, which a user may have switched on for all fp32 products.
+        # Wide enough for TF32, which a user may have switched on for all fp32 matmuls.
         one = compare(_layer, _layer, inputs, device=device, dtype=torch.float32, tolerance=2e-3)
         deviations.append(Deviation(one.error, one.tolerance, f"{one.subject} on {device}"))
     return worst(deviations)
 
 
 def check_bf16(device: torch.device) -> Deviation:
-    """Several products, since on some ROCm releases only the first one works."""
+    """Runs several bf16 matmuls, since on some ROCm releases only the first one works."""
     return worst(
         compare(
             _layer,

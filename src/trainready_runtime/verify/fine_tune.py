@@ -1,4 +1,4 @@
-"""The checks on a whole model: its gradients, its training, and the adapter that comes of it."""
+"""The checks on a whole model: its gradients, its training, and its saved adapter."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, free_host_memory_bytes
 from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.events import Events
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.models.loading import load_config, load_model, meta_model
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.ops.attention import Attention
@@ -37,73 +37,75 @@ from trainready_runtime.verify.smoke_model import BUILT_IN, SmokeModel
 COMPARED_LAYERS = 2
 GRADIENT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 2.0**-6, torch.bfloat16: 2.0**-3}
 RELOAD_TOLERANCE = 1e-5
-LOSS_LEFT = 0.8
-# How fast another model learns is its own property, so its loss only has to fall by more than rounding.
-LOSS_LEFT_OF_ANY_MODEL = 0.999
+MAX_LOSS_RATIO = 0.8
+# Real models learn at different speeds, so their loss only has to fall by more than rounding.
+MAX_LOSS_RATIO_OF_REAL_MODEL = 0.999
 MIN_STEPS, MAX_STEPS = 5, 30
 FOUR_BIT_STEPS = 3
 SETTINGS = Settings(rank=8)
 
 
 class FineTune:
-    """Its checks run in the order in which they stand, and hand the model on to each other."""
+    """The smoke fine-tune. Its checks run in the order they are defined, and later ones reuse the model."""
 
     def __init__(
-        self, subject: SmokeModel, compute: Compute, operations: Operations, channel: Channel
+        self, smoke_model: SmokeModel, compute: Compute, operations: Operations, events: Events
     ) -> None:
-        self.subject, self.compute, self.channel = subject, compute, channel
-        self.world, self.batch = World(compute.device), batch_of(subject.rows)
-        config = load_config(subject.files.folder)
+        self.smoke_model, self.compute, self.events = smoke_model, compute, events
+        self.world, self.batch = World(compute.device), batch_of(smoke_model.rows)
+        config = load_config(smoke_model.files.folder)
         route = choose_route(config, SETTINGS, compute.device)
         attention = Attention() if route == "generic" else choose_attention(compute, config)
-        self.builder = ModelBuilder(subject.files, SETTINGS, compute, operations, attention, route)
+        self.builder = ModelBuilder(smoke_model.files, SETTINGS, compute, operations, attention, route)
 
     def check_gradients(self) -> Deviation:
-        """Our path on the device against transformers and PEFT alone, in fp32 on the CPU."""
-        self._require_room("the fp32 reference", 8, COMPARED_LAYERS)  # beside two 16-bit copies
+        """Compares our gradients on the device with plain transformers' and PEFT's in fp32 on the CPU."""
+        self._require_ram("the fp32 reference", 8, COMPARED_LAYERS)  # beside two 16-bit copies
         tested = self.builder.load(layers=COMPARED_LAYERS)
         # The same rounded weights, so that only the computation differs.
         on_cpu = Compute(torch.device("cpu"), self.compute.dtype, fused_attention=False)
-        exact = add_adapters(
-            load_model(self.subject.files.folder, on_cpu, layers=COMPARED_LAYERS), SETTINGS
+        reference = add_adapters(
+            load_model(self.smoke_model.files.folder, on_cpu, layers=COMPARED_LAYERS), SETTINGS
         ).float()
         with torch.no_grad():
-            twins = trained_parameters(tested)
-            for name, parameter in trained_parameters(exact).items():
+            tested_parameters = trained_parameters(tested)
+            for name, parameter in trained_parameters(reference).items():
                 if "lora_B" in name:  # starts at zero, which would make every gradient of A zero
                     parameter.normal_(std=0.02)
-                twins[name].copy_(parameter)
+                tested_parameters[name].copy_(parameter)
 
         scale = FP16_FIRST_SCALE if self.compute.dtype == torch.float16 else 1.0
-        actual = self._loss_and_gradients(tested, self._network(tested).losses(self.batch), scale)
-        rows = [torch.from_numpy(row.examples[0].tokens)[None] for row in self.subject.rows]
+        actual = self._loss_and_gradients(tested, self._backend(tested).losses(self.batch), scale)
+        rows = [torch.from_numpy(row.examples[0].tokens)[None] for row in self.smoke_model.rows]
         loss: Any = sum(
-            exact(input_ids=row, labels=row, use_cache=False).loss * (row.numel() - 1) for row in rows
+            reference(input_ids=row, labels=row, use_cache=False).loss * (row.numel() - 1) for row in rows
         )
         tolerance, precision = GRADIENT_TOLERANCE[self.compute.dtype], DTYPE_NAMES[self.compute.dtype]
         return worst(
             Deviation(relative_error(actual.get(name), value), tolerance, f"{name} in {precision}")
-            for name, value in self._loss_and_gradients(exact, loss, 1.0).items()
+            for name, value in self._loss_and_gradients(reference, loss, 1.0).items()
         )
 
     def check_placement(self) -> None:
+        """Loads the model, and checks that the adapters and the loss are on the planned device."""
         if self.compute.device.type == "cpu":  # a GPU refuses what does not fit; a CPU would swap for hours
-            self._require_room("the model", self.compute.dtype.itemsize, None)
+            self._require_ram("the model", self.compute.dtype.itemsize, None)
         self._model = self.builder.load()
-        self._trained = self._network(self._model)
+        self._trained = self._backend(self._model)
         if self.compute.device.type != "cpu" and self.builder.route == "generic":
-            self.channel.facts(kernels="reference")  # the Triton kernels have no part in this training
+            self.events.facts(kernels="reference")  # the Triton kernels have no part in this training
         if self._model.config._attn_implementation == "eager":
-            self.channel.facts(attention="math")
+            self.events.facts(attention="math")
         with torch.no_grad():
             tensors = {f"`{name}`": x for name, x in trained_parameters(self._model).items()}
             check_placement(tensors | {"the loss": self._trained.losses(self.batch)}, self.compute.device)
 
     def check_training(self) -> Deviation:
+        """Trains a few steps, and checks that the loss falls."""
         steps: list[dict[str, Any]] = []
         for step in self._train(self._model, self._trained, MAX_STEPS):
             steps.append(step)
-            self.channel.send(
+            self.events.send(
                 {
                     "event": "step",
                     "step": step["step"],
@@ -113,25 +115,28 @@ class FineTune:
                     "peak_memory_bytes": step["peak_memory_bytes"],
                 }
             )
-            if len(steps) >= MIN_STEPS and step["loss"] <= LOSS_LEFT * steps[0]["loss"]:
+            if len(steps) >= MIN_STEPS and step["loss"] <= MAX_LOSS_RATIO * steps[0]["loss"]:
                 break
         warm = steps[1:]  # the first step compiles kernels
-        self.channel.facts(
+        self.events.facts(
             tokens_per_second=sum(step["tokens"] for step in warm) / sum(step["seconds"] for step in warm),
             peak_memory_bytes=warm[-1]["peak_memory_bytes"],
         )
         first, last = steps[0]["loss"], steps[-1]["loss"]
         self._first_loss = first
-        course = f"it went from {first:.3g} to {last:.3g} in {len(steps)} steps"
-        if self.subject.files.name == BUILT_IN:
-            limit, complaint = LOSS_LEFT, f"the loss did not fall by a fifth: {course}"
+        history = f"it went from {first:.3g} to {last:.3g} in {len(steps)} steps"
+        if self.smoke_model.files.name == BUILT_IN:
+            limit, message = MAX_LOSS_RATIO, f"the loss did not fall by a fifth: {history}"
         else:
-            limit, complaint = LOSS_LEFT_OF_ANY_MODEL, f"the loss did not fall: {course}"
-        return Deviation(last / first, limit, "the loss", complaint)
+            limit, message = MAX_LOSS_RATIO_OF_REAL_MODEL, f"the loss did not fall: {history}"
+        return Deviation(last / first, limit, "the loss", message)
 
     @torch.no_grad()
     def check_reload(self, folder: Path) -> Deviation:
-        """PEFT reads the files. Both sides then run the same code, so nothing but the files can differ."""
+        """Saves the adapter, reloads it with PEFT and compares the losses.
+
+        Both sides run the same code, so only the files can differ.
+        """
         trained = self._trained.losses(self.batch, per_token=True).cpu()
         folder.mkdir()
         self.builder.save(
@@ -139,9 +144,11 @@ class FineTune:
         )
         del self._model, self._trained
         gc.collect()  # two copies of a large model may not fit
-        base = load_model(self.subject.files.folder, self.compute, as_stored=self.builder.route == "engine")
+        base = load_model(
+            self.smoke_model.files.folder, self.compute, as_stored=self.builder.route == "engine"
+        )
         reloaded = PeftModel.from_pretrained(base, str(folder), torch_device="cpu")
-        error = relative_error(self._network(reloaded).losses(self.batch, per_token=True), trained)
+        error = relative_error(self._backend(reloaded).losses(self.batch, per_token=True), trained)
         return Deviation(error, RELOAD_TOLERANCE, "the output of the saved and reloaded adapter")
 
     def check_four_bit_steps(self) -> None:
@@ -149,22 +156,23 @@ class FineTune:
         model, losses = builder.load(), []
         for step in self._train(model, builder.network(model, MemoryPlan(), self.world), FOUR_BIT_STEPS):
             losses.append(step["loss"])
-            self.channel.progress(f"4-bit step {step['step']} of {FOUR_BIT_STEPS}")
+            self.events.progress(f"4-bit step {step['step']} of {FOUR_BIT_STEPS}")
         if losses[0] == self._first_loss:
             raise Failure("the model was loaded with no layer in 4 bits")
         if losses[-1] >= losses[0]:
             raise Failure(f"in 4 bits the loss did not fall: from {losses[0]:.3g} to {losses[-1]:.3g}")
 
     def check_generation(self) -> Deviation:
-        """On the untrained model, whose next token depends on all of the context."""
-        return check_generation(self._network(self.builder.load()), self.subject.rows)
+        """Checks generation on the untrained model, whose next token depends on the whole context."""
+        return check_generation(self._backend(self.builder.load()), self.smoke_model.rows)
 
-    def _network(self, model: Any) -> Backend:
+    def _backend(self, model: Any) -> Backend:
         return self.builder.network(model, MemoryPlan(), self.world)
 
-    def _require_room(self, what: str, bytes_each: int, layers: int | None) -> None:
+    def _require_ram(self, what: str, bytes_per_parameter: int, layers: int | None) -> None:
         needed = (
-            bytes_each * meta_model(load_config(self.subject.files.folder, layers=layers)).num_parameters()
+            bytes_per_parameter
+            * meta_model(load_config(self.smoke_model.files.folder, layers=layers)).num_parameters()
         )
         if needed > (free := free_host_memory_bytes()):
             cause = f"{what} needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free"
@@ -180,9 +188,13 @@ class FineTune:
         }
         return {"the loss": mean, **gradients}
 
-    def _train(self, model: Any, network: Backend, steps: int) -> Iterator[dict[str, Any]]:
+    def _train(self, model: Any, backend: Backend, steps: int) -> Iterator[dict[str, Any]]:
         trainer = Trainer(
-            network, list(trained_parameters(model).values()), self.compute, self.world, SETTINGS
+            backend=backend,
+            parameters=list(trained_parameters(model).values()),
+            compute=self.compute,
+            world=self.world,
+            settings=SETTINGS,
         )
         for number in range(1, steps + 1):
-            yield trainer.step(number, self.subject.rows, self.subject.learning_rate)
+            yield trainer.step(number, self.smoke_model.rows, self.smoke_model.learning_rate)

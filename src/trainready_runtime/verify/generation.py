@@ -1,4 +1,4 @@
-"""Generation, as GRPO uses it, against the forward pass that trains."""
+"""Compares generation, as GRPO uses it, with the forward pass that training uses."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ TOLERANCE = 0.25
 
 
 @torch.no_grad()
-def check_generation(network: Backend, rows: Sequence[Row]) -> Deviation:
+def check_generation(backend: Backend, rows: Sequence[Row]) -> Deviation:
     """Generates greedily with the KV cache. A plain forward pass must agree with each token."""
     prompts = [row.examples[0].tokens[:length].tolist() for row in rows for length in PROMPT_LENGTHS]
-    answers = network.generate(prompts, Sampling(NEW_TOKENS, GREEDY, end_tokens=(0,)))
-    if len(answers) != len(prompts) or not all(answers):
-        raise Failure(f"{len(prompts)} prompts got {sum(map(bool, answers))} answers")
-    batch = pack([continued(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)])
-    losses = network.losses(batch, per_token=True, temperature=SCORING_TEMPERATURE)
+    completions = backend.generate(prompts, Sampling(NEW_TOKENS, GREEDY, end_tokens=(0,)))
+    if len(completions) != len(prompts) or not all(completions):
+        raise Failure(f"{len(prompts)} prompts got {sum(map(bool, completions))} completions")
+    batch = pack(
+        [continued(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+    )
+    losses = backend.losses(batch, per_token=True, temperature=SCORING_TEMPERATURE)
     return Deviation(float(losses.max()) * SCORING_TEMPERATURE, TOLERANCE, "the logit of a generated token")

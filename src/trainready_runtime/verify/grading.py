@@ -1,17 +1,16 @@
-"""Running a check, and deciding what its outcome means for the run."""
+"""Runs a check, and decides whether a failure ends the run or only turns a feature off."""
 
 from __future__ import annotations
 
 import math
-import os
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from trainready_runtime.core.errors import Failure, as_failure
+from trainready_runtime.core.events import Events, finite
 from trainready_runtime.core.protocol import Feature, Status
-from trainready_runtime.jobs.channel import Channel, finite
 
 
 @dataclass(frozen=True)
@@ -21,15 +20,15 @@ class Deviation:
     error: float
     tolerance: float
     subject: str  # what was measured, as in "the gradient of `x` in bf16"
-    complaint: str = ""  # replaces the usual wording
+    message: str = ""  # replaces the usual wording
 
     @property
     def acceptable(self) -> bool:
         return self.error <= self.tolerance  # never true of NaN
 
     def __str__(self) -> str:
-        if self.complaint:
-            return self.complaint
+        if self.message:
+            return self.message
         if not math.isfinite(self.error):
             return f"{self.subject} is NaN, infinite or was never written"
         return f"{self.subject} is off by {self.error:.3g}, where {self.tolerance:.3g} is allowed"
@@ -40,42 +39,45 @@ class Skip(Exception):
 
 
 Check = Callable[[], Deviation | None]
-"""Raises when it cannot be carried out, or when it finds a fault that has no measure."""
+"""Returns its measured error, if it has one. It raises on any other failure."""
 
 
 class Grader:
-    def __init__(self, channel: Channel, disabled: dict[Feature, str]) -> None:
-        self._channel = channel
-        self._off = dict(disabled)
+    """Runs checks and reports them. `abort` is called when a failed check has left the GPU unusable."""
+
+    def __init__(self, events: Events, disabled: dict[Feature, str], *, abort: Callable[[], None]) -> None:
+        self._events = events
+        self._abort = abort
+        self._disabled = dict(disabled)
         self.device_works: Callable[[], bool] = lambda: True
 
     def is_on(self, feature: Feature) -> bool:
-        return feature not in self._off
+        return feature not in self._disabled
 
-    def leave_out(self, feature: Feature, reason: str) -> None:
-        """Do without a part that this hardware does not have, which calls for no warning."""
-        self._off.setdefault(feature, reason)
+    def disable(self, feature: Feature, reason: str) -> None:
+        """Turns off a feature that this hardware lacks, without a warning."""
+        self._disabled.setdefault(feature, reason)
 
     def announce(self, name: str, feature: Feature | None = None) -> None:
-        """From now on, a crash or a hang is this check's."""
-        self._channel.send({"event": "check_started", "name": name, "feature": feature})
+        """Reports that a check starts, so that the manager can attribute a crash or a hang to it."""
+        self._events.send({"event": "check_started", "name": name, "feature": feature})
 
     def require(self, name: str, check: Check, *, hint: str = "") -> None:
-        """Run a check that nothing can stand in for: the run ends unless it passes."""
+        """Runs a check that has no fallback. The run ends unless it passes."""
         self._run(name, check, None, hint, wrong_is_fatal=True)
 
     def attempt(
         self, name: str, feature: Feature, check: Check, *, wrong_is_fatal: bool = False, hint: str = ""
     ) -> None:
-        """Run a check of a part that has a fallback, and switch the part off unless it passes."""
+        """Runs the check of a feature that has a fallback, and turns the feature off unless it passes."""
         if self.is_on(feature):
             self._run(name, check, feature, hint, wrong_is_fatal=wrong_is_fatal)
         else:
             self.announce(name)
-            self._finish(name, "skipped", self._off[feature])
+            self._finish(name, "skipped", self._disabled[feature])
 
     def record(self, name: str, check: Check) -> None:
-        """Run a check of something that training does not need: if it fails, the run goes on."""
+        """Runs a check of something that training does not need. The run continues if it fails."""
         with suppress(Failure):  # `require` has reported the check as failed
             self.require(name, check)
 
@@ -107,17 +109,15 @@ class Grader:
         self._finish(name, "skipped", failure.cause, deviation)
 
     def _switch_off(self, feature: Feature, reason: str) -> None:
-        self._off[feature] = reason
-        self._channel.send({"event": "switched_off", "feature": feature, "reason": reason})
+        self._disabled[feature] = reason
+        self._events.send({"event": "switched_off", "feature": feature, "reason": reason})
         if not self.device_works():
-            # After a fault such as an illegal address, only a new process can use the GPU. Dying within
-            # the part's check makes the manager start one without that part.
-            for clean_up in self._channel.before_sudden_exit:
-                clean_up()
-            os.abort()
+            # After a fault such as an illegal address, only a new process can use the GPU. A crash during
+            # this feature's check makes the manager start a new process without the feature.
+            self._abort()
 
     def _finish(self, name: str, status: Status, detail: str, deviation: Deviation | None = None) -> None:
-        self._channel.send(
+        self._events.send(
             {
                 "event": "check_finished",
                 "name": name,

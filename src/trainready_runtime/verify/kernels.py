@@ -1,4 +1,4 @@
-"""Our Triton kernels against their references, on sizes that are not powers of two."""
+"""Compares our Triton kernels with their references, on sizes that are not powers of two."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Case = tuple[Callable[[Operations], Operation], dict[str, Tensor], list[Tensor]]
 
 
 def _rms_norm(rows: int) -> Case:
-    # Values this small give eps a share that would be missed.
+    # The inputs are small, so that a kernel that ignores eps fails.
     inputs = {"x": torch.randn(rows, 208) / 8, "weight": 1 + torch.randn(208) / 2}
     return lambda ops: lambda x, weight: ops.rms_norm(x, weight, 1e-2), inputs, []
 
@@ -75,7 +75,10 @@ def check_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Deviati
 
 
 def _missing_tool(error: Exception) -> str | None:
-    """Triton builds a C module on first use, and its error then holds only the compiler's command line."""
+    """Names the build tool that Triton lacks, if any.
+
+    Triton compiles a C module on first use, and its own error shows only the compiler's command line.
+    """
     if sys.platform == "win32":
         return windows_compiler_fault(error, Path(sysconfig.get_path("platlib")), os.environ)
     if sys.platform != "linux":

@@ -1,4 +1,4 @@
-"""The order of the checks: each part is proven before the fine-tune stands on it."""
+"""Runs the checks in order: each feature is verified before the smoke fine-tune relies on it."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from trainready_runtime.core.devices import (
     has_bf16,
     torch_device,
 )
+from trainready_runtime.core.events import Events
 from trainready_runtime.core.protocol import Feature, VerifyJob
-from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.verify import device as device_checks
 from trainready_runtime.verify import four_bit, kernels
 from trainready_runtime.verify.attention import check_attention
@@ -35,10 +35,10 @@ NO_KERNELS_HINT = "`trainready install --no-kernels` uses the PyTorch references
 @dataclass
 class SmokeTest:
     job: VerifyJob
-    channel: Channel
+    events: Events
     grader: Grader
     scratch: Path
-    _subject: SmokeModel = field(init=False)
+    _model: SmokeModel = field(init=False)
 
     @property
     def device(self) -> torch.device:
@@ -46,88 +46,90 @@ class SmokeTest:
 
     def run(self) -> None:
         torch.manual_seed(0)
-        self.channel.facts(model=self.job["model"] or BUILT_IN, model_revision=None)
+        self.events.facts(model=self.job["model"] or BUILT_IN, model_revision=None)
         self.grader.require("device", self._check_device)
         self.grader.device_works = partial(device_checks.still_works, self.device)
-        self.grader.require("model", self._find_subject)
+        self.grader.require("model", self._find_model)
 
-        dtype = self._prove_dtype()
-        compute = Compute(self.device, dtype, self._prove_attention(dtype))
-        operations = self._prove_kernels(dtype)
+        dtype = self._verify_dtype()
+        compute = Compute(self.device, dtype, self._verify_attention(dtype))
+        operations = self._verify_kernels(dtype)
         self.grader.attempt(
-            "four_bit_product", "four_bit", partial(four_bit.check_product, self.device, dtype)
+            "four_bit_product", "four_bit", partial(four_bit.check_matmul, self.device, dtype)
         )
 
-        fine_tune = FineTune(self._subject, compute, operations, self.channel)
+        fine_tune = FineTune(self._model, compute, operations, self.events)
         hint = NO_KERNELS_HINT if self._trains_with_triton() else ""
         self.grader.require("adapter_gradients", fine_tune.check_gradients, hint=hint)
         self.grader.require("placement", fine_tune.check_placement)
         self.grader.require("training", fine_tune.check_training, hint=hint)
         self.grader.require("adapter_reload", partial(fine_tune.check_reload, self.scratch / "adapter"))
         if self.job["model"] is None and (folder := self.job.get("specimen")):
-            self.grader.record("gguf_export", partial(self._write_specimen, Path(folder)))
+            self.grader.record("gguf_export", partial(self._write_smoke_gguf, Path(folder)))
         self.grader.attempt("four_bit_training", "four_bit", fine_tune.check_four_bit_steps)
         if self.job["model"] is None:  # the tolerance is for the built-in model's logits
             self.grader.record("generation", fine_tune.check_generation)
         if self.job.get("bench"):
             self._benchmark(compute)
 
-    def _write_specimen(self, folder: Path) -> None:
+    def _write_smoke_gguf(self, folder: Path) -> None:
         """Exports the fine-tuned model as GGUF. llama.cpp is later verified on that file."""
-        from trainready_runtime.verify.smoke_gguf import write_specimen
+        from trainready_runtime.verify.smoke_gguf import write_smoke_gguf
 
         with torch.random.fork_rng(devices=[]):
-            write_specimen(self._subject, self.scratch / "adapter", folder)
+            write_smoke_gguf(self._model, self.scratch / "adapter", folder)
 
     def _benchmark(self, compute: Compute) -> None:
         from trainready_runtime.bench.short import benchmark
 
-        disabled: dict[Feature, str] = {part: "" for part in get_args(Feature) if not self.grader.is_on(part)}
-        figures = benchmark(self.job["device"], compute, disabled, self.scratch, self.channel.progress)
-        self.channel.facts(benchmark=figures)
+        disabled: dict[Feature, str] = {
+            feature: "" for feature in get_args(Feature) if not self.grader.is_on(feature)
+        }
+        results = benchmark(self.job["device"], compute, disabled, self.scratch, self.events.progress)
+        self.events.facts(benchmark=results)
 
     def _check_device(self) -> Deviation:
         devices = device_checks.visible_devices(self.job["device"])
-        self.channel.facts(
+        self.events.facts(
             device=self.job["device"], arch=architecture(self.device), device_name=device_name(self.device)
         )
         device_checks.check_architecture(self.device, self.job["archs"])
         return device_checks.check_arithmetic(devices)
 
-    def _find_subject(self) -> None:
+    def _find_model(self) -> None:
         name = self.job["model"]
-        self._subject = (
-            tiny_llama(self.scratch / "model") if name is None else real_model(name, self.channel.progress)
+        self._model = (
+            tiny_llama(self.scratch / "model") if name is None else real_model(name, self.events.progress)
         )
-        self.channel.facts(model_revision=self._subject.files.revision)
+        self.events.facts(model_revision=self._model.files.revision)
 
-    def _prove_dtype(self) -> torch.dtype:
+    def _verify_dtype(self) -> torch.dtype:
         if not has_bf16(self.device):
-            self.grader.leave_out("bf16", "this device has no fast bf16")
+            self.grader.disable("bf16", "this device has no fast bf16")
         self.grader.attempt("bf16", "bf16", partial(device_checks.check_bf16, self.device))
         fallback = torch.float32 if self.device.type == "cpu" else torch.float16
         dtype = torch.bfloat16 if self.grader.is_on("bf16") else fallback
-        self.channel.facts(dtype=DTYPE_NAMES[dtype])
+        self.events.facts(dtype=DTYPE_NAMES[dtype])
         return dtype
 
-    def _prove_attention(self, dtype: torch.dtype) -> bool:
+    def _verify_attention(self, dtype: torch.dtype) -> bool:
         avoid_cudnn_attention()
         self.grader.attempt("attention", "fused_attention", partial(check_attention, self.device, dtype))
         fused = self.grader.is_on("fused_attention")
-        self.channel.facts(attention="fused" if fused else "math")
+        self.events.facts(attention="fused" if fused else "math")
         return fused
 
-    def _prove_kernels(self, dtype: torch.dtype) -> Operations:
+    def _verify_kernels(self, dtype: torch.dtype) -> Operations:
         if self.device.type == "mps":
-            self.grader.leave_out("triton", "Triton does not serve Apple GPUs")
+            self.grader.disable("triton", "Triton does not support Apple GPUs")
         self.grader.attempt("triton_import", "triton", self._import_triton)
         if self.grader.is_on("triton"):
-            self.channel.facts(kernels="interpreter" if self.device.type == "cpu" else "triton")
+            self.events.facts(kernels="interpreter" if self.device.type == "cpu" else "triton")
         for name in kernels.CASES:
             check = partial(kernels.check_kernel, name, self.device, dtype)
             self.grader.attempt(name, "triton", check, wrong_is_fatal=True, hint=NO_KERNELS_HINT)
         if not self.grader.is_on("triton"):
-            self.channel.facts(kernels="reference")
+            self.events.facts(kernels="reference")
         return triton_operations() if self._trains_with_triton() else reference_operations()
 
     def _trains_with_triton(self) -> bool:
@@ -135,4 +137,4 @@ class SmokeTest:
 
     def _import_triton(self) -> None:
         imports.import_optional("triton")
-        self.channel.facts(versions=imports.versions())
+        self.events.facts(versions=imports.versions())

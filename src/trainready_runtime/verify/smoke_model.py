@@ -28,7 +28,7 @@ class SmokeModel:
 
 
 def tiny_llama(folder: Path) -> SmokeModel:
-    """Random weights, and bytes for tokens. It is saved, so that it is loaded as any other model is."""
+    """Builds a random byte-level Llama, and saves it so that it is loaded like any other model."""
     config = LlamaConfig(
         vocab_size=256,
         hidden_size=128,
@@ -62,7 +62,7 @@ def real_model(name: str, progress: Callable[[str], None]) -> SmokeModel:
 
 
 def _rows(encode: Callable[[str], list[int]]) -> list[Row]:
-    """Two of unequal length, so that keeping them apart is part of the test."""
+    """Returns two rows of different lengths, which also tests that packed examples stay separate."""
     text = resources.files(__package__).joinpath("text.txt").read_text(encoding="utf-8")
     lines = [encode(line)[:n] for line, n in zip(text.splitlines(), (65, 49), strict=True)]
     return [Row((continued(tokens[:1], tokens[1:]),), {}) for tokens in lines]

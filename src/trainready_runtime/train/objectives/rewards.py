@@ -19,12 +19,14 @@ from typing import Any
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.data.reasoning import Reply, split_reply
 
-_SHAPE = "write it as `def reward(prompts, completions, **columns)`, returning one number for each completion"
+_SIGNATURE_HINT = (
+    "write it as `def reward(prompts, completions, **columns)`, returning one number for each completion"
+)
 _SAMPLE = "This is a sample answer."
 
 
-class _Misshapen(Failure):
-    """No text excuses it."""
+class _WrongShape(Failure):
+    """A reward did not return one number for each completion, which is wrong whatever the text."""
 
 
 def _last_number(text: str) -> float | None:
@@ -39,20 +41,20 @@ def _is_json(text: str) -> bool:
         return False
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return " ".join(text.casefold().split()).rstrip(".")
 
 
-_OF_ANSWER: dict[str, Callable[[str, str], bool]] = {
-    "exact": lambda text, answer: _plain(text) == _plain(answer),
+_WITH_ANSWER: dict[str, Callable[[str, str], bool]] = {
+    "exact": lambda text, answer: _normalized(text) == _normalized(answer),
     "contains": lambda text, answer: bool(
-        re.search(rf"(?<!\w){re.escape(_plain(answer))}(?!\w)", _plain(text))
+        re.search(rf"(?<!\w){re.escape(_normalized(answer))}(?!\w)", _normalized(text))
     ),
     "number": lambda text, answer: (
         _last_number(answer) is not None and _last_number(text) == _last_number(answer)
     ),
 }
-_OF_REPLY: dict[str, Callable[[Reply], float]] = {
+_WITHOUT_ANSWER: dict[str, Callable[[Reply], float]] = {
     "json": lambda reply: _is_json(reply.answer),
     "think": lambda reply: bool(reply.reasoning and reply.answer),
     "short": lambda reply: 50 / (50 + len(reply.answer)) if reply.answer.strip() else 0,
@@ -67,33 +69,40 @@ class Reward:
     def scores(
         self, rows: Sequence[dict[str, Any]], texts: Sequence[str], replies: Sequence[Reply] | None = None
     ) -> list[float]:
-        """The user's function gets the whole texts. A built-in one judges the answers without reasoning."""
+        """Scores the completions.
+
+        A user's function gets the full texts; built-in ones ignore the reasoning.
+        """
         if self.function:
             return self._call(self.function, rows, texts)
         replies = replies or [split_reply(text) for text in texts]
-        if self.name in _OF_REPLY:
-            return [float(_OF_REPLY[self.name](reply)) for reply in replies]
+        if self.name in _WITHOUT_ANSWER:
+            return [float(_WITHOUT_ANSWER[self.name](reply)) for reply in replies]
         return [
-            float(_OF_ANSWER[self.name](reply.answer, split_reply(self._answer(row)).answer))
+            float(_WITH_ANSWER[self.name](reply.answer, split_reply(self._answer(row)).answer))
             for row, reply in zip(rows, replies, strict=True)
         ]
 
     def check_columns(self, row: dict[str, Any]) -> None:
-        """Before the model is loaded."""
+        """Raises if the reward needs a column that the data lacks."""
         if self.function:
             self._arguments(self.function, [row], [""])
-        elif self.name in _OF_ANSWER:
+        elif self.name in _WITH_ANSWER:
             self._answer(row)
 
-    def try_out(self, row: dict[str, Any], group: int) -> str:
-        """A warning, if any: a sound reward may stumble over a text that no model wrote."""
+    def try_on_sample(self, row: dict[str, Any], group_size: int) -> str:
+        """Calls the reward on a made-up completion, and returns a warning or "".
+
+        Most failures only warn, since a correct reward may fail on text that no model would write.
+        """
         try:
-            self.scores([row] * group, [_SAMPLE] * group)
-        except _Misshapen:
+            self.scores([row] * group_size, [_SAMPLE] * group_size)
+        except _WrongShape:
             raise
         except Failure as failure:
             return (
-                f"on the sample answer `{_SAMPLE}`, {failure.cause}; on a drawn one, that would stop the run"
+                f"on the sample answer `{_SAMPLE}`, {failure.cause}; "
+                "on a generated one, that would stop the run"
             )
         return ""
 
@@ -111,31 +120,31 @@ class Reward:
     def _arguments(
         self, function: Callable[..., Any], rows: Sequence[dict[str, Any]], texts: Sequence[str]
     ) -> dict[str, Any]:
-        given = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
-        given["prompts"] = given.pop("prompt")
-        given["completions"] = [
+        """Returns the keyword arguments that `function` accepts, of those that TRL would pass."""
+        available = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
+        available["prompts"] = available.pop("prompt")
+        available["completions"] = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(given["prompts"], texts, strict=True)
+            for prompt, text in zip(available["prompts"], texts, strict=True)
         ]
         signature = inspect.signature(function)
         if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
-            taken = {name: value for name, value in given.items() if name in signature.parameters}
+            arguments = {name: value for name, value in available.items() if name in signature.parameters}
         else:
-            taken = given
+            arguments = available
         try:
-            signature.bind(**taken)
+            signature.bind(**arguments)
         except TypeError as error:
-            cause = (
-                f"the reward `{self.name}` cannot be called: {error}. It can have: {', '.join(sorted(given))}"
-            )
-            raise Failure(cause, blame="input", hint=_SHAPE) from None
-        return taken
+            names = ", ".join(sorted(available))
+            cause = f"the reward `{self.name}` cannot be called: {error}. It can have: {names}"
+            raise Failure(cause, blame="input", hint=_SIGNATURE_HINT) from None
+        return arguments
 
     def _call(
         self, function: Callable[..., Any], rows: Sequence[dict[str, Any]], texts: Sequence[str]
     ) -> list[float]:
         arguments = self._arguments(function, rows, texts)
-        with _blaming(
+        with _user_code_errors(
             inspect.getsourcefile(inspect.unwrap(function)) or "", f"the reward `{self.name}` failed"
         ):
             returned = function(**arguments)
@@ -145,7 +154,8 @@ class Reward:
             scores = []
         if len(scores) != len(texts) or not all(map(math.isfinite, scores)):
             cause = f"the reward `{self.name}` returned {returned!r:.80} for {len(texts)} completions"
-            raise (Failure if len(scores) == len(texts) else _Misshapen)(cause, blame="input", hint=_SHAPE)
+            error_type = Failure if len(scores) == len(texts) else _WrongShape
+            raise error_type(cause, blame="input", hint=_SIGNATURE_HINT)
         return scores
 
 
@@ -154,12 +164,11 @@ def load_rewards(names: Sequence[str]) -> list[Reward]:
     for name in names:
         if found := re.fullmatch(r"(.+\.py)(?::(\w+))?", name, re.IGNORECASE | re.DOTALL):
             rewards += _from_file(Path(found[1]), found[2])
-        elif name.lower() in _OF_ANSWER | _OF_REPLY:
+        elif name.lower() in _WITH_ANSWER | _WITHOUT_ANSWER:
             rewards.append(Reward(name.lower()))
         else:
-            hint = (
-                f"`--reward` takes FILE.py, FILE.py:FUNCTION, or one of: {', '.join(_OF_ANSWER | _OF_REPLY)}"
-            )
+            built_in = ", ".join(_WITH_ANSWER | _WITHOUT_ANSWER)
+            hint = f"`--reward` takes FILE.py, FILE.py:FUNCTION, or one of: {built_in}"
             raise Failure(f"there is no built-in reward `{name}`", blame="input", hint=hint)
     known = [reward.name for reward in rewards]
     if twice := [name for name in known if known.count(name) > 1]:
@@ -170,34 +179,32 @@ def load_rewards(names: Sequence[str]) -> list[Reward]:
 
 
 def _from_file(path: Path, wanted: str | None) -> list[Reward]:
-    """Without a name, the file's own public functions that take `completions`."""
-    spec = importlib.util.spec_from_loader(
-        name := f"rewards_{path.stem}", importlib.machinery.SourceFileLoader(name, str(path))
-    )
+    """Loads the function `wanted`, or else all the file's public functions that take `completions`."""
+    name = f"rewards_{path.stem}"
+    spec = importlib.util.spec_from_loader(name, importlib.machinery.SourceFileLoader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # it may import the files beside it
-    with _blaming(str(path), f"{path.name} cannot be run"):
+    with _user_code_errors(str(path), f"{path.name} cannot be run"):
         spec.loader.exec_module(module)
-    rewards = [
-        Reward(each, function)
-        for each, function in inspect.getmembers(module, inspect.isfunction)
-        if each == wanted
-        or (
-            not wanted
-            and each[0] != "_"
-            and function.__module__ == name
-            and "completions" in inspect.signature(function).parameters
-        )
-    ]
+
+    def is_reward(function_name: str, function: Callable[..., Any]) -> bool:
+        if wanted:
+            return function_name == wanted
+        is_public = not function_name.startswith("_") and function.__module__ == name
+        return is_public and "completions" in inspect.signature(function).parameters
+
+    functions = inspect.getmembers(module, inspect.isfunction)
+    rewards = [Reward(each, function) for each, function in functions if is_reward(each, function)]
     if not rewards:
         lack = f"no function `{wanted}`" if wanted else "no function that takes `completions`"
-        raise Failure(f"{path.name} has {lack}", blame="input", hint=_SHAPE)
+        raise Failure(f"{path.name} has {lack}", blame="input", hint=_SIGNATURE_HINT)
     return rewards
 
 
 @contextmanager
-def _blaming(file: str, what: str) -> Iterator[None]:
+def _user_code_errors(file: str, what: str) -> Iterator[None]:
+    """Turns an error in the user's `file` into a `Failure` that names the line."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -206,7 +213,7 @@ def _blaming(file: str, what: str) -> Iterator[None]:
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file
         ]
         where = f" at {Path(file).name}, line {lines[-1]}" if lines else ""
-        hint = "mend it"
+        hint = "fix the reward function"
         if isinstance(error, ModuleNotFoundError):
             hint = f"`trainready add {error.name}` installs a package"
         elif isinstance(error, TypeError | AttributeError) and "list" in str(error):

@@ -1,0 +1,74 @@
+"""Describes a prepared run as the `RunPlan` that is shown to the user and stored in `run.json`."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from trainready_kernels import reference_operations
+from trainready_runtime.core import devices
+from trainready_runtime.core.fingerprints import model_fingerprint
+from trainready_runtime.core.protocol import RunPlan
+from trainready_runtime.models import families
+from trainready_runtime.train.setup import PreparedRun
+
+
+def summarize(run: PreparedRun) -> RunPlan:
+    builder, model, work = run.builder, run.model, run.planner.work
+    parallel: Literal["ddp", "fsdp"] | None = None
+    if run.world.size > 1:
+        parallel = "fsdp" if builder.sharded else "ddp"
+    return RunPlan(
+        model_revision=builder.files.revision,
+        model_fingerprint=None if builder.files.revision else model_fingerprint(builder.files.folder),
+        model_type=model.config.model_type,
+        path="generic" if builder.route == "generic" else "fast",
+        path_reason="; ".join([_describe_backend(run), *_describe_extras(run)]),
+        device_name=devices.device_name(run.world.device),
+        precision=builder.precision,
+        four_bit=builder.four_bit,
+        parameters=work.parameters,
+        trained_parameters=work.updated_parameters,
+        quantized_parameters=model.quantized_parameters,
+        model_class=model.model_class,
+        dequantized_from=model.dequantized_from,
+        trained_modules=model.trained_modules,
+        frozen_modules=model.frozen_modules,
+        trained_token_rows=run.tokenizer.convert_ids_to_tokens(list(model.token_rows)),
+        data=run.training.corpus.report,
+        validation_examples=len(run.validation),
+        max_length=run.max_length,
+        steps=run.schedule.steps,
+        epochs=round(run.schedule.steps / run.schedule.epoch_steps, 3),
+        learning_rate=run.schedule.peak_rate,
+        processes=run.world.size,
+        parallel=parallel,
+        micro_batch_tokens=run.memory.tokens,
+        memory_strategy=run.memory.describe(work.layers),
+        memory=run.memory.parts,
+        free_memory_bytes=run.planner.room.free,
+    )
+
+
+def _describe_backend(run: PreparedRun) -> str:
+    if run.builder.route == "generic":
+        return f"transformers' own code, as {families.why_generic(run.model.config, run.settings.targets)}"
+    uses_triton = run.builder.operations != reference_operations()
+    kernels = "our Triton kernels" if uses_triton else "our PyTorch operations"
+    if run.builder.route == "engine":
+        return f"{kernels}, packed examples and our own backward pass"
+    return f"{kernels} and packed examples, inside transformers' model"
+
+
+def _describe_extras(run: PreparedRun) -> list[str]:
+    builder, extras = run.builder, []
+    if builder.attention.packed:
+        extras.append("variable-length attention")
+    if builder.attention.cudnn_length:
+        extras.append("cuDNN's attention")
+    if builder.products and builder.products.fused:
+        extras.append("fused LoRA matmuls")
+    if run.vllm:
+        extras.append("vLLM generates the completions")
+    if builder.route == "patched" and run.model.token_rows:
+        extras.append("slower than our own backward pass, which cannot train token rows")
+    return extras
