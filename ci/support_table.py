@@ -14,6 +14,7 @@ from trainready.env.runtime_wheel import kernels_hash
 from trainready.hardware.manifests import load_manifests
 from trainready.matrix import evidence_files, render
 from trainready.matrix.rows import Row, baseline_of, losses, offline_rows
+from trainready_runtime.core.storage import replace_file
 
 PAGE = "docs/start/status.md"
 TABLE = re.compile(r"(?<=<!-- support table: ci/support_table.py -->\n).*?(?=<!-- end -->)", re.S)
@@ -47,7 +48,7 @@ def update(root: Path, *, check: bool) -> None:
             old = documents.read(path, evidence_files.Baseline, BadInput, "delete it")
             for name, what in losses(current_rows(root), old).items():
                 print(f"warning: {name}: {what}", file=sys.stderr)
-        documents.replace_file(path, text.encode())
+        replace_file(path, text.encode())
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ from pathlib import Path
 from updater import builds, hashes, libraries, releases, text
 from updater.survey import Survey
 
-from trainready.core import documents
 from trainready.core.errors import TrainreadyError
 from trainready.hardware.manifests import built_in_folder
 from trainready.packages.sources.listing import Listings
 from trainready.packages.sources.network import open_client
 from trainready.packages.sources.settings import read_settings
+from trainready_runtime.core.storage import replace_file
 
 
 @dataclass
@@ -63,7 +63,7 @@ def show(proposal: Proposal, *, write: bool) -> None:
     lines = before.splitlines(keepends=True), after.splitlines(keepends=True)
     sys.stdout.writelines(difflib.unified_diff(*lines, f"a/{name}", f"b/{name}"))
     if write and after != before:
-        documents.replace_file(path, after.encode())
+        replace_file(path, after.encode())
 
     report = [f"lacking: {line}" for line in proposal.lacking]
     report += [f"not checked: {subject}: {why}" for subject, why in proposal.unchecked.items()]

@@ -11,6 +11,7 @@ import pytest
 from tests.runtime.conftest import one_thread, place, tiny_model  # noqa: F401
 from tests.runtime.jobs import Listener
 from tests.support.llama import real_llama
+from trainready.core.errors import runtime_failure
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.export import runtime
@@ -35,7 +36,7 @@ def in_this_process(home, reporter):
             value = getattr(exporter, step["step"])(**json.loads(json.dumps(step["arguments"])))
         except Exception as error:
             failure = as_failure(error)
-            raise runtime.error_of(failure.cause, failure.blame, failure.hint) from error
+            raise runtime_failure(failure.cause, failure.blame, failure.hint) from error
         return json.loads(json.dumps(value, allow_nan=False))
 
     yield runtime.Runtime(Path(sys.executable), dict(os.environ), call)

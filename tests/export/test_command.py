@@ -109,14 +109,14 @@ def test_only_an_earlier_export_is_overwritten_and_only_when_told(exported, tune
 
 def test_ctrl_c_between_the_two_renames_loses_nothing(exported, tuned, tmp_path, monkeypatch):
     before = listing(output := Path(exported(tuned, "adapter").output))
-    rename = documents.rename
+    rename = staging.rename
 
     def interrupted(source, target):
         if source.name == "export":
             raise KeyboardInterrupt
         rename(source, target)
 
-    monkeypatch.setattr(documents, "rename", interrupted)
+    monkeypatch.setattr(staging, "rename", interrupted)
     with pytest.raises(KeyboardInterrupt):
         exported(tuned, "merged", output=str(output), overwrite=True)
     assert (listing(tmp_path), listing(output)) == ([output.name], before)
@@ -138,7 +138,10 @@ def test_a_step_that_stays_silent_is_reported(home, tuned, monkeypatch):
 
 
 def test_two_exports_to_one_place(exported, tuned, tmp_path):
-    with staging.drafting(tmp_path / "x.gguf"), pytest.raises(BadInput, match="another export is writing"):
+    with (
+        staging.staging_folder(tmp_path / "x.gguf"),
+        pytest.raises(BadInput, match="another export is writing"),
+    ):
         exported(tuned, output="x.gguf")
 
 

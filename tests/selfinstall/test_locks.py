@@ -4,11 +4,11 @@ import threading
 
 import filelock
 
-from trainready.core import locks
+from trainready.core import storage
 
 
 def test_a_wait_is_announced_and_ends_when_the_lock_is_free(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(storage, "QUIET_SECONDS", 0.01)
     path, said = tmp_path / "lock", []
     other = filelock.FileLock(path, thread_local=False)
     # In another thread, since filelock refuses to wait for a lock that its own thread took.
@@ -20,9 +20,9 @@ def test_a_wait_is_announced_and_ends_when_the_lock_is_free(tmp_path, monkeypatc
         said.append(text)
         threading.Timer(0.05, other.release).start()
 
-    with locks.locked(path, say, "converting my-run"):
+    with storage.locked(path, say, "converting my-run"):
         assert not other.is_locked
-    with locks.locked(path, said.append, "converting my-run"):
-        assert locks.is_locked(path)
+    with storage.locked(path, said.append, "converting my-run"):
+        assert storage.is_locked(path)
     assert said == ["Waiting for another trainready, which is converting my-run"]
-    assert not locks.is_locked(path)
+    assert not storage.is_locked(path)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from trainready.core.home import Home
-from trainready.core.locks import locked
+from trainready.core.storage import locked
 from trainready.env.store import state
 from trainready.packages.lock import lockfile
 from trainready.packages.lock.lockfile import Lock

@@ -62,7 +62,7 @@ def test_a_running_launcher_stays_if_its_successor_cannot_be_written(home, monke
     launcher.write(path, home, Path(PYTHON))
     before = path.read_bytes()
     running_then_full = Mock(side_effect=[PermissionError(), OSError(errno.ENOSPC, "full")])
-    monkeypatch.setattr(documents, "replace_file", running_then_full)
+    monkeypatch.setattr(executable, "replace_file", running_then_full)
     with pytest.raises(OSError, match="full"):
         launcher.write(path, home, Path("another.exe"))
     assert {each: each.read_bytes() for each in path.parent.iterdir()} == {path: before}

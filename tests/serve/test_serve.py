@@ -14,12 +14,14 @@ from hypothesis import strategies as st
 
 from tests.serve.conftest import assert_no_server_is_left, served, servers_of
 from tests.serve.tiny import write_model
+from trainready.core.errors import Command
 from trainready.core.home import Home
+from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
-from trainready.env.verify.child import Ending
 from trainready.llamacpp.server import client_for, explain
 from trainready.serve.hosting import being_served, lasting_key
-from trainready.serve.limits import Limits, fitting_arguments, read_limits
+from trainready.serve.limits import fitting_arguments
+from trainready_runtime.core.host_limits import HostLimits, read_host_limits
 
 GIB = 2**30
 
@@ -142,7 +144,7 @@ def test_what_llama_server_refuses_is_explained(command, user):
 
 def test_an_error_that_it_survived_is_not_why_it_ended():
     log = "0.1 E failed to allocate a buffer\n0.2 I main: server is listening\n0.3 I error count: 0\n"
-    assert explain(Ending(3, log)) == ("ended with status 3", "trainready doctor")
+    assert explain(Exit(3, log)) == ("ended with status 3", Command("doctor"))
 
 
 @pytest.mark.parametrize(
@@ -160,26 +162,26 @@ def test_a_containers_limits_are_read(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    limits = read_limits(tmp_path)
+    limits = read_host_limits(tmp_path)
     assert (limits.usable_cores, limits.usable_bytes) == (1, GIB)
 
 
 def test_no_limit_is_no_limit(tmp_path):
-    unlimited = read_limits(tmp_path)
+    unlimited = read_host_limits(tmp_path)
     (tmp_path / "cpu.max").write_text("max 100000\n")
     (tmp_path / "memory.max").write_text("max\n")
-    assert read_limits(tmp_path) == unlimited
+    assert read_host_limits(tmp_path) == unlimited
 
 
 def test_the_settings_fit_the_machine():
-    assert fitting_arguments(Limits(32, 32, 128 * GIB, 128 * GIB), on_gpu=True) == ["--cache-ram", "8192"]
-    container = fitting_arguments(Limits(64, 4, 256 * GIB, 6 * GIB), on_gpu=False)
+    assert fitting_arguments(HostLimits(32, 32, 128 * GIB, 128 * GIB), on_gpu=True) == ["--cache-ram", "8192"]
+    container = fitting_arguments(HostLimits(64, 4, 256 * GIB, 6 * GIB), on_gpu=False)
     assert container == ["--cache-ram", "768", "--threads", "4", "--fit-target", str(252 * 1024)]
 
 
 @given(st.integers(1, 512), st.integers(1, 512), st.integers(1, 2048), st.integers(1, 2048))
 def test_they_never_take_more_than_there_is(cores, usable_cores, memory, usable):
-    limits = Limits(cores, min(cores, usable_cores), memory * GIB, min(memory, usable) * GIB)
+    limits = HostLimits(cores, min(cores, usable_cores), memory * GIB, min(memory, usable) * GIB)
     words = fitting_arguments(limits, on_gpu=False)
     flags = dict(zip(words[::2], map(int, words[1::2]), strict=True))
     assert 1 <= flags.get("--threads", cores) <= limits.usable_cores

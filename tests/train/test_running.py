@@ -15,9 +15,10 @@ from msgspec.structs import replace
 from tests.support.cli import COMMAND
 from tests.train.parts import EVIDENCE
 from trainready.core import documents
+from trainready.core.errors import Command
+from trainready.core.process import Exit
 from trainready.env.store.evidence import Check
-from trainready.env.verify.child import Ending
-from trainready.train.workers import explain, of_first_worker_to_fail
+from trainready.train.crashes import explain, first_worker_failure
 from trainready_runtime.core import ownership
 
 pytestmark = pytest.mark.linux
@@ -253,8 +254,8 @@ def test_waiting_for_other_machines_is_said(trainer):
 
 def test_a_workers_crash_is_found_in_torchruns_log():
     log = "E1225 torch/distributed/elastic/api.py:1002] failed (exitcode: -11) local_rank: 1 (pid: 7)\n"
-    ending = of_first_worker_to_fail(Ending(1, f"chatter\n{log}ChildFailedError\n"))
-    assert explain(ending) == ("the runtime crashed (SIGSEGV)", "trainready doctor --deep")
+    ending = first_worker_failure(Exit(1, f"chatter\n{log}ChildFailedError\n"))
+    assert explain(ending) == ("the runtime crashed (SIGSEGV)", Command("doctor", "--deep"))
 
 
 def test_a_finished_run_goes_on_only_for_more_steps(trainer):

@@ -25,6 +25,7 @@ from trainready.env.build.context import InstallContext
 from trainready.packages.lock import lockfile
 from trainready.packages.sources.download import digest_of
 from trainready.packages.sources.files import File
+from trainready_runtime.core.storage import rename, replace_file
 
 OWN_BYTES = 100 * 10**6  # uv unpacked, the manager and the small files
 PLAIN_BUILD = ["setuptools>=40.8"]  # what builds a source distribution that names nothing
@@ -63,18 +64,18 @@ def make(context: InstallContext, selection: Selection, path: Path, llama: Seque
         uv = _uv_out_of(context.wheelhouse.path_of(next(file for file in tools if file.name == "uv")), own)
         manager = manager_wheel.write_wheel(own)
         for script in SCRIPTS:
-            documents.replace_file(own / script, manager_wheel.script(script), mode=0o777)
+            replace_file(own / script, manager_wheel.script(script), mode=0o777)
         documents.write(own / LABEL, label)
-        documents.replace_file(own / LOCK, lockfile.dumps(lock, WHEELS).encode())
+        replace_file(own / LOCK, lockfile.dumps(lock, WHEELS).encode())
         members |= {f"bin/{uv.name}": uv, f"{WHEELS}/{manager.name}": manager}
         members |= {each: own / each for each in (*SCRIPTS, LABEL, LOCK)}
         rows = (f"{digest_of(source).hexdigest()}  {each}\n" for each, source in sorted(members.items()))
-        documents.replace_file(own / SUMS, "".join(rows).encode())
+        replace_file(own / SUMS, "".join(rows).encode())
         (archives.pack if archives.suffix_of(path) else _copy)({SUMS: own / SUMS, **members}, draft)
         require_free(path)
         with suppress(FileNotFoundError):
             path.rmdir()
-        documents.rename(draft, path)
+        rename(draft, path)
     return label
 
 
@@ -129,7 +130,7 @@ def _uv_out_of(wheel: Path, folder: Path) -> Path:
         for name in archive.namelist():
             if name.endswith((".data/scripts/uv", ".data/scripts/uv.exe")):
                 program = folder / name.rpartition("/")[2]
-                documents.replace_file(program, archive.read(name), mode=0o777)
+                replace_file(program, archive.read(name), mode=0o777)
                 return program
     raise TrainreadyError(f"{wheel.name} does not hold uv", hint="replace it in your mirror or wheelhouse")
 

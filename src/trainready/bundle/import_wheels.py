@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from trainready.bundle.layout import LLAMA, PYTHONS, WHEELS
 from trainready.bundle.reading import Bundle
-from trainready.core import disk_space, documents
+from trainready.core import disk_space
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.env.build.context import InstallContext
@@ -19,6 +19,7 @@ from trainready.packages.sources import inventory
 from trainready.packages.sources.download import digest_of
 from trainready.packages.sources.files import File
 from trainready.packages.sources.settings import IndexSettings
+from trainready_runtime.core.storage import staged_file
 
 
 def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: Bundle) -> InstallContext:
@@ -57,10 +58,9 @@ def _copy_into(folder: Path, source: Path) -> None:
     if path.is_file() and digest_of(path).hexdigest() == sha256:
         return
     inventory.require_replaceable(path)
-    draft = folder / f"{source.name}.part"
-    shutil.copyfile(source, draft)
-    inventory.add(folder, path.name, sha256)
-    documents.rename(draft, path)
+    with staged_file(path) as staging:
+        shutil.copyfile(source, staging)
+        inventory.add(folder, path.name, sha256)
 
 
 def _is_in(folder: Path, file: File) -> bool:

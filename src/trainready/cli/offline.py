@@ -35,6 +35,7 @@ from trainready.resolve.llamacpp import NONE, ladder
 from trainready.resolve.plan import Plan
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
+from trainready_runtime.core.storage import replace_file
 
 
 def lock(arguments: Namespace) -> None:
@@ -51,7 +52,7 @@ def lock(arguments: Namespace) -> None:
         disk_space.require_room([(context.home.root, sum(map(context.wheelhouse.bytes_missing, unhashed)))])
         files = (*(file for file in chosen.lock.files if file.sha256), *context.fetched(unhashed))
     path.parent.mkdir(parents=True, exist_ok=True)
-    documents.replace_file(path, lockfile.dumps(replace(chosen.lock, files=files)).encode())
+    replace_file(path, lockfile.dumps(replace(chosen.lock, files=files)).encode())
     if not re.fullmatch(r"pylock\.([^.]+\.)?toml", path.name):
         context.reporter.warn("installers read a lock only under the name pylock.toml or pylock.NAME.toml")
     if arguments.json:

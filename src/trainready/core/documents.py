@@ -1,4 +1,4 @@
-"""JSON files that carry a format number: how they are read, and how they are replaced in one step."""
+"""Reads and writes the JSON files that trainready stores, each of which has a `format` number."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from typing import TypeVar
 
 import msgspec
 
-from trainready.core.errors import TrainreadyError
-from trainready_runtime.core.storage import rename as rename
-from trainready_runtime.core.storage import replace_file as replace_file
+from trainready.core.errors import Hint, TrainreadyError
+from trainready_runtime.core.storage import replace_file
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20  # a snapshot of 64 GPUs is under 1 MiB
@@ -20,18 +19,17 @@ T = TypeVar("T")
 
 
 def parse(raw: bytes, kind: type[T]) -> T:
-    """Raises ValueError with the reason, unless the document is from a newer release."""
+    """Decodes a document. Raises ValueError with the reason, or NewerFormat."""
     if len(raw) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
     if not raw.strip():
         raise ValueError("it is empty")
     try:
-        # Given bytes, json also reads the UTF-16 that PowerShell's `>` writes.
-        document = json.loads(raw)
-        json.dumps(document, ensure_ascii=False).encode()  # a lone surrogate could not be printed later
+        # PowerShell's `>` writes UTF-16.
+        document = msgspec.json.decode(raw.decode(json.detect_encoding(raw)))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    except ValueError as error:
+    except (UnicodeError, msgspec.MsgspecError) as error:
         raise ValueError(f"it is not JSON ({error})") from None
     number = document.get("format") if isinstance(document, dict) else None
     if type(number) is not int or number < 1:
@@ -45,10 +43,11 @@ def parse(raw: bytes, kind: type[T]) -> T:
 
 
 class NewerFormat(ValueError):
-    """Not damage: a later release wrote it, and it must be left alone."""
+    """A later release wrote the document. It is not damaged, and must be left alone."""
 
 
-def read(path: Path, kind: type[T], fault: type[TrainreadyError], hint: str) -> T:
+def read(path: Path, kind: type[T], fault: type[TrainreadyError], hint: Hint) -> T:
+    """Reads a document, and raises `fault` with `hint` if it is missing or damaged."""
     try:
         with path.open("rb") as file:
             return parse(file.read(MAX_BYTES + 1), kind)
@@ -63,7 +62,7 @@ def read(path: Path, kind: type[T], fault: type[TrainreadyError], hint: str) -> 
 
 
 def encode(value: object) -> str:
-    # ASCII, so that it survives any console's code page on its way to a file.
+    """Returns the JSON text. It is ASCII, so it survives being redirected through any console."""
     return json.dumps({"format": FORMAT, **msgspec.to_builtins(value)}, indent=2) + "\n"
 
 
@@ -72,4 +71,5 @@ def write(path: Path, value: object) -> None:
 
 
 def now() -> str:
+    """Returns the current time in UTC, as documents store it."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())

@@ -1,7 +1,7 @@
-"""Records of the files that an export or a model's download wrote, so that only those are replaced.
+"""Receipts: the record of the files that an export or a model's download wrote.
 
-A folder's receipt lies in it, and a GGUF file's beside it. They are apart from a run's record of its
-files, so that neither `export --overwrite` nor `train --overwrite` takes the other's output for its own.
+A folder's receipt lies inside it, and a GGUF file's beside it. A receipt is separate from a run's record, so
+that `export --overwrite` and `train --overwrite` never replace each other's output.
 """
 
 from __future__ import annotations
@@ -12,11 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
-
-from trainready.core import documents
-from trainready.core.errors import Damaged, TrainreadyError
-from trainready_runtime.core.fingerprints import file_fingerprint
+from trainready_runtime.core.file_record import FileRecord
 
 IN_FOLDER = ".trainready-export.json"
 _CLOCK_TICK_SECONDS = 0.02  # files that are written together may get their times in any order within it
@@ -29,58 +25,56 @@ _GENERATED_MODELFILE = re.compile(
 )
 
 
-class Receipt(Struct, frozen=True):
-    """By names relative to the receipt's folder."""
-
-    sizes: dict[str, int]
-    fingerprints: dict[str, str] = {}  # the first release stored none
-    base_fingerprint: str | None = None  # of the local model that an exported adapter was trained on
-
-
 def beside(file: Path) -> Path:
-    """Where the receipt of a single file lies."""
+    """Returns the path of a single file's receipt."""
     return file.with_name(f".{file.name}{IN_FOLDER}")
 
 
 def write(receipt: Path, names: Iterable[str], base_fingerprint: str | None = None) -> None:
+    """Records files by name. `base_fingerprint` identifies the local model that an adapter was trained on."""
+    record = FileRecord(receipt)
     files = {name: receipt.parent / name for name in names}
-    sizes = {name: path.stat().st_size for name, path in files.items()}
-    fingerprints = {name: file_fingerprint(path) for name, path in files.items()}
-    documents.write(receipt, Receipt(sizes, fingerprints, base_fingerprint))
+    record.write(
+        {name: [record.hash_file(path)] for name, path in files.items()},
+        sizes={name: path.stat().st_size for name, path in files.items()},
+        base_fingerprint=base_fingerprint,
+    )
 
 
-def read(receipt: Path) -> Receipt | None:
-    """None where it is missing or damaged."""
-    with suppress(TrainreadyError):
-        return documents.read(receipt, Receipt, Damaged, "")
-    return None
+def base_fingerprint(receipt: Path) -> str | None:
+    fingerprint = FileRecord(receipt).document().get("base_fingerprint")
+    return fingerprint if isinstance(fingerprint, str) else None
 
 
 def check(receipt: Path) -> dict[str, bool]:
-    """Whether each listed file is unchanged. A missing or damaged receipt lists none."""
-    stored = read(receipt)
-    if stored is None:
+    """Returns whether each listed file is unchanged. A missing or damaged receipt lists no file."""
+    record = FileRecord(receipt)
+    entries = record.read()
+    if entries is not None:
+        return {name: record.is_unchanged(name, entries) for name in entries}
+    sizes = record.document().get("sizes")
+    if not isinstance(sizes, dict):
         return {}
-    return {name: _is_unchanged(receipt, stored, name) for name in stored.sizes}
+    return {name: _looks_unchanged(receipt, name, size) for name, size in sizes.items()}
 
 
-def _is_unchanged(receipt: Path, stored: Receipt, name: str) -> bool:
+def _looks_unchanged(receipt: Path, name: str, size: object) -> bool:
+    """Goes by size and time, since the first release's receipts have no hashes."""
     path = receipt.parent / name
-    if path.is_symlink() or not path.is_file() or path.stat().st_size != stored.sizes[name]:
+    if path.is_symlink() or not path.is_file() or path.stat().st_size != size:
         return False
-    if name in stored.fingerprints:
-        return file_fingerprint(path) == stored.fingerprints[name]
     return not is_later(path, receipt.stat().st_mtime)
 
 
 def is_later(path: Path, time: float) -> bool:
+    """Returns whether a file was modified after `time`."""
     return path.stat().st_mtime > time + _CLOCK_TICK_SECONDS
 
 
 def is_generated_modelfile(modelfile: Path, gguf: Path) -> bool:
-    """For the first release's files, which have no receipt: whether it is as the export wrote it.
+    """Returns whether a Modelfile from the first release, which wrote no receipt for it, is unedited.
 
-    The export wrote it just before it renamed the GGUF file, which set that file's ctime.
+    That release wrote the Modelfile just before it renamed the GGUF file, which set that file's ctime.
     """
     with suppress(OSError, UnicodeError):
         if modelfile.is_symlink() or modelfile.stat().st_size > _MAX_MODELFILE_BYTES:

@@ -29,7 +29,6 @@ def counted(items: Iterable[str]) -> str:
 
 
 def command_line(words: Iterable[str]) -> str:
-    import shlex
-    import subprocess
+    from trainready.core.process import quote  # slow to import
 
-    return (subprocess.list2cmdline if sys.platform == "win32" else shlex.join)(["trainready", *words])
+    return quote(["trainready", *words])

@@ -8,8 +8,8 @@ from trainready.core import documents
 from trainready.core.errors import InternalError, NoPlan, TrainreadyError
 from trainready.core.findings import errors_in
 from trainready.core.home import Home
-from trainready.core.locks import locked
 from trainready.core.reporter import Reporter
+from trainready.core.storage import locked
 from trainready.core.text import counted, listed
 from trainready.env import variables
 from trainready.env.build import compute_node

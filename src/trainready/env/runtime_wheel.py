@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
-import io
-import tempfile
-import zipfile
 from functools import cache
 from pathlib import Path
 
 from trainready import __version__
-from trainready.core import documents
-from trainready.env.inspect.integrity import record_hash
+from trainready.core import wheels
 from trainready.env.store.generation import Generation
 from trainready.packages.sources.files import File
 from trainready_runtime.core.protocol import PYTHON_FLAGS
+from trainready_runtime.core.storage import staged_directory
 
 PACKAGES = ("trainready_runtime", "trainready_kernels")
 NAME = "trainready-runtime"
@@ -64,24 +61,11 @@ def kernels_hash() -> str:
 
 
 def write_wheel(folder: Path) -> File:
+    """Packs the runtime and the kernels, with the `.pth` file that sets the environment's variables."""
     version = f"{__version__}+h{runtime_hash()}"
-    info = f"trainready_runtime-{version}.dist-info"
-    files = runtime_files() | {
-        "trainready_runtime.pth": STARTUP,
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n".encode(),
-        f"{info}/WHEEL": b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-    }
-    rows = [
-        f"{name},{record_hash(hashlib.sha256(data).digest())},{len(data)}\n" for name, data in files.items()
-    ]
-    files[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"]).encode()
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as wheel:
-        for name, content in files.items():
-            wheel.writestr(name, content)
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"trainready_runtime-{version}-py3-none-any.whl"
-    documents.replace_file(path, archive.getvalue())
+    files = runtime_files() | {"trainready_runtime.pth": STARTUP}
+    metadata = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n"
+    path = wheels.write_wheel(folder, "trainready_runtime", version, files, {"METADATA": metadata.encode()})
     return File(NAME, version, path.as_uri())
 
 
@@ -99,17 +83,6 @@ def runtime_command(generation: Generation, module: str = "trainready_runtime") 
         return (*python, "-m", module)
     folder = generation.folder / "runtimes" / runtime_hash()
     if not folder.is_dir():
-        _write_folder_whole(folder)
+        with staged_directory(folder, concurrent=True) as staging:
+            write_folder(staging)
     return (*python, "-c", RUN_FROM_FOLDER, str(folder), module)
-
-
-def _write_folder_whole(folder: Path) -> None:
-    folder.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        staged = Path(scratch, "runtime")  # unlike the temporary folder itself, other users may read it
-        write_folder(staged)
-        try:
-            documents.rename(staged, folder)
-        except OSError:
-            if not folder.is_dir():  # else another command was quicker
-                raise

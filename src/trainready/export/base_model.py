@@ -17,8 +17,7 @@ def recorded_fingerprint(folder: Path, run: RunRecord | None) -> str | None:
     """Of a local base model. An exported adapter carries it in its receipt."""
     if run:
         return run.plan.get("model_fingerprint")
-    receipt = receipts.read(folder / receipts.IN_FOLDER)
-    return receipt.base_fingerprint if receipt else None
+    return receipts.base_fingerprint(folder / receipts.IN_FOLDER)
 
 
 def require_unchanged(base: str, recorded: str | None, folder: Path, *, is_adapter: bool) -> None:

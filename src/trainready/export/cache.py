@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from trainready.core.home import Home
-from trainready.core.locks import locked
 from trainready.core.reporter import Reporter
+from trainready.core.storage import locked
 from trainready.env.runtime_wheel import runtime_hash
 from trainready.env.store.deleting import survey
 from trainready.env.store.home_layout import in_models

@@ -1,8 +1,10 @@
-"""Carries an order out: write beside the output, compare with the trained model, then rename."""
+"""Exports a model: writes it to a staging folder, compares it with the trained model, then renames it."""
 
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,18 +18,22 @@ from trainready.core.reporter import Reporter
 from trainready.core.text import download_size
 from trainready.export import parity, replacing, runtime, staging, tools
 from trainready.export.card import model_card
-from trainready.export.reporter import Watcher
+from trainready.export.reporter import ExportReporter
 from trainready.export.request import BITS, ExportRequest
-from trainready.export.server_check import try_out
+from trainready.export.runtime import Runtime
+from trainready.export.server_check import query_server
 from trainready.llamacpp import provide
 from trainready.llamacpp.build import LlamaCpp
 from trainready_runtime.core.ownership import files_in
 from trainready_runtime.core.protocol import Comparison
 
-_BESIDES_WEIGHTS = 50 * 10**6  # a large vocabulary
+_MAX_METADATA_BYTES = 50 * 10**6  # a large vocabulary
+_COMPARING = "Comparing it with the trained model"
 
 
 class ParityCheck(Struct, frozen=True):
+    """How closely the export's logits match the trained model's."""
+
     loaded_by: str  # `llama.cpp`, `transformers`, or `gguf` for the Python package
     positions: int
     same_tokens: int
@@ -36,6 +42,8 @@ class ParityCheck(Struct, frozen=True):
 
 
 class Exported(Struct, frozen=True):
+    """The result of an export, as `export --json` prints it."""
+
     output: str
     kind: str
     type: str | None
@@ -46,205 +54,244 @@ class Exported(Struct, frozen=True):
     warnings: list[str]
 
 
-def export(order: ExportRequest, home: Home, reporter: Reporter) -> Exported:
-    watcher = Watcher(reporter)
-    with staging.drafting(order.output) as work, watcher.watching():
-        replacing.require_free(order)
-        if order.source.warning:
-            watcher.warn(order.source.warning)
-        if (run := order.source.run) and run.status != "finished" and not order.source.is_checkpoint:
-            watcher.warn("the run has gone on since it saved this result; its checkpoints are newer")
-        with runtime.started(home, watcher) as started:
-            return _Export(order, home, watcher, started, work, order.type).run()
+def export(request: ExportRequest, home: Home, reporter: Reporter) -> Exported:
+    """Carries out the request. The output is replaced only once the new export has passed its check."""
+    reporter = ExportReporter(reporter)
+    source = request.source
+    with staging.staging_folder(request.output) as work, reporter.warning_on_stall():
+        replacing.require_free(request)
+        if source.warning:
+            reporter.warn(source.warning)
+        if source.run and source.run.status != "finished" and not source.is_checkpoint:
+            reporter.warn("the run has gone on since it saved this result; its checkpoints are newer")
+        with runtime.started(home, reporter) as connection:
+            return _Export(request, home, reporter, connection, work, request.type).run()
 
 
 @dataclass
 class _Export:
-    order: ExportRequest
+    request: ExportRequest
     home: Home
-    reporter: Watcher
-    runtime: runtime.Runtime
-    work: Path
+    reporter: ExportReporter
+    runtime: Runtime
+    work: Path  # the staging folder
     type: str | None
-    model: dict[str, Any] = field(init=False)
+    model: dict[str, Any] = field(init=False)  # the runtime's description of the source
     tolerance: float = field(init=False)
     loaded_by: str = "transformers"
 
     @property
-    def made(self) -> Path:
-        return self.work / ("export" if self.order.is_folder else "export.gguf")
+    def staged(self) -> Path:
+        """The export, before it is renamed to its output."""
+        return self.work / ("export" if self.request.is_folder else "export.gguf")
 
     def run(self) -> Exported:
-        order = self.order
-        self.model = self._do(
-            f"Reading {order.source.folder or order.source.name}", "open", source=order.source.parts
-        )
-        repository = order.repository and self.runtime.ask("repository", name=order.repository)
-        comparison = self._folder() if order.is_folder else self._gguf()
-        card = model_card(order, comparison, repository, self.model["model_class"])
-        if order.is_folder:
-            (self.made / "README.md").write_text(card, encoding="utf-8")
-        files = self._publish_folder() if order.is_folder else self._publish_gguf()
+        request = self.request
+        with self._stage(f"Reading {request.source.folder or request.source.name}") as steps:
+            self.model = steps.open(request.source.parts)
+        repository = self.runtime.repository(request.repository) if request.repository else None
+        comparison = self._write_folder() if request.is_folder else self._write_gguf()
+        card = model_card(request, comparison, repository, self.model["model_class"])
+        files = self._publish_folder(card) if request.is_folder else self._publish_gguf()
         check = ParityCheck(
-            self.loaded_by, comparison["positions"], comparison["same_tokens"], comparison["deviation"],
-            self.tolerance,
-        )  # fmt: skip
+            loaded_by=self.loaded_by,
+            positions=comparison["positions"],
+            same_tokens=comparison["same_tokens"],
+            deviation=comparison["deviation"],
+            tolerance=self.tolerance,
+        )
         return Exported(
-            output=str(order.output),
-            kind=order.format,
+            output=str(request.output),
+            kind=request.format,
             type=self.type,
             bytes=sum(path.stat().st_size for path in files.values()),
-            modelfile=str(order.modelfile) if order.modelfile else None,
+            modelfile=str(request.modelfile) if request.modelfile else None,
             check=check,
             url=self._push(repository, files, card) if repository else None,
             warnings=self.reporter.warnings,
         )
 
-    def _publish_folder(self) -> dict[str, Path]:
-        """Puts the export in its place, and returns its files by name."""
-        names = files_in(self.made)
-        base = self.order.source.base_fingerprint if self.order.format == "adapter" else None
-        receipts.write(self.made / receipts.IN_FOLDER, names, base)
-        replacing.require_free(self.order)  # it may have been an hour
-        staging.publish(self.made, self.order.output)
-        return {name: self.order.output / name for name in names}
+    def _publish_folder(self, card: str) -> dict[str, Path]:
+        """Moves the staged folder to the output, and returns its files by name."""
+        request = self.request
+        (self.staged / "README.md").write_text(card, encoding="utf-8")
+        names = files_in(self.staged)
+        base_fingerprint = request.source.base_fingerprint if request.format == "adapter" else None
+        receipts.write(self.staged / receipts.IN_FOLDER, names, base_fingerprint)
+        replacing.require_free(request)  # again, since an hour may have passed
+        staging.publish(self.staged, request.output)
+        return {name: request.output / name for name in names}
 
     def _publish_gguf(self) -> dict[str, Path]:
-        """Likewise. A Modelfile of the user's stays, since it still names the right file."""
-        order = self.order
-        drafts = {order.output: self.made}
-        if order.modelfile:
-            text = self.runtime.ask("modelfile", file=order.output.name).encode()
-            if replacing.may_write_modelfile(order, text):
-                drafts[order.modelfile] = self.work / "Modelfile"
-                drafts[order.modelfile].write_bytes(text)
+        """Moves the GGUF file and its Modelfile to the output, and returns them by name.
+
+        A Modelfile that the user wrote or edited is kept, since it still names the right file.
+        """
+        request = self.request
+        staged_by_target = {request.output: self.staged}
+        if request.modelfile:
+            text = self.runtime.modelfile(request.output.name).encode()
+            if replacing.may_write_modelfile(request, text):
+                (self.work / "Modelfile").write_bytes(text)
+                staged_by_target[request.modelfile] = self.work / "Modelfile"
             else:
                 self.reporter.warn(
-                    f"{order.modelfile} is kept, since it was edited or is not ours; "
+                    f"{request.modelfile} is kept, since it was edited or is not ours; "
                     "to get a new one, move it away and export again"
                 )
-        replacing.require_free(order)
-        for place, made in drafts.items():
-            staging.publish(made, place)
-        files = {place.name: place for place in drafts}
-        receipts.write(receipts.beside(order.output), files)
+        replacing.require_free(request)
+        for target, staged in staged_by_target.items():
+            staging.publish(staged, target)
+        files = {target.name: target for target in staged_by_target}
+        receipts.write(receipts.beside(request.output), files)
         return files
 
-    def _folder(self) -> Comparison:
-        self.made.mkdir()
-        if self.order.format == "adapter":
-            stored = Path(self.order.source.parts["adapter"] or "").glob("adapter_model.*")
-            self._require_room(0, sum(path.stat().st_size for path in stored))
-            self._do("Writing the adapter", "write_adapter", folder=str(self.made))
+    def _write_folder(self) -> Comparison:
+        """Writes and checks an adapter or merged weights. If 16 bits lose the adapter, retries as f32."""
+        self.staged.mkdir()
+        if self.request.format == "adapter":
+            stored = Path(self.request.source.parts["adapter"] or "").glob("adapter_model.*")
+            self._require_disk_space(0, sum(path.stat().st_size for path in stored))
+            with self._stage("Writing the adapter") as steps:
+                steps.write_adapter(self.staged)
         else:
-            self._require_room(BITS.get(self.type or "", self.model["bits"]))
-            self._do("Writing the weights", "write_merged", folder=str(self.made), kind=self.type)
-        comparison = self._do("Comparing it with the trained model", "compare_folder", folder=str(self.made))
+            self._require_disk_space(BITS.get(self.type or "", self.model["bits"]))
+            with self._stage("Writing the weights") as steps:
+                steps.write_merged(self.staged, self.type)
+        with self._stage(_COMPARING) as steps:
+            comparison = steps.compare_folder(self.staged)
         try:
-            return self._judged(comparison, self.type)
+            return self._require_parity(comparison, self.type)
         except parity.AdapterLost:
-            if self.type or self.order.format == "adapter":
+            if self.type or self.request.format == "adapter":
                 raise
         self.reporter.warn(
             "the adapter's change is too small for 16 bits to hold, so the weights are written as f32"
         )
-        shutil.rmtree(self.made)
+        shutil.rmtree(self.staged)
         self.type = "f32"
-        return self._folder()
+        return self._write_folder()
 
-    def _gguf(self) -> Comparison:
-        """A lossy type is made from an f16 file, which proves the conversion as the lossy one could not."""
+    def _write_gguf(self) -> Comparison:
+        """Writes and checks a GGUF model or adapter.
+
+        A type that needs llama-quantize is made from an f16 file, which is checked first: the rounding of
+        the quantised file could hide a wrong conversion. An adapter is checked on a q8_0 base model.
+        """
         assert self.type
-        alone, lossy, foreign = (
-            self.order.format == "gguf-adapter",
-            self.type not in BITS,
-            self.model["foreign"],
-        )
-        first = "q8_0" if alone else "f16" if lossy else self.type
-        self._require_room(BITS[first] + (lossy or alone) * BITS["q8_0"] + bool(foreign) * self.model["bits"])
-        get = provide.require_llama if alone or lossy or foreign else provide.llama_at_hand
-        llama = get(self.home, self.reporter)
-        if llama and lossy:
-            tools.require_type(llama, self.type)
-        whole = self.work / "whole.gguf" if alone or lossy else self.made
-        if foreign:
-            self._convert(whole, first, alone=alone)
+        adapter_only = self.request.format == "gguf-adapter"
+        needs_quantize = self.type not in BITS
+        needs_converter = bool(self.model["foreign"])
+        if adapter_only:
+            model_file, model_type = self.work / "whole.gguf", "q8_0"
+        elif needs_quantize:
+            model_file, model_type = self.work / "whole.gguf", "f16"
         else:
-            name = self.order.source.name
-            if alone:
-                self._do(
-                    "Writing the adapter",
-                    "write_gguf_adapter",
-                    path=str(self.made),
-                    kind=self.type,
-                    name=name,
-                )
-            doing = "Writing the base model, to try it on" if alone else f"Writing the model as {first}"
-            self._do(doing, "write_gguf", path=str(whole), kind=first, name=name, base=alone)
+            model_file, model_type = self.staged, self.type
 
+        bits = BITS[model_type]
+        if model_file != self.staged:
+            bits += BITS["q8_0"]
+        if needs_converter:
+            bits += self.model["bits"]
+        self._require_disk_space(bits)
+
+        llama: LlamaCpp | None
+        if adapter_only or needs_quantize or needs_converter:
+            llama = provide.require_llama(self.home, self.reporter)
+            if needs_quantize:
+                tools.require_type(llama, self.type)
+        else:
+            llama = provide.llama_at_hand(self.home, self.reporter)
+
+        write = self._write_with_converter if needs_converter else self._write_with_runtime
+        write(model_file, model_type, adapter_only=adapter_only)
         if not llama:
-            self.loaded_by = "gguf"
-            self.reporter.warn(
-                "llama.cpp has not loaded this file, since no working build is installed: its weights were "
-                "read back and compared, but not its vocabulary or its chat template; "
-                "`trainready install --with llama-cpp` gets one"
-            )
-            return self._judged(
-                self._do("Comparing it with the trained model", "compare_gguf", path=str(whole)), first
-            )
+            return self._check_without_llama(model_file, model_type)
         self.loaded_by = "llama.cpp"
-        comparison = self._tried(llama, whole, first, self.made if alone else None)
-        if lossy:
-            tools.quantize(llama, whole, self.made, self.type, self.reporter)
-            whole.unlink()
-            comparison = self._tried(llama, self.made, self.type)
+        comparison = self._check_in_llama(
+            llama, model_file, model_type, self.staged if adapter_only else None
+        )
+        if needs_quantize:
+            tools.quantize(llama, model_file, self.staged, self.type, self.reporter)
+            model_file.unlink()
+            comparison = self._check_in_llama(llama, self.staged, self.type)
         return comparison
 
-    def _convert(self, whole: Path, kind: str, *, alone: bool) -> None:
+    def _write_with_runtime(self, model_file: Path, kind: str, *, adapter_only: bool) -> None:
+        name = self.request.source.name
+        title = f"Writing the model as {kind}"
+        if adapter_only:
+            title = "Writing the base model, to test the adapter on"
+            with self._stage("Writing the adapter") as steps:
+                steps.write_gguf_adapter(self.staged, str(self.type), name)
+        with self._stage(title) as steps:
+            steps.write_gguf(model_file, kind, name, base=adapter_only)
+
+    def _write_with_converter(self, model_file: Path, kind: str, *, adapter_only: bool) -> None:
         self.reporter.say(f"This takes llama.cpp's own converter, as {self.model['foreign']}")
         converter = tools.Converter(self.home, self.runtime, self.reporter, self.model["model_type"])
         converter.require_support(self.model["folder"], self.work)
-        (merged := self.work / "merged").mkdir()
-        self._do("Writing the weights", "write_merged", folder=str(merged), kind=None, base=alone)
-        if alone:
-            converter.convert(str(self.order.source.folder), self.made, str(self.type), base=str(merged))
-        converter.convert(str(merged), whole, kind)
+        merged = self.work / "merged"
+        merged.mkdir()
+        with self._stage("Writing the weights") as steps:
+            steps.write_merged(merged, None, base=adapter_only)
+        if adapter_only:
+            converter.convert(str(self.request.source.folder), self.staged, str(self.type), base=str(merged))
+        converter.convert(str(merged), model_file, kind)
         shutil.rmtree(merged)
 
-    def _tried(self, llama: LlamaCpp, model: Path, kind: str, adapter: Path | None = None) -> Comparison:
-        with self.reporter.working(f"Comparing {kind} in llama.cpp with the trained model"):
-            replies, warnings = try_out(llama, model, adapter, self.runtime.ask("questions"))
-            comparison = self.runtime.ask("compare", replies=replies)
-        return self._judged(comparison, kind, warnings)
+    def _check_without_llama(self, model_file: Path, kind: str) -> Comparison:
+        self.loaded_by = "gguf"
+        self.reporter.warn(
+            "llama.cpp has not loaded this file, since no working build is installed: its weights were "
+            "read back and compared, but not its vocabulary or its chat template; "
+            "`trainready install --with llama-cpp` gets one"
+        )
+        with self._stage(_COMPARING) as steps:
+            comparison = steps.compare_gguf(model_file)
+        return self._require_parity(comparison, kind)
 
-    def _judged(
-        self, comparison: Comparison, kind: str | None, warnings: list[str] | None = None
+    def _check_in_llama(
+        self, llama: LlamaCpp, model_file: Path, kind: str, adapter: Path | None = None
+    ) -> Comparison:
+        with self.reporter.working(f"Comparing {kind} in llama.cpp with the trained model"):
+            replies, warnings = query_server(llama, model_file, adapter, self.runtime.questions())
+            comparison = self.runtime.compare(replies)
+        return self._require_parity(comparison, kind, warnings)
+
+    def _require_parity(
+        self, comparison: Comparison, kind: str | None, warnings: Sequence[str] = ()
     ) -> Comparison:
         self.reporter.log(f"{kind}: {comparison}")
         self.tolerance = parity.tolerance_of(kind)
-        for warning in (*(warnings or ()), *parity.judge(comparison, kind)):
+        for warning in (*warnings, *parity.require_parity(comparison, kind)):
             self.reporter.warn(warning)
         return comparison
 
     def _push(self, repository: str, files: dict[str, Path], card: str) -> str:
-        names = {name: str(path) for name, path in files.items()}
         size = download_size(sum(path.stat().st_size for path in files.values()))
-        arguments = {"name": repository, "files": names, "card": card, "public": self.order.public}
         try:
-            return str(self._do(f"Pushing {size} to {repository}", "push", **arguments))
+            with self._stage(f"Pushing {size} to {repository}") as steps:
+                return steps.push(repository, files, card, public=self.request.public)
         except TrainreadyError as error:
-            error.details = (
-                f"The export is in {self.order.output}, and `trainready run -- hf upload` can send it."
-            )
+            output = self.request.output
+            error.add_details(f"The export is in {output}, and `trainready run -- hf upload` can send it.")
             raise
 
-    def _require_room(self, bits: float, more: int = 0) -> None:
-        needed = self.model["parameters"] * bits / 8 + more + min(_BESIDES_WEIGHTS, self.model["parameters"])
-        if (free := shutil.disk_usage(self.work).free) < needed:
+    def _require_disk_space(self, bits_per_parameter: float, more_bytes: int = 0) -> None:
+        parameters = self.model["parameters"]
+        needed = parameters * bits_per_parameter / 8 + more_bytes + min(_MAX_METADATA_BYTES, parameters)
+        free = shutil.disk_usage(self.work).free
+        if free < needed:
             sizes = f"{download_size(needed)} needed, {download_size(free)} free"
             hint = f"free some space, or {replacing.ANOTHER_PLACE}"
-            raise TrainreadyError(f"not enough disk space in {self.order.output.parent}: {sizes}", hint=hint)
+            raise TrainreadyError(
+                f"not enough disk space in {self.request.output.parent}: {sizes}", hint=hint
+            )
 
-    def _do(self, doing: str, step: str, /, **arguments: Any) -> Any:
-        with self.reporter.working(doing) as show:
-            return self.runtime.ask(step, show, **arguments)
+    @contextmanager
+    def _stage(self, title: str) -> Iterator[Runtime]:
+        """Shows `title` during the block, with the progress of the steps that run in it."""
+        with self.reporter.working(title) as show:
+            yield self.runtime.showing(show)

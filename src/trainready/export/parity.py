@@ -22,7 +22,7 @@ def tolerance_of(kind: str | None) -> float:
     return TOLERANCE.get(kind or "bf16", NOISE)
 
 
-def judge(comparison: Comparison, kind: str | None) -> list[str]:
+def require_parity(comparison: Comparison, kind: str | None) -> list[str]:
     """Raises unless it passes, and gives what the user should know."""
     deviation, tolerance, lossy = comparison["deviation"], tolerance_of(kind), kind not in (None, *BITS)
     same = f"{comparison['same_tokens']} of {comparison['positions']} tokens are the trained model's"

@@ -12,7 +12,7 @@ from trainready.train.silence import Silence
 POLL_SECONDS = 5.0
 
 
-class Watcher(Reporter):
+class ExportReporter(Reporter):
     """Passes all on to `reporter`, and each warning only once."""
 
     def __init__(self, reporter: Reporter) -> None:
@@ -52,7 +52,7 @@ class Watcher(Reporter):
             yield heard
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def warning_on_stall(self) -> Iterator[None]:
         """From a thread, since the export may be waiting for the runtime, llama.cpp or its converter."""
         finished = threading.Event()
 

@@ -1,69 +1,102 @@
-"""The runtime, kept running for all steps of one export."""
+"""The export's connection to the runtime, which stays running for all steps of one export."""
 
 from __future__ import annotations
 
-import json
 import os
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from trainready.core.errors import TrainreadyError, runtime_failure
+from trainready.core.errors import Command, TrainreadyError, runtime_failure
 from trainready.core.home import Home
+from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
+from trainready.env.runtime_client import start_runtime
 from trainready.env.runtime_wheel import runtime_command
-from trainready.env.verify import child
 from trainready.train import launch
 from trainready_runtime import startup
 from trainready_runtime.core import protocol
-from trainready_runtime.core.protocol import Blame, ExportStep
+from trainready_runtime.core.protocol import Comparison, ExportSource, ExportStep, Reply
+
+Show = Callable[[str], None]
+
+
+def show_nothing(progress: str) -> None:
+    pass
 
 
 class Runtime(Struct, frozen=True):
+    """Each public method runs the step of the same name in `trainready_runtime.export.steps.Exporter`."""
+
     python: Path
     env: dict[str, str]
-    call: Callable[[ExportStep, Callable[[str], None]], Any]
+    call: Callable[[ExportStep, Show], Any]
+    show: Show = show_nothing
 
-    def ask(self, step: str, show: Callable[[str], None] = lambda _: None, /, **arguments: Any) -> Any:
-        return self.call(ExportStep(format=protocol.FORMAT, step=step, arguments=arguments), show)
+    def showing(self, show: Show) -> Runtime:
+        """Returns the same connection, with the steps' progress sent to `show`."""
+        return replace(self, show=show)
 
+    def open(self, source: ExportSource) -> dict[str, Any]:
+        return cast("dict[str, Any]", self._step("open", source=source))
 
-def error_of(cause: str, blame: Blame | None, hint: str, details: str = "") -> TrainreadyError:
-    hint = hint.replace("trainready train --trust", "trainready export --trust")
-    return runtime_failure(cause, blame, hint, details=details)
+    def write_adapter(self, folder: Path) -> None:
+        self._step("write_adapter", folder=str(folder))
+
+    def write_merged(self, folder: Path, kind: str | None, *, base: bool = False) -> None:
+        self._step("write_merged", folder=str(folder), kind=kind, base=base)
+
+    def write_gguf(self, path: Path, kind: str, name: str, *, base: bool) -> None:
+        self._step("write_gguf", path=str(path), kind=kind, name=name, base=base)
+
+    def write_gguf_adapter(self, path: Path, kind: str, name: str) -> None:
+        self._step("write_gguf_adapter", path=str(path), kind=kind, name=name)
+
+    def modelfile(self, file: str) -> str:
+        return str(self._step("modelfile", file=file))
+
+    def questions(self) -> dict[str, Any]:
+        return cast("dict[str, Any]", self._step("questions"))
+
+    def compare(self, replies: list[Reply]) -> Comparison:
+        return cast("Comparison", self._step("compare", replies=replies))
+
+    def compare_folder(self, folder: Path) -> Comparison:
+        return cast("Comparison", self._step("compare_folder", folder=str(folder)))
+
+    def compare_gguf(self, path: Path) -> Comparison:
+        return cast("Comparison", self._step("compare_gguf", path=str(path)))
+
+    def repository(self, name: str) -> str:
+        return str(self._step("repository", name=name))
+
+    def push(self, name: str, files: Mapping[str, Path], card: str, *, public: bool) -> str:
+        paths = {file: str(path) for file, path in files.items()}
+        return str(self._step("push", name=name, files=paths, card=card, public=public))
+
+    def _step(self, step: str, /, **arguments: object) -> object:
+        return self.call(ExportStep(format=protocol.FORMAT, step=step, arguments=arguments), self.show)
 
 
 @contextmanager
 def started(home: Home, reporter: Reporter) -> Iterator[Runtime]:
+    """Starts the runtime in the active environment, which is kept from deletion meanwhile."""
     environment = launch.proven_environment(home)
-    python = environment.generation.python
+    generation = environment.generation
     with ExitStack() as stack:
-        stack.callback(os.close, startup.hold(str(environment.generation.venv)))
-        output = stack.enter_context(tempfile.TemporaryFile("a+b"))
-        process = subprocess.Popen(
-            [*runtime_command(environment.generation), "export"],
-            env=environment.env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=output,
-        )
-        steps = process.stdin
-        assert steps
-        stack.callback(_close, steps)
-        events = stack.enter_context(closing(child.events(process)))
-        stack.callback(process.wait)
-        stack.callback(process.kill)
+        stack.callback(os.close, startup.hold(str(generation.venv)))
+        log = stack.enter_context(tempfile.TemporaryFile("a+b"))
+        argv = [*runtime_command(generation), "export"]
+        client = stack.enter_context(start_runtime(argv, environment.env, log))
 
-        def call(step: ExportStep, show: Callable[[str], None]) -> Any:
-            with suppress(OSError):  # it may be dead already
-                steps.write(json.dumps(step).encode() + b"\n")
-                steps.flush()
-            for event in filter(None, events):
+        def call(step: ExportStep, show: Show) -> Any:
+            client.send(step)
+            for event in filter(None, client.events):
                 if event["event"] == "answer":
                     return event["value"]
                 if event["event"] == "progress":
@@ -71,24 +104,18 @@ def started(home: Home, reporter: Reporter) -> Iterator[Runtime]:
                 elif event["event"] == "notice":
                     reporter.warn(event["message"])
                 elif event["event"] == "finished":
-                    reporter.log(child.tail(output))
+                    reporter.log(client.output())
                     details = f"The traceback is in {home.log}." if event["blame"] == "internal" else ""
-                    raise error_of(event["cause"], event["blame"], event["hint"], details)
-            ending = child.Ending(process.wait(), child.tail(output))
-            reporter.log(ending.output)
-            raise death("the export", ending)
+                    raise runtime_failure(event["cause"], event["blame"], event["hint"], details=details)
+            ended = Exit(client.wait(), client.output())
+            reporter.log(ended.output)
+            raise process_error("the export", ended)
 
-        yield Runtime(python, environment.env, call)
-
-
-def _close(pipe: IO[bytes]) -> None:
-    with suppress(OSError):  # it flushes what a dead process never read
-        pipe.close()
+        yield Runtime(generation.python, environment.env, call)
 
 
-def death(what: str, ending: child.Ending) -> TrainreadyError:
-    if ending.signal_name == "SIGKILL":
-        message = f"{what} was killed (SIGKILL), probably because memory ran out"
-        return TrainreadyError(message, hint="close other programs, then run it again")
-    how = f"crashed ({ending.fault_name})" if ending.crashed else f"ended with status {ending.status}"
-    return TrainreadyError(f"{what} {how}", details=ending.last_line, hint="trainready doctor")
+def process_error(program: str, ended: Exit) -> TrainreadyError:
+    """Returns the error for a program of the export that died."""
+    if ended.out_of_memory:
+        return TrainreadyError(f"{program} {ended.explain()}", hint="close other programs, then run it again")
+    return TrainreadyError(f"{program} {ended.describe()}", details=ended.last_line, hint=Command("doctor"))

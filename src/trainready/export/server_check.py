@@ -17,7 +17,7 @@ BEST = 16
 Post = Callable[..., Any]
 
 
-def try_out(
+def query_server(
     llama: LlamaCpp, model: Path, adapter: Path | None, questions: dict[str, Any]
 ) -> tuple[list[Reply], list[str]]:
     """Its greedy answers, and warnings."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import shutil
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainready.core import disk_space, documents
+from trainready.core import disk_space
 from trainready.core.archives import extract
 from trainready.core.errors import BuildFault, Unreachable
 from trainready.core.home import Home
@@ -18,6 +17,7 @@ from trainready.packages.sources.files import File
 from trainready.packages.sources.network import local_path
 from trainready.packages.sources.releases import published_hashes
 from trainready.resolve.llamacpp import Download, LlamaCandidate, LlamaCandidates
+from trainready_runtime.core.storage import staged_directory
 
 ELSEWHERE = "use another mirror, or a build of your own: `trainready install --llama-cpp PATH`"
 
@@ -40,14 +40,8 @@ def unpacked(context: InstallContext, download: Download) -> Path:
     if folder.is_dir():
         return folder
     archive = fetched(context, download)
-    draft = folder.with_suffix(".part")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        extract(archive, draft, ELSEWHERE, links=True)
-        documents.rename(draft, folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with staged_directory(folder) as staging:
+        extract(archive, staging, ELSEWHERE, links=True)
     return folder
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainready.core.home import Home
-from trainready.core.locks import locked
 from trainready.core.reporter import Reporter
+from trainready.core.storage import locked
 
 
 @contextmanager

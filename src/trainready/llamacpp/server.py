@@ -6,10 +6,7 @@ import errno
 import os
 import re
 import secrets
-import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -20,71 +17,71 @@ from typing import IO
 
 import httpx
 
-from trainready.core import watchdog
-from trainready.core.errors import BadInput, TrainreadyError
-from trainready.env.verify.child import Ending, tail
+from trainready.core import process
+from trainready.core.errors import BadInput, Command, Hint, TrainreadyError
+from trainready.core.process import Exit
 from trainready.llamacpp.build import LlamaCpp
 
 LOOPBACK = "127.0.0.1"
 LOADING_SECONDS = 900  # without a line in the log: reading the weights from a slow disk is silent
 LESS_MEMORY = "choose a smaller model, a smaller quant or a shorter `--context`"
-CAUSES = {  # the first that a line of the log matches, and what to do about it
-    "unknown (model architecture|pre-tokenizer)": "name a newer build: trainready install --llama-cpp PATH",
+# The hint for each pattern in the log. The first pattern that matches a line wins.
+CAUSES: dict[str, Hint] = {
+    "unknown (model architecture|pre-tokenizer)": (
+        "name a newer build: ",
+        Command("install", "--llama-cpp", "PATH"),
+    ),
     r"out of (device )?memory|OutOf\w+Memory|failed to allocate": LESS_MEMORY,
     "couldn't bind": "run it again, or name another port",
     "error while handling argument|error: invalid argument": "`llama-server --help` lists what it takes",
     "failed to open GGUF file": "check that path",
     r"error loading model|gguf_init\w*: ": "the file is damaged or is no whole model: get it anew",
     "chat template": "export the model again, with a chat template that llama.cpp can read",
-    "error|GGML_ASSERT": "trainready doctor --deep --fix",
+    "error|GGML_ASSERT": Command("doctor", "--deep", "--fix"),
 }
 
 
 @dataclass
 class Server:
+    """A running llama-server, with a client that sends its API key."""
+
     url: str  # without `/v1`
     key: str
     client: httpx.Client
-    _tether: subprocess.Popen[bytes]
-    _output: IO[bytes]
+    _program: process.Watched
     _log: Path | None
-    _status: int | None = None
 
     def ended(self, within: float = 0) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self._tether.wait(within)
-            return True
-        return False
+        return self._program.has_ended(within)
 
     def wait(self) -> None:
-        """Until it ends by itself."""
+        """Blocks until the server exits."""
         while not self.ended():
-            time.sleep(0.25)  # which Ctrl-C interrupts on Windows too, unlike a wait for a process
+            time.sleep(0.25)  # on Windows, Ctrl-C interrupts a sleep but not a wait for a process
 
     def failure(self) -> TrainreadyError:
-        """Why it does not answer."""
-        if self._status is None and self.ended(within=2):
-            assert self._tether.stdout
-            self._status = int(self._tether.stdout.read() or self._tether.returncode)
-        what, hint = explain(Ending(self._status, tail(self._output)))
+        """Returns the error that explains why the server does not answer."""
+        what, hint = explain(self._program.exit(timeout=2))
         details = f"Its log is {self._log}." if self._log else ""
         return TrainreadyError(f"llama-server {what}", hint=hint, details=details)
 
 
-def explain(ending: Ending) -> tuple[str, str]:
-    """What befell a server, and the next step."""
-    if ending.status is None:
-        return f"hangs, and was stopped: {ending.last_line}".rstrip(": "), "trainready doctor"
-    if ending.signal_name == "SIGKILL":
-        return "was killed (SIGKILL), probably because memory ran out", LESS_MEMORY
-    what = f"crashed ({ending.fault_name})" if ending.crashed else f"ended with status {ending.status}"
-    # What went wrong with a request that it survived is not why it ended.
-    lines = re.split(r"server is listening|listening on http", ending.output)[-1].splitlines()[-40:]
+def explain(ended: Exit) -> tuple[str, Hint]:
+    """Returns what happened to a server, and the next step."""
+    if ended.timed_out:
+        last_line = f": {ended.last_line}" if ended.last_line else ""
+        return f"hangs, and was stopped{last_line}", Command("doctor")
+    if ended.out_of_memory:
+        return ended.explain(), LESS_MEMORY
+    # Errors from before it began to listen were not fatal.
+    lines = re.split(r"server is listening|listening on http", ended.output)[-1].splitlines()[-40:]
+    problems = [line for line in lines if not re.match(r"[\d.]* ?[ID] ", line)]  # not info or debug
     for pattern, hint in CAUSES.items():
-        for line in lines:
-            if re.search(pattern, line, re.IGNORECASE) and not re.match(r"[\d.]* ?[ID] ", line):
-                return f"{what}: {re.sub(r'^[0-9.]+ [A-Z] ', '', line).strip()[:300]}", hint
-    return what, "trainready doctor"
+        for line in problems:
+            if re.search(pattern, line, re.IGNORECASE):
+                without_timestamp = re.sub(r"^[0-9.]+ [A-Z] ", "", line)
+                return f"{ended.describe()}: {without_timestamp.strip()[:300]}", hint
+    return ended.describe(), Command("doctor")
 
 
 def new_key() -> str:
@@ -143,36 +140,27 @@ def running(
     command += ["--offline", "--host", host, "--port", str(port)]
     # Nearly every flag has a variable, and some add keys, open tunnels or let clients run commands.
     env = {name: value for name, value in llama.variables().items() if not name.upper().startswith("LLAMA_")}
-    flags = 0
-    if sys.platform == "win32":
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP
+    env["LLAMA_API_KEY"] = key
     if log:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_bytes(b"")
     url = url_of(host, port)
-    with log.open("a+b") if log else tempfile.TemporaryFile("a+b") as output, client_for(url, key) as client:
-        child = subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__, *command],
-            env=env | {"LLAMA_API_KEY": key},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=output,
-            start_new_session=True,  # out of the reach of the terminal's Ctrl-C
-            creationflags=flags,
-        )
+    with (
+        log.open("a+b") if log else tempfile.TemporaryFile("a+b") as output,
+        client_for(url, key) as client,
+        process.watched(command, output, env=env) as program,
+    ):
+        server = Server(url, key, client, program, log)
         try:
-            server = Server(url, key, client, child, output, log)
-            _await(server, output, patience)
+            _wait_until_loaded(server, output, patience)
             yield server
         except httpx.TransportError as error:
             if not str(error.request.url).startswith(url):
                 raise
             raise server.failure() from None
-        finally:
-            _end(child)
 
 
-def _await(server: Server, output: IO[bytes], patience: float) -> None:
+def _wait_until_loaded(server: Server, output: IO[bytes], patience: float) -> None:
     logged, deadline = 0, time.monotonic() + patience
     while not server.ended(within=0.03) and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
@@ -181,13 +169,3 @@ def _await(server: Server, output: IO[bytes], patience: float) -> None:
         if (size := os.fstat(output.fileno()).st_size) > logged:
             logged, deadline = size, time.monotonic() + patience
     raise server.failure()
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    assert child.stdin and child.stdout
-    child.stdin.close()
-    child.stdout.close()
-    with suppress(subprocess.TimeoutExpired):  # inside a wedged driver even a kill has no effect
-        if child.wait(10) < 0 and sys.platform != "win32":  # the tether was killed, and could end nothing
-            with suppress(OSError):
-                os.killpg(child.pid, signal.SIGKILL)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import subprocess
 
 import httpx
 from msgspec import Struct
 
-from trainready.core import documents
+from trainready.core import documents, process
 from trainready.core.errors import BuildFault, Damaged, TrainreadyError
 from trainready.env.store.evidence import Evidence
 from trainready.env.store.generation import Generation
@@ -47,26 +46,17 @@ def listed_devices(build: LlamaCpp) -> list[Device]:
     for name in PROGRAMS:
         if not build.program(name).is_file():
             raise BuildFault(f"{build.program(name)} is missing", hint=OTHER_BUILD)
+    argv = [str(build.program(PROGRAMS[0])), "--list-devices"]
     try:
-        done = subprocess.run(
-            [build.program(PROGRAMS[0]), "--list-devices"],
-            env=build.variables(),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=LISTING_SECONDS,
-            check=False,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise BuildFault(
-            f"it does not start: {getattr(error, 'strerror', 'it hangs')}", hint=OTHER_BUILD
-        ) from None
-    if done.returncode:
-        said = done.stderr.strip().rpartition("\n")[2][-300:] or f"status {done.returncode}"
-        library = re.search(r"(lib[\w+-]+\.so[\d.]*): cannot open", said)
-        cause = f"the system lacks {library[1]}" if library else said
-        raise BuildFault(f"it does not start: {cause}", details=done.stderr[-2000:], hint=OTHER_BUILD)
+        done = process.run(argv, env=build.variables(), timeout=LISTING_SECONDS)
+    except OSError as error:
+        raise BuildFault(f"it does not start: {error.strerror}", hint=OTHER_BUILD) from None
+    if done.timed_out:
+        raise BuildFault("it does not start: it hangs", hint=OTHER_BUILD)
+    if not done.ok:
+        library = re.search(r"(lib[\w+-]+\.so[\d.]*): cannot open", done.output)
+        cause = f"the system lacks {library[1]}" if library else done.last_line or f"status {done.status}"
+        raise BuildFault(f"it does not start: {cause}", details=done.output[-2000:], hint=OTHER_BUILD)
     return devices.parse(done.stdout)
 
 

@@ -7,7 +7,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from trainready.core import disk_space, documents
+from trainready.core import disk_space
 from trainready.core.errors import BuildFault, TrainreadyError
 from trainready.core.home import SCRIPTS, Home
 from trainready.core.reporter import Reporter
@@ -23,6 +23,7 @@ from trainready.llamacpp.build import EXE, PROGRAMS
 from trainready.llamacpp.locking import taking_turns
 from trainready.packages.sources.uv import index_variables
 from trainready.resolve.llamacpp import Download, LlamaCandidate, source_of
+from trainready_runtime.core.storage import rename
 
 BUILD_BYTES = 3 * 10**9
 
@@ -94,7 +95,7 @@ def compiled(context: InstallContext, rung: LlamaCandidate, manifests: Manifests
             )
     if not (work / "bin" / f"{PROGRAMS[0]}{EXE}").exists():
         raise BuildFault(f"the build left no {PROGRAMS[0]} in {work / 'bin'}", hint=f"see {log}")
-    documents.rename(work / "bin", folder)  # linked statically, so the programs are all that is needed
+    rename(work / "bin", folder)  # linked statically, so the programs are all that is needed
     shutil.rmtree(work, ignore_errors=True)
     return folder
 

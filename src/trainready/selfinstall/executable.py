@@ -10,7 +10,7 @@ import sysconfig
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-from trainready.core import documents
+from trainready_runtime.core.storage import rename, replace_file
 
 MODULE = "trainready.cli.launch"
 MAX_BYTES = 2**20  # a launcher has under 200 KB
@@ -38,16 +38,16 @@ def write(path: Path, python: Path) -> None:
         with suppress(OSError):  # it is still running
             old.unlink()
     try:
-        documents.replace_file(path, content(python))
+        replace_file(path, content(python))
     except PermissionError:
         if not path.exists():
             raise
         aside = path.with_name(f".{path.name}.{secrets.token_hex(4)}.old")
-        documents.rename(path, aside)
+        rename(path, aside)
         try:
-            documents.replace_file(path, content(python))
+            replace_file(path, content(python))
         except BaseException:
-            documents.rename(aside, path)
+            rename(aside, path)
             raise
 
 

@@ -15,6 +15,7 @@ from trainready.core import documents
 from trainready.core.errors import BadInput, Damaged
 from trainready.core.home import Home
 from trainready.selfinstall import executable
+from trainready_runtime.core.storage import replace_file
 
 SIGNATURE = "Written by the trainready installer"
 GONE = "error: the Python that trainready runs on is gone"
@@ -77,7 +78,7 @@ def write(path: Path, home: Home, python: Path) -> None:
         if is_ours(batch_file):
             batch_file.unlink()
     else:
-        documents.replace_file(path, script(home, python), mode=0o777)
+        replace_file(path, script(home, python), mode=0o777)
 
 
 def quoted(path: Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainready.core.errors import TrainreadyError
 from trainready.core.home import Home
-from trainready.core.locks import is_locked
+from trainready.core.storage import is_locked
 from trainready.env.store import home_layout, links, named, notebooks
 from trainready.env.store.deleting import Kept, survey, why_keep_all
 from trainready.env.store.gc import delete_generation, exclusive_on_any_disk

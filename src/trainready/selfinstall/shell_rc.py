@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.core import documents
+from trainready_runtime.core.storage import replace_file
 
 REMARK = "# added by trainready"
 
@@ -59,6 +59,4 @@ def add(folder: Path) -> bool:
 def remove(folder: Path) -> None:
     for file in _profiles().values():
         if (line := _line(folder, file)) in (content := _content(file)):
-            documents.replace_file(
-                file.resolve(), content.replace(line, b""), mode=file.stat().st_mode & 0o777
-            )
+            replace_file(file.resolve(), content.replace(line, b""), mode=file.stat().st_mode & 0o777)

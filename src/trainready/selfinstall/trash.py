@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-NO_WINDOW = 0x08000000  # CREATE_NO_WINDOW
+from trainready.core import process
+
 # The paths come in a variable, so that nothing in them needs quoting. Only an empty home is deleted.
 SWEEP = (
     "$trash, $files = $env:TRAINREADY_TRASH.Split('|');"
@@ -51,16 +51,10 @@ class Trash:
         """Whether a process was left to do it."""
         system = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"))
         powershell = system / "System32/WindowsPowerShell/v1.0/powershell.exe"
+        argv = [str(powershell), "-NoProfile", "-NonInteractive", "-Command", SWEEP]
+        paths = "|".join(map(str, [self.folder, *self.elsewhere]))
         try:
-            subprocess.Popen(
-                [powershell, "-NoProfile", "-NonInteractive", "-Command", SWEEP],
-                cwd=system,
-                env=os.environ | {"TRAINREADY_TRASH": "|".join(map(str, [self.folder, *self.elsewhere]))},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                creationflags=NO_WINDOW if os.name == "nt" else 0,
-            )
+            process.spawn(argv, cwd=system, env=os.environ | {"TRAINREADY_TRASH": paths}, hidden=True)
         except OSError:
             return False
         return True

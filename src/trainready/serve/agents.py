@@ -13,9 +13,9 @@ import tomli_w
 import yaml
 from msgspec import Struct
 
-from trainready.core import documents
 from trainready.core.errors import BadInput
 from trainready.serve.hosting import Endpoint
+from trainready_runtime.core.storage import replace_file
 
 PROVIDER = "trainready"
 KEY = "TRAINREADY_API_KEY"
@@ -174,7 +174,7 @@ def write_settings(path: Path, ours: Tree) -> None:
         theirs = load(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
     except (ValueError, yaml.YAMLError) as error:
         raise BadInput(f"cannot read {path} ({type(error).__name__})", hint="correct or delete it") from None
-    documents.replace_file(path, dump(_merged(theirs, ours)).encode(), mode=0o600)
+    replace_file(path, dump(_merged(theirs, ours)).encode(), mode=0o600)
 
 
 def _merged(theirs: Any, ours: Any) -> Any:

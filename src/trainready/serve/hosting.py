@@ -16,14 +16,16 @@ from msgspec import Meta, Struct
 from trainready.core import documents
 from trainready.core.errors import Damaged
 from trainready.core.home import Home
-from trainready.core.locks import is_locked, locked
 from trainready.core.reporter import Reporter
+from trainready.core.storage import is_locked, locked
 from trainready.env.store.home_layout import SERVER_NAME
 from trainready.llamacpp.build import LlamaCpp
 from trainready.llamacpp.server import LOOPBACK, Server, new_key, running
-from trainready.serve.limits import fitting_arguments, read_limits
+from trainready.serve.limits import fitting_arguments
 from trainready.serve.models import Model
 from trainready.serve.system_messages import tolerant
+from trainready_runtime.core.host_limits import read_host_limits
+from trainready_runtime.core.storage import replace_file
 
 DEFAULT_PORT = 8080
 KEPT_LOGS = 20
@@ -56,7 +58,7 @@ def lasting_key(home: Home, reporter: Reporter) -> str:
     file = private_folder(home) / "key.json"
     with locked(file.with_suffix(".lock"), reporter.say, "making the API key"):
         if not file.exists():
-            documents.replace_file(file, documents.encode(StoredKey(new_key())).encode(), mode=0o600)
+            replace_file(file, documents.encode(StoredKey(new_key())).encode(), mode=0o600)
     return documents.read(file, StoredKey, Damaged, "delete that file, and a new key is made").key
 
 
@@ -75,7 +77,7 @@ def hosted(
     """Without a `context`, llama-server takes the longest that leaves all layers on the GPU."""
     chat = model.chat_settings()
     own = ["--model", str(model.file), "--alias", model.name]
-    own += fitting_arguments(read_limits(), on_gpu=bool(llama.devices))
+    own += fitting_arguments(read_host_limits(), on_gpu=bool(llama.devices))
     own += ["--ctx-size", str(context)] if context else []
     if not {"-np", "--parallel"} & set(arguments):
         # By default four slots share one KV cache, each reports the whole of it as its context, and

@@ -14,7 +14,6 @@ from trainready.core.text import command_line
 from trainready.env.store import state
 from trainready.export.request import Format
 from trainready.hardware.manifests import load_manifests
-from trainready.serve.limits import read_limits
 from trainready.studio import catalog, train_form, uploads
 from trainready.studio.allowed_folders import Missing, Places
 from trainready.studio.chats import Chats
@@ -23,6 +22,7 @@ from trainready.studio.history import History
 from trainready.studio.jobs import Jobs, problem
 from trainready.studio.load import Load
 from trainready.studio.tools import Tools, read_servers
+from trainready_runtime.core.host_limits import read_host_limits
 
 CHORES = {"install": ["install", "--yes"], "verify": ["verify"], "repair": ["doctor", "--fix", "--yes"]}
 WeightType = Annotated[str, Meta(pattern=r"^[a-z0-9_]{0,20}\Z")]  # it becomes part of a file's name
@@ -90,7 +90,7 @@ class Api:
 
     def _training_memory(self, device: str) -> int | None:
         if device in ("cpu", "mps"):
-            return read_limits().usable_bytes
+            return read_host_limits().usable_bytes
         gpus = self.get_plan()["machine"]["gpus"]
         return max((gpu["memory_bytes"] or 0 for gpu in gpus if gpu["selected"]), default=None)
 

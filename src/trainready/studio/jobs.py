@@ -19,10 +19,10 @@ from msgspec import Struct
 
 from trainready.core import documents
 from trainready.core.errors import Damaged, TrainreadyError
-from trainready.core.locks import is_locked
+from trainready.core.process import tail
 from trainready.core.reporter import redact
+from trainready.core.storage import is_locked
 from trainready.core.text import command_line
-from trainready.env.verify.child import tail
 from trainready.studio.allowed_folders import Missing, Places
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from trainready.core import documents
 from trainready.core.errors import TrainreadyError, Unreachable
 from trainready.core.home import Home
-from trainready.core.locks import locked
 from trainready.core.reporter import Reporter
+from trainready.core.storage import locked
 from trainready.packages.sources.settings import read_settings
 from trainready.packages.sources.uv import Uv, UvFailed, index_variables
+from trainready_runtime.core.storage import rename
 
 
 def wanted() -> list[Requirement]:
@@ -76,5 +76,5 @@ def installed(requirements: list[str], home: Home, store: Path, reporter: Report
             hint = f"run it again with a network, or {offline}; every other command works without them"
             message = f"studio needs a few packages on first use, and cannot get them: {error.message}"
             raise TrainreadyError(message, details=error.details, hint=hint) from None
-        documents.rename(draft, folder)
+        rename(draft, folder)
     return folder

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 
 from trainready.core import watchdog
 from trainready.core.errors import TrainreadyError
+from trainready.core.process import tail
 from trainready.core.reporter import Reporter
-from trainready.env.verify.child import tail
 
 PATIENCE_SECONDS = 45
 NAME = re.compile(r"https://((?!api\.)[a-z0-9-]+\.trycloudflare\.com)\s")  # its errors name the API's host

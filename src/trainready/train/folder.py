@@ -9,15 +9,16 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-import filelock
 from msgspec import Struct
 from msgspec.structs import replace
 
 from trainready.core import documents
 from trainready.core.errors import BadInput
+from trainready.core.storage import LockBusy, try_lock
 from trainready.train.unrecorded import UnrecordedRun
 from trainready_runtime.core import ownership, run_files
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.storage import replace_file
 from trainready_runtime.train import checkpoints
 
 Status = Literal["running", "finished", "interrupted", "failed"]
@@ -141,7 +142,7 @@ class Folder(Struct, frozen=True):
         if ownership.foreign(self.path, [path.name]):
             return
         ownership.record_growing(self.path, [path.name])  # so that it is ours wherever this is cut short
-        documents.replace_file(path, content)
+        replace_file(path, content)
         ownership.record(self.path, [path.name])
 
     @contextmanager
@@ -164,8 +165,8 @@ class Folder(Struct, frozen=True):
     def _lock(self) -> AbstractContextManager[object]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            return filelock.FileLock(self.path / LOCK).acquire(timeout=0)
-        except filelock.Timeout:
+            return try_lock(self.path / LOCK)
+        except LockBusy:
             raise self.busy() from None
         except OSError as error:
             if error.errno == errno.ENOSPC:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from trainready.hardware.machine import BACKEND_OF, Gpu, Machine
 from trainready.hardware.manifests import Manifests
 from trainready.resolve.request import Request
 from trainready.train.conflicts import address
-from trainready_runtime.core.cgroups import read_cgroup_limits
+from trainready_runtime.core.host_limits import read_host_limits
 from trainready_runtime.core.protocol import PYTHON_FLAGS, VLLM, Device
 from trainready_runtime.core.settings import Settings
 
@@ -171,8 +170,5 @@ def thread_variables(device: Device, processes: int) -> dict[str, str]:
     """Left to itself, torchrun gives each process a single thread."""
     if device != "cpu" or processes == 1:
         return {}
-    cores = os.cpu_count() or 1
-    if sys.platform == "linux":
-        cores = len(os.sched_getaffinity(0))
-    cores = min(cores, read_cgroup_limits().cores or cores)
+    cores = read_host_limits().usable_cores
     return {"OMP_NUM_THREADS": str(max(cores // processes, 1))}

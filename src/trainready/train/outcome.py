@@ -10,22 +10,18 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trainready.core.errors import TrainreadyError, runtime_failure
+from trainready.core.errors import Hint, Interrupted, TrainreadyError, hint_text, runtime_failure
 from trainready.core.home import Home
+from trainready.core.process import Exit
 from trainready.core.text import command_line, listed
-from trainready.env.verify.child import Ending
-from trainready.train import disk_full, workers
+from trainready.train import crashes, disk_full
 from trainready.train.curves import read_curves
 from trainready.train.diagnostics import doubts
 from trainready.train.folder import Folder
 from trainready.train.journal import Journal
 from trainready.train.options import SPECS, flag
 from trainready.train.request import TrainRequest
-from trainready_runtime.core.protocol import Sample
-
-
-class Interrupted(TrainreadyError):
-    exit_status = 130
+from trainready_runtime.core.protocol import Blame, Sample
 
 
 class RunOutcome(Struct, frozen=True):
@@ -48,12 +44,12 @@ def already_done(order: TrainRequest) -> RunOutcome:
     return RunOutcome("finished", order.earlier.step, _last_loss(order), order.earlier.plan)
 
 
-def outcome_of(journal: Journal, ending: Ending | None, home: Home) -> RunOutcome:
+def outcome_of(journal: Journal, ending: Exit | None, home: Home) -> RunOutcome:
     """`ending` is None for a runtime that was stopped at the user's wish."""
     return replace(_outcome(journal, ending, home), notices=journal.notices)
 
 
-def _outcome(journal: Journal, ending: Ending | None, home: Home) -> RunOutcome:
+def _outcome(journal: Journal, ending: Exit | None, home: Home) -> RunOutcome:
     order, planned = journal.order, journal.planned
     plan, samples = (planned["plan"], planned["samples"]) if planned else (None, [])
     passed = bool(journal.finished and journal.finished["passed"])
@@ -111,33 +107,49 @@ def _way_on(journal: Journal) -> str:
     return f"To try again{where}: {command_line([*journal.words, *journal.cure])}" if journal.cure else ""
 
 
-def _leading_on(hint: str) -> str:
-    """For a folder that now holds work, which the same command would refuse."""
-    fixed = [
+def _with_next_command(hint: Hint) -> Hint:
+    """Extends a hint for a folder that now holds work, where repeating the command would be refused."""
+    text = hint_text(hint)
+    fixed_flags = [
         f"`{flag(name)}`"
         for name, spec in SPECS.items()
-        if spec.option.fixed and re.search(rf"{flag(name)}[ `]", hint)
+        if spec.option.fixed and re.search(rf"{flag(name)}[ `]", text)
     ]
-    anew = f"; a change to {listed(fixed)} needs the first command, with `--overwrite`" * bool(fixed)
-    first = f"`{hint}`" if hint.startswith("trainready ") else hint.removesuffix(", then run it again")
-    return f"{first}; then run the command above{anew}"
+    advice = "; for the next attempt, use the command above"
+    if fixed_flags:
+        advice += f"; a change to {listed(fixed_flags)} needs the first command, with `--overwrite`"
+    return hint, advice
 
 
-def _failure(journal: Journal, ending: Ending, home: Home) -> TrainreadyError:
-    order, finished = journal.order, journal.finished
+def _diagnose(journal: Journal, ending: Exit, home: Home) -> tuple[str, Blame | None, Hint]:
+    """Returns the cause of a failed run, whose fault it is, and the next step."""
+    finished = journal.finished
+    hint: Hint
     # When one worker is killed, the others can only report that their peer is gone.
-    if finished and not (ending.crashed or ending.signal_name == "SIGKILL"):
-        cause, hint, blame = finished["cause"], finished["hint"], finished["blame"]
+    if finished and not (ending.crashed or ending.out_of_memory):
+        cause, blame, hint = finished["cause"], finished["blame"], finished["hint"]
     else:
-        (cause, hint), blame = workers.explain(ending), None
-    unexplained = blame in (None, "build", "internal") or disk_full.says_full(cause)
-    if unexplained and (full := disk_full.explain_full(home, order.settings.output, cause)):
-        (cause, hint), blame = full, "machine"
-    hint = runtime_failure(cause, blame, hint).hint  # the usual one, where there is none
-    if way_on := _way_on(journal):
-        hint = f"{hint}; the command above allows for that" if journal.cure else _leading_on(hint)
+        cause, hint = crashes.explain(ending)
+        blame = None
+    if blame in (None, "build", "internal") or disk_full.says_full(cause):
+        full_disk = disk_full.explain_full(home, journal.order.settings.output, cause)
+        if full_disk:
+            return full_disk[0], "machine", full_disk[1]
+    return cause, blame, runtime_failure(cause, blame, hint).advice  # which fills in a default hint
+
+
+def _failure(journal: Journal, ending: Exit, home: Home) -> TrainreadyError:
+    cause, blame, hint = _diagnose(journal, ending, home)
+    next_command = _way_on(journal)
+    if next_command and journal.cure:
+        hint = (hint, "; the command above allows for that")
+    elif next_command:
+        hint = _with_next_command(hint)
     if journal.training and journal.step:
         cause = f"training stopped after step {journal.step}: {cause}"
-    log = order.folder.log if journal.record and order.folder else home.log
-    details = [f"The runtime's output is in {log}." * (blame != "input"), _spared(journal), way_on]
+    details = []
+    if blame != "input":
+        folder = journal.order.folder
+        details.append(f"The runtime's output is in {folder.log if journal.record and folder else home.log}.")
+    details += [_spared(journal), next_command]
     return runtime_failure(cause, blame, hint, details="\n".join(filter(None, details)))

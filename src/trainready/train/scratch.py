@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import filelock
-
-from trainready.core.locks import locked
+from trainready.core.storage import is_locked, locked, try_lock
 from trainready.env.store.generation import Generation
 
 
@@ -25,12 +23,11 @@ def scratch_folder(generation: Generation, say: Callable[[str], None]) -> Iterat
                 _remove_if_stale(other)
             folder = Path(tempfile.mkdtemp(prefix="run-", dir=root))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            stack.enter_context(filelock.FileLock(folder / "lock"))
+            stack.enter_context(try_lock(folder / "lock"))
         yield folder
 
 
 def _remove_if_stale(folder: Path) -> None:
-    with suppress(OSError):  # filelock's Timeout is one
-        with filelock.FileLock(folder / "lock", timeout=0):
-            pass
-        shutil.rmtree(folder)
+    with suppress(OSError):
+        if not is_locked(folder / "lock"):
+            shutil.rmtree(folder)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
+from trainready.core import process
 from trainready.core.errors import TrainreadyError
 from trainready.core.home import Home
+from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
-from trainready.env.verify import child
-from trainready.train import disk_full, index, launch, workers
+from trainready.env.runtime_client import EXIT_SECONDS, RuntimeClient, start_runtime
+from trainready.train import crashes, disk_full, index, launch
 from trainready.train.journal import Journal
 from trainready.train.outcome import RunOutcome, already_done, outcome_of
 from trainready.train.request import TrainRequest, require_free, require_ours
@@ -95,7 +96,7 @@ def _train(order: TrainRequest, home: Home, watcher: Watcher, words: Sequence[st
 
 def _run(
     environment: launch.Environment, home: Home, scratch: Path, journal: Journal, watcher: Watcher
-) -> child.Ending | None:
+) -> Exit | None:
     """None where the watcher had it stopped at once."""
     order, candidate = journal.order, environment.record.candidate
     gpus = launch.gpus_of(environment, home)
@@ -124,38 +125,39 @@ def _run(
     job_file.write_text(json.dumps(job), encoding="utf-8")
     command = launch.train_command(environment.generation, job_file, order.settings, processes)
     env = launch.thread_variables(candidate.backend, processes) | environment.env
-    with log.open("w+b") as stderr:
-        with workers.started(command, env, log, torchrun=processes * order.settings.nodes > 1) as process:
-            ended = _follow(process, stderr, stop_file, journal, watcher)
-            status = process.poll()
+    torchrun = processes * order.settings.nodes > 1
+    # Two handles, so that reading does not move the position that the runtime writes at.
+    with log.open("ab") as appended, log.open("rb") as stderr:
+        with start_runtime(command, env, appended, training=True, torchrun=torchrun) as runtime:
+            ended_by_itself = _follow(runtime, stderr, stop_file, journal, watcher)
+            status = runtime.wait(0)
         journal.copy_log(stderr)
-        ending = child.Ending(status, child.tail(stderr))
-    return workers.of_first_worker_to_fail(ending) if ended else None
+        output = process.tail(stderr)
+    return crashes.first_worker_failure(Exit(status, output)) if ended_by_itself else None
 
 
 def _follow(
-    process: subprocess.Popen[bytes], stderr: IO[bytes], stop_file: Path, journal: Journal, watcher: Watcher
+    runtime: RuntimeClient, stderr: IO[bytes], stop_file: Path, journal: Journal, watcher: Watcher
 ) -> bool:
-    """Whether the runtime came to an end by itself."""
-    last_word, silence = None, Silence()
-    with closing(child.events(process)) as events:
-        for event in events:
-            if event:
-                journal.take(event)
-                silence.heard()
-            elif warning := silence.warning("training"):
-                journal.notice(warning)
-            journal.copy_log(stderr)
-            if journal.finished:  # where one process has failed, another may yet write a checkpoint
-                last_word = last_word or time.monotonic()
-                if time.monotonic() - last_word > child.EXIT_SECONDS:
-                    return True
-            elif watcher.stop_asked:
-                if not journal.training or journal.sparing or stop_file.exists():
-                    return False
-                stop_file.touch()
-                watcher.stop_asked = False
-                watcher.stopping()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(child.EXIT_SECONDS)
+    """Records the runtime's events until it ends. Returns False if it must be killed at the user's wish."""
+    finished_at = None
+    silence = Silence()
+    for event in runtime.events:
+        if event:
+            journal.take(event)
+            silence.heard()
+        elif warning := silence.warning("training"):
+            journal.notice(warning)
+        journal.copy_log(stderr)
+        if journal.finished:  # after one worker has failed, another may still write a checkpoint
+            finished_at = finished_at or time.monotonic()
+            if time.monotonic() - finished_at > EXIT_SECONDS:
+                return True
+        elif watcher.stop_asked:
+            if not journal.training or journal.sparing or stop_file.exists():
+                return False
+            stop_file.touch()
+            watcher.stop_asked = False
+            watcher.stopping()
+    runtime.wait()
     return True

@@ -22,7 +22,7 @@ from trainready_runtime.models.generative import is_language_model, require_gene
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
 _NAME_HINT = "give a folder, or a Hub name such as `HuggingFaceTB/SmolLM2-135M-Instruct`"
-TRUST_HINT = "read that code; if you trust it, `trainready train --trust-remote-code` runs it"
+TRUST_HINT = "read that code; if you trust it, pass `--trust-remote-code` to `train` or `export`"
 _LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set `HF_TOKEN`"
 
 

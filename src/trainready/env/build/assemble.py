@@ -26,6 +26,7 @@ from trainready.packages.lock import lockfile
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.sources.pythons import Python
 from trainready_runtime import startup
+from trainready_runtime.core.storage import replace_file
 
 
 def assemble(
@@ -109,6 +110,6 @@ def _finish(generation: Generation, lock: Lock, record: Record) -> None:
             (site / link).symlink_to(target)
     variables.write_startup_file(generation.venv, record.candidate)
     (generation.venv / startup.LEASE).touch()
-    documents.replace_file(generation.lock_file, lockfile.dumps(lock).encode())
+    replace_file(generation.lock_file, lockfile.dumps(lock).encode())
     state.mark_waiting(generation)
     documents.write(generation.record_file, record)

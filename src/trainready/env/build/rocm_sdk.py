@@ -6,11 +6,11 @@ is gigabytes and expands itself beside the runtime wheels. So it gets a temporar
 
 from __future__ import annotations
 
-import subprocess
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from trainready.core import process
 from trainready.core.errors import BuildFault
 from trainready.core.home import SCRIPTS
 from trainready.env.build.context import InstallContext
@@ -32,11 +32,11 @@ def install(context: InstallContext, python: Path, candidate: Candidate, lock: L
     sdk_python = folder / SCRIPTS / python.name
     unpack(context, sdk_python, context.sized(replace(lock, files=tuple(runtime))))
     with context.reporter.working("Expanding ROCm's development files"):
-        command = [str(sdk_python), "-I", "-m", "rocm_sdk", "path", "--root"]  # it expands on first use
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode or not done.stdout.strip():
+        # Asking for the root expands the files.
+        done = process.run([sdk_python, "-I", "-X", "utf8", "-m", "rocm_sdk", "path", "--root"])
+    if not done.ok or not done.stdout.strip():
         hint = f"see that the drive of {folder} has several GB free"
-        raise BuildFault("`rocm[devel]` could not be expanded", details=done.stderr[-2000:], hint=hint)
+        raise BuildFault("`rocm[devel]` could not be expanded", details=done.output[-2000:], hint=hint)
     return Path(done.stdout.strip().splitlines()[-1])
 
 

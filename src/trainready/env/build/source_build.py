@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from trainready.core import documents, process
+from trainready.core import process
 from trainready.core.errors import BuildFault, TrainreadyError
 from trainready.core.home import SCRIPTS
 from trainready.core.reporter import redact
@@ -24,6 +24,7 @@ from trainready.packages.sources.files import File
 from trainready.packages.sources.listing import file_at
 from trainready.packages.sources.uv import index_variables
 from trainready.resolve.plan import Candidate, SourceBuild
+from trainready_runtime.core.storage import rename
 
 TOOL_ADVICE = {
     "c++": "a C++ compiler (on Debian or Ubuntu: `sudo apt install build-essential`)",
@@ -166,7 +167,7 @@ def _compile(
                 hint=f"the whole output is in {log}",
             )
         made = next(Path(work, "made").glob("*.whl"))
-        documents.rename(made, folder / made.name)
+        rename(made, folder / made.name)
     return folder / made.name
 
 

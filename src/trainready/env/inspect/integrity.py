@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import csv
 import hashlib
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from trainready.core.wheels import record_hash
 from trainready.env.inspect.contents import identity, info_folders
 
 Row = tuple[str, str, str]  # path, hash, size
@@ -29,10 +29,6 @@ class Damage(Struct, frozen=True):
     @property
     def names(self) -> list[str]:
         return sorted({*self.missing, *self.changed})
-
-
-def record_hash(digest: bytes) -> str:
-    return "sha256=" + base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
 
 
 def recorded_files(info: Path) -> list[Row] | None:

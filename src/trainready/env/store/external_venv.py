@@ -9,10 +9,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.core import documents
 from trainready.core.errors import BadInput
 from trainready.core.home import SCRIPTS
 from trainready.env.store.links import leads_to, point, unlink
+from trainready_runtime.core.storage import replace_file
 
 OURS = ".trainready-environments"
 DOORS = (SCRIPTS, "Lib" if sys.platform == "win32" else "lib")
@@ -53,7 +53,7 @@ def link_active(venv: Path) -> None:
     for name in DOORS:
         point(place / name, venv / name)
     if leads_to(place / SCRIPTS, venv / SCRIPTS):  # or it would pose as an environment, with no Python
-        documents.replace_file(place / "pyvenv.cfg", (venv / "pyvenv.cfg").read_bytes())
+        replace_file(place / "pyvenv.cfg", (venv / "pyvenv.cfg").read_bytes())
 
 
 def close_doors(venv: Path) -> None:

@@ -31,7 +31,7 @@ def _any_of(*patterns: str) -> str:
 
 
 _HEX = "[0-9a-f]+"
-_DRAFT = r"(.*/)?\.[^/]+\.(json|toml|whl)\.\d+"  # of `documents.replace_file`, after a kill
+_DRAFT = r"(.*/)?\.[^/]+\.(json|toml|whl)\.\d+"  # what a killed `replace_file` leaves
 _VENV = (
     r"pyvenv\.cfg|CACHEDIR\.TAG|\.gitignore|\.lock|lib64",
     r"(bin|Scripts)/(python[\d.tw]*(\.exe)?|(de)?activate(_this\.py|\.\w+)?|pydoc\.bat)",
@@ -43,7 +43,7 @@ _GENERATION = _any_of(
     _DRAFT,
     r"(environment|evidence|last-failure|node)\.json|pylock\.toml|trainready-(constraints|excludes)\.txt",
     r"place|waiting|broken|\.deleted|variables|in-use(\.free)?|specimen/smoke\.\w+",
-    rf"cache/(triton|inductor)/.*|runtimes/({_HEX}|tmp\w{{8}})/.*|scratch/(lock|run-\w{{8}}/.*)",
+    rf"cache/(triton|inductor)/.*|runtimes/{_HEX}(\.{_HEX}\.part)?/.*|scratch/(lock|run-\w{{8}}/.*)",
 )
 _WHEELHOUSE = _any_of(
     r"[^/]+\.(whl|zip|tar\.gz)(\.[0-9a-f]{12})?\.part",
@@ -64,10 +64,11 @@ _BY_NAME = {
     ),
     "llama.cpp": _any_of(
         r"lock|llama\.json|source-\w+\.log|builds/[0-9a-f]{10}(\.part|\.work)?/.*",
-        r"tools/(\.lock|(bin|Scripts|cmake[^/]*|ninja[^/]*)/.*)|converter/(\d+(-[0-9a-f]{4})?|partial)/.*",
+        r"tools/(\.lock|(bin|Scripts|cmake[^/]*|ninja[^/]*)/.*)",
+        r"converter/(\d+(-[0-9a-f]{4})?(\.part)?|partial)/.*",
         _DRAFT,
     ),
-    "studio/packages": _any_of(rf"lock|({_HEX}|partial)/.*"),
+    "studio/packages": _any_of(rf"lock|({_HEX}(\.part)?|partial)/.*"),
     "studio/jobs": _any_of(rf"{_HEX}/(job\.json|result|log|lock|stop)", _DRAFT),
     "studio/runs": _any_of(r"[0-9a-f]{16}\.json", _DRAFT),
 }

@@ -9,9 +9,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.core import documents
 from trainready.core.home import SCRIPTS, Home, python_in
 from trainready.env.store import links
+from trainready_runtime.core.storage import replace_file
 
 
 def kernels_folder() -> Path:
@@ -46,7 +46,7 @@ def register(home: Home, active_venv: Path) -> Path:
         "metadata": {"trainready_home": str(home.root)},
     }
     _folder(home).mkdir(parents=True, exist_ok=True)
-    documents.replace_file(_folder(home) / "kernel.json", json.dumps(spec, indent=2).encode())
+    replace_file(_folder(home) / "kernel.json", json.dumps(spec, indent=2).encode())
     return _folder(home)
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from trainready.core import documents
 from trainready.core.errors import BadInput, Damaged, TrainreadyError
 from trainready.core.home import Home
+from trainready.core.storage import LockBusy, try_lock
 from trainready.env.store import external_venv, links, notebooks
 from trainready.env.store.generation import Generation, generations, numbered
 
@@ -90,14 +91,12 @@ def claim(home: Home) -> None:
 @contextmanager
 def exclusive(home: Home) -> Iterator[None]:
     """Held by whatever changes the home. The system releases it when a process is killed."""
-    import filelock
-
     from trainready.env.store import downloads
 
     claim(home)
     try:
-        lock = filelock.FileLock(home.lock).acquire(timeout=LOCK_WAIT_SECONDS)
-    except filelock.Timeout:
+        lock = try_lock(home.lock, wait=LOCK_WAIT_SECONDS)
+    except LockBusy:
         message = f"another trainready is already at work in {home.root}"
         raise TrainreadyError(
             message, hint="let it finish, then run `trainready list`, or this command again"

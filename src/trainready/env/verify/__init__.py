@@ -1,1 +1,1 @@
-"""Starts the runtime in an environment, and turns what it says, or how it dies, into evidence."""
+"""Verifies an environment by running the runtime in it, and records the outcome as evidence."""

@@ -1,4 +1,4 @@
-"""A profile's check, from the manager's side."""
+"""Runs a profile's check in an environment, and turns the outcome into a record."""
 
 from __future__ import annotations
 
@@ -9,54 +9,55 @@ from typing import Any
 import msgspec
 
 from trainready.core import documents
+from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
+from trainready.env.runtime_client import ProfileJob, run_job
 from trainready.env.store.evidence import Trial
-from trainready.env.verify.child import Ending, run_runtime
 from trainready.env.verify.smoke import VerifyTarget
 
-PATIENCE_SECONDS = 900  # engines compile kernels at their first start
+TIMEOUT_SECONDS = 900  # inference engines compile kernels at their first start
 CHECKS_MODULE = "trainready_runtime.profiles"
 ARITHMETIC = "trainready_runtime.profiles.judging:arithmetic"
 
 
-def run_trial(
-    subject: VerifyTarget,
+def check_profile(
+    target: VerifyTarget,
     name: str,
     check: str,
     versions: dict[str, str],
     reporter: Reporter,
-    patience: float | None,
+    timeout: float | None,
 ) -> Trial:
-    """The subject's command starts `CHECKS_MODULE`."""
-    started, patience = time.monotonic(), patience or PATIENCE_SECONDS
+    """Runs the function that `check` names. The target's command must start `CHECKS_MODULE`."""
+    started = time.monotonic()
+    timeout = timeout or TIMEOUT_SECONDS
     fields: dict[str, Any] = {}
 
-    def take(event: Any) -> None:
+    def on_event(event: Any) -> None:
         fields.update(event["facts"] if event["event"] == "facts" else event)
 
-    python = subject.command[0]
-    env = {name: value for name, value in subject.env.items() if name != "TRITON_INTERPRET"}
-    job = {"check": check, "device": subject.device, "archs": subject.archs}
+    env = {variable: value for variable, value in target.env.items() if variable != "TRITON_INTERPRET"}
+    job = ProfileJob(check=check, device=target.device, archs=list(target.archs))
     with reporter.working(f"Checking {name}"):
-        try:
-            ending = run_runtime(subject.command, env, job, take, patience)
-        except OSError as error:
-            ending = Ending(127, f"{python} cannot be started: {error.strerror}")
-    reporter.log(ending.output)
+        ended = run_job(target.command, env, job, on_event, timeout)
+    reporter.log(ended.output)
     if "passed" not in fields:
-        blame = (
-            "build" if ending.status is not None and (ending.crashed or not ending.signal_name) else "machine"
-        )
-        fields |= {"passed": False, "blame": blame, "cause": _silence(ending, patience)}
-    known = {"name": name, "device": subject.device, "os": subject.os, "host_arch": platform.machine()}
-    known |= {"created": documents.now()}
-    seconds = round(time.monotonic() - started, 1)
-    return msgspec.convert(fields | known | {"versions": versions, "seconds": seconds}, Trial)
+        blame = "machine" if ended.timed_out or ended.killed else "build"
+        fields |= {"passed": False, "blame": blame, "cause": _cause(ended, timeout)}
+    fields |= {
+        "name": name,
+        "device": target.device,
+        "os": target.os,
+        "host_arch": platform.machine(),
+        "versions": versions,
+        "created": documents.now(),
+        "seconds": round(time.monotonic() - started, 1),
+    }
+    return msgspec.convert(fields, Trial)
 
 
-def _silence(ending: Ending, patience: float) -> str:
-    if ending.status is None:
-        return f"it hung, and was stopped after {patience:g} s"
-    if ending.crashed or ending.signal_name:
-        return f"it {'crashed' if ending.crashed else 'was killed'} ({ending.fault_name})"
-    return f"it ended with status {ending.status}: {ending.last_line}".rstrip(": ")
+def _cause(ended: Exit, timeout: float) -> str:
+    """Explains a check that ended without reporting a result."""
+    if ended.timed_out:
+        return f"it hung, and was stopped after {timeout:g} s"
+    return f"it {ended.explain()}"

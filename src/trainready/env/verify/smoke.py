@@ -1,4 +1,4 @@
-"""The smoke fine-tune, from the manager's side."""
+"""Runs the smoke fine-tune in an environment, and turns the runtime's events into evidence."""
 
 from __future__ import annotations
 
@@ -12,18 +12,21 @@ from msgspec import Struct
 
 from trainready import __version__
 from trainready.core import documents
+from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
+from trainready.env.runtime_client import run_job
 from trainready.env.store.evidence import Check, Evidence
-from trainready.env.verify.child import Ending, run_runtime
 from trainready_runtime.core import protocol
 from trainready_runtime.core.protocol import Blame, CheckStarted, Device, Event, Feature, Finished, VerifyJob
 
-PATIENCE_SECONDS = 180  # a first import of torch, under a virus scanner, takes minutes
-REAL_MODEL_PATIENCE_SECONDS = 900
+TIMEOUT_SECONDS = 180  # under a virus scanner, the first import of torch takes minutes
+REAL_MODEL_TIMEOUT_SECONDS = 900
+# With TRITON_INTERPRET set, a GPU's kernels would never be compiled.
+_REMOVED_VARIABLES = ("TRITON_INTERPRET", "PYTHONHOME")
 
 
 class VerifyTarget(Struct, frozen=True):
-    """An environment, and what the plan expects of it."""
+    """How to start the runtime in an environment, and the device that the plan expects there."""
 
     command: tuple[str, ...]
     env: dict[str, str]
@@ -31,17 +34,21 @@ class VerifyTarget(Struct, frozen=True):
     archs: tuple[str, ...]
     os: str
     disabled: dict[Feature, str]
-    specimen: str | None = None  # a folder for the fine-tuned model, as GGUF
+    smoke_gguf: str | None = None  # a folder to export the fine-tuned model to
 
 
 class Options(Struct, frozen=True):
+    """The user's choices for one verification."""
+
     model: str | None = None
-    patience: float | None = None
+    patience: float | None = None  # the seconds that may pass without progress
     arguments: tuple[str, ...] = ()  # the other arguments of `verify` that would repeat this run
     bench: bool = False
 
 
 class Transcript:
+    """Collects the events of one run of the runtime, and shows its progress."""
+
     def __init__(self, show: Callable[[str], None]) -> None:
         self.show = show
         self.facts: dict[str, object] = {}
@@ -52,7 +59,7 @@ class Transcript:
         self.running: CheckStarted | None = None
         self.finished: Finished | None = None
 
-    def take(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if event["event"] == "facts":
             self.facts |= event["facts"]
         elif event["event"] == "check_started":
@@ -61,108 +68,108 @@ class Transcript:
             self.show(f"checking {event['name']} ...")
         elif event["event"] == "check_finished":
             self.running = None
-            self.started.append(event["name"])  # a skipped one never starts
+            self.started.append(event["name"])  # a skipped check never starts
             self.checks.append(msgspec.convert(event, Check))
-            self.checks.sort(key=lambda check: self.started.index(check.name))  # one can run inside another
+            self.checks.sort(key=lambda check: self.started.index(check.name))  # checks can be nested
         elif event["event"] == "switched_off":
             self.switched_off[event["feature"]] = event["reason"]
         elif event["event"] == "step":
             self.losses.append(event["loss"])
-            self.show(f"step {event['step']}" + (f", loss {event['loss']:.3f}" if event["loss"] else ""))
+            loss = f", loss {event['loss']:.3f}" if event["loss"] else ""
+            self.show(f"step {event['step']}{loss}")
         elif event["event"] == "progress":
             self.show(event["message"])
         elif event["event"] == "finished":
             self.finished = event
 
 
-def smoke_test(subject: VerifyTarget, options: Options, reporter: Reporter) -> Evidence:
+def smoke_test(target: VerifyTarget, options: Options, reporter: Reporter) -> Evidence:
+    """Runs the checks and the smoke fine-tune, and returns the evidence without storing it."""
     started = time.monotonic()
-    patience = options.patience or (
-        REAL_MODEL_PATIENCE_SECONDS if options.model or options.bench else PATIENCE_SECONDS
-    )
-    # With TRITON_INTERPRET left set, a GPU's kernels would never be compiled.
-    env = {
-        name: value for name, value in subject.env.items() if name not in ("TRITON_INTERPRET", "PYTHONHOME")
-    }
-    crashed: dict[Feature, str] = {}
     with reporter.working("Verifying with a smoke fine-tune") as show:
-        while True:
-            transcript = Transcript(show)
-            job = VerifyJob(
-                format=protocol.FORMAT,
-                device=subject.device,
-                archs=list(subject.archs),
-                model=options.model,
-                disabled=subject.disabled | crashed,
-                bench=options.bench,
-                specimen=subject.specimen,
-            )
-            try:
-                ending = run_runtime([*subject.command, "verify"], env, job, transcript.take, patience)
-            except OSError as error:
-                ending = Ending(127, f"{subject.command[0]} cannot be started: {error.strerror}")
-            reporter.log(ending.output)
-            part = transcript.running["feature"] if transcript.running else None
-            if transcript.finished or not ending.crashed or part is None or part in job["disabled"]:
-                break
-            crashed |= {part: _explain(ending, transcript, patience)[1]} | transcript.switched_off
+        transcript, finished = _run_with_fallbacks(target, options, reporter, show)
+    reporter.log("verification passed" if finished["passed"] else f"verification failed: {finished['cause']}")
 
-    finished = transcript.finished
-    if finished:
-        blame, cause, hint = finished["blame"], finished["cause"], finished["hint"]
-    else:
-        blame, cause, hint = _explain(ending, transcript, patience)
-        name = transcript.running["name"] if transcript.running else "runtime"
-        transcript.checks.append(Check(name, "failed", detail=cause))
+    facts = dict(transcript.facts)
+    if target.device == "xpu" and target.archs:  # torch does not report an Intel GPU's architecture
+        facts["arch"] = target.archs[0]
+    versions = facts.get("versions")
     model = ("--model", options.model) if options.model else ()
-    versions = transcript.facts.get("versions")
     fields = {
-        "device": subject.device,
+        "device": target.device,
         "model": options.model,
-        **transcript.facts,
-        **(
-            {"arch": subject.archs[0]} if subject.device == "xpu" and subject.archs else {}
-        ),  # torch names none
+        **facts,
         "versions": {"trainready": __version__, **(versions if isinstance(versions, dict) else {})},
-        "passed": bool(finished and finished["passed"]),
-        "os": subject.os,
+        "passed": finished["passed"],
+        "os": target.os,
         "host_arch": platform.machine(),
         "checks": msgspec.to_builtins(transcript.checks),
-        "switched_off": crashed | transcript.switched_off,
+        "switched_off": transcript.switched_off,
         "losses": transcript.losses,
-        "blame": blame,
-        "cause": cause,
-        "hint": hint,
+        "blame": finished["blame"],
+        "cause": finished["cause"],
+        "hint": finished["hint"],
         "command": shlex.join(["trainready", "verify", *model, *options.arguments]),
         "created": documents.now(),
         "seconds": round(time.monotonic() - started, 1),
     }
-    reporter.log(f"verification {'passed' if fields['passed'] else f'failed: {cause}'}")
     return msgspec.convert(fields, Evidence)
 
 
-def _explain(ending: Ending, transcript: Transcript, patience: float) -> tuple[Blame | None, str, str]:
-    """For a runtime that stopped without its last word."""
+def _run_with_fallbacks(
+    target: VerifyTarget, options: Options, reporter: Reporter, show: Callable[[str], None]
+) -> tuple[Transcript, Finished]:
+    """Runs the runtime. Whenever an optional feature crashes it, runs it again without that feature."""
+    default_timeout = REAL_MODEL_TIMEOUT_SECONDS if options.model or options.bench else TIMEOUT_SECONDS
+    timeout = options.patience or default_timeout
+    env = {name: value for name, value in target.env.items() if name not in _REMOVED_VARIABLES}
+    crashed: dict[Feature, str] = {}
+    while True:
+        transcript = Transcript(show)
+        job = VerifyJob(
+            format=protocol.FORMAT,
+            device=target.device,
+            archs=list(target.archs),
+            model=options.model,
+            disabled=target.disabled | crashed,
+            bench=options.bench,
+            specimen=target.smoke_gguf,
+        )
+        ended = run_job([*target.command, "verify"], env, job, transcript.on_event, timeout)
+        reporter.log(ended.output)
+        if transcript.finished:
+            finished = transcript.finished
+            break
+        blame, cause, hint = _explain(ended, transcript, timeout)
+        running = transcript.running
+        feature = running["feature"] if running else None
+        if not ended.crashed or feature is None or feature in job["disabled"]:
+            transcript.checks.append(Check(running["name"] if running else "runtime", "failed", detail=cause))
+            finished = Finished(event="finished", passed=False, blame=blame, cause=cause, hint=hint)
+            break
+        crashed |= {feature: cause} | transcript.switched_off
+    transcript.switched_off = crashed | transcript.switched_off
+    return transcript, finished
+
+
+def _explain(ended: Exit, transcript: Transcript, timeout: float) -> tuple[Blame, str, str]:
+    """Returns the blame, the cause and a hint for a runtime that ended without its `finished` event."""
     running = transcript.running
-    where = (
-        f"in the check `{running['name']}`"
-        if running
-        else "between checks"
-        if transcript.checks
-        else "at its start"
-    )
-    if ending.status is None:
-        hint = "see that nothing else holds the device, or allow more: `trainready verify --timeout 900`"
+    if running:
+        where = f"in the check `{running['name']}`"
+    elif transcript.checks:
+        where = "between checks"
+    else:
+        where = "at its start"
+    cause = f"the runtime {ended.describe()} {where}"
+    if ended.timed_out:
+        hint = "check that no other program is using the device, or try `trainready verify --timeout 900`"
         if running and running["feature"] == "triton":
             hint = "`trainready install --no-kernels` uses the PyTorch references, which are slower"
-        return "machine", f"the runtime hung {where}, and was stopped after {patience:g} s", hint
-    if ending.crashed:
-        return "build", f"the runtime crashed ({ending.fault_name}) {where}", ""
-    if ending.signal_name:
+        return "machine", f"{cause}, and was stopped after {timeout:g} s", hint
+    if ended.killed:
         hint = "the system kills a process when memory runs out: close other programs, or raise the limit"
-        return "machine", f"the runtime was killed ({ending.signal_name}) {where}", hint
-    return (
-        "build",
-        f"the runtime ended with status {ending.status} {where}: {ending.last_line}".rstrip(": "),
-        "",
-    )
+        return "machine", cause, hint
+    if ended.last_line and not ended.crashed:
+        cause += f": {ended.last_line}"
+    return "build", cause, ""

@@ -20,7 +20,7 @@ from trainready.env.store.evidence import Check, Evidence, Trial
 from trainready.env.store.gc import delete_generation
 from trainready.env.store.generation import Generation
 from trainready.env.store.mounts import require_exec
-from trainready.env.verify.profile_check import ARITHMETIC, CHECKS_MODULE, run_trial
+from trainready.env.verify.profile_check import ARITHMETIC, CHECKS_MODULE, check_profile
 from trainready.env.verify.smoke import Options, VerifyTarget, smoke_test
 from trainready.resolve.plan import Plan
 from trainready_runtime.core.protocol import PYTHON_FLAGS
@@ -73,7 +73,7 @@ def verify_generation(generation: Generation, reporter: Reporter, options: Optio
         archs=record.archs,
         os=record.os,
         disabled=record.candidate.disabled,
-        specimen=str(generation.specimen),
+        smoke_gguf=str(generation.specimen),
     )
     options = options or Options()
     installed = contents.installed_versions(contents.site_packages(generation.venv))
@@ -82,7 +82,7 @@ def verify_generation(generation: Generation, reporter: Reporter, options: Optio
         names = (contents.normalized(re.split(r"[^\w.-]", line)[0]) for line in ("torch", name, *packages))
         versions = {each: installed[each] for each in names if each in installed}
         checker = replace(subject, command=runtime_wheel.runtime_command(generation, CHECKS_MODULE))
-        return run_trial(checker, name, check, versions, reporter, options.patience)
+        return check_profile(checker, name, check, versions, reporter, options.patience)
 
     if record.candidate.bare:
         evidence = _as_evidence(trial("torch", ARITHMETIC))

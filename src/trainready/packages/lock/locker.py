@@ -12,7 +12,6 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 
-from trainready.core import documents
 from trainready.core.errors import BuildFault, Unreachable
 from trainready.core.text import listed, some
 from trainready.core.versions import numbers
@@ -30,6 +29,7 @@ from trainready.packages.sources.reachability import Reach
 from trainready.packages.sources.settings import IndexSettings, Source
 from trainready.packages.sources.uv import IndexUnreachable, Uv
 from trainready.resolve.plan import TORCH_SIBLINGS, Candidate
+from trainready_runtime.core.storage import rename
 
 TRITON_NAMES = ("triton", "triton-rocm", "triton-xpu", "triton-windows", "pytorch-triton*")
 # Not nvidia-ml-py, which many packages import on any GPU.
@@ -118,7 +118,7 @@ class Locker:
         """Leaves its wheel in that folder."""
         with self._resolver(python) as resolver:
             wheel = resolver.built(sdist)
-            documents.rename(wheel, folder / wheel.name)
+            rename(wheel, folder / wheel.name)
         return folder / wheel.name
 
     @contextmanager

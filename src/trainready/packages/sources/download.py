@@ -10,13 +10,13 @@ from pathlib import Path
 import httpx
 from msgspec.structs import replace
 
-from trainready.core import documents
 from trainready.core.errors import BuildFault
 from trainready.core.reporter import Advance
 from trainready.packages.sources import inventory
 from trainready.packages.sources.files import File
 from trainready.packages.sources.listing import MISSING
 from trainready.packages.sources.network import NETWORK_HINT, local_path, unreachable
+from trainready_runtime.core.storage import rename
 
 PAUSES = (0.2, 1, 3, 8)  # seconds between attempts that make no progress
 CHUNKS_PER_BLOCK = 16
@@ -80,7 +80,7 @@ class Wheelhouse:
         partial = self._partial(file)
         sha256 = download_checked(self.client, file, partial, advance, cancelled)
         inventory.add(self.folder, path.name, sha256)
-        documents.rename(partial, path)
+        rename(partial, path)
         return replace(file, sha256=sha256, size=path.stat().st_size)
 
     def _partial(self, file: File) -> Path:

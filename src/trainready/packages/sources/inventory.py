@@ -1,38 +1,32 @@
-"""The record of the files that trainready put into the home's wheelhouse, where users may put wheels too."""
+"""Records which files in the home's wheelhouse trainready downloaded, since users may add wheels too."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
-
-from trainready.core import documents
-from trainready.core.errors import Damaged, TrainreadyError
+from trainready.core.errors import TrainreadyError
+from trainready_runtime.core.file_record import FileRecord
 
 NAME = ".trainready-downloads.json"
-_writing = threading.Lock()  # downloads end side by side
-
-
-class Inventory(Struct, frozen=True):
-    sha256: dict[str, str]  # by file name
+_writing = threading.Lock()  # downloads run in parallel
 
 
 def read(folder: Path) -> dict[str, str] | None:
-    """The hashes by file name. None where the record is missing or damaged."""
-    with suppress(Damaged):
-        return documents.read(folder / NAME, Inventory, Damaged, "").sha256
-    return None
+    """Returns the SHA-256 of each download by file name, or None if the record is missing or damaged."""
+    entries = FileRecord(folder / NAME).read()
+    if entries is None:
+        return None
+    return {name: hashes[0] for name, hashes in entries.items() if hashes}
 
 
 def write(folder: Path, hashes: Mapping[str, str]) -> None:
-    documents.write(folder / NAME, Inventory(dict(hashes)))
+    FileRecord(folder / NAME).write({name: [sha256] for name, sha256 in hashes.items()})
 
 
 def add(folder: Path, name: str, sha256: str) -> None:
-    """Records a file, unless the folder keeps no record, as a temporary one does not."""
+    """Records a file. Does nothing in a folder without a record, such as a temporary one."""
     with _writing:
         hashes = read(folder)
         if hashes is not None:
@@ -40,7 +34,7 @@ def add(folder: Path, name: str, sha256: str) -> None:
 
 
 def require_replaceable(path: Path) -> None:
-    """Refuses to write over a file that trainready did not put there."""
+    """Refuses to overwrite a file that trainready did not put there."""
     hashes = read(path.parent)
     if hashes is not None and path.exists() and path.name not in hashes:
         raise TrainreadyError(
