@@ -12,7 +12,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import filelock
+from trainready.core.storage import try_lock
+
+LOCK_WAIT_SECONDS = 60  # studio takes the lock for a moment whenever it checks whether the job runs
 
 
 def watch(stop: Path) -> None:
@@ -28,6 +30,6 @@ def watch(stop: Path) -> None:
 
 if __name__ == "__main__":
     folder = Path(sys.argv.pop(1))
-    with filelock.FileLock(folder / "lock"):
+    with try_lock(folder / "lock", wait=LOCK_WAIT_SECONDS):
         threading.Thread(target=watch, args=[folder / "stop"], daemon=True).start()
         runpy.run_module("trainready", run_name="__main__")

@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import shutil
-import subprocess
 import sys
 import threading
 import time
@@ -17,9 +16,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from trainready.core import documents
+from trainready.core import documents, process
 from trainready.core.errors import Damaged, TrainreadyError
-from trainready.core.process import tail
 from trainready.core.reporter import redact
 from trainready.core.storage import is_locked
 from trainready.core.text import command_line
@@ -54,24 +52,16 @@ class Jobs:
         self.root = places.own / "jobs"
         self.env = os.environ | {"TRAINREADY_HOME": str(places.home.root)}
         self.lock = threading.RLock()  # also for whoever must look and then start
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._children: dict[str, process.Child] = {}
         self._read: dict[Path, Job] = {}
 
     def answer(self, *words: str) -> dict[str, Any]:
         """Of a command that only looks."""
         hint = f"see what `{command_line(words)}` says in a terminal"
+        done = process.run([*PYTHON, "trainready", *words, "--json"], env=self.env, timeout=ANSWER_SECONDS)
         try:
-            command = [*PYTHON, "trainready", *words, "--json"]
-            done = subprocess.run(
-                command,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=ANSWER_SECONDS,
-                check=False,
-            )
             document: dict[str, Any] = json.loads(done.stdout)
-        except (subprocess.TimeoutExpired, ValueError):
+        except ValueError:
             raise TrainreadyError(f"`{words[0]}` gave no answer", hint=hint) from None
         if error := document.get("error"):
             raise TrainreadyError(error["message"], details=error["details"], hint=error["hint"])
@@ -83,18 +73,14 @@ class Jobs:
                 self.forget(old)
             job = Job(f"{time.time_ns():x}{secrets.token_hex(2)}", kind, subject, words, documents.now())
             (folder := self.root / job.id).mkdir()
-            flags = 0
-            if sys.platform == "win32":  # a hidden console of its own, which its children share
-                flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
             with (folder / "result").open("wb") as result, (folder / "log").open("wb") as log:
-                self._children[job.id] = subprocess.Popen(
+                self._children[job.id] = process.spawn(
                     [*PYTHON, "trainready.studio.job", str(folder), *words, "--json"],
                     env=self.env,
-                    stdin=subprocess.DEVNULL,
                     stdout=result,
                     stderr=log,
-                    start_new_session=True,
-                    creationflags=flags,
+                    own_group=True,
+                    hidden=True,
                 )
             documents.write(folder / "job.json", job)
         return job
@@ -132,7 +118,7 @@ class Jobs:
         lines: list[str] = []
         result = error = None
         with suppress(OSError), (folder / "log").open("rb") as log:
-            lines = [line.strip() for line in tail(log).splitlines() if line.strip()]
+            lines = [line.strip() for line in process.tail(log).splitlines() if line.strip()]
         stopping = (folder / "stopping").exists()
         if not running:
             try:

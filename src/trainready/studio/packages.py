@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import shutil
 import site
 import sys
 import sysconfig
@@ -18,7 +17,7 @@ from trainready.core.reporter import Reporter
 from trainready.core.storage import locked
 from trainready.packages.sources.settings import read_settings
 from trainready.packages.sources.uv import Uv, UvFailed, index_variables
-from trainready_runtime.core.storage import rename
+from trainready_runtime.core.storage import staged_directory
 
 
 def wanted() -> list[Requirement]:
@@ -47,34 +46,26 @@ def provide(home: Home, store: Path, reporter: Reporter) -> None:
 
 def installed(requirements: list[str], home: Home, store: Path, reporter: Reporter) -> Path:
     identity = [*requirements, sys.implementation.cache_tag, sysconfig.get_platform()]
-    folder, draft = store / hashlib.sha256(repr(identity).encode()).hexdigest()[:12], store / "partial"
+    folder = store / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
     store.mkdir(exist_ok=True)
     with locked(store / "lock", reporter.say, "installing studio's server"):
         if folder.is_dir():
             return folder
-        shutil.rmtree(draft, ignore_errors=True)
         settings = read_settings()
-        flags = ["--only-binary", ":all:", "--compile-bytecode", *["--no-index"] * settings.no_index]
+        options = ["--python", sys.executable, "--only-binary", ":all:", "--compile-bytecode"]
+        if settings.no_index:
+            options.append("--no-index")
         try:
-            with reporter.working("Installing studio's server, this once"):
-                Uv(home, settings, reporter).run(
-                    *(
-                        "pip",
-                        "install",
-                        "--python",
-                        sys.executable,
-                        "--target",
-                        str(draft),
-                        *flags,
-                        *requirements,
-                    ),
-                    env=index_variables(settings),
-                )
+            with (
+                reporter.working("Installing studio's server, this once"),
+                staged_directory(folder) as staging,
+            ):
+                argv = ["pip", "install", "--target", str(staging), *options, *requirements]
+                Uv(home, settings, reporter).run(*argv, env=index_variables(settings))
         except (Unreachable, UvFailed) as error:
             names = " ".join(f'"{each}"' for each in requirements)
             offline = f"name in PIP_FIND_LINKS a folder that `pip download {names}` has filled"
             hint = f"run it again with a network, or {offline}; every other command works without them"
             message = f"studio needs a few packages on first use, and cannot get them: {error.message}"
             raise TrainreadyError(message, details=error.details, hint=hint) from None
-        rename(draft, folder)
     return folder

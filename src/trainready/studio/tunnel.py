@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from trainready.core import watchdog
+from trainready.core import process
 from trainready.core.errors import TrainreadyError
-from trainready.core.process import tail
 from trainready.core.reporter import Reporter
 
 PATIENCE_SECONDS = 45
@@ -31,43 +28,19 @@ def find_program() -> str:
 @contextmanager
 def opened(program: str, url: str, reporter: Reporter) -> Iterator[str]:
     """Yields the public host's name."""
-    command = [
-        sys.executable,
-        "-I",
-        "-S",
-        watchdog.__file__,
-        program,
-        "tunnel",
-        "--no-autoupdate",
-        "--url",
-        url,
-    ]
-    flags = 0
-    if sys.platform == "win32":
-        flags = subprocess.CREATE_NEW_PROCESS_GROUP
-    with (
-        tempfile.TemporaryFile("a+b") as log,
-        subprocess.Popen(  # leaving closes its stdin, at which the tether ends cloudflared
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=log,
-            start_new_session=True,
-            creationflags=flags,
-        ) as child,
-    ):
+    argv = [program, "tunnel", "--no-autoupdate", "--url", url]
+    with tempfile.TemporaryFile("a+b") as log, process.watched(argv, log) as cloudflared:
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (found := NAME.search(tail(log))):
-            if child.poll() is not None or time.monotonic() > deadline:
-                hint = f"check the connection, {INSTEAD}"
-                raise TrainreadyError("cloudflared gave no address", details=tail(log)[-1000:], hint=hint)
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(0.1)
+        while not (found := NAME.search(process.tail(log))):
+            if cloudflared.has_ended() or time.monotonic() > deadline:
+                details, hint = process.tail(log)[-1000:], f"check the connection, {INSTEAD}"
+                raise TrainreadyError("cloudflared gave no address", details=details, hint=hint)
+            time.sleep(0.1)
 
-        def watch() -> None:
-            child.wait()
-            if child.stdin and not child.stdin.closed:
+        def warn_when_it_ends() -> None:
+            cloudflared.has_ended(timeout=None)
+            if not cloudflared.stop_requested:
                 reporter.warn("cloudflared has ended, so the public address is gone; start studio again")
 
-        threading.Thread(target=watch, daemon=True).start()
+        threading.Thread(target=warn_when_it_ends, daemon=True).start()
         yield found[1]

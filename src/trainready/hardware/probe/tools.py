@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from typing import IO, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from trainready.core import process
 from trainready.hardware.snapshot import CPU_FLAGS, AmdSmi, Command, DisplayAdapter, Nvml, Snapshot
 
 DEADLINE_SECONDS = 4.0
@@ -124,7 +124,7 @@ def run_together(
             # Files, not pipes: a grandchild that outlives the tool would hold a pipe open.
             out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
             try:
-                child = subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+                child = process.spawn(line, stdout=out, stderr=err)
             except OSError as error:
                 results[key] = Command(exit=126, stderr=str(error))
                 continue

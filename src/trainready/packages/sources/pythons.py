@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import platform
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from trainready.core import process
 from trainready.core.errors import BuildFault, TrainreadyError
 from trainready.hardware.machine import System
 from trainready.packages.sources.uv import Uv
@@ -32,9 +32,7 @@ class Python(Struct, frozen=True):
         return ".".join(self.version.split(".")[:2])
 
     def has_headers(self) -> bool:
-        return not subprocess.run(
-            [self.path, "-I", "-c", HAS_HEADERS], capture_output=True, check=False
-        ).returncode
+        return process.run([self.path, "-I", "-c", HAS_HEADERS]).ok
 
 
 class Pythons:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from uv import find_uv_bin
 
+from trainready.core import process
 from trainready.core.errors import BadInput, TrainreadyError, Unreachable
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter, redact
@@ -65,21 +65,13 @@ class Uv:
     ) -> str:
         """Indexes go in `env`, since their credentials would show in a list of processes."""
         self.reporter.log(f"$ uv {' '.join(map(str, arguments))}")
-        done = subprocess.run(
-            [find_uv_bin(), "--color", "never", *arguments],
-            cwd=cwd,
-            env=self.env | dict(env or {}),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            check=False,
-        )
-        self.reporter.log(done.stderr)
-        if done.returncode == 0:
+        argv: process.Argv = [find_uv_bin(), "--color", "never", *arguments]
+        done = process.run(argv, cwd=cwd, env=self.env | dict(env or {}))
+        self.reporter.log(done.output)
+        if done.ok:
             return done.stdout
-        said = "\n".join(line for line in redact(done.stderr).splitlines() if "experimental" not in line)
-        details = said.strip()[-1500:] or f"exit status {done.returncode}"
+        said = "\n".join(line for line in redact(done.output).splitlines() if "experimental" not in line)
+        details = said.strip()[-1500:] or f"exit status {done.status}"
         if re.search("No space left|not enough space|quota exceeded", said):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.env["UV_CACHE_DIR"])
         if missing := NOT_SERVED.search(said):
