@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 from itertools import takewhile
 from pathlib import Path
@@ -22,8 +23,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 # What a machine needs to reach its package registry and the Hub.
 NETWORK = re.compile(r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(HTTPS?|NO)_PROXY", re.IGNORECASE)
-THINGS = ["cat", "dog", "fox", "owl", "bee", "cow", "pig", "hen", "ant", "bat", "cup", "hat", "pen", "box"]
-LOOKS = ["red", "blue", "green", "black", "white", "small", "big", "old", "new", "wet", "dry", "hot"]
 
 
 def readme_commands():
@@ -64,12 +63,7 @@ def test_from_an_empty_home_to_a_served_answer(newcomer):
         newcomer.run(REPOSITORY / "install.sh", "--yes", "--backend", "cpu", command=["sh"])
     assert {finding["severity"] for finding in newcomer.json("doctor")["findings"]} <= {"info"}
 
-    with (newcomer.folder / "chats.jsonl").open("w") as file:
-        for look in LOOKS:
-            for thing in THINGS:
-                question = {"role": "user", "content": f"a {look} {thing}"}
-                answer = {"role": "assistant", "content": f"{thing} = {look}!"}
-                print(json.dumps({"messages": [question, answer]}), file=file)
+    shutil.copytree(REPOSITORY / "examples", newcomer.folder / "examples")
     train = [real_model(SMOL) if word == SMOL else word for word in commands["train"]]
     # A CPU that only emulates bf16 would take several times as long.
     trained = newcomer.json(*train, "--max-steps", 30, "--batch-size", 2, "--precision", "fp32")
