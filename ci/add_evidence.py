@@ -29,7 +29,7 @@ from trainready.matrix.evidence_files import (
     Compilation,
     GpuEmulation,
     Key,
-    Proofs,
+    Records,
     Resolutions,
     SystemEmulation,
 )
@@ -71,7 +71,7 @@ class MatrixOutput(Struct):
     rows: list[MatrixRow]
 
 
-def compilation(path: Path, filed: Proofs) -> tuple[str, Compilation]:
+def compilation(path: Path, filed: Records) -> tuple[str, Compilation]:
     new = documents.read(path, CompileOutput, BadInput, "give the output of `ci/compile_kernels.py --json`")
     if not new.complete:
         raise BadInput(f"{path} covers only some models or types", hint="compile without --model and --dtype")
@@ -102,7 +102,7 @@ def system_emulation(path: Path) -> tuple[str, SystemEmulation]:
     new = evidence_files.read_system_emulation(path)
     if new.kernels != kernels_hash():
         raise BadInput(f"{path} is of other kernels than these", hint=f"run it under {new.emulator} again")
-    key = key_for(new.verification, path, Proofs())
+    key = key_for(new.verification, path, Records())
     return f"emulated/systems/{key.preset}.json", replace(new, verification=for_filing(new.verification))
 
 
@@ -121,7 +121,7 @@ def resolutions(path: Path) -> tuple[str, Resolutions]:
     return f"resolved/{name}.json", Resolutions(documents.now(), builds)
 
 
-def key_for(record: Evidence | Trial, path: Path, filed: Proofs) -> Key:
+def key_for(record: Evidence | Trial, path: Path, filed: Records) -> Key:
     key = evidence_files.key_of(record)
     if not any(
         row.key == key and row.build for row in offline_rows(load_manifests(), filed, "", [key.profile])
@@ -134,7 +134,7 @@ def key_for(record: Evidence | Trial, path: Path, filed: Proofs) -> Key:
     return key
 
 
-def verifications(path: Path, filed: Proofs) -> Iterator[tuple[str, object]]:
+def verifications(path: Path, filed: Records) -> Iterator[tuple[str, object]]:
     whole = documents.read(path, Evidence, BadInput, evidence_files.HINT)
     trials = [evidence_files.require_proof(trial, path) for trial in whole.profiles if trial.passed]
     for trial in trials:
@@ -153,7 +153,7 @@ def for_filing(evidence: Evidence) -> Evidence:
 
 def add(paths: list[Path], folder: Path) -> None:
     for path in paths:
-        filed = evidence_files.read_proofs(folder) if folder.exists() else Proofs()
+        filed = evidence_files.read_proofs(folder) if folder.exists() else Records()
         document = documents.read(path, dict[str, Any], BadInput, evidence_files.HINT)
         records: list[tuple[str, object]]
         if "verification" in document:

@@ -77,7 +77,8 @@ def test_a_triton_that_stays_unused_is_not_promised():
 )
 def test_a_far_larger_integrated_gpu_is_offered_unless_it_is_a_token_one(card, shared, code, command):
     plan = plan_of(linux(radeon(*shared, 96), card))
-    assert (plan.selected, finding(plan, code).command) == ((1,), command)
+    assert plan.selected == (1,)
+    assert finding(plan, code).document()["command"] == command
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""What machine this is: the probe, the detector, and the manifests of known hardware."""
+"""Identifies the machine: the probe, the detector, and the manifests of known hardware."""

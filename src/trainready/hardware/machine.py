@@ -1,4 +1,4 @@
-"""A machine as the detector understands it."""
+"""The detector's description of a machine: its system, CPU and GPUs."""
 
 from __future__ import annotations
 
@@ -35,19 +35,19 @@ class Gpu(Struct, frozen=True):
     name: str
     arch: str | None
     memory_bytes: int | None = None
-    memory_is_floor: bool = False  # Windows may cap the figure at 4 GiB
+    memory_is_floor: bool = False  # Windows may report at most 4 GiB of VRAM
     unified_memory: bool = False
     legacy: bool = False  # older than every build, though its architecture is not known
     driver: str | None = None
     uuid: str | None = None
-    mask_value: str | None = None  # what names it in a mask of ours
+    mask_value: str | None = None  # its index or UUID in a *_VISIBLE_DEVICES variable that we set
     hidden_by: str | None = None  # the user's variable that hides it
-    fault: Finding | None = None  # what keeps a process from reaching it
-    doubt: Finding | None = None  # what may do so, on evidence too thin to change the plan
+    fault: Finding | None = None  # why a process cannot use it
+    doubt: Finding | None = None  # a suspected fault, too uncertain to change the plan
 
     @property
     def offered(self) -> bool:
-        """Neither hidden by a mask nor kept out of a container."""
+        """Whether the GPU is neither hidden by a mask nor left out of the container."""
         return not self.hidden_by and not (self.fault and self.fault.code == "device-not-passed")
 
     @property
@@ -57,7 +57,7 @@ class Gpu(Struct, frozen=True):
 
 class System(Struct, frozen=True):
     os: str  # linux, wsl, windows or macos, on a system that has a torch
-    arch: str  # of the hardware, whatever the process pretends
+    arch: str  # of the hardware, even if this process is emulated
     name: str
     release: str  # of the kernel on Linux, else of the system
     libc: str | None = None
@@ -67,7 +67,7 @@ class System(Struct, frozen=True):
 
     @property
     def platform(self) -> str:
-        """The kind of wheel that it takes."""
+        """The platform of the wheels that this system installs."""
         return f"{'linux' if self.os == 'wsl' else self.os}-{self.arch}"
 
     @property
@@ -76,7 +76,7 @@ class System(Struct, frozen=True):
 
     @property
     def abi_version(self) -> str | None:
-        """The version that wheels set a floor on: of glibc, or of macOS."""
+        """The version of glibc or macOS, for which wheels state a minimum."""
         if self.os == "macos":
             return self.release if numbers(self.release) else None
         return self.libc.removeprefix("glibc ") if self.libc and self.libc.startswith("glibc ") else None
@@ -92,7 +92,7 @@ class Machine(Struct, frozen=True):
     cuda_version: str | None = None  # the newest that the NVIDIA driver supports
     wsl_bridge: bool = False
     failed_probes: tuple[Finding, ...] = ()
-    gpu_suspected: bool = False  # none was found, and the search was too blind to say that there is none
+    gpu_suspected: bool = False  # no GPU was found, but a probe failed, so there may be one
 
     def document(self, selected: tuple[int, ...] | None = None) -> dict[str, object]:
         gpu_fields = ("vendor", "name", "arch", "memory_bytes", "unified_memory", "driver", "hidden_by")

@@ -1,4 +1,4 @@
-"""The facts in `manifests/`, validated on load. docs/reference/manifests.md explains them."""
+"""Loads and validates the facts in `manifests/`. docs/reference/manifests.md explains the fields."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ Platform = Literal["linux-x86_64", "linux-aarch64", "windows-x86_64", "windows-a
 Os = Literal["linux", "wsl", "windows", "macos"]
 LlamaBackend = Literal["rocm", "cuda", "metal", "sycl", "vulkan", "cpu"]
 Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$")]
-Name = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]  # fit for a folder
+Name = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]  # safe as a folder's name
 Url = Annotated[str, Meta(pattern=r"^(https?|file)://")]
-# Importing `packaging` to judge these would slow every command.
+# Importing `packaging` to validate these would slow every command.
 REQUIREMENT = r"[A-Za-z0-9][\w.-]*(\[[\w.,-]*\])?((==|>=|<=|!=|~=|<|>)\d[\w.+*]*(,(?=.)|\Z))*"
 
 FORMAT = 1
@@ -129,7 +129,7 @@ class Driver(Row, frozen=True, kw_only=True):
     linux: Bound = ""
     windows: Bound = ""
     jetson: Bound = ""  # the release of Jetson Linux, which holds the driver
-    last: Bound = ""  # the newest branch that still drives these GPUs
+    last: Bound = ""  # the last driver series that supports these GPUs
     known_as: str | None = None
     jetpack: Bound = ""  # the release that a Jetson is flashed with to meet the floor
     advisory: bool = False
@@ -190,7 +190,7 @@ class Recipe(Row, frozen=True, kw_only=True):
 
 
 class Profile(Row, frozen=True, kw_only=True):
-    """One way to have a profile. The first that suits is taken, and an image only where no packages do."""
+    """One way to install a profile. The first suitable row is used; packages are preferred to an image."""
 
     name: Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9-]{0,39}\Z")]
     backends: tuple[Backend, ...]
@@ -264,12 +264,12 @@ class LlamaAsset(Row, frozen=True, kw_only=True):
     file: str
     sha256: Sha256 | None = None
     download_mb: int
-    floor: Bound = ""  # of glibc, or of macOS
+    floor: Bound = ""  # the minimum version of glibc or macOS
     runtime: Bound = ""
     targets: Patterns = ("*",)
     ptx_from: int | None = None
-    borrows: Range | None = None  # the runtimes of torch whose libraries serve it
-    system_runtime: Range | None = None  # the same, of the system's own ROCm
+    borrows: Range | None = None  # it can use torch's libraries if they are of these runtimes
+    system_runtime: Range | None = None  # likewise for the system's ROCm
     runtime_file: str | None = None
     runtime_sha256: Sha256 | None = None
     runtime_mb: int = 0
@@ -320,11 +320,12 @@ class Manifests(Struct, frozen=True, forbid_unknown_fields=True):
         return next((row.versions for row in self.tested if within(python, row.python)), {})
 
     def torchvisions(self, torch: str) -> tuple[str, ...]:
-        """The torchvision releases for that torch, best first; none where it is not known."""
+        """Returns the torchvision releases for a torch version, best first. Empty for an unknown torch."""
         return next((row.torchvision for row in self.release if numbers(row.id) == numbers(torch)), ())
 
 
 def matches(name: str | None, patterns: Iterable[str]) -> bool:
+    """Returns whether the name matches any of the shell-style patterns."""
     return any(pattern == "*" or fnmatchcase(name or "", pattern) for pattern in patterns)
 
 
@@ -334,7 +335,10 @@ def built_in_folder() -> Path:
 
 
 def load_manifests(overlay: Path | None = None) -> Manifests:
-    """An overlay's row replaces the built-in row of the same table and id, or goes before them all."""
+    """Loads the built-in manifests, and then those in `overlay`.
+
+    An overlay's row replaces the built-in row with the same table and id. A new row goes first in its table.
+    """
     tables = _read_folder(built_in_folder())
     for name, rows in (_read_folder(overlay) if overlay else {}).items():
         added = {key: row for key, row in rows.items() if key not in tables[name]}

@@ -1,4 +1,4 @@
-"""The raw evidence of one machine. docs/reference/snapshots.md describes the format."""
+"""The raw evidence that the probe collects from a machine. docs/reference/snapshots.md has the format."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trainready.core import documents
 from trainready.core.errors import BadInput
 
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-MOST_GPUS = Meta(max_length=1024)
+GPU_LIMIT = Meta(max_length=1024)
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
@@ -45,7 +45,7 @@ class NvmlGpu(Struct, frozen=True):
 class Nvml(Struct, frozen=True, omit_defaults=True):
     driver: str | None = None
     cuda: str | None = None
-    gpus: Annotated[tuple[NvmlGpu, ...], MOST_GPUS] = ()
+    gpus: Annotated[tuple[NvmlGpu, ...], GPU_LIMIT] = ()
     error: str | None = None
 
 
@@ -57,7 +57,7 @@ class AmdSmiGpu(Struct, frozen=True):
 
 class AmdSmi(Struct, frozen=True, omit_defaults=True):
     rocm: str | None = None
-    gpus: Annotated[tuple[AmdSmiGpu, ...], MOST_GPUS] = ()
+    gpus: Annotated[tuple[AmdSmiGpu, ...], GPU_LIMIT] = ()
     error: str | None = None
 
 
@@ -83,7 +83,7 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     devices: dict[str, str] = {}
     nvml: Nvml | None = None
     amdsmi: AmdSmi | None = None
-    display_adapters: Annotated[tuple[DisplayAdapter, ...], MOST_GPUS] = ()
+    display_adapters: Annotated[tuple[DisplayAdapter, ...], GPU_LIMIT] = ()
     adapters_error: str | None = None
     commands: dict[str, Command] = {}
     files: Annotated[dict[str, str], Meta(max_length=20_000)] = {}

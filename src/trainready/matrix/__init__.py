@@ -1,1 +1,1 @@
-"""The support matrix: every kind of machine that the manifests know, and how far each has been proven."""
+"""The support matrix: every kind of machine that the manifests know, and how far each has been tested."""

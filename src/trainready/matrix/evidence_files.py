@@ -1,4 +1,4 @@
-"""The records in `ci/evidence/`, validated as they are read."""
+"""Reads and validates the records in `ci/evidence/`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 
 class Key(Struct, frozen=True, kw_only=True):
+    """Identifies a row of the matrix."""
+
     os: str
     host_arch: str
     arch: str
@@ -33,7 +35,7 @@ class Key(Struct, frozen=True, kw_only=True):
 
     @property
     def preset(self) -> str:
-        """As `plan --for` takes it."""
+        """The row's machine, as a value for `plan --for`."""
         return f"{self.arch}-{self.os}-{self.host_arch}"
 
     @property
@@ -42,7 +44,7 @@ class Key(Struct, frozen=True, kw_only=True):
 
 
 class Compilation(Struct, frozen=True):
-    """Of these very kernels, by this Triton. Another version of either proves nothing."""
+    """A record that the kernels compiled. It counts only for the same kernel source and Triton version."""
 
     triton: str
     kernels: str
@@ -76,7 +78,9 @@ class Baseline(Struct, frozen=True):
     levels: dict[str, Level]
 
 
-class Proofs(Struct, frozen=True):
+class Records(Struct, frozen=True):
+    """Everything in the evidence folder."""
+
     verified: dict[str, Evidence] = {}  # by a row's name
     compiled: tuple[Compilation, ...] = ()
     resolved: tuple[Resolutions, ...] = ()
@@ -85,7 +89,7 @@ class Proofs(Struct, frozen=True):
     emulated_systems: dict[str, SystemEmulation] = {}  # by a row's name
 
     def has_stale_records(self, kernels: str) -> bool:
-        """Whether any record is of other kernels than those with this hash."""
+        """Returns whether any record was made for kernels with another hash."""
         hashes = {each.kernels for each in self.compiled}
         hashes |= {each.kernels for each in self.emulated_gpus}
         hashes |= {each.kernels for each in self.emulated_systems.values()}
@@ -93,7 +97,7 @@ class Proofs(Struct, frozen=True):
 
 
 def stamp(torch: str, requirements: Sequence[str]) -> str:
-    """A lock says nothing of another torch, nor of a profile whose packages have changed since."""
+    """Identifies what was locked, so that a record expires when torch or a profile's packages change."""
     return " ".join([torch, *requirements])
 
 
@@ -103,7 +107,7 @@ def packaged_folder() -> Path:
 
 
 def default_folder() -> Path:
-    """A checkout's own where the command runs in one, and otherwise the release's."""
+    """Returns the checkout's evidence folder when run inside one, and otherwise the packaged one."""
     in_checkout = Path("ci/matrix.json").is_file() and Path("src/trainready").is_dir()
     return Path("ci/evidence") if in_checkout else packaged_folder()
 
@@ -122,7 +126,7 @@ def _is_within_tolerance(check: Check) -> bool:
 
 
 def objection(evidence: Evidence) -> str | None:
-    """Why this record does not prove its row."""
+    """Says why a record does not count as a verification, or returns None."""
     passed = [check for check in evidence.checks if check.status == "passed"]
     losses = [loss for loss in evidence.losses if loss is not None and 0 < loss < math.inf]
     if not evidence.passed or any(check.status == "failed" for check in evidence.checks):
@@ -133,25 +137,25 @@ def objection(evidence: Evidence) -> str | None:
         return f"its check `{beyond[0]}` is not within a tolerance"
     if len(losses) < max(2, len(evidence.losses)) or losses[-1] > LOSS_RATIO * losses[0]:
         return "its loss did not fall by a fifth"
-    return _why_anonymous(evidence)
+    return _why_unidentified(evidence)
 
 
 def require_proof(trial: Trial, path: Path) -> Trial:
-    if reason := _why_anonymous(trial) if trial.passed and trial.detail else "it did not pass":
+    reason = _why_unidentified(trial) if trial.passed and trial.detail else "it did not pass"
+    if reason:
         raise BadInput(f"{path} is no evidence for {trial.name}: {reason}", hint=HINT)
     return trial
 
 
-def _why_anonymous(evidence: Evidence | Trial) -> str | None:
+def _why_unidentified(evidence: Evidence | Trial) -> str | None:
+    """Says what a record lacks to identify its date and hardware, or returns None."""
     prefix = {"rocm": "gfx", "cuda": "sm_", "xpu": "xe"}.get(evidence.device, "")
     named = "torch" in evidence.versions and evidence.host_arch and (evidence.arch or "").startswith(prefix)
     if not re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:]{8}Z", evidence.created):
         return "it has no date"
-    return (
-        None
-        if named
-        else f"it does not name its torch, its processor and an architecture of {evidence.device}"
-    )
+    if not named:
+        return f"it does not name its torch, its processor and an architecture of {evidence.device}"
+    return None
 
 
 def read_evidence(path: Path) -> Evidence:
@@ -168,7 +172,7 @@ def read_system_emulation(path: Path) -> SystemEmulation:
     return emulation
 
 
-def read_proofs(folder: Path) -> Proofs:
+def read_proofs(folder: Path) -> Records:
     def read_all(name: str, kind: type[T]) -> tuple[T, ...]:
         return tuple(
             documents.read(path, kind, BadInput, HINT) for path in sorted(folder.glob(f"{name}/*.json"))
@@ -183,7 +187,7 @@ def read_proofs(folder: Path) -> Proofs:
     checked = (require_proof(trial, folder / "profiles") for trial in read_all("profiles", Trial))
     trials = {key_of(trial).name: trial for trial in checked}
     systems = map(read_system_emulation, sorted(folder.glob("emulated/systems/*.json")))
-    return Proofs(
+    return Records(
         verified=verified,
         compiled=read_all("compiled", Compilation),
         resolved=read_all("resolved", Resolutions),

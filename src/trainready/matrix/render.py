@@ -1,4 +1,4 @@
-"""The matrix for people and for other programs."""
+"""Renders the matrix as a table, Markdown, JUnit XML or a GitHub Actions job matrix."""
 
 from __future__ import annotations
 
@@ -22,10 +22,11 @@ JOB_FIELDS = ("os", "host_arch", "arch", "profile", "backend", "torch_version", 
 
 
 def table(rows: Sequence[Row], *, online: bool) -> Iterator[list[str]]:
-    yield ["ARCH", "SYSTEM", "PROFILE", "LEVEL", *["INDEX"] * online, "TORCH", "NOTE"]
+    index_header = ["INDEX"] if online else []
+    yield ["ARCH", "SYSTEM", "PROFILE", "LEVEL", *index_header, "TORCH", "NOTE"]
     for row in rows:
         system = COLUMNS[row.key.os, row.key.host_arch]
-        index = [row.resolution if row.build else ""] * online
+        index = [row.resolution if row.build else ""] if online else []
         trouble = row.resolution_detail.partition("\n")[0] if row.resolution != "resolved" else ""
         note = "; ".join(filter(None, [row.note, limits(row), trouble]))
         yield [
@@ -40,28 +41,28 @@ def table(rows: Sequence[Row], *, online: bool) -> Iterator[list[str]]:
 
 
 def summary(rows: Sequence[Row]) -> list[list[str]]:
-    """Each profile's best row for each vendor. Profiles share a line where those agree."""
+    """Returns each profile's best level for each vendor. Profiles with equal levels share a line."""
     groups: dict[str, dict[str, list[Row]]] = {}
     for row in (row for row in rows if row.key.profile != BASE):
         groups.setdefault(row.key.profile, {}).setdefault(row.key.arch[:2], []).append(row)
     lines: dict[tuple[str, ...], list[str]] = {}
     for profile, vendors in groups.items():
         best = (max(vendors[each], key=lambda r: (LEVELS.index(r.level), bool(r.build))) for each in VENDORS)
-        lines.setdefault(tuple(map(_word, best)), []).append(profile)
+        lines.setdefault(tuple(map(_cell, best)), []).append(profile)
     return [["profile", *VENDORS.values()], *([", ".join(names), *cells] for cells, names in lines.items())]
 
 
-def _word(row: Row) -> str:
+def _cell(row: Row) -> str:
     if not row.is_supported:
         return "no"
     return row.level if row.build else "image"
 
 
 def _architectures(rows: Sequence[Row]) -> list[list[str]]:
-    """Those of one vendor share a line where all their levels agree."""
+    """Returns a table of levels by architecture and system. A vendor's equal lines are merged."""
     levels: dict[str, dict[tuple[str, str], str]] = {}
     for row in rows:
-        levels.setdefault(row.key.arch, {})[row.key.os, row.key.host_arch] = _word(row)
+        levels.setdefault(row.key.arch, {})[row.key.os, row.key.host_arch] = _cell(row)
     lines: dict[tuple[str, ...], list[str]] = {}
     for arch, cells in levels.items():
         lines.setdefault((arch[:2], *(cells.get(column, "") for column in COLUMNS)), []).append(arch)
@@ -70,7 +71,7 @@ def _architectures(rows: Sequence[Row]) -> list[list[str]]:
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    """The first profile by architecture, and the others in short."""
+    """Returns the first profile's table by architecture, followed by a summary of the other profiles."""
 
     def text(head: list[str], *body: list[str]) -> str:
         lines = "".join(f"| {' | '.join(cells)} |\n" for cells in (head, ["---"] * len(head), *body))

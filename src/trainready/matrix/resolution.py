@@ -1,4 +1,4 @@
-"""Locks every row's planned build against the sources, for real."""
+"""Locks every row's planned build against the real package indexes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from trainready.resolve.plan import Candidate
 
 def resolved_rows(rows: Sequence[Row], reporter: Reporter) -> list[Row]:
     outcomes: dict[object, tuple[Resolution, str]] = {}  # most rows share their lock with others
-    workshops: dict[str, InstallContext] = {}
+    contexts: dict[str, InstallContext] = {}
     result = []
     with (
         tempfile.TemporaryDirectory(prefix="trainready-") as folder,
@@ -32,26 +32,27 @@ def resolved_rows(rows: Sequence[Row], reporter: Reporter) -> list[Row]:
                 identity = (platform, build.build, build.torch, build.devices, build.requirements)
                 if identity not in outcomes:
                     show(row.key.name)
-                    if platform not in workshops:
-                        workshops[platform] = InstallContext(Home(Path(folder)), row.plan.machine, Reporter())
-                    outcomes[identity] = _attempt(workshops[platform], build)
+                    if platform not in contexts:
+                        contexts[platform] = InstallContext(Home(Path(folder)), row.plan.machine, Reporter())
+                    outcomes[identity] = _try_lock(contexts[platform], build)
                 row = with_resolution(row, *outcomes[identity])  # noqa: PLW2901
             result.append(row)
     return result
 
 
-def _attempt(context: InstallContext, build: Candidate) -> tuple[Resolution, str]:
+def _try_lock(context: InstallContext, build: Candidate) -> tuple[Resolution, str]:
     try:
         lock = context.locker.lock(build, itemgetter(0), keep=False)
     except Unreachable as failure:
         return "not checked", redact(failure.message)
     except BuildFault as fault:
-        # What a silent source would have offered is not known.
-        needed = isinstance(fault, NotOffered) or build.own_packages
-        indexes = [*[build.index] * bool(needed), *(each.index for each in build.profiles if each.index)]
+        # If a source did not answer, the failure says nothing about the build.
+        indexes = [each.index for each in build.profiles if each.index]
+        if isinstance(fault, NotOffered) or build.own_packages:
+            indexes.insert(0, build.index)
         failures = (context.listings.failure_of(context.listings.settings.mirrored(url)) for url in indexes)
-        silent = next(filter(None, failures), None)
-        if silent := silent or context.locker.reach.default_failure():
-            return "not checked", redact(silent.message)
+        unreachable = next(filter(None, failures), None) or context.locker.reach.default_failure()
+        if unreachable:
+            return "not checked", redact(unreachable.message)
         return "failed", redact(f"{fault.message} {fault.details}".strip())
     return "resolved", f"{len(lock.files)} packages, for Python {lock.python}"

@@ -1,4 +1,4 @@
-"""The rows and their levels, as pure functions of the manifests and the proofs."""
+"""Computes the matrix's rows and their levels from the manifests and the evidence. It does no I/O."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from trainready.matrix.evidence_files import (
     GpuEmulation,
     Key,
     Level,
-    Proofs,
+    Records,
     stamp,
 )
 from trainready.resolve import profile_placement
@@ -30,7 +30,7 @@ from trainready.resolve.resolver import resolve
 
 Resolution = Literal["resolved", "failed", "not checked", "nothing to lock"]
 
-# Where each vendor's GPUs can be fitted. Whether they train there is for the resolver to say.
+# The systems that a GPU can be installed in. The resolver decides whether it trains there.
 X86 = (("linux", "x86_64"), ("wsl", "x86_64"), ("windows", "x86_64"))
 ARM = (("linux", "aarch64"), ("windows", "aarch64"))
 MAC = (("macos", "aarch64"),)
@@ -61,7 +61,7 @@ class Row(Struct, frozen=True, kw_only=True):
 
     @property
     def is_lockable(self) -> bool:
-        """A lock shows nothing of an image, or of a package that is compiled."""
+        """Whether locking says anything about the row. It does not for an image or a source build."""
         own = self.placed and self.placed.build
         return bool(self.build) and not (own and own.compiled)
 
@@ -92,6 +92,7 @@ def _architectures(manifests: Manifests, vendor: Vendor, prefix: str) -> list[st
 
 
 def keys(manifests: Manifests) -> Iterator[Key]:
+    """Yields a key for each architecture on each system that it can be installed in."""
     systems: dict[str, Sequence[tuple[str, str]]] = dict.fromkeys(
         _architectures(manifests, "amd", "gfx"), X86
     )
@@ -104,25 +105,25 @@ def keys(manifests: Manifests) -> Iterator[Key]:
         yield from (Key(os=os, host_arch=host, arch=arch, profile=BASE) for os, host in places)
 
 
-def _row(key: Key, manifests: Manifests, proofs: Proofs, kernels: str) -> Row:
+def _row(key: Key, manifests: Manifests, records: Records, kernels: str) -> Row:
     request = Request(backend="cpu" if key.arch == "cpu" else None)
     plan = resolve(preset_machine(key.preset, manifests), request, manifests)
     if not plan.candidates or (key.arch != "cpu" and not plan.gpus):
         return Row(key=key, plan=plan, level="unsupported", note=plan.findings[0].message)
     build = plan.candidates[0]
-    if evidence := proofs.verified.get(key.name):
+    if evidence := records.verified.get(key.name):
         note = f"{evidence.device_name}, torch {evidence.versions['torch']}, {evidence.created[:10]}"
         return Row(key=key, plan=plan, level="verified", note=note)
-    system = proofs.emulated_systems.get(key.name)
+    system = records.emulated_systems.get(key.name)
     if system and system.kernels == kernels:
         torch = system.verification.versions["torch"]
         note = f"under {system.emulator} with torch {torch}, never run on the real system"
         return Row(key=key, plan=plan, level="emulated", note=note)
     row = Row(key=key, plan=plan, level="planned")
-    return _compiled_or_emulated(row, build, proofs, kernels) or _planned_or_resolved(row, proofs)
+    return _compiled_or_emulated(row, build, records, kernels) or _planned_or_resolved(row, records)
 
 
-def _compiled_or_emulated(row: Row, build: Candidate, proofs: Proofs, kernels: str) -> Row | None:
+def _compiled_or_emulated(row: Row, build: Candidate, records: Records, kernels: str) -> Row | None:
     # Windows has a Triton distribution of its own, which these records did not use.
     if "triton" in build.disabled or row.key.os == "windows":
         return None
@@ -130,9 +131,9 @@ def _compiled_or_emulated(row: Row, build: Candidate, proofs: Proofs, kernels: s
     def is_current(record: Compilation | GpuEmulation) -> bool:
         return record.kernels == kernels and numbers(record.triton)[:2] == numbers(build.triton or "")
 
-    compiled = [each for each in proofs.compiled if row.key.arch in each.targets and is_current(each)]
-    emulated = [each for each in proofs.emulated_gpus if row.key.arch == each.target and is_current(each)]
-    if not compiled:  # an emulation does not look for spills
+    compiled = [each for each in records.compiled if row.key.arch in each.targets and is_current(each)]
+    emulated = [each for each in records.emulated_gpus if row.key.arch == each.target and is_current(each)]
+    if not compiled:  # required too, since an emulation does not check for register spills
         return None
     if emulated:
         note = f"kernels from Triton {emulated[0].triton} passed in an emulator, never run on the GPU"
@@ -140,44 +141,44 @@ def _compiled_or_emulated(row: Row, build: Candidate, proofs: Proofs, kernels: s
     return replace(row, level="compiled", note=f"by Triton {compiled[0].triton}, never run")
 
 
-def _planned_or_resolved(row: Row, proofs: Proofs) -> Row:
-    for record in proofs.resolved if row.is_lockable else ():
+def _planned_or_resolved(row: Row, records: Records) -> Row:
+    for record in records.resolved if row.is_lockable else ():
         if row.build and record.builds.get(row.key.name) == stamp(row.build.version, row.requirements):
             return replace(row, level="resolved", note=f"locked on {record.created[:10]}, never run")
     return row
 
 
-def _profile_row(base: Row, name: str, manifests: Manifests, proofs: Proofs) -> Row:
-    """As `plan --with NAME` would place it, from the ladder that the base row has already."""
+def _profile_row(base: Row, name: str, manifests: Manifests, records: Records) -> Row:
+    """Returns a profile's row, placed as `plan --with NAME` would, reusing the base row's candidates."""
     key, plan = replace(base.key, profile=name), base.plan
     if not base.build:
         return replace(base, key=key)
-    site, request = (
-        profile_placement.Site(plan.machine, plan.gpus, plan.candidates, manifests),
-        Request(extras=(name,)),
-    )
+    site = profile_placement.Site(plan.machine, plan.gpus, plan.candidates, manifests)
+    request = Request(extras=(name,))
     placed = site.placement(name, site.with_profiles(base.build, request), request)
     row = Row(key=key, plan=plan, placed=placed, level="planned")
     if placed.place == "unavailable":
         return replace(row, level="unsupported", note=placed.reason)
     if placed.image:
         return replace(row, note=f"the image {placed.image}, never pulled")
-    if trial := proofs.trials.get(key.name):
+    if trial := records.trials.get(key.name):
         versions = (f"{package} {version}" for package, version in trial.versions.items())
         note = ", ".join([str(trial.device_name), *versions, trial.created[:10]])
         return replace(row, level="verified", note=note)
-    return _planned_or_resolved(row, proofs) if row.is_lockable else replace(row, note="from source")
+    return _planned_or_resolved(row, records) if row.is_lockable else replace(row, note="from source")
 
 
 def profile_names(manifests: Manifests) -> list[str]:
     return [BASE, *dict.fromkeys(row.name for row in manifests.profile)]
 
 
-def offline_rows(manifests: Manifests, proofs: Proofs, kernels: str, only: Collection[str] = ()) -> list[Row]:
-    """`kernels` is the hash of the kernels' source. `only` names profiles."""
-    bases = [_row(key, manifests, proofs, kernels) for key in keys(manifests)]
+def offline_rows(
+    manifests: Manifests, records: Records, kernels: str, only: Collection[str] = ()
+) -> list[Row]:
+    """Returns all rows, or those of the profiles in `only`. `kernels` is the hash of the kernels' source."""
+    bases = [_row(key, manifests, records, kernels) for key in keys(manifests)]
     return [
-        base if name == BASE else _profile_row(base, name, manifests, proofs)
+        base if name == BASE else _profile_row(base, name, manifests, records)
         for name in profile_names(manifests)
         if name in only or not only
         for base in bases
@@ -185,7 +186,7 @@ def offline_rows(manifests: Manifests, proofs: Proofs, kernels: str, only: Colle
 
 
 def with_resolution(row: Row, resolution: Resolution, detail: str) -> Row:
-    """An index that did not answer changes nothing. One that lacks the build undoes an older lock."""
+    """Updates a row's level after locking. An index that did not answer leaves the level unchanged."""
     if resolution == "resolved" and row.level == "planned":
         row = replace(row, level="resolved", note="locked in this run, never run")
     elif resolution == "failed" and row.level == "resolved":
@@ -198,7 +199,7 @@ def baseline_of(rows: Sequence[Row]) -> Baseline:
 
 
 def losses(rows: Sequence[Row], baseline: Baseline) -> dict[str, str]:
-    """By a row's name, what it has lost."""
+    """Returns the regressions against the baseline, by row name."""
     now = {row.key.name: row.level for row in rows}
     lost = {
         name: f"it was {level}, and is {now.get(name, 'gone')} now"
@@ -213,7 +214,8 @@ def losses(rows: Sequence[Row], baseline: Baseline) -> dict[str, str]:
 
 
 def limits(row: Row) -> str:
+    """Describes what the row's build lacks, or the notes on its profile."""
     if row.placed:
-        own = "in its own environment" * (row.placed.place == "named")
+        own = "in its own environment" if row.placed.place == "named" else ""
         return "; ".join(filter(None, [own, *row.placed.notes]))
     return ", ".join(f"no {FEATURE_NAMES[part]}" for part in row.build.disabled) if row.build else ""

@@ -1,4 +1,4 @@
-"""The Triton and the bitsandbytes that go with a build, or why there is none."""
+"""Finds the Triton and the bitsandbytes that go with a build of torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The command that starts a maker's image on this machine's GPUs."""
+"""Writes the docker and podman commands that start a profile's image on this machine's GPUs."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ GPU_FLAGS = {
         "cuda": "--device nvidia.com/gpu=all --security-opt label=disable",
     },
 }
-SELECTING = {name for names in MASKS.values() for name in names}
+MASK_VARIABLES = {name for names in MASKS.values() for name in names}
 
 
-def commands(row: Profile, candidate: Candidate, theirs: dict[str, str]) -> dict[str, str]:
-    """`theirs` are the user's own variables: a GPU that they hide stays hidden."""
-    masks = {name: value for name, value in (theirs | candidate.env).items() if name in SELECTING}
+def commands(row: Profile, candidate: Candidate, user_env: dict[str, str]) -> dict[str, str]:
+    """Returns the command for each container engine. GPUs that `user_env` hides stay hidden."""
+    masks = {name: value for name, value in (user_env | candidate.env).items() if name in MASK_VARIABLES}
     variables = [f"-e {shlex.quote(f'{name}={value}')}" for name, value in (masks | row.env).items()]
     ports = [f"-p 127.0.0.1:{port}:{port}" for port in row.ports]
     folder = '-v "$PWD:/work"' + ("" if row.keeps_folder else " -w /work")

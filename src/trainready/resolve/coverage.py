@@ -1,4 +1,4 @@
-"""Whether a build holds code that a GPU can run."""
+"""Decides whether a build has code that a GPU can run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from trainready.hardware.manifests import Build, Manifests, matches
 
 
 def is_unknown(gpu: Gpu, manifests: Manifests) -> bool:
-    """Newer than the manifests, as opposed to known and unsupported. It gets a best attempt."""
+    """Returns whether the GPU is newer than the manifests, rather than known and unsupported."""
     if gpu.arch is None:
         return not gpu.legacy
     if gpu.vendor == "nvidia":
@@ -23,7 +23,7 @@ def is_unknown(gpu: Gpu, manifests: Manifests) -> bool:
 
 
 def code_for(gpu: Gpu, build: Build, system: System, manifests: Manifests) -> str | None:
-    """The target whose code the GPU would run, `*` for a blind attempt, or None."""
+    """Returns the build's target that the GPU would run, `*` if its architecture is unknown, or None."""
     if gpu.arch is None:
         return "*" if not gpu.legacy and (gpu.vendor != "amd" or build.per_device) else None
     if gpu.arch in build.targets:
@@ -39,15 +39,16 @@ def code_for(gpu: Gpu, build: Build, system: System, manifests: Manifests) -> st
 
 
 def _cuda_code(gpu: Gpu, capability: int, build: Build, manifests: Manifests) -> str | None:
+    """Returns the nearest older target of the same major version, or PTX for an unknown GPU."""
     runtime = build.runtime or ""
     if any(matches(gpu.arch, row.archs) and within(runtime, row.runtime) for row in manifests.exact_arch):
         return None
     for older in range(capability, capability - capability % 10 - 1, -1):
-        if f"sm_{older}" in build.targets and not _only_for_itself(f"sm_{older}", manifests):
+        if f"sm_{older}" in build.targets and not _needs_exact_match(f"sm_{older}", manifests):
             return f"sm_{older}"
-    portable = next((target for target in build.targets if target.startswith("compute_")), None)
-    return portable if portable and is_unknown(gpu, manifests) else None
+    ptx = next((target for target in build.targets if target.startswith("compute_")), None)
+    return ptx if ptx and is_unknown(gpu, manifests) else None
 
 
-def _only_for_itself(target: str, manifests: Manifests) -> bool:
+def _needs_exact_match(target: str, manifests: Manifests) -> bool:
     return any(matches(target, row.archs) for row in manifests.exact_arch)

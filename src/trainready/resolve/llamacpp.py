@@ -1,4 +1,4 @@
-"""llama.cpp's own ladder, as a pure function. What a rung needs of this machine is found out by trying it."""
+"""Ranks the ways to get llama.cpp on a machine. It does no I/O: the installer tries each in turn."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trainready.resolve.plan import Candidate
 
 AUTO, NONE, SOURCE = "auto", "none", "source"
 WORDS = (AUTO, NONE, SOURCE, *get_args(LlamaBackend))
-"""What the user may want. Anything else is the path of a build of their own."""
+"""The keywords of `--llama-cpp`. Any other value is the path of the user's own build."""
 NATIVE: dict[Vendor, LlamaBackend] = {"amd": "rocm", "nvidia": "cuda", "intel": "sycl", "apple": "metal"}
 NAMES = {"rocm": "ROCm", "cuda": "CUDA", "metal": "Metal", "sycl": "SYCL", "vulkan": "Vulkan", "cpu": "CPU"}
 
@@ -26,10 +26,12 @@ Origin = Literal["prebuilt", "source", "path", "given"]
 
 class Download(Struct, frozen=True):
     url: str
-    sha256: str | None  # None leaves it to the one that GitHub publishes for the release
+    sha256: str | None  # if None, the hash that GitHub publishes for the release is used
 
 
 class LlamaCandidate(Struct, frozen=True, kw_only=True):
+    """One way to get llama.cpp: a prebuilt archive, a source build, or a build that the user has."""
+
     id: str
     origin: Origin
     backend: LlamaBackend  # the user's own build may reach the GPU through any
@@ -42,7 +44,7 @@ class LlamaCandidate(Struct, frozen=True, kw_only=True):
     @property
     def title(self) -> str:
         name = NAMES[self.backend]
-        borrowed = f" (on the {self.libraries}'s libraries)" * (self.libraries != "own")
+        borrowed = f" (on the {self.libraries}'s libraries)" if self.libraries != "own" else ""
         return {
             "prebuilt": f"the {name} prebuilt{borrowed}",
             "source": f"a {name} build from source",
@@ -74,38 +76,51 @@ class LlamaCandidates(Struct, frozen=True):
 def ladder(
     machine: Machine, gpus: Sequence[Gpu], torch: Candidate, wanted: str, manifests: Manifests
 ) -> LlamaCandidates:
+    """Returns the candidates, best first: for the GPU and then for the CPU, a prebuilt, one on PATH, or
+    source.
+    """
     release = manifests.llama[0]
     backends: list[LlamaBackend] = [NATIVE[gpus[0].vendor], "vulkan"] if gpus else []
     if wanted == NONE:
         return LlamaCandidates(release.id, wanted)
     if wanted not in WORDS:
-        given = LlamaCandidate(id="given", origin="given", backend=[*backends, "cpu"][0], path=wanted)
-        return LlamaCandidates(release.id, wanted, (given, *[replace(given, backend="cpu")] * bool(gpus)))
+        # The user's own build is tried on the GPU first, and then on the CPU.
+        to_try: list[LlamaBackend] = [*backends[:1], "cpu"]
+        given = (LlamaCandidate(id="given", origin="given", backend=each, path=wanted) for each in to_try)
+        return LlamaCandidates(release.id, wanted, tuple(given))
+
     tiers: list[list[LlamaBackend]] = [backends, ["cpu"]] if gpus else [["cpu"]]
-    rungs, rejected = [], {}
+    candidates: list[LlamaCandidate] = []
+    rejected = {}
     for tier in tiers:
         for backend in tier:
-            ready = []
-            for asset in manifests.llama_asset:
-                # A Mac's one archive serves its CPU too.
-                serves = asset.backend == backend or (backend, asset.backend) == ("cpu", "metal")
-                if not serves or asset.platform != machine.system.platform:
-                    continue
-                if reason := _objection(asset, machine, gpus, torch, manifests):
+            prebuilt = []
+            for asset in _assets_for(backend, machine, manifests):
+                if reason := _why_rejected(asset, machine, gpus, torch, manifests):
                     rejected[asset.id] = reason
                 else:
-                    ready += [
-                        replace(each, backend=backend) for each in _ways(asset, release, machine, torch)
-                    ]
-            rungs += sorted(ready, key=lambda rung: rung.libraries == "own")  # the smaller download first
-        rungs.append(LlamaCandidate(id="path", origin="path", backend=tier[0]))
-        rungs += [rung for backend in tier for rung in _compiled(backend, release, machine, gpus, manifests)]
+                    variants = _prebuilt_variants(asset, release, machine, torch)
+                    prebuilt += [replace(variant, backend=backend) for variant in variants]
+            candidates += sorted(
+                prebuilt, key=lambda each: each.libraries == "own"
+            )  # smaller downloads first
+        candidates.append(LlamaCandidate(id="path", origin="path", backend=tier[0]))
+        for backend in tier:
+            candidates += _source_builds(backend, release, machine, gpus, manifests)
     if wanted != AUTO:
-        rungs = [rung for rung in rungs if wanted in (rung.origin, rung.backend) and rung.origin != "path"]
-    return LlamaCandidates(release.id, wanted, tuple(rungs), rejected)
+        candidates = [
+            each for each in candidates if wanted in (each.origin, each.backend) and each.origin != "path"
+        ]
+    return LlamaCandidates(release.id, wanted, tuple(candidates), rejected)
 
 
-def _objection(
+def _assets_for(backend: LlamaBackend, machine: Machine, manifests: Manifests) -> list[LlamaAsset]:
+    backends = ("cpu", "metal") if backend == "cpu" else (backend,)  # a Mac's one archive serves its CPU too
+    platform = machine.system.platform
+    return [each for each in manifests.llama_asset if each.backend in backends and each.platform == platform]
+
+
+def _why_rejected(
     asset: LlamaAsset,
     machine: Machine,
     gpus: Sequence[Gpu],
@@ -125,14 +140,15 @@ def _objection(
         beyond_cuda(asset.runtime, machine) or needed_driver(gpus, asset.runtime, system, manifests)
     ):
         return f"the driver is too old for CUDA {asset.runtime}"
-    if asset.borrows and not asset.runtime_file and not _lenders(asset, machine, torch):
+    if asset.borrows and not asset.runtime_file and not _library_sources(asset, machine, torch):
         return f"it brings no {NAMES[asset.backend]}, and neither torch's nor the system's is new enough"
     return None
 
 
 def _why_no_code(asset: LlamaAsset, gpu: Gpu, machine: Machine, torch: Candidate) -> str | None:
-    posed = torch.targets if gpu.vendor == "amd" and gpu.arch not in torch.targets else ()
-    if any(matches(arch, asset.targets) for arch in posed or [gpu.arch]):
+    """Says why the archive has no code that this GPU can run, or returns None."""
+    overridden = torch.targets if gpu.vendor == "amd" and gpu.arch not in torch.targets else ()
+    if any(matches(arch, asset.targets) for arch in overridden or [gpu.arch]):
         return None
     if asset.ptx_from is None or (gpu.arch and int(gpu.arch[3:]) < asset.ptx_from):
         return f"it holds no code for {gpu.arch or gpu.name}"
@@ -142,18 +158,23 @@ def _why_no_code(asset: LlamaAsset, gpu: Gpu, machine: Machine, torch: Candidate
     return None
 
 
-def _lenders(asset: LlamaAsset, machine: Machine, torch: Candidate) -> list[Literal["environment", "system"]]:
-    lenders: list[Literal["environment", "system"]] = []
+def _library_sources(
+    asset: LlamaAsset, machine: Machine, torch: Candidate
+) -> list[Literal["environment", "system"]]:
+    """Returns where the archive can take its CUDA or ROCm libraries from, other than a download."""
+    sources: list[Literal["environment", "system"]] = []
     if asset.borrows and torch.label and within(torch.runtime or "", asset.borrows):
-        lenders.append("environment")
+        sources.append("environment")
     if asset.system_runtime and machine.rocm_version and within(machine.rocm_version, asset.system_runtime):
-        lenders.append("system")
-    return lenders
+        sources.append("system")
+    return sources
 
 
-def _ways(
+def _prebuilt_variants(
     asset: LlamaAsset, release: LlamaRelease, machine: Machine, torch: Candidate
 ) -> Iterator[LlamaCandidate]:
+    """Yields a candidate for each source of the archive's CUDA or ROCm libraries."""
+
     def download(file: str, sha256: str | None) -> Download:
         return Download(f"{release.assets}/{file}".replace("{tag}", release.id), sha256)
 
@@ -164,7 +185,7 @@ def _ways(
         downloads=(download(asset.file, asset.sha256),),
         download_bytes=asset.download_mb * 10**6,
     )
-    yield from (replace(bare, libraries=lender) for lender in _lenders(asset, machine, torch))
+    yield from (replace(bare, libraries=source) for source in _library_sources(asset, machine, torch))
     if asset.runtime_file:
         downloads = (*bare.downloads, download(asset.runtime_file, asset.runtime_sha256))
         yield replace(
@@ -178,7 +199,7 @@ def source_of(release: LlamaRelease) -> Download:
     return Download(release.archive.replace("{tag}", release.id), release.sha256)
 
 
-def _compiled(
+def _source_builds(
     backend: LlamaBackend, release: LlamaRelease, machine: Machine, gpus: Sequence[Gpu], manifests: Manifests
 ) -> Iterator[LlamaCandidate]:
     targets = ";".join(dict.fromkeys((gpu.arch or "native").removeprefix("sm_") for gpu in gpus))
@@ -194,6 +215,6 @@ def _compiled(
             )
 
 
-def why_empty(ladder: LlamaCandidates, gpus: Sequence[Gpu]) -> str:
+def why_empty(ranked: LlamaCandidates, gpus: Sequence[Gpu]) -> str:
     where = listed(gpu.title for gpu in gpus) if gpus else "a machine that trains on its CPU"
-    return f"`--llama-cpp {ladder.wanted}` does not serve {where} on this system"
+    return f"`--llama-cpp {ranked.wanted}` does not serve {where} on this system"

@@ -1,4 +1,4 @@
-"""What to install on a machine: a ladder of builds, best first, and why the others were rejected."""
+"""The plan for a machine: the builds to try, best first, and why the others were rejected."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class SourceBuild(Struct, frozen=True, kw_only=True):
     """A recipe, filled in for this machine's GPUs."""
 
     package: str
-    requested: bool  # else it stands in for a missing wheel, and the environment can do without it
+    requested: bool  # if not, it replaces a missing wheel, and the install goes on if it fails
     origin: str
     sha256: str | None
     tools: tuple[str, ...]
@@ -62,7 +62,7 @@ class ProfileBuild(Struct, frozen=True, kw_only=True):
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
-    """One build of torch with all that goes with it. A generation stores the one that it holds."""
+    """One build of torch, with its packages and variables. A generation stores the one that it installed."""
 
     build: str
     backend: Backend
@@ -73,34 +73,34 @@ class Candidate(Struct, frozen=True, kw_only=True):
     on_default_index: bool
     status: str
     targets: tuple[str, ...]
-    devices: tuple[str, ...] = ()  # the `device-` extras to take, where the build is cut by device
-    device_packages: tuple[str, ...] = ()  # what those must bring
-    own_packages: tuple[str, ...] = ()  # patterns of names that must come from where torch comes from
+    devices: tuple[str, ...] = ()  # the `device-` extras, for a build with a package per GPU target
+    device_packages: tuple[str, ...] = ()  # the packages that those extras must install
+    own_packages: tuple[str, ...] = ()  # patterns of packages that must come from torch's own index
     triton: str | None
     torchvision: tuple[str, ...] = ()  # the releases that load beside this torch, best first
     requirements: tuple[str, ...]  # the supported ranges
-    optional_triton: str | None = None  # one of those, left out where no source has it
+    optional_triton: str | None = None  # one of the requirements, left out if no source has it
     tested: dict[str, dict[str, str]] = {}  # by Python, the exact versions to take within those ranges
     pythons: tuple[str, ...]
     bad_pythons: tuple[str, ...] = ()
     env: dict[str, str] = {}
     unset_env: tuple[str, ...] = ()
     env_reasons: dict[str, str] = {}  # why each of those variables is set or removed
-    seen_env: dict[str, str] = {}  # the user's values that these replace: a wider mask, a harmful override
-    links: dict[str, str] = {}  # inside site-packages: a link to make, and the file beside it to name
+    seen_env: dict[str, str] = {}  # the user's values that `env` and `unset_env` replace
+    links: dict[str, str] = {}  # symlinks to make in site-packages, and their relative targets
     disabled: dict[Feature, str] = {}
     source_builds: tuple[SourceBuild, ...] = ()
     cautions: tuple[str, ...] = ()
     download_bytes: int
     profiles: tuple[ProfileBuild, ...] = ()  # their packages, variables and source builds are among the above
-    bare: bool = False  # it holds profiles in place of the training stack
+    bare: bool = False  # it has only profiles, without the training stack
 
     def profile(self, name: str) -> ProfileBuild | None:
         return next((each for each in self.profiles if each.name == name), None)
 
     @property
     def left_out(self) -> list[str]:
-        """Asked for by a profile's packages, and of no use or of harm here."""
+        """The packages to exclude although a profile's packages require them."""
         names = {name for each in self.profiles for name in each.leave_out}
         return sorted(name for name in names if not self.profile(name))
 
@@ -113,7 +113,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
         return f"torch {self.version}"
 
     def untested(self, python: str, versions: Mapping[str, str]) -> list[str]:
-        """Describes each of these versions that is not the tested one."""
+        """Returns a description of each version that differs from the tested one."""
         return [
             f"{name} {versions[name]} (tested: {tested})"
             for name, tested in self.tested.get(python, {}).items()
@@ -121,9 +121,20 @@ class Candidate(Struct, frozen=True, kw_only=True):
         ]
 
     def document(self) -> dict[str, object]:
-        fields: tuple[str, ...]
-        fields = ("build", "backend", "index", "status", "targets", "requirements", "pythons", "env")
-        fields += ("unset_env", "env_reasons", "disabled", "download_bytes")
+        fields = (
+            "build",
+            "backend",
+            "index",
+            "status",
+            "targets",
+            "requirements",
+            "pythons",
+            "env",
+            "unset_env",
+            "env_reasons",
+            "disabled",
+            "download_bytes",
+        )
         return {
             "torch_version": self.version,
             "runtime_version": self.runtime,
@@ -140,13 +151,15 @@ class Rejection(Struct, frozen=True):
 
 
 class Placement(Struct, frozen=True, kw_only=True):
+    """Where a profile goes: the main environment, a named one, a container, or nowhere."""
+
     name: str
     place: Literal["shared", "named", "container", "unavailable"]
     environment: str | None = None
     reason: str = ""  # why it is not shared
     candidate: Candidate | None = None
     image: str | None = None
-    commands: dict[str, str] = {}  # by engine
+    commands: dict[str, str] = {}  # by container engine: docker or podman
     notes: tuple[str, ...] = ()
     status: str | None = None
     packages: dict[str, str] | None = None  # of its own environment, once that is locked
@@ -182,7 +195,7 @@ class Plan(Struct, frozen=True):
     findings: tuple[Finding, ...]
     reason: str
     profiles: tuple[Placement, ...] = ()
-    apart: dict[str, str] = {}  # why these profiles are in no candidate, though the manifests allow it
+    apart: dict[str, str] = {}  # by profile, why it was excluded although the manifests allow it
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:

@@ -1,4 +1,4 @@
-"""The source builds that go with a candidate: for a part that no wheel gives, or on request."""
+"""Adds source builds to a candidate: for a feature that no wheel provides, or on request."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ def with_source_builds(
 ) -> Candidate:
     archs = sorted({gpu.arch or "" for gpu in gpus})
     for recipe in manifests.recipe:
+        is_needed = recipe.gives in candidate.disabled if recipe.gives else recipe.package in extras
         if (
-            (recipe.gives in candidate.disabled if recipe.gives else recipe.package in extras)
+            is_needed
             and all(recipe.package != build.package for build in candidate.source_builds)
             and _suits(recipe, candidate, gpus, system)
             and within(candidate.runtime or "", recipe.runtime)
@@ -46,7 +47,7 @@ def _suits(recipe: Recipe, candidate: Candidate, gpus: Sequence[Gpu], system: Sy
 def unmet_versions(
     candidate: Candidate, gpus: Sequence[Gpu], system: System, extras: Sequence[str], manifests: Manifests
 ) -> Iterator[str]:
-    """What the recipes that suit this machine ask of a build, and this one lacks."""
+    """Yields a message for each version that a requested recipe needs and the candidate lacks."""
     for recipe in manifests.recipe:
         if recipe.package not in extras or not _suits(recipe, candidate, gpus, system):
             continue
@@ -59,6 +60,7 @@ def unmet_versions(
 
 
 def _filled_in(recipe: Recipe, archs: Sequence[str], candidate: Candidate) -> SourceBuild:
+    """Returns the recipe with its placeholders replaced by these GPUs' architectures."""
     # Where ROCm comes as wheels, torch compiles extensions with those and ignores a system's hipcc.
     rocm_sdk = "hipcc" in recipe.tools and matches("rocm-sdk-devel", candidate.own_packages)
     runtime = candidate.runtime or ""

@@ -17,4 +17,4 @@ class Request(Struct, frozen=True):
     venv: str | None = None  # where the environment goes, if not into the home
     name: str | None = None  # of an environment beside the main one
     jupyter: bool = False
-    for_profile: bool = False  # made for the profile of its name, and not by `--name`
+    for_profile: bool = False  # created automatically for the profile of that name, not by `--name`

@@ -1,4 +1,4 @@
-"""Which of a machine's GPUs to train on."""
+"""Chooses which of a machine's GPUs to train on."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from trainready.resolve.candidates import NO_CODE, Candidates, rank_builds, runn
 from trainready.resolve.request import Request
 
 
-class Ladders:
-    """Remembers ladders by the kinds of GPU, so that 64 like GPUs cost as much as one."""
+class Rankings:
+    """Ranks the builds for sets of GPUs, and caches the result, so that 64 identical GPUs cost as much as
+    one.
+    """
 
     def __init__(self, machine: Machine, manifests: Manifests) -> None:
         self.machine, self.manifests = machine, manifests
         self._known: dict[frozenset[object], Candidates] = {}
 
     def ideal(self, *gpus: Gpu) -> Candidates:
+        """Returns the builds for these GPUs given a new enough driver. With no GPU, those for the CPU."""
         kinds = {(gpu.vendor, gpu.arch, gpu.legacy): gpu for gpu in gpus}
         if (key := frozenset(kinds)) not in self._known:
             backend = BACKEND_OF[gpus[0].vendor] if gpus else "cpu"
@@ -24,6 +27,7 @@ class Ladders:
         return self._known[key]
 
     def runnable(self, *gpus: Gpu) -> Candidates:
+        """Returns the builds for these GPUs that the installed driver can run."""
         kinds = {(gpu.arch, gpu.driver): gpu for gpu in gpus}
         return runnable(self.ideal(*gpus), tuple(kinds.values()), self.machine, self.manifests)
 
@@ -36,68 +40,73 @@ class Ladders:
         return next((reason for reason in reasons if not reason.startswith(NO_CODE)), other)
 
 
-def select(machine: Machine, request: Request, ladders: Ladders) -> tuple[int, ...]:
+def select(machine: Machine, request: Request, rankings: Rankings) -> tuple[int, ...]:
+    """Returns the positions in `machine.gpus` of the best GPU and of those that can share its build."""
     gpus = machine.gpus
     if request.gpus:
-        return _named(machine, request)
+        return _requested_gpus(machine, request)
     pool = [number for number, gpu in enumerate(gpus) if request.backend in (None, BACKEND_OF[gpu.vendor])]
-    pool = [number for number in pool if ladders.trainable(gpus[number])]
+    pool = [number for number in pool if rankings.trainable(gpus[number])]
     if not pool:
         return ()
 
     healthy = [gpus[n] for n in pool if gpus[n].offered and not gpus[n].fault and not gpus[n].unified_memory]
 
-    def standing(number: int) -> tuple[bool, ...]:
-        # A GPU that is masked or kept out of a container is so on purpose.
-        # A card whose driver is missing still beats a healthy iGPU: the user can mend that.
+    def availability(number: int) -> tuple[bool, ...]:
+        # A GPU that is hidden or not passed to a container was left out on purpose, so it ranks last.
+        # A card whose driver is missing still beats a healthy iGPU: the user can install it.
         gpu = gpus[number]
         return (
             gpu.offered,
             not gpu.unified_memory,
-            not gpu.fault or _worth_a_login(gpu, healthy, ladders),
+            not gpu.fault or _is_worth_fixing_permissions(gpu, healthy, rankings),
             gpu.arch is not None,
         )
 
-    def strength(number: int) -> tuple[int, ...]:
+    def capability(number: int) -> tuple[int, ...]:
         gpu = gpus[number]
-        # Whole GiB, since like cards report slightly unlike sizes.
+        # Round to GiB, since identical cards report slightly different sizes.
         memory = round((gpu.memory_bytes or 0) / 2**30)
-        lacks = len(ladders.ideal(gpu).candidates[0].disabled)
+        missing_features = len(rankings.ideal(gpu).candidates[0].disabled)
         # Fewer training libraries support XPU than CUDA or ROCm, which counts for more than memory.
-        return -lacks, gpu.vendor != "intel", memory, gpu.vendor == "amd"
+        return -missing_features, gpu.vendor != "intel", memory, gpu.vendor == "amd"
 
-    lead = max(pool, key=lambda number: (standing(number), strength(number)))
-    chosen = {gpus[lead].arch: gpus[lead]}
-    peers = [n for n in pool if gpus[n].vendor == gpus[lead].vendor and standing(n) == standing(lead)]
-    for number in sorted(peers, key=strength, reverse=True):
+    best = max(pool, key=lambda number: (availability(number), capability(number)))
+    chosen = {gpus[best].arch: gpus[best]}
+    peers = [n for n in pool if gpus[n].vendor == gpus[best].vendor and availability(n) == availability(best)]
+    for number in sorted(peers, key=capability, reverse=True):
         gpu = gpus[number]
-        if gpu.arch not in chosen and _costs_nothing(ladders, gpus[lead], *chosen.values(), gpu):
+        if gpu.arch not in chosen and _can_share_build(rankings, gpus[best], *chosen.values(), gpu):
             chosen[gpu.arch] = gpu
     return tuple(number for number in peers if gpus[number].arch in chosen)
 
 
-def _worth_a_login(gpu: Gpu, healthy: list[Gpu], ladders: Ladders) -> bool:
-    """Joining a group takes a minute, which beats another vendor's torch for a far weaker card."""
+def _is_worth_fixing_permissions(gpu: Gpu, healthy: list[Gpu], rankings: Rankings) -> bool:
+    """Returns whether a GPU that only lacks permissions should beat the working ones.
+
+    It should if they are all much weaker and from another vendor, since joining a group takes a minute.
+    """
     if not gpu.fault or gpu.fault.code != "device-permission":
         return False
 
     def is_far_weaker(other: Gpu) -> bool:
-        lacks, its_lacks = (len(ladders.ideal(each).candidates[0].disabled) for each in (gpu, other))
-        return its_lacks > lacks or 0 < 2 * (other.memory_bytes or 0) <= (gpu.memory_bytes or 0)
+        missing, its_missing = (len(rankings.ideal(each).candidates[0].disabled) for each in (gpu, other))
+        return its_missing > missing or 0 < 2 * (other.memory_bytes or 0) <= (gpu.memory_bytes or 0)
 
     return bool(healthy) and all(other.vendor != gpu.vendor and is_far_weaker(other) for other in healthy)
 
 
-def _costs_nothing(ladders: Ladders, lead: Gpu, *together: Gpu) -> bool:
-    """A GPU of another architecture joins only if the best one keeps its torch and all its features."""
-    alone, shared = ladders.runnable(lead).candidates[0], ladders.runnable(*together).candidates
-    return bool(shared) and (shared[0].torch, shared[0].disabled.keys()) == (
-        alone.torch,
-        alone.disabled.keys(),
-    )
+def _can_share_build(rankings: Rankings, best: Gpu, *together: Gpu) -> bool:
+    """Returns whether the best GPU keeps its torch version and its features when the others join it."""
+    alone = rankings.runnable(best).candidates[0]
+    shared = rankings.runnable(*together).candidates
+    if not shared:
+        return False
+    return shared[0].torch == alone.torch and shared[0].disabled.keys() == alone.disabled.keys()
 
 
-def _named(machine: Machine, request: Request) -> tuple[int, ...]:
+def _requested_gpus(machine: Machine, request: Request) -> tuple[int, ...]:
+    """Returns the positions of the GPUs that `--gpu` names."""
     chosen: set[int] = set()
     for name in request.gpus:
         named = {number for number, gpu in enumerate(machine.gpus) if name in (str(number), gpu.arch)}

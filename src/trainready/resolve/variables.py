@@ -1,4 +1,4 @@
-"""The variables that depend on the user's own: the mask for the GPUs left out, and a harmful override."""
+"""Adds the variables that depend on the user's environment: the mask of visible GPUs and the gfx override."""
 
 from __future__ import annotations
 
@@ -42,8 +42,9 @@ def _with_variables(
 
 
 def _mask(machine: Machine, selected: Sequence[int]) -> dict[str, str]:
+    """Returns the variable that hides the GPUs that were not selected, if there are any."""
     gpus = [machine.gpus[number] for number in selected]
-    # A user's mask that hides the chosen GPU may be a scheduler's: it is reported, never lifted.
+    # A mask that hides a selected GPU may come from a job scheduler, so it is reported and never overridden.
     if not gpus or any(gpu.hidden_by or gpu.mask_value is None for gpu in gpus):
         return {}
     vendor = gpus[0].vendor
@@ -59,6 +60,7 @@ def _mask(machine: Machine, selected: Sequence[int]) -> dict[str, str]:
 
 
 def override_is_harmful(candidate: Candidate, machine: Machine, gpus: Sequence[Gpu]) -> bool:
+    """Returns whether the user's HSA_OVERRIDE_GFX_VERSION names another target than the plan runs."""
     value = machine.env.get(GFX_OVERRIDE)
     if not value or candidate.backend != "rocm" or machine.system.os == "windows":
         return False

@@ -1,4 +1,4 @@
-"""Snapshot to Machine, as a pure function, so that any bug report replays anywhere."""
+"""Turns a snapshot into a `Machine`. It does no I/O, so a bug report's snapshot replays anywhere."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from trainready.hardware.snapshot import Snapshot
 def detect(snapshot: Snapshot, manifests: Manifests) -> Machine:
     system = detect_system(snapshot)
     bus = display_devices(snapshot, system, manifests)
-    radeons = amd.detect_gpus(snapshot, system, bus, manifests)
-    blind = not (bus or snapshot.display_adapters or any(gpu.arch for gpu in radeons))
-    geforces = nvidia.detect_gpus(snapshot, system, bus, manifests, blind=blind)
-    gpus = [*radeons, *geforces, *intel.detect_gpus(snapshot, system, bus)]
+    amd_gpus = amd.detect_gpus(snapshot, system, bus, manifests)
+    bus_is_hidden = not (bus or snapshot.display_adapters or any(gpu.arch for gpu in amd_gpus))
+    nvidia_gpus = nvidia.detect_gpus(snapshot, system, bus, manifests, bus_is_hidden=bus_is_hidden)
+    gpus = [*amd_gpus, *nvidia_gpus, *intel.detect_gpus(snapshot, system, bus)]
     if system.platform == "macos-aarch64":
         name = snapshot.cpu.brand or "Apple silicon"
         gpus.append(Gpu("apple", name, "apple", snapshot.memory_bytes, unified_memory=True))
     unlisted = None if gpus else faults.adapters_unlisted(snapshot)
     failures = [unlisted] if unlisted else []
-    if radeons or unlisted:
-        failures += map(faults.probe_failed, amd_tools.failures(snapshot, radeons))
-    failures += nvidia.failures(snapshot, system, geforces)
+    if amd_gpus or unlisted:
+        failures += map(faults.probe_failed, amd_tools.failures(snapshot, amd_gpus))
+    failures += nvidia.failures(snapshot, system, nvidia_gpus)
     return Machine(
         system=system,
         cpu=snapshot.cpu,

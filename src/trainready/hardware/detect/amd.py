@@ -1,4 +1,8 @@
-"""AMD GPUs. KFD names the true target whatever is masked or overridden; PCI ids serve where it is silent."""
+"""Detects AMD GPUs.
+
+KFD, the kernel's compute driver, reports the true target despite masks and overrides. PCI ids fill in where
+it has no entry.
+"""
 
 from __future__ import annotations
 
@@ -31,31 +35,32 @@ def detect_gpus(snapshot: Snapshot, system: System, bus: list[BusDevice], manife
         gpus = [replace(d.gpu, fault=faults.windows_fault(snapshot, system, d)) for d in devices]
     else:
         gpus = _linux_gpus(snapshot, system, devices, manifests)
-    kernel_orders = system.os == "linux" and bool(gpus)
+    kernel_gives_order = system.os == "linux" and bool(gpus)
     runtime, smi = amd_tools.runtime_gpus(snapshot, manifests), amd_tools.amdsmi_gpus(snapshot)
     if not gpus:
         fault = faults.node_fault(snapshot, system, "amd", "/dev/kfd") if system.os == "linux" else None
         gpus = list(runtime) or [replace(gpu, fault=fault) for gpu in smi]
-        if not gpus and system.os == "linux" and _only_the_node_tells(snapshot):
+        if not gpus and system.os == "linux" and _has_only_kfd_device(snapshot):
             gpus = [Gpu("amd", "AMD GPU", None, fault=_fault_with_node(snapshot, system, None))]
-    listed = _enrich(gpus, runtime or smi, system)
-    for position in listed if runtime and system.os != "linux" else ():
-        gpus[position] = _with_driver(gpus[position])
+    listed = _merge_tool_output(gpus, runtime or smi, system)
+    if runtime and system.os != "linux":
+        for position in listed:
+            gpus[position] = _without_driver_fault(gpus[position])
     for position, gpu in enumerate(gpus):
         if is_integrated(gpu.arch, manifests) or is_named_integrated(gpu, manifests):
             gpus[position] = replace(gpu, unified_memory=True)
-    _apply_masks(gpus, listed if runtime and not kernel_orders else [], snapshot, system)
+    _apply_masks(gpus, listed if runtime and not kernel_gives_order else [], snapshot, system)
     return gpus
 
 
-def _only_the_node_tells(snapshot: Snapshot) -> bool:
-    """A sandbox may pass the compute device, and show nothing of `/sys`."""
+def _has_only_kfd_device(snapshot: Snapshot) -> bool:
+    """Returns whether /dev/kfd is the only sign of a GPU, as in a sandbox that hides /sys."""
     seen = any(path.startswith((PCI_DEVICES, KFD_NODES)) for path in snapshot.files)
     return "/dev/kfd" in snapshot.devices and not seen and not (snapshot.nvml and snapshot.nvml.gpus)
 
 
-def _with_driver(gpu: Gpu) -> Gpu:
-    """For a GPU that the runtime lists, whatever Windows says of its driver."""
+def _without_driver_fault(gpu: Gpu) -> Gpu:
+    """Clears a missing-driver fault, for a GPU that the runtime lists despite what Windows says."""
     return replace(gpu, fault=None) if gpu.fault and gpu.fault.code == "driver-missing" else gpu
 
 
@@ -65,7 +70,7 @@ def _properties(text: str) -> dict[str, int]:
 
 
 def _kfd_nodes(snapshot: Snapshot) -> Iterator[tuple[dict[str, int], int]]:
-    """Each AMD GPU node with the memory that a process gets from it, in HIP's order."""
+    """Yields the properties and the usable memory of each AMD GPU node, in HIP's order."""
     nodes: dict[int, dict[str, int]] = {}
     memory: dict[int, int] = {}
     pattern = re.compile(rf"{KFD_NODES}/(\d{{1,6}})/(mem_banks/\d+/)?properties")
@@ -83,27 +88,25 @@ def _kfd_nodes(snapshot: Snapshot) -> Iterator[tuple[dict[str, int], int]]:
 
 
 def _linux_gpus(snapshot: Snapshot, system: System, bus: list[BusDevice], manifests: Manifests) -> list[Gpu]:
+    """Returns the GPUs that KFD lists, followed by the PCI devices that it does not."""
     gpus = []
     by_address = {device.address: device for device in bus}
     unclaimed = dict(by_address)
     for node, memory in _kfd_nodes(snapshot):
         location, device_id = node.get("location_id", 0), node.get("device_id", 0)
-        # Function 0 always: the partitions of one GPU count in those bits.
+        # Always PCI function 0, since KFD numbers the partitions of one GPU in those bits.
         address = f"{node.get('domain', 0):04x}:{location >> 8:02x}:{location >> 3 & 31:02x}.0"
         device = by_address.get(address) or next(
             (d for d in unclaimed.values() if d.device_id == device_id), None
         )
         gpu = _from_pci(device) if device else gpu_from_id(manifests, "amd", device_id)
         unclaimed.pop(device.address if device else None, None)
-        target = node.get("gfx_target_version", 0)
-        numbers = target // 10000, target // 100 % 100, target % 100
+        memory_bytes = memory if memory and not _is_carve_out(memory, device) else gpu.memory_bytes
         gpus.append(
             replace(
                 gpu,
-                arch=gfx_name(*numbers) if 0 < numbers[0] < 100 and max(numbers[1:]) < 16 else gpu.arch,
-                memory_bytes=gpu.memory_bytes
-                if _is_carve_out(memory, device)
-                else memory or gpu.memory_bytes,
+                arch=_kfd_arch(node) or gpu.arch,
+                memory_bytes=memory_bytes,
                 uuid=f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None,
                 fault=_fault_with_node(snapshot, system, node.get("drm_render_minor")),
                 doubt=_no_render_node(snapshot, system),
@@ -116,14 +119,22 @@ def _linux_gpus(snapshot: Snapshot, system: System, bus: list[BusDevice], manife
     return gpus
 
 
+def _kfd_arch(node: dict[str, int]) -> str | None:
+    """Decodes a node's target version, such as 110501 for gfx1151."""
+    target = node.get("gfx_target_version", 0)
+    major, minor, stepping = target // 10000, target // 100 % 100, target % 100
+    is_valid = 0 < major < 100 and minor < 16 and stepping < 16
+    return gfx_name(major, minor, stepping) if is_valid else None
+
+
 def _is_carve_out(memory: int, device: BusDevice | None) -> bool:
-    """Some kernels give KFD only an APU's VRAM, and leave out the pool that it shares."""
+    """Returns whether KFD reports only an APU's reserved VRAM, without its shared RAM, as some kernels do."""
     vram = (device.vram_bytes or 0) if device and device.gpu.unified_memory else 0
     return 0.9 * vram < memory <= vram
 
 
 def _no_render_node(snapshot: Snapshot, system: System) -> Finding | None:
-    """Only a warning: a snapshot that names none at all may merely be terse."""
+    """Warns if there is no render node. It is no error, since the snapshot may just be incomplete."""
     if faults.render_nodes(snapshot):
         return None
     finding = faults.not_passed(snapshot, system, "amd", "`/dev/dri`")
@@ -139,6 +150,7 @@ def _from_pci(device: BusDevice) -> Gpu:
 
 
 def _fault_with_node(snapshot: Snapshot, system: System, render_minor: int | None) -> Finding | None:
+    """Returns why a GPU that has a KFD node cannot be used, if it cannot."""
     if "/dev/kfd" not in snapshot.devices:  # the driver works, so something keeps its node from us
         return faults.not_passed(snapshot, system, "amd", "`/dev/kfd`")
     if fault := faults.node_fault(snapshot, system, "amd", "/dev/kfd"):
@@ -154,6 +166,7 @@ def _fault_with_node(snapshot: Snapshot, system: System, render_minor: int | Non
 def _fault_without_node(
     snapshot: Snapshot, system: System, device: BusDevice, others: bool
 ) -> Finding | None:
+    """Returns why a PCI device has no KFD node. `others` says whether other GPUs have one."""
     if device.module != "amdgpu":
         return faults.module_missing(device.gpu, device.module)
     if others and system.container:  # the kernel hides the nodes of GPUs that were not passed in
@@ -163,8 +176,8 @@ def _fault_without_node(
     return _fault_with_node(snapshot, system, None)
 
 
-def _enrich(gpus: list[Gpu], entries: list[Gpu], system: System) -> list[int]:
-    """Adds to `gpus` what a tool knows better, and returns the positions that it lists, in its order."""
+def _merge_tool_output(gpus: list[Gpu], entries: list[Gpu], system: System) -> list[int]:
+    """Updates `gpus` from a tool's entries, and returns their positions in the tool's order."""
     unpaired, listed = list(range(len(gpus))), []
     for entry in entries:
         fitting = chain(
@@ -183,18 +196,18 @@ def _merged(gpu: Gpu, entry: Gpu, system: System) -> Gpu:
     gpu = replace(gpu, name=entry.name)
     if gpu.arch is None:
         gpu = replace(gpu, arch=entry.arch, unified_memory=gpu.unified_memory or entry.unified_memory)
-    # Windows' own figure may be capped, or an integrated GPU's carve-out alone.
+    # Windows may cap the VRAM that it reports, or leave out an integrated GPU's shared RAM.
     if entry.memory_bytes and (system.os != "linux" or not gpu.memory_bytes):
         gpu = replace(gpu, memory_bytes=entry.memory_bytes, memory_is_floor=False)
     return gpu
 
 
 def _apply_masks(gpus: list[Gpu], listed: list[int], snapshot: Snapshot, system: System) -> None:
-    """`listed` is what the runtime's own tool showed, where no kernel gives the order."""
+    """Numbers the GPUs and marks the hidden ones. `listed` is a tool's order, used if the kernel has none."""
     env, (rocr, hip, cuda) = snapshot.env, MASKS["amd"]
     order = list(dict.fromkeys([*listed, *masks.runtime_order(gpus)]))
     hip = hip if hip in env else cuda
-    if system.os == "windows":  # HIP does not stand on ROCr there
+    if system.os == "windows":  # HIP does not use ROCr there
         if not masks.accept_listing(gpus, order, listed, hip, env):
             masks.number(gpus, order)
             masks.apply_mask(gpus, order, hip, env)

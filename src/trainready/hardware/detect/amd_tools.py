@@ -1,4 +1,4 @@
-"""What AMD's tools say. They may be absent, masked or overridden, so they only add to the kernel's word."""
+"""Parses the output of AMD's tools. They may be absent, masked or overridden, so the kernel's data wins."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trainready.hardware.manifests import Manifests
 from trainready.hardware.snapshot import Command, Snapshot
 
 GFX = r"gfx[1-9]\d?[0-9a-f]{2}\b(?!-generic)"
-SIGNS_OF_SENSE = {"rocminfo": "Agent", "hipInfo": "device#", "hipconfig --version": "."}
+EXPECTED_OUTPUT = {"rocminfo": "Agent", "hipInfo": "device#", "hipconfig --version": "."}
 
 
 def _field(block: str, name: str) -> str:
@@ -25,12 +25,12 @@ def _gfx(text: str | None) -> str | None:
     return found[0] if found else None
 
 
-def _rocminfo(text: str, posing: bool, manifests: Manifests) -> Iterator[Gpu]:
+def _rocminfo(text: str, is_overridden: bool, manifests: Manifests) -> Iterator[Gpu]:
     for agent in re.split(r"^Agent \d+", text, flags=re.M)[1:]:
         if _field(agent, "Device Type") == "GPU" and (arch := _gfx(_field(agent, "Name"))):
             pool = re.search(r"Segment: +GLOBAL.*\n *Size: +(\d{1,15})\(", agent)
             name = _field(agent, "Marketing Name") or "AMD GPU"
-            if posing:  # the name follows the override; the chip's id does not
+            if is_overridden:  # the name follows the override; the chip's id does not
                 chip_id = integer(_field(agent, "Chip ID").partition("(")[0]) or 0
                 arch = gpu_from_id(manifests, "amd", chip_id).arch
             unified = "APU" in _field(agent, "Memory Properties")
@@ -47,11 +47,11 @@ def _hipinfo(text: str) -> Iterator[Gpu]:
 
 
 def runtime_gpus(snapshot: Snapshot, manifests: Manifests) -> list[Gpu]:
-    """The GPUs as the system's ROCm lists them, even where the tool then crashed."""
+    """Returns the GPUs that the system's ROCm listed, even if the tool crashed afterwards."""
     rocminfo = snapshot.commands.get("rocminfo", Command()).stdout
     hipinfo = snapshot.commands.get("hipInfo", Command()).stdout
-    posing = bool(snapshot.env.get(GFX_OVERRIDE))
-    return list(_rocminfo(rocminfo, posing, manifests)) or list(_hipinfo(hipinfo))
+    is_overridden = bool(snapshot.env.get(GFX_OVERRIDE))
+    return list(_rocminfo(rocminfo, is_overridden, manifests)) or list(_hipinfo(hipinfo))
 
 
 def amdsmi_gpus(snapshot: Snapshot) -> list[Gpu]:
@@ -60,7 +60,7 @@ def amdsmi_gpus(snapshot: Snapshot) -> list[Gpu]:
 
 
 def rocm_version(snapshot: Snapshot) -> str | None:
-    """The newest ROCm that the system has. hipconfig gives HIP's number, so it comes last."""
+    """Returns the system's newest ROCm version. hipconfig reports HIP's version, so it is the last resort."""
     stated = [text for path, text in snapshot.files.items() if re.match(r"/opt/rocm.*/version$", path)]
     stated.append((snapshot.amdsmi and snapshot.amdsmi.rocm) or "")
     stated += re.findall(r"ROCm version: (\S+)", snapshot.commands.get("amd-smi version", Command()).stdout)
@@ -69,9 +69,10 @@ def rocm_version(snapshot: Snapshot) -> str | None:
 
 
 def failures(snapshot: Snapshot, gpus: Sequence[Gpu]) -> Iterator[str]:
+    """Yields a message for each tool that hung, crashed or printed nothing usable."""
     # A tool that cannot reach the GPU, for a reason that has a finding of its own, has not failed.
     explained = all(gpu.fault or gpu.hidden_by for gpu in gpus)
-    for line in (*SIGNS_OF_SENSE, "amd-smi version"):
+    for line in (*EXPECTED_OUTPUT, "amd-smi version"):
         if (command := snapshot.commands.get(line)) is None:
             continue
         status = command.exit or 0
@@ -81,7 +82,7 @@ def failures(snapshot: Snapshot, gpus: Sequence[Gpu]) -> Iterator[str]:
             yield f"`{line}` crashed (exit status {status})"
         elif status and not explained:
             yield f"`{line}` failed (exit status {status})"
-        elif not status and not explained and SIGNS_OF_SENSE.get(line, "") not in command.stdout:
+        elif not status and not explained and EXPECTED_OUTPUT.get(line, "") not in command.stdout:
             yield f"`{line}` printed nothing that could be read"
     error = snapshot.amdsmi.error if snapshot.amdsmi else None
     if error and not explained and not re.search("(?i)not found|no such file|no module", error):

@@ -1,4 +1,4 @@
-"""The GPUs that are physically there, driver or no driver: from PCI, or from Windows' list of adapters."""
+"""Lists the GPUs that are physically present, with or without a driver, from PCI or Windows' adapters."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ VENDOR_IDS: dict[int, Vendor] = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel
 VENDOR_NAMES = {"amd": "AMD", "nvidia": "NVIDIA", "intel": "Intel"}
 BRANDS = re.compile(r"\b(AMD|Radeon|NVIDIA|GeForce|Intel)\b", re.I)
 DISPLAY_CLASS, ACCELERATOR_CLASS = 0x03, 0x12
-CAPPED_MEMORY = range(2**32 - 2**21, 2**32 + 1)  # where a 32-bit field has run out
+CAPPED_MEMORY = range(2**32 - 2**21, 2**32 + 1)  # the sizes that a saturated 32-bit field gives
 
 
 class BusDevice(Struct, frozen=True):
@@ -37,12 +37,14 @@ def integer(text: str | None, base: int = 10) -> int | None:
 
 
 def find_chip(manifests: Manifests, vendor: Vendor, key: str) -> tuple[Chip, str] | None:
-    """The row for a device, and the device's name. An exact id wins over a range."""
+    """Returns a device's manifest row and name. An exact id wins over a range."""
     chips = [chip for chip in manifests.chip if chip.vendor == vendor]
     for chip in chips:
         if key in chip.devices:
             return chip, chip.devices[key]
-    for chip in chips if re.fullmatch("[0-9a-f]{4}", key) else ():
+    if not re.fullmatch("[0-9a-f]{4}", key):
+        return None
+    for chip in chips:
         for span, name in chip.devices.items():
             if "-" in span and span[:4] <= key <= span[5:]:
                 return chip, name
@@ -50,13 +52,13 @@ def find_chip(manifests: Manifests, vendor: Vendor, key: str) -> tuple[Chip, str
 
 
 def is_integrated(arch: str | None, manifests: Manifests) -> bool:
-    """Whether every chip of the architecture is."""
+    """Returns whether all chips of this architecture are integrated GPUs."""
     family = [chip.integrated for chip in manifests.chip if arch and chip.arch == arch]
     return bool(family) and all(family)
 
 
 def is_named_integrated(gpu: Gpu, manifests: Manifests) -> bool:
-    """By the model's name, for an architecture that has cards too: MI300A beside MI300X."""
+    """Recognises an integrated GPU by name, where its architecture also has cards (MI300A, MI300X)."""
     chips = (chip for chip in manifests.chip if chip.integrated and gpu.arch and chip.arch == gpu.arch)
     models = {name.rstrip("]").rpartition(" ")[2] for chip in chips for name in chip.devices.values()}
     return not models.isdisjoint(gpu.name.split())

@@ -1,7 +1,8 @@
-"""What can stand between a process and a GPU that is there, each with its cure."""
+"""Builds the findings for a GPU that is present but cannot be used, each with its fix."""
 
 from __future__ import annotations
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding
 from trainready.hardware.detect.bus import BusDevice
 from trainready.hardware.machine import DRIVER_PAGES, Gpu, System, Vendor
@@ -11,7 +12,7 @@ DEVICE_FLAGS = {"amd": "--device /dev/kfd --device /dev/dri", "intel": "--device
 
 
 def module_missing(gpu: Gpu, bound: str | None) -> Finding:
-    """The Linux kernel driver that computing needs is not the one in charge."""
+    """Reports a GPU that is not bound to its compute driver on Linux. `bound` is the driver that it has."""
     if bound == "vfio-pci":
         message = f"{gpu.title} is bound to `vfio-pci`, which keeps it for a virtual machine"
         return Finding("driver-missing", "error", message, "bind it to its own driver, or train in that VM")
@@ -33,7 +34,7 @@ def module_missing(gpu: Gpu, bound: str | None) -> Finding:
 
 
 def node_fault(snapshot: Snapshot, system: System, vendor: Vendor, node: str) -> Finding | None:
-    """For a device node of a driver that is loaded."""
+    """Reports a device node that this user may not open, or that the container lacks."""
     access = snapshot.devices.get(node)
     if access == "denied":
         return denied(snapshot, system, vendor, node)
@@ -45,6 +46,7 @@ def _is_podman(snapshot: Snapshot) -> bool:
 
 
 def not_passed(snapshot: Snapshot, system: System, vendor: Vendor, lacking: str) -> Finding:
+    """Reports that the container or sandbox was started without the GPU."""
     podman = _is_podman(snapshot)
     if vendor != "nvidia":
         flags = (
@@ -60,6 +62,7 @@ def not_passed(snapshot: Snapshot, system: System, vendor: Vendor, lacking: str)
 
 
 def denied(snapshot: Snapshot, system: System, vendor: Vendor, node: str) -> Finding:
+    """Reports that this user lacks permission for a device node."""
     message = f"this user may not open `{node}`, which torch needs to reach the GPU"
     if _is_podman(snapshot):
         advice = "join the device's group on the host, and keep that group in the container"
@@ -78,7 +81,7 @@ def render_nodes(snapshot: Snapshot) -> list[str]:
 
 
 def render_fault(snapshot: Snapshot, system: System, vendor: Vendor) -> Finding | None:
-    """Where it is not known which render node is the GPU's, any that opens may be."""
+    """Reports a fault if no render node can be opened. It is used when the GPU's own node is unknown."""
     nodes = render_nodes(snapshot)
     if any(snapshot.devices[node] == "rw" for node in nodes):
         return None
@@ -86,7 +89,7 @@ def render_fault(snapshot: Snapshot, system: System, vendor: Vendor) -> Finding 
 
 
 def windows_fault(snapshot: Snapshot, system: System, device: BusDevice) -> Finding | None:
-    """For an adapter that Windows lists, on Windows itself or under WSL."""
+    """Reports why an adapter that Windows lists cannot be used, on Windows itself or under WSL."""
     gpu = device.gpu
     if device.driverless:
         message = f"Windows runs {gpu.title} on its basic display driver, which cannot compute"
@@ -109,10 +112,10 @@ def probe_failed(failure: str) -> Finding:
 
 
 def adapters_unlisted(snapshot: Snapshot) -> Finding | None:
-    """WSL's way to the GPU with no adapter behind it means that Windows was not heard."""
+    """Warns if Windows' list of adapters could not be read. Under WSL, /dev/dxg without adapters means so."""
     if snapshot.display_adapters or not (snapshot.adapters_error or "/dev/dxg" in snapshot.devices):
         return None
     cause = f" ({snapshot.adapters_error})" if snapshot.adapters_error else ""
     message = f"Windows' list of adapters was not read{cause}, so this CPU build may overlook a GPU"
     advice = "see that `powershell.exe` runs here, or in a container `nvidia-smi` or `rocminfo`; then run"
-    return Finding("probe-failed", "warning", message, advice, "trainready install")
+    return Finding("probe-failed", "warning", message, advice, Command("install"))

@@ -1,4 +1,4 @@
-"""Intel GPUs, from their PCI ids."""
+"""Detects Intel GPUs from their PCI ids."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the `*_VISIBLE_DEVICES` variables leave of a vendor's GPUs."""
+"""Applies the `*_VISIBLE_DEVICES` variables, called masks here, to a vendor's GPUs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trainready.hardware.machine import Gpu
 
 
 def apply_mask(gpus: list[Gpu], order: Sequence[int], variable: str, env: Mapping[str, str]) -> list[int]:
-    """Marks in `gpus` those of `order` that the variable hides, and returns the others in its order."""
+    """Marks the GPUs that the variable hides, and returns the positions of the others in its order."""
     if variable not in env:
         return list(order)
     visible: list[int] = []
@@ -31,7 +31,7 @@ def apply_mask(gpus: list[Gpu], order: Sequence[int], variable: str, env: Mappin
 def accept_listing(
     gpus: list[Gpu], order: Sequence[int], listed: Sequence[int], variable: str, env: Mapping[str, str]
 ) -> bool:
-    """Where a tool ran under the mask, its list is what the mask leaves, and the rest are hidden."""
+    """Takes a tool's list as the visible GPUs, if it ran under the mask. Returns whether it did so."""
     entries = env[variable].split(",") if env.get(variable) else []
     if not 0 < len(listed) <= len(entries):
         return False
@@ -47,6 +47,7 @@ def _hide(gpus: list[Gpu], positions: Iterable[int], variable: str) -> None:
 
 
 def _named(entry: str, gpus: Sequence[Gpu], order: Sequence[int]) -> int | None:
+    """Returns the position of the GPU that one entry of a mask names, by index or UUID."""
     # What follows the digits is ignored. Intel writes a tile as `0.1`.
     if digits := re.match(r"\d{1,9}", entry, re.ASCII):
         return order[int(digits[0])] if int(digits[0]) < len(order) else None
@@ -62,11 +63,12 @@ def _named(entry: str, gpus: Sequence[Gpu], order: Sequence[int]) -> int | None:
 
 
 def runtime_order(gpus: Sequence[Gpu]) -> list[int]:
-    """The GPUs that the runtime numbers: those it can reach or, once the fault is mended, all."""
+    """Returns the GPUs that the runtime numbers: the usable ones, or all of them if none is usable yet."""
     reachable = [position for position, gpu in enumerate(gpus) if not gpu.fault]
     return reachable or list(range(len(gpus)))
 
 
 def number(gpus: list[Gpu], order: Sequence[int]) -> None:
+    """Records each GPU's index as its value in a mask."""
     for index, position in enumerate(order):
         gpus[position] = replace(gpus[position], mask_value=str(index))

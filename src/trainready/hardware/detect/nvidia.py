@@ -1,4 +1,4 @@
-"""NVIDIA GPUs: from NVML where it answers, and otherwise from PCI ids and the kernel module."""
+"""Detects NVIDIA GPUs from NVML, or from PCI ids and the kernel module if NVML does not answer."""
 
 from __future__ import annotations
 
@@ -23,20 +23,26 @@ DRIVER_REFUSES = re.compile(r"mismatch|blocked|unknown error|permission|gpu is l
 
 
 def detect_gpus(
-    snapshot: Snapshot, system: System, bus: list[BusDevice], manifests: Manifests, *, blind: bool
+    snapshot: Snapshot, system: System, bus: list[BusDevice], manifests: Manifests, *, bus_is_hidden: bool
 ) -> list[Gpu]:
-    """`blind`: no bus is visible, so lesser signs of a GPU count."""
+    """Returns the NVIDIA GPUs. If `bus_is_hidden`, a loaded driver counts as evidence of one."""
     nvml = snapshot.nvml or Nvml()
     devices = [device for device in bus if device.gpu.vendor == "nvidia"]
     fault = _mismatch(snapshot, system) or _denied(snapshot, system)
-    gpus = [replace(_named_by_bus(_from_nvml(gpu, manifests), devices), fault=fault) for gpu in nvml.gpus]
+    gpus = [
+        replace(_with_arch_from_bus(_from_nvml(gpu, manifests), devices), fault=fault) for gpu in nvml.gpus
+    ]
     if system.jetson and not gpus:
         gpus = [_jetson(snapshot, system, manifests)]
-    elif not gpus and not devices and (_module_version(snapshot) or (blind and _has_signs(snapshot, system))):
+    elif (
+        not gpus
+        and not devices
+        and (_module_version(snapshot) or (bus_is_hidden and _driver_seems_loaded(snapshot, system)))
+    ):
         # The module loads only beside a GPU.
         devices = [BusDevice(Gpu("nvidia", "NVIDIA GPU", None), 0, module="nvidia")]
     gpus += [replace(each.gpu, fault=_fault(snapshot, system, each)) for each in _unlisted(devices, gpus)]
-    gpus = [_completed(gpu, snapshot, system) for gpu in gpus]
+    gpus = [_with_driver_and_memory(gpu, snapshot, system) for gpu in gpus]
     order = masks.runtime_order(gpus)
     if snapshot.env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":  # CUDA counts the fastest first
         order.sort(key=lambda position: -int((gpus[position].arch or "sm_0")[3:]))
@@ -45,8 +51,8 @@ def detect_gpus(
     return [replace(gpu, mask_value=gpu.uuid or gpu.mask_value) for gpu in gpus]
 
 
-def _has_signs(snapshot: Snapshot, system: System) -> bool:
-    """Of a live driver. Tools that are merely installed are no sign."""
+def _driver_seems_loaded(snapshot: Snapshot, system: System) -> bool:
+    """Returns whether there are signs of a running driver. Installed tools alone do not count."""
     nvml = snapshot.nvml
     error = (nvml and nvml.error) or ""
     if (nvml and not error) or NO_DEVICE.search(error) or NO_DRIVER.search(error):
@@ -63,16 +69,16 @@ def _from_nvml(gpu: NvmlGpu, manifests: Manifests) -> Gpu:
     return Gpu("nvidia", gpu.name, arch, gpu.memory_bytes, unified_memory=unified, uuid=gpu.uuid)
 
 
-def _completed(gpu: Gpu, snapshot: Snapshot, system: System) -> Gpu:
-    """With the version of its driver and, where it has no memory of its own, the machine's."""
+def _with_driver_and_memory(gpu: Gpu, snapshot: Snapshot, system: System) -> Gpu:
+    """Adds the driver's version and, for an integrated GPU, the machine's RAM."""
     stated = snapshot.nvml.driver if snapshot.nvml else None
     driver = system.l4t or stated or _module_version(snapshot) or _windows_driver(gpu.driver)
     memory = gpu.memory_bytes or (snapshot.memory_bytes if gpu.unified_memory else None)
     return replace(gpu, driver=driver if numbers(driver or "") else None, memory_bytes=memory)
 
 
-def _named_by_bus(gpu: Gpu, devices: list[BusDevice]) -> Gpu:
-    """Old drivers give no compute capability."""
+def _with_arch_from_bus(gpu: Gpu, devices: list[BusDevice]) -> Gpu:
+    """Takes the architecture from the PCI id, since old drivers report no compute capability."""
     if gpu.arch or len({device.gpu.arch for device in devices}) != 1:
         return gpu
     chip = devices[0].gpu
@@ -80,7 +86,7 @@ def _named_by_bus(gpu: Gpu, devices: list[BusDevice]) -> Gpu:
 
 
 def _unlisted(devices: list[BusDevice], listed: list[Gpu]) -> list[BusDevice]:
-    """The devices that NVML does not account for. It gives no address, so they pair by architecture."""
+    """Returns the devices that NVML does not list, matched by architecture since it gives no address."""
     remaining = Counter(gpu.arch for gpu in listed)
     unpaired = []
     for device in sorted(devices, key=lambda device: device.module != "nvidia"):
@@ -92,7 +98,7 @@ def _unlisted(devices: list[BusDevice], listed: list[Gpu]) -> list[BusDevice]:
 
 
 def _jetson(snapshot: Snapshot, system: System, manifests: Manifests) -> Gpu:
-    """From the surest sign that there is: the SoC, its cores, or the release of Jetson Linux."""
+    """Identifies a Jetson by its SoC, or else its CPU cores, or else its release of Jetson Linux."""
     socs = re.findall(r"tegra\d+", snapshot.files.get("/proc/device-tree/compatible", ""))
     signs = [*socs, *re.findall(r"[A-Z]\w{4,}", snapshot.cpu.brand), f"R{(system.l4t or '').split('.')[0]}"]
     found = next(filter(None, (find_chip(manifests, "nvidia", sign) for sign in signs)), None)
@@ -108,17 +114,18 @@ def _module_version(snapshot: Snapshot) -> str | None:
 
 
 def _windows_driver(store_version: str | None) -> str | None:
-    """Windows calls driver 581.57 `32.0.15.8157`."""
+    """Converts Windows' form of a driver version, such as `32.0.15.8157`, to NVIDIA's: 581.57."""
     parts = numbers(store_version or "")
     return f"{parts[2] % 10}{parts[3] // 100:02}.{parts[3] % 100:02}" if len(parts) == 4 else None
 
 
 def _mismatch(snapshot: Snapshot, system: System) -> Finding | None:
+    """Reports NVIDIA libraries whose version differs from the kernel module's."""
     nvml, module = snapshot.nvml or Nvml(), _module_version(snapshot)
     differ = module and nvml.driver and numbers(module) != numbers(nvml.driver) and not system.jetson
     if not differ and "mismatch" not in (nvml.error or "").lower():
         return None
-    if system.os == "wsl" or system.container:  # both are lent their host's libraries
+    if system.os == "wsl" or system.container:  # both get the driver's libraries from their host
         message = "an NVIDIA driver's libraries that are installed here differ from the host's driver"
         advice = "remove NVIDIA's driver packages from this system; if it has none, restart the host"
         return Finding("driver-mismatch", "error", message, advice)
@@ -137,7 +144,7 @@ def _denied(snapshot: Snapshot, system: System) -> Finding | None:
 
 
 def _fault(snapshot: Snapshot, system: System, device: BusDevice) -> Finding | None:
-    """Why NVML does not list a device, where the evidence tells."""
+    """Returns why NVML does not list a device, if the snapshot shows it."""
     nvml = snapshot.nvml or Nvml()
     if system.os in ("windows", "wsl"):
         fault = faults.windows_fault(snapshot, system, device)

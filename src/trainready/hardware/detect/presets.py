@@ -1,4 +1,4 @@
-"""A healthy machine made up from a name such as `gfx1151-windows` or `RTX 4090`, in place of a snapshot."""
+"""Builds a healthy `Machine` from a name such as `gfx1151-windows` or `RTX 4090`, for `--for`."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ HINT = (
 
 
 def preset_machine(name: str, manifests: Manifests, like: System | None = None) -> Machine:
-    """It states no version of a driver, kernel or system, so it meets every floor.
+    """Returns the machine that a name describes. It has no driver or system version, so no minimum fails.
 
-    Where the name gives no system or processor, it has those of `like`, or else is Linux on x86-64.
+    If the name gives no system or processor, those of `like` are used, or else Linux on x86-64.
     """
     if len(name) > MAX_LENGTH:
         raise BadInput(f"`--for` takes a name of up to {MAX_LENGTH} characters", hint=HINT)
@@ -47,12 +47,13 @@ def preset_machine(name: str, manifests: Manifests, like: System | None = None) 
             raise _unknown(name, kind, [each for each in (os, processor) if each], manifests)
         gpu, processor = _of_product(product), processor or product.chip.processor
     is_apple = gpu is not None and gpu.vendor == "apple"
-    os = os or ("macos" if is_apple else like.os if like else "linux")
+    default_os, default_processor = (like.os, like.arch) if like else ("linux", "x86_64")
+    os = os or ("macos" if is_apple else default_os)
     if gpu and is_apple != (os == "macos"):
         raise BadInput(f"`--for {name}`: macOS trains on Apple's GPUs, and only macOS does", hint=HINT)
     # NVIDIA's integrated GPUs all sit beside Arm cores.
     arm = os == "macos" or (gpu is not None and gpu.vendor == "nvidia" and gpu.unified_memory)
-    processor = processor or ("aarch64" if arm else like.arch if like else "x86_64")
+    processor = processor or ("aarch64" if arm else default_processor)
     socs = (soc for chip in manifests.chip if gpu and chip.arch == gpu.arch for soc in chip.devices)
     jetson = any(soc.startswith("tegra") for soc in socs)
     system = System(os, processor, SYSTEM_NAMES.get(os, os), release="", jetson=jetson)
@@ -60,7 +61,7 @@ def preset_machine(name: str, manifests: Manifests, like: System | None = None) 
 
 
 def _take(choices: dict[str, str], text: str) -> tuple[str | None, str]:
-    """The first choice whose words are in the text, and the text without them."""
+    """Returns the first choice whose pattern occurs in the text, and the text without that match."""
     for choice, words in choices.items():
         rest, count = re.subn(rf"\b(on )?({words})\b", "", text, count=1)
         if count:
@@ -69,7 +70,7 @@ def _take(choices: dict[str, str], text: str) -> tuple[str | None, str]:
 
 
 def _unknown(name: str, kind: str, suffixes: list[str], manifests: Manifests) -> BadInput:
-    """Each suggestion keeps the system and the processor, or it would plan for another machine."""
+    """Builds the error for an unknown name. Its suggestions keep the system and processor that were typed."""
     before, _, last = kind.rpartition(" ")
     if misspelled := difflib.get_close_matches(last, [*SYSTEM_NAMES, "ubuntu"], n=1, cutoff=0.65):
         kind, suffixes = before, [*misspelled, *suffixes]

@@ -29,7 +29,7 @@ class Product(NamedTuple):
 
 
 def words_of(text: str) -> str:
-    """In lower case, without trademark signs, and with one space for any punctuation."""
+    """Normalises a name: lower case, no trademark signs, and single spaces in place of punctuation."""
     text = re.sub(r"\((r|tm)\)", " ", text.casefold())
     text = re.sub(r" (w/|with) .*", "", text)  # a Ryzen's full name goes on to its graphics
     return " ".join(re.findall(r"[^\W_]+", text))
@@ -37,7 +37,7 @@ def words_of(text: str) -> str:
 
 @cache
 def _split(name: str) -> tuple[frozenset[str], str]:
-    """The brand words of a name, and the model that follows them, without spaces."""
+    """Splits a name into its brand words and the model that follows them, without spaces."""
     model = re.sub(VARIANTS, "", words_of(name)).replace(" ", "")
     brands = set()
     while brand := re.match(BRANDS, model):
@@ -51,7 +51,7 @@ def _products(manifests: Manifests) -> list[Product]:
 
 
 def find_product(name: str, manifests: Manifests) -> Product | None:
-    """None also for a name that products of two architectures share, such as `RTX 6000`."""
+    """Returns the product, or None if the name is unknown or ambiguous, as `RTX 6000` is."""
     brands, model = _split(name)
     found = []
     for product in _products(manifests):
@@ -63,7 +63,7 @@ def find_product(name: str, manifests: Manifests) -> Product | None:
 
 
 def similar_names(name: str, manifests: Manifests) -> list[str]:
-    """The most alike first."""
+    """Returns the product names that resemble `name`, the closest first."""
     brands, model = _split(name)
 
     def likeness(product: Product) -> float:

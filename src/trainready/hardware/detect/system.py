@@ -1,4 +1,4 @@
-"""The operating system and the processor's real architecture."""
+"""Detects the operating system and the processor's real architecture."""
 
 from __future__ import annotations
 

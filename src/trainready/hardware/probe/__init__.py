@@ -1,4 +1,4 @@
-"""The only code that touches the machine. It gathers raw evidence and judges nothing."""
+"""Collects a snapshot of the machine's hardware and drivers. `detect` interprets it."""
 
 from __future__ import annotations
 

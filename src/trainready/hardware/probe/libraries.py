@@ -1,4 +1,7 @@
-"""Run as a script: asks one vendor library, and prints its answer as a last line of JSON."""
+"""A script that queries one library, and prints the answer as JSON on its last line.
+
+It runs as a child process because a vendor's library may hang or crash.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-SMI_SECONDS = 3.0  # within the deadline of this process, which would otherwise leave it running
+SMI_SECONDS = 3.0  # under the probe's deadline, so that nvidia-smi is not left running
 
 
 def nvidia(smi: str | None = None) -> dict[str, Any]:
+    """Queries NVML, or else the `nvidia-smi` program at the path `smi`."""
     try:
         return nvml()
     except Exception:

@@ -1,4 +1,4 @@
-"""Linux and WSL: the kernel's files first, then the tools of the vendors that those files name."""
+"""Probes Linux and WSL: reads the kernel's files, then runs the tools of the GPU vendors found there."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trainready.hardware.snapshot import CPU_FLAGS, KFD_NODES, PCI_DEVICES, Cpu,
 
 assert sys.platform != "win32"
 
-TEXTS = (
+FILES_TO_READ = (
     "etc/os-release",
     "etc/nv_tegra_release",
     "proc/version",
@@ -25,7 +25,7 @@ TEXTS = (
     f"{KFD_NODES[1:]}/*/properties",
     f"{KFD_NODES[1:]}/*/mem_banks/*/properties",
 )
-MARKS = (
+MARKER_FILES = (
     "/.dockerenv",
     "/run/.containerenv",
     "/run/secrets/kubernetes.io",
@@ -62,7 +62,7 @@ def probe(env: dict[str, str]) -> Snapshot:
 
 
 def _only_nvidia() -> bool:
-    """Whether Windows has no driver for another vendor's card, which only PowerShell could tell us of."""
+    """Returns whether Windows has only NVIDIA's GPU driver, in which case PowerShell need not be asked."""
     names = [path.name for path in WINDOWS_DRIVERS.glob("*")]
     return any(name.startswith("nv") for name in names) and not any(map(RADEON_OR_ARC_DRIVER.match, names))
 
@@ -78,14 +78,14 @@ def _read(path: Path) -> str | None:
 def _files() -> dict[str, str]:
     paths = [
         path
-        for pattern in TEXTS
+        for pattern in FILES_TO_READ
         for path in (Path("/").glob(pattern) if "*" in pattern else [Path("/", pattern)])
     ]
     for device in Path(PCI_DEVICES).glob("*"):
         if (_read(device / "class") or "").startswith(("0x03", "0x12")):  # displays and accelerators
             paths += [device / name for name in PCI_FILES]
     files = {str(path): text for path in sorted(paths) if (text := _read(path)) is not None}
-    return files | {mark: "" for mark in MARKS if os.path.lexists(mark)}
+    return files | {mark: "" for mark in MARKER_FILES if os.path.lexists(mark)}
 
 
 def _devices() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""macOS: all that matters is in sysctl, since the GPU is the chip's."""
+"""Probes macOS with sysctl. The GPU needs no probe of its own, since it is part of the chip."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ FLAGS = {
 
 
 def probe(env: dict[str, str]) -> Snapshot:
-    # The program, because a Python built for an old SDK is told that every macOS is 10.16.
-    # It fails over the names that this Mac lacks, and still prints the others.
+    # Run the program, because a Python built for an old SDK is told that every macOS is 10.16.
+    # sysctl exits with an error if this Mac lacks one of the names, but still prints the others.
     result = run_together({"sysctl": [find_program("sysctl") or "sysctl", *NAMES, *FLAGS]})["sysctl"]
     values = dict(re.findall(r"^([\w.]+): (.*)$", result.stdout, re.M))
     machine = platform.machine()

@@ -1,4 +1,4 @@
-"""Windows: Plug and Play's list of devices and the registry, which need neither elevation nor PowerShell."""
+"""Probes Windows through Plug and Play and the registry, which need neither elevation nor PowerShell."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class MemoryStatus(ctypes.Structure):
 
 def probe(env: dict[str, str]) -> Snapshot:
     kernel = ctypes.WinDLL("kernel32")
-    # An emulated process is told AMD64 everywhere but here.
+    # Only this registry key tells an emulated process the real architecture.
     native = _text(rf"{CONTROL_SET}\Control\Session Manager\Environment", "PROCESSOR_ARCHITECTURE")
     machine = "ARM64" if sysconfig.get_platform() == "win-arm64" else "AMD64"
     flags = tuple(name for name, code in PROCESSOR_FEATURES.items() if kernel.IsProcessorFeaturePresent(code))
@@ -86,7 +86,7 @@ def _text(key: str, name: str) -> str | None:
 
 
 def _present_devices() -> list[str]:
-    """The registry alone would not do: it remembers every card that the machine ever held."""
+    """Returns the ids of the devices that are present. The registry also lists those that were removed."""
     manager, size = ctypes.WinDLL("cfgmgr32"), ctypes.c_uint32()
     if manager.CM_Get_Device_ID_List_SizeW(ctypes.pointer(size), None, CM_GETIDLIST_FILTER_PRESENT):
         return []

@@ -1,4 +1,4 @@
-"""What the user should know about a plan. A check is pure, and says nothing when all is well."""
+"""Checks of a plan. Each is a pure function that yields findings, and yields none when all is well."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainready.core.findings import Finding
 from trainready.resolve.checks import amd, choice, host
 from trainready.resolve.plan import Plan
-from trainready.resolve.selection import Ladders
+from trainready.resolve.selection import Rankings
 
 CHECKS = (
     host.faults,
@@ -28,6 +28,6 @@ CHECKS = (
 )
 
 
-def findings(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def findings(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     for check in CHECKS:
-        yield from check(plan, ladders)
+        yield from check(plan, rankings)

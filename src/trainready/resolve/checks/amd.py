@@ -1,4 +1,4 @@
-"""What only AMD machines need: the gfx override, WSL's bridge, and the pool of shared memory."""
+"""Checks for AMD GPUs: the gfx override, WSL's librocdxg, and an APU's share of the RAM."""
 
 from __future__ import annotations
 
@@ -8,30 +8,32 @@ from trainready.core.findings import Finding
 from trainready.core.text import listed, memory_size
 from trainready.hardware.machine import GFX_OVERRIDE
 from trainready.resolve.plan import Plan
-from trainready.resolve.selection import Ladders
+from trainready.resolve.selection import Rankings
 
 PAGE_BYTES = 4096
 SMALL_SHARE = 0.6  # the kernel's default is half of the RAM
 SYSTEM_RESERVE = 8 * 2**30
 
 
-def override(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
-    best, theirs = plan.candidates[0], plan.machine.env.get(GFX_OVERRIDE)
+def override(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
+    best, users = plan.candidates[0], plan.machine.env.get(GFX_OVERRIDE)
     archs = listed(gpu.arch or gpu.name for gpu in plan.gpus)
-    if ours := best.env.get(GFX_OVERRIDE):
-        message = f"{best.title} has no code for {archs}, which poses as its sibling: {GFX_OVERRIDE}={ours}"
+    if planned := best.env.get(GFX_OVERRIDE):
+        message = (
+            f"{best.title} has no code for {archs}, which poses as its sibling: {GFX_OVERRIDE}={planned}"
+        )
         yield Finding("gfx-override-needed", "info", message, "nothing to do: the environment sets it")
     if GFX_OVERRIDE in best.unset_env:
-        right = f"needs {ours}" if ours else "has its own code"
-        message = f"your {GFX_OVERRIDE}={theirs} makes {archs} pose as another GPU, and this build {right}"
+        right = f"needs {planned}" if planned else "has its own code"
+        message = f"your {GFX_OVERRIDE}={users} makes {archs} pose as another GPU, and this build {right}"
         advice = "the environment drops it; for other programs, remove it from your shell profile"
         yield Finding("gfx-override-harmful", "warning", message, advice, f"unset {GFX_OVERRIDE}")
-    elif theirs and best.backend == "rocm" and plan.machine.system.os == "windows":
+    elif users and best.backend == "rocm" and plan.machine.system.os == "windows":
         message = f"Windows ignores {GFX_OVERRIDE}; this build has the GPU's own code"
         yield Finding("gfx-override-ignored", "info", message, "you can remove the variable")
 
 
-def wsl_bridge(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def wsl_bridge(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     best = plan.candidates[0]
     if plan.machine.system.os != "wsl" or best.backend != "rocm" or plan.machine.wsl_bridge:
         return
@@ -44,7 +46,8 @@ def wsl_bridge(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
         )
 
 
-def shared_memory(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def shared_memory(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
+    """Suggests a kernel setting if an APU may use much less than the machine's RAM."""
     ram = plan.machine.memory_bytes or 0
     shared = [gpu for gpu in plan.gpus if gpu.vendor == "amd" and gpu.unified_memory]
     usable, possible = sum(gpu.memory_bytes or 0 for gpu in shared), ram - SYSTEM_RESERVE

@@ -1,4 +1,4 @@
-"""Which GPUs the plan takes and leaves, and what the chosen ones cannot do."""
+"""Checks that explain which GPUs the plan uses or leaves out, and what the selected ones cannot do."""
 
 from __future__ import annotations
 
@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding, Severity
 from trainready.core.text import counted, listed, memory_size
 from trainready.hardware.machine import BACKEND_OF, Gpu
 from trainready.resolve.coverage import is_unknown
 from trainready.resolve.plan import FEATURE_COSTS, FEATURE_NAMES, Plan
-from trainready.resolve.selection import Ladders
+from trainready.resolve.selection import Rankings
 
-FAR_LARGER = 3  # times the memory
+FAR_LARGER = 3  # an iGPU is suggested if it has this many times the card's memory
 
 
-def untrainable(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def untrainable(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     # An old Intel iGPU is in most laptops, and nobody bought it to train on.
     present = [gpu for gpu in plan.machine.gpus if not (gpu.vendor == "intel" and gpu.legacy)]
     if not present and not plan.machine.gpu_suspected:
@@ -27,33 +28,31 @@ def untrainable(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
             advice += "; on a cluster's login node, `trainready install --for NAME` builds for a compute node"
         yield Finding("no-gpu", "info", "no GPU that could train was found, so this is a CPU build", advice)
     for gpu in present:
-        if not ladders.trainable(gpu) and not (plan.selected and gpu.unified_memory):
+        if not rankings.trainable(gpu) and not (plan.selected and gpu.unified_memory):
             outcome = "it is left out" if plan.selected else "this is a CPU build"
-            message = f"{gpu.title} cannot train: {ladders.why_untrainable(gpu)}; {outcome}"
-            advice = "no setting mends this: training on a GPU needs another one, or another system"
+            message = f"{gpu.title} cannot train: {rankings.why_untrainable(gpu)}; {outcome}"
+            advice = "no setting fixes this: training on a GPU needs another one, or another system"
             yield Finding("gpu-unsupported", "warning", message, advice)
-        elif plan.request.backend == "cpu" and ladders.trainable(gpu):
+        elif plan.request.backend == "cpu" and rankings.trainable(gpu):
             message = f"{gpu.title} stays idle, since `--backend cpu` was asked for"
-            yield Finding("gpu-unused", "info", message, "to use it", "trainready install --backend auto")
+            yield Finding("gpu-unused", "info", message, "to use it", Command("install", "--backend", "auto"))
 
 
-def unknown(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def unknown(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     for gpu in {gpu.title: gpu for gpu in plan.gpus}.values():
-        if is_unknown(gpu, ladders.manifests):
+        if is_unknown(gpu, rankings.manifests):
             state = "is newer than this release of trainready" if gpu.arch else "is of an unknown kind"
             message = f"{gpu.title} {state}; the plan is a best attempt"
-            advice = (
-                "verification will tell; if it fails, update trainready or lay newer manifests over its own"
-            )
+            advice = "verification will tell; if it fails, update trainready or set TRAINREADY_MANIFESTS"
             yield Finding("gpu-unknown", "warning", message, advice)
 
 
-def limits(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def limits(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     best = plan.candidates[0]
     lacks = {part: why for part, why in best.disabled.items() if plan.request.kernels or part != "triton"}
-    if best.backend == "mps":  # no Mac has Triton, so its absence is no news
+    if best.backend == "mps":  # no Mac has Triton, so that is not worth a warning
         lacks.pop("triton", None)
-    # Attention has a fallback that is as exact, so its lack alone does not make a GPU a limited one.
+    # The fallback for fused attention is just as accurate, so lacking only that is not worth a warning.
     if plan.gpus and (lacks.keys() - {"fused_attention"} or best.cautions):
         reasons = [f"no {FEATURE_NAMES[part]} ({why})" for part, why in lacks.items()] + list(best.cautions)
         message = f"{listed(gpu.title for gpu in plan.gpus)} trains with limits: {'; '.join(reasons)}"
@@ -61,7 +60,7 @@ def limits(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
         yield Finding("gpu-limited", "warning", message, f"nothing to do: {advice}")
 
 
-def hidden(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def hidden(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     machine = plan.machine
     for variable in sorted({gpu.hidden_by for gpu in machine.gpus if gpu.hidden_by}):
         gpus = [gpu for gpu in machine.gpus if gpu.hidden_by == variable]
@@ -71,18 +70,24 @@ def hidden(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
         yield Finding("gpus-hidden", severity, message, "unless that is meant", unset)
 
 
-def _offering(gpu: Gpu, finding: Finding, plan: Plan, ladders: Ladders) -> Finding:
-    """Names the way to a far larger integrated GPU. A desktop's token one is large, but lacks features."""
-    its, ours = gpu.memory_bytes or 0, 0 if plan.gpus[0].memory_is_floor else plan.gpus[0].memory_bytes or 0
-    if not (gpu.unified_memory and 0 < FAR_LARGER * ours <= its and ladders.trainable(gpu)):
+def _suggesting_larger_igpu(gpu: Gpu, finding: Finding, plan: Plan, rankings: Rankings) -> Finding:
+    """Changes the finding to suggest an integrated GPU with far more memory and no fewer features."""
+    card = plan.gpus[0]
+    shared_bytes = gpu.memory_bytes or 0
+    vram_bytes = 0 if card.memory_is_floor else card.memory_bytes or 0
+    if not (gpu.unified_memory and 0 < FAR_LARGER * vram_bytes <= shared_bytes and rankings.trainable(gpu)):
         return finding
-    if len(ladders.ideal(gpu).candidates[0].disabled) > len(plan.candidates[0].disabled):
+    if len(rankings.ideal(gpu).candidates[0].disabled) > len(plan.candidates[0].disabled):
         return finding
-    advice = f"it has {memory_size(its)} against the card's {memory_size(ours)}; to train on it"
-    return replace(finding, advice=advice, command=f"trainready install --gpu {plan.machine.gpus.index(gpu)}")
+    advice = (
+        f"it has {memory_size(shared_bytes)} against the card's {memory_size(vram_bytes)}; to train on it"
+    )
+    return replace(
+        finding, advice=advice, command=Command("install", "--gpu", str(plan.machine.gpus.index(gpu)))
+    )
 
 
-def left_out(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def left_out(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     if not plan.gpus:
         return
     lead = plan.gpus[0]
@@ -93,20 +98,22 @@ def left_out(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
             if gpu not in chosen:
                 message = f"the integrated {gpu.arch or gpu.name} is left out: it can crash work on the card"
                 finding = Finding("integrated-gpu-skipped", "info", message, "nothing to do")
-                yield _offering(gpu, finding, plan, ladders)
-        elif gpu.vendor != lead.vendor and ladders.trainable(gpu):
+                yield _suggesting_larger_igpu(gpu, finding, plan, rankings)
+        elif gpu.vendor != lead.vendor and rankings.trainable(gpu):
             message = f"one torch serves one vendor: {lead.title} was chosen over {gpu.title}"
-            command = f"trainready install --backend {BACKEND_OF[gpu.vendor]}"
+            command = Command("install", "--backend", BACKEND_OF[gpu.vendor])
             finding = Finding("mixed-vendors", "info", message, "to train on the other", command)
-            yield _offering(gpu, finding, plan, ladders)
-    cards = [g for g in visible if g.vendor == lead.vendor and not g.unified_memory and ladders.trainable(g)]
+            yield _suggesting_larger_igpu(gpu, finding, plan, rankings)
+    cards = [g for g in visible if g.vendor == lead.vendor and not g.unified_memory and rankings.trainable(g)]
     if len({gpu.arch for gpu in cards}) > 1:
         archs, taken = listed(g.arch or g.name for g in cards), listed(g.arch or g.name for g in plan.gpus)
         message = f"the cards differ in architecture ({archs}), and the plan serves {taken}"
-        yield Finding("mixed-archs", "info", message, "to choose yourself", "trainready install --gpu NUMBER")
+        yield Finding(
+            "mixed-archs", "info", message, "to choose yourself", Command("install", "--gpu", "NUMBER")
+        )
 
 
-def several_on_windows(plan: Plan, ladders: Ladders) -> Iterator[Finding]:
+def several_on_windows(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     if len(plan.gpus) > 1 and plan.machine.system.os == "windows":
         message = "Windows has no NCCL or RCCL, so one run trains on one GPU"
         yield Finding("multi-gpu-limited", "info", message, "use Linux to train on all of them at once")
