@@ -18,7 +18,7 @@ inputs:
     description: true to train on trainready's Triton kernels, false for PyTorch's own operations
     default: "true"
   packages:
-    description: Your own requirements, one a line; they are added with torch held
+    description: Your own requirements, one a line; they are added with torch pinned
     default: ""
   model:
     description: A Hub name or a folder to verify with, in place of the built-in tiny model

@@ -1,6 +1,6 @@
 # Installs or updates trainready:   irm <url>/install.ps1 | iex
-# It gets uv, installs the manager with it, and hands over. It knows no GPU.
-# The outer braces make half a download a syntax error; the inner keep every name out of the caller's shell.
+# It gets uv, installs the manager with it, and runs `trainready install`.
+# The outer braces make a truncated download a syntax error; the inner keep every name out of the caller's shell.
 if ($true) { & {
 Set-StrictMode -Off
 $ErrorActionPreference, $ProgressPreference, $PSDefaultParameterValues = 'Stop', 'SilentlyContinue', @{}
@@ -14,7 +14,7 @@ $archives = @{
     ARM64 = 'aarch64-pc-windows-msvc', '724279317fee6e5fa8ad1908e4eba2bbe764ef1ece5b3f4597927b62b1fe562a'
 }
 $usage = @'
-Takes this machine to an LLM fine-tuning environment that is proven to work, or updates it.
+Installs or updates an LLM fine-tuning environment for this machine, and verifies it.
 
 usage: install.ps1 [options]
 
@@ -58,7 +58,7 @@ function Get-Failure($Status, $Cause, $Hint, $Said) {
     @{ Status = $Status; Text = "error: $Cause`n`nhint: $Hint" }
 }
 function Exit-Setup($Status, $Cause, $Hint, $Said) { throw (Get-Failure $Status $Cause $Hint $Said) }
-function Write-Talk($Text) { [Console]::Error.WriteLine(($Text -replace '://[^/\s]*@', '://')) }
+function Write-Stderr($Text) { [Console]::Error.WriteLine(($Text -replace '://[^/\s]*@', '://')) }
 function Get-FullPath($Path) { $ExecutionContext.SessionState.Path.GetUnresolvedProviderPathFromPSPath($Path) -replace '(?<=[^:])[\\/]+$' }
 function Get-FileUrl($Path) { 'file:' + ([Uri]::EscapeDataString($Path) -replace '%5C|%2F', '/' -replace '^(\w)%3A', '/$1:' -replace '^/(?!/)', '///') }
 function Clear-Folder($Path) { try { [IO.Directory]::Delete($Path, $true) } catch { Write-Verbose "$Path stays: $_" } }
@@ -163,7 +163,7 @@ function Find-Uv {
     foreach ($program in @($kept) + @(Get-Program "uv$exe")) { # an older uv than 0.9 may not know a current Python
         if ((Invoke-Program $program '--version').Out -match '^uv (?!0\.[0-8]\.)') { return $program }
     }
-    Write-Talk 'Getting uv'
+    Write-Stderr 'Getting uv'
     $folder = Get-FullPath "$copy/uv"
     $pip = Invoke-Pip 'install', '-q', '--retries', '1', '--only-binary', ':all:', '--target', $folder, "uv>=$UV_RELEASE"
     if ($pip.Status) { Clear-Folder $folder; Expand-Uv $folder }
@@ -196,17 +196,17 @@ function Install-Manager($Uv, $Source) {
         $done = Invoke-Program $Uv ($quietly + 'venv', '--allow-existing', '--no-project', '--python', $version, '.') $variables
         if (-not $done.Status) { break }
     }
-    if ($done.Status) { Write-Talk $done.Said; Exit-Setup 1 "Python $version is not installed, and could not be fetched" 'install it, then run this again' $done.Said }
+    if ($done.Status) { Write-Stderr $done.Said; Exit-Setup 1 "Python $version is not installed, and could not be fetched" 'install it, then run this again' $done.Said }
     $install = $quietly + 'pip', 'install', '--python', (Get-FullPath "$copy/$python"), $Source
     # From the cache alone where that is enough: quick, and it works with no network.
     if ($Source -match '@ file:|#sha256=' -and -not (Invoke-Program $Uv ($install + '--offline') $variables).Status) { return }
-    Write-Talk 'Installing the manager'
+    Write-Stderr 'Installing the manager'
     if (-not $bundle -and -not $env:UV_INDEX_URL -and (Invoke-Pip 'config', 'list').Out -match "(?m)^[a-z:]+\.index-url='(.+)'") {
         $variables.UV_INDEX_URL = $Matches[1] # uv does not read pip's settings
     }
     $done = Invoke-Program $Uv ($install + $from) $variables
     if (-not $done.Status) { return }
-    Write-Talk $done.Said
+    Write-Stderr $done.Said
     Exit-Setup 1 'the manager could not be installed' "check $(if ($bundle) { 'that the bundle is for this system' } else { 'the connection and TRAINREADY_SOURCE' }), then run this again" $done.Said
 }
 
@@ -238,7 +238,7 @@ try {
     }
 } catch {
     $failure = if ($_.TargetObject -is [hashtable]) { $_.TargetObject } else { Get-Failure 1 "$_" "$room; then run this again" }
-    Write-Talk $failure.Text
+    Write-Stderr $failure.Text
     $status = $failure.Status
 } finally {
     $env:TRAINREADY_HOME = $named

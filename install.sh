@@ -1,17 +1,17 @@
 #!/bin/sh
 # Installs or updates trainready:   curl -fsSL <url>/install.sh | sh -s -- --yes
-# It gets uv, installs the manager and hands over. It knows no GPU. Only its last line acts, so half a download does nothing.
+# It gets uv, installs the manager and runs `trainready install`. Only the last line acts, so a truncated download does nothing.
 
 settings() {
-    set -eu && home='' said=''       # `said` is the output of the last tool that may fail
+    set -eu && home='' output=''       # `output` is what the last tool that may fail printed
     RELEASE_URL='' RELEASE_SHA256='' # a release stamps its wheel's address and hash here
     UV_RELEASE='0.12.5'              # this uv only installs the manager, which brings its own
-    ROOM='free some space, or set TRAINREADY_HOME to a larger drive of yours'
-    AGAIN='copy the whole bundle again, or make another with "trainready bundle"'
-    SOURCES='set TRAINREADY_SOURCE to a wheel, a folder or a git URL'
+    SPACE_HINT='free some space, or set TRAINREADY_HOME to a larger drive of yours'
+    BUNDLE_HINT='copy the whole bundle again, or make another with "trainready bundle"'
+    SOURCE_HINT='set TRAINREADY_SOURCE to a wheel, a folder or a git URL'
 }
 
-usage() { echo 'Takes this machine to an LLM fine-tuning environment that is proven to work, or updates it.
+usage() { echo 'Installs or updates an LLM fine-tuning environment for this machine, and verifies it.
 
 usage: install.sh [options]
   -y, --yes          go ahead without asking
@@ -37,9 +37,9 @@ TRAINREADY_SOURCE    the manager to install: a wheel, a folder or a git URL
 TRAINREADY_MIRROR    a URL or folder that stands in for the hosts of vendors'; }
 
 # Tools delete their half-written files as they fail, so under 100 MB, too little for uv and the manager, counts as full.
-is_full() { printf %s "$said" | grep -qiE 'no space left|quota exceeded' || df -Pk "$home" 2>/dev/null | grep -qE ' [0-9]{1,5} +[0-9]+% '; }
+is_full() { printf %s "$output" | grep -qiE 'no space left|quota exceeded' || df -Pk "$home" 2>/dev/null | grep -qE ' [0-9]{1,5} +[0-9]+% '; }
 stop() { printf 'error: %s\n\nhint: %s\n' "$2" "$3" >&2 && exit "$1"; } # status, cause, next step
-fail() { if [ "$1" = 1 ] && is_full; then stop 1 "the disk is full: $home" "$ROOM"; else stop "$@"; fi; }
+fail() { if [ "$1" = 1 ] && is_full; then stop 1 "the disk is full: $home" "$SPACE_HINT"; else stop "$@"; fi; }
 has() { command -v "$1" >/dev/null 2>&1; }
 sha256() { if has sha256sum; then sha256sum "$@"; else shasum -a 256 "$@"; fi; }
 absolute() { case "$1" in /*) printf %s "$1" ;; \~/*) printf %s "$HOME/${1#??}" ;; *) printf %s "$PWD/$1" ;; esac }
@@ -69,11 +69,11 @@ find_source() {
     source=${TRAINREADY_SOURCE:-} pinned=yes
     if [ -z "$source" ] && [ -d "$here/src/trainready" ]; then source=$here; fi
     case "$source" in
-    '') [ -n "$RELEASE_URL" ] || fail 2 'this copy of install.sh names no release' "run it from a clone, or $SOURCES"
+    '') [ -n "$RELEASE_URL" ] || fail 2 'this copy of install.sh names no release' "run it from a clone, or $SOURCE_HINT"
         source="trainready @ $(mirrored "$RELEASE_URL")#sha256=$RELEASE_SHA256" ;;
     git+* | *://*.whl | *://*.whl#* | *://*.tar.gz) source="trainready @ $source" pinned=no ;;
     *://*) source="trainready @ git+$source" pinned=no ;;
-    *) [ -e "$source" ] || fail 2 "TRAINREADY_SOURCE names $source, which does not exist" "$SOURCES"
+    *) [ -e "$source" ] || fail 2 "TRAINREADY_SOURCE names $source, which does not exist" "$SOURCE_HINT"
         source=$(absolute "$source") ;;
     esac
 }
@@ -83,13 +83,13 @@ make_home() {
     [ "$(uname -s)" != Darwin ] || default="${HOME:-}/Library/Application Support"
     home=$(absolute "${TRAINREADY_HOME:-${XDG_DATA_HOME:-$default}/trainready}") && export TRAINREADY_HOME="$home"
     for name in uv-cache bootstrap-uv pythons .; do [ -e "$home/$name" ] || new="$new $name"; done
-    { said=$(mkdir -p "$home/managers" 2>&1) && copy=$(mktemp -d "$home/managers/manager-XXXXXX"); } || fail 1 "cannot write to $home" "$ROOM"
+    { output=$(mkdir -p "$home/managers" 2>&1) && copy=$(mktemp -d "$home/managers/manager-XXXXXX"); } || fail 1 "cannot write to $home" "$SPACE_HINT"
     chmod go+rx "$copy" && trap discard EXIT && trap 'fail 130 interrupted "run the same command again"' INT TERM HUP
-    said=$({ echo '#!/bin/sh' >"$copy/probe" && chmod +x "$copy/probe"; } 2>&1) || fail 1 "cannot write to $home" "$ROOM"
+    output=$({ echo '#!/bin/sh' >"$copy/probe" && chmod +x "$copy/probe"; } 2>&1) || fail 1 "cannot write to $home" "$SPACE_HINT"
     { "$copy/probe" 2>/dev/null && rm "$copy/probe"; } || stop 1 "$home is on a drive that runs no programs (noexec)" 'set TRAINREADY_HOME to another drive'
 }
 
-discard() { # this copy; and where no manager has taken the home, all else that this run made
+discard() { # deletes this copy of the manager and, if the home is still unused, all else that this run created
     rm -rf "$copy"
     { [ ! -e "$home/.trainready" ] && rmdir "$home/managers" 2>/dev/null; } || return 0
     for name in $new; do if [ "$name" = . ]; then rmdir "$home" || :; else rm -rf "${home:?}/$name"; fi; done
@@ -98,28 +98,28 @@ discard() { # this copy; and where no manager has taken the home, all else that 
 unpack_bundle() { # only plain files and folders that stay inside, and at most 64 GiB
     case "$bundle" in
     *.zip) has unzip || fail 1 'unzip is not installed' "unpack $bundle yourself, and name its folder"
-        list() { unzip -Z "$bundle" '*'; } && pour() { unzip -p "$bundle"; } && extract() { unzip -qo "$bundle" -d "$1"; } ;;
-    *) list() { tar -tvf "$bundle"; } && pour() { tar -xOf "$bundle"; } && extract() { tar -xof "$bundle" -C "$1"; } ;;
+        list() { unzip -Z "$bundle" '*'; } && cat_members() { unzip -p "$bundle"; } && extract() { unzip -qo "$bundle" -d "$1"; } ;;
+    *) list() { tar -tvf "$bundle"; } && cat_members() { tar -xOf "$bundle"; } && extract() { tar -xof "$bundle" -C "$1"; } ;;
     esac
-    members=$(list 2>/dev/null) || fail 1 "$bundle is not a whole archive" "$AGAIN"
+    members=$(list 2>/dev/null) || fail 1 "$bundle is not a whole archive" "$BUNDLE_HINT"
     stray=$(printf '%s\n' "$members" | grep -E '^[^-d?]| -> | link to | [/\]|[ /\]\.\.([/\]|$)' | head -n 1)
-    [ -z "$stray" ] || fail 2 "$bundle holds ${stray##* }, which is a link or leads outside the bundle" "$AGAIN"
-    [ "$(pour 2>/dev/null | head -c 68719476737 | wc -c)" -le 68719476736 ] || fail 2 "$bundle unpacks to more than 64 GiB" "$AGAIN"
-    { mkdir "$copy/bundle" && extract "$copy/bundle" </dev/null; } || fail 1 "cannot unpack $bundle" "$ROOM; or $AGAIN"
+    [ -z "$stray" ] || fail 2 "$bundle holds ${stray##* }, which is a link or leads outside the bundle" "$BUNDLE_HINT"
+    [ "$(cat_members 2>/dev/null | head -c 68719476737 | wc -c)" -le 68719476736 ] || fail 2 "$bundle unpacks to more than 64 GiB" "$BUNDLE_HINT"
+    { mkdir "$copy/bundle" && extract "$copy/bundle" </dev/null; } || fail 1 "cannot unpack $bundle" "$SPACE_HINT; or $BUNDLE_HINT"
     for folder in "$copy/bundle" "$copy/bundle"/*; do [ ! -f "$folder/SHA256SUMS" ] || break; done
 }
 
 open_bundle() {
     if [ -f "$bundle" ]; then unpack_bundle; else folder=$bundle; fi
-    [ -f "$folder/SHA256SUMS" ] || fail 2 "$bundle is no bundle: it has no SHA256SUMS" "$AGAIN"
-    said=$(cd "$folder" && export LC_ALL=C && sha256 --strict -c SHA256SUMS 2>/dev/null) || fail 1 "$(printf '%s\n' "$said" 'SHA256SUMS: FAILED' |
-        sed -n 's/: FAILED open.*/ is missing from the bundle/p; s/: FAILED$/ is damaged in the bundle/p' | head -n 1)" "$AGAIN"
+    [ -f "$folder/SHA256SUMS" ] || fail 2 "$bundle is no bundle: it has no SHA256SUMS" "$BUNDLE_HINT"
+    output=$(cd "$folder" && export LC_ALL=C && sha256 --strict -c SHA256SUMS 2>/dev/null) || fail 1 "$(printf '%s\n' "$output" 'SHA256SUMS: FAILED' |
+        sed -n 's/: FAILED open.*/ is missing from the bundle/p; s/: FAILED$/ is damaged in the bundle/p' | head -n 1)" "$BUNDLE_HINT"
     [ ! -e "$folder/bin/uv.exe" ] || fail 3 'this bundle is for Windows' 'run its install.ps1 there'
     for path in "$folder/bundle.json" "$folder/pylock.toml" "$folder/bin/uv" "$folder"/wheels/* "$folder"/wheels/trainready-*.whl; do
-        printf '%s\n' "$said" | grep -qF "${path#"$folder"/}: OK" || fail 1 "${path#"$folder"/} is missing from the bundle's SHA256SUMS" "$AGAIN"
+        printf '%s\n' "$output" | grep -qF "${path#"$folder"/}: OK" || fail 1 "${path#"$folder"/} is missing from the bundle's SHA256SUMS" "$BUNDLE_HINT"
     done
     source="trainready @ $(url "$path")" minor=$(sed -n 's/.*"python": *"\([0-9.]*\)".*/\1/p' "$folder/bundle.json") uv=$copy/uv
-    { cp "$folder/bin/uv" "$uv" && chmod +x "$uv"; } || fail 1 "cannot write to $home" "$ROOM" # the bundle's drive may run no programs
+    { cp "$folder/bin/uv" "$uv" && chmod +x "$uv"; } || fail 1 "cannot write to $home" "$SPACE_HINT" # the bundle's drive may run no programs
     "$uv" --version >/dev/null 2>&1 || fail 3 "this bundle is not for $(uname -sm)" 'make one with "trainready bundle --for NAME"'
     unset UV_INDEX UV_DEFAULT_INDEX UV_INDEX_URL UV_EXTRA_INDEX_URL UV_FIND_LINKS
     UV_CONFIG_FILE=/dev/null UV_PYTHON_INSTALL_MIRROR=$(url "$folder/python") && export UV_CONFIG_FILE UV_PYTHON_INSTALL_MIRROR
@@ -146,9 +146,9 @@ find_uv() {
     uv=$home/bootstrap-uv/uv && [ -x "$uv" ] && return
     if has uv && uv --version 2>/dev/null | grep -qv '^uv 0\.[0-8]\.'; then uv=uv && return; fi # an older one may know no current Python
     echo 'Getting uv' >&2 && mkdir "$copy/uv"
-    said=$(TMPDIR=$copy/uv PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 pip install -q --retries 1 --only-binary :all: --target "$copy/uv" \
-        "uv>=$UV_RELEASE" 2>&1) || { rm -rf "${copy:?}/uv/bin" && uv_archive; } || fail 1 'cannot unpack uv' "$ROOM"
-    { mkdir -p "$home/bootstrap-uv" && mv "$copy/uv/bin/uv" "$uv"; } || fail 1 "cannot write to $home" "$ROOM"
+    output=$(TMPDIR=$copy/uv PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 pip install -q --retries 1 --only-binary :all: --target "$copy/uv" \
+        "uv>=$UV_RELEASE" 2>&1) || { rm -rf "${copy:?}/uv/bin" && uv_archive; } || fail 1 'cannot unpack uv' "$SPACE_HINT"
+    { mkdir -p "$home/bootstrap-uv" && mv "$copy/uv/bin/uv" "$uv"; } || fail 1 "cannot write to $home" "$SPACE_HINT"
 }
 
 run_uv() ( # of the user's settings, only those that say where packages lie and how to reach them are kept
@@ -179,14 +179,14 @@ install_manager() (
         done
         case ${PIP_NO_INDEX:-$(pip_setting no-index)} in 1 | [Tt]rue | [Yy]es | [Oo]n) set -- "$@" --no-index ;; esac
     fi
-    echo 'Installing the manager' >&2 && said=$(run_uv "$@" --refresh-package trainready 2>&1) && return
-    printf '%s\n' "$said" | sed 's|://[^/ ]*@|://|g' >&2
+    echo 'Installing the manager' >&2 && output=$(run_uv "$@" --refresh-package trainready 2>&1) && return
+    printf '%s\n' "$output" | sed 's|://[^/ ]*@|://|g' >&2
     fail 1 'the manager could not be installed' "check ${bundle:-the connection, the settings of pip and TRAINREADY_SOURCE}, then run this again"
 )
 
 main() {
     settings && check_arguments "$@"
-    case "${0##*/}" in install.sh) here=$(absolute "$(dirname "$0")") ;; *) here=/dev/null ;; esac # when piped, it lies in no folder
+    case "${0##*/}" in install.sh) here=$(absolute "$(dirname "$0")") ;; *) here=/dev/null ;; esac # a piped script has no folder
     if [ -z "$bundle" ] && [ -f "$here/bundle.json" ]; then bundle=$here && set -- "$@" --from "$here"; fi
     [ -n "$bundle" ] || find_source
     make_home; install_manager

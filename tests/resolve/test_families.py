@@ -164,7 +164,7 @@ def test_the_override_is_set_only_on_the_builds_that_need_it():
 @pytest.mark.parametrize(
     ("snapshot", "version", "reason"),
     [
-        (linux(radeon("1586", "gfx1151")), "2.14.1+rocm7.2", "grouped matrix products"),
+        (linux(radeon("1586", "gfx1151")), "2.14.1+rocm7.2", "grouped matmuls"),
         (linux(radeon("66af", "gfx906")), "2.9.1+rocm6.4", "no BLAS kernels"),
         (linux(radeon("73bf", "gfx1030")), "2.15.0+rocm10.2.0", "Triton 3.9"),
         (wsl(adapter("1002", "744c")), "2.14.1+rocm7.2", "under WSL"),

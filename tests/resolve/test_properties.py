@@ -154,13 +154,13 @@ def test_bitsandbytes_is_planned_only_where_it_has_a_library(plans):
             assert "four_bit" in candidate.disabled or candidate.source_builds, seed
 
 
-def test_many_like_gpus_are_judged_once(monkeypatch):
-    climbs, climb = [], selection.climb
-    monkeypatch.setattr(selection, "climb", lambda *arguments: climbs.append(1) or climb(*arguments))
+def test_builds_are_ranked_once_for_many_identical_gpus(monkeypatch):
+    calls, rank_builds = [], selection.rank_builds
+    monkeypatch.setattr(selection, "rank_builds", lambda *given: calls.append(1) or rank_builds(*given))
     counts = []
     for count in (1, 64):
         plan = plan_of(parts.linux(*(parts.radeon("74a1", "gfx942", slot=n + 1) for n in range(count))))
         assert len(plan.gpus) == count
-        counts.append(len(climbs))
-        climbs.clear()
+        counts.append(len(calls))
+        calls.clear()
     assert counts[0] == counts[1] > 0

@@ -21,7 +21,7 @@ def pipe(monkeypatch, content):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
 
 
-def talk(server, context=4096):
+def conversation_with(server, context=4096):
     return Conversation(Server("", "", client_for(server.url, server.api_key), None, None, None), context)
 
 
@@ -60,14 +60,14 @@ def test_a_cut_answer_says_why(command, user, words, remark):
 
 
 def test_the_oldest_turns_make_room(hello):
-    chat = talk(hello, context=256)
+    chat = conversation_with(hello, context=256)
     for letter in "abc":
         assert chat.ask(letter * 50, lambda *_: None).text == "Hello."
     assert ([question[0] for question, _ in chat.turns], chat.forgotten) == (["b", "c"], 1)
 
 
 def test_a_message_beyond_the_context_loses_no_history(hello):
-    chat = talk(hello)
+    chat = conversation_with(hello)
     chat.ask("Hi \udcff", lambda *_: None)
     with pytest.raises(Rejected, match=r"the message takes 5,\d+ tokens, and the context 4,096"):
         chat.ask("x" * 5000, lambda *_: None)

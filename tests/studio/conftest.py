@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.serve.conftest import serving_user
-from tests.studio.running import PATIENCE_SECONDS, started
+from tests.studio.running import TIMEOUT_SECONDS, started
 
 FLAGS = [
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
@@ -26,7 +26,7 @@ def studio(tmp_path_factory):
 def chromium():
     if not (program := shutil.which("chromium")):
         pytest.skip("needs `chromium` on PATH")
-    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+    expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=FLAGS)
 
@@ -39,7 +39,7 @@ def browse(chromium):
 
         def open_tab(studio, view="", *, token=True, **options):
             page = stack.enter_context(chromium.new_context(**options)).new_page()
-            page.set_default_timeout(PATIENCE_SECONDS * 1000)
+            page.set_default_timeout(TIMEOUT_SECONDS * 1000)
             page.on("pageerror", faults.append)
             page.on("request", lambda asked: asked.url.startswith(studio.url) or faults.append(asked.url))
             page.on(

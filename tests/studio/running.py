@@ -9,7 +9,7 @@ import httpx
 
 from trainready.core.home import Home
 
-PATIENCE_SECONDS = 240
+TIMEOUT_SECONDS = 240
 
 
 class Studio:
@@ -19,7 +19,7 @@ class Studio:
         assert line, child.stderr.read()
         self.address, self.url, self.token = re.search(r"((http://\S+)/\?token=(\w+))", line).groups()
         self.stranger = httpx.Client(
-            base_url=self.url, trust_env=False, verify=False, timeout=PATIENCE_SECONDS
+            base_url=self.url, trust_env=False, verify=False, timeout=TIMEOUT_SECONDS
         )
 
     def send(self, method, path, headers=(), **options):
@@ -57,7 +57,7 @@ def started(user, *arguments, **variables):
 
 
 def until(ask, holds=bool):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not holds(value := ask()):
         assert time.monotonic() < deadline, value
         time.sleep(0.03)

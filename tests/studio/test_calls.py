@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from trainready.studio.calls import Meant, in_text
+from trainready.studio.calls import ParsedCall, in_text
 
 SEARCH = {"properties": {"query": {"type": "string"}, "count": {"type": "integer"}}, "required": ["query"]}
 SCHEMAS = {"web_search": SEARCH, "now": {}}
@@ -45,13 +45,13 @@ counts = st.integers(-999, 999)
 
 @given(anything, counts)
 def test_a_sound_call_is_taken_as_it_is(query, count):
-    wanted = Meant("web_search", {"query": query, "count": count}, repaired=False)
+    wanted = ParsedCall("web_search", {"query": query, "count": count}, repaired=False)
     assert in_text(f"Looking. {tagged(call(query, count))}", SCHEMAS) == ("Looking.", [wanted])
 
 
 @given(code, counts)
 def test_a_flawed_call_is_repaired_and_marked(query, count):
-    wanted = Meant("web_search", {"query": query, "count": count}, repaired=True)
+    wanted = ParsedCall("web_search", {"query": query, "count": count}, repaired=True)
     for flaw, written in FLAWS.items():
         assert in_text(written(query, count), SCHEMAS) == ("", [wanted]), flaw
 
@@ -59,7 +59,7 @@ def test_a_flawed_call_is_repaired_and_marked(query, count):
 @given(anything, counts)
 @example("\f", 0)
 def test_a_repair_is_exact_or_the_text_stays(query, count):
-    wanted = Meant("web_search", {"query": query, "count": count}, repaired=True)
+    wanted = ParsedCall("web_search", {"query": query, "count": count}, repaired=True)
     for flaw, written in FLAWS.items():
         text = written(query, count)
         assert in_text(text, SCHEMAS) in [("", [wanted]), (text, [])], flaw

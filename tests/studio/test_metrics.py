@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from trainready.hardware.manifests import load_manifests
 from trainready.studio.catalog import fit
 from trainready.studio.load import Reading, amd_readings, nvidia_readings
-from trainready.studio.metrics import MOST_POINTS, Metrics
+from trainready.studio.metrics import MAX_POINTS, Metrics
 
 
 def lines(losses):
@@ -36,7 +36,7 @@ def test_a_long_run_is_thinned_and_keeps_its_spike(tmp_path):
     for count in (700, 60_000, 100_000):
         file.write_text(lines(losses[:count]))
         curve = metrics.read()["curves"]["loss"]
-    assert MOST_POINTS / 2 <= len(curve) <= MOST_POINTS
+    assert MAX_POINTS / 2 <= len(curve) <= MAX_POINTS
     (spike,) = (point for point in curve if point[1:] != (2, 2, 2))
     assert (abs(spike[0] - 54_321) <= 128, *spike[2:]) == (True, 2, 90)
 

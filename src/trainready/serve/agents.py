@@ -1,4 +1,4 @@
-"""How each coding agent is pointed at our server, without a change to the settings that the user keeps."""
+"""Points each coding agent at our server, without changing the user's own settings."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from trainready_runtime.core.storage import replace_file
 
 PROVIDER = "trainready"
 KEY = "TRAINREADY_API_KEY"
-PATIENCE_MS = 3_600_000  # a CPU reads an agent's first prompt for many minutes
+TIMEOUT_MS = 3_600_000  # on a CPU, an agent's first prompt takes many minutes to process
 # Each of these switches, if the user has it set, beats ANTHROPIC_BASE_URL.
 CLAUDE_CLOUDS = (
     "BEDROCK",
@@ -39,15 +39,17 @@ FORMATS: dict[str, tuple[Callable[[str], Any], Callable[[Tree], str]]] = {
 
 
 class Setup(Struct, frozen=True, kw_only=True):
+    """The variables, arguments and settings files that an agent is started with."""
+
     env: dict[str, str]
     arguments: tuple[str, ...] = ()  # before the user's
     default_arguments: tuple[str, ...] = ()  # where the user gives none
     files: dict[Path, Tree] = {}
-    of_this_port: tuple[Path, ...] = ()  # those files that are of no use once the server has ended
+    of_this_port: tuple[Path, ...] = ()  # the files to delete when the server stops
 
 
-def _longest_answer(endpoint: Endpoint) -> int:
-    """Agents keep this much of the context free."""
+def _max_output_tokens(endpoint: Endpoint) -> int:
+    """Returns the limit on an answer. Agents reserve this much of the context."""
     return min(endpoint.context // 4, 32_000)
 
 
@@ -63,11 +65,11 @@ def claude(endpoint: Endpoint, key: str, folder: Path) -> Setup:
         ),
         **dict.fromkeys([*models, *tiers], endpoint.model),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_longest_answer(endpoint)),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_max_output_tokens(endpoint)),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # it opens each prompt and changes, so none would be cached
         "CLAUDE_CODE_DISABLE_WORKFLOWS": "1",  # older llama.cpp builds cannot parse that tool's schema
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        **dict.fromkeys(["API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"], str(PATIENCE_MS)),
+        **dict.fromkeys(["API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"], str(TIMEOUT_MS)),
         # Two more limits on a silent stream, which cannot be raised so far.
         **dict.fromkeys(["API_FORCE_IDLE_TIMEOUT", "CLAUDE_ENABLE_BYTE_WATCHDOG"], "0"),
     }
@@ -87,7 +89,7 @@ def codex(endpoint: Endpoint, key: str, folder: Path) -> Setup:
         "base_url": f"{endpoint.url}/v1",
         "env_key": KEY,
         "wire_api": "responses",
-        "stream_idle_timeout_ms": PATIENCE_MS,
+        "stream_idle_timeout_ms": TIMEOUT_MS,
     }
     settings = {
         "model": endpoint.model,
@@ -98,15 +100,15 @@ def codex(endpoint: Endpoint, key: str, folder: Path) -> Setup:
     }
     return Setup(
         env={"CODEX_HOME": str(folder), KEY: key},
-        # A second one, on another server, rewrites the file that they share.
+        # Repeated here, since a second Codex on another server would rewrite the shared file.
         arguments=("-c", f"model_providers.{PROVIDER}.base_url={provider['base_url']}"),
         files={folder / "config.toml": settings},
     )
 
 
 def opencode(endpoint: Endpoint, key: str, folder: Path) -> Setup:
-    limit = {"context": endpoint.context, "output": _longest_answer(endpoint)}
-    timeouts = dict.fromkeys(["headerTimeout", "chunkTimeout"], PATIENCE_MS)  # five minutes by default
+    limit = {"context": endpoint.context, "output": _max_output_tokens(endpoint)}
+    timeouts = dict.fromkeys(["headerTimeout", "chunkTimeout"], TIMEOUT_MS)  # five minutes by default
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{endpoint.url}/v1", "apiKey": key, **timeouts},
@@ -114,7 +116,7 @@ def opencode(endpoint: Endpoint, key: str, folder: Path) -> Setup:
     }
     model = f"{PROVIDER}/{endpoint.model}"
     settings = {"model": model, "small_model": model, "provider": {PROVIDER: provider}}
-    # Or a model that the user has set for one of its agents would be asked, in a cloud.
+    # Otherwise a subagent that the user has set to a cloud model would still use it.
     settings |= {"enabled_providers": [PROVIDER], "disabled_providers": []}
     return Setup(env={"OPENCODE_CONFIG_CONTENT": json.dumps(settings)})
 
@@ -141,12 +143,12 @@ def openclaw(endpoint: Endpoint, key: str, folder: Path) -> Setup:
         "api": "openai-completions",
         "baseUrl": "${TRAINREADY_API_URL}",
         "apiKey": f"${{{KEY}}}",
-        "timeoutSeconds": PATIENCE_MS // 1000,
-        "models": [model | {"maxTokens": _longest_answer(endpoint)}],
+        "timeoutSeconds": TIMEOUT_MS // 1000,
+        "models": [model | {"maxTokens": _max_output_tokens(endpoint)}],
     }
     defaults = {"model": {"primary": f"{PROVIDER}/{endpoint.model}"}, "cwd": "${TRAINREADY_CWD}"}
     file = folder / "openclaw.json"
-    # What differs between two of them that run at once is in variables, since they share that file.
+    # Concurrent instances share that file, so whatever differs between them is in variables.
     env = {KEY: key, "TRAINREADY_API_URL": f"{endpoint.url}/v1", "TRAINREADY_CWD": str(Path.cwd())}
     return Setup(
         env=env | {"OPENCLAW_STATE_DIR": str(folder), "OPENCLAW_CONFIG_PATH": str(file)},
@@ -159,7 +161,7 @@ SETUPS = {setup.__name__: setup for setup in (claude, codex, opencode, hermes, o
 
 
 def past_proxies(endpoint: Endpoint, env: Mapping[str, str]) -> dict[str, str]:
-    """Or the key and the user's code would go to the proxy, which cannot reach our server."""
+    """Returns NO_PROXY with our server added, so that the key and the user's code never go to a proxy."""
     if not any(name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY") for name in env):
         return {}
     before = env.get("no_proxy") or env.get("NO_PROXY")
@@ -167,17 +169,17 @@ def past_proxies(endpoint: Endpoint, env: Mapping[str, str]) -> dict[str, str]:
     return {"NO_PROXY": hosts, "no_proxy": hosts}
 
 
-def write_settings(path: Path, ours: Tree) -> None:
-    """What the agent or the user has added to this file stays."""
+def write_settings(path: Path, new: Tree) -> None:
+    """Merges our settings into a file, keeping what the agent or the user has added to it."""
     load, dump = FORMATS[path.suffix]
     try:
-        theirs = load(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+        existing = load(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
     except (ValueError, yaml.YAMLError) as error:
         raise BadInput(f"cannot read {path} ({type(error).__name__})", hint="correct or delete it") from None
-    replace_file(path, dump(_merged(theirs, ours)).encode(), mode=0o600)
+    replace_file(path, dump(_merged(existing, new)).encode(), mode=0o600)
 
 
-def _merged(theirs: Any, ours: Any) -> Any:
-    if not isinstance(theirs, dict) or not isinstance(ours, dict):
-        return ours
-    return theirs | {name: _merged(theirs.get(name), value) for name, value in ours.items()}
+def _merged(existing: Any, new: Any) -> Any:
+    if not isinstance(existing, dict) or not isinstance(new, dict):
+        return new
+    return existing | {name: _merged(existing.get(name), value) for name, value in new.items()}

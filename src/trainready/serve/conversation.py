@@ -1,4 +1,4 @@
-"""A chat with one model: its history, kept within the context, and each reply as it streams."""
+"""Chats with one model: streams its replies, and trims the history to fit the context."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ class Reply(Struct, kw_only=True):
 
 
 class Rejected(BadInput):
-    """The server is well, and would not or could not answer this one message."""
+    """The server is running, but it refused or failed to answer this message."""
 
 
 def sampling(
     temperature: float | None, max_tokens: int | None, *, compare: bool
 ) -> tuple[float | None, int | None]:
-    """Compared answers are greedy, so that chance makes no difference. A greedy one may never end."""
+    """Returns the temperature and token limit. A comparison is greedy, and limited since it may never end."""
     return (temperature or 0.0, max_tokens or COMPARED_TOKENS) if compare else (temperature, max_tokens)
 
 
@@ -49,10 +49,12 @@ class Conversation:
     temperature: float | None = None
     max_tokens: int | None = None
     turns: list[tuple[str, str]] = field(default_factory=list)
-    forgotten: int = 0  # how many turns the last question pushed out
+    forgotten: int = 0  # how many old turns were dropped to fit the last question
 
     def ask(self, question: str, listener: Listener) -> Reply:
-        """Whatever is raised meanwhile stops the model, and what it had said stays in the history."""
+        """Streams the answer to `listener`. An exception stops it, and the partial answer stays in the
+        history.
+        """
         reply, kept = Reply(), self.turns
         try:
             while kept and self._is_too_long({"messages": self._messages(kept, question)}):
@@ -67,13 +69,13 @@ class Conversation:
         return reply
 
     def _messages(self, turns: list[tuple[str, str]], question: str) -> list[dict[str, str]]:
-        said = [("system", self.system)] if self.system else []
+        history = [("system", self.system)] if self.system else []
         for asked, answered in turns:
-            said += [("user", asked), ("assistant", answered)]
+            history += [("user", asked), ("assistant", answered)]
         # A terminal in another encoding gives lone surrogates, which JSON cannot carry.
         return [
             {"role": role, "content": text.encode(errors="replace").decode()}
-            for role, text in [*said, ("user", question)]
+            for role, text in [*history, ("user", question)]
         ]
 
     def _is_too_long(self, request: dict[str, Any]) -> bool:
@@ -90,9 +92,8 @@ class Conversation:
         changed: Callable[[], None] = lambda: None,
     ) -> None:
         options = {"temperature": self.temperature, "max_tokens": self.max_tokens}
-        body = (
-            request | {"stream": True} | {name: value for name, value in options.items() if value is not None}
-        )
+        body = request | {"stream": True}
+        body |= {name: value for name, value in options.items() if value is not None}
         with self.server.client.stream("POST", "/v1/chat/completions", json=body) as response:
             if response.is_error:
                 self._ok(json.loads(response.read()))
@@ -116,15 +117,14 @@ class Conversation:
         if timings := event.get("timings"):
             reply.prompt_tokens, reply.generated_tokens = timings["prompt_n"], timings["predicted_n"]
             reply.prompt_tokens_per_second = timings["prompt_per_second"]
-            reply.generated_tokens_per_second = (
-                timings["predicted_per_second"]
-                if reply.generated_tokens > 1
-                else None  # the first comes with the prompt
-            )
+            # The first token is timed with the prompt, so a single token has no rate.
+            has_rate = reply.generated_tokens > 1
+            reply.generated_tokens_per_second = timings["predicted_per_second"] if has_rate else None
             if reply.finish == "length" and reply.generated_tokens != self.max_tokens:
                 reply.finish = "context"
 
     def _ok(self, document: dict[str, Any]) -> dict[str, Any]:
+        """Returns llama-server's document, or raises the error in it."""
         if not (error := document.get("error")):
             return document
         if error.get("type") == "exceed_context_size_error":

@@ -1,4 +1,4 @@
-"""A model behind a server that fits this machine, with the user's key, and how others find that server."""
+"""Starts llama-server for a model, sized to this machine, and records it so that other commands find it."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ KEPT_LOGS = 20
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
-    """What a client must know of a server, but for its key."""
+    """What a client needs to know about a server, except its API key."""
 
     url: str  # OpenAI's clients take it with `/v1`, and Anthropic's without
     model: str
     file: str
     context: int
-    tools: bool  # whether the chat template has a place for them
+    tools: bool  # whether the chat template supports tool calls
     device: str
     log: str
 
@@ -54,7 +54,7 @@ def private_folder(home: Home, name: str = "") -> Path:
 
 
 def lasting_key(home: Home, reporter: Reporter) -> str:
-    """The same at every start, so that clients are set up once."""
+    """Returns the API key, creating it on first use. It never changes, so clients are set up only once."""
     file = private_folder(home) / "key.json"
     with locked(file.with_suffix(".lock"), reporter.say, "making the API key"):
         if not file.exists():
@@ -74,7 +74,10 @@ def hosted(
     host: str = LOOPBACK,
     port: int = 0,
 ) -> Iterator[tuple[Server, Endpoint]]:
-    """Without a `context`, llama-server takes the longest that leaves all layers on the GPU."""
+    """Runs llama-server for the model until the block ends.
+
+    Without a `context`, llama-server takes the longest one that leaves all layers on the GPU.
+    """
     chat = model.chat_settings()
     own = ["--model", str(model.file), "--alias", model.name]
     own += fitting_arguments(read_host_limits(), on_gpu=bool(llama.devices))
@@ -124,7 +127,7 @@ def _new_log(home: Home) -> Path:
 
 
 def _own_files(folder: Path, suffix: str) -> list[Path]:
-    """Those that `_new_name` named, the oldest first."""
+    """Returns the files that `_new_name` named, oldest first."""
     return sorted(path for path in folder.glob(f"*{suffix}") if re.fullmatch(SERVER_NAME, path.stem))
 
 
@@ -134,7 +137,7 @@ def _new_name() -> str:
 
 @contextmanager
 def announced(home: Home, endpoint: Endpoint, reporter: Reporter) -> Iterator[None]:
-    """The record counts while its lock is held: after a kill, another program may have the port."""
+    """Records a running server. The record is valid only while it is locked, so a killed server's is not."""
     record = private_folder(home, "servers") / f"{_new_name()}.json"
     try:
         with locked(record.with_suffix(".lock"), reporter.say, "listing the servers"):
@@ -145,7 +148,7 @@ def announced(home: Home, endpoint: Endpoint, reporter: Reporter) -> Iterator[No
 
 
 def being_served(home: Home) -> Iterator[Endpoint]:
-    """The newest first."""
+    """Yields the running servers, newest first, and deletes the records of dead ones."""
     for record in reversed(_own_files(home.serving / "servers", ".json")):
         if is_locked(record.with_suffix(".lock")):
             yield documents.read(record, Endpoint, Damaged, "start that `trainready serve` anew")

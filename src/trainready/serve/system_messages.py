@@ -9,7 +9,7 @@ import re
 
 REFUSES_SYSTEM_MESSAGES = re.compile(r"raise_exception\([^)]{0,200}system", re.IGNORECASE)
 
-# The leading ones become one. A later one becomes the user's, which keeps the cached prompt before it.
+# Leading system messages are merged. A later one becomes a user message, which keeps the prompt cache valid.
 PREAMBLE = """\
 {%- set regrouped = namespace(messages=[], is_opening=true) -%}
 {%- for message in messages -%}
@@ -33,5 +33,8 @@ PREAMBLE = """\
 
 
 def tolerant(template: str) -> str | None:
-    """None for a template that needs no help. A conversation with no further system message is unchanged."""
+    """Returns a template that accepts several system messages, or None if this one already does.
+
+    A conversation with at most one leading system message is rendered as before.
+    """
     return PREAMBLE + template if REFUSES_SYSTEM_MESSAGES.search(template) else None

@@ -1,1 +1,1 @@
-"""The page and its server. Only `packages`, `places` and `tunnel` load without the `studio` extra."""
+"""The web UI. Only `packages`, `allowed_folders` and `tunnel` import without the `studio` extra."""

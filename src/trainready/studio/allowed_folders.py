@@ -1,4 +1,4 @@
-"""The folders that studio was given, and the one check that a path lies inside them."""
+"""Confines studio to the folders that it was given."""
 
 from __future__ import annotations
 
@@ -24,9 +24,11 @@ class Missing(BadInput):
 
 
 class Places(Struct, frozen=True):
+    """The folders that studio may read and write."""
+
     home: Home
     folders: tuple[Path, ...]  # new runs go into the first
-    with_earlier_runs: bool = False  # wherever `train` has put them
+    with_earlier_runs: bool = False  # also allow the runs that `train` has recorded, wherever they are
 
     @classmethod
     def given(cls, home: Home, names: Sequence[str]) -> Places:
@@ -52,13 +54,14 @@ class Places(Struct, frozen=True):
         os.chdir(self.folders[0])  # the commands take relative paths from there
 
     def holds(self, path: Path) -> bool:
-        """Where its links lead is what counts."""
+        """Returns whether a path is allowed, after resolving its symlinks."""
         real = Path(os.path.realpath(path))
         if any(map(real.is_relative_to, (*self.folders, self.uploads))):
             return True
         return self.with_earlier_runs and any(index.is_noted(self.home, at) for at in (real, *real.parents))
 
     def inside(self, text: str | Path) -> Path:
+        """Returns the path, taken relative to the first folder. Raises Forbidden if it is not allowed."""
         if "\0" in str(text) or len(str(text)) > 4096:
             raise BadInput("that is no path", hint="check the name")
         path = self.folders[0] / os.path.expanduser(text)  # noqa: PTH111
@@ -68,7 +71,7 @@ class Places(Struct, frozen=True):
         return path
 
     def whole(self, text: str | Path) -> Path:
-        """For what a command will read: a folder must hold no link that leads out."""
+        """Like `inside`, and also checks that no symlink within the folder leads outside."""
         path = self.inside(text)
         pending, seen = [path], set()
         while pending:
@@ -80,6 +83,6 @@ class Places(Struct, frozen=True):
         return path
 
     def short(self, path: Path) -> str:
-        """As it is typed in the first folder."""
+        """Returns the path relative to the first folder, if it is inside that."""
         first = self.folders[0]
         return str(path.relative_to(first)) if path.is_relative_to(first) else str(path)

@@ -1,4 +1,4 @@
-"""Tool calls as small models write them. Only what has one plain meaning is repaired."""
+"""Parses tool calls as small models write them. A malformed call is repaired only if it is unambiguous."""
 
 from __future__ import annotations
 
@@ -16,10 +16,8 @@ Schemas = Mapping[str, Mapping[str, Any]]
 
 TAGGED = re.compile(r"<(tool_call|function_call|tool)>(.*?)(?:</\1>|(?=<\1>)|\Z)", re.DOTALL | re.IGNORECASE)
 FENCE = re.compile(r"```\w*\s*(.*?)(?:```)?", re.DOTALL)
-NAME_KEYS, ARGUMENT_KEYS = (
-    ("name", "tool", "function", "tool_name"),
-    ("arguments", "parameters", "args", "input"),
-)
+NAME_KEYS = ("name", "tool", "function", "tool_name")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 KINDS = {
     "integer": int,
     "number": (int, float),
@@ -28,97 +26,104 @@ KINDS = {
     "object": dict,
     "string": str,
 }
-MOST_REPAIRED = 20_000  # characters
+MAX_REPAIR_LENGTH = 20_000  # characters
 
 
-class Meant(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
     repaired: bool
 
 
-def in_text(text: str, schemas: Schemas) -> tuple[str, list[Meant]]:
-    """What is left to show, and the calls. One in the midst of prose is an example, unless it is tagged."""
+def in_text(text: str, schemas: Schemas) -> tuple[str, list[ParsedCall]]:
+    """Returns the text without its tool calls, and the calls. An untagged call within prose is an example."""
     calls = []
 
     def take(found: re.Match[str]) -> str:
-        if call := _written(found[2], schemas):
+        if call := _parse_call(found[2], schemas):
             is_usual = found[0].startswith("<tool_call>") and found[0].endswith("</tool_call>")
             calls.append(call._replace(repaired=call.repaired or not is_usual))
         return "" if call else found[0]
 
     rest = TAGGED.sub(take, text)
-    if not calls and (call := _written(text, schemas)):
+    if not calls and (call := _parse_call(text, schemas)):
         return "", [call._replace(repaired=True)]
     return rest.strip() if calls else text, calls
 
 
-def meant(name: object, arguments: object, schemas: Schemas) -> Meant | None:
-    alike = [known for known in schemas if known == name] or [
-        known for known in schemas if _plain(known) == _plain(str(name).removeprefix("functions."))
+def meant(name: object, arguments: object, schemas: Schemas) -> ParsedCall | None:
+    """Matches a name and arguments to a tool's schema. Returns None if they fit no single tool."""
+    matching = [known for known in schemas if known == name] or [
+        known for known in schemas if _normalized(known) == _normalized(str(name).removeprefix("functions."))
     ]
-    given, mended = _parsed(arguments or "{}") if isinstance(arguments, str) else (arguments, False)
-    if len(alike) != 1 or not isinstance(given, dict):
+    given, was_repaired = _parse_json(arguments or "{}") if isinstance(arguments, str) else (arguments, False)
+    if len(matching) != 1 or not isinstance(given, dict):
         return None
-    schema = schemas[alike[0]]
+    schema = schemas[matching[0]]
     if not all(key in given for key in schema.get("required", ())):
         return None
     typed = {key: _typed(value, schema.get("properties", {}).get(key)) for key, value in given.items()}
-    return Meant(alike[0], typed, mended or alike[0] != name or typed != given)
+    return ParsedCall(matching[0], typed, was_repaired or matching[0] != name or typed != given)
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[-_.\s]", "", name.lower())
 
 
-def _written(text: str, schemas: Schemas) -> Meant | None:
-    text = fenced[1].strip() if (fenced := FENCE.fullmatch(text.strip())) else text.strip()
-    value, mended = _parsed(text) if text.startswith(("{", "[")) else (_python_call(text), True)
+def _parse_call(text: str, schemas: Schemas) -> ParsedCall | None:
+    """Parses one call, written as JSON or as a Python call, with or without a code fence."""
+    fenced = FENCE.fullmatch(text.strip())
+    text = (fenced[1] if fenced else text).strip()
+    value, was_repaired = _parse_json(text) if text.startswith(("{", "[")) else (_python_call(text), True)
     usual = isinstance(value, dict) and value.keys() == {"name", "arguments"}
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
-    if not isinstance(value, dict) or not (named := next(filter(value.__contains__, NAME_KEYS), None)):
+    if not isinstance(value, dict):
         return None
-    rest = {key: each for key, each in value.items() if key != named}
-    holder = next(filter(rest.__contains__, ARGUMENT_KEYS), None)
-    if "description" in rest or (holder and rest.keys() - {holder, "id", "type"}):
+    name_key = next((key for key in NAME_KEYS if key in value), None)
+    if name_key is None:
+        return None
+    rest = {key: each for key, each in value.items() if key != name_key}
+    arguments_key = next((key for key in ARGUMENT_KEYS if key in rest), None)
+    if "description" in rest or (arguments_key and rest.keys() - {arguments_key, "id", "type"}):
         return None  # the tool's own definition, or arguments in two places
-    call = meant(value[named], rest[holder] if holder else rest, schemas)
-    return call and call._replace(repaired=call.repaired or mended or not usual)
+    call = meant(value[name_key], rest[arguments_key] if arguments_key else rest, schemas)
+    return call and call._replace(repaired=call.repaired or was_repaired or not usual)
 
 
-def _parsed(text: str) -> tuple[object, bool]:
-    """And whether it had to be mended."""
+def _parse_json(text: str) -> tuple[object, bool]:
+    """Returns the parsed value, or None, and whether the JSON had to be repaired."""
     with suppress(ValueError, RecursionError):
-        return _sendable(json.loads(text)), False
-    if len(text) < MOST_REPAIRED:
+        return _require_encodable(json.loads(text)), False
+    if len(text) < MAX_REPAIR_LENGTH:
         with suppress(ValueError, RecursionError):
-            return _sendable(loose_json.mended(text)), True
+            return _require_encodable(loose_json.mended(text)), True
     return None, False
 
 
-def _sendable(value: object) -> object:
+def _require_encodable(value: object) -> object:
+    """Returns the value. Raises ValueError if it has a NaN or a lone surrogate."""
     json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     return value
 
 
 def _python_call(text: str) -> dict[str, Any] | None:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        call = ast.parse(text, mode="eval").body if len(text) < MOST_REPAIRED else None
+        call = ast.parse(text, mode="eval").body if len(text) < MAX_REPAIR_LENGTH else None
         if isinstance(call, ast.Call) and not call.args and all(each.arg for each in call.keywords):
             arguments = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-            return {"name": ast.unparse(call.func), "arguments": _sendable(arguments)}
+            return {"name": ast.unparse(call.func), "arguments": _require_encodable(arguments)}
     return None
 
 
 def _typed(value: object, schema: object) -> object:
-    """`"2"` where a number is wanted is 2."""
+    """Converts a string to the type that the schema asks for, such as `"2"` to 2."""
     kind = KINDS.get(str(schema.get("type"))) if isinstance(schema, dict) else None
     if isinstance(value, str) and kind and kind is not str:
         with suppress(ValueError, RecursionError):
-            read = _sendable(json.loads(value.lower() if kind is bool else value))
+            read = _require_encodable(json.loads(value.lower() if kind is bool else value))
             if isinstance(read, kind) and isinstance(read, bool) == (kind is bool):  # type: ignore[arg-type]
                 return read
     return value

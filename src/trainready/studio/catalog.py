@@ -1,4 +1,4 @@
-"""What there is to choose from: in the given folders, in the Hub's cache, and on the Hub."""
+"""Finds the models, runs and data files to choose from: in the allowed folders, the Hub cache and the Hub."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ DATA_FILE = re.compile(
     r"\.((jsonl?|ndjson|[ct]sv|tab|te?xt|md)(\.gz)?|parquet|pq|xls[xmb]?|ods)$", re.IGNORECASE
 )
 SKIPPED = re.compile(r"\..*|node_modules|__pycache__|site-packages|AppData|Library")
-DEPTH, MOST_ENTRIES, FRESH_SECONDS = 3, 20_000, 10  # a home folder is looked through in a moment
-NF4_BYTES = 0.6  # for a weight: its 4 bits, their scale, and the embeddings, which stay in 16
+DEPTH, MAX_ENTRIES, FRESH_SECONDS = 3, 20_000, 10  # so that scanning a home folder stays quick
+NF4_BYTES = 0.6  # per weight, including the scales and the 16-bit embeddings
 HEADROOM = 1.25
 
 
@@ -35,15 +35,18 @@ class Found:
     when: float = field(default_factory=time.monotonic)
 
 
-def fit(parameters: int | None, memory_bytes: int | None, bytes_a_weight: int) -> str | None:
-    """A first guess from the weights alone. The dry run, which knows the data, has the last word."""
+def fit(parameters: int | None, memory_bytes: int | None, bytes_per_weight: int) -> str | None:
+    """Guesses from the weights alone whether LoRA or only QLoRA fits. The dry run gives the real answer."""
     if not parameters or not memory_bytes:
         return None
-    room = memory_bytes / HEADROOM / parameters
-    return "lora" if room >= bytes_a_weight else "qlora" if room >= NF4_BYTES else "none"
+    budget_per_weight = memory_bytes / HEADROOM / parameters
+    if budget_per_weight >= bytes_per_weight:
+        return "lora"
+    return "qlora" if budget_per_weight >= NF4_BYTES else "none"
 
 
 def parameters_in(folder: Path) -> int | None:
+    """Counts a model's parameters from its safetensors headers."""
     count = 0
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         for file in folder.glob("*.safetensors"):
@@ -81,13 +84,13 @@ class Catalog:
 
     def found(self, *, anew: bool = False) -> Found:
         if anew or not self._found or time.monotonic() - self._found.when > FRESH_SECONDS:
-            self._found = self._look()
+            self._found = self._scan()
         return self._found
 
-    def _look(self) -> Found:
+    def _scan(self) -> Found:
         found, seen = Found(), 0
         pending = deque((folder, 0) for folder in self.places.folders)
-        while pending and seen < MOST_ENTRIES:
+        while pending and seen < MAX_ENTRIES:
             folder, depth = pending.popleft()
             with suppress(OSError), os.scandir(folder) as listing:
                 entries = {each.name: each for each in listing if not SKIPPED.fullmatch(each.name)}

@@ -1,4 +1,4 @@
-"""The answer that is being written. It goes on without the tab, and runs no tool without consent."""
+"""Generates chat answers in a background thread, which outlives the tab. A tool runs only with consent."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from typing import Any
 import httpx
 import msgspec
 
-from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.core.reporter import Reporter, redact
 from trainready.serve.models import find_base, find_model
 from trainready.studio import markdown
 from trainready.studio.allowed_folders import Places
+from trainready.studio.chat_side import ChatSide
 from trainready.studio.conversations import Call, Chat, Conversations, Setup, Turn
 from trainready.studio.engines import Engines
 from trainready.studio.jobs import problem
-from trainready.studio.talk import Talk
 from trainready.studio.tools import Tool, Tools
 
 WAIT_SECONDS = 20  # proxies drop a request that is silent for long
-MOST_STEPS = 20
+MAX_STEPS = 20
 
 
 class Stopped(Exception):
@@ -31,25 +31,28 @@ class Stopped(Exception):
 
 
 class Answering(Reporter):
+    """The answer in progress. The page waits on `updates` for its `version` to change."""
+
     def __init__(self, chat: Chat, places: Places) -> None:
         super().__init__(places.home.log)
-        self.chat, self.news = chat, threading.Condition()
+        self.chat, self.updates = chat, threading.Condition()
         self.version, self.stage = 1, "Starting"
-        self.stopped = self.over = False
+        self.stopped = self.is_done = False
 
     def changed(self, stage: str | None = None) -> None:
-        with self.news:
+        with self.updates:
             self.version, self.stage = self.version + 1, self.stage if stage is None else stage
-            self.news.notify_all()
+            self.updates.notify_all()
 
-    def go_on(self, stage: str = "") -> None:
+    def report_progress(self, stage: str = "") -> None:
+        """Notifies the page, and raises Stopped if the user has stopped the answer."""
         self.changed(stage)
         if self.stopped:
             raise Stopped
 
     def say(self, text: str) -> None:
         super().say(text)
-        self.go_on(text)
+        self.report_progress(text)
 
     def warn(self, text: str) -> None:
         super().warn(text)
@@ -58,12 +61,13 @@ class Answering(Reporter):
     @contextmanager
     def working(self, text: str) -> Iterator[Callable[[str], None]]:
         self.say(text)
-        yield lambda detail: self.go_on(f"{text}: {detail}")
+        yield lambda detail: self.report_progress(f"{text}: {detail}")
 
     def consent_to(self, call: Call) -> bool:
-        with self.news:
+        """Waits until the user allows or refuses the call, and returns whether it may run."""
+        with self.updates:
             self.changed("")
-            self.news.wait_for(lambda: call.status != "asking" or self.stopped)
+            self.updates.wait_for(lambda: call.status != "asking" or self.stopped)
             return call.status == "allowed" and not self.stopped
 
     def calls(self) -> list[Call]:
@@ -77,11 +81,11 @@ class Chats:
         self.places, self.tools = places, tools
         self.saved, self.engines = Conversations(places.own / "conversations"), Engines(places.home)
         self._lock = threading.Lock()
-        self._now: Answering | None = None
+        self._current: Answering | None = None
 
     def _answering(self, name: str) -> Answering | None:
-        now = self._now
-        return now if now and now.chat.id == name and not now.over else None
+        now = self._current
+        return now if now and now.chat.id == name and not now.is_done else None
 
     def ask(self, name: str | None, question: str, setup: Setup) -> str:
         if not question.strip():
@@ -89,8 +93,8 @@ class Chats:
         if not (model := self.places.whole(setup.model)).exists() or not setup.model:
             raise BadInput(f"there is no model at {model}", hint="choose another")
         with self._lock:
-            if self._now and not self._now.over:
-                title = self._now.chat.turns[0].question[:40]
+            if self._current and not self._current.is_done:
+                title = self._current.chat.turns[0].question[:40]
                 raise BadInput(
                     f"an answer in “{title}” is not finished", hint="wait for it, or stop it there"
                 )
@@ -99,8 +103,8 @@ class Chats:
             chat.setup = setup
             chat.turns.append(Turn(question=question, model=model.name, answers={side: [] for side in sides}))
             self.saved.write(chat)
-            self._now = Answering(chat, self.places)
-            threading.Thread(target=self._answer, args=[self._now], daemon=True).start()
+            self._current = Answering(chat, self.places)
+            threading.Thread(target=self._answer, args=[self._current], daemon=True).start()
         return chat.id
 
     def _answer(self, now: Answering) -> None:
@@ -113,13 +117,13 @@ class Chats:
             except TrainreadyError as error:
                 turn.error = problem(error)
             except Exception as error:
-                turn.error = problem(TrainreadyError(str(error) or repr(error), hint="trainready doctor"))
+                turn.error = problem(TrainreadyError(str(error) or repr(error), hint=Command("doctor")))
             for call in now.calls():
                 if call.status in ("asking", "allowed"):
                     call.status, call.result = "refused", "The user stopped the answer."
             self.saved.write(now.chat)
         finally:
-            now.over = True
+            now.is_done = True
             now.changed("")
 
     def _converse(self, now: Answering) -> None:
@@ -128,25 +132,28 @@ class Chats:
         models = [
             (find_base if side == "base" else find_model)(source, home, now) for side in turns[-1].answers
         ]
+        tools: dict[str, Tool] = {}
         if setup.tools:
-            now.go_on("Starting the tools")
-        tools = self.tools.offered() if setup.tools else {}
-        for server, cause in self.tools.failures.items() if setup.tools else ():
-            now.warn(f"the tools of `{server}` may be missing: {cause}")
+            now.report_progress("Starting the tools")
+            tools = self.tools.offered()
+            for server, cause in self.tools.failures.items():
+                now.warn(f"the tools of `{server}` may be missing: {cause}")
+
         with self.engines.using(models, now) as engines:
-            for side, engine in [*zip(turns[-1].answers, engines, strict=True)][::-1]:  # the tuned one first
-                talk = Talk(engine, setup, side, tools)
+            sides = list(zip(turns[-1].answers, engines, strict=True))
+            for side, engine in reversed(sides):  # the tuned model first
+                chat_side = ChatSide(engine, setup, side, tools)
                 try:
-                    for _ in range(MOST_STEPS):
-                        now.go_on()
-                        if not (wanted := talk.step(turns, now.go_on).calls):
+                    for _ in range(MAX_STEPS):
+                        now.report_progress()
+                        if not (wanted := chat_side.step(turns, now.report_progress).calls):
                             break
                         for call in wanted:
-                            self._carry_out(now, call, tools[call.name])
+                            self._run_tool(now, call, tools[call.name])
                 except httpx.TransportError:
-                    raise talk.server.failure() from None
+                    raise chat_side.server.failure() from None
 
-    def _carry_out(self, now: Answering, call: Call, tool: Tool) -> None:
+    def _run_tool(self, now: Answering, call: Call, tool: Tool) -> None:
         if now.consent_to(call):
             succeeded, call.result = self.tools.call(tool, call.arguments, lambda: now.stopped)
             call.status = "done" if succeeded else "failed"
@@ -154,9 +161,9 @@ class Chats:
             call.status, call.result = "refused", "The user did not allow this call."
 
     def decide(self, name: str, call_id: str, *, allow: bool) -> None:
-        """Once, for the arguments that were shown."""
+        """Allows or refuses one pending tool call, with the arguments that were shown."""
         if now := self._answering(name):
-            with now.news:
+            with now.updates:
                 for call in now.calls():
                     if call.id == call_id and call.status == "asking":
                         call.status = "allowed" if allow else "refused"
@@ -174,11 +181,11 @@ class Chats:
         self.saved.delete(name)
 
     def view(self, name: str, seen: int = 0, first_turn: int = 0) -> dict[str, Any]:
-        """Waits until there is something newer than version `seen`."""
+        """Returns the conversation for the page, after waiting for a version newer than `seen`."""
         if now := self._answering(name):
-            with now.news:
-                now.news.wait_for(lambda: now.version != seen or now.over, WAIT_SECONDS)
-        version = now.version if now and not now.over else 0  # before the text, so that no news is missed
+            with now.updates:
+                now.updates.wait_for(lambda: now.version != seen or now.is_done, WAIT_SECONDS)
+        version = now.version if now and not now.is_done else 0  # read first, so that no update is missed
         chat = now.chat if now else self.saved.read(name)
         turns = msgspec.to_builtins(chat.turns[first_turn:])
         for step in (step for turn in turns for steps in turn["answers"].values() for step in steps):
@@ -186,14 +193,14 @@ class Chats:
         return {"setup": chat.setup, "turns": turns, "version": version, "stage": now.stage if now else ""}
 
     def stop_all(self) -> None:
-        if now := self._now:
+        if now := self._current:
             self.stop(now.chat.id)
 
     def close(self) -> None:
-        """What has been said so far is kept."""
+        """Stops the answer, saving what there is of it, and shuts down the models and tools."""
         self.stop_all()
-        if now := self._now:
-            with now.news:
-                now.news.wait_for(lambda: now.over, 3)
+        if now := self._current:
+            with now.updates:
+                now.updates.wait_for(lambda: now.is_done, 3)
         self.engines.unload()
         self.tools.close()

@@ -1,4 +1,4 @@
-"""Saved conversations: a file each, deleted only when the user asks."""
+"""Stores conversations, one file each. They are deleted only when the user asks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Call(Struct, kw_only=True):
 
 
 class Step(Reply, kw_only=True):
-    """What the model said in one go. After calls, it goes on in another."""
+    """One completion by the model. If it calls tools, another step follows with their results."""
 
     calls: list[Call] = field(default_factory=list)
 

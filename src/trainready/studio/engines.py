@@ -1,4 +1,4 @@
-"""The llama-servers behind the chat: loaded when asked for, and unloaded so that training has the memory."""
+"""Runs the chat's llama-servers: starts them on demand, and stops them to free memory for training."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from trainready.llamacpp.server import Server
 from trainready.serve.hosting import Endpoint, hosted
 from trainready.serve.models import Model
 
-CONTEXT = 8192  # all that fits would leave no room for a second model
+CONTEXT = 8192  # the longest context that fits would leave no memory for a second model
 IDLE_SECONDS = 600
 
 Engine = tuple[Server, Endpoint]
@@ -34,6 +34,7 @@ class Engines:
 
     @contextmanager
     def using(self, models: Sequence[Model], reporter: Reporter) -> Iterator[list[Engine]]:
+        """Yields a running server for each model, and stops the servers of other models."""
         with self._lock:
             keys = [(model.file, model.file.stat().st_mtime_ns) for model in models]
             for key, (_, (server, _)) in list(self._loaded.items()):
@@ -43,8 +44,8 @@ class Engines:
                 for key, model in zip(keys, models, strict=True):
                     if key not in self._loaded:
                         llama, stack = require_llama(self.home, reporter), ExitStack()
-                        alone = ["--parallel", "1"]
-                        hosting = hosted(llama, model, self.home, reporter, context=CONTEXT, arguments=alone)
+
+                        hosting = hosted(llama, model, self.home, reporter, context=CONTEXT)
                         self._loaded[key] = stack, stack.enter_context(hosting)
                 yield [self._loaded[key][1] for key in keys]
             finally:
@@ -54,7 +55,7 @@ class Engines:
                 timer.start()
 
     def unload(self, idle_seconds: float = 0) -> None:
-        """Not in the middle of an answer."""
+        """Stops the servers if they have been idle for so long, unless an answer is in progress."""
         if time.monotonic() - self._last_use >= idle_seconds and self._lock.acquire(blocking=False):
             try:
                 while self._loaded:

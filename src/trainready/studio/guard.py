@@ -1,4 +1,4 @@
-"""What every request passes first: its Host, its Origin and, under /api/, the token."""
+"""Checks every request's Host and Origin headers and, under /api/, its token."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ PRINTED = "open the address that `trainready studio` printed"
 
 @dataclass
 class Door:
+    """The token and the host names that studio accepts."""
+
     token: str
     names: set[str]
 
@@ -41,7 +43,10 @@ class Door:
         return cls(secrets.token_hex(24), {"localhost", *names})
 
     def knows(self, host: str) -> bool:
-        """Any port and any bare address, as forwarding changes both. Only a name can be rebound."""
+        """Returns whether a Host header is acceptable.
+
+        Any port and any IP address is, since port forwarding changes both. DNS rebinding needs a name.
+        """
         if not (found := HOST.fullmatch(host)):
             return False
         try:
@@ -51,6 +56,7 @@ class Door:
         return True
 
     def refusal(self, path: str, headers: Mapping[str, str]) -> tuple[int, str] | None:
+        """Returns the HTTP status and message with which to refuse a request, or None to allow it."""
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not self.knows(host):
             return 403, "studio does not answer to that host name"

@@ -1,4 +1,4 @@
-"""The runs: which there are, how each stands, and stopping, resuming and exporting them."""
+"""Lists training runs with their status, and stops, resumes and exports them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from trainready.core.errors import BadInput, TrainreadyError
-from trainready.core.text import command_line
+from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.studio.allowed_folders import Missing, Places
 from trainready.studio.catalog import Catalog
-from trainready.studio.jobs import Job, Jobs, is_held, problem
-from trainready.studio.metrics import DRAWN, Metrics, last_line
+from trainready.studio.jobs import Job, Jobs, is_lock_held, problem
+from trainready.studio.metrics import CHARTED, Metrics, last_line
 from trainready.studio.train_form import Orders, unused
 from trainready.train import index
 from trainready.train.folder import LOCK, Folder, RunRecord
@@ -22,7 +21,7 @@ LIVE = ("starting", "running", "stopping")
 
 
 def status_of(record: RunRecord | None, job: dict[str, Any] | None, *, locked: bool) -> str:
-    """`job` is the state of studio's last command for this run, if nothing has trained it since."""
+    """Returns a run's status. `job` is the state of studio's last command for it, if still current."""
     if job and job["running"] and job["stopping"]:
         return "stopping"
     if locked or (job and job["running"]):
@@ -66,17 +65,18 @@ class History:
             error = problem(failure)
         state: dict[str, Any] | None = self.jobs.state(job) | {"created": job.created} if job else None
         if state and not state["running"]:
-            # Not once a terminal has trained it since, nor when the user has deleted what it made.
-            ended = (state["result"] or {}).get("plan")
-            if (record and record.started > state["created"] and "--json" not in record.command) or (
-                ended and not record
-            ):
+            trained_in_terminal = (
+                record and record.started > state["created"] and "--json" not in record.command
+            )
+            output_was_deleted = (state["result"] or {}).get("plan") and not record
+            if trained_in_terminal or output_was_deleted:
                 state = None
         if not (record or state or error):
             raise Missing(f"{path} holds no run", hint="it may have been moved or deleted")
         if record and record.cause:
             error = {"message": record.cause, "details": f"Its log is {folder.log}.", "hint": ""}
-        locked = bool(record and record.status == "running" and is_held(path / LOCK))
+        locked = bool(record and record.status == "running" and is_lock_held(path / LOCK))
+        created = state["created"] if state else ""
         summary = {
             "path": str(path),
             "name": path.name,
@@ -86,13 +86,13 @@ class History:
             "loss": line and line.loss,
             "model": record and record.settings.model,
             "method": record and record.settings.method,
-            "created": record.created if record else state["created"] if state else "",
+            "created": record.created if record else created,
             "error": (state and state["error"]) or error,
             "job": state,
         }
         return summary, record
 
-    def curves(self, text: str, names: tuple[str, ...] = DRAWN) -> dict[str, Any]:
+    def curves(self, text: str, names: tuple[str, ...] = CHARTED) -> dict[str, Any]:
         return self._metrics(self.places.inside(Folder(self._folder(text)).metrics)).read(names)
 
     def detail(self, text: str) -> dict[str, Any]:
@@ -100,30 +100,33 @@ class History:
         summary, record = self._summary(path, self._job(path))
         exports = [self.jobs.state(job) for job in self.jobs.all("export", str(path))]
         command = record.command.removesuffix(" --json") if record else (summary["job"] or {}).get("command")
-        return summary | self.curves(text) | {
+        return {
+            **summary,
+            **self.curves(text),
             "plan": record and record.plan,
             "settings": record and record.settings,
             "command": command,
             "exports": exports,
-        }  # fmt: skip
+        }
 
-    def start(self, words: list[str], path: Path) -> dict[str, str]:
+    def start(self, argv: list[str], path: Path) -> dict[str, str]:
         with self.jobs.lock:
-            if ((job := self._job(path)) and self.jobs.is_running(job)) or is_held(path / LOCK):
+            job = self._job(path)
+            if (job and self.jobs.is_running(job)) or is_lock_held(path / LOCK):
                 raise Folder(path).busy()
-            self.jobs.start("train", words, str(path))
+            self.jobs.start("train", argv, str(path))
         return {"path": str(path)}
 
     def resume(self, text: str) -> dict[str, str]:
         path = self._folder(text)
-        words = ["train", "--output", str(path), "--resume"]
+        argv = ["train", "--output", str(path), "--resume"]
         self.places.inside(Folder(path).record_file)
         try:
             self.orders.order({"output": str(path), "resume": True})
         except BadInput as error:
-            error.hint += f"; or in a terminal: {command_line(words)}"
-            raise
-        return self.start(words, path)
+            hint = (error.advice, f"; or in a terminal: {Command(*argv)}")
+            raise type(error)(error.message, hint=hint, details=error.details) from None
+        return self.start(argv, path)
 
     def stop(self, text: str) -> None:
         path = self._folder(text)
@@ -131,7 +134,7 @@ class History:
         _, record = self._summary(path, job)
         if job and self.jobs.is_running(job):
             return self.jobs.stop(job)
-        # One that a terminal started: its runtime heeds the same file that Ctrl-C there would write.
+        # The run was started in a terminal. Write the stop file that Ctrl-C there would write.
         for file in self.places.home.environments.glob("*/scratch/run-*/job.json"):
             with suppress(OSError, ValueError):
                 if record and (asked := json.loads(file.read_bytes()))["attempt"] == record.attempt:
@@ -139,21 +142,20 @@ class History:
         raise BadInput(f"{path.name} is not training here", hint="stop it where it was started")
 
     def dismiss(self, text: str) -> None:
-        """Forgets a start that came to nothing. No file of a run is touched."""
+        """Forgets the jobs of a run that failed to start. The run's own files are not touched."""
         for job in self.jobs.all("train", str(self._folder(text))):
             self.jobs.forget(job)
 
     def export(self, text: str, kind: str, weights: str) -> dict[str, Any]:
         path = self.places.whole(self._folder(text))
-        name = "-".join(filter(None, [path.name, kind * (kind != "gguf"), weights]))
+        name = "-".join(filter(None, [path.name, "" if kind == "gguf" else kind, weights]))
+        suffix = ".gguf" if "gguf" in kind else ""
         with self.jobs.lock:
             if any(map(self.jobs.is_running, self.jobs.all("export", str(path)))):
                 raise BadInput(f"{path.name} is being exported already", hint="let that finish")
-            target = self.places.inside(
-                unused(self.places.folders[0] / "exports", name, ".gguf" * ("gguf" in kind))
-            )
+            target = self.places.inside(unused(self.places.folders[0] / "exports", name, suffix))
             target.parent.mkdir(exist_ok=True)
-            words = ["export", str(path), "--format", kind, "--output", str(target)]
-            return self.jobs.state(
-                self.jobs.start("export", words + ["--type", weights] * bool(weights), str(path))
-            )
+            argv = ["export", str(path), "--format", kind, "--output", str(target)]
+            if weights:
+                argv += ["--type", weights]
+            return self.jobs.state(self.jobs.start("export", argv, str(path)))

@@ -1,6 +1,6 @@
-"""A script: runs one trainready command, and interrupts it whenever a `stop` file appears in its folder.
+"""A script that runs one trainready command, and interrupts it when a `stop` file appears in its folder.
 
-A file, since on Windows no signal reaches a process that has left its console.
+It uses a file because on Windows no signal reaches a process that has left its console.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""trainready's own commands as detached processes. All that is known of one is in its folder."""
+"""Runs trainready's commands as detached processes. A job's folder has all of its state."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from trainready.studio.allowed_folders import Missing, Places
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
-KEPT = 100
+MAX_KEPT_JOBS = 100
 ANSWER_SECONDS = 120
 
 
@@ -33,17 +33,18 @@ class Job(Struct, frozen=True):
     id: str
     kind: str
     subject: str  # the run that it concerns, if any
-    words: list[str]
+    words: list[str]  # the command's arguments
     created: str
 
 
-def is_held(lock: Path) -> bool:
+def is_lock_held(lock: Path) -> bool:
     with suppress(OSError):
         return is_locked(lock)
     return False
 
 
 def problem(error: TrainreadyError) -> dict[str, str]:
+    """Returns an error as JSON for the page, without the credentials in any URL."""
     return {name: redact(getattr(error, name)) for name in ("message", "details", "hint")}
 
 
@@ -51,12 +52,12 @@ class Jobs:
     def __init__(self, places: Places) -> None:
         self.root = places.own / "jobs"
         self.env = os.environ | {"TRAINREADY_HOME": str(places.home.root)}
-        self.lock = threading.RLock()  # also for whoever must look and then start
+        self.lock = threading.RLock()  # callers also take it, to check for a job and then start one
         self._children: dict[str, process.Child] = {}
         self._read: dict[Path, Job] = {}
 
     def answer(self, *words: str) -> dict[str, Any]:
-        """Of a command that only looks."""
+        """Runs a read-only command, and returns its JSON output."""
         hint = f"see what `{command_line(words)}` says in a terminal"
         done = process.run([*PYTHON, "trainready", *words, "--json"], env=self.env, timeout=ANSWER_SECONDS)
         try:
@@ -67,15 +68,16 @@ class Jobs:
             raise TrainreadyError(error["message"], details=error["details"], hint=error["hint"])
         return document
 
-    def start(self, kind: str, words: list[str], subject: str = "") -> Job:
+    def start(self, kind: str, argv: list[str], subject: str = "") -> Job:
         with self.lock:
-            for old in self.all()[KEPT:]:
+            for old in self.all()[MAX_KEPT_JOBS:]:
                 self.forget(old)
-            job = Job(f"{time.time_ns():x}{secrets.token_hex(2)}", kind, subject, words, documents.now())
-            (folder := self.root / job.id).mkdir()
+            job = Job(f"{time.time_ns():x}{secrets.token_hex(2)}", kind, subject, argv, documents.now())
+            folder = self.root / job.id
+            folder.mkdir()
             with (folder / "result").open("wb") as result, (folder / "log").open("wb") as log:
                 self._children[job.id] = process.spawn(
-                    [*PYTHON, "trainready.studio.job", str(folder), *words, "--json"],
+                    [*PYTHON, "trainready.studio.job", str(folder), *argv, "--json"],
                     env=self.env,
                     stdout=result,
                     stderr=log,
@@ -86,7 +88,7 @@ class Jobs:
         return job
 
     def all(self, kind: str | None = None, subject: str | None = None) -> list[Job]:
-        """The newest first."""
+        """Returns the jobs of a kind and subject, newest first."""
         jobs = []
         for file in sorted(self.root.glob("*/job.json"), reverse=True):
             with suppress(TrainreadyError):
@@ -101,8 +103,8 @@ class Jobs:
 
     def is_running(self, job: Job) -> bool:
         with self.lock:
-            child = self._children.get(job.id)  # ours counts before it has taken its lock
-            return child.poll() is None if child else is_held(self.root / job.id / "lock")
+            child = self._children.get(job.id)  # our own child may not have taken its lock yet
+            return child.poll() is None if child else is_lock_held(self.root / job.id / "lock")
 
     def stop(self, job: Job) -> None:
         if self.is_running(job):
@@ -114,6 +116,7 @@ class Jobs:
             shutil.rmtree(self.root / job.id, ignore_errors=True)
 
     def state(self, job: Job) -> dict[str, Any]:
+        """Returns a job's status, its last lines of output and its result, for the page."""
         folder, running = self.root / job.id, self.is_running(job)
         lines: list[str] = []
         result = error = None

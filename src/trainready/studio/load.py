@@ -1,4 +1,4 @@
-"""How busy and how full the CPU and the GPUs are just now."""
+"""Reads the current utilization and memory use of the CPU and the GPUs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _number(file: Path) -> int | None:
 
 
 def amd_readings(manifests: Manifests, devices: Path = Path("/sys/bus/pci/devices")) -> Iterator[Reading]:
-    """https://docs.kernel.org/gpu/amdgpu/driver-misc.html"""
+    """Reads amdgpu's files in sysfs: https://docs.kernel.org/gpu/amdgpu/driver-misc.html"""
     for device in sorted(file.parent for file in devices.glob("*/mem_info_vram_total")):
         gpu = gpu_from_id(manifests, "amd", _number(device / "device") or 0)
         # An integrated GPU's VRAM may be only the firmware's carve-out.
@@ -61,10 +61,8 @@ def nvidia_readings(nvml: Any) -> Iterator[Reading]:
     for number in range(ask(nvml.nvmlDeviceGetCount) or 0):
         if (handle := ask(nvml.nvmlDeviceGetHandleByIndex, number)) is not None:
             name = ask(nvml.nvmlDeviceGetName, handle) or f"NVIDIA GPU {number}"
-            load, memory = (
-                ask(nvml.nvmlDeviceGetUtilizationRates, handle),
-                ask(nvml.nvmlDeviceGetMemoryInfo, handle),
-            )
+            load = ask(nvml.nvmlDeviceGetUtilizationRates, handle)
+            memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
             used, total = (memory.used, memory.total) if memory else (None, None)
             yield Reading("nvidia", name, load.gpu if load else None, used, total)
 
@@ -76,7 +74,7 @@ class Load:
         self._times = psutil.cpu_times()
 
     def read(self) -> dict[str, Any]:
-        if self._asking.acquire(blocking=False):  # a wedged driver then holds one thread, and not all
+        if self._asking.acquire(blocking=False):  # a hung driver then blocks only one thread
             try:
                 self._gpus = [*(nvidia_readings(_nvml()) if _nvml() else ()), *amd_readings(self._manifests)]
             finally:

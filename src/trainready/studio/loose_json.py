@@ -1,4 +1,4 @@
-"""JSON with a small model's slips. Only what lies between the values is mended.
+"""Parses JSON with a small model's typical mistakes. Only the syntax between values is repaired.
 
 Libraries for this also guess at the inside of a string, and so change the code that a tool is to run.
 """
@@ -9,16 +9,19 @@ import json
 import re
 
 TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[\w.+-]+|\S""", re.DOTALL)
-PYTHONS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 REQUOTED = {"\\'": "'", '"': '\\"'}
 CLOSING = {"{": "}", "[": "]"}
 
 
 def mended(text: str) -> object:
-    """Python's quotes and words, bare keys, a last comma, and braces too few or too many. Else ValueError."""
+    """Parses JSON that has Python's quotes or literals, bare keys, trailing commas or unbalanced braces.
+
+    Raises ValueError for anything else.
+    """
     tokens = TOKEN.findall(text)
     if not tokens or tokens[-1] not in CLOSING.values():
-        raise ValueError("what ends within a value may have been meant to go on")
+        raise ValueError("the text ends inside a value, so it may be truncated")
     kept: list[str] = []
     unclosed: list[str] = []
     for token, following in zip(tokens, [*tokens[1:], ""], strict=True):
@@ -30,16 +33,18 @@ def mended(text: str) -> object:
             unclosed.pop()
         if token != "," or following not in CLOSING.values():
             kept.append(_as_json(token, is_key=following == ":"))
-    return json.loads(" ".join([*kept, *reversed(unclosed)]), strict=False, object_pairs_hook=_each_once)
+    return json.loads(
+        " ".join([*kept, *reversed(unclosed)]), strict=False, object_pairs_hook=_without_duplicates
+    )
 
 
 def _as_json(token: str, *, is_key: bool) -> str:
     if len(token) > 1 and token[0] == "'":
         return '"' + re.sub(r'\\.|"', lambda found: REQUOTED.get(found[0], found[0]), token[1:-1]) + '"'
-    return json.dumps(token) if is_key and token.isidentifier() else PYTHONS.get(token, token)
+    return json.dumps(token) if is_key and token.isidentifier() else PYTHON_LITERALS.get(token, token)
 
 
-def _each_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(fields := dict(pairs)) < len(pairs):
-        raise ValueError("a key with two values has no plain meaning")
+        raise ValueError("a key has two values")
     return fields

@@ -1,4 +1,4 @@
-"""Markdown as a tree of `[tag, attributes, *children]`. Text stays text: no HTML is made or passed on."""
+"""Parses Markdown into a tree of `[tag, attributes, *children]`. It never produces or passes on HTML."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ COLOURS = {
     kinds.Name.Builtin: "name",
     kinds.Name.Tag: "name",
 }
-MOST_COLOURED = 20_000  # characters; some lexers are slow on odd input
-MOST_DEPTH = 50
+MAX_HIGHLIGHTED = 20_000  # characters; some lexers are slow on odd input
+MAX_DEPTH = 50
 
 
 @lru_cache(256)
@@ -42,11 +42,12 @@ def _nodes(tokens: list[Token]) -> list[Any]:
     for token in tokens:
         if token.hidden:  # the paragraphs of a tight list
             continue
-        if token.nesting > 0 and len(stack) > MOST_DEPTH:
+        if token.nesting > 0 and len(stack) > MAX_DEPTH:
             stack.append(stack[-1])
         elif token.nesting > 0:
             start = {"start": token.attrs["start"]} if "start" in token.attrs else {}
-            stack[-1].append(node := _link(token.attrs["href"]) if token.tag == "a" else [token.tag, start])
+            node = _link(token.attrs["href"]) if token.tag == "a" else [token.tag, start]
+            stack[-1].append(node)
             stack.append(node)
         elif token.nesting < 0:
             stack.pop()
@@ -73,8 +74,10 @@ def _coloured(code: str, language: str) -> list[Any]:
         lexer = get_lexer_by_name(language, stripnl=False, ensurenl=False)
     except ClassNotFound:
         return [code]
+    if len(code) >= MAX_HIGHLIGHTED:
+        return [code]
     pieces = []
-    for kind, text in lexer.get_tokens(code) if len(code) < MOST_COLOURED else ():
+    for kind, text in lexer.get_tokens(code):
         colour = next(
             (name for family, name in COLOURS.items() if kinds.is_token_subtype(kind, family)), None
         )

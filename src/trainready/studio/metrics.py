@@ -1,4 +1,4 @@
-"""A run's curves for the page: only new lines are read, and only a few hundred points are sent."""
+"""Reads a run's metrics for the page's charts. It reads only new lines, and downsamples each curve."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from typing import Any
 
 import msgspec
 
-MOST_POINTS = 500
-PACE_STEPS = 50
+MAX_POINTS = 500
+TIMED_STEPS = 50
 BLOCK_BYTES = 4 * 2**20
-DRAWN = (
+CHARTED = (
     "loss", "validation_loss", "grad_norm", "learning_rate", "tokens_per_second", "peak_memory_bytes",
     "reward", "accuracy",
 )  # fmt: skip
@@ -65,11 +65,11 @@ def last_line(file: Path) -> Line | None:
 class Series:
     def __init__(self) -> None:
         self.steps, self.values = array("d"), array("d")
-        self._width = 1
+        self._bucket_size = 1
         self._points: list[Point] = []
 
     def extend(self, steps: array[float], values: list[Any]) -> None:
-        """Without the steps that have no value."""
+        """Appends values, skipping the steps whose value is None."""
         try:
             self.values += array("d", values)
             self.steps += steps
@@ -78,14 +78,17 @@ class Series:
             self.values.extend([value for value in values if value is not None])
 
     def points(self) -> list[Point]:
-        """A point's width only ever doubles, so all but the last are worked out once."""
-        while len(self.values) > self._width * MOST_POINTS:
-            self._width, self._points = self._width * 2, []
+        """Returns the downsampled curve. Buckets only ever double in size, so finished ones are reused."""
+        while len(self.values) > self._bucket_size * MAX_POINTS:
+            self._bucket_size, self._points = self._bucket_size * 2, []
         del self._points[-1:]
-        for start in range(len(self._points) * self._width, len(self.values), self._width):
-            steps, values = self.steps[start : start + self._width], self.values[start : start + self._width]
-            figures = (float(f"{each:.5g}") for each in (sum(values) / len(values), min(values), max(values)))
-            mean, least, most = figures
+        for start in range(len(self._points) * self._bucket_size, len(self.values), self._bucket_size):
+            steps, values = (
+                self.steps[start : start + self._bucket_size],
+                self.values[start : start + self._bucket_size],
+            )
+            exact = sum(values) / len(values), min(values), max(values)
+            mean, least, most = (float(f"{each:.5g}") for each in exact)
             self._points.append(((steps[0] + steps[-1]) // 2, mean, least, most))
         return list(self._points)
 
@@ -93,33 +96,33 @@ class Series:
 class Metrics:
     def __init__(self, file: Path) -> None:
         self.file, self._lock = file, threading.Lock()
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._offset, self._ending = 0, b""
         self._series: dict[str, Series] = defaultdict(Series)
         self._recent: list[Line] = []
 
-    def read(self, names: tuple[str, ...] = DRAWN) -> dict[str, Any]:
+    def read(self, names: tuple[str, ...] = CHARTED) -> dict[str, Any]:
         with self._lock:
             try:
-                self._catch_up()
+                self._read_new_lines()
             except OSError:
-                self._forget()
-            # The first step compiles kernels, so it says little of the others' pace.
-            paces = [line.seconds for line in self._recent if line.seconds and line.step > 1]
+                self._reset()
+            # The first step compiles kernels, so its duration is not typical.
+            durations = [line.seconds for line in self._recent if line.seconds and line.step > 1]
             found = {name: self._series[name] for name in names if self._series[name].values}
             return {
                 "curves": {name: series.points() for name, series in found.items()},
                 "latest": {name: series.values[-1] for name, series in found.items()},
-                "seconds_a_step": fmean(paces) if paces else None,
+                "seconds_a_step": fmean(durations) if durations else None,
             }
 
-    def _catch_up(self) -> None:
+    def _read_new_lines(self) -> None:
         with self.file.open("rb") as stream:
             stream.seek(self._offset - len(self._ending))
             if stream.read(len(self._ending)) != self._ending:  # a resumed run drops the steps it does again
-                self._forget()
+                self._reset()
                 stream.seek(0)
             while block := stream.read(BLOCK_BYTES) + stream.readline():
                 whole = block[: block.rfind(b"\n") + 1]
@@ -131,7 +134,7 @@ class Metrics:
     def _take(self, lines: list[Line]) -> None:
         if lines and lines[0].initial_validation_loss is not None:
             lines = [Line(0, validation_loss=lines[0].initial_validation_loss), *lines]
-        self._recent = (self._recent + lines[-PACE_STEPS:])[-PACE_STEPS:]
+        self._recent = (self._recent + lines[-TIMED_STEPS:])[-TIMED_STEPS:]
         steps = array("d", [line.step for line in lines])
-        for name in DRAWN:
+        for name in CHARTED:
             self._series[name].extend(steps, list(map(attrgetter(name), lines)))

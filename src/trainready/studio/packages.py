@@ -1,4 +1,4 @@
-"""The server's packages: the `studio` extra, installed beside the manager when it is first needed."""
+"""Installs the `studio` extra beside the manager on first use."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from trainready_runtime.core.storage import staged_directory
 
 
 def wanted() -> list[Requirement]:
+    """Returns the requirements that only the `studio` extra has."""
     declared = map(Requirement, metadata.requires("trainready") or ())
     return [
         Requirement(f"{each.name}{each.specifier}")
@@ -37,6 +38,7 @@ def _is_installed(requirement: Requirement) -> bool:
 
 
 def provide(home: Home, store: Path, reporter: Reporter) -> None:
+    """Makes the extra's packages importable, installing them if necessary."""
     if all(map(_is_installed, requirements := wanted())):
         return
     folder = installed(list(map(str, requirements)), home, store, reporter)
@@ -45,6 +47,7 @@ def provide(home: Home, store: Path, reporter: Reporter) -> None:
 
 
 def installed(requirements: list[str], home: Home, store: Path, reporter: Reporter) -> Path:
+    """Returns a folder under `store` that has these requirements, installing them on the first call."""
     identity = [*requirements, sys.implementation.cache_tag, sysconfig.get_platform()]
     folder = store / hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
     store.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""HTTP: the API's functions, uploads and the page's files, all behind the guard."""
+"""Studio's HTTP server: the API, uploads and the page's files, all behind the guard."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from trainready.studio.guard import Door, Guard
 from trainready.studio.jobs import problem
 
 PAGE = Path(__file__).with_name("page")
-MOST_BODY_BYTES = 2**20
+MAX_BODY_BYTES = 2**20
 STATUSES = {uploads.TooLarge: 413, Forbidden: 403, Missing: 404, BadInput: 400, TrainreadyError: 500}
 
 
@@ -40,15 +40,17 @@ def _json(value: object, status: int = 200) -> Response:
 async def _body(request: Request) -> object:
     body = bytearray()
     too_large = uploads.TooLarge("that is more than 1 MiB of text", hint="send less")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     async for block in request.stream():
-        if len(body := body + block) > MOST_BODY_BYTES:
+        body += block
+        if len(body) > MAX_BODY_BYTES:
             raise too_large
     return msgspec.json.decode(body or b"{}")
 
 
 def _endpoint(function: Callable[..., object]) -> Callable[[Request], Awaitable[Response]]:
+    """Wraps an API function in a handler that validates the request against the function's signature."""
     kinds = get_type_hints(function, include_extras=True)
     fields = [
         (name, kinds[name], msgspec.NODEFAULT if each.default is each.empty else each.default)
@@ -70,7 +72,7 @@ def _endpoint(function: Callable[..., object]) -> Callable[[Request], Awaitable[
     return endpoint
 
 
-def _refusal(_: Request, error: Exception) -> Response:
+def _error_response(_: Request, error: Exception) -> Response:
     if not isinstance(error, TrainreadyError):
         where = f": {name}" if (name := getattr(error, "filename", None)) else ""
         message = f"{getattr(error, 'strerror', None) or 'the request broke off'}{where}"
@@ -88,13 +90,13 @@ def application(api: Api, door: Door) -> Guard:
         mimetypes.add_type(kind, ending)
     routes = [Route(path, _endpoint(function), methods=[verb]) for verb, path, function in api.routes()]
     routes.append(Route("/api/upload", upload, methods=["POST"]))
-    failures = dict.fromkeys((TrainreadyError, OSError, ClientDisconnect), _refusal)
+    failures = dict.fromkeys((TrainreadyError, OSError, ClientDisconnect), _error_response)
     page = Mount("/", StaticFiles(directory=PAGE, html=True, follow_symlink=True))  # uv may link its files
     return Guard(Starlette(routes=[*routes, page], exception_handlers=failures), door)
 
 
 def serve(listener: socket.socket, door: Door, places: Places, tools_file: Path) -> None:
-    """Until Ctrl-C."""
+    """Serves studio until Ctrl-C."""
     api = Api(places, tools_file)
     # asyncio sets this only on sockets of its own. Without it, every answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,4 +1,4 @@
-"""The user's MCP servers. They come from a file, which nothing in the page can change."""
+"""Connects to the user's MCP servers. They are configured in a file that the page cannot change."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mcp import Client
 
 START_SECONDS, CALL_SECONDS = 60, 600  # `npx` and `uvx` fetch a server when it first starts
-MOST_CHARACTERS = 12_000  # of a result: the rest would not fit the context
+MAX_RESULT_LENGTH = 12_000  # characters; more would not fit the context
 
 
 class Entry(msgspec.Struct):
@@ -75,7 +75,7 @@ class Tools:
         self.failures: dict[str, str] = {}
 
     def offered(self, *, retry: bool = False) -> dict[str, Tool]:
-        """By the names that the model sees. Servers start on first use, and anew when the file changes."""
+        """Returns the tools by the names that the model sees. Servers restart when the file changes."""
         with self._lock:
             if (entries := read_servers(self.file)) != self._entries or (retry and self.failures):
                 self.close()
@@ -83,10 +83,10 @@ class Tools:
                 self._portal = self._stack.enter_context(start_blocking_portal())
                 for name, entry in entries.items():
                     try:
-                        self._add(name, *self._stack.enter_context(
-                            self._portal.wrap_async_context_manager(self._connected(entry))
-                        ))  # fmt: skip
-                    except Exception as error:  # whatever one server does, the others stay of use
+                        connection = self._portal.wrap_async_context_manager(self._connected(entry))
+                        client, tools = self._stack.enter_context(connection)
+                        self._add(name, client, tools)
+                    except Exception as error:  # one failing server must not disable the others
                         self.failures[name] = f"{_cause(error)}; its output is in {self.log}"
             return dict(self._tools)
 
@@ -125,10 +125,10 @@ class Tools:
                     command = (
                         str(Path(entry.command).expanduser()) if entry.command[0] == "~" else entry.command
                     )
-                    how = StdioServerParameters(
+                    parameters = StdioServerParameters(
                         command=command, args=entry.args, env=entry.env, cwd=entry.cwd
                     )
-                    transport = stdio_client(how, log)
+                    transport = stdio_client(parameters, log)
                 client = await stack.enter_async_context(Client(transport, read_timeout_seconds=CALL_SECONDS))
                 pages = [await client.list_tools()]
                 while pages[-1].next_cursor:
@@ -136,13 +136,15 @@ class Tools:
                 limit.deadline = float("inf")
                 yield client, [tool for page in pages for tool in page.tools]
 
-    def call(self, tool: Tool, arguments: dict[str, Any], given_up: Callable[[], bool]) -> tuple[bool, str]:
-        """Whether it succeeded, and what it said."""
+    def call(
+        self, tool: Tool, arguments: dict[str, Any], is_cancelled: Callable[[], bool]
+    ) -> tuple[bool, str]:
+        """Calls a tool, and returns whether it succeeded and its output."""
         assert self._portal
         try:
             future = self._portal.start_task_soon(tool.client.call_tool, tool.name, arguments)
             while not wait([future], 0.2).done:
-                if given_up() and future.cancel():
+                if is_cancelled() and future.cancel():
                     return False, "The user stopped it."
             result = future.result()
         except Exception as error:
@@ -150,7 +152,9 @@ class Tools:
             return False, f"The tool's server failed: {_cause(error)}"
         text = "\n".join(getattr(part, "text", f"[{part.type}, not shown]") for part in result.content)
         text = text or json.dumps(result.structured_content)
-        return not result.is_error, text[:MOST_CHARACTERS] + "\n[cut]" * (len(text) > MOST_CHARACTERS)
+        if len(text) > MAX_RESULT_LENGTH:
+            text = text[:MAX_RESULT_LENGTH] + "\n[cut]"
+        return not result.is_error, text
 
     def close(self) -> None:
         with suppress(Exception):  # a server that has died raises as it is left

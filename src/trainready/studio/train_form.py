@@ -1,8 +1,7 @@
-"""From the form to `train`'s own order and command line, with every path inside the given folders."""
+"""Turns the training form into `train`'s arguments, and checks that every path is in an allowed folder."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ PATHS = ("model", "data", "output", "validation_data", "chat_template", "reward"
 
 
 def form() -> list[dict[str, Any]]:
+    """Returns a description of each training option, from which the page builds the form."""
     return [
         {
             "name": name,
@@ -36,25 +36,29 @@ def form() -> list[dict[str, Any]]:
 
 
 def unused(folder: Path, stem: str, ending: str = "") -> Path:
-    names = (folder / f"{stem}{f'-{count}' * (count > 1)}{ending}" for count in itertools.count(1))
-    return next(path for path in names if not os.path.lexists(path))
+    """Returns a path in `folder` that does not exist yet, adding `-2`, `-3` and so on to the stem."""
+    path, count = folder / f"{stem}{ending}", 1
+    while os.path.lexists(path):
+        count += 1
+        path = folder / f"{stem}-{count}{ending}"
+    return path
 
 
-def words_of(values: Values) -> list[str]:
-    words = ["train"]
+def argv_of(values: Values) -> list[str]:
+    argv = ["train"]
     for name in filter(values.__contains__, SPECS):
         value = values[name]
         if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
+            argv.append(flag(name if value else f"no_{name}"))
             continue
         for each in value if isinstance(value, tuple) else [value]:
             text = str(each).removesuffix(".0") if isinstance(each, float) else str(each)
-            words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
-    return words
+            argv += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+    return argv
 
 
 def _lines(text: str) -> list[str]:
-    """A field holds a repeatable option's values one to a line."""
+    """Splits the field of a repeatable option, which has one value a line."""
     return [line for line in text.split("\n") if line.strip()]
 
 
@@ -63,7 +67,7 @@ class Orders:
         self.places = places
 
     def values(self, typed: Mapping[str, str]) -> Values:
-        """Those of the form's fields that are not blank, as `train` reads its flags."""
+        """Parses the form's non-blank fields as `train` parses its flags."""
         specs = ((spec_of(key, "the form"), text) for key, text in typed.items() if text.strip())
         return {
             spec.name: checked(spec, _lines(text) if spec.many else text, f"`{flag(spec.name)}`")
@@ -72,6 +76,7 @@ class Orders:
         }
 
     def order(self, values: Values) -> TrainRequest:
+        """Validates the values and their paths, and returns `train`'s request."""
         for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
             for text in values[name] if isinstance(values[name], tuple) else [values[name]]:
                 self.places.inside(text)
@@ -82,11 +87,13 @@ class Orders:
         return order
 
     def preview(self, typed: Mapping[str, str]) -> list[str]:
+        """Returns the arguments of a dry run."""
         values = self.values({**typed, "output": ""}) | {"dry_run": True}
         self.order(values)
-        return words_of(values)
+        return argv_of(values)
 
     def training(self, typed: Mapping[str, str]) -> tuple[list[str], Path]:
+        """Returns the arguments and the output folder of a run, choosing a folder if the form names none."""
         values = self.values(typed)
         if "output" not in values and {"model", "data"} <= values.keys():
             data = each_source(values["data"])[0]
@@ -99,4 +106,4 @@ class Orders:
         if folder_of_run := order.folder:
             require_ours(order, folder_of_run)
             require_free(order, folder_of_run)
-        return words_of(values), Path(order.settings.output)
+        return argv_of(values), Path(order.settings.output)

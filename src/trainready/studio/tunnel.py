@@ -1,4 +1,4 @@
-"""A public address from the user's own cloudflared, for as long as studio runs."""
+"""Gives studio a public address through the user's own cloudflared."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trainready.core import process
 from trainready.core.errors import TrainreadyError
 from trainready.core.reporter import Reporter
 
-PATIENCE_SECONDS = 45
+TIMEOUT_SECONDS = 45
 NAME = re.compile(r"https://((?!api\.)[a-z0-9-]+\.trycloudflare\.com)\s")  # its errors name the API's host
 INSTEAD = "or leave out `--tunnel`, and use the SSH line that studio prints"
 
@@ -27,10 +27,10 @@ def find_program() -> str:
 
 @contextmanager
 def opened(program: str, url: str, reporter: Reporter) -> Iterator[str]:
-    """Yields the public host's name."""
+    """Runs the tunnel until the block ends, and yields its public host name."""
     argv = [program, "tunnel", "--no-autoupdate", "--url", url]
     with tempfile.TemporaryFile("a+b") as log, process.watched(argv, log) as cloudflared:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not (found := NAME.search(process.tail(log))):
             if cloudflared.has_ended() or time.monotonic() > deadline:
                 details, hint = process.tail(log)[-1000:], f"check the connection, {INSTEAD}"

@@ -1,4 +1,4 @@
-"""A data file from the page, streamed to disk. It never replaces another."""
+"""Streams an uploaded data file to disk. An upload never overwrites another file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class TooLarge(BadInput):
 
 
 def safe_name(name: str) -> tuple[str, str]:
-    """A stem that every system takes, and the ending that says what the file is."""
+    """Splits a file name into a stem that is valid on every system, and its extension."""
     name = re.split(r"[/\\]", name.strip())[-1]
     if not (ending := DATA_FILE.search(name)):
         hint = "give a JSON, JSONL, CSV, TSV, Excel, Parquet or text file"
@@ -36,19 +36,20 @@ def safe_name(name: str) -> tuple[str, str]:
 async def receive(request: Request, folder: Path, limit: int = MOST_BYTES) -> Path:
     hint = "copy it into one of studio's folders, and choose it there"
     too_large = TooLarge(f"an upload may have at most {limit / 2**30:g} GiB", hint=hint)
-    if (announced := int(request.headers.get("content-length", 0))) > limit:
+    if (declared_size := int(request.headers.get("content-length", 0))) > limit:
         raise too_large
     stem, ending = safe_name(request.query_params.get("name", ""))
-    require_room([(folder, announced)])
+    require_room([(folder, declared_size)])
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
-        with (draft := Path(scratch, "upload")).open("wb") as file:
+        partial = Path(scratch, "upload")
+        with partial.open("wb") as file:
             async for block in request.stream():
                 if file.tell() + len(block) > limit:
                     raise too_large
                 await run_in_threadpool(file.write, block)
-        if not draft.stat().st_size:
+        if not partial.stat().st_size:
             raise BadInput(f"{stem}{ending} is empty", hint="choose another file")
         same = folder / f"{stem}{ending}"
-        if same.is_file() and await run_in_threadpool(filecmp.cmp, draft, same, shallow=False):
+        if same.is_file() and await run_in_threadpool(filecmp.cmp, partial, same, shallow=False):
             return same
-        return draft.rename(unused(folder, stem, ending))
+        return partial.rename(unused(folder, stem, ending))

@@ -1,4 +1,4 @@
-"""Vendors' tools and libraries, which may hang, crash or print: each in a child, all under one deadline."""
+"""Runs vendors' tools and libraries in child processes, under one deadline, since they may hang or crash."""
 
 from __future__ import annotations
 
@@ -36,35 +36,38 @@ def with_tools(
     nvml_suffices: bool = False,
     cpu_flags: bool = False,
 ) -> Snapshot:
-    """With `nvml_suffices`, PowerShell's second or two is not waited for once NVML has listed a GPU."""
+    """Returns the snapshot with the output of the selected tools added.
+
+    With `nvml_suffices`, it stops waiting for PowerShell, which takes a second or two, once NVML lists a GPU.
+    """
     libraries = [sys.executable, "-I", str(Path(__file__).with_name("libraries.py"))]
-    lines: dict[str, list[str]] = {}
+    argvs: dict[str, list[str]] = {}
     if nvidia:
-        lines["nvml"] = [*libraries, "nvml", *filter(None, [find_program("nvidia-smi")])]
+        argvs["nvml"] = [*libraries, "nvml", *filter(None, [find_program("nvidia-smi")])]
     if amd and snapshot.platform.system != "Windows":
-        lines["amdsmi"] = [*libraries, "amdsmi"]
+        argvs["amdsmi"] = [*libraries, "amdsmi"]
     if cpu_flags:
-        lines["cpuinfo"] = [*libraries, "cpuinfo"]
+        argvs["cpuinfo"] = [*libraries, "cpuinfo"]
     commands = list(AMD_COMMANDS) if amd else []
     if nvidia:
         commands.append("nvcc --version")
     for line in commands:
         name, *arguments = line.split()
         if program := find_program(name):
-            lines[line] = [program, *arguments]
+            argvs[line] = [program, *arguments]
     if adapters and (powershell := find_program("powershell.exe")):
         script = ADAPTERS_SCRIPT.read_text(encoding="utf-8")
-        lines["adapters"] = [powershell, "-NoProfile", "-NonInteractive", "-Command", script]
+        argvs["adapters"] = [powershell, "-NoProfile", "-NonInteractive", "-Command", script]
 
-    def needless(key: str, results: dict[str, Command]) -> bool:
+    def can_skip(key: str, results: dict[str, Command]) -> bool:
         nvml = _answer(results.get("nvml"), Nvml) if nvml_suffices and key == "adapters" else None
         return bool(nvml and nvml.gpus)
 
-    results = run_together(lines, needless)
+    results = run_together(argvs, can_skip)
     if cpu_flags:
         snapshot = _with_cpu_flags(snapshot, results.pop("cpuinfo"))
     listing = results.pop("adapters", None)
-    if adapters and not needless("adapters", results):
+    if adapters and not can_skip("adapters", results):
         snapshot = _with_adapters(snapshot, listing)
     nvml, amdsmi = _answer(results.pop("nvml", None), Nvml), _answer(results.pop("amdsmi", None), AmdSmi)
     return replace(snapshot, nvml=nvml, amdsmi=amdsmi, commands=results)
@@ -93,6 +96,7 @@ def _with_adapters(snapshot: Snapshot, listing: Command | None) -> Snapshot:
 
 
 def find_program(name: str) -> str | None:
+    """Looks for a program on PATH, and then where ROCm, Windows and WSL keep theirs."""
     homes = [os.environ.get("ROCM_PATH"), os.environ.get("HIP_PATH"), "/opt/rocm"]
     folders = [os.environ.get("PATH", ""), *(str(Path(home, "bin")) for home in homes if home)]
     system = Path(os.environ.get("SYSTEMROOT", "/mnt/c/Windows"), "System32")
@@ -102,6 +106,7 @@ def find_program(name: str) -> str | None:
 
 
 def _answer(result: Command | None, kind: type[Answer]) -> Answer | None:
+    """Parses the JSON that `libraries.py` printed, or describes its failure."""
     if result is None:
         return None
     if result.timeout:
@@ -113,24 +118,27 @@ def _answer(result: Command | None, kind: type[Answer]) -> Answer | None:
 
 
 def run_together(
-    lines: dict[str, list[str]], needless: Callable[[str, dict[str, Command]], bool] = lambda *_: False
+    argvs: dict[str, list[str]], can_skip: Callable[[str, dict[str, Command]], bool] = lambda *_: False
 ) -> dict[str, Command]:
-    """`needless` says, from the results so far, that a tool is no longer worth waiting for."""
+    """Runs the commands in parallel until all have ended or the deadline has passed.
+
+    `can_skip` tells from the results so far that a command is no longer worth waiting for.
+    """
     deadline = time.monotonic() + DEADLINE_SECONDS
     results = {}
     with ExitStack() as stack:
         running = {}
-        for key, line in lines.items():
+        for key, argv in argvs.items():
             # Files, not pipes: a grandchild that outlives the tool would hold a pipe open.
             out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
             try:
-                child = process.spawn(line, stdout=out, stderr=err)
+                child = process.spawn(argv, stdout=out, stderr=err)
             except OSError as error:
                 results[key] = Command(exit=126, stderr=str(error))
                 continue
-            stack.callback(child.kill)  # and never waited for: a wedged driver makes it unkillable
+            stack.callback(child.kill)  # without waiting, since a hung driver makes the process unkillable
             running[key] = child, out, err
-        while time.monotonic() < deadline and not all(needless(key, results) for key in running):
+        while time.monotonic() < deadline and not all(can_skip(key, results) for key in running):
             time.sleep(0.004)
             for key, (child, out, err) in list(running.items()):
                 if (status := child.poll()) is not None:
@@ -138,7 +146,7 @@ def run_together(
                     del running[key]
                 elif any(os.fstat(output.fileno()).st_size > MAX_OUTPUT_BYTES for output in (out, err)):
                     child.kill()
-    return {key: results.get(key, Command(timeout=True)) for key in lines}
+    return {key: results.get(key, Command(timeout=True)) for key in argvs}
 
 
 def _text(output: IO[bytes]) -> str:

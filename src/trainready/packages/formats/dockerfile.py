@@ -1,4 +1,4 @@
-"""A plan as a Dockerfile, which holds the plan's uv project and so needs no other file."""
+"""Writes a plan as a Dockerfile. It embeds the plan's uv project, so it needs no other file."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ CMD ["bash"]
 
 
 def dockerfile(plan: Plan, python: str, versions: Mapping[str, str]) -> str:
-    _refuse_unserved(plan)
+    _require_linux_image(plan)
     candidate = plan.candidates[0]
     site = f".venv/lib/python{python}/site-packages"
     links = (shlex.join(["ln", "-s", target, f"{site}/{link}"]) for link, target in candidate.links.items())
@@ -59,7 +59,7 @@ def dockerfile(plan: Plan, python: str, versions: Mapping[str, str]) -> str:
     return f"{comments([*about(plan, locked=bool(versions)), *_usage(plan)])}\n{body}"
 
 
-def _refuse_unserved(plan: Plan) -> None:
+def _require_linux_image(plan: Plan) -> None:
     system, candidate = plan.machine.system, plan.candidates[0]
     hint = "trainready plan --format pyproject"
     if system.os == "windows":
@@ -75,6 +75,7 @@ def _refuse_unserved(plan: Plan) -> None:
 
 
 def _usage(plan: Plan) -> Iterator[str]:
+    """Yields the comment lines that say how to build and run the image."""
     candidate = plan.candidates[0]
     masks = sorted(HOST_MASKS & candidate.env.keys())
     chosen = _by_uuid(plan) if masks else None
@@ -102,7 +103,7 @@ def _gpu_flags(plan: Plan) -> str:
 
 
 def _by_uuid(plan: Plan) -> str | None:
-    """Only NVIDIA's runtime can pass single GPUs by name, and not under WSL."""
+    """Returns the flag that passes only the selected GPUs. Only NVIDIA's runtime has one, and not on WSL."""
     if plan.candidates[0].backend != "cuda" or plan.machine.system.os != "linux":
         return None
     uuids = [(gpu.mask_value if "MIG-" in (gpu.mask_value or "") else gpu.uuid) or "" for gpu in plan.gpus]

@@ -1,4 +1,4 @@
-"""The comments that both formats begin with."""
+"""Writes the comments that both formats begin with."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from trainready.resolve.plan import FEATURE_NAMES, Plan
 
 
 def comments(lines: Iterable[str]) -> str:
-    """Whatever a snapshot has put in a line, it stays one comment."""
+    """Returns the lines as `#` comments. Control characters from a snapshot cannot start a new line."""
     printable = ("".join(each if each.isprintable() else " " for each in line) for line in lines)
     return "".join(f"# {line}".rstrip() + "\n" for line in printable)
 

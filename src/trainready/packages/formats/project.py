@@ -1,4 +1,4 @@
-"""The uv project that resolves to a candidate and to no other build."""
+"""Writes a uv project that resolves to one candidate and to no other build."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ MARKERS = {
 
 
 def project(candidate: Candidate, system: System, python: str, versions: Mapping[str, str]) -> str:
-    """`versions` are a lock's, or none."""
+    """Returns the project as TOML. `versions` are a lock's, or empty if the plan was not locked."""
     torch = versions.get("torch", candidate.version)
     extras = ",".join(f"device-{device}" for device in candidate.devices)
     needs = {"torch": f"torch[{extras}]=={torch}" if extras else f"torch=={torch}"}
     # To uv an unknown extra is only a warning, while a missing dependency is an error.
     needs |= {name: f"{name}=={torch}" for name in candidate.device_packages}
-    # uv heeds a source only for a direct dependency.
+    # uv honours a source only for a direct dependency.
     siblings = [name for name in TORCH_SIBLINGS if name in versions and not candidate.on_default_index]
     own = sorted(name for name in versions if _is_own(name, candidate) or name in siblings)
     needs |= {name: f"{name}=={versions[name]}" for name in own}
@@ -59,17 +59,18 @@ def project(candidate: Candidate, system: System, python: str, versions: Mapping
         bound = [name for name in needs if name in ("torch", *siblings) or _is_own(name, candidate)]
         settings |= _vendor(candidate, bound, all_named=bool(versions) or not candidate.own_packages)
 
-    shunned = [f"!={bad}" for bad in candidate.bad_pythons if bad.startswith(f"{python}.")]
+    excluded_pythons = [f"!={bad}" for bad in candidate.bad_pythons if bad.startswith(f"{python}.")]
     table = {
         "name": "training",
         "version": "0",
-        "requires-python": ",".join([f"=={python}.*", *shunned]),
+        "requires-python": ",".join([f"=={python}.*", *excluded_pythons]),
         "dependencies": list(needs.values()),
     }
     return tomli_w.dumps({"project": table, "tool": {"uv": settings}})
 
 
 def _vendor(candidate: Candidate, bound: list[str], *, all_named: bool) -> dict[str, object]:
+    """Returns uv's settings that take the `bound` packages from the vendor's index."""
     index = {"name": INDEX, "url": candidate.index}
     sources = {name: {"index": INDEX} for name in bound}
     if all_named:

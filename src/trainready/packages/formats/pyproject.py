@@ -1,4 +1,4 @@
-"""A plan as a pyproject.toml."""
+"""Writes a plan as a pyproject.toml."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trainready_runtime.core.compilers import TINY_CC
 
 def pyproject(plan: Plan, python: str, versions: Mapping[str, str]) -> str:
     candidate = plan.candidates[0]
-    notes = [*about(plan, locked=bool(versions)), "Install it with `uv sync`.", *_by_hand(candidate)]
+    notes = [*about(plan, locked=bool(versions)), "Install it with `uv sync`.", *_manual_steps(candidate)]
     if plan.machine.system.os == "windows" and candidate.backend == "rocm" and candidate.triton:
         notes.append(
             f"Without Visual Studio, Triton needs CC: the full path of .venv/Lib/site-packages/{TINY_CC}"
@@ -21,8 +21,8 @@ def pyproject(plan: Plan, python: str, versions: Mapping[str, str]) -> str:
     return f"{comments(notes)}\n{project(candidate, plan.machine.system, python, versions)}"
 
 
-def _by_hand(candidate: Candidate) -> Iterator[str]:
-    """What a project has no place for."""
+def _manual_steps(candidate: Candidate) -> Iterator[str]:
+    """Yields instructions for what a pyproject.toml cannot express: variables and symlinks."""
     if candidate.env:
         yield "Set these variables where you run it:"
         yield from (f"  {name}={shlex.quote(value)}" for name, value in candidate.env.items())

@@ -1,1 +1,1 @@
-"""Candidate to Lock: finds the planned torch, binds it and its vendor's packages, and resolves the rest."""
+"""Turns a candidate into a lock: pins torch and its vendor's packages to files, and resolves the rest."""

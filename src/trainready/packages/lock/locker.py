@@ -1,4 +1,7 @@
-"""Finds a candidate's files. torch is chosen here, by exact version, so no setting can swap in another."""
+"""Finds the files to install for a candidate.
+
+torch is chosen here, by exact version, so that no index setting can substitute another build.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 
-from trainready.core.errors import BuildFault, Unreachable
+from trainready.core.errors import BuildFault, Command, Unreachable
 from trainready.core.text import listed, some
 from trainready.core.versions import numbers
 from trainready.hardware.machine import System
@@ -56,13 +59,16 @@ class Locker:
         *,
         keep: bool = True,
     ) -> Lock:
-        """`keep` puts into the home's wheelhouse whatever had to be fetched to be read."""
+        """Resolves the candidate and the `added` requirements to one file for each package.
+
+        With `keep`, files that had to be downloaded to read their metadata stay in the home's wheelhouse.
+        """
         pythons = [one for one in candidate.pythons if all(one in p.pythons for p in candidate.profiles)]
         if not pythons:
             raise BuildFault("no one Python suits its profiles", hint="give each a `--name` of its own")
         candidate = replace(candidate, pythons=tuple(pythons))
         fault: BuildFault | None = None
-        for source, wheels in self._offers(candidate):
+        for source, wheels in self._torch_offers(candidate):
             try:
                 python = choose_python(list(wheels))
             except BuildFault as error:  # a later source may have a wheel for a Python that is here
@@ -71,28 +77,38 @@ class Locker:
             return self._resolve(candidate, python, (source, wheels[python]), added, keep)
         settings = self.listings.settings
         # A default index that the user has named was among the sources above.
-        unasked = not (settings.no_index or settings.default_index or self.reach.default_failure())
-        if candidate.on_default_index and unasked:
+        can_ask_default = not (settings.no_index or settings.default_index or self.reach.default_failure())
+        if candidate.on_default_index and can_ask_default:
             try:
                 return self._resolve(candidate, choose_python(candidate.pythons), None, added, keep)
             except Unreachable as lost:
                 self.reach.lose_default(lost)
+        raise fault or self._not_offered(candidate)
+
+    def _not_offered(self, candidate: Candidate) -> NotOffered:
         failure = self.listings.failure_of(self._vendor(candidate).url)
-        failure = failure or (self.reach.default_failure() if candidate.on_default_index else None)
-        where = " or ".join(
-            ["in your own sources", *(f"at {without_login(each.url)}" for each in self._vendors(candidate))]
+        if not failure and candidate.on_default_index:
+            failure = self.reach.default_failure()
+        if failure:
+            return NotOffered(failure.message, hint=failure.hint)
+        places = [
+            "in your own sources",
+            *(f"at {without_login(each.url)}" for each in self._vendors(candidate)),
+        ]
+        return NotOffered(
+            f"no {self.system.platform} wheel is {' or '.join(places)}",
+            hint="put its wheel in a folder, and name that in PIP_FIND_LINKS",
         )
-        reason = failure.message if failure else f"no {self.system.platform} wheel is {where}"
-        hint = failure.hint if failure else "put its wheel in a folder, and name that in PIP_FIND_LINKS"
-        raise fault or NotOffered(reason, hint=hint)
 
     def companions(self, python: str, requirements: Sequence[str]) -> list[File]:
-        """The wheels for requirements that have nothing to do with torch."""
+        """Returns the wheels for requirements that do not depend on torch."""
         with self._resolver(python) as resolver:
-            return self._pinned(resolver, resolver.pins(requirements, only_wheels=True))
+            return self._files_for_pins(resolver, resolver.pins(requirements, only_wheels=True))
 
     def exactly(self, candidate: Candidate, python: str, pins: Mapping[str, str]) -> list[File]:
-        """A file for each of these versions. One with the build's label may be its vendor's."""
+        """Returns a file for each pinned version, looking at the vendor's index for those that may be its
+        own.
+        """
         with self._resolver(python) as resolver:
             labelled = (
                 resolver.target.best(self.listings.offered(source, name, version))
@@ -102,20 +118,24 @@ class Locker:
             )
             vendors = {file.name: file for file in labelled if file}
             rest = {name: version for name, version in pins.items() if name not in vendors}
-            return [*vendors.values(), *self._pinned(resolver, rest)]
+            return [*vendors.values(), *self._files_for_pins(resolver, rest)]
 
     def vendor_file(self, candidate: Candidate, python: str, requirement: str) -> File:
-        """One more of the vendor's packages, from a wheelhouse or from a source that has this torch."""
+        """Finds one more of the vendor's packages, in a wheelhouse or a source that has this torch."""
         with self._resolver(python) as resolver:
-            houses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
-            sources = [*houses, *(source for source, _ in self._offers(candidate)), *self._vendors(candidate)]
+            wheelhouses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
+            sources = [
+                *wheelhouses,
+                *(source for source, _ in self._torch_offers(candidate)),
+                *self._vendors(candidate),
+            ]
             vendor = VendorFiles(
                 resolver, self.listings, Wheelhouse(resolver.folder, self.listings.client), ()
             )
             return vendor.find(Requirement(requirement), sources)
 
     def build(self, python: str, sdist: Path, folder: Path) -> Path:
-        """Leaves its wheel in that folder."""
+        """Builds a source distribution, and returns the path of its wheel in `folder`."""
         with self._resolver(python) as resolver:
             wheel = resolver.built(sdist)
             rename(wheel, folder / wheel.name)
@@ -123,7 +143,7 @@ class Locker:
 
     @contextmanager
     def _resolver(self, python: str, glibc: str = "") -> Iterator[Resolver]:
-        """A machine that states no glibc, as one of `--for`, is taken to have that one."""
+        """Yields a resolver in a temporary folder. `glibc` is assumed if the machine states none."""
         system = replace(self.system, libc=self.system.libc or f"glibc {glibc}") if glibc else self.system
         self.scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
@@ -136,19 +156,19 @@ class Locker:
         return Source(self.listings.settings.mirrored(candidate.index))
 
     def _vendors(self, candidate: Candidate) -> list[Source]:
-        return self._at(candidate.index)
+        return self._sources_at(candidate.index)
 
-    def _at(self, index: str | None) -> list[Source]:
+    def _sources_at(self, index: str | None) -> list[Source]:
         settings = self.listings.settings
         return [Source(settings.mirrored(index))] if index and not settings.no_index else []
 
-    def _offers(self, candidate: Candidate) -> Iterator[tuple[Source, dict[str, File]]]:
-        """Each source that has this torch, with its wheel for each Python."""
+    def _torch_offers(self, candidate: Candidate) -> Iterator[tuple[Source, dict[str, File]]]:
+        """Yields each source that has this torch, with its wheel for each Python version."""
         repackers = {
             source: each.name
             for each in candidate.profiles
             if each.own_torch
-            for source in self._at(each.index)
+            for source in self._sources_at(each.index)
         }
         for source in (*repackers, *self.listings.settings.user_sources, *self._vendors(candidate)):
             # A version without a label says which build it is only on the default index, or its vendor's.
@@ -172,6 +192,8 @@ class Locker:
     def _resolve(
         self, candidate: Candidate, python: str, offer: Offer | None, added: Sequence[str], keep: bool
     ) -> Lock:
+        """Locks the candidate. If the default index is unreachable, it retries with the user's sources."""
+
         def attempt() -> Lock:
             glibc = max((each.glibc for each in candidate.profiles), key=numbers, default="")
             with self._resolver(python, glibc) as resolver:
@@ -183,7 +205,7 @@ class Locker:
         except BuildFault as fault:
             if not (lost := self.reach.default_failure()):
                 raise
-            # The sources that are left may hold all of a lower build.
+            # The remaining sources may have everything for a lower-ranked build.
             kind = BuildFault if self.reach.settings().user_sources else Unreachable
             raise kind(f"{fault.message}; {lost.message}", details=fault.details, hint=lost.hint) from None
         except IndexUnreachable as lost:
@@ -202,16 +224,19 @@ class Locker:
         offer: Offer | None,
         added: Sequence[str],
     ) -> tuple[File, ...]:
-        # Not the user's other indexes: one of them may mirror the default index, placeholders and all.
-        houses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
-        sources = [*houses, *([offer[0]] if offer else []), *self._vendors(candidate)]
+        """Binds the vendor's packages to their files, and has uv resolve the others around them."""
+        # The user's other indexes are left out: one may mirror the default index, with its placeholders.
+        wheelhouses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
+        sources = [*wheelhouses, *([offer[0]] if offer else []), *self._vendors(candidate)]
         origins = [((*candidate.own_packages, "amd-torchvision-*"), sources)]
-        origins += [(each.own_packages, houses + self._at(each.index)) for each in candidate.profiles]
+        origins += [
+            (each.own_packages, wheelhouses + self._sources_at(each.index)) for each in candidate.profiles
+        ]
         vendor = VendorFiles(resolver, self.listings, store, origins, sources)
         if offer:
             vendor.bind(offer[1])
         for url in filter(None, (each.wheel for each in candidate.profiles)):
-            vendor.bind(self._wheel_at(url, houses))
+            vendor.bind(self._wheel_at(url, wheelhouses))
         extras = ",".join(f"device-{device}" for device in candidate.devices)
         version = offer[1].version if offer else candidate.torch
         required = [line for line in candidate.requirements if line != candidate.optional_triton]
@@ -238,38 +263,38 @@ class Locker:
         while True:
             pins = resolve(wanted)
             rest = {name: pin for name, pin in pins.items() if name not in vendor.files}
-            # Some other package asks for these.
-            strays = [name for name in rest if vendor.sources_of(name) is not None]
+            # Vendor packages that only other packages require, so they are not bound yet.
+            unbound = [name for name in rest if vendor.sources_of(name) is not None]
             asked = [name for name in siblings if name in pins]
-            if not strays and not asked:
+            if not unbound and not asked:
                 break
             for name in asked:
                 siblings.remove(name)
                 file = vendor.files.get(name) or _bind_sibling(vendor, candidate, name, wanted, resolve)
                 wanted.append(f"{name}[{extras if name == 'torchvision' else ''}]==={file.version}")
                 vendor.follow(wanted)
-            vendor.follow(strays)
-        _check(candidate, pins)
-        return (*vendor.files.values(), *self._pinned(resolver, rest))
+            vendor.follow(unbound)
+        _check_pins(candidate, pins)
+        return (*vendor.files.values(), *self._files_for_pins(resolver, rest))
 
-    def _wheel_at(self, url: str, houses: Sequence[Source]) -> File:
-        """Or its copy in a wheelhouse."""
+    def _wheel_at(self, url: str, wheelhouses: Sequence[Source]) -> File:
+        """Returns the wheel at a URL, or its copy in a wheelhouse if there is one."""
         if not (file := file_at(self.listings.settings.mirrored(url))):
             raise BuildFault(f"{without_login(url)} names no wheel", hint="correct the profile's `wheel`")
-        copies = (each for house in houses for each in self.listings.offered(house, file.name))
+        copies = (each for house in wheelhouses for each in self.listings.offered(house, file.name))
         if copy := next((each for each in copies if each.filename == file.filename), None):
             return copy
         if self.listings.settings.no_index:
             raise BuildFault(f"no wheelhouse has {file.filename}", hint="put it in PIP_FIND_LINKS")
         return file
 
-    def _pinned(self, resolver: Resolver, pins: dict[str, str]) -> list[File]:
+    def _files_for_pins(self, resolver: Resolver, pins: dict[str, str]) -> list[File]:
         listed_files = self._listed_wheels(resolver, pins)
         rest = {name: pin for name, pin in pins.items() if name not in listed_files}
         return [*listed_files.values(), *resolver.files(rest)]
 
     def _listed_wheels(self, resolver: Resolver, pins: dict[str, str]) -> dict[str, File]:
-        """Asked for these files, uv would fetch each one that has no hash, and throw it away."""
+        """Finds wheels in the user's sources, since uv would download each file that has no hash."""
         sources = resolver.settings.user_sources
         if sources and sources[-1].url == resolver.settings.default_index:
             known = self.listings.offered(sources[-1], "torch")
@@ -305,20 +330,21 @@ def _bind_sibling(
 
 
 def _has_own_triton(vendor: VendorFiles) -> bool:
-    """Packages ask for `triton` whatever the GPU, and it would land on top of this build's own."""
+    """Returns whether the build has a Triton under another name, which `triton` would overwrite."""
     return any(matches(name, TRITON_NAMES[1:]) for name in vendor.files)
 
 
-def _check(candidate: Candidate, pins: dict[str, str]) -> None:
+def _check_pins(candidate: Candidate, pins: dict[str, str]) -> None:
+    """Rejects a lock that lacks the GPU's code, has two Tritons, or brings CUDA packages to ROCm."""
     # To uv an unknown extra is only a warning, and torch without its kernels still lists the GPU.
     if missing := [name for name in candidate.device_packages if name not in pins]:
         raise BuildFault(
-            f"it does not bring {listed(missing)}, the code for this GPU", hint="trainready plan --explain"
+            f"it does not bring {listed(missing)}, the code for this GPU", hint=Command("plan", "--explain")
         )
     if len(tritons := [name for name in pins if matches(name, TRITON_NAMES)]) > 1:
         message = f"{listed(tritons)} would overwrite each other"
         raise BuildFault(message, hint="leave out the package that asks for a second Triton")
-    alien = [name for name in pins if matches(name, CUDA_ONLY)]
-    if alien and candidate.backend == "rocm" and candidate.profiles:
+    cuda_only = [name for name in pins if matches(name, CUDA_ONLY)]
+    if cuda_only and candidate.backend == "rocm" and candidate.profiles:
         hint = "the profile's `leave_out` must name whatever asks for them; see docs/guides/profiles.md"
-        raise BuildFault(f"it would bring {some(alien)}, which only CUDA can use", hint=hint)
+        raise BuildFault(f"it would bring {some(cuda_only)}, which only CUDA can use", hint=hint)

@@ -1,8 +1,8 @@
-"""A lock, and its form on disk: a standard pylock.toml with one file for each package."""
+"""Reads and writes a lock as a standard pylock.toml, with one file for each package."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import tomli_w
 from msgspec import Struct
 
 from trainready.core import documents
-from trainready.core.errors import Damaged
+from trainready.core.errors import Command, Damaged
 from trainready.packages.sources.files import File, filename_of, without_login
 
 
@@ -29,16 +29,17 @@ class Lock(Struct, frozen=True):
 
 
 def dumps(lock: Lock, folder: str | None = None) -> str:
-    """With `folder`, the files are named as lying there, relative to the lock itself."""
+    """Returns the lock as TOML. With `folder`, it gives paths in that relative folder in place of URLs."""
 
     def package(file: File) -> dict[str, object]:
         entry: dict[str, object] = {"path": f"{folder}/{file.filename}"} if folder else {"url": file.url}
-        entry |= {"name": file.saved_as} if file.saved_as else {}
-        entry |= {"hashes": {"sha256": file.sha256} if file.sha256 else {}}
-        entry |= {"size": file.size} if file.size is not None else {}
-        return {"name": file.name, "version": file.version} | (
-            {"wheels": [entry]} if file.is_wheel else {"sdist": entry}
-        )
+        if file.saved_as:
+            entry["name"] = file.saved_as
+        entry["hashes"] = {"sha256": file.sha256} if file.sha256 else {}
+        if file.size is not None:
+            entry["size"] = file.size
+        distribution = {"wheels": [entry]} if file.is_wheel else {"sdist": entry}
+        return {"name": file.name, "version": file.version, **distribution}
 
     return tomli_w.dumps(
         {
@@ -52,25 +53,24 @@ def dumps(lock: Lock, folder: str | None = None) -> str:
 
 
 def packages_in(document: dict[str, Any], folder: Path) -> Iterator[list[File]]:
-    """For each package of a pylock.toml, the files that it may be installed from."""
+    """Yields, for each package of a pylock.toml, the files that it can be installed from."""
     for package in document.get("packages", ()):
-        entries: Iterable[dict[str, Any]] = [
-            *package.get("wheels", ()),
-            *filter(None, [package.get("sdist")]),
-        ]
-        yield [
-            File(
-                name=package["name"],
-                version=package["version"],
-                url=without_login(entry["url"])
-                if "url" in entry
-                else (folder / entry["path"]).resolve().as_uri(),
-                sha256=entry.get("hashes", {}).get("sha256"),
-                size=entry.get("size"),
-                saved_as=filename_of(entry["name"]) if "name" in entry else None,
-            )
-            for entry in entries
-        ]
+        entries = list(package.get("wheels", ()))
+        if package.get("sdist"):
+            entries.append(package["sdist"])
+        yield [_file(package, entry, folder) for entry in entries]
+
+
+def _file(package: dict[str, Any], entry: dict[str, Any], folder: Path) -> File:
+    url = without_login(entry["url"]) if "url" in entry else (folder / entry["path"]).resolve().as_uri()
+    return File(
+        name=package["name"],
+        version=package["version"],
+        url=url,
+        sha256=entry.get("hashes", {}).get("sha256"),
+        size=entry.get("size"),
+        saved_as=filename_of(entry["name"]) if "name" in entry else None,
+    )
 
 
 def read(path: Path) -> Lock:
@@ -79,4 +79,4 @@ def read(path: Path) -> Lock:
         files = tuple(files[0] for files in packages_in(document, path.parent))
         return Lock(document["tool"]["trainready"]["python"], files)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Damaged(f"cannot read the lock {path}: {error}", hint="trainready install --force") from None
+        raise Damaged(f"cannot read the lock {path}: {error}", hint=Command("install", "--force")) from None

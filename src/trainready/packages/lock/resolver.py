@@ -1,4 +1,4 @@
-"""uv's resolver for one target. It reads metadata only: nothing large is downloaded here."""
+"""Runs uv's resolver for one target. It reads only metadata, so nothing large is downloaded."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class Resolver:
         (folder / "bound").mkdir()
 
     def bind(self, file: File, metadata: bytes) -> None:
-        """uv gets a wheel with nothing but the metadata, so it needs neither that server nor its login."""
+        """Makes uv use this file for its package.
+
+        uv gets a stub wheel with only the metadata, so it needs neither the file's server nor its login.
+        """
         stem = f"{file.name.replace('-', '_')}-{file.version}"
         with zipfile.ZipFile(self.folder / "bound" / f"{stem}-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
@@ -44,7 +47,7 @@ class Resolver:
             self._bound.append(file.name)
 
     def built(self, sdist: Path) -> Path:
-        """Only building it shows for certain what a source distribution needs."""
+        """Builds a source distribution into a wheel, the only sure way to learn its requirements."""
         output = self.folder / "built" / sdist.name
         self._run(f"{sdist.name} cannot be built", "build", "--wheel", sdist, "--out-dir", output)
         return next(output.glob("*.whl"))
@@ -58,7 +61,10 @@ class Resolver:
         left_out: Sequence[str] = (),
         preferred: Mapping[str, str] | None = None,
     ) -> dict[str, str]:
-        """Takes each `preferred` version unless a requirement excludes it, or no source has a wheel of it."""
+        """Resolves the requirements, and returns each package's version.
+
+        A `preferred` version is taken unless a requirement excludes it or no source has a wheel of it.
+        """
         index = {"name": "bound", "url": (self.folder / "bound").as_uri(), "format": "flat", "explicit": True}
         project = {
             # uv honours a source only for a direct dependency.
@@ -79,6 +85,7 @@ class Resolver:
         return dict(re.findall(r"^([\w.-]+)==(\S+)", output, re.M))
 
     def files(self, pins: Mapping[str, str]) -> list[File]:
+        """Returns the best file for each pinned version."""
         if not pins:
             return []
         lines = "".join(f"{name}==={version}\n" for name, version in pins.items())

@@ -1,4 +1,4 @@
-"""The system and Python that a lock is for, in the terms of wheel tags and of uv."""
+"""Describes the system and Python that a lock is for, as wheel tags and as uv's arguments."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Target(Struct, frozen=True):
         return {"MACOSX_DEPLOYMENT_TARGET": f"{self._macos}.0"} if self.system.os == "macos" else {}
 
     def markers(self) -> dict[str, str]:
-        """What a requirement's conditions are judged by, as uv would for this target."""
+        """Returns the values for evaluating environment markers on this target, as uv does."""
         names = {"windows": ("win32", "Windows"), "macos": ("darwin", "Darwin")}
         platform, system = names.get(self.system.os, ("linux", "Linux"))
         machines = {"win32": {"x86_64": "AMD64", "aarch64": "ARM64"}, "darwin": {"aarch64": "arm64"}}
@@ -65,7 +65,7 @@ class Target(Struct, frozen=True):
         return [*(f"{name}_{arch}" for names in levels for name in names if name), f"linux_{arch}"]
 
     def best(self, files: Iterable[File]) -> File | None:
-        """The wheel that suits this target best, or else a source distribution."""
+        """Returns the wheel that suits this target best, or else a source distribution."""
         ranks = _ranks(self)
         ranked = []
         for file in files:

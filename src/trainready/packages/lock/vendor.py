@@ -1,4 +1,7 @@
-"""torch and its vendor's other packages, each bound to one file: the default index has namesakes of them."""
+"""Binds torch and its vendor's other packages each to one file.
+
+The default index has unrelated packages with the same names, which uv must never choose.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ class VendorFiles:
         origins: Sequence[tuple[Sequence[str], Sequence[Source]]],
         torch_sources: Sequence[Source] = (),
     ) -> None:
-        """`origins` pair patterns of names with the only sources that those may come from."""
+        """`origins` pairs patterns of package names with the only sources that those may come from."""
         self.resolver, self.listings, self.wheelhouse = resolver, listings, wheelhouse
         self.origins, self.torch_sources = origins, torch_sources
         self.files: dict[str, File] = {}
@@ -51,11 +54,14 @@ class VendorFiles:
         self.resolver.bind(file, metadata)
 
     def follow(self, requirements: Iterable[str]) -> None:
-        """Binds all of the vendor's that these lead to. The names change from release to release."""
-        waiting = deque((need, "") for need in _parsed(requirements))
+        """Binds every vendor package that these requirements depend on, directly or not.
+
+        The dependencies are read from the metadata, since their names change from release to release.
+        """
+        pending = deque((need, "") for need in _parsed(requirements))
         markers = self.resolver.target.markers()
-        while waiting:
-            need, asked_by_extra = waiting.popleft()
+        while pending:
+            need, asked_by_extra = pending.popleft()
             name = canonicalize_name(need.name)
             if need.marker and not need.marker.evaluate(markers | {"extra": asked_by_extra}):
                 continue
@@ -67,28 +73,29 @@ class VendorFiles:
             for extra in ("", *sorted(need.extras)):
                 if name in self.files and (name, extra) not in self._followed:
                     self._followed.add((name, extra))
-                    waiting += ((each, extra) for each in self._needs[name])
+                    pending += ((each, extra) for each in self._needs[name])
 
     def find(self, need: Requirement, sources: Sequence[Source]) -> File:
+        """Returns the newest matching file from the first source that has one."""
         for source in sources:
             files = self.listings.offered(source, need.name)
             versions = need.specifier.filter({file.version for file in files})
             for version in sorted(versions, key=Version, reverse=True):
                 if file := self.resolver.target.best(each for each in files if each.version == version):
                     return file
-        raise self._lack(f"{need.name}{need.specifier}", sources)
+        raise self._missing_error(f"{need.name}{need.specifier}", sources)
 
     def siblings(self, name: str, candidate: Candidate) -> list[File]:
-        """The files of torchvision or torchaudio that may go with the candidate's torch, best first."""
+        """Returns the torchvision or torchaudio files that may suit the candidate's torch, best first."""
         releases = candidate.torchvision if name == "torchvision" else ()
         files = [file for source in self.torch_sources for file in self.listings.offered(source, name)]
         versions = best_first((file.version for file in files), candidate.label, releases)
         wheels = [self.resolver.target.best(f for f in files if f.version == each) for each in versions]
         if not any(wheels):
-            raise self._lack(f"a {name} for {candidate.title}", self.torch_sources)
+            raise self._missing_error(f"a {name} for {candidate.title}", self.torch_sources)
         return [wheel for wheel in wheels if wheel]
 
-    def _lack(self, lacking: str, sources: Sequence[Source]) -> BuildFault:
+    def _missing_error(self, lacking: str, sources: Sequence[Source]) -> BuildFault:
         if failure := next(filter(None, (self.listings.failure_of(each.url) for each in sources)), None):
             return BuildFault(f"it needs {lacking}, and {failure.message}", hint=failure.hint)
         return BuildFault(
@@ -100,7 +107,7 @@ class VendorFiles:
         if not local_path(file.url):
             if file.is_wheel and (metadata := remote_metadata(self.listings.client, file)):
                 return file, metadata
-            file = self._fetched(file)
+            file = self._download(file)
         path = self.wheelhouse.path_of(file)
         wheel: Path = path if file.is_wheel else self.resolver.built(path)
         if metadata := metadata_in(wheel):
@@ -113,8 +120,8 @@ class VendorFiles:
             hint="replace that file in your mirror or wheelhouse, then run it again",
         )
 
-    def _fetched(self, file: File) -> File:
-        """Into the wheelhouse, where the install will find it."""
+    def _download(self, file: File) -> File:
+        """Downloads the file into the wheelhouse, where the install will find it."""
         file, reporter = self.wheelhouse.with_size(file), self.resolver.uv.reporter
         if file.is_wheel and not self.wheelhouse.path_of(file).is_file():
             reporter.say(f"Fetching all of {file.filename}, since its server gives no part of it")
@@ -128,5 +135,5 @@ def _parsed(lines: Iterable[str]) -> list[Requirement]:
         try:
             parsed.append(Requirement(line))
         except InvalidRequirement:
-            continue  # uv judges it
+            continue  # uv reports it
     return parsed

@@ -1,4 +1,4 @@
-"""One file of one package, wherever it lies."""
+"""Describes one file of one package, local or remote."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ class File(Struct, frozen=True):
     url: str
     sha256: str | None = None
     size: int | None = None
-    has_metadata: bool = False  # as a file of its own, beside it
-    saved_as: str | None = None  # where the URL's own name also belongs to a different file
+    has_metadata: bool = False  # the index serves its METADATA separately (PEP 658)
+    saved_as: str | None = None  # set if a different file has the same name as this URL's
 
     @property
     def filename(self) -> str:
         return self.saved_as or filename_of(self.url)
 
     def with_build_tag(self, tag: str) -> File:
-        """This wheel under a name of its own, which installers read as the same package and version."""
+        """Returns this wheel under a distinct file name, for the same package and version."""
         name, version, *tags = self.filename.split("-")
         return replace(self, saved_as="-".join([name, version, tag, *tags[-3:]]))
 
@@ -32,7 +32,7 @@ class File(Struct, frozen=True):
 
 
 def filename_of(url: str) -> str:
-    """Never more than a name, whatever the URL has encoded in it."""
+    """Returns the last part of a URL's path. It never contains a slash, even an encoded one."""
     return unquote(urlsplit(url).path).replace("\\", "/").rpartition("/")[2]
 
 

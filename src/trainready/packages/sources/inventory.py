@@ -1,4 +1,4 @@
-"""Records which files in the home's wheelhouse trainready downloaded, since users may add wheels too."""
+"""Records which files trainready downloaded into the wheelhouse, since users may put wheels there too."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _writing = threading.Lock()  # downloads run in parallel
 
 
 def read(folder: Path) -> dict[str, str] | None:
-    """Returns the SHA-256 of each download by file name, or None if the record is missing or damaged."""
+    """Returns the hashes by file name, or None if the record is missing or damaged."""
     entries = FileRecord(folder / NAME).read()
     if entries is None:
         return None

@@ -1,4 +1,4 @@
-"""Which files a source offers under a name."""
+"""Lists the files that an index or a wheelhouse has for a package."""
 
 from __future__ import annotations
 
@@ -35,12 +35,12 @@ class Links(HTMLParser):
 
 
 def file_at(link: str, has_metadata: bool = False) -> File | None:
+    """Parses a link to a wheel or a source distribution. Returns None for any other link."""
     try:
         url, fragment = urldefrag(link)
         filename = filename_of(url)
-        name, version, *_ = (parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename)(
-            filename
-        )
+        parse = parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename
+        name, version, *_ = parse(filename)
     except ValueError:
         return None
     sha256 = fragment.removeprefix("sha256=").lower() if fragment.startswith("sha256=") else None
@@ -54,18 +54,15 @@ def files_on_page(page: str, url: str) -> Iterator[File]:
             target = urljoin(url, link.get("href") or "")
         except ValueError:
             continue
-        # A page from the network has no business naming a file on this machine.
+        # A page from the network must not link to a local file.
         allowed = target.startswith(("http://", "https://")) or url.startswith("file:")
-        if (
-            allowed
-            and "data-yanked" not in link
-            and (file := file_at(target, metadata not in (None, "false")))
-        ):
+        file = file_at(target, has_metadata=metadata not in (None, "false"))
+        if file and allowed and "data-yanked" not in link:
             yield file
 
 
 class Listings:
-    """Reads each page once, and asks no more of a server that has failed to answer."""
+    """Reads each page once, and does not ask a server again after it has failed."""
 
     def __init__(self, client: httpx.Client, settings: IndexSettings) -> None:
         self.client, self.settings = client, settings
@@ -85,7 +82,7 @@ class Listings:
         ]
 
     def offered(self, source: Source, name: str, version: str | None = None) -> list[File]:
-        """As `files`, with none from a source that fails: `failure_of` tells of that."""
+        """Like `files`, but returns none if the source is unreachable. `failure_of` then has the error."""
         with suppress(Unreachable):
             return self.files(source, name, version)
         return []
@@ -98,7 +95,7 @@ class Listings:
         return self.failures.get(_server(url)) or self.failures.get(without_login(url))
 
     def _through_mirror(self, file: File, source: Source) -> File:
-        """A mirror's copy of a page may still link to the vendor's hosts, or from the root of its own."""
+        """Points a link at the mirror, since a mirrored page may still link to the vendor's hosts."""
         if not self.settings.mirror or not source.url.startswith(f"{self.settings.mirror}/"):
             return file
         mirror = without_login(self.settings.mirror)
@@ -127,7 +124,7 @@ class Listings:
                     return []
                 if response.is_success:
                     return list(files_on_page(_text(response), str(response.url)))
-                # Other indexes on that server may be well.
+                # Only this index has failed: others on the same server may work.
                 key, failure = without_login(source.url), unreachable(url, response.status_code)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             key, failure = _server(url), unreachable(url, error)

@@ -1,4 +1,4 @@
-"""Reads a wheel's METADATA with as few of its bytes as its server allows."""
+"""Reads a wheel's METADATA while downloading as little of the wheel as its server allows."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def metadata_in(wheel: Path | IO[bytes]) -> bytes | None:
 
 
 def remote_metadata(client: httpx.Client, file: File) -> bytes | None:
-    """None where only the whole file will tell. Its download then names any real trouble."""
+    """Returns the METADATA, or None if the whole wheel must be downloaded to read it."""
     if file.has_metadata:
         with suppress(httpx.HTTPError):
             path, mark, query = file.url.partition("?")
@@ -54,7 +54,8 @@ class Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = max((0, self.position, self.size)[whence] + offset, 0)
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.position, io.SEEK_END: self.size}[whence]
+        self.position = max(origin + offset, 0)
         return self.position
 
     def readinto(self, buffer: Any) -> int:

@@ -1,4 +1,4 @@
-"""Fetches files side by side, and hands them over while the others are still on their way."""
+"""Downloads files in parallel, and yields the finished ones while the others continue."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from trainready.packages.sources.download import Wheelhouse
 from trainready.packages.sources.files import File
 
 SIDE_BY_SIDE = 8
-LARGE_SIDE_BY_SIDE = 3
+PARALLEL_LARGE_DOWNLOADS = 3
 LARGE_BYTES = 100 * 10**6
 
 
 def arrivals(
     wheelhouse: Wheelhouse, files: Sequence[File], advance: Advance
 ) -> Generator[list[File], None, None]:
-    """Yields whatever has arrived since it was last asked."""
-    here = [file for file in files if wheelhouse.path_of(file).is_file()]
-    away = sorted((file for file in files if file not in here), key=lambda file: -(file.size or 0))
-    large = [file for file in away if (file.size or 0) >= LARGE_BYTES]
+    """Downloads the files, yielding each time a batch of those that have finished since the last."""
+    present = [file for file in files if wheelhouse.path_of(file).is_file()]
+    missing = sorted((file for file in files if file not in present), key=lambda file: -(file.size or 0))
+    large = [file for file in missing if (file.size or 0) >= LARGE_BYTES]
     results: queue.SimpleQueue[File | Exception] = queue.SimpleQueue()
     cancelled = threading.Event()
 
@@ -52,14 +52,14 @@ def arrivals(
                     raise result
                 return result
 
-    start(here, LARGE_SIDE_BY_SIDE)
-    # The small files come last, so that the line is busy with them while the large ones are unpacked.
-    start(away[len(large) :], SIDE_BY_SIDE, after=start(large, LARGE_SIDE_BY_SIDE))
-    pending, being_hashed = {file.name for file in files}, {file.name for file in here}
+    start(present, PARALLEL_LARGE_DOWNLOADS)
+    # The small files come last, to keep the connection busy while the large ones are unpacked.
+    start(missing[len(large) :], SIDE_BY_SIDE, after=start(large, PARALLEL_LARGE_DOWNLOADS))
+    pending, being_hashed = {file.name for file in files}, {file.name for file in present}
     try:
         while pending:
             batch: list[File] = []
-            # What is here already needs only hashing: too short a wait to be worth a batch of its own.
+            # Files that are present only need hashing, which is quick, so they all join the first batch.
             while not batch or not results.empty() or pending & being_hashed:
                 batch.append(take())
                 pending.remove(batch[-1].name)

@@ -15,7 +15,10 @@ from trainready_runtime.core import proxies
 
 
 class ProxyRouter(httpx.BaseTransport):
-    """httpx's own routing knows no address ranges, and fails on a bad proxy that no request would use."""
+    """Picks the proxy for each request.
+
+    httpx's own routing supports no address ranges in NO_PROXY, and fails on a bad proxy that no request uses.
+    """
 
     def __init__(self, context: ssl.SSLContext, pip_proxy: str | None) -> None:
         self._context, self._pip_proxy = context, pip_proxy

@@ -41,6 +41,7 @@ class Pythons:
         self._unfetchable: dict[str, TrainreadyError] = {}
 
     def installed(self, minors: Sequence[str], candidate: Candidate, *, whole: bool = False) -> Python | None:
+        """Returns the best installed Python. With `whole`, a GPU build's must have its C headers."""
         # Triton compiles a launcher against Python.h, which distributions put in a package of its own.
         needs_headers = whole and candidate.backend != "cpu" and candidate.triton is not None
 
@@ -55,6 +56,7 @@ class Pythons:
         )
 
     def choose(self, minors: Sequence[str], candidate: Candidate) -> Python:
+        """Prefers an installed Python with headers, then a downloaded one, then one without headers."""
         found = self.installed(minors, candidate, whole=True) or self._fetch(minors[0])
         if found := found or self.installed(minors, candidate):
             return found
@@ -66,7 +68,7 @@ class Pythons:
         )
 
     def _own(self) -> Python | None:
-        """The manager's own base interpreter, which spares a search."""
+        """Returns the manager's own base interpreter if it is usable, which saves a search."""
         usual = sys.implementation.name == "cpython" and not sysconfig.get_config_var("Py_GIL_DISABLED")
         if self.translated or not usual or sys.maxsize < 2**32:
             return None
@@ -87,7 +89,7 @@ class Pythons:
         ]
 
     def archive_url(self, minor: str) -> str | None:
-        """Where uv would fetch that Python for this system: `<its mirror>/<date>/<file>`."""
+        """Returns the URL from which uv would download that Python for this system."""
         everywhere = ("--only-downloads", "--all-platforms", "--all-arches", "--output-format", "json")
         listing = self.uv.run(
             "python", "list", *everywhere, self._key(minor), env={"UV_PYTHON_DOWNLOADS": "manual"}

@@ -1,4 +1,4 @@
-"""The hashes that GitHub publishes for the files of a release."""
+"""Fetches the hashes that GitHub publishes for the files of a release."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class _Release(Struct):
 
 
 def published_hashes(client: httpx.Client, settings: IndexSettings, downloads: str) -> dict[str, str]:
-    """SHA-256 by file name. `downloads` is the URL that the files lie under; only GitHub's have any."""
+    """Returns the SHA-256 by file name for the release at the URL `downloads`, if it is on GitHub."""
     release = re.fullmatch(DOWNLOADS, downloads)
     if not release:
         return {}

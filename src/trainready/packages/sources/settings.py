@@ -1,4 +1,4 @@
-"""The mirrors and wheelhouses that the user has set up for pip or for uv. uv does not read pip's."""
+"""Reads the mirrors and wheelhouses that the user has configured for pip or uv. uv ignores pip's."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class IndexSettings(Struct, frozen=True):
         return [*(Source(url, flat=True) for url in self.wheelhouses), *map(Source, indexes)]
 
     def mirrored(self, url: str) -> str:
-        """A vendor's URL, as `<mirror>/<host>/<path>` where TRAINREADY_MIRROR is set."""
+        """Returns a vendor's URL, rewritten to `<mirror>/<host>/<path>` if TRAINREADY_MIRROR is set."""
         if not self.mirror or not url.startswith(("http://", "https://")):
             return url
         return f"{self.mirror}/{url.partition('://')[2]}"
@@ -48,8 +48,8 @@ class IndexSettings(Struct, frozen=True):
 
 def read_settings(env: Mapping[str, str] = os.environ) -> IndexSettings:
     pip, uv = _pip_options(env), _uv_options(env)
-    extras = [*uv["extra"], *_places(pip.get("extra-index-url", ""))]
-    wheelhouses = [*uv["find-links"], *_places(pip.get("find-links", ""))]
+    extras = [*uv["extra"], *_split_locations(pip.get("extra-index-url", ""))]
+    wheelhouses = [*uv["find-links"], *_split_locations(pip.get("find-links", ""))]
     default = next(filter(None, [*uv["default"], pip.get("index-url")]), None)
     mirror = env.get("TRAINREADY_MIRROR", "").strip()
     certificates = env.get("SSL_CERT_FILE") or pip.get("cert") or env.get("REQUESTS_CA_BUNDLE")
@@ -72,7 +72,7 @@ def as_url(place: str, base: Path = Path()) -> str:
     return (base / Path(place).expanduser()).absolute().as_uri()
 
 
-def _places(value: str) -> list[str]:
+def _split_locations(value: str) -> list[str]:
     # pip splits at white space, which a folder's name may hold.
     return [value] if value and os.path.isdir(value) else value.split()  # noqa: PTH112
 
@@ -83,7 +83,7 @@ def _unreadable(path: Path, error: Exception) -> BadInput:
 
 
 def _pip_files(env: Mapping[str, str]) -> list[Path]:
-    """In pip's order: a later file overrides an earlier."""
+    """Returns pip's configuration files in its own order: a later file overrides an earlier one."""
     if env.get("PIP_CONFIG_FILE") == os.devnull:
         return []
     name = "pip.ini" if sys.platform == "win32" else "pip.conf"
@@ -109,7 +109,7 @@ def _pip_options(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _uv_files(env: Mapping[str, str]) -> Iterator[Path]:
-    """The user's and the system's. One in the working folder belongs to some project, not to this machine."""
+    """Yields the user's and the system's uv.toml. One in the working folder belongs to another project."""
     if named := env.get("UV_CONFIG_FILE"):
         yield Path(named)
     elif env.get("UV_NO_CONFIG", "").lower() in YES:
@@ -122,19 +122,19 @@ def _uv_files(env: Mapping[str, str]) -> Iterator[Path]:
 
 
 def _uv_options(env: Mapping[str, str]) -> dict[str, list[str]]:
-    def unnamed(*variables: str) -> list[str]:
+    def index_urls(*variables: str) -> list[str]:
         entries = (entry for variable in variables for entry in env.get(variable, "").split())
         named = (re.findall(r"^(?:([\w.-]+)=)?(.*)", entry)[0] for entry in entries)
         return [_with_login(url, name, env) for name, url in named]
 
     options = {
-        "default": unnamed("UV_DEFAULT_INDEX", "UV_INDEX_URL"),
-        "extra": unnamed("UV_INDEX", "UV_EXTRA_INDEX_URL"),
+        "default": index_urls("UV_DEFAULT_INDEX", "UV_INDEX_URL"),
+        "extra": index_urls("UV_INDEX", "UV_EXTRA_INDEX_URL"),
         "find-links": list(filter(None, env.get("UV_FIND_LINKS", "").split(","))),
     }
     for path in filter(Path.is_file, _uv_files(env)):
         try:
-            for kind, place in _uv_places(tomli.loads(path.read_text(encoding="utf-8-sig")), env):
+            for kind, place in _uv_locations(tomli.loads(path.read_text(encoding="utf-8-sig")), env):
                 options[kind].append(as_url(place, path.parent))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise _unreadable(path, error) from None
@@ -142,19 +142,21 @@ def _uv_options(env: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def _with_login(url: str, name: str, env: Mapping[str, str]) -> str:
-    """uv keeps the login of a named index in two variables."""
+    """Adds a named index's login, which uv reads from two variables, to its URL."""
     prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', name.upper())}"
     login = ":".join(quote(env.get(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD"))
     return url if login == ":" else re.sub(r"^(https?://)([^/]*@)?", rf"\g<1>{login}@", url)
 
 
-def _uv_places(config: dict[str, Any], env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _uv_locations(config: dict[str, Any], env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     for index in config.get("index", ()):
         if not index.get("explicit"):
-            flat = index.get("format") == "flat"
-            kind = "find-links" if flat else "default" if index.get("default") else "extra"
+            kind = "default" if index.get("default") else "extra"
+            if index.get("format") == "flat":
+                kind = "find-links"
             yield kind, _with_login(index["url"], index.get("name", ""), env)
     for table in (config.get("pip", {}), config):
-        yield from (("default", url) for url in filter(None, [table.get("index-url")]))
+        if table.get("index-url"):
+            yield "default", table["index-url"]
         yield from (("extra", url) for url in table.get("extra-index-url", ()))
         yield from (("find-links", url) for url in table.get("find-links", ()))

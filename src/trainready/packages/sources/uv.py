@@ -1,4 +1,4 @@
-"""The one module that runs uv, out of reach of the settings that could redirect it."""
+"""Runs uv, without the user's settings that could redirect an install. No other module runs it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class UvFailed(TrainreadyError):
 
 
 class IndexUnreachable(Unreachable):
-    """uv, as against our own client, got no answer."""
+    """uv, rather than our own HTTP client, could not reach an index."""
 
 
 class Uv:
@@ -63,23 +63,23 @@ class Uv:
     def run(
         self, *arguments: str | Path, cwd: Path | None = None, env: Mapping[str, str] | None = None
     ) -> str:
-        """Indexes go in `env`, since their credentials would show in a list of processes."""
+        """Runs uv and returns its stdout. Pass indexes in `env`, so that `ps` does not show their logins."""
         self.reporter.log(f"$ uv {' '.join(map(str, arguments))}")
         argv: process.Argv = [find_uv_bin(), "--color", "never", *arguments]
         done = process.run(argv, cwd=cwd, env=self.env | dict(env or {}))
         self.reporter.log(done.output)
         if done.ok:
             return done.stdout
-        said = "\n".join(line for line in redact(done.output).splitlines() if "experimental" not in line)
-        details = said.strip()[-1500:] or f"exit status {done.status}"
-        if re.search("No space left|not enough space|quota exceeded", said):
+        stderr = "\n".join(line for line in redact(done.output).splitlines() if "experimental" not in line)
+        details = stderr.strip()[-1500:] or f"exit status {done.status}"
+        if re.search("No space left|not enough space|quota exceeded", stderr):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.env["UV_CACHE_DIR"])
-        if missing := NOT_SERVED.search(said):
+        if missing := NOT_SERVED.search(stderr):
             raise _not_served(missing["url"], missing["status"].strip(), arguments, details)
-        if NETWORK_TROUBLE.search(said):
-            host = re.search(r"https?://([^/\s`)]+)", said)
+        if NETWORK_TROUBLE.search(stderr):
+            host = re.search(r"https?://([^/\s`)]+)", stderr)
             raise IndexUnreachable(
-                f"cannot reach {host[1] if host else 'an index'}", details=details, hint=hint_for(said)
+                f"cannot reach {host[1] if host else 'an index'}", details=details, hint=hint_for(stderr)
             )
         raise UvFailed(
             f"`uv {arguments[0]} {arguments[1]}` failed", details=details, hint="run the command again"
@@ -87,7 +87,7 @@ class Uv:
 
 
 def _proxy_variables(settings: IndexSettings) -> dict[str, str]:
-    """The same way out as our own client takes. uv prefers the upper-case variables, and Python the lower."""
+    """Gives uv the proxy that our own client uses. uv prefers upper-case variables, and Python lower."""
     variables = proxies.respelled(os.environ)
     for scheme in (*proxies.SCHEMES, "no"):
         if name := proxies.variable_for(scheme, os.environ):
@@ -98,7 +98,7 @@ def _proxy_variables(settings: IndexSettings) -> dict[str, str]:
 
 
 def _not_served(url: str, status: str, arguments: Sequence[str | Path], details: str) -> TrainreadyError:
-    """The server was reached, so the fault is in the address: the user's own, or one that an index gave."""
+    """Builds the error for a 403, 404 or 410, which blames the user's URL or else the index."""
     outcome = "was not found, or is private" if status.startswith("403") else "was not found"
     message = f"{url} {outcome}: the server answers {status}"
     if any("://" in str(argument) for argument in arguments):
@@ -108,7 +108,7 @@ def _not_served(url: str, status: str, arguments: Sequence[str | Path], details:
 
 
 def index_variables(settings: IndexSettings) -> dict[str, str]:
-    """The user's own sources, for everything but torch and what belongs to it."""
+    """Returns the variables that give uv the user's sources, for all but the vendor's packages."""
     variables = {
         "UV_FIND_LINKS": ",".join(settings.wheelhouses),
         "UV_INDEX": " ".join(settings.extra_indexes),

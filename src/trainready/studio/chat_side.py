@@ -1,4 +1,4 @@
-"""One side of a conversation as llama-server's messages, with tools, and the model's next step."""
+"""Turns one side of a conversation (base or tuned) into llama-server's messages, and gets the next step."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ def _as_text(name: str, arguments: str) -> str:
 
 
 def messages_of(turns: Sequence[Turn], side: str, system: str, *, native: bool) -> list[dict[str, Any]]:
-    """Unless `native`, the chat template has no place for tools, so calls and results go as plain text."""
+    """Returns the chat messages. Without `native` tool support, calls and results are sent as plain text."""
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     for turn in turns:
         steps = [step for step in turn.answers.get(side, ()) if step.text or step.calls]
         if turn is not turns[-1] and (not steps or steps[-1].calls):
-            continue  # many templates insist that the two take turns, and end on an answer
+            continue  # an unanswered turn; many templates require user and assistant to alternate
         messages.append({"role": "user", "content": turn.question})
         for step in steps:
             made = [(call, json.dumps(call.arguments, ensure_ascii=False)) for call in step.calls]
@@ -50,34 +50,36 @@ def messages_of(turns: Sequence[Turn], side: str, system: str, *, native: bool) 
     return messages
 
 
-class Talk(Conversation):
+class ChatSide(Conversation):
     def __init__(self, engine: Engine, setup: Setup, side: str, tools: Mapping[str, Tool]) -> None:
         server, endpoint = engine
         limits = sampling(setup.temperature, setup.max_tokens, compare=setup.compare)
         super().__init__(server, endpoint.context, setup.system, *limits)
         self.side, self.tools, self.native = side, tools, endpoint.tools
-        self.written: dict[int, dict[str, str]] = defaultdict(lambda: {"name": "", "arguments": ""})
+        self.streamed_calls: dict[int, dict[str, str]] = defaultdict(lambda: {"name": "", "arguments": ""})
 
     def _request(self, turns: Sequence[Turn]) -> dict[str, Any]:
-        offers = [
+        definitions = [
             {"name": name, "description": tool.description, "parameters": tool.schema}
             for name, tool in self.tools.items()
         ]
         system, request = self.system or "", dict[str, Any]()
-        if offers and self.native:
-            request["tools"] = [{"type": "function", "function": offer} for offer in offers]
-        elif offers:
-            system = f"{system}\n\n{HOW_TO_CALL.format(tools=chr(10).join(map(json.dumps, offers)))}".strip()
+        if definitions and self.native:
+            request["tools"] = [{"type": "function", "function": definition} for definition in definitions]
+        elif definitions:
+            instructions = HOW_TO_CALL.format(tools="\n".join(map(json.dumps, definitions)))
+            system = f"{system}\n\n{instructions}".strip()
         return request | {"messages": messages_of(turns, self.side, system, native=self.native)}
 
     def step(self, turns: Sequence[Turn], changed: Callable[[], None]) -> Step:
-        """Added to the last turn as it streams. Whatever `changed` raises stops the model."""
+        """Streams the model's next step into the last turn. An exception from `changed` stops the model."""
         turn = turns[-1]
         while turn.forgotten < len(turns) - 1 and self._is_too_long(self._request(turns[turn.forgotten :])):
             turn.forgotten += 1
         request = self._request(turns[turn.forgotten :]) | {"return_progress": True}
-        turn.answers[self.side].append(step := Step())
-        self.written.clear()
+        step = Step()
+        turn.answers[self.side].append(step)
+        self.streamed_calls.clear()
         self._stream(request, step, lambda *_: None, changed)
         self._find_calls(step)
         return step
@@ -87,14 +89,14 @@ class Talk(Conversation):
         for choice in event["choices"]:
             for piece in choice["delta"].get("tool_calls") or ():
                 for key in ("name", "arguments"):
-                    self.written[piece["index"]][key] += piece["function"].get(key) or ""
+                    self.streamed_calls[piece["index"]][key] += piece["function"].get(key) or ""
 
     def _find_calls(self, step: Step) -> None:
-        # Nothing is made of an answer that was cut short.
+        # A truncated answer yields no tool calls.
         is_whole = step.finish not in ("length", "context")
         schemas = {name: tool.schema for name, tool in self.tools.items() if is_whole}
         text, found = calls.in_text(step.text, schemas) if schemas else (step.text, [])
-        for each in self.written.values():
+        for each in self.streamed_calls.values():
             if call := calls.meant(each["name"], each["arguments"], schemas):
                 found.append(call)
             else:
