@@ -22,7 +22,7 @@ def pipe(monkeypatch, content):
 
 
 def conversation_with(server, context=4096):
-    return Conversation(Server("", "", client_for(server.url, server.api_key), None, None, None), context)
+    return Conversation(Server("", "", client_for(server.url, server.api_key), None, None), context)
 
 
 def test_the_answer_goes_to_stdout_and_its_speeds_to_stderr(command, user):

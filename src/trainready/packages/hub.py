@@ -81,7 +81,8 @@ def cached_snapshots(repo: str) -> list[Path]:
     The Hub ignores the letter case of a repository's name, so this does too.
     """
     wanted = f"models--{repo.replace('/', '--')}".lower()
-    snapshots, main = [], set()
+    snapshots: list[Path] = []
+    main = set()
     for folder in cache_folder().glob("models--*"):
         if folder.name.lower() == wanted:
             snapshots += folder.glob("snapshots/*")
@@ -158,7 +159,7 @@ def _missing_download(repo: str, name: str) -> _Download | None:
     """Returns None for a file that is cached, or that only `hf_hub_download` can fetch."""
     info = huggingface_hub.hf_hub_download(repo, name, token=_token(), dry_run=True)
     # The Hub serves its largest files only through Xet, a protocol that our downloader lacks.
-    if info.is_cached or info.file_size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+    if info.is_cached or (info.file_size or 0) > constants.MAX_HTTP_DOWNLOAD_SIZE:
         return None
     sha256 = sha256_of(repo, name)
     if sha256 is None:

@@ -82,7 +82,7 @@ class _Loader(yaml.BaseLoader):
             raise Malformed("a plain word or number was expected", node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode) and not node.style and node.value in YAML_NULLS:
             return None
-        return super().construct_object(node, deep)  # type: ignore[no-untyped-call]
+        return super().construct_object(node, deep)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuses duplicate keys, of which PyYAML would keep the last."""
