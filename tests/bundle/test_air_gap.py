@@ -1,4 +1,4 @@
-"""A real environment, bundled and then installed where there is no network."""
+"""An environment is bundled, and then installed where there is no network."""
 
 import shutil
 import sys
@@ -17,41 +17,59 @@ from trainready.packages.lock import lockfile
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux, needs_bubblewrap]
 
+SCRIPT = without_network("dash")
 
-def test_from_an_environment_to_a_repair_with_no_network(quick, tmp_path):
+
+def air_gapped_user(folder):
+    """Returns a user who has only a Python, and whose commands reach no network."""
+    user = User.new(folder)
+    tools = folder / "tools"
+    tools.mkdir()
+    (tools / "python3").symlink_to(Path(sys.executable).resolve())
+    user.env |= {"PATH": f"{tools}:/usr/bin:/bin", "HOME": str(folder), "TRAINREADY_MIRROR": None}
+    user.command = without_network(folder / "bin/trainready")
+    return user
+
+
+def test_a_real_environment_and_llama_cpp_are_verified_with_no_network(installed, tmp_path):
+    publish_as_prebuilt(installed)
+    installed.run("bundle", "carried", PIP_NO_INDEX=None)  # the index has the manager's own packages
+
+    user = air_gapped_user(tmp_path / "far away")
+    user.env["TRAINREADY_MANIFESTS"] = str(installed.home / "manifests")
+    user.env["LD_LIBRARY_PATH"] = installed.env["LD_LIBRARY_PATH"]
+    with lending_bytecode(prepared.SITE, user.home):
+        done = user.run(tmp_path / "carried/install.sh", "--backend", "cpu", command=SCRIPT)
+    assert "Verified in" in done.stdout
+    again = user.json("install", "--from", tmp_path / "carried")
+    assert (again["changed"], again["llama_cpp"]["origin"]) == (False, "prebuilt")
+    for folder in (user.home, tmp_path / "carried"):
+        shutil.rmtree(folder)  # gigabytes, which pytest would keep
+
+
+def test_added_packages_travel_in_an_archive_and_are_repaired_without_it(tiny_env, tmp_path):
     wheels = tmp_path / "more"
     indexes.Package("helper", "1.0", files={"helper.py": ""}).write(wheels)
     indexes.Package("mine", "1.0", ['helper; extra == "all"'], {"mine.py": "import helper"}).write(wheels)
     by_path = indexes.Package("private", "1.0", files={"private.py": ""}).write(tmp_path / "elsewhere")
-    quick.env["PIP_FIND_LINKS"] += f" {wheels}"
-    quick.run("add", "mine[all]", by_path)
+    tiny_env.env["PIP_FIND_LINKS"] += f" {wheels}"
+    tiny_env.run("add", "mine[all]", by_path)
     indexes.Package("helper", "2.0").write(wheels)
-    locked = quick.json("lock")
-    expected = lockfile.read(quick.environment() / "pylock.toml").versions
+    locked = tiny_env.json("lock")
+    expected = lockfile.read(tiny_env.environment() / "pylock.toml").versions
     assert locked["packages"] == expected | {"mine": "1.0", "helper": "1.0", "private": "1.0"}
     assert all(file.sha256 for file in lockfile.read(tmp_path / "pylock.toml").files)
-    publish_as_prebuilt(quick)
-    made = quick.json("bundle", "carried.tar", PIP_NO_INDEX=None)  # the manager's own packages
-    assert (made["packages"], made["environment"]) == (locked["packages"], quick.active())
+    archive = tmp_path / "carried.tar"
+    made = tiny_env.json("bundle", archive, PIP_NO_INDEX=None)
+    assert (made["packages"], made["environment"]) == (locked["packages"], tiny_env.active())
 
-    user = User.new(tmp_path / "far away")
-    (tools := user.folder / "tools").mkdir()
-    (tools / "python3").symlink_to(Path(sys.executable).resolve())
-    user.env |= {"PATH": f"{tools}:/usr/bin:/bin", "HOME": str(user.folder), "TRAINREADY_MIRROR": None}
-    overlay = {"TRAINREADY_MANIFESTS": str(quick.home / "manifests")}
-    user.env |= overlay | {"LD_LIBRARY_PATH": quick.env["LD_LIBRARY_PATH"]}
-    shutil.unpack_archive(
-        tmp_path / "carried.tar", user.folder, **({"filter": "data"} if sys.version_info >= (3, 12) else {})
-    )
-    script, command = without_network("dash"), without_network(user.folder / "bin/trainready")
-    with lending_bytecode(prepared.SITE, user.home):
-        assert "Verified in" in user.run("carried/install.sh", "--backend", "cpu", command=script).stdout
-    again = user.run("carried/install.sh", "--from", tmp_path / "carried.tar", command=script)
-    assert "is up to date" in again.stdout
-    said = user.json("install", "--from", tmp_path / "carried.tar", command=command)
-    assert (said["changed"], said["llama_cpp"]["origin"]) == (False, "prebuilt")
+    user = air_gapped_user(tmp_path / "far away")
+    user.run("-xf", archive, command=["tar"])
+    assert "Verified in" in user.run("carried/install.sh", "--backend", "cpu", command=SCRIPT).stdout
+    assert "is up to date" in user.run("carried/install.sh", "--from", archive, command=SCRIPT).stdout
+    assert user.json("install", "--from", archive)["changed"] is False
 
-    # The installed manager makes of itself the wheel that it came from.
+    # The installed manager can write the very wheel that it came from.
     (manager,) = user.home.glob("managers/*")
     source = "import pathlib, trainready.bundle.manager_wheel as m; print(m.write_wheel(pathlib.Path()))"
     wheel = user.run("-c", source, command=[str(manager / "bin/python")]).stdout.strip()
@@ -60,13 +78,10 @@ def test_from_an_environment_to_a_repair_with_no_network(quick, tmp_path):
 
     for path in (user.folder / "carried", user.home / "uv-cache", wheels, by_path.parent):
         shutil.rmtree(path)
-    (tmp_path / "carried.tar").unlink()
-    site = user.site_packages(1)
-    (site / "torch/nn/functional.py").unlink()
-    (site / "helper.py").unlink()
-    user.run("doctor", command=command, status=1)
-    with lending_bytecode(prepared.SITE, user.home):
-        user.run("doctor", "--fix", "--yes", command=command)
-    user.run("run", "--", "python", "-c", "import mine, private, torch.nn.functional", command=command)
+    archive.unlink()
+    (user.site_packages() / "torch/version.py").unlink()
+    (user.site_packages() / "helper.py").unlink()
+    user.run("doctor", status=1)
+    user.run("doctor", "--fix", "--yes")
+    user.run("run", "--", "python", "-c", "import mine, private, torch")
     assert user.active() == 2
-    shutil.rmtree(user.home)

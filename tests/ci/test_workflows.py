@@ -149,8 +149,9 @@ def test_a_mask_that_cannot_be_unset_is_never_emptied(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_action_leaves_later_steps_in_a_verified_environment(user, offline_settings):
-    user.env |= offline_settings | {"TRAINREADY_HOME": None, "TRAINREADY_BIN_DIR": None}
+def test_the_action_leaves_later_steps_in_a_verified_environment(user, offline_settings, tiny_wheels):
+    user.env |= offline_settings | {"PIP_FIND_LINKS": str(tiny_wheels)}
+    user.env |= {"TRAINREADY_HOME": None, "TRAINREADY_BIN_DIR": None}
     user.env["PATH"] = f"{Path(sys.executable).parent}:/usr/bin:/bin"
     wheel = indexes.Package("mine", "1", files={"mine.py": ""}).write(user.folder / "my wheels")
     run_action(user, "posix", REPOSITORY, backend="cpu", packages=f"\n{wheel}\n")

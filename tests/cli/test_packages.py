@@ -1,4 +1,4 @@
-"""`add`, `remove`, and plain pip beside them, in a real environment."""
+"""`add`, `remove`, and plain pip beside them, in an installed environment."""
 
 import shutil
 from pathlib import Path
@@ -8,6 +8,7 @@ from uv import find_uv_bin
 
 from ci.loopback import serve
 from tests.support.indexes import Package, torch, wheelhouse
+from trainready.packages.lock import lockfile
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -18,9 +19,14 @@ TOOL = {
 
 
 @pytest.fixture
-def shop(quick, real_lock):
+def torch_version(tiny_env):
+    return lockfile.read(tiny_env.environment() / "pylock.toml").versions["torch"]
+
+
+@pytest.fixture
+def shop(tiny_env, torch_version):
     """A wheelhouse that also holds torches off the ladder, and packages that want them."""
-    version = real_lock.versions["torch"].partition("+")[0]
+    version = torch_version.partition("+")[0]
     packages = [
         torch("99.0", backend="cuda"),
         Package("greedy", "1.0", ["torch>=99"]),
@@ -29,8 +35,8 @@ def shop(quick, real_lock):
         Package("helper", "1.0", files={"helper.py": ""}),
         Package("torchvision", "1.0", ["torch"]),
     ]
-    quick.env["PIP_FIND_LINKS"] += f" {wheelhouse(quick.folder / 'shop', packages)}"
-    return quick
+    tiny_env.env["PIP_FIND_LINKS"] += f" {wheelhouse(tiny_env.folder / 'shop', packages)}"
+    return tiny_env
 
 
 def names(user):
@@ -82,14 +88,14 @@ def test_a_package_that_breaks_training_is_not_activated(shop):
     wheel = Package(
         "spoiler", "1.0", files={"spoiler.pth": "import sys; sys.modules['peft'] = None\n"}
     ).write(shop.folder)
-    said = shop.run("add", wheel, status=1, FINE_TUNE="1").stderr
+    said = shop.run("add", wheel, status=1).stderr
     assert "with that change the environment failed its smoke fine-tune" in said
     assert shop.active() == 1
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
 @pytest.mark.parametrize("through", ["run", "env"])
-def test_a_plain_install_cannot_replace_torch(shop, real_lock, installer, through):
+def test_a_plain_install_cannot_replace_torch(shop, torch_version, installer, through):
     command = "pip install" if installer == "pip" else f"{find_uv_bin()} pip install --no-index"
     command += " --find-links shop"
 
@@ -101,7 +107,7 @@ def test_a_plain_install_cannot_replace_torch(shop, real_lock, installer, throug
     attempt("greedy", status=1)
     attempt("modest", status=0)
     installed = {Path(path).stem for path in shop.site_packages().glob("*.dist-info")}
-    assert {"modest-1.0", f"torch-{real_lock.versions['torch']}"} <= installed
+    assert {"modest-1.0", f"torch-{torch_version}"} <= installed
 
 
 def test_a_repair_takes_a_fork_from_its_origin_and_keeps_the_way_back(shop):
@@ -115,19 +121,21 @@ def test_a_repair_takes_a_fork_from_its_origin_and_keeps_the_way_back(shop):
     assert shop.json("rollback")["number"] == 1
 
 
-def test_a_version_that_breaks_a_check_is_refused(quick):
+def test_a_version_that_breaks_a_check_is_refused(tiny_env):
     broken = Package("gguf", "0.99", files={"gguf/__init__.py": "raise ValueError('no writer here')"})
-    said = quick.run("add", broken.write(quick.folder), status=1).stderr
+    said = tiny_env.run("add", broken.write(tiny_env.folder), status=1).stderr
     assert "with that change the environment failed the check `gguf_export`" in said
-    assert quick.active() == 1
+    assert tiny_env.active() == 1
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
-def test_a_disk_that_fills_while_a_url_is_fetched_is_named(quick):
-    wheel = Package("large", "1.0", padding=20_000_000).write(quick.folder / "served")
-    (cache := quick.folder / "cache").mkdir()
-    small = ["bwrap", "--dev-bind", "/", "/", "--size", "2000000", "--tmpfs", str(cache), *quick.command]
+def test_a_disk_that_fills_while_a_url_is_fetched_is_named(tiny_env):
+    wheel = Package("large", "1.0", padding=20_000_000).write(tiny_env.folder / "served")
+    (cache := tiny_env.folder / "cache").mkdir()
+    small = ["bwrap", "--dev-bind", "/", "/", "--size", "2000000", "--tmpfs", str(cache), *tiny_env.command]
     with serve(wheel.parent) as served:
         url = f"{served.url}/{wheel.name}"
-        done = quick.run("add", url, command=small, status=1, UV_CACHE_DIR=str(cache), no_proxy="127.0.0.1")
+        done = tiny_env.run(
+            "add", url, command=small, status=1, UV_CACHE_DIR=str(cache), no_proxy="127.0.0.1"
+        )
     assert "the disk is full" in done.stderr

@@ -1,49 +1,24 @@
-"""Ways to break a real environment of ours, with real pip and uv."""
+"""Ways to break an environment of ours, with real pip and uv."""
 
-import base64
 import hashlib
-import io
 import json
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from tests.support.cli import overwrite
 from tests.support.indexes import Package
+from tests.support.tiny_stack import library
 from trainready.packages.lock import lockfile
 from trainready.packages.sources.files import File
 
 UV = Path(sys.executable).with_name("uv")
 
 
-class Wheel(Package):
-    """With hashes and sizes in its RECORD, as real ones have."""
-
-    def wheel(self):
-        with zipfile.ZipFile(io.BytesIO(super().wheel())) as plain:
-            files = {name: plain.read(name) for name in plain.namelist()}
-        record = f"{self.stem}.dist-info/RECORD"
-        del files[record]
-        rows = [f"{name},sha256={digest(content)},{len(content)}\n" for name, content in files.items()]
-        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-            for name, text in (files | {record: "".join([*rows, f"{record},,\n"])}).items():
-                archive.writestr(zipfile.ZipInfo(name), text)
-        return content.getvalue()
-
-
-def digest(content):
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-
-
-def tiny(name, version="1.0", requires=(), text="VALUE = 1\n", **options):
-    return Wheel(name, version, list(requires), {f"{name.replace('-', '_')}/__init__.py": text}, **options)
-
-
 def findings(user, *arguments, status=1, **options):
-    """The errors and warnings."""
+    """Runs `doctor`, and returns its errors and warnings."""
     found = user.json("doctor", *arguments, status=status, **options)["findings"]
     return [each for each in found if each["severity"] != "info"]
 
@@ -66,8 +41,8 @@ def _run(user, *command):
 
 
 def uv(user, verb, *arguments):
-    """As from an editor's terminal, where nothing holds torch."""
-    offline = ["--no-index", "--find-links", user.folder / "wheels"] * (verb == "install")
+    """Runs `uv pip` as from an editor's terminal, where no constraints pin torch."""
+    offline = ["--no-index", "--find-links", user.folder / "wheels"] if verb == "install" else []
     _run(user, UV, "pip", verb, "--python", user.home / "current/bin/python", *offline, *arguments)
 
 
@@ -91,23 +66,25 @@ def planned_torch(user):
 
 def torch(version, requires=(), cuda=None):
     text = f"__version__ = {version!r}\ncuda = {cuda!r}\nhip = None\n"
-    return Wheel("torch", version, list(requires), {"torch/__init__.py": "", "torch/version.py": text})
+    return Package("torch", version, list(requires), {"torch/__init__.py": "", "torch/version.py": text})
 
 
 def nccl(major):
-    return Wheel(f"nvidia-nccl-cu{major}", "2.0", files={"nvidia/nccl/lib/libnccl.so.2": "elf" * major})
+    return Package(f"nvidia-nccl-cu{major}", "2.0", files={"nvidia/nccl/lib/libnccl.so.2": "elf" * major})
 
 
 def second_triton():
-    return Wheel("triton-rocm", "3.5.0", files={"triton/__init__.py": "BACKEND = 'hip'\n"})
+    return Package("triton-rocm", "3.5.0", files={"triton/__init__.py": "BACKEND = 'hip'\n"})
 
 
 def broken_flash_attn():
-    return tiny("flash-attn", "2.8.3", text="raise ImportError('flash_attn_2_cuda.so: undefined symbol')\n")
+    return library(
+        "flash-attn", "2.8.3", text="raise ImportError('flash_attn_2_cuda.so: undefined symbol')\n"
+    )
 
 
 def torchvision_for_another_torch():
-    return tiny("torchvision", "0.20.1", ["torch==2.5.1"])
+    return library("torchvision", "0.20.1", ["torch==2.5.1"])
 
 
 def torch_with_its_dependencies(user):
@@ -120,7 +97,7 @@ def truncate(path):
 
 
 def corrupt_in_place(path):
-    """Only for a tiny package's file: it writes through the link, into uv's cache."""
+    """Writes through the hard link, and so into uv's cache too. Never use it on a real package."""
     assert path.stat().st_nlink > 1
     with path.open("r+b") as file:
         file.write(b"#")
@@ -139,8 +116,8 @@ def stale_triton_cache(user):
     return module
 
 
-def make_it_wait(user):
-    """As an install leaves it that is stopped before its smoke fine-tune."""
+def leave_unverified(user):
+    """Leaves the home as an install does that is stopped before its smoke fine-tune."""
     for path in (user.home / "state.json", user.home / "current", user.environment(1) / "evidence.json"):
         path.unlink()
     (user.environment(1) / "waiting").touch()

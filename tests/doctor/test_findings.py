@@ -1,17 +1,17 @@
-"""Each breakage of a real environment, by itself, and what `doctor` says of it."""
+"""Each breakage of an environment, by itself, and what `doctor` says of it."""
 
 import json
 import os
-import shutil
 import sys
 
 import pytest
 
 from tests.doctor import breakages as broken
-from tests.doctor.breakages import codes, findings, install, messages, tiny, uv
+from tests.doctor.breakages import codes, findings, install, messages, uv
 from tests.support.cli import overwrite
 from tests.support.fake_machine import inside, needs_bubblewrap
 from tests.support.planning import case
+from tests.support.tiny_stack import library
 
 pytestmark = pytest.mark.slow
 ISOLATED = [sys.executable, "-I", "-m", "trainready"]  # as the launcher starts it
@@ -38,7 +38,7 @@ def point_elsewhere(user):
     (user.home / "current").symlink_to(user.folder)
 
 
-def lose_state_and_proof(user):
+def lose_state_and_evidence(user):
     (user.home / "state.json").write_text("{")
     (user.environment(1) / "evidence.json").unlink()
 
@@ -88,18 +88,13 @@ BREAKAGES = {
         error("extension-mismatch"),
         "flash-attn cannot be imported (ImportError: flash_attn_2_cuda.so: undefined symbol)",
     ),
-    "a NumPy that torch cannot use": (
-        lambda user: install(user, tiny("numpy", "99.0")),
-        error("package-changed", "import-failed"),
-        "NumPy does not work with torch",
-    ),
     "another version of a locked package": (
-        lambda user: install(user, tiny("idna", "3.999")),
+        lambda user: install(user, library("idna", "3.999")),
         {"package-changed": "warning"},
         "idna 3.999 has taken the place of",
     ),
     "too old a transformers": (
-        lambda user: install(user, tiny("transformers", "3.0")),
+        lambda user: install(user, library("transformers", "3.0")),
         error("package-changed"),
         "transformers 3.0 has taken the place of",
     ),
@@ -114,9 +109,9 @@ BREAKAGES = {
         "torch has 1 missing file: torch/lib/libtorch_cpu.so",
     ),
     "a truncated file": (
-        lambda user: broken.truncate(site(user) / "peft/peft_model.py"),
+        lambda user: broken.truncate(site(user) / "torch/__init__.py"),
         error("files-changed"),
-        "peft has 1 altered file: peft/peft_model.py",
+        "torch has 1 altered file: torch/__init__.py",
     ),
     "an empty RECORD": (
         lambda user: overwrite(next(site(user).glob("peft-*/RECORD")), ""),
@@ -124,10 +119,6 @@ BREAKAGES = {
         "/RECORD",
     ),
     "the Python gone": (broken.lose_python, error("python-missing"), "removed/python3, is gone"),
-}
-
-# These leave the packages alone, so one copy of the environment serves them all.
-MISHAPS = {
     "pyvenv.cfg gone": (
         lambda user: (user.environment(1) / "pyvenv.cfg").unlink(),
         error("python-missing"),
@@ -148,8 +139,8 @@ MISHAPS = {
         error("state-damaged"),
         "environment 7, the active one, is gone",
     ),
-    "the state and the proof lost": (
-        lose_state_and_proof,
+    "the state and the evidence lost": (
+        lose_state_and_evidence,
         error("state-damaged", "unverified"),
         "environment 1 has not passed verification",
     ),
@@ -173,54 +164,50 @@ MISHAPS = {
         {"link-broken": "warning"},
         "current, which editors use",
     ),
-    "the link astray": (point_elsewhere, {"link-broken": "warning"}, "current, which editors use"),
+    "the link pointing elsewhere": (
+        point_elsewhere,
+        {"link-broken": "warning"},
+        "current, which editors use",
+    ),
     "a stale Triton cache": (broken.stale_triton_cache, {"triton-cache-stale": "warning"}, "another Python"),
-    "a generation that waits": (broken.make_it_wait, error("unverified"), "has not passed verification"),
+    "an unverified generation": (broken.leave_unverified, error("unverified"), "has not passed verification"),
 }
 
 
-@pytest.fixture
-def outline(user, template):
-    """A copy of a real environment whose packages are only linked to, and so must not be changed."""
-    shutil.copytree(template.home, user.home, symlinks=True, ignore=shutil.ignore_patterns("site-packages"))
-    original = site(template)
-    (user.home / original.relative_to(template.home)).symlink_to(original)
-    (user.home / "current").unlink()
-    (user.home / "current").symlink_to(user.environment(1))
-    return user
-
-
-def assert_named(user, stage, expected, words):
+def assert_named(user, stage, expected, message):
     stage(user)
     found = findings(user, status=int("error" in expected.values()))
     assert codes(found) == expected, messages(found)
-    assert words in messages(found)
+    assert message in messages(found)
     assert all(each["repairable"] and each["command"].startswith("trainready ") for each in found)
 
 
 @pytest.mark.parametrize("name", BREAKAGES)
-def test_a_breakage_is_named(installed, name):
-    assert_named(installed, *BREAKAGES[name])
+def test_a_breakage_is_named(tiny_env, name):
+    assert_named(tiny_env, *BREAKAGES[name])
 
 
-@pytest.mark.parametrize("name", MISHAPS)
-def test_a_mishap_in_the_home_is_named(outline, name):
-    assert_named(outline, *MISHAPS[name])
+def test_a_numpy_that_the_real_torch_cannot_use_is_named(installed):
+    def replace_numpy(user):
+        install(user, library("numpy", "99.0"))
+
+    expected = error("package-changed", "import-failed")
+    assert_named(installed, replace_numpy, expected, "NumPy does not work with torch")
 
 
-def test_a_healthy_environment_gets_no_warning_and_nothing_heavy_is_imported(outline):
-    done = outline.run("doctor", command=[sys.executable, "-X", "importtime", "-m", "trainready"])
+def test_a_healthy_environment_gets_no_warning_and_nothing_heavy_is_imported(installed):
+    done = installed.run("doctor", command=[sys.executable, "-X", "importtime", "-m", "trainready"])
     assert done.stdout.endswith("\nNothing is wrong: its torch suits this machine.\n")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "trainready.doctor.checks" in imported
     assert not imported & {"torch", "numpy", "httpx", "rich", "filelock", "importlib.metadata"}
 
 
-def test_the_quick_look_starts_no_python_that_imports_torch(installed):
-    """A torch that leaves a mark when it is imported, at its recorded size."""
-    module, mark = site(installed) / "torch/__init__.py", installed.folder / "imported"
-    overwrite(module, f"open({str(mark)!a}, 'w')\n".ljust(module.stat().st_size, "#"))
-    assert findings(installed, status=0) == []
+def test_a_plain_doctor_starts_no_python_that_imports_torch(tiny_env):
+    # This torch creates a file when it is imported, and has the size on record.
+    module, mark = site(tiny_env) / "torch/__init__.py", tiny_env.folder / "imported"
+    overwrite(module, "open('imported', 'w')\n".ljust(module.stat().st_size, "#"))
+    assert findings(tiny_env, status=0) == []
     assert not mark.exists()
 
 
@@ -230,10 +217,10 @@ def test_nothing_installed(user):
     assert not user.home.exists()
 
 
-def test_a_damaged_package_that_training_does_not_need_is_a_warning(installed):
-    install(installed, tiny("notebook-tool", requires=["absent-library", "numpy<1"]))
-    (site(installed) / "notebook_tool/__init__.py").unlink()
-    found = findings(installed, status=0)
+def test_a_damaged_package_that_training_does_not_need_is_a_warning(tiny_env):
+    install(tiny_env, library("notebook-tool", requires=["absent-library", "numpy<1"]))
+    (site(tiny_env) / "notebook_tool/__init__.py").unlink()
+    found = findings(tiny_env, status=0)
     assert codes(found) == {"files-missing": "warning", "dependency-conflict": "warning"}
     absent, clash = (each for each in found if each["code"] == "dependency-conflict")
     assert "absent-library" in absent["message"]
@@ -249,35 +236,35 @@ def test_a_damaged_package_that_training_does_not_need_is_a_warning(installed):
         ("LD_LIBRARY_PATH", "libtorch.so", "libraries-shadowed"),
     ],
 )
-def test_a_variable_that_leaks_in_is_named_and_kept_out_of_run(outline, variable, inner, code):
-    folder = outline.folder / "leak"
+def test_a_variable_that_leaks_in_is_named_and_kept_out_of_run(tiny_env, variable, inner, code):
+    folder = tiny_env.folder / "leak"
     (folder / inner).parent.mkdir(parents=True)
     (folder / inner).touch()
     options = {"command": ISOLATED, variable: str(folder)}
-    (found,) = findings(outline, status=0, **options)
+    (found,) = findings(tiny_env, status=0, **options)
     assert (found["code"], found["severity"], found["repairable"]) == (code, "warning", False)
     assert str(folder) in found["message"]
     assert variable in found["fix"]
     script = f"import os; print(os.environ.get({variable!r}))"
-    assert outline.run("run", "--", "python", "-c", script, **options).stdout == "None\n"
+    assert tiny_env.run("run", "--", "python", "-c", script, **options).stdout == "None\n"
 
 
-def test_the_environments_own_folders_shadow_nothing(installed):
-    own = installed.home / "current" / site(installed).relative_to(installed.environment(1))
-    paths = {"PYTHONPATH": f"{own}{os.pathsep}{installed.folder}", "LD_LIBRARY_PATH": str(own / "torch/lib")}
-    assert findings(installed, status=0, command=ISOLATED, **paths) == []
+def test_the_environments_own_folders_shadow_nothing(tiny_env):
+    own = tiny_env.home / "current" / site(tiny_env).relative_to(tiny_env.environment(1))
+    paths = {"PYTHONPATH": f"{own}{os.pathsep}{tiny_env.folder}", "LD_LIBRARY_PATH": str(own / "torch/lib")}
+    assert findings(tiny_env, status=0, command=ISOLATED, **paths) == []
 
 
 @needs_bubblewrap
-def test_a_gpu_that_has_appeared_is_named_and_a_failed_repair_changes_nothing(outline, offline_settings):
-    record = broken.record(outline)
+def test_a_gpu_that_has_appeared_is_named_and_a_failed_repair_changes_nothing(tiny_env):
+    record = broken.record(tiny_env)
     record["request"]["backend"] = None
-    (outline.environment(1) / "environment.json").write_text(json.dumps(record))
-    command = inside(case("rx6900xt-linux-nixos"), outline.folder / "machine")
-    found = findings(outline, command=command)
+    (tiny_env.environment(1) / "environment.json").write_text(json.dumps(record))
+    command = inside(case("rx6900xt-linux-nixos"), tiny_env.folder / "machine")
+    found = findings(tiny_env, command=command)
     assert codes(found)["torch-unsuited"] == "error"
     assert "it is a cpu build, and" in messages(found)
-    done = outline.run("doctor", "--fix", status=1, command=command, **offline_settings)
+    done = tiny_env.run("doctor", "--fix", status=1, command=command)
     assert "install the best build for this machine" in done.stderr
     assert "error: no rocm build of torch could be had" in done.stderr
-    assert findings(outline, status=0) == []
+    assert findings(tiny_env, status=0) == []

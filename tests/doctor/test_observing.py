@@ -8,7 +8,8 @@ import zipfile
 
 import pytest
 
-from tests.doctor.breakages import Wheel, tiny
+from tests.support.indexes import Package
+from tests.support.tiny_stack import library
 from trainready.core.home import python_in
 from trainready.doctor.import_checks import failed_imports
 from trainready.env.inspect.contents import site_packages
@@ -23,9 +24,10 @@ def unzip(site, *packages):
             archive.extractall(site)
 
 
-def test_a_file_that_two_packages_ship_is_sound_if_it_is_either_ones(tmp_path):
+def test_a_file_that_two_packages_ship_is_intact_if_it_matches_either(tmp_path):
     unzip(
-        tmp_path, *(Wheel(name, "1.0", files={"space/__init__.py": f"# {name}"}) for name in ("a", "b", "cc"))
+        tmp_path,
+        *(Package(name, "1.0", files={"space/__init__.py": f"# {name}"}) for name in ("a", "b", "cc")),
     )
     assert find_damage(tmp_path) == find_damage(tmp_path, hashed={"a", "b", "cc"}) == Damage()
     (tmp_path / "space/__init__.py").write_text("")
@@ -33,7 +35,7 @@ def test_a_file_that_two_packages_ship_is_sound_if_it_is_either_ones(tmp_path):
 
 
 def test_lost_bytecode_and_an_interrupted_pips_leftovers_are_no_damage(tmp_path):
-    unzip(tmp_path, Wheel("a", "1.0", files={"a/__pycache__/b.pyc": "code"}))
+    unzip(tmp_path, Package("a", "1.0", files={"a/__pycache__/b.pyc": "code"}))
     (tmp_path / "a/__pycache__/b.pyc").unlink()
     (tmp_path / "~orch-2.9.0.dist-info").mkdir()
     assert find_damage(tmp_path) == Damage()
@@ -51,6 +53,6 @@ def test_lost_bytecode_and_an_interrupted_pips_leftovers_are_no_damage(tmp_path)
 )
 def test_an_import_that_fails_is_blamed_on_the_right_package(tmp_path, torch, extension, expected):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    numpy = tiny("numpy", text="raise ValueError('dtype size changed')")
-    unzip(site_packages(tmp_path), numpy, tiny("torch", text=torch), tiny("ext", text=extension))
+    numpy = library("numpy", text="raise ValueError('dtype size changed')")
+    unzip(site_packages(tmp_path), numpy, library("torch", text=torch), library("ext", text=extension))
     assert failed_imports(python_in(tmp_path), os.environ, ["ext"], {"ext": "ext"}) == expected

@@ -27,7 +27,7 @@ def test_a_report_plans_as_its_machine_did_without_its_serial_numbers(tmp_path, 
     text = (tmp_path / "r.json").read_text()
     replayed = plan_of(json.loads(text))
 
-    def outline(plan):
+    def summary(plan):
         gpus = [(gpu.name, gpu.arch, gpu.memory_bytes, gpu.hidden_by) for gpu in plan.machine.gpus]
         return (
             gpus,
@@ -36,7 +36,7 @@ def test_a_report_plans_as_its_machine_did_without_its_serial_numbers(tmp_path, 
             [each.code for each in plan.findings],
         )
 
-    assert outline(replayed) == outline(plan)
+    assert summary(replayed) == summary(plan)
     for uuid in filter(None, (gpu.uuid for gpu in machine_of(original).gpus)):
         digits = uuid[4:].replace("-", "")
         if digits.strip("0"):
@@ -45,7 +45,7 @@ def test_a_report_plans_as_its_machine_did_without_its_serial_numbers(tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_report_names_nobody_and_replays_the_findings(installed):
+def test_a_report_names_nobody_and_replays_the_findings(tiny_env):
     secrets = [
         "hunter2pass",
         "hf_abcdefghijklmnop",
@@ -54,23 +54,23 @@ def test_a_report_names_nobody_and_replays_the_findings(installed):
         "alice",
         socket.gethostname(),
     ]
-    with (installed.home / "trainready.log").open("a") as log:
+    with (tiny_env.home / "trainready.log").open("a") as log:
         log.write(f"fetch https://alice:{secrets[0]}@{secrets[3]}/x with {secrets[1]} and {secrets[2]}\n")
         log.write(
             f"cannot reach {secrets[3]}:443; see /home/alice/x, /data/alice/y\n"
             f"alice@{secrets[5]} on {secrets[5]}\n"
         )
-    (installed.site_packages() / "numpy/__init__.py").unlink()
+    (tiny_env.site_packages() / "numpy/__init__.py").unlink()
 
-    live = installed.json("doctor", "--report", "report.json", status=1, USER="alice", MY_TOKEN=secrets[2])
-    text = (installed.folder / "report.json").read_text()
+    live = tiny_env.json("doctor", "--report", "report.json", status=1, USER="alice", MY_TOKEN=secrets[2])
+    text = (tiny_env.folder / "report.json").read_text()
     assert [secret for secret in secrets[:5] if secret in text] == []
     # A short host name is also part of other words, as `vm` is of `tvm`.
     assert not re.search(rf"\b{re.escape(secrets[5])}\b", json.loads(text)["log"])
     assert {"platform", "plan", "findings", "log"} <= json.loads(text).keys()
 
-    elsewhere = installed.json(
-        "doctor", "--machine", "report.json", status=1, TRAINREADY_HOME=str(installed.folder / "no")
+    elsewhere = tiny_env.json(
+        "doctor", "--machine", "report.json", status=1, TRAINREADY_HOME=str(tiny_env.folder / "no")
     )
     assert elsewhere["findings"] == live["findings"]
 

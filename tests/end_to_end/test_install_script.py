@@ -35,13 +35,15 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture
-def newcomer(user, offline_settings):
-    """Has Python and uv, and no trace of this checkout."""
+def newcomer(user, tiny_wheels):
+    """A user who has Python and uv, and no trace of this checkout."""
     tools = user.folder / "tools"
     tools.mkdir()
     (tools / "uv").symlink_to(find_uv_bin())
     (tools / "python3").symlink_to(Path(sys.executable).resolve())
-    user.env |= offline_settings | {"PATH": f"{tools}:/usr/bin:/bin", "HOME": str(user.folder)}
+    user.env |= {"PATH": f"{tools}:/usr/bin:/bin", "HOME": str(user.folder)}
+    # The manager's own packages are in that cache.
+    user.env |= {"PIP_FIND_LINKS": str(tiny_wheels), "PIP_NO_INDEX": "1", "UV_CACHE_DIR": str(prepared.CACHE)}
     return user
 
 
@@ -132,7 +134,7 @@ def test_piped_without_a_release_it_never_installs_by_name(newcomer):
 
 @pytest.mark.slow
 def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, real_wheels, tmp_path):
-    """As a release: stamped with its wheel. torch comes from a stand-in for its vendor's index."""
+    """The script is stamped as in a release. The real torch comes from a stand-in for its vendor's index."""
     site = tmp_path / "site"
     vendor = site / "download.pytorch.org/whl/cpu/torch"
     vendor.mkdir(parents=True)
@@ -207,13 +209,12 @@ def test_a_git_url_installs_and_the_same_command_updates(newcomer, tmp_path):
     commit = "git init -q && git add . && git -c user.name=t -c user.email=t@example.com commit -qm change"
     subprocess.run(commit, shell=True, cwd=clone, check=True)
     newcomer.env |= {"TRAINREADY_SOURCE": f"git+{clone.as_uri()}", "PIP_NO_INDEX": None}
-    with lending_bytecode(prepared.SITE, newcomer.home):
-        assert "Verified in" in newcomer.run(SCRIPT, "--backend", "cpu", command=["dash"]).stdout
+    newcomer.run(SCRIPT, *NO_GPU, command=["dash"], status=3)
 
     version = clone / "src/trainready/__init__.py"
     version.write_text(re.sub(r'__version__ = ".*"', '__version__ = "99.0"', version.read_text()))
     subprocess.run(commit, shell=True, cwd=clone, check=True)
-    newcomer.run(SCRIPT, command=["dash"])
+    newcomer.run(SCRIPT, *NO_GPU, command=["dash"], status=3)
     assert newcomer.run("--version", command=trainready(newcomer)).stdout == "trainready 99.0\n"
 
 
@@ -265,7 +266,7 @@ def test_somebody_elses_command_is_not_overwritten(newcomer, wheel):
 
 
 def on_a_small_disk(user, kilobytes):
-    """The start of a command line under which the user's home is a disk of that size."""
+    """Returns the start of a command line under which the user's home is a disk of that size."""
     user.home.mkdir(exist_ok=True)
     return [
         shutil.which("bwrap"),

@@ -10,7 +10,10 @@ from itertools import takewhile
 from pathlib import Path
 
 import pytest
+import torch
 from openai import OpenAI
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from uv import find_uv_bin
 
 from tests.support import prepared
@@ -26,11 +29,11 @@ NETWORK = re.compile(r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(HTTPS?
 
 
 def readme_commands():
-    """The words of each command in "From your data to an answer", by the command's name."""
+    """Returns the arguments of each command in "From your data to an answer", by the command's name."""
     section = (REPOSITORY / "README.md").read_text("utf-8").partition("## From your data to an answer")[2]
     block = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
     commands = [shlex.split(line, comments=True) for line in block.splitlines()]
-    return {words[1]: words[1:] for words in commands}
+    return {argv[1]: argv[1:] for argv in commands}
 
 
 @pytest.fixture
@@ -40,8 +43,8 @@ def newcomer(tmp_path, real_wheels):
         (tmp_path / name).mkdir()
     (tmp_path / "tools/uv").symlink_to(find_uv_bin())
     (tmp_path / "tools/python3").symlink_to(Path(sys.executable).resolve())
-    (torch,) = real_wheels.glob("torch-*.whl")
-    (tmp_path / "torch" / torch.name).symlink_to(torch)
+    (wheel,) = real_wheels.glob("torch-*.whl")
+    (tmp_path / "torch" / wheel.name).symlink_to(wheel)
     env = {name: value for name, value in os.environ.items() if NETWORK.fullmatch(name)}
     env |= {
         "HOME": str(tmp_path / "home"),
@@ -57,6 +60,17 @@ def newcomer(tmp_path, real_wheels):
     return User(tmp_path / "work", env, ["trainready"])
 
 
+def answer_in_transformers(model, run, question):
+    """Returns the greedy answer to the question, with the tokenizer that the run saved."""
+    tokenizer = AutoTokenizer.from_pretrained(run)
+    messages = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    tokens = model.generate(**prompt, max_new_tokens=10, do_sample=False)
+    return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
 def test_from_an_empty_home_to_a_served_answer(newcomer):
     commands = readme_commands()
     with lending_bytecode(prepared.SITE, Path(newcomer.env["HOME"], ".local/share/trainready")):
@@ -68,6 +82,11 @@ def test_from_an_empty_home_to_a_served_answer(newcomer):
     # A CPU that only emulates bf16 would take several times as long.
     trained = newcomer.json(*train, "--max-steps", 30, "--batch-size", 2, "--precision", "fp32")
     assert (trained["status"], trained["warnings"]) == ("finished", [])
+
+    run = newcomer.folder / train[train.index("--output") + 1]
+    base = AutoModelForCausalLM.from_pretrained(real_model(SMOL), dtype=torch.float32)
+    assert " = " not in answer_in_transformers(base, run, "a long road")
+    assert answer_in_transformers(PeftModel.from_pretrained(base, run), run, "a long road") == "road = long!"
 
     compared = newcomer.run(*commands["chat"], "a tall tree", "--temperature", 0, "--max-tokens", 12)
     assert compared.stdout.count("tree = tall!") == 1

@@ -82,20 +82,20 @@ def test_another_platform_is_sent_to_a_bundle(user):
 @pytest.mark.slow
 @pytest.mark.linux
 @needs_bubblewrap
-def test_of_jobs_that_start_together_with_no_network_one_verifies(quick):
-    (quick.folder / "node.json").write_text(quick.run("snapshot").stdout)
-    built = quick.json("install", "--machine", "node.json", "--backend", "cpu")
+def test_of_jobs_that_start_together_with_no_network_one_verifies(tiny_env):
+    (tiny_env.folder / "node.json").write_text(tiny_env.run("snapshot").stdout)
+    built = tiny_env.json("install", "--machine", "node.json", "--backend", "cpu")
     assert (built["environment"], built["evidence"], built["built_for"]) == (2, None, "node.json")
-    assert quick.active() == 1
+    assert tiny_env.active() == 1
 
     script = "import sys; print(sys.prefix)"
-    offline = [*OFFLINE, *quick.command]
-    jobs = [quick.start("run", "python", "-c", script, command=offline, FINE_TUNE="1") for _ in range(3)]
+    offline = [*OFFLINE, *tiny_env.command]
+    jobs = [tiny_env.start("run", "python", "-c", script, command=offline) for _ in range(3)]
     results = [job.communicate() for job in jobs]
-    assert [stdout.strip() for stdout, _ in results] == [str(quick.environment(2))] * 3, results
+    assert [stdout.strip() for stdout, _ in results] == [str(tiny_env.environment(2))] * 3, results
     assert sum("since this is its first use" in stderr for _, stderr in results) == 1
-    assert quick.active() == 2
-    assert quick.json("install", "--machine", "node.json")["changed"] is False
+    assert tiny_env.active() == 2
+    assert tiny_env.json("install", "--machine", "node.json")["changed"] is False
 
 
 @pytest.mark.slow

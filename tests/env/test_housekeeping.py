@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from ci import kill_installs
+from trainready.packages.lock import lockfile
 from trainready.packages.sources import inventory
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
@@ -20,64 +21,62 @@ def test_a_place_that_holds_anything_is_refused(user, theirs):
     assert (user.folder / theirs).read_text() == "mine"
 
 
-def test_an_environment_in_the_users_place_updates_rolls_back_and_leaves_their_files(quick):
-    place = quick.folder / "other drive/my env"
+def test_an_environment_in_the_users_place_updates_rolls_back_and_leaves_their_files(tiny_env):
+    place = tiny_env.folder / "other drive/my env"
 
     def imported_from():
-        return quick.run(
+        return tiny_env.run(
             "-c", "import numpy; print(numpy.__file__)", command=[str(place / "bin/python")]
         ).stdout
 
-    made = quick.json("install", "--venv", "other drive/my env", FINE_TUNE="1")
+    made = tiny_env.json("install", "--venv", "other drive/my env")
     assert made["python"] == str(place / "bin/python")
     first = imported_from()
     assert first.startswith(str(place))
     (place / "notes.txt").write_text("mine")
-    quick.run("install", "--force")
+    tiny_env.run("install", "--force")
     assert imported_from().startswith(str(place))
     assert imported_from() != first
-    quick.run("rollback")
+    tiny_env.run("rollback")
     assert imported_from() == first
-    quick.run("doctor", "--python", place)
-    (place / "pyvenv.cfg").rename(quick.folder / "pyvenv.cfg")
-    assert "link-broken" in quick.run("doctor").stdout
-    (quick.folder / "pyvenv.cfg").rename(place / "pyvenv.cfg")
+    tiny_env.run("doctor", "--python", place)
+    (place / "pyvenv.cfg").rename(tiny_env.folder / "pyvenv.cfg")
+    assert "link-broken" in tiny_env.run("doctor").stdout
+    (tiny_env.folder / "pyvenv.cfg").rename(place / "pyvenv.cfg")
 
-    freed = quick.json("clean", "--all", "--yes")["freed"]
+    freed = tiny_env.json("clean", "--all", "--yes")["freed"]
     assert "environment 3" in freed
     assert imported_from() == first
     for name in ("packages/abc/starlette.py", "conversations/kept.json"):
-        (quick.home / "studio" / name).parent.mkdir(parents=True)
-        (quick.home / "studio" / name).touch()
-    quick.run("uninstall", "--yes")
-    assert [path.name for path in (quick.home / "studio").iterdir()] == ["conversations"]
+        (tiny_env.home / "studio" / name).parent.mkdir(parents=True)
+        (tiny_env.home / "studio" / name).touch()
+    tiny_env.run("uninstall", "--yes")
+    assert [path.name for path in (tiny_env.home / "studio").iterdir()] == ["conversations"]
     assert [path.name for path in place.iterdir()] == ["notes.txt"]
 
 
-def test_clean_says_what_it_freed_and_keeps_what_is_needed(installed, real_lock):
-    needed = installed.home / "wheelhouse" / real_lock.files[0].filename
+def test_clean_says_what_it_freed_and_keeps_what_is_needed(tiny_env):
+    lock = lockfile.read(tiny_env.environment() / "pylock.toml")
+    needed = tiny_env.home / "wheelhouse" / lock.files[0].filename
     needed.parent.mkdir(exist_ok=True)
     needed.write_bytes(b"x")
     (needed.parent / "old-1.0-py3-none-any.whl").write_bytes(bytes(3_000_000))
     inventory.write(needed.parent, {"old-1.0-py3-none-any.whl": hashlib.sha256(bytes(3_000_000)).hexdigest()})
-    (installed.home / "environments/7").mkdir()
-    (installed.home / "environments/7/unfinished").write_bytes(bytes(2_000_000))
+    (tiny_env.home / "environments/7").mkdir()
+    (tiny_env.home / "environments/7/unfinished").write_bytes(bytes(2_000_000))
 
-    installed.run("clean", status=2)
+    tiny_env.run("clean", status=2)
     assert (
-        installed.run("clean", "--yes").stdout
-        == "  environment 7  2 MB\n  downloads      3 MB\nFreed 5 MB.\n"
+        tiny_env.run("clean", "--yes").stdout == "  environment 7  2 MB\n  downloads      3 MB\nFreed 5 MB.\n"
     )
     assert needed.exists()
-    assert installed.run("clean", "--yes").stdout == "There was nothing to clean.\n"
-    installed.assert_torch_computes()
+    assert tiny_env.run("clean", "--yes").stdout == "There was nothing to clean.\n"
+    tiny_env.assert_torch_works()
 
 
-def test_installs_and_repairs_survive_kill_9_at_random_moments(quick, monkeypatch, capsys):
-    monkeypatch.setattr(
-        kill_installs, "TRAINREADY", quick.command
-    )  # so the kills fall where files are written
-    monkeypatch.chdir(quick.folder)
-    with mock.patch.dict(os.environ, quick.env, clear=True):
-        kill_installs.main(quick.home, rounds=2, seed=1)
-    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["install", "repair"]
+def test_installs_and_repairs_survive_kill_9_at_random_moments(tiny_env, monkeypatch, capsys):
+    monkeypatch.setattr(kill_installs, "COMPUTE", "import torch; assert torch.ones(3).sum() == 3")
+    monkeypatch.chdir(tiny_env.folder)
+    with mock.patch.dict(os.environ, tiny_env.env, clear=True):
+        kill_installs.main(tiny_env.home, rounds=4, seed=1)
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["install", "repair"] * 2

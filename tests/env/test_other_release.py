@@ -22,14 +22,14 @@ def change_record(user, **candidate):
 
 
 @pytest.fixture
-def old(quick):
+def old(installed):
     """Its own runtime refuses every job."""
-    change_record(quick)
+    change_record(installed)
     for module in "__main__.py", "profiles/__main__.py":
         overwrite(
-            quick.site_packages() / "trainready_runtime" / module, "raise SystemExit('the old runtime')"
+            installed.site_packages() / "trainready_runtime" / module, "raise SystemExit('the old runtime')"
         )
-    return quick
+    return installed
 
 
 def test_a_profiles_check_runs_in_it(old):
@@ -38,10 +38,10 @@ def test_a_profiles_check_runs_in_it(old):
     assert evidence.passed, evidence.cause
 
 
-def test_install_updates_it_to_the_tested_versions_and_doctor_does_not_undo_a_rollback(quick):
-    change_record(quick)
-    assert quick.json("install", "--yes")["changed"]
-    assert Generation(quick.environment()).record().candidate.tested
-    quick.run("rollback")
-    assert quick.active() == 1
-    assert [each for each in quick.json("doctor")["findings"] if each["severity"] != "info"] == []
+def test_install_updates_it_to_the_tested_versions_and_doctor_does_not_undo_a_rollback(tiny_env):
+    change_record(tiny_env)
+    assert tiny_env.json("install", "--yes")["changed"]
+    assert Generation(tiny_env.environment()).record().candidate.tested
+    tiny_env.run("rollback")
+    assert tiny_env.active() == 1
+    assert [each for each in tiny_env.json("doctor")["findings"] if each["severity"] != "info"] == []

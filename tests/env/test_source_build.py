@@ -1,8 +1,7 @@
-"""The whole mechanism, on a small torch extension that is really compiled."""
+"""Building packages from source. One test really compiles a small torch extension."""
 
 import hashlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +9,8 @@ import sys
 import psutil
 import pytest
 
+from tests.support import indexes
+from tests.support.tiny_stack import library
 from trainready.env.build.source_build import job_count
 
 SETUP = """
@@ -55,16 +56,37 @@ checked = 2026-12-25
 """
 
 
-def offer(user, source=SOURCE, tool="c++", sha256=None):
-    (user.folder / "twice").mkdir()
-    (user.folder / "twice/setup.py").write_text(SETUP)
-    (user.folder / "twice/twice.cpp").write_text(source)
+EXTENSION = {"setup.py": SETUP, "twice.cpp": SOURCE}
+PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+
+
+def project_with(backend):
+    """Returns the files of a project that needs no compiler. `indexes.BACKEND` copies its ready wheel."""
+    wheel = library("twice")
+    return {"pyproject.toml": PROJECT, "backend.py": backend, wheel.filename: wheel.wheel()}
+
+
+def offer(user, files, tool="sh", sha256=None):
+    """Puts the sources on the user's mirror, and a recipe for them among the user's manifests."""
+    members = {
+        f"twice/{name}": content.encode() if isinstance(content, str) else content
+        for name, content in files.items()
+    }
     archive = user.folder / "mirror/sources.test/twice.tar.gz"
-    shutil.make_archive(archive.parent / "twice", "gztar", user.folder, "twice")
+    archive.parent.mkdir()
+    archive.write_bytes(indexes.tar(members, "w:gz"))
     (user.home / "manifests").mkdir()
     sha256 = sha256 or hashlib.sha256(archive.read_bytes()).hexdigest()
     (user.home / "manifests/twice.toml").write_text(RECIPE.format(sha256=sha256, tool=tool))
     return archive
+
+
+@pytest.fixture
+def builder(tiny_env):
+    """A user whose index also has the recipe's `build_packages`."""
+    tools = indexes.wheelhouse(tiny_env.folder / "tools", [library("packaging")])
+    tiny_env.env["PIP_FIND_LINKS"] += f" {tools}"
+    return tiny_env
 
 
 @pytest.mark.parametrize(("gigabytes", "cores", "jobs"), [(8, 16, 1), (64, 32, 5), (512, 8, 8)])
@@ -74,17 +96,23 @@ def test_jobs_are_limited_by_memory(gigabytes, cores, jobs):
 
 @pytest.mark.slow
 @pytest.mark.linux
-def test_an_extension_is_compiled_once_against_the_installed_torch(quick):
-    archive = offer(quick)
-    torch = quick.json("install", "--with", "twice")["torch_version"]
+def test_an_extension_is_compiled_against_the_installed_torch(installed):
+    offer(installed, EXTENSION, tool="c++")
+    torch = installed.json("install", "--with", "twice")["torch_version"]
     script = "import torch, twice; print(torch.__version__, torch.ops.demo.twice(torch.tensor(21)).item())"
-    assert quick.run("run", "python", "-c", script).stdout == f"{torch} 42\n"
-    (log,) = quick.home.glob("wheelhouse/built/twice-*/build.log")
+    assert installed.run("run", "python", "-c", script).stdout == f"{torch} 42\n"
+    (log,) = installed.home.glob("wheelhouse/built/twice-*/build.log")
     assert "jobs: 1 flags: -j1" in log.read_text()
 
+
+@pytest.mark.slow
+@pytest.mark.linux
+def test_a_built_wheel_is_reused_by_the_next_generation(builder):
+    archive = offer(builder, project_with(indexes.BACKEND))
+    assert "Compiling" in builder.run("install", "--with", "twice").stderr
     archive.unlink()
-    assert "Compiling" not in quick.run("install", "--force").stderr
-    assert list(quick.site_packages(3).glob("twice.*.so"))
+    assert "Compiling" not in builder.run("install", "--force").stderr
+    assert (builder.site_packages(3) / "twice/__init__.py").exists()
 
 
 @pytest.mark.slow
@@ -94,13 +122,13 @@ def test_an_extension_is_compiled_once_against_the_installed_torch(quick):
     [
         ({"tool": "no-such-compiler"}, "twice cannot be compiled without no-such-compiler"),
         ({"sha256": "0" * 64}, "DO NOT MATCH THE HASHES"),
-        ({"source": "this is not C++"}, "twice did not compile"),
+        ({}, "twice did not compile"),
     ],
 )
-def test_a_build_that_fails_is_named_and_costs_nothing(quick, trouble, cause):
-    offer(quick, **trouble)
-    assert cause in quick.run("install", "--with", "twice", status=1).stderr
-    assert [path.name for path in (quick.home / "environments").iterdir()] == ["1"]
+def test_a_build_that_fails_is_named_and_costs_nothing(builder, trouble, cause):
+    offer(builder, project_with("raise SystemExit('no such header')"), **trouble)
+    assert cause in builder.run("install", "--with", "twice", status=1).stderr
+    assert [path.name for path in (builder.home / "environments").iterdir()] == ["1"]
 
 
 BUILDING = """

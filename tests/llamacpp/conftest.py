@@ -1,6 +1,5 @@
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -13,12 +12,9 @@ from trainready.hardware.manifests import load_manifests
 def light(user, template):
     """A verified home without its packages: llama.cpp's proof needs none of them."""
     shutil.copytree(template.home, user.home, symlinks=True, ignore=shutil.ignore_patterns("site-packages"))
-    shutil.rmtree(user.home / "llama.cpp", ignore_errors=True)  # the install may have adopted one from PATH
     (user.home / "current").unlink()
     (user.home / "current").symlink_to(user.environment(1))
     (user.environment(1) / template.site_packages(1).relative_to(template.environment(1))).mkdir()
-    folders = user.env["PATH"].split(os.pathsep)
-    user.env["PATH"] = os.pathsep.join(each for each in folders if not Path(each, "llama-server").exists())
     user.env["UV_CACHE_DIR"] = template.env["UV_CACHE_DIR"]
     return user
 

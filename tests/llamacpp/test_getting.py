@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ci.loopback import serve
 from tests.llamacpp.parts import RADEON, VULKAN, programs, server_script, write_build
-from tests.support.llama import put_on_path, real_llama
+from tests.support.llama import publish_as_prebuilt, put_on_path, real_llama
 from trainready.cli.llamacpp import fetch_for_node, ladder_for
 from trainready.core import documents
 from trainready.core.errors import TrainreadyError
@@ -258,6 +258,8 @@ def test_install_and_doctor_from_the_command_line(installed):
     assert "left out" in installed.run("install", "--without", "llama-cpp").stdout
     assert codes(installed) == []
     assert put_on_path(installed).json("install", "--with", "llama-cpp")["llama_cpp"]["origin"] == "path"
+    publish_as_prebuilt(installed)
+    assert installed.json("install", "--llama-cpp", "auto")["llama_cpp"]["origin"] == "prebuilt"
 
 
 def test_an_archive_with_no_hash_on_record_is_checked_against_githubs(bench):

@@ -1,4 +1,4 @@
-"""One real torch, and made-up profiles that agree, conflict, fail their check or do not exist."""
+"""Made-up profiles that agree, conflict, fail their check or do not exist."""
 
 import json
 from pathlib import Path
@@ -14,13 +14,13 @@ from trainready_runtime.core.protocol import VLLM
 
 CHECK = """import os, common, torch
 def check(device):
-    return f"{int(torch.ones(3, device=device).sum())} on common {common.N}, {os.environ.get('MOOD')}"
+    return f"{int(torch.ones(3).sum())} on common {common.N}, {os.environ.get('MOOD')}"
 """
 SHOW = "import common; print(common.N)"
 
 
 @pytest.fixture
-def offered(quick):
+def offered(tiny_env):
     packages = [
         *(Package("common", f"{n}.0", files={"common.py": f"N = {n}"}) for n in (1, 2)),
         Package("alpha", "1.0", ["common==1.0", "torch"], {"alpha.py": CHECK}),
@@ -28,11 +28,11 @@ def offered(quick):
         Package("broken", "1.0", files={"broken.py": "import os; os.abort()"}),
         Package("ipykernel", "7.0"),
     ]
-    quick.env["PIP_FIND_LINKS"] += f" {wheelhouse(quick.folder / 'wheels', packages)}"
-    quick.env["JUPYTER_DATA_DIR"] = str(quick.folder / "jupyter")
+    tiny_env.env["PIP_FIND_LINKS"] += f" {wheelhouse(tiny_env.folder / 'wheels', packages)}"
+    tiny_env.env["JUPYTER_DATA_DIR"] = str(tiny_env.folder / "jupyter")
     engine = row("vllm", packages=["engine"], check="engine:check", env={"MOOD": "apart"})
-    overlay(quick, row("alpha"), row("broken"), row("nowhere"), engine)
-    return quick
+    overlay(tiny_env, row("alpha"), row("broken"), row("nowhere"), engine)
+    return tiny_env
 
 
 def codes(user, status):

@@ -1,5 +1,6 @@
-"""Tiny wheels and source distributions, and indexes of them with the habits of the vendors' own."""
+"""Tiny wheels and source distributions, and indexes of them that behave like the vendors'."""
 
+import base64
 import hashlib
 import io
 import re
@@ -23,6 +24,8 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
 
 @dataclass
 class Package:
+    """A wheel, or with `sdist` a source distribution. `files` maps paths to their contents."""
+
     name: str
     version: str
     requires: list = field(default_factory=list)
@@ -51,7 +54,8 @@ class Package:
         files = self.files | ({f"{self.stem}.bin": bytes(self.padding)} if self.padding else {})
         files[f"{info}/METADATA"] = self.metadata
         files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {self.tag}\n"
-        files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
+        rows = [record_row(name, content) for name, content in files.items()]
+        files[f"{info}/RECORD"] = "".join([*rows, f"{info}/RECORD,,\n"])
         with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
             for name, text in files.items():
                 archive.writestr(zipfile.ZipInfo(name), text)
@@ -67,6 +71,14 @@ class Package:
         members = {"pyproject.toml": project, f"{self.stem}-{self.tag}.whl": self.wheel()}
         path.write_bytes(tar({f"{self.stem}/{name}": content for name, content in members.items()}, "w:gz"))
         return path
+
+
+def record_row(name, content):
+    """Returns the line that a wheel's RECORD has for that file."""
+    if isinstance(content, str):
+        content = content.encode()
+    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+    return f"{name},sha256={digest},{len(content)}\n"
 
 
 def tar(members, mode="w"):
@@ -117,7 +129,7 @@ def torch(version, requires=(), *, backend="cpu", **options):
 
 
 def common_packages(candidate):
-    """What the default index holds for a candidate, in the lowest versions that it accepts."""
+    """Returns what the default index holds for a candidate, in the lowest versions that it accepts."""
     packages = [setuptools(), Package("sympy", "1.14")]
     for need in map(Requirement, candidate.requirements):
         version = next((each.version for each in need.specifier if each.operator in (">=", "==")), "1.0")
@@ -126,7 +138,7 @@ def common_packages(candidate):
 
 
 def vendor_packages(candidate, devices=None):
-    """The candidate's torch, first, and what its vendor publishes with it."""
+    """Returns the candidate's torch, followed by what its vendor publishes with it."""
     if candidate.devices:
         from tests.support import amd_index
 
@@ -138,14 +150,14 @@ def vendor_packages(candidate, devices=None):
 
 
 def real_pip():
-    """The pip that runs beside these tests, for a source build in a made-up environment."""
+    """Returns the pip that runs beside these tests, for a source build in a made-up environment."""
     pip = distribution("pip")
     files = {str(path): path.read_binary() for path in pip.files if path.parts[0] == "pip"}
     return Package("pip", pip.version, files={name: files[name] for name in files if ".pyc" not in name})
 
 
 def placeholders(packages):
-    """Namesakes for the default index: of the same version, and of a higher one."""
+    """Returns unrelated packages of the same names, in the same version and in a higher one."""
     return [
         Package(package.name, version, files={f"placeholder_{package.stem}.txt": ""})
         for package in packages
@@ -155,7 +167,7 @@ def placeholders(packages):
 
 
 def private_authority(folder):
-    """A root certificate, and a certificate with its key that this root has signed for 127.0.0.1."""
+    """Returns a root certificate, and a certificate with its key that the root has signed for 127.0.0.1."""
     new = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     root = "-subj /CN=root -keyout root.key -out root.pem -addext keyUsage=keyCertSign"
     server = (

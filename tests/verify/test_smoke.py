@@ -1,4 +1,4 @@
-"""The manager's side of a runtime that dies or hangs. The faults are planted in a real environment."""
+"""The manager's side of a runtime that dies or hangs."""
 
 import os
 import signal
@@ -22,22 +22,22 @@ def failed(evidence):
     return [(check["name"], check["detail"]) for check in evidence["checks"] if check["status"] == "failed"]
 
 
-def test_verify_runs_anew_and_stores_what_it_prints(installed):
-    before = (installed.environment() / "evidence.json").read_text()
-    done = installed.run("verify", "--json")
-    assert done.stdout == (installed.environment() / "evidence.json").read_text() != before
+def test_verify_runs_anew_and_stores_what_it_prints(tiny_env):
+    before = (tiny_env.environment() / "evidence.json").read_text()
+    done = tiny_env.run("verify", "--json")
+    assert done.stdout == (tiny_env.environment() / "evidence.json").read_text() != before
 
 
-def test_a_killed_runtime_is_named(installed):
-    plant_in_rope(installed, "os.kill(os.getpid(), 9)")
-    evidence = installed.json("verify", status=1)
-    assert failed(evidence) == [("rope", "the runtime was killed (SIGKILL) in the check `rope`")]
-    assert installed.json("list")["environments"][0]["verified"] is True  # a kill says nothing against it
+def test_a_killed_runtime_is_named(tiny_env):
+    overwrite(tiny_env.site_packages() / "torch/__init__.py", "import os; os.kill(os.getpid(), 9)")
+    evidence = tiny_env.json("verify", status=1)
+    assert failed(evidence) == [("imports", "the runtime was killed (SIGKILL) in the check `imports`")]
+    assert tiny_env.json("list")["environments"][0]["verified"] is True  # a kill says nothing against it
 
 
-def test_a_hang_is_named_and_stopped(installed):
-    overwrite(installed.site_packages() / "torch/__init__.py", "import time; time.sleep(600)")
-    done = installed.run("verify", "--timeout", "3", status=1)
+def test_a_hang_is_named_and_stopped(tiny_env):
+    overwrite(tiny_env.site_packages() / "torch/__init__.py", "import time; time.sleep(600)")
+    done = tiny_env.run("verify", "--timeout", "3", status=1)
     assert "the runtime hung in the check `imports`, and was stopped after 3 s" in done.stderr
 
 
@@ -48,11 +48,11 @@ def test_a_crash_in_triton_switches_it_off_with_a_warning(installed):
     assert "Kernels   PyTorch references\n" in done.stdout
 
 
-def test_a_crash_with_no_fallback_fails(installed):
-    overwrite(installed.site_packages() / "torch/__init__.py", "import os; os.abort()")
-    evidence = installed.json("verify", status=1)
+def test_a_crash_with_no_fallback_fails(tiny_env):
+    overwrite(tiny_env.site_packages() / "torch/__init__.py", "import os; os.abort()")
+    evidence = tiny_env.json("verify", status=1)
     assert failed(evidence) == [("imports", "the runtime crashed (SIGABRT) in the check `imports`")]
-    assert installed.json("list")["environments"][0]["verified"] is False
+    assert tiny_env.json("list")["environments"][0]["verified"] is False
 
 
 def test_a_cpu_torch_on_a_gpu_plan_is_the_wrong_device(installed):

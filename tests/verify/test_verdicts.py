@@ -23,8 +23,8 @@ def codes(user, status):
 
 
 @pytest.fixture
-def generation(installed):
-    return Generation(installed.environment(1))
+def generation(tiny_env):
+    return Generation(tiny_env.environment(1))
 
 
 @pytest.fixture
@@ -50,8 +50,8 @@ def test_only_the_built_in_model_can_undo_a_proof(generation, outcomes, options,
     assert not generation.is_verified()
 
 
-def test_our_own_bug_stops_an_install_at_the_first_build(installed, outcomes, monkeypatch, capsys):
-    for name, value in installed.env.items():
+def test_our_own_bug_stops_an_install_at_the_first_build(tiny_env, outcomes, monkeypatch, capsys):
+    for name, value in tiny_env.env.items():
         monkeypatch.setenv(name, value)
     outcomes.append(FAILED | {"blame": "internal"})
     assert main(["install", "--yes", "--force", "--backend", "cpu", "--json"]) == 1
@@ -60,7 +60,7 @@ def test_our_own_bug_stops_an_install_at_the_first_build(installed, outcomes, mo
     assert error["message"] == "internal error: the smoke fine-tune failed: `training` failed"
     assert "doctor --report" in error["hint"]
     assert "will not do" not in printed.err
-    assert [path.name for path in (installed.home / "environments").iterdir()] == ["1"]
+    assert [path.name for path in (tiny_env.home / "environments").iterdir()] == ["1"]
 
 
 def test_a_failed_gguf_export_is_a_failed_check_that_doctor_reports(installed):
@@ -71,9 +71,9 @@ def test_a_failed_gguf_export_is_a_failed_check_that_doctor_reports(installed):
     assert "check-failed" in codes(installed, status=1)
 
 
-def test_doctor_reports_and_repairs_a_missing_specimen(installed, generation):
+def test_doctor_reports_and_repairs_a_missing_specimen(tiny_env, generation):
     shutil.rmtree(generation.specimen)
-    assert codes(installed, status=1) == ["specimen-missing"]
-    installed.run("doctor", "--fix", "--yes")
+    assert codes(tiny_env, status=1) == ["specimen-missing"]
+    tiny_env.run("doctor", "--fix", "--yes")
     assert (generation.specimen / "smoke.gguf").is_file()
-    assert installed.active() == 1
+    assert tiny_env.active() == 1
