@@ -68,7 +68,7 @@ def main():
 
     from trainready_runtime.core.errors import Failure
     from trainready_runtime.core.settings import Settings
-    from trainready_runtime.data.reading import Reading
+    from trainready_runtime.data.reading import ReadOptions
     from trainready_runtime.data.sources import read_sources
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = (
@@ -76,7 +76,7 @@ def main():
     )
     for name in sys.argv[2:]:
         try:
-            rows = read_sources([name], Settings(), Reading(len, print), ROOT, lambda _: None)
+            rows = read_sources([name], Settings(), ReadOptions(len, print), ROOT, lambda _: None)
             print(json.dumps([record for _, record in rows]))
         except Failure as failure:
             print(json.dumps(failure.cause))

@@ -185,7 +185,7 @@ def test_grpo_is_given_the_letter_beside_the_position(load):
 def test_positions_that_count_from_one_stop_the_run(refused):
     rows = [QA | {"choices": ["x", "y"], "answer": answer} for answer in (1, 2)]
     said = refused(rows, columns=("input=choices",), skip_bad_rows=True)
-    assert "line 2: the answer 2 is no position" in said
+    assert "line 2: the answer 2 is not a position" in said
 
 
 @pytest.mark.parametrize(

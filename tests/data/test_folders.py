@@ -66,9 +66,7 @@ def test_files_that_are_passed_over_are_named(load, refused, folder):
     others = [".old.jsonl", "README.md", "guide.pdf", "run/train.log", "run/run.json", ".git/x.txt"]
     corpus = load(folder({"a.jsonl": qa("a")} | dict.fromkeys(others, "x")))
     assert answers(corpus) == ["a"]
-    assert corpus.notices == [
-        "in `set`, passed over as not data: `.old.jsonl`, `README.md`, `guide.pdf`, `run/`"
-    ]
+    assert corpus.notices == ["in `set`, skipped as not data: `.old.jsonl`, `README.md`, `guide.pdf`, `run/`"]
     assert refused(folder({"a.pdf": "x"}, "pdfs")).startswith(
         "`pdfs` has no data file: it holds only `a.pdf`"
     )
@@ -94,7 +92,7 @@ def test_names_make_splits_only_where_that_is_clear(names, splits):
 def test_a_choice_of_split_is_said(load, folder):
     path = folder({"train.jsonl": qa("a"), "test.csv": "prompt,completion\nq,b\n", "more.jsonl": qa("c")})
     assert load(path).notices == [
-        "in `set`, passed over as in no split: `more.jsonl`",
+        "in `set`, skipped as in no split: `more.jsonl`",
         "`set` is a dataset with splits: `train` was read, and not `test`; `--split` chooses otherwise",
     ]
     assert answers(load(path, split="test+train")) == ["b", "a"]

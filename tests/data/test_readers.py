@@ -15,7 +15,7 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data import json_rows
 from trainready_runtime.data.columns import find_layout
 from trainready_runtime.data.files import read_file
-from trainready_runtime.data.reading import Reading
+from trainready_runtime.data.reading import ReadOptions
 from trainready_runtime.data.records import ROW_LIMIT
 from trainready_runtime.data.tables import read_table
 
@@ -90,7 +90,7 @@ def test_values_stay_as_typed(load):
         (b'{"prompt": "q"}', "the row has no `completion`"),
         (b'{"prompt": "", "completion": "a"}', "the row has no prompt"),
         (b'{"prompt": "q", "prompt": "r"}', "the row is not valid JSON (the key 'prompt' is given twice)"),
-        (b'"text"', "the row is no JSON object"),
+        (b'"text"', "the row is not a JSON object"),
         (b'{"a": ' + b"[" * 64 + b"]" * 64 + b"}", "the row is nested more than 64 levels deep"),
         (b'{"a": ' + b"[" * 10**5, "the row is nested more than 64 levels deep"),
     ],
@@ -119,7 +119,7 @@ def test_a_bad_row_stops_the_run_or_is_counted(load, refused, line, problem):
         ("d.txt", b"one\ntwo\ncaf\xe9", "d.txt, line 3: the text is not valid UTF-8"),
         ("d.xlsx", b"PK", "d.xlsx cannot be read as a workbook"),
         ("d.csv", f"```csv\n{CSV}```", "d.csv, line 1: the data is inside a Markdown code fence"),
-        ("d.docx", b"PK", "d.docx is in no format that is read here"),
+        ("d.docx", b"PK", "d.docx is not in a supported format"),
         ("d.tsv", 'prompt\tanswer\na\t"b\nc\t15"\n', "d.tsv, line 2: a quote joins 2 lines"),
         ("d.csv.gz", b"not gzip", "d.csv.gz cannot be read"),
     ],
@@ -160,7 +160,7 @@ def test_tables_are_read_back_with_their_lines(rows, separator, newline):
         expected.append((f"d, line {len(file.getvalue().split(chr(10)))}", row))
         writer.writerow(row)
     saved = io.StringIO(file.getvalue().replace("\n", newline), newline=None)
-    reading = Reading(lambda names: len(find_layout(names, Settings()).required), pytest.fail)
+    reading = ReadOptions(lambda names: len(find_layout(names, Settings()).required), pytest.fail)
     try:
         assert list(read_table(saved, "d", ",", reading)) == expected
     except Failure as failure:  # such a file is also TSV with no quoting, and other rows
@@ -172,7 +172,7 @@ def test_tables_are_read_back_with_their_lines(rows, separator, newline):
 def test_a_damaged_file_gives_rows_or_a_refusal(tmp_path, name):
     draw = random.Random(name)
     whole = SAVED[name].encode() if isinstance(SAVED[name], str) else SAVED[name]
-    reading = Reading(lambda names: len(find_layout(names, Settings()).required), lambda _: None)
+    reading = ReadOptions(lambda names: len(find_layout(names, Settings()).required), lambda _: None)
     blames = set()
     for _ in range(100):
         at = draw.randrange(len(whole))
@@ -187,7 +187,8 @@ def test_a_damaged_file_gives_rows_or_a_refusal(tmp_path, name):
 
 def test_rows_wrapped_in_one_object_are_read(load, refused):
     assert shown(load(json.dumps({"version": 2, "data": ROWS}, indent=2), "d.json")) == shown(load(ROWS))
-    assert refused([{"data": [*ROWS, 7]}]).startswith("d.jsonl, line 1, row 3 of `data`: the row is no JSON")
+    said = refused([{"data": [*ROWS, 7]}])
+    assert said.startswith("d.jsonl, line 1, row 3 of `data`: the row is not a JSON")
     assert "the columns `a`, `b` fit no known shape" in refused([{"data": [{"a": "q", "b": "r"}]}])
     assert "several lists: `train`, `test` | save each" in refused([{"train": ROWS, "test": ROWS}])
     assert "the columns `turns` fit no known shape" in refused([{"turns": [{"text": "a"}]}] * 2)

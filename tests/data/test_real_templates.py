@@ -13,7 +13,7 @@ from transformers.utils import chat_template_utils
 
 from trainready_runtime.data import templates
 from trainready_runtime.data.chat import ChatFormat
-from trainready_runtime.data.messages import chat_of, turns
+from trainready_runtime.data.messages import build_chat, turns
 from trainready_runtime.data.records import BadRow
 from trainready_runtime.data.tokens import encode
 
@@ -67,7 +67,7 @@ def tokenizer_for(name):
 @pytest.fixture(autouse=True)
 def one_date(monkeypatch):
     class Clock:
-        now = staticmethod(lambda: templates._TODAY)
+        now = staticmethod(lambda: templates._FIXED_DATE)
 
     monkeypatch.setattr(chat_template_utils, "datetime", Clock)
 
@@ -112,7 +112,7 @@ def words_of(value):
 
 def trained_turns(tokenizer, messages, tools, options=()):
     """Each trained stretch: the tokens before it, and its text."""
-    chat = chat_of(turns(messages, "user"), {"system": None, "tools": tools})
+    chat = build_chat(turns(messages, "user"), {"system": None, "tools": tools})
     chat_format = ChatFormat(tokenizer, options)
     found = []
     for example in encode(tokenizer, chat_format.pieces(chat)):

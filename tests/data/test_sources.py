@@ -78,7 +78,7 @@ def test_hub_datasets_and_their_errors(tmp_path):
         [["org/arrow, row 1", ROWS[0]]],
         [["org/lines/train.jsonl, line 1", ROWS[1]]],
         "`org/gated` is gated",
-        "`org/missing` is no file or folder, and the Hub does not have it or refuses it",
+        "`org/missing` is not a file or folder, and the Hub does not have it or refuses it",
     ]
 
 

@@ -40,10 +40,9 @@ def test_every_visible_sheet_with_rows_is_read(load, refused, save):
     assert learnt(corpus) == ["a<|e|>", "b<|e|>", "c<|e|>"]
     assert corpus.samples(2)[1]["where"] == "d.XLSX, sheet `May`, row 7"
     assert corpus.notices == [
-        "d.XLSX, sheet `May`: 1 line above the header passed over, starting `Our data`",
-        "d.XLSX, sheet `Old` was passed over, because it is hidden",
-        "d.XLSX, sheet `Notes`, row 2: the columns `by`, `us` fit no known shape, "
-        "so that sheet was passed over",
+        "d.XLSX, sheet `May`: 1 line above the header skipped, starting `Our data`",
+        "d.XLSX, sheet `Old` was skipped, because it is hidden",
+        "d.XLSX, sheet `Notes`, row 2: the columns `by`, `us` fit no known shape, so that sheet was skipped",
     ]
     assert learnt(load(path, subset="Old")) == ["old<|e|>"]
     assert "fit no known shape | name them with" in refused(path, subset="Notes")

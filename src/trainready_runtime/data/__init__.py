@@ -1,1 +1,1 @@
-"""From the user's file to tokens, and which of them are trained."""
+"""Reads the user's data, applies the chat template, and tokenizes it with a loss mask."""

@@ -1,27 +1,39 @@
-"""Requests and responses as the providers' APIs log them."""
+"""Reads requests and responses in the form that providers' APIs log them."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from typing import Any
 
-from trainready_runtime.data.json_rows import unpacked
+from trainready_runtime.data.json_rows import parse_json
 from trainready_runtime.data.records import BadRow, is_message
 from trainready_runtime.data.structures import texts_in
 
-_SETTINGS = {"type", "budget_tokens", "display", "effort", "summary", "enabled", "exclude", "max_tokens"}
+_REASONING_SETTING_KEYS = {
+    "type",
+    "budget_tokens",
+    "display",
+    "effort",
+    "summary",
+    "enabled",
+    "exclude",
+    "max_tokens",
+}
 _CUT_OFF = ("length", "max_tokens", "incomplete")
 
 
 def request_in(value: Any, column: str) -> dict[str, Any] | None:
-    """The body of a request. In a string it counts only under the name `request`: a prompt may quote one."""
-    body = _object_in(value) if column == "request" else value
+    """Returns the request body in a cell, or None.
+
+    A string is parsed only in a column named `request`, since a prompt may quote a request.
+    """
+    body = _parse_if_json(value) if column == "request" else value
     return body if isinstance(body, dict) and "messages" in body else None
 
 
 def reply_in(value: Any, column: str) -> dict[str, Any] | None:
-    """The assistant's message in the body of a response, or in its `choices`. None for any other value."""
-    body = _object_in(value) if column == "response" else value
+    """Returns the assistant's message from a response body or its `choices`, or None for any other value."""
+    body = _parse_if_json(value) if column == "response" else value
     if isinstance(body, dict) and body.get("type") == "message" and is_message(body):
         _require_finished(body.get("stop_reason"))
         return {"role": body.get("role"), "content": body.get("content")}
@@ -40,14 +52,14 @@ def reply_in(value: Any, column: str) -> dict[str, Any] | None:
 
 
 def is_reasoning_setting(value: Any) -> bool:
-    """Whether this asks for reasoning, as `{"effort": "high"}` does, and holds none."""
-    return isinstance(value, dict) and value.keys() <= _SETTINGS
+    """Returns whether a value only configures reasoning, as `{"effort": "high"}` does."""
+    return isinstance(value, dict) and value.keys() <= _REASONING_SETTING_KEYS
 
 
-def _object_in(value: Any) -> Any:
+def _parse_if_json(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(BadRow):
-            return unpacked(value, "the cell")
+            return parse_json(value, "the cell")
     return value
 
 
@@ -64,7 +76,7 @@ def _is_output_item(value: Any) -> bool:
 
 
 def _joined_output(items: list[Any]) -> dict[str, Any]:
-    """The items of OpenAI's Responses API, as the parts of one message."""
+    """Joins the output items of OpenAI's Responses API into one message."""
     parts: list[Any] = []
     for item in items:
         kind = item.get("type") if isinstance(item, dict) else None

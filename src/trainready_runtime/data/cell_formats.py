@@ -1,7 +1,7 @@
-"""A spreadsheet's cell as the text that it shows.
+"""Formats a spreadsheet's cell as Excel displays it.
 
-calamine gives values without their number formats, so `15%` would be trained as `0.15` and `007` as `7`.
-The formats are looked up in the .xlsx file, and the common ones are applied. Any other gives the plain value.
+calamine gives values without their number formats, so `15%` would be trained as `0.15` and `007` as `7`. The
+formats are looked up in the .xlsx file, and the common ones are applied. Any other gives the plain value.
 """
 
 from __future__ import annotations
@@ -27,16 +27,18 @@ _DATE_TOKEN = re.compile(rf"{_LITERAL}|am/pm|y+|m+|d+|h+|s+|.", re.IGNORECASE)
 
 
 def number_formats(path: Path, title: str) -> dict[tuple[int, int], str]:
-    """The format of each of a sheet's numbers that has one, by row and column from 0. Only .xlsx tells."""
+    """Returns a sheet's number formats by (row, column), from 0. Only .xlsx files have them."""
     if not zipfile.is_zipfile(path):
         return {}
     with zipfile.ZipFile(path) as archive:
         if not {"xl/styles.xml", "xl/workbook.xml"} <= set(archive.namelist()):
             return {}
         styles = ElementTree.fromstring(archive.read("xl/styles.xml"))
-        own = {each.get("numFmtId"): each.get("formatCode") for each in styles.iterfind("{*}numFmts/*")}
-        numbers = [each.get("numFmtId", "") for each in styles.iterfind("{*}cellXfs/*")]
-        codes = {str(style): own.get(number) or _BUILT_IN.get(number) for style, number in enumerate(numbers)}
+        custom = {each.get("numFmtId"): each.get("formatCode") for each in styles.iterfind("{*}numFmts/*")}
+        format_ids = [each.get("numFmtId", "") for each in styles.iterfind("{*}cellXfs/*")]
+        codes = {
+            str(style): custom.get(number) or _BUILT_IN.get(number) for style, number in enumerate(format_ids)
+        }
         if not any(codes.values()):
             return {}
         formats = {}
@@ -51,6 +53,7 @@ def number_formats(path: Path, title: str) -> dict[tuple[int, int], str]:
 
 
 def _sheet_file(archive: zipfile.ZipFile, title: str) -> str:
+    """Returns the path of a sheet's XML file in the archive."""
     sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/*")
     sheet = next(each for each in sheets if each.get("name") == title)
     link = next(value for key, value in sheet.items() if key.endswith("}id"))
@@ -60,6 +63,7 @@ def _sheet_file(archive: zipfile.ZipFile, title: str) -> str:
 
 
 def _position(reference: str) -> tuple[int, int]:
+    """Converts a reference such as `B3` to (row, column), from 0."""
     letters = reference.rstrip("0123456789")
     column = 0
     for letter in letters:
@@ -68,44 +72,50 @@ def _position(reference: str) -> tuple[int, int]:
 
 
 def cell_text(value: object, code: str | None) -> str:
+    """Returns the displayed text of a cell whose number format is `code`."""
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
     if isinstance(value, int | float):
         number = Decimal(f"{value:.15g}")  # Excel keeps 15 digits
-        return (code and _number(number, code)) or f"{number:f}"
+        return (code and _format_number(number, code)) or f"{number:f}"
     if isinstance(value, date | time):
-        return (code and _moment(value, code)) or str(value)
+        return (code and _format_datetime(value, code)) or str(value)
     if isinstance(value, timedelta):
         minutes, seconds = divmod(round(value.total_seconds()), 60)
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     return str(value).replace("\r\n", "\n")
 
 
-def _number(number: Decimal, code: str) -> str | None:
-    """Applies formats such as `000`, `0.0%` and `"$"#,##0.00`. None for any other."""
+def _format_number(number: Decimal, code: str) -> str | None:
+    """Applies formats such as `000`, `0.0%` and `"$"#,##0.00`. Returns None for any other."""
     sections = code.split(";")
     has_own_sign = number < 0 and len(sections) > 1
     tokens = _NUMBER_TOKEN.findall(sections[1] if has_own_sign else sections[0])
     patterns = [token for token in tokens if token[0] in "#0"]
-    if len(patterns) != 1 or {"E", "e", "?", "/", ",", "."} & set(tokens) or re.search(r"\[[<>=]", code):
+    is_unusual = {"E", "e", "?", "/", ",", "."} & set(tokens)  # exponents, fractions and scaling
+    has_condition = re.search(r"\[[<>=]", code)
+    if len(patterns) != 1 or is_unusual or has_condition:
         return None
     whole, _, fraction = patterns[0].partition(".")
     with localcontext() as context:
         context.rounding = ROUND_HALF_UP
         scaled = abs(number) * (100 if "%" in tokens else 1)
-        digits, _, decimals = f"{scaled:{',' if ',' in whole else ''}.{len(fraction)}f}".partition(".")
+        grouping = "," if "," in whole else ""
+        digits, _, decimals = f"{scaled:{grouping}.{len(fraction)}f}".partition(".")
     decimals = decimals.rstrip("0").ljust(fraction.count("0"), "0")
     shown = digits.zfill(whole.count("0")) + (f".{decimals}" if decimals else "")
-    text = "".join(shown if token == patterns[0] else _literal(token) for token in tokens).strip()
+    text = "".join(shown if token == patterns[0] else _literal_text(token) for token in tokens).strip()
     return f"-{text}" if number < 0 and not has_own_sign else text
 
 
-def _moment(value: date | time, code: str) -> str | None:
-    """Applies formats such as `dd/mm/yyyy` and `h:mm AM/PM`, with English names. None for any other."""
+def _format_datetime(value: date | time, code: str) -> str | None:
+    """Applies formats such as `dd/mm/yyyy` and `h:mm AM/PM`, in English. Returns None for any other."""
     if isinstance(value, time):
         moment = datetime.combine(date.min, value)
+    elif isinstance(value, datetime):
+        moment = value
     else:
-        moment = value if isinstance(value, datetime) else datetime.combine(value, time.min)
+        moment = datetime.combine(value, time.min)
     tokens = _DATE_TOKEN.findall(code.split(";")[0])
     fields = [token.lower() for token in tokens if token[0].isascii() and token[0].isalnum()]
     hour = (moment.hour % 12 or 12) if "am/pm" in fields else moment.hour
@@ -120,8 +130,8 @@ def _moment(value: date | time, code: str) -> str | None:
         # `m` is the minute after an hour or before a second, and otherwise the month.
         before, after = "".join(fields[:index]), "".join(fields[index + 1 :])
         is_minute = before.endswith("h") or after.startswith("s")
-        numbers = {"d": moment.day, "h": hour, "m": moment.minute if is_minute else moment.month}
-        number = (numbers | {"s": moment.second}).get(field[0])
+        month_or_minute = moment.minute if is_minute else moment.month
+        number = {"d": moment.day, "h": hour, "m": month_or_minute, "s": moment.second}.get(field[0])
         if field in texts:
             shown.append(texts[field])
         elif number is not None and len(field) <= 2:
@@ -129,10 +139,12 @@ def _moment(value: date | time, code: str) -> str | None:
         else:
             return None
     values = iter(shown)
-    return "".join(next(values) if token.lower() in fields else _literal(token) for token in tokens).strip()
+    return "".join(
+        next(values) if token.lower() in fields else _literal_text(token) for token in tokens
+    ).strip()
 
 
-def _literal(token: str) -> str:
+def _literal_text(token: str) -> str:
     if token.startswith("["):  # a currency as in `[$€-407]`, or else a colour or a locale
         return token[2:-1].partition("-")[0] if token.startswith("[$") else ""
     if token.startswith(("_", "*")):  # padding

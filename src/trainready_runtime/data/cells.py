@@ -1,12 +1,13 @@
-"""A row's values by role, and the values that no role takes."""
+"""Assigns a row's values to roles such as prompt and completion, and collects the unused values."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from trainready_runtime.data.api_logs import is_reasoning_setting, reply_in, request_in
-from trainready_runtime.data.columns import Layout, plain
-from trainready_runtime.data.messages import as_text, is_messages, turns, unread_fields
+from trainready_runtime.data.columns import Layout, normalize_name
+from trainready_runtime.data.content import as_text
+from trainready_runtime.data.messages import is_messages, turns, unread_fields
 from trainready_runtime.data.records import BadRow, is_blank
 from trainready_runtime.data.structures import (
     as_answer,
@@ -21,18 +22,18 @@ from trainready_runtime.data.structures import (
 )
 from trainready_runtime.data.transcripts import read_transcript, system_and_tools
 
-_TRUTHS = {"true": True, "false": False}
-_NAMED_TRUTHS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
+_BOOLEANS = {"true": True, "false": False}
+_LOOSE_BOOLEANS = _BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False, "yes": True, "no": False}
 # Some datasets use `reasoning` to say whether, or how hard, the model thought.
 _REASONING_MODES = {"on", "off", "true", "false", "none", "low", "medium", "high"}
 _LEGACY_SYSTEM = ("system", "system_prompt", "system_message")
 
 
-class Picked(NamedTuple):
+class RowRoles(NamedTuple):
     cells: dict[str, Any]  # by role
     unused: dict[str, Any]  # by the column's name in the file
-    is_undesirable: bool = False
-    is_lettered: bool = False  # the answer was a choice's position
+    is_undesirable: bool = False  # by a label, as in KTO's data
+    is_lettered: bool = False  # the answer was a choice's index, and is now its letter
     unread_fields: tuple[str, ...] = ()  # of its messages
 
 
@@ -41,61 +42,73 @@ def is_empty(value: object) -> bool:
 
 
 def is_reasoning_mode(value: object) -> bool:
+    """Returns whether a value is a setting such as `high`, and not reasoning text."""
     is_word = isinstance(value, bool | str) and str(value).strip().lower() in _REASONING_MODES
     return is_word or is_reasoning_setting(value)
 
 
-def truth_of(value: object, *, named: bool) -> bool | None:
-    """What a label says of its row. 0 and 1 may be classes, unless `--columns` names the label."""
-    return (_NAMED_TRUTHS if named else _TRUTHS).get(str(value).strip().lower())
+def parse_label(value: object, *, named: bool) -> bool | None:
+    """Parses a label as a boolean, or returns None. 0 and 1 may be classes, so they count only where
+    `--columns` has `named` the label.
+    """
+    return (_LOOSE_BOOLEANS if named else _BOOLEANS).get(str(value).strip().lower())
 
 
-def pick_legacy(layout: Layout, row: dict[str, Any]) -> Picked:
-    """As the first release did: one column for each role that it knew, and any structure as JSON."""
-    values = {plain(column): value for column, value in row.items()}
+def assign_roles_legacy(layout: Layout, row: dict[str, Any]) -> RowRoles:
+    """Assigns roles as the first release did, to resume its runs."""
+    values = {normalize_name(column): value for column, value in row.items()}
     cells = _required(layout, values)
     for role in ("input", "system", "history", "tools"):
         names = layout.optional[role]
         if role == "system" and role not in layout.mapped:
             names = tuple(name for name in names if name in _LEGACY_SYSTEM)
         cells[role] = next((values[name] for name in names if name in values), None)
-    return Picked(cells, {})
+    return RowRoles(cells, {})
 
 
-def pick(layout: Layout, row: dict[str, Any]) -> Picked:
-    values: dict[str, Any] = {}
-    columns: dict[str, str] = {}
-    for column, value in row.items():
-        if not is_empty(values.get(plain(column))) and not is_empty(value):
-            raise BadRow(f"there are two columns named `{plain(column)}`", "rename one")
-        if is_empty(values.get(plain(column))):
-            values[plain(column)], columns[plain(column)] = value, column
-    for name in (
+def assign_roles(layout: Layout, row: dict[str, Any]) -> RowRoles:
+    """Assigns the row's values to roles. Raises `BadRow` if a required one is missing or unreadable."""
+    values, columns = _by_normalized_name(row)
+    may_hold_messages = (
         *layout.required.values(),
         *layout.optional["history"],
         *layout.optional.get("completion", ()),
-    ):
+    )
+    for name in may_hold_messages:
         if is_python_messages(values.get(name)):
             values[name] = python_to_json(values[name], name)
-    picker = _Picker(layout, values)
+    assigner = _RoleAssigner(layout, values)
     is_undesirable = is_lettered = False
     if layout.shape == "text":
-        if is_messages(picker.cells["text"]):
+        if is_messages(assigner.cells["text"]):
             hint = "give conversations a file of their own, without `--shape text`"
             raise BadRow("the row holds messages in place of raw text", hint)
-        picker.cells["text"] = as_plain_text(picker.cells["text"], layout.required["text"])
+        assigner.cells["text"] = as_plain_text(assigner.cells["text"], layout.required["text"])
     else:
-        picker.take_prompt()
-        picker.take_answers()
+        assigner.take_prompt()
+        assigner.take_answers()
         if layout.shape == "prompts":
-            picker.cells["answer_letter"] = picker.answer_letter(values)
+            assigner.cells["answer_letter"] = assigner.answer_letter(values)
         elif layout.shape != "pairs":
-            is_lettered = picker.letter_answer(values)
-            picker.take_reasoning()
-            is_undesirable = picker.take_label() is False
-    unused = {columns[name]: value for name, value in picker.left.items()}
-    fields = _unread_fields(picker.cells)
-    return Picked(picker.cells, unused, is_undesirable, is_lettered, fields)
+            is_lettered = assigner.replace_position_by_letter(values)
+            assigner.take_reasoning()
+            is_undesirable = assigner.take_label() is False
+    unused = {columns[name]: value for name, value in assigner.unassigned.items()}
+    fields = _unread_fields(assigner.cells)
+    return RowRoles(assigner.cells, unused, is_undesirable, is_lettered, fields)
+
+
+def _by_normalized_name(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the values and the original column names, both keyed by normalized name."""
+    values: dict[str, Any] = {}
+    columns: dict[str, str] = {}
+    for column, value in row.items():
+        name = normalize_name(column)
+        if is_empty(values.get(name)):
+            values[name], columns[name] = value, column
+        elif not is_empty(value):
+            raise BadRow(f"there are two columns named `{name}`", "rename one")
+    return values, columns
 
 
 def _unread_fields(cells: dict[str, Any]) -> tuple[str, ...]:
@@ -114,24 +127,30 @@ def _required(layout: Layout, values: dict[str, Any]) -> dict[str, Any]:
     return {role: values.get(column) for role, column in layout.required.items()}
 
 
-class _Picker:
-    """Moves a row's values from `left` to `cells`, where the row has a place for them."""
+class _RoleAssigner:
+    """Moves a row's values from `unassigned` to `cells`, wherever a role can take them."""
 
     def __init__(self, layout: Layout, values: dict[str, Any]) -> None:
         self._layout = layout
         self.cells = dict.fromkeys(("input", "system", "history", "tools")) | _required(layout, values)
         optional = {name for names in layout.optional.values() for name in names}
-        settled = {*layout.required.values(), *layout.optional["ignore"]}
-        self.left = {
+        excluded = {*layout.required.values(), *layout.optional["ignore"]}
+        self.unassigned = {
             name: value
             for name, value in values.items()
-            if name not in settled and not (name in optional and is_empty(value))
+            if name not in excluded and not (name in optional and is_empty(value))
         }
         self._conversation: list[dict[str, Any]] = []  # where the row holds its prompt as messages
 
     def take_prompt(self) -> None:
-        cells, layout = self.cells, self._layout
+        """Assigns everything that comes before the answer."""
         is_transcript = self._read_transcripts()
+        self._read_prompt()
+        self._take_input_and_history()
+        self._take_system_and_tools(is_transcript=is_transcript)
+
+    def _read_prompt(self) -> None:
+        cells, layout = self.cells, self._layout
         if request := request_in(cells.get("prompt"), layout.required.get("prompt", "")):
             del cells["prompt"]
             cells["messages"] = request["messages"]
@@ -145,23 +164,35 @@ class _Picker:
                 if role != "chosen" or messages[0]["role"] != "assistant":
                     self._conversation = messages
 
-        # Messages are complete as a rule, so an input or a history joins them only where `--columns` says so.
+    def _take_input_and_history(self) -> None:
+        """Messages are usually complete, so these are added to them only where `--columns` says so."""
+        cells, layout = self.cells, self._layout
         if "input" in layout.mapped or not self._conversation:
             named = "input" in layout.mapped
-            texts = [as_input(self.left.pop(name), name, named=named) for name in self._present("input")]
+            texts = [
+                as_input(self.unassigned.pop(name), name, named=named)
+                for name in self._available_columns("input")
+            ]
             text = "\n\n".join(dict.fromkeys(texts))
             cells["added_input" if self._conversation else "input"] = text
         if "history" in layout.mapped or not self._conversation:
             cells["added_history" if self._conversation else "history"] = self._take("history")
+
+    def _take_system_and_tools(self, *, is_transcript: bool) -> None:
+        cells = self.cells
         has_system = bool(self._conversation) and self._conversation[0]["role"] == "system"
-        if not has_system and is_blank(cells["system"]) and (names := self._present("system")):
-            cells["system"] = as_system_text(self.left.pop(names[0]), names[0])
+        names = self._available_columns("system")
+        if names and not has_system and is_blank(cells["system"]):
+            cells["system"] = as_system_text(self.unassigned.pop(names[0]), names[0])
         cells["tools"] = cells["tools"] or self._take("tools")
         if is_transcript and not cells["tools"] and isinstance(cells["system"], str):
             cells["system"], cells["tools"] = system_and_tools(cells["system"])
 
     def _read_transcripts(self) -> bool:
-        """Only where a whole conversation is expected: any other cell may quote one."""
+        """Parses transcripts into messages, and returns whether there were any.
+
+        It looks only where a whole conversation is expected, since any other cell may quote one.
+        """
         has_prompt = self._layout.required.keys() & {"prompt", "messages"}
         found = False
         for role in ("messages",) if has_prompt else ("chosen", "rejected"):
@@ -170,16 +201,17 @@ class _Picker:
         return found
 
     def take_answers(self) -> None:
+        """Assigns the completion, or the chosen and the rejected answer."""
         layout = self._layout
         columns = dict(layout.required)
         is_answered = bool(self._conversation) and self._conversation[-1]["role"] == "assistant"
-        names = self._present("completion")
-        is_open = layout.shape == "messages" and not is_answered
-        if not names and is_open and reply_in(self.left.get("choices"), "choices"):
+        names = self._available_columns("completion")
+        needs_answer = layout.shape == "messages" and not is_answered
+        if not names and needs_answer and reply_in(self.unassigned.get("choices"), "choices"):
             names = ["choices"]
         if names and ("completion" in layout.mapped or not is_answered):
             columns["completion"] = names[0]
-            self.cells["completion"] = self.left.pop(names[0])
+            self.cells["completion"] = self.unassigned.pop(names[0])
             if is_answered:
                 self.cells["replaced_answer"] = self._conversation[-1]
         if "completion" in columns:
@@ -191,8 +223,8 @@ class _Picker:
                     self.cells[role], role, columns[role], named=role in layout.mapped
                 )
 
-    def letter_answer(self, values: dict[str, Any]) -> bool:
-        """Where the prompt letters the choices, an answer that is a position becomes its letter."""
+    def replace_position_by_letter(self, values: dict[str, Any]) -> bool:
+        """Replaces an answer that is a choice's index by its letter. Returns whether it did."""
         letter = self.answer_letter(values)
         if letter:
             self.cells["completion"] = letter
@@ -205,26 +237,29 @@ class _Picker:
         return None
 
     def take_reasoning(self) -> None:
-        for name in self._present("reasoning"):
-            value, answer = self.left[name], self._answer()
+        """Assigns the first reasoning column that the answer does not already contain."""
+        for name in self._available_columns("reasoning"):
+            value, answer = self.unassigned[name], self._answer()
             if is_reasoning_mode(value) or answer.get("reasoning_content") or "</think>" in answer["content"]:
                 continue
             text = as_reasoning(value, name)
             if not is_within(text, [answer["content"]]):
                 self.cells["reasoning"] = text
-                del self.left[name]
+                del self.unassigned[name]
                 return
 
     def take_label(self) -> bool | None:
-        """Whether the answer is one to imitate, as KTO's data says it. None where the row does not say."""
-        for name in self._present("label"):
-            truth = truth_of(self.left[name], named="label" in self._layout.mapped)
-            if truth is None and "label" in self._layout.mapped:
-                raise BadRow(f"`{name}` is `{as_text(self.left[name])[:40]}`, and neither true nor false")
-            if truth is not None:
-                del self.left[name]
-                restates_answer = truth_of(self._answer()["content"], named=False) is truth
-                return None if restates_answer and "label" not in self._layout.mapped else truth
+        """Returns whether the row's label marks the answer as desirable, or None if it has no label."""
+        for name in self._available_columns("label"):
+            label = parse_label(self.unassigned[name], named="label" in self._layout.mapped)
+            if label is None and "label" in self._layout.mapped:
+                raise BadRow(
+                    f"`{name}` is `{as_text(self.unassigned[name])[:40]}`, and neither true nor false"
+                )
+            if label is not None:
+                del self.unassigned[name]
+                restates_answer = parse_label(self._answer()["content"], named=False) is label
+                return None if restates_answer and "label" not in self._layout.mapped else label
         return None
 
     def _answer(self) -> dict[str, Any]:
@@ -233,9 +268,9 @@ class _Picker:
         answers = [message for message in self._conversation if message["role"] == "assistant"]
         return answers[-1] if answers else {"content": ""}
 
-    def _present(self, role: str) -> list[str]:
-        return [name for name in self._layout.optional.get(role, ()) if name in self.left]
+    def _available_columns(self, role: str) -> list[str]:
+        return [name for name in self._layout.optional.get(role, ()) if name in self.unassigned]
 
     def _take(self, role: str) -> Any:
-        names = self._present(role)
-        return self.left.pop(names[0]) if names else None
+        names = self._available_columns(role)
+        return self.unassigned.pop(names[0]) if names else None

@@ -1,4 +1,4 @@
-"""Which column plays which role, judged by the columns' names and `--columns`."""
+"""Decides which column has which role, from the columns' names and `--columns`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.data.records import BadRow, quoted, refusal
+from trainready_runtime.data.records import BadRow, input_error, quoted
 
 Names = dict[str, tuple[str, ...]]
 """Column names by role."""
 
 # Each role's usual column names, the likeliest first.
-USUAL: Names = {
+KNOWN_COLUMNS: Names = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog"),
     "prompt": ("instruction", "prompt", "question", "query", "problem", "user", "human", "input", "inputs",
                "request"),
@@ -38,52 +38,61 @@ _SYNONYMS = {
 }  # fmt: skip
 _OPTIONAL = ("input", "system", "history", "tools", "reasoning", "label", "ignore")
 # The roles that suffice for a method, in order of preference.
-_SUPERVISED = [("messages",), ("prompt", "completion"), ("text",)]
-_SUFFICIENT = {
+_SFT_ROLE_SETS = [("messages",), ("prompt", "completion"), ("text",)]
+_ROLE_SETS = {
     "dpo": [("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")],
     "grpo": [("prompt", "completion"), ("prompt",), ("messages",)],
 }
 _ROLE_OF_SHAPE = {"messages": "messages", "alpaca": "prompt", "completion": "prompt", "text": "text"}
-MESSAGE_A_ROW = (
+ONE_MESSAGE_PER_ROW = (
     "each row is one message, with its `role`",
     'gather each conversation in one row of a JSONL file, as `{"messages": [...]}`',
 )
 
 
 @lru_cache(maxsize=1024)
-def plain(column: str) -> str:
+def normalize_name(column: str) -> str:
+    """Normalizes a column name: lower case, with underscores for spaces and dashes."""
     return re.sub(r"[\s_,-]+", "_", column.strip().strip('"').casefold())
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Which columns of a file have which roles."""
+
     shape: str
     required: dict[str, str]  # each role's column
     optional: Names  # each role's possible columns, since JSON rows differ
     mapped: frozenset[str]  # the roles that `--columns` gave
-    first_columns: frozenset[str]  # those of the row that settled it
+    first_columns: frozenset[str]  # those of the row that the layout was chosen from
 
 
 def parse_mapping(entries: tuple[str, ...]) -> Names:
+    """Parses the `ROLE=NAME` entries of `--columns`."""
     mapping: Names = {}
     for entry in entries:
         role, _, column = entry.partition("=")
-        role = _SYNONYMS.get(plain(role), plain(role))
-        if role not in USUAL or not column.strip():
-            roles = ", ".join([*USUAL, "instruction", "output"])
-            raise refusal(f"`--columns {entry}` is not ROLE=NAME with a known role", f"the roles are {roles}")
-        mapping[role] = tuple(dict.fromkeys([*mapping.get(role, ()), plain(column)]))
+        role = _SYNONYMS.get(normalize_name(role), normalize_name(role))
+        if role not in KNOWN_COLUMNS or not column.strip():
+            roles = ", ".join([*KNOWN_COLUMNS, "instruction", "output"])
+            raise input_error(
+                f"`--columns {entry}` is not ROLE=NAME with a known role", f"the roles are {roles}"
+            )
+        mapping[role] = tuple(dict.fromkeys([*mapping.get(role, ()), normalize_name(column)]))
     return mapping
 
 
 def find_layout(columns: Collection[str], settings: Settings, *, one_of_many: bool = False) -> Layout:
-    """Among many files, `--columns` applies to those that have the columns it names."""
+    """Chooses the layout for these columns, or raises `BadRow`.
+
+    If the file is `one_of_many`, entries of `--columns` that name columns it lacks are ignored.
+    """
     mapping = parse_mapping(settings.columns)
-    present = {plain(column) for column in columns}
+    present = {normalize_name(column) for column in columns}
     missing = [role for role, names in mapping.items() if role not in _OPTIONAL and not present & set(names)]
     if not missing:
         return _layout(columns, mapping, settings)
-    lacking = BadRow(
+    error = BadRow(
         f"there is no column `{mapping[missing[0]][0]}` among {quoted(list(columns))}", "correct `--columns`"
     )
     with suppress(BadRow):
@@ -92,25 +101,26 @@ def find_layout(columns: Collection[str], settings: Settings, *, one_of_many: bo
             return layout
     if one_of_many:
         with suppress(BadRow):
-            return _layout(
-                columns, {role: mapping[role] for role in mapping if role not in missing}, settings
-            )
-    raise lacking
+            applicable = {role: names for role, names in mapping.items() if role not in missing}
+            return _layout(columns, applicable, settings)
+    raise error
 
 
 def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Layout:
-    present = [plain(column) for column in columns]
+    present = [normalize_name(column) for column in columns]
     taken = {column for names in mapping.values() for column in names}
-    names = {role: tuple(n for n in usual if n not in taken) for role, usual in USUAL.items()} | mapping
+    names = {
+        role: tuple(n for n in known if n not in taken) for role, known in KNOWN_COLUMNS.items()
+    } | mapping
     candidates = {role: [name for name in names[role] if name in present] for role in names}
 
-    choices = _choices(mapping, settings)
-    roles = next((roles for roles in choices if all(candidates[role] for role in roles)), None)
+    role_sets = _role_sets(mapping, settings)
+    roles = next((roles for roles in role_sets if all(candidates[role] for role in roles)), None)
     if roles is None:
         if {"role", "from"} & set(present) and {"value", "message"} & set(present):
-            raise BadRow(*MESSAGE_A_ROW)
+            raise BadRow(*ONE_MESSAGE_PER_ROW)
         cause = f"the columns {quoted(list(columns))} fit no known shape"
-        raise BadRow(cause, _mapping_hint(choices, candidates))
+        raise BadRow(cause, _mapping_hint(role_sets, candidates))
     required = {role: candidates[role][0] for role in roles}
     if repeated := [column for column in required.values() if present.count(column) > 1]:
         raise BadRow(f"there are two columns named `{repeated[0]}`", "rename one")
@@ -120,30 +130,35 @@ def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Lay
     return Layout(_shape_name(required, settings), required, optional, frozenset(mapping), frozenset(present))
 
 
-def _choices(mapping: Names, settings: Settings) -> list[tuple[str, ...]]:
-    """The sets of roles that would suffice, without those that the flags rule out."""
-    choices = _SUFFICIENT.get(settings.method, _SUPERVISED)
+def _role_sets(mapping: Names, settings: Settings) -> list[tuple[str, ...]]:
+    """Returns the sets of roles that are enough to train on, without those that the flags rule out."""
+    role_sets = _ROLE_SETS.get(settings.method, _SFT_ROLE_SETS)
     if settings.shape and settings.method != "dpo":
-        choices = [roles for roles in choices if _ROLE_OF_SHAPE[settings.shape] in roles]
-    if not choices:
-        raise refusal(f"{settings.method} cannot train on raw text", "leave out `--shape text`")
-    asked = set(mapping) - set(_OPTIONAL)
-    fitting = [roles for roles in choices if asked <= set(roles)]
-    if "completion" in asked and asked <= {"messages", "completion"} and ("messages",) in choices:
-        fitting.append(("messages",))
-    return fitting or choices
+        role_sets = [roles for roles in role_sets if _ROLE_OF_SHAPE[settings.shape] in roles]
+    if not role_sets:
+        raise input_error(f"{settings.method} cannot train on raw text", "leave out `--shape text`")
+    mapped_roles = set(mapping) - set(_OPTIONAL)
+    matching = [roles for roles in role_sets if mapped_roles <= set(roles)]
+    if (
+        "completion" in mapped_roles
+        and mapped_roles <= {"messages", "completion"}
+        and ("messages",) in role_sets
+    ):
+        matching.append(("messages",))
+    return matching or role_sets
 
 
-def _mapping_hint(choices: list[tuple[str, ...]], candidates: dict[str, list[str]]) -> str:
-    if candidates["chosen"] and candidates["rejected"] and "chosen" not in choices[0]:
+def _mapping_hint(role_sets: list[tuple[str, ...]], candidates: dict[str, list[str]]) -> str:
+    if candidates["chosen"] and candidates["rejected"] and "chosen" not in role_sets[0]:
         return "for preference pairs, add `--method dpo`"
-    flags = ["`--columns " + ",".join(f"{role}=NAME" for role in roles) + "`" for roles in choices]
+    flags = ["`--columns " + ",".join(f"{role}=NAME" for role in roles) + "`" for roles in role_sets]
     return "name them with " + " or ".join(flags)
 
 
 def _shape_name(required: dict[str, str], settings: Settings) -> str:
-    if settings.method in _SUFFICIENT:
+    if settings.method in _ROLE_SETS:
         return "pairs" if settings.method == "dpo" else "prompts"
     if "prompt" in required:
-        return settings.shape or ("alpaca" if required["prompt"] == "instruction" else "completion")
+        default = "alpaca" if required["prompt"] == "instruction" else "completion"
+        return settings.shape or default
     return next(iter(required))

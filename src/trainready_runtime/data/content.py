@@ -1,4 +1,4 @@
-"""What a message holds: text, or a list of parts as the providers' APIs and other trainers store them."""
+"""Reads a message's content: text, or a list of parts as providers' APIs and other trainers store them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainready_runtime.data.json_rows import Number, unpacked
+from trainready_runtime.data.json_rows import Number, parse_json
 from trainready_runtime.data.records import BadRow
 
 MEDIA_HINT = "remove the images, audio, video and files"
@@ -24,21 +24,20 @@ class Content:
 
 
 def as_text(value: Any) -> str:
+    """Converts a cell to text. Structures become JSON, and numbers keep their spelling."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, Number):
         return value.spelling
     if isinstance(value, bytes):
         raise BadRow("a cell holds bytes in place of text", "store it as a string")
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, dict | list | bool)
-        else str(value)
-    )
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
 
 
 def is_parts(value: Any) -> bool:
-    """Whether a cell is clearly a list of content parts, and not some other structure."""
+    """Returns whether a cell is clearly a list of content parts, and not some other structure."""
     if not isinstance(value, list) or not value or not all(isinstance(part, dict) for part in value):
         return False
     for part in value:
@@ -64,22 +63,22 @@ def read_content(value: Any, role: str, where: str) -> Content:
 
 
 def tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """A call in the form that chat templates take."""
+    """Converts a tool call to the form that chat templates take."""
     function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no `name`")
-    given: Any = next(
-        (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {}
-    )
-    arguments = unpacked(given, "a tool call's `arguments`")
-    named = {"id": as_text(call["id"])} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    keys = ("arguments", "parameters", "args", "input")
+    given: Any = next((function[key] for key in keys if function.get(key)), {})
+    arguments = parse_json(given, "a tool call's `arguments`")
+    call_id = {"id": as_text(call["id"])} if call.get("id") else {}
+    return call_id | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def tool_definition(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool in the form that chat templates take. Anthropic's name for `parameters` is `input_schema`."""
+    """Converts a tool's definition to the form that chat templates take."""
     if "function" in tool:
         return tool
+    # `input_schema` is Anthropic's name for `parameters`.
     function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
     function.pop("cache_control", None)
     if function.get("type") in ("function", "custom"):
@@ -90,7 +89,10 @@ def tool_definition(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_bare_properties(parameters: Any) -> bool:
-    """xLAM lists the parameters without a schema around them, and many templates would then show none."""
+    """Returns whether parameters lack the JSON schema around them, as in xLAM.
+
+    Many templates would then render none.
+    """
     if not isinstance(parameters, dict) or not parameters or "properties" in parameters:
         return False
     return all(isinstance(value, dict) and "type" in value for value in parameters.values())
@@ -99,7 +101,8 @@ def _is_bare_properties(parameters: Any) -> bool:
 def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
     kind = str(part.get("type", ""))[:40]
     text = _text_of(part)
-    media = list(filter(_is_media, [kind] if kind else part))
+    names = [kind] if kind else list(part)  # a part without a type shows it by its keys
+    media = [name for name in names if _is_media(name)]
     if media:
         raise BadRow(f"{where} has a part of type `{media[0][:40]}`, and only text is trained", MEDIA_HINT)
     if text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
@@ -111,13 +114,13 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
     elif kind in ("reasoning", "thinking") and isinstance(part.get(kind, text), str):
         content.reasoning += str(part.get(kind, text))
     elif kind in ("tool_call", "tool_use"):
-        call = unpacked(part.get("value", part), f"{where}'s tool call")
+        call = parse_json(part.get("value", part), f"{where}'s tool call")
         content.calls.append(tool_call(call if isinstance(call, dict) else {}))
     elif kind == "tool_result":
         result = {"role": "tool", "content": read_content(part.get("content"), "tool", where).text}
-        content.results.append(
-            result | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {})
-        )
+        if "tool_use_id" in part:
+            result["tool_call_id"] = part["tool_use_id"]
+        content.results.append(result)
     elif kind:
         raise BadRow(f"{where} has a part of type `{kind}` that cannot be read as text", _PARTS_HINT)
     else:

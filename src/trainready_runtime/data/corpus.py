@@ -1,4 +1,4 @@
-"""The user's data, read once and tokenised, as the trainer sees it."""
+"""Reads and tokenizes the user's data once, into a `Corpus` on disk."""
 
 from __future__ import annotations
 
@@ -19,25 +19,27 @@ from trainready_runtime.core.settings import Settings, Sources, each_source
 from trainready_runtime.data.columns import Layout, find_layout, parse_mapping
 from trainready_runtime.data.examples import Example, Row
 from trainready_runtime.data.files import format_of
-from trainready_runtime.data.formatting import Drafter
-from trainready_runtime.data.lengths import encoded, fit, whole_length
+from trainready_runtime.data.formatting import RowFormatter
+from trainready_runtime.data.lengths import tokenize_rows, truncate, whole_length
 from trainready_runtime.data.raw_text import Splitter
-from trainready_runtime.data.reading import Reading
-from trainready_runtime.data.records import quoted, refusal
+from trainready_runtime.data.reading import ReadOptions
+from trainready_runtime.data.records import input_error, quoted
 from trainready_runtime.data.skipped_rows import LEFT_OUT, TOO_LONG
 from trainready_runtime.data.sources import read_sources
-from trainready_runtime.data.store import Store
+from trainready_runtime.data.store import RowStore
 from trainready_runtime.data.tokens import Tokenizer
 
-_MOST_NOTICES = 20  # about files and columns, of which a folder may have thousands
+_MAX_NOTICES = 20  # about files and columns, of which a folder may have thousands
 _LEGACY_NOTICE = (
-    "the data was read by the rules of the release that began this run, so that the run can go on; "
+    "the data was read by the rules of the release that began this run, so that the run can resume; "
     "a new run would read it differently, as `--dry-run` without `--resume` shows"
 )
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
+    """The tokenized rows, and what was noticed while reading them."""
+
     lengths: NDArray[np.int64]  # tokens of each row, summed over its examples
     groups: NDArray[np.int64]  # rows with the same number are the examples of one conversation
     report: DataReport
@@ -45,7 +47,7 @@ class Corpus:
     end_tokens: tuple[int, ...]  # generation stops at any of these
     too_long: int  # source rows that were cut or left out because of `max_length`
     longest_row: int  # the `max_length` that takes every row whole; raw text is split, and does not count
-    _store: Store
+    _store: RowStore
     _tokenizer: Tokenizer
 
     def __len__(self) -> int:
@@ -55,7 +57,7 @@ class Corpus:
         return self._store.read(index)[1]
 
     def samples(self, count: int) -> list[Sample]:
-        """The first `count` rows; a pair gives two samples."""
+        """Returns the first `count` rows as text, for display. A pair gives two samples."""
         samples = []
         for where, row in map(self._store.read, range(min(count, len(self)))):
             labels = ["chosen", "rejected"] if len(row.examples) == 2 else [""]
@@ -69,13 +71,14 @@ class Corpus:
         return samples
 
     def _pieces(self, example: Example) -> list[tuple[str, bool]]:
-        pieces, end, shown = [], 0, 0
+        """Splits an example's text into runs of trained and untrained tokens."""
+        pieces, end, previous_length = [], 0, 0
         for trained, run in groupby(example.trained.tolist()):
             end += len(list(run))
             # Decoded from the start, since a piece on its own would lose its leading space.
             text = self._tokenizer.decode(example.tokens[:end].tolist(), clean_up_tokenization_spaces=False)
-            pieces.append((text[shown:], trained))
-            shown = len(text)
+            pieces.append((text[previous_length:], trained))
+            previous_length = len(text)
         return pieces
 
 
@@ -91,33 +94,35 @@ def prepare(
     validation: bool = False,
     resumed: str | None = None,
 ) -> Corpus:
-    """Reads and tokenises the sources. Rows are cut at `max_length`, and raw text is split at `text_length`.
+    """Reads and tokenizes the sources. Rows are cut at `max_length`, and raw text is split at `text_length`.
 
     `resumed` is the fingerprint of the training data in the checkpoint. A resumed run cannot change
-    `--columns`, so where today's rules refuse the data or read it differently, the first release's are tried.
+    `--columns`, so if current rules reject the data or read it differently, the first release's are tried.
     """
     parse_mapping(settings.columns)  # a mistake in the flag is named before anything is downloaded
     text_length = min(text_length or max_length, max_length)
-    job = _Job(each_source(sources), tokenizer, settings, max_length, text_length, validation, progress)
+    reader = _CorpusReader(
+        each_source(sources), tokenizer, settings, max_length, text_length, validation, progress
+    )
     if resumed is None:
-        return job.read(folder, legacy=False)
+        return reader.read(folder, legacy=False)
 
-    def continues(corpus: Corpus) -> bool:
+    def matches_checkpoint(corpus: Corpus) -> bool:
         return validation or corpus.report["fingerprint"] == resumed
 
     corpus = None
     with suppress(Failure):
-        corpus = job.read(folder, legacy=False)
-    if corpus is None or not continues(corpus):
+        corpus = reader.read(folder, legacy=False)
+    if corpus is None or not matches_checkpoint(corpus):
         with suppress(Failure):
-            earlier = job.read(folder / "legacy", legacy=True)
-            if continues(earlier) or corpus is None:
-                return replace(earlier, notices=[_LEGACY_NOTICE, *earlier.notices])
-    return job.read(folder, legacy=False) if corpus is None else corpus  # raises today's refusal
+            legacy_corpus = reader.read(folder / "legacy", legacy=True)
+            if matches_checkpoint(legacy_corpus) or corpus is None:
+                return replace(legacy_corpus, notices=[_LEGACY_NOTICE, *legacy_corpus.notices])
+    return reader.read(folder, legacy=False) if corpus is None else corpus  # raises the current rules' error
 
 
 @dataclass(frozen=True)
-class _Job:
+class _CorpusReader:
     sources: tuple[str, ...]
     tokenizer: Tokenizer
     settings: Settings
@@ -129,66 +134,69 @@ class _Job:
     def read(self, folder: Path, *, legacy: bool) -> Corpus:
         tokenizer, settings = self.tokenizer, self.settings
         limit = _token_limit(tokenizer, settings, self.max_length)
-        one_of_many = self.validation or len(self.sources) > 1 or _has_parts(self.sources[0])
+        one_of_many = self.validation or len(self.sources) > 1 or _has_several_tables(self.sources[0])
 
         def layout_of(columns: Collection[str]) -> Layout:
             return find_layout(columns, settings, one_of_many=one_of_many)
 
         notices: list[str] = []
-        reading = Reading(
+        read_options = ReadOptions(
             lambda names: len(layout_of(names).required), notices.append, settings.encoding, legacy
         )
         records = read_sources(
-            self.sources, settings, reading, folder, self.progress, validation=self.validation
+            self.sources, settings, read_options, folder, self.progress, validation=self.validation
         )
-        drafter = Drafter(tokenizer, settings, layout_of, limit, legacy=legacy)
+        formatter = RowFormatter(tokenizer, settings, layout_of, limit, legacy=legacy)
         splitter = Splitter(tokenizer, self.text_length, legacy=legacy)
         groups, longest = array("q"), 0
         reported_at = time.monotonic()
-        with Store(folder) as store:
-            for draft, examples in encoded(drafter.drafts(records), tokenizer, limit):
-                if draft.kind in ("text", "end of text"):
-                    for piece in splitter.feed(examples[0], last=draft.kind == "end of text"):
+        with RowStore(folder) as store:
+            for formatted_row, examples in tokenize_rows(formatter.formatted_rows(records), tokenizer, limit):
+                if formatted_row.kind in ("text", "end of text"):
+                    for piece in splitter.feed(examples[0], last=formatted_row.kind == "end of text"):
                         groups.append(len(store))
-                        store.add(draft.where, [piece], {})
+                        store.add(formatted_row.where, [piece], {})
                 else:
-                    rows, fate = fit(draft, examples, limit)
-                    if fate:
-                        drafter.tally.note(fate, draft.where)
-                    if rows or fate in TOO_LONG:
-                        longest = max(longest, whole_length(draft, examples, tokenizer, limit))
+                    rows, issue = truncate(formatted_row, examples, limit)
+                    if issue:
+                        formatter.issues.note(issue, formatted_row.where)
+                    if rows or issue in TOO_LONG:
+                        longest = max(longest, whole_length(formatted_row, examples, tokenizer, limit))
                     groups.extend([len(store)] * len(rows))
                     for row in rows:
-                        store.add(draft.where, row, draft.fields)
+                        store.add(formatted_row.where, row, formatted_row.fields)
                 if time.monotonic() - reported_at >= 1:
                     reported_at = time.monotonic()
-                    self.progress(f"tokenising {self._name}: {len(store):,} examples")
+                    self.progress(f"tokenizing {self._name}: {len(store):,} examples")
 
-        notices = _capped(notices) + _capped(drafter.unused.notices()) + drafter.tally.sentences(limit)
-        if drafter.format:
-            notices += drafter.format.notices()
+        notices = _capped(notices) + _capped(formatter.unused.notices()) + formatter.issues.notices(limit)
+        if formatter.format:
+            notices += formatter.format.notices()
         if not len(store):
-            if drafter.rows:
-                hint = ". ".join(notices)
-            elif settings.split:
-                hint = f"check that `--split {settings.split}` selects any"
-            else:
-                hint = "it is empty: check that it is the right file"
-            raise refusal(f"{self._name} has no row to train on", hint)
+            raise self._no_rows_error(formatter.rows, notices)
         if not self.validation:
-            drafter.unused.require_mapped_columns()
-        ends = drafter.format.ends if drafter.format else [tokenizer.eos_token]
+            formatter.unused.require_mapped_columns()
+        ends = formatter.format.ends if formatter.format else [tokenizer.eos_token]
         return Corpus(
             lengths=store.lengths,
             groups=np.frombuffer(groups, np.int64),
-            report=_report(drafter, store),
+            report=_report(formatter, store),
             notices=notices,
             end_tokens=tuple(tokenizer.convert_tokens_to_ids(list(ends))),
-            too_long=drafter.tally.total(TOO_LONG),
-            longest_row=longest + self.max_length - limit,  # grpo keeps room for its answers
+            too_long=formatter.issues.total(TOO_LONG),
+            longest_row=longest + self.max_length - limit,  # GRPO reserves tokens for the completion
             _store=store,
             _tokenizer=tokenizer,
         )
+
+    def _no_rows_error(self, rows_read: int, notices: list[str]) -> Failure:
+        if rows_read:
+            hint = ". ".join(notices)
+        elif self.settings.split:
+            hint = f"check that `--split {self.settings.split}` selects any"
+        else:
+            hint = "it is empty: check that it is the right file"
+        return input_error(f"{self._name} has no row to train on", hint)
 
     @property
     def _name(self) -> str:
@@ -196,39 +204,41 @@ class _Job:
         return names[0] if len(names) == 1 else f"the data in {quoted(names)}"
 
 
-def _has_parts(source: str) -> bool:
+def _has_several_tables(source: str) -> bool:
     return Path(source).expanduser().is_dir() or format_of(source) == "workbook"
 
 
 def _capped(notices: list[str]) -> list[str]:
+    """Removes duplicate notices, and shortens a long list."""
     notices = list(dict.fromkeys(notices))
-    if len(notices) <= _MOST_NOTICES:
+    if len(notices) <= _MAX_NOTICES:
         return notices
-    return [*notices[:_MOST_NOTICES], f"and {len(notices) - _MOST_NOTICES:,} more notices like these"]
+    return [*notices[:_MAX_NOTICES], f"and {len(notices) - _MAX_NOTICES:,} more notices like these"]
 
 
 def _token_limit(tokenizer: Tokenizer, settings: Settings, max_length: int) -> int:
+    """Returns the most tokens that a stored example may have."""
     if tokenizer.eos_token is None:
         hint = "set `eos_token` in the model's `tokenizer_config.json`"
-        raise refusal("the tokenizer has no end token, so the model could not learn to stop", hint)
+        raise input_error("the tokenizer has no end token, so the model could not learn to stop", hint)
     limit = max_length - (settings.max_new_tokens if settings.method == "grpo" else 0)
     if limit < 1:
         cause = f"answers of {settings.max_new_tokens} tokens leave no room for a prompt in {max_length}"
-        raise refusal(cause, "lower `--max-new-tokens` or raise `--max-length`")
+        raise input_error(cause, "lower `--max-new-tokens` or raise `--max-length`")
     return limit
 
 
-def _report(drafter: Drafter, store: Store) -> DataReport:
+def _report(formatter: RowFormatter, store: RowStore) -> DataReport:
     return DataReport(
-        shape=" + ".join(drafter.shapes),
-        template=drafter.template,
-        rows=drafter.rows,
+        shape=" + ".join(formatter.shapes),
+        template=formatter.template,
+        rows=formatter.rows,
         examples=len(store),
         tokens=int(store.lengths.sum()),
         trained_tokens=store.trained_tokens,
         longest=store.longest,
-        truncated=drafter.tally.counts["cut"],
-        nothing_to_learn=drafter.tally.total(LEFT_OUT),
-        bad_rows=drafter.tally.counts["bad"],
+        truncated=formatter.issues.counts["cut"],
+        nothing_to_learn=formatter.issues.total(LEFT_OUT),
+        bad_rows=formatter.issues.counts["bad"],
         fingerprint=store.digest.hexdigest()[:16],
     )

@@ -1,4 +1,4 @@
-"""What the trainer gets of a row."""
+"""A tokenized row, as the trainer gets it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 @dataclass(frozen=True)
 class Example:
     tokens: NDArray[np.int64]
-    trained: NDArray[np.bool_]  # which tokens are predicted; never the first
+    trained: NDArray[np.bool_]  # the loss mask; never true for the first token
 
     def __len__(self) -> int:
         return len(self.tokens)

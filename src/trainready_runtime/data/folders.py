@@ -1,4 +1,4 @@
-"""Which files of a folder are data."""
+"""Decides which files in a folder are data."""
 
 from __future__ import annotations
 
@@ -12,37 +12,38 @@ from trainready_runtime.data.files import format_of
 _CLUTTER = {".git", ".gitattributes", ".gitignore", ".cache", ".ds_store", "thumbs.db", "desktop.ini"}
 _HIDDEN = (".", "~$", "__MACOSX", "__pycache__")  # Excel's lock files start with `~$`
 _METADATA = {"config.json", "dataset_info.json", "dataset_infos.json"}
-_ABOUT = re.compile(r"(readme|licen[cs]e)\.(md|te?xt)", re.IGNORECASE)
+_README_OR_LICENSE = re.compile(r"(readme|licen[cs]e)\.(md|te?xt)", re.IGNORECASE)
 
 
 class Listing(NamedTuple):
     """Relative paths, sorted."""
 
     data: list[str]
-    passed_over: list[str]
+    skipped: list[str]
 
 
 def list_folder(folder: Path, output: str) -> Listing:
-    """`output` is this run's own folder, which may lie inside."""
-    data, passed_over = [], []
+    """Lists a folder's files recursively. `output` is this run's own folder, which may be inside it."""
+    data, skipped = [], []
     for name in _walk(folder, output):
         base = PurePosixPath(name).name
         is_data = format_of(name) and not name.endswith("/") and not base.startswith(_HIDDEN)
         if is_data and base not in _METADATA:
             data.append(name)
         else:
-            passed_over.append(name)
-    about = {name for name in data if _ABOUT.fullmatch(PurePosixPath(name).name)}
-    formats = {PurePosixPath(name.lower()).suffix for name in data if name not in about}
+            skipped.append(name)
+    readmes = {name for name in data if _README_OR_LICENSE.fullmatch(PurePosixPath(name).name)}
+    formats = {PurePosixPath(name.lower()).suffix for name in data if name not in readmes}
     # Among Markdown pages a README is one more page. Beside other data it describes that data.
-    if formats and not (".md" in formats and formats <= {".md", ".txt", ".text"}):
-        data = [name for name in data if name not in about]
-        passed_over += about
-    return Listing(sorted(data), sorted(passed_over))
+    is_markdown_pages = ".md" in formats and formats <= {".md", ".txt", ".text"}
+    if formats and not is_markdown_pages:
+        data = [name for name in data if name not in readmes]
+        skipped += readmes
+    return Listing(sorted(data), sorted(skipped))
 
 
 def has_card_with_configs(folder: Path) -> bool:
-    """Whether the README's front matter says which files make up the dataset."""
+    """Returns whether the README's front matter lists the dataset's files."""
     card = folder / "README.md"
     if not card.is_file():
         return False
@@ -52,7 +53,7 @@ def has_card_with_configs(folder: Path) -> bool:
 
 
 def _walk(folder: Path, output: str) -> Iterator[str]:
-    """Every file, and with a slash at its end each folder that is not entered."""
+    """Yields every file, and each skipped folder with a trailing slash."""
     pending, entered = [folder], {folder.resolve()}
     while pending:
         for path in sorted(pending.pop().iterdir()):
@@ -69,6 +70,6 @@ def _walk(folder: Path, output: str) -> Iterator[str]:
 
 
 def _is_output(folder: Path) -> bool:
-    """A run, a model or a virtual environment, whose JSON and text files are no data."""
-    marks = ("train.log", "adapter_config.json", "tokenizer_config.json", "pyvenv.cfg")
-    return any((folder / mark).is_file() for mark in marks)
+    """Returns whether a folder is a run, a model or a venv, whose JSON and text files are not data."""
+    marker_files = ("train.log", "adapter_config.json", "tokenizer_config.json", "pyvenv.cfg")
+    return any((folder / name).is_file() for name in marker_files)

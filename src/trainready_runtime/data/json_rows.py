@@ -1,4 +1,4 @@
-"""JSON arrays and JSON Lines, read a row at a time, whichever the file's name says."""
+"""Reads JSON arrays and JSON Lines a row at a time, whatever the file's extension."""
 
 from __future__ import annotations
 
@@ -25,14 +25,15 @@ _GROUP_KEY = re.compile(r"(conv(ersation)?|chat|thread|session|dialog(ue)?)([ _-
 
 
 class Number(float):
-    """Remembers its spelling, so that the answer `1.50` is not taught as `1.5`."""
+    """A float that keeps its spelling, so that the answer `1.50` is not trained as `1.5`."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} is given twice")
     return members
@@ -42,18 +43,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(
     parse_float=Number,
     parse_constant=lambda name: None if name == "NaN" else Number(name),
-    object_pairs_hook=_without_repeats,
+    object_pairs_hook=_reject_duplicate_keys,
 )
 
 
-def unpacked(value: Any, what: str) -> Any:
-    """A structure, also where it was stored as JSON in a string."""
+def parse_json(value: Any, what: str) -> Any:
+    """Parses a string as JSON, and returns any other value as it is. `what` names it in errors."""
     if not isinstance(value, str):
         return value
     try:
         structure = _DECODER.decode(value)
     except (ValueError, RecursionError) as error:
-        raise _explain(error, what) from error
+        raise _as_bad_row(error, what) from error
     check_limits(structure)
     return structure
 
@@ -70,7 +71,8 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
             if conversation:
                 yield conversation
             in_array = not in_array
-            opened_at, conversation = where if in_array else None, None
+            opened_at = where if in_array else None
+            conversation = None
             scanner.advance(scanner.position + 1)
             continue
         try:
@@ -80,8 +82,8 @@ def read_json(file: TextIO, name: str) -> Iterator[Record]:
                 if in_array and isinstance(error, json.JSONDecodeError):
                     scanner.advance(error.pos)
                     where = f"{name}, line {scanner.line}"
-                raise _explain(error, "the row").at(where) from error
-            value = _explain(error, "the row")
+                raise _as_bad_row(error, "the row").at(where) from error
+            value = _as_bad_row(error, "the row")
         except BadRow as bad:
             raise bad.at(where) from bad
         if opened_at and _opens_conversation(value):
@@ -103,15 +105,18 @@ def as_record(where: str, value: Any) -> Record:
     if is_conversation(value):
         return Record(where, {"messages": value})
     hint = 'write it as `{"text": ...}`, `{"messages": [...]}` or the like'
-    return Record(where, BadRow("the row is no JSON object", hint))
+    return Record(where, BadRow("the row is not a JSON object", hint))
 
 
 def _opens_conversation(value: Any) -> bool:
-    """Messages that name their conversation are a table of many conversations."""
+    """Returns whether an array that starts with `value` is one conversation.
+
+    If the message has a conversation ID, the array is a table of many.
+    """
     return is_message(value) and not any(map(_GROUP_KEY.fullmatch, value))
 
 
-def _explain(error: Exception, what: str) -> BadRow:
+def _as_bad_row(error: Exception, what: str) -> BadRow:
     if isinstance(error, RecursionError):
         return too_deep()
     reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else error
@@ -119,7 +124,7 @@ def _explain(error: Exception, what: str) -> BadRow:
 
 
 class _Scanner:
-    """A window on the file that grows to hold one value."""
+    """A buffer over the file that grows until it holds one whole value."""
 
     def __init__(self, file: TextIO) -> None:
         self.file = file
@@ -132,9 +137,10 @@ class _Scanner:
         self.position = position
 
     def next_character(self) -> str:
+        """Skips white space and commas, and returns the next character, or "" at the end."""
         while not (found := _ROW_START.search(self.text, self.position)):
             self.advance(len(self.text))
-            if not self._read_on():
+            if not self._read_more():
                 return ""
         self.advance(found.start())
         return found[0]
@@ -144,12 +150,12 @@ class _Scanner:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.position)
             except json.JSONDecodeError as error:
-                # No JSON token spans lines, so only an error in the last line may be the window's doing.
+                # No JSON token spans lines, so only an error in the last line may be due to the buffer's end.
                 if self.text.find("\n", error.pos) >= 0:
                     raise
                 if len(self.text) - self.position > ROW_LIMIT:
                     raise too_long() from error
-                if not self._read_on():
+                if not self._read_more():
                     raise
             else:
                 self.advance(end)
@@ -162,8 +168,8 @@ class _Scanner:
             self.line += self.file.readline(ROW_LIMIT).count("\n")
         return self.text[start : self.position]
 
-    def _read_on(self) -> bool:
-        held = len(self.text) - self.position
-        if more := self.file.read(min(max(held, _BLOCK), ROW_LIMIT + 1 - held)):
+    def _read_more(self) -> bool:
+        buffered = len(self.text) - self.position
+        if more := self.file.read(min(max(buffered, _BLOCK), ROW_LIMIT + 1 - buffered)):
             self.text, self.position = self.text[self.position :] + more, 0
         return bool(more)

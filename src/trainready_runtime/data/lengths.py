@@ -1,4 +1,4 @@
-"""Tokenising drafts in batches, and fitting their examples into the length limit."""
+"""Tokenizes formatted rows in batches, and truncates their examples to the length limit."""
 
 from __future__ import annotations
 
@@ -6,70 +6,83 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from trainready_runtime.data.chat import Marked
 from trainready_runtime.data.examples import Example
-from trainready_runtime.data.files import between_words
-from trainready_runtime.data.formatting import Draft
-from trainready_runtime.data.skipped_rows import Fate
-from trainready_runtime.data.tokens import Tokenizer, encode
+from trainready_runtime.data.files import split_at_spaces
+from trainready_runtime.data.formatting import FormattedRow
+from trainready_runtime.data.skipped_rows import RowIssue
+from trainready_runtime.data.tokens import MarkedText, Tokenizer, encode
 
-_BATCH = 2**18  # characters; a tokenizer takes a hundred bytes and more for each
+_BATCH_CHARACTERS = 2**18  # a tokenizer needs over 100 bytes of RAM for each
 
 
-def encoded(
-    drafts: Iterable[Draft], tokenizer: Tokenizer, limit: int
-) -> Iterator[tuple[Draft, list[Example]]]:
-    enough = _enough(limit)
-    for batch in _batches(drafts):
-        texts = [marked._replace(text=marked.text[:enough]) for draft in batch for marked in draft.texts]
+def tokenize_rows(
+    formatted_rows: Iterable[FormattedRow], tokenizer: Tokenizer, limit: int
+) -> Iterator[tuple[FormattedRow, list[Example]]]:
+    """Yields each row with its tokenized examples."""
+    max_characters = _max_characters(limit)
+    for batch in _batches(formatted_rows):
+        texts = [
+            marked._replace(text=marked.text[:max_characters])
+            for formatted_row in batch
+            for marked in formatted_row.texts
+        ]
         examples = encode(tokenizer, texts)
-        for draft in batch:
-            yield draft, [next(examples) for _ in draft.texts]
+        for formatted_row in batch:
+            yield formatted_row, [next(examples) for _ in formatted_row.texts]
 
 
-def fit(draft: Draft, examples: list[Example], limit: int) -> tuple[list[list[Example]], Fate | None]:
-    """The rows to store, and the source row's fate. That is None where it goes in whole."""
-    is_huge = any(len(marked.text) > _enough(limit) for marked in draft.texts)
-    if draft.kind == "prompt":
-        return ([], "long prompt") if is_huge or len(examples[0]) > limit else ([examples], None)
-    if not draft.texts or not all(marked.spans for marked in draft.texts):
+def truncate(
+    formatted_row: FormattedRow, examples: list[Example], limit: int
+) -> tuple[list[list[Example]], RowIssue | None]:
+    """Truncates a row's examples. Returns the rows to store, and what was lost, or None if nothing was."""
+    is_huge = any(len(marked.text) > _max_characters(limit) for marked in formatted_row.texts)
+    if formatted_row.kind == "prompt":
+        if is_huge or len(examples[0]) > limit:
+            return [], "long prompt"
+        return [examples], None
+    if not formatted_row.texts or not all(marked.spans for marked in formatted_row.texts):
         return [], "no answer"
-    cut = [Example(example.tokens[:limit], example.trained[:limit]) for example in examples]
-    if draft.kind == "pair":
-        if np.array_equal(cut[0].tokens, cut[1].tokens):
-            return [], "same answers" if draft.texts[0] == draft.texts[1] else "answer cut off"
-        rows = [cut] if all(example.trained.any() for example in cut) else []
+    truncated = [Example(example.tokens[:limit], example.trained[:limit]) for example in examples]
+    if formatted_row.kind == "pair":
+        if np.array_equal(truncated[0].tokens, truncated[1].tokens):
+            return [], "same answers" if formatted_row.texts[0] == formatted_row.texts[
+                1
+            ] else "answer cut off"
+        rows = [truncated] if all(example.trained.any() for example in truncated) else []
     else:
-        rows = [[example] for example in cut if example.trained.any()]
+        rows = [[example] for example in truncated if example.trained.any()]
     if not rows:
         return [], "answer cut off"
-    return rows, "cut" if is_huge or any(example.trained[limit:].any() for example in examples) else None
+    loses_trained_tokens = is_huge or any(example.trained[limit:].any() for example in examples)
+    return rows, "cut" if loses_trained_tokens else None
 
 
-def whole_length(draft: Draft, examples: list[Example], tokenizer: Tokenizer, limit: int) -> int:
-    """The limit at which the draft's longest example would lose nothing."""
+def whole_length(
+    formatted_row: FormattedRow, examples: list[Example], tokenizer: Tokenizer, limit: int
+) -> int:
+    """Returns the length in tokens of the row's longest example, before truncation."""
     longest = 0
-    for marked, example in zip(draft.texts, examples, strict=True):
+    for marked, example in zip(formatted_row.texts, examples, strict=True):
         length = len(example)
-        rest = marked.text[_enough(limit) :]
+        rest = marked.text[_max_characters(limit) :]
         if rest:
-            for text, _ in between_words([rest]):
-                length += len(next(encode(tokenizer, [Marked(text, [])])))
+            for text, _ in split_at_spaces([rest]):
+                length += len(next(encode(tokenizer, [MarkedText(text, [])])))
         longest = max(longest, length)
     return longest
 
 
-def _enough(limit: int) -> int:
-    """Characters that fill an example. The rest of a huge row is only counted."""
-    return max(_BATCH, 32 * limit)
+def _max_characters(limit: int) -> int:
+    """Returns how many characters surely fill an example. The rest of a huge row is only counted."""
+    return max(_BATCH_CHARACTERS, 32 * limit)
 
 
-def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
+def _batches(formatted_rows: Iterable[FormattedRow]) -> Iterator[list[FormattedRow]]:
     batch, size = [], 0
-    for draft in drafts:
-        batch.append(draft)
-        size += sum(len(marked.text) for marked in draft.texts)
-        if size >= _BATCH or len(batch) >= 512:
+    for formatted_row in formatted_rows:
+        batch.append(formatted_row)
+        size += sum(len(marked.text) for marked in formatted_row.texts)
+        if size >= _BATCH_CHARACTERS or len(batch) >= 512:
             yield batch
             batch, size = [], 0
     if batch:

@@ -1,4 +1,4 @@
-"""What the readers are given, and the unit that they return."""
+"""The options that all readers take, and the unit in which they return rows."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from trainready_runtime.data.records import Record
 
-Recognise = Callable[[list[str]], int]
-"""How many of these column names would be used; raises `BadRow` where they do not suffice."""
+ColumnCounter = Callable[[list[str]], int]
+"""Counts the column names that would be used. Raises `BadRow` if they are not enough to train on."""
 
 
 @dataclass(frozen=True)
-class Reading:
-    recognise: Recognise
+class ReadOptions:
+    count_columns: ColumnCounter
     notice: Callable[[str], None]
     encoding: str | None = None
-    legacy: bool = False  # by the first release's rules, to resume a run that it began
+    legacy: bool = False  # read as the first release did, to resume one of its runs
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Telling a model's reasoning from its answer."""
+"""Separates a model's reasoning from its answer."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from trainready_runtime.data.messages import Message
 
 
 class Tags(NamedTuple):
-    """What stands before and after the reasoning."""
+    """The markers before and after the reasoning."""
 
     opening: str
     closing: str
@@ -20,15 +20,15 @@ class Tags(NamedTuple):
         return f"{self.opening}\n{reasoning}\n{self.closing}{self.gap}"
 
     def left_open(self, prompt: str) -> bool:
-        """Whether the prompt ends by opening the reasoning."""
+        """Returns whether the prompt ends with the opening tag."""
         return prompt.rstrip().endswith(self.opening)
 
     def left_closed(self, prompt: str) -> bool:
-        """Whether the prompt ends by closing the reasoning, which tells the model to answer at once."""
+        """Returns whether the prompt ends with the closing tag, which tells the model to answer at once."""
         return prompt.rstrip().endswith(self.closing)
 
     def without_ending(self, prompt: str) -> str:
-        """The prompt without the tags at its end."""
+        """Returns the prompt without any tags at its end."""
         for tag in (self.closing, self.opening):
             if prompt.rstrip().endswith(tag):
                 prompt = prompt.rstrip().removesuffix(tag)

@@ -16,7 +16,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class BadRow(Exception):
-    """The problem is a phrase about "the row", which whoever knows the place puts after it."""
+    """A row that cannot be read. The caller that knows the file and the line adds them with `at`."""
 
     def __init__(self, problem: str, hint: str = "correct the row") -> None:
         super().__init__(problem)
@@ -24,7 +24,7 @@ class BadRow(Exception):
         self.hint = hint
 
     def at(self, where: str) -> Failure:
-        return refusal(f"{where}: {self.problem}", self.hint)
+        return input_error(f"{where}: {self.problem}", self.hint)
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,13 @@ class Document:
 
 
 class Record(NamedTuple):
+    """One item from a reader. `where` names its place, such as `data.jsonl, line 3`."""
+
     where: str
     content: dict[str, Any] | Document | BadRow
 
 
-def refusal(cause: str, hint: str) -> Failure:
+def input_error(cause: str, hint: str) -> Failure:
     return Failure(cause, blame="input", hint=hint)
 
 
@@ -63,7 +65,7 @@ def is_empty_row(record: Record) -> bool:
 
 
 def is_message(value: object) -> bool:
-    """Whether this is an object that names who speaks."""
+    """Returns whether a value is an object with a known `role` or `from`."""
     if not isinstance(value, dict):
         return False
     speakers = (item for key, item in value.items() if str(key).lower() in ("role", "from"))
@@ -74,13 +76,14 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
-def quoted(names: Sequence[str], most: int = 12) -> str:
-    """Names for a message, each in backticks. A long list ends in a count."""
-    shown = ", ".join(f"`{name.strip()[:80]}`" for name in names[:most])
-    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+def quoted(names: Sequence[str], max_names: int = 12) -> str:
+    """Formats names for a message, each in backticks. A long list ends in a count."""
+    shown = ", ".join(f"`{name.strip()[:80]}`" for name in names[:max_names])
+    return f"{shown} and {len(names) - max_names:,} more" if len(names) > max_names else shown
 
 
 def check_limits(value: object, depth: int = 0) -> None:
+    """Raises `BadRow` for a value that is too long, too deeply nested, or not valid Unicode."""
     if isinstance(value, str):
         if len(value) > ROW_LIMIT:
             raise too_long()
@@ -89,5 +92,6 @@ def check_limits(value: object, depth: int = 0) -> None:
     elif isinstance(value, dict | list):
         if depth >= DEPTH_LIMIT:
             raise too_deep()
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        for item in items:
             check_limits(item, depth + 1)

@@ -1,19 +1,19 @@
-"""Counting the rows that did not go in as they were, and saying so."""
+"""Counts the rows that were truncated, skipped or changed, and words the warnings about them."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from typing import Literal
 
-Fate = Literal[
+RowIssue = Literal[
     "cut", "answer cut off", "long prompt", "no answer", "same answers", "undesirable", "bad",
     "tools as text", "answer as json", "lettered", "inner end",
 ]  # fmt: skip
-TOO_LONG: tuple[Fate, ...] = ("cut", "answer cut off", "long prompt")
-LEFT_OUT: tuple[Fate, ...] = ("answer cut off", "long prompt", "no answer", "same answers", "undesirable")
+TOO_LONG: tuple[RowIssue, ...] = ("cut", "answer cut off", "long prompt")
+LEFT_OUT: tuple[RowIssue, ...] = ("answer cut off", "long prompt", "no answer", "same answers", "undesirable")
 
-_SHOWN = 3
-_SENTENCES: dict[Fate, str] = {
+_MAX_PLACES = 3
+_NOTICES: dict[RowIssue, str] = {
     "cut": "{rows} cut at {limit} tokens ({places}); `--max-length` raises the limit",
     "answer cut off": "{rows} left out, with nothing to learn in the first {limit} tokens ({places}); "
     "`--max-length` raises the limit",
@@ -34,26 +34,28 @@ _SENTENCES: dict[Fate, str] = {
 }
 
 
-class Tally:
+class IssueCounts:
     def __init__(self) -> None:
-        self.counts: Counter[Fate] = Counter()
-        self._places: defaultdict[Fate, list[str]] = defaultdict(list)
+        self.counts: Counter[RowIssue] = Counter()
+        self._places: defaultdict[RowIssue, list[str]] = defaultdict(list)
 
-    def note(self, fate: Fate, where: str) -> None:
-        self.counts[fate] += 1
-        if self.counts[fate] <= _SHOWN:
-            self._places[fate].append(where)
+    def note(self, issue: RowIssue, where: str) -> None:
+        self.counts[issue] += 1
+        if self.counts[issue] <= _MAX_PLACES:
+            self._places[issue].append(where)
 
-    def total(self, fates: tuple[Fate, ...]) -> int:
-        return sum(self.counts[fate] for fate in fates)
+    def total(self, issues: tuple[RowIssue, ...]) -> int:
+        return sum(self.counts[issue] for issue in issues)
 
-    def sentences(self, limit: int) -> list[str]:
-        return [
-            sentence.format(
-                rows="1 row was" if count == 1 else f"{count:,} rows were",
-                limit=f"{limit:,}",
-                places="; ".join(self._places[fate] + ["..."] * (count > _SHOWN)),
-            )
-            for fate, sentence in _SENTENCES.items()
-            if (count := self.counts[fate])
-        ]
+    def notices(self, limit: int) -> list[str]:
+        notices = []
+        for issue, template in _NOTICES.items():
+            count = self.counts[issue]
+            if not count:
+                continue
+            rows = "1 row was" if count == 1 else f"{count:,} rows were"
+            places = "; ".join(self._places[issue])
+            if count > _MAX_PLACES:
+                places += "; ..."
+            notices.append(template.format(rows=rows, limit=f"{limit:,}", places=places))
+        return notices

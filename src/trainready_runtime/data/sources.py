@@ -1,4 +1,4 @@
-"""Finding the rows: in files, in folders, or on the Hugging Face Hub."""
+"""Opens the data sources: files, folders and datasets on the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.arrow import read_dataset, read_parquet
 from trainready_runtime.data.files import format_of, read_file
 from trainready_runtime.data.folders import has_card_with_configs, list_folder
-from trainready_runtime.data.reading import Part, Reading
-from trainready_runtime.data.records import Record, is_empty_row, quoted, refusal
+from trainready_runtime.data.reading import Part, ReadOptions
+from trainready_runtime.data.records import Record, input_error, is_empty_row, quoted
 from trainready_runtime.data.splits import Selection, named_exactly, parse_split, selected, splits_by_name
 from trainready_runtime.data.workbooks import open_sheets
 
@@ -33,7 +33,7 @@ Rows = Iterator[tuple[Part, Record]]
 class DataSource:
     name: str
     read: Callable[[Selection], Rows]
-    splits: Sequence[str] | None = None  # None: it is not divided, and all of it is `train`
+    splits: Sequence[str] | None = None  # None if it has no splits; then all of it is `train`
     has_subsets: bool = False
     is_local: bool = True
 
@@ -41,76 +41,80 @@ class DataSource:
 def read_sources(
     names: Sequence[str],
     settings: Settings,
-    reading: Reading,
+    read_options: ReadOptions,
     scratch: Path,
     progress: Callable[[str], None],
     *,
     validation: bool = False,
 ) -> Rows:
-    """The rows of all sources, in order. `--split` and `--subset` apply to each source that has any."""
+    """Yields the rows of all sources, in order.
+
+    `--split` and `--subset` apply to each source that has any.
+    """
     wanted = parse_split(settings.split or "train")
-    opener = _Opener(settings, reading, scratch)
+    opener = _Opener(settings, read_options, scratch)
     sources = []
     for text, name in zip(names, _short_names(names), strict=True):
         progress(f"opening {name}")
-        with _explained(name, local=Path(text).expanduser().exists()):
+        with _source_errors(name, local=Path(text).expanduser().exists()):
             sources.append(opener.open(text, name))
-    if not (validation or reading.legacy):
+    if not (validation or read_options.legacy):
         _require_applicable(sources, wanted, settings)
     for source in sources:
-        selections = _selections(source, wanted, reading, validation=validation)
-        with _explained(source.name, local=source.is_local):
+        selections = _selections(source, wanted, read_options, validation=validation)
+        with _source_errors(source.name, local=source.is_local):
             for selection in selections:
                 yield from source.read(selection)
 
 
 def _short_names(texts: Sequence[str]) -> list[str]:
-    """Each source's last name, unless two sources would share it."""
+    """Returns each source's file name, or its full path where two would have the same name."""
     paths = [Path(text).expanduser() for text in texts]
     names = [path.name if path.exists() else text for path, text in zip(paths, texts, strict=True)]
     return [name if names.count(name) == 1 else text for name, text in zip(names, texts, strict=True)]
 
 
 def _require_applicable(sources: list[DataSource], wanted: list[Selection], settings: Settings) -> None:
+    """Raises if `--split` or `--subset` applies to none of the sources."""
     names = quoted([source.name for source in sources])
     has = "has" if len(sources) == 1 else "have"
     if any(each.split != "train" for each in wanted) and all(source.splits is None for source in sources):
         hint = "leave out `--split`, or take a slice of the rows, as in `--split 'train[:100]'`"
-        raise refusal(f"`--split {settings.split}` cannot apply, because {names} {has} no splits", hint)
+        raise input_error(f"`--split {settings.split}` cannot apply, because {names} {has} no splits", hint)
     if settings.subset and not any(source.has_subsets for source in sources):
         cause = f"`--subset {settings.subset}` cannot apply, because {names} {has} no subsets"
-        raise refusal(cause, "leave out `--subset`")
+        raise input_error(cause, "leave out `--subset`")
 
 
 def _selections(
-    source: DataSource, wanted: list[Selection], reading: Reading, *, validation: bool
+    source: DataSource, wanted: list[Selection], read_options: ReadOptions, *, validation: bool
 ) -> list[Selection]:
-    """What to read of one source. A notice says so wherever that is not all of it."""
+    """Chooses the splits to read from one source, and warns of those that are left out."""
     if source.splits is None:
-        if validation or reading.legacy:
+        if validation or read_options.legacy:
             return [Selection("train")]
         if any(each.split != "train" for each in wanted):
-            reading.notice(f"`{source.name}` has no splits, so all of it was read")
+            read_options.notice(f"`{source.name}` has no splits, so all of it was read")
             return [Selection("train")]
         return wanted
     held_out = [split for split in ("validation", "test") if split in source.splits]
-    if validation and held_out and not reading.legacy:
+    if validation and held_out and not read_options.legacy:
         wanted = [Selection(held_out[0])]
-    taken = [each.split for each in wanted]
-    for split in taken:
+    chosen_splits = [each.split for each in wanted]
+    for split in chosen_splits:
         if source.splits and split not in source.splits:
             hint = f"give `--split` one of: {', '.join(source.splits)}"
-            raise refusal(f"`{source.name}` has no split `{split}`", hint)
-    if others := [split for split in source.splits if split not in taken]:
+            raise input_error(f"`{source.name}` has no split `{split}`", hint)
+    if others := [split for split in source.splits if split not in chosen_splits]:
         advice = "" if validation else "; `--split` chooses otherwise"
-        choice = f"{quoted(taken)} was read, and not {quoted(others)}"
-        reading.notice(f"`{source.name}` is a dataset with splits: {choice}{advice}")
+        choice = f"{quoted(chosen_splits)} was read, and not {quoted(others)}"
+        read_options.notice(f"`{source.name}` is a dataset with splits: {choice}{advice}")
     return wanted
 
 
 class _Opener:
-    def __init__(self, settings: Settings, reading: Reading, scratch: Path) -> None:
-        self._settings, self._reading, self._scratch = settings, reading, scratch
+    def __init__(self, settings: Settings, read_options: ReadOptions, scratch: Path) -> None:
+        self._settings, self._read_options, self._scratch = settings, read_options, scratch
 
     def open(self, text: str, name: str) -> DataSource:
         path = Path(text).expanduser()
@@ -118,35 +122,37 @@ class _Opener:
             return self._folder(path, name)
         if not path.is_file():
             if format_of(text) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
-                raise refusal(f"`{text}` does not exist", _SOURCE_HINT)
+                raise input_error(f"`{text}` does not exist", _SOURCE_HINT)
             return self._dataset(text, name, local=False)
         if not format_of(path.name):
-            raise refusal(f"{name} is in no format that is read here", _SOURCE_HINT)
+            raise input_error(f"{name} is not in a supported format", _SOURCE_HINT)
         if format_of(path.name) == "workbook":
             return self._workbook(path, name)
         return DataSource(name, partial(selected, self._parts(path, name)))
 
     def _parts(self, path: Path, name: str) -> list[Part]:
         if format_of(name) == "workbook":
-            return list(open_sheets(path, name, self._reading).values())
+            return list(open_sheets(path, name, self._read_options).values())
         reader = read_parquet if format_of(name) == "parquet" else read_file
 
         def read() -> Iterator[Record]:
             is_empty = True
-            with _explained(name, local=True):
-                for record in reader(path, name, self._reading):
+            with _source_errors(name, local=True):
+                for record in reader(path, name, self._read_options):
                     is_empty = is_empty and is_empty_row(record)
                     yield record
             if is_empty:
-                self._reading.notice(f"{name} holds no rows")
+                self._read_options.notice(f"{name} holds no rows")
 
         return [Part(name, read)]
 
     def _workbook(self, path: Path, name: str) -> DataSource:
-        sheets = open_sheets(path, name, self._reading, self._settings.subset)
+        sheets = open_sheets(path, name, self._read_options, self._settings.subset)
         splits = splits_by_name(list(sheets), documents=False) if len(sheets) > 1 else {}
-        if others := _in_no_split(list(sheets), splits):
-            self._reading.notice(f"{name}: the sheets {quoted(others)} are in no split, and were passed over")
+        if others := _without_split(list(sheets), splits):
+            self._read_options.notice(
+                f"{name}: the sheets {quoted(others)} are in no split, and were skipped"
+            )
 
         def read(selection: Selection) -> Rows:
             return selected([sheets[title] for title in splits.get(selection.split, sheets)], selection)
@@ -155,20 +161,20 @@ class _Opener:
 
     def _folder(self, folder: Path, name: str) -> DataSource:
         if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
-            return self._saved(folder, name)
-        if self._reading.legacy or has_card_with_configs(folder):
+            return self._saved_dataset(folder, name)
+        if self._read_options.legacy or has_card_with_configs(folder):
             return self._dataset(str(folder), name, local=True)
-        files, passed_over = list_folder(folder, self._settings.output)
-        packed = any(file.lower().endswith(_READ_BY_DATASETS) for file in passed_over)
-        if packed and all(Path(file).stem.lower() in ("readme", "license") for file in files):
+        files, skipped = list_folder(folder, self._settings.output)
+        has_archives = any(file.lower().endswith(_READ_BY_DATASETS) for file in skipped)
+        if has_archives and all(Path(file).stem.lower() in ("readme", "license") for file in files):
             return self._dataset(str(folder), name, local=True)
         if not files:
-            found = f"only {quoted(passed_over)}" if passed_over else "nothing"
-            raise refusal(f"`{name}` has no data file: it holds {found}", _SOURCE_HINT)
+            found = f"only {quoted(skipped)}" if skipped else "nothing"
+            raise input_error(f"`{name}` has no data file: it holds {found}", _SOURCE_HINT)
         splits = self._splits(files)
-        for others, why in ((passed_over, "not data"), (_in_no_split(files, splits), "in no split")):
+        for others, why in ((skipped, "not data"), (_without_split(files, splits), "in no split")):
             if others:
-                self._reading.notice(f"in `{name}`, passed over as {why}: {quoted(others)}")
+                self._read_options.notice(f"in `{name}`, skipped as {why}: {quoted(others)}")
 
         def read(selection: Selection) -> Rows:
             chosen = splits.get(selection.split, files)
@@ -178,28 +184,29 @@ class _Opener:
         return DataSource(name, read, list(splits) or None)
 
     def _splits(self, files: list[str]) -> dict[str, list[str]]:
+        """Groups a folder's files by split. The result is empty if the folder has no splits."""
         documents = all(format_of(file) == "text" for file in files)
         splits = splits_by_name(files, documents=documents)
         if not self._settings.split:
             return splits if len(splits) > 1 else {}
         if splits or documents:
             return splits
-        # `--split test` says that `test.csv` is a split, whatever lies beside it.
+        # `--split test` says that `test.csv` is a split, whatever other files there are.
         asked = {each.split: named_exactly(files, each.split) for each in parse_split(self._settings.split)}
         return asked if all(asked.values()) else {}
 
-    def _saved(self, folder: Path, name: str) -> DataSource:
-        """A folder that `save_to_disk` wrote."""
+    def _saved_dataset(self, folder: Path, name: str) -> DataSource:
+        """Opens a folder that `save_to_disk` wrote."""
         saved = _datasets().load_from_disk(str(folder))
 
         def read(selection: Selection) -> Rows:
             rows = saved[selection.split] if isinstance(saved, dict) else saved
-            return selected([Part(name, partial(read_dataset, rows, name, self._reading))], selection)
+            return selected([Part(name, partial(read_dataset, rows, name, self._read_options))], selection)
 
         return DataSource(name, read, list(saved) if isinstance(saved, dict) else None)
 
     def _dataset(self, source: str, name: str, *, local: bool) -> DataSource:
-        """A Hub dataset, or a folder whose files `datasets` finds."""
+        """Opens a Hub dataset, or a folder whose files `datasets` finds."""
         datasets = _datasets()
         cache = str(self._scratch / "datasets") if local else None
         builder = datasets.load_dataset_builder(source, self._settings.subset, cache_dir=cache)
@@ -208,16 +215,18 @@ class _Opener:
 
         def read(selection: Selection) -> Rows:
             # `datasets` would guess the types of JSON and CSV: `007` would become 7.
-            ours = {"json", "csv", "tsv", "text"}
+            own_formats = {"json", "csv", "tsv", "text"}
             if selection.is_slice:
-                ours = set() if self._reading.legacy else ours - {"text"}  # a slice of text counts lines
+                own_formats = (
+                    set() if self._read_options.legacy else own_formats - {"text"}
+                )  # a slice of text counts lines
             chosen = files.get(selection.split, [])
-            if chosen and all(format_of(file) in ours for file in chosen):
+            if chosen and all(format_of(file) in own_formats for file in chosen):
                 return selected([self._download(file, name) for file in chosen], selection)
             builder.download_and_prepare()
             bounds = f"[{selection.start or ''}:{selection.stop or ''}]" if selection.is_slice else ""
             rows = builder.as_dataset(selection.split + bounds)
-            part = Part(name, partial(read_dataset, rows, name, self._reading))
+            part = Part(name, partial(read_dataset, rows, name, self._read_options))
             return selected([part], Selection(selection.split))
 
         return DataSource(name, read, list(files), has_subsets=True, is_local=local)
@@ -225,11 +234,12 @@ class _Opener:
     def _download(self, file: str, dataset: str) -> Part:
         name = f"{dataset}/{Path(file).name}"
         return Part(
-            name, lambda: read_file(Path(_datasets().DownloadManager().download(file)), name, self._reading)
+            name,
+            lambda: read_file(Path(_datasets().DownloadManager().download(file)), name, self._read_options),
         )
 
 
-def _in_no_split(names: list[str], splits: dict[str, list[str]]) -> list[str]:
+def _without_split(names: list[str], splits: dict[str, list[str]]) -> list[str]:
     named = {name for each in splits.values() for name in each}
     return [name for name in names if name not in named] if splits else []
 
@@ -242,31 +252,32 @@ def _datasets() -> Any:
 
 
 @contextmanager
-def _explained(name: str, *, local: bool) -> Iterator[None]:
+def _source_errors(name: str, *, local: bool) -> Iterator[None]:
+    """Turns any error from reading a source into a `Failure` with a hint."""
     try:
         yield
     except Failure:
         raise
     except Exception as error:
-        raise _explain(name, error, local=local) from error
+        raise _as_source_error(name, error, local=local) from error
 
 
-def _explain(name: str, error: Exception, *, local: bool) -> Failure:
+def _as_source_error(name: str, error: Exception, *, local: bool) -> Failure:
     if (failure := as_failure(error)).blame == "machine":
         return failure
     if isinstance(error, ValueError) and re.search("Config name is missing|BuilderConfig", str(error)):
         listed = re.findall(r"\[(.*?)\]", str(error))[-1:]
-        return refusal(
+        return input_error(
             f"`{name}` needs the name of one of its subsets", f"give `--subset` one of: {''.join(listed)}"
         )
     if local:
-        return refusal(f"{name} cannot be read: {describe(error)}", _SOURCE_HINT)
+        return input_error(f"{name} cannot be read: {describe(error)}", _SOURCE_HINT)
     if "gated" in str(error):
-        return refusal(f"`{name}` is gated", f"accept its terms on its Hub page, then {_LOGIN_HINT}")
+        return input_error(f"`{name}` is gated", f"accept its terms on its Hub page, then {_LOGIN_HINT}")
     if type(error).__name__ == "DatasetNotFoundError":
-        cause = f"`{name}` is no file or folder, and the Hub does not have it or refuses it"
-        return refusal(cause, f"check the name; for a private dataset, {_LOGIN_HINT}")
+        cause = f"`{name}` is not a file or folder, and the Hub does not have it or refuses it"
+        return input_error(cause, f"check the name; for a private dataset, {_LOGIN_HINT}")
     if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
-        cause = f"`{name}` is no file or folder, and could not be downloaded: {describe(error)}"
+        cause = f"`{name}` is not a file or folder, and could not be downloaded: {describe(error)}"
         return Failure(cause, blame="machine", hint="check the name, the network and `HF_HUB_OFFLINE`")
-    return refusal(f"`{name}` cannot be loaded: {describe(error)}", _SOURCE_HINT)
+    return input_error(f"`{name}` cannot be loaded: {describe(error)}", _SOURCE_HINT)

@@ -1,4 +1,4 @@
-"""`--split`: which splits a source has, and which of their rows are asked for."""
+"""Implements `--split`: finds a source's splits, and selects rows from them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from trainready_runtime.data.reading import Part
-from trainready_runtime.data.records import Record, is_empty_row, refusal
+from trainready_runtime.data.records import Record, input_error, is_empty_row
 
 _SPLIT_OF_WORD = {
     "train": "train", "training": "train",
@@ -39,7 +39,7 @@ def parse_split(text: str) -> list[Selection]:
         found = _SELECTION.fullmatch(term)
         if not found:
             hint = "write it as `train`, `train[:1000]`, `train[10%:]` or `train+test`"
-            raise refusal(f"`--split {text}` is neither a split nor a slice of one", hint)
+            raise input_error(f"`--split {text}` is neither a split nor a slice of one", hint)
         selections.append(Selection(*found.groups()))
     return selections
 
@@ -51,28 +51,28 @@ def splits_by_name(names: Sequence[str], *, documents: bool) -> dict[str, list[s
     `eye-test.txt` is not. Tables may have other files beside them, and those are in no split.
     """
     splits: defaultdict[str, list[str]] = defaultdict(list)
-    subjects: defaultdict[str, set[str]] = defaultdict(set)
+    other_words: defaultdict[str, set[str]] = defaultdict(set)
     for name in names:
         if found := _split_of(name):
-            split, subject = found
+            split, rest = found
             splits[split].append(name)
-            subjects[split].add(subject)
+            other_words[split].add(rest)
     ordered = dict(sorted(splits.items(), key=lambda item: item[0] != "train"))
     all_named = sum(map(len, splits.values())) == len(names)
-    if all_named and all(each == {""} for each in subjects.values()):
+    if all_named and all(each == {""} for each in other_words.values()):
         return ordered
-    training = subjects.pop("train", set())
-    paired = bool(subjects) and all(each <= training for each in subjects.values())
+    training = other_words.pop("train", set())
+    paired = bool(other_words) and all(each <= training for each in other_words.values())
     return ordered if paired and (all_named or not documents) else {}
 
 
 def named_exactly(names: Sequence[str], split: str) -> list[str]:
-    """The paths whose name says this split and nothing else."""
+    """Returns the paths whose name is this split and nothing else."""
     return [name for name in names if _split_of(name) == (split, "")]
 
 
 def _split_of(name: str) -> tuple[str, str] | None:
-    """The split that a path names, and the other words of the name that does so."""
+    """Returns the split that a path names and the other words in that name, or None."""
     path = PurePosixPath(name.lower().removesuffix(".gz"))
     shard = _SHARD.match(path.name)
     if shard and path.parent.name == "data":
@@ -86,13 +86,14 @@ def _split_of(name: str) -> tuple[str, str] | None:
 
 
 def selected(parts: Sequence[Part], selection: Selection) -> Iterator[tuple[Part, Record]]:
-    """The rows of one split, or of a slice of it. Empty rows do not count."""
+    """Yields the rows of one split, or of a slice of it. Empty rows do not count."""
 
     def rows() -> Iterator[tuple[Part, Record]]:
         return ((part, record) for part in parts for record in part.read() if not is_empty_row(record))
 
     bounds = (selection.start, selection.stop)
-    if not any(bound and not bound.replace("_", "").isdigit() for bound in bounds):
+    # A percentage or a negative bound needs the row count, which costs a pass over the data.
+    if all(not bound or bound.replace("_", "").isdigit() for bound in bounds):
         start, stop = (_row_number(bound, 0) for bound in bounds)
         return islice(rows(), start, stop)
     total = sum(1 for _ in rows())

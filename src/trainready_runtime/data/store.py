@@ -1,4 +1,4 @@
-"""Tokenised rows on disk, so that memory does not grow with the data."""
+"""Keeps tokenized rows on disk, so that RAM use does not grow with the data."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from trainready_runtime.data.examples import Example, Row
 
 
-class Store:
-    """Written inside `with`, and read after it."""
+class RowStore:
+    """A file of rows. Add rows inside a `with` block, and read them after it."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -25,7 +25,7 @@ class Store:
         self.digest = hashlib.sha256()
         self.trained_tokens = self.longest = 0
 
-    def __enter__(self) -> Store:
+    def __enter__(self) -> RowStore:
         self._file = self._path.open("wb")
         return self
 
@@ -42,16 +42,18 @@ class Store:
         return np.frombuffer(self._lengths, np.int64)
 
     def add(self, where: str, examples: list[Example], fields: dict[str, Any]) -> None:
+        # A token's lowest bit holds its loss mask.
         packed = [(example.tokens * 2 + example.trained).astype("<u4").tobytes() for example in examples]
         for example, data in zip(examples, packed, strict=True):
             self.digest.update(len(data).to_bytes(8, "little") + data)
             self.trained_tokens += int(np.count_nonzero(example.trained))
             self.longest = max(self.longest, len(example))
-        self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps((where, packed, fields))))
+        written = self._file.write(pickle.dumps((where, packed, fields)))
+        self._offsets.append(self._offsets[-1] + written)
         self._lengths.append(sum(map(len, examples)))
 
     def read(self, index: int) -> tuple[str, Row]:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # checks the bounds, and resolves a negative index
         where, packed, fields = pickle.loads(
             self._mapped[self._offsets[index] : self._offsets[index + 1]].data
         )

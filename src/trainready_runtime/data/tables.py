@@ -1,4 +1,4 @@
-"""CSV and TSV, and what they share with a sheet. Every cell stays the text that it is."""
+"""Reads CSV and TSV, and finds the header of any table. Cells stay text: `007` is never parsed as 7."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from trainready_runtime.data.reading import Reading, Recognise
+from trainready_runtime.data.reading import ColumnCounter, ReadOptions
 from trainready_runtime.data.records import ROW_LIMIT, BadRow, Record, check_limits, too_long
 
 HEADER_WITHIN = 30  # lines
@@ -15,7 +15,7 @@ _QUOTE_HINT = 'put a cell that holds a separator or a `"` in quotes, and double 
 
 
 class NoHeader(Exception):
-    """No line names the columns. `bad` says what is wrong with the likeliest, the one at `index`."""
+    """No line names the columns. `bad` says what is wrong with the best candidate, the line at `index`."""
 
     def __init__(self, index: int, bad: BadRow) -> None:
         super().__init__(bad.problem)
@@ -23,28 +23,30 @@ class NoHeader(Exception):
         self.bad = bad
 
 
-def read_table(file: TextIO, name: str, separator: str, reading: Reading) -> Iterator[Record]:
+def read_table(file: TextIO, name: str, separator: str, read_options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(ROW_LIMIT)
     lines = _lines(file, name)
     top = list(islice(lines, HEADER_WITHIN))
     if not any(line.strip() for line in top) and len(top) < HEADER_WITHIN:
         return
     try:
-        above, separator = find_header([_ways_to_split(line, separator) for line in top], reading.recognise)
+        header_index, separator = find_header(
+            [_ways_to_split(line, separator) for line in top], read_options.count_columns
+        )
     except NoHeader as missing:
         raise missing.bad.at(f"{name}, line {missing.index + 1}") from None
-    note_title(name, [line for line in top[:above] if not line.startswith("sep=")], reading)
-    header = _cells(top[above], separator)
-    spaced = f"{separator} " in top[above] and separator != "\t"
+    warn_of_title(name, [line for line in top[:header_index] if not line.startswith("sep=")], read_options)
+    header = _cells(top[header_index], separator)
+    space_after_separator = f"{separator} " in top[header_index] and separator != "\t"
     row_lines: list[str] = []
-    body = _remembered(chain(top[above + 1 :], lines), row_lines)
-    rows = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
+    body = _recording(chain(top[header_index + 1 :], lines), row_lines)
+    rows = csv.reader(body, delimiter=separator, skipinitialspace=space_after_separator, strict=True)
     while True:
         row_lines.clear()
-        where = f"{name}, line {above + rows.line_num + 2}"
+        where = f"{name}, line {header_index + rows.line_num + 2}"
         try:
             cells = next(rows)
-            if separator == "\t" and _are_rows(row_lines, len(header)) and not reading.legacy:
+            if separator == "\t" and _look_like_rows(row_lines, len(header)) and not read_options.legacy:
                 hint = "save the file as CSV or JSONL, where a quote has only one meaning"
                 problem = f"a quote joins {len(row_lines)} lines that each look like a row"
                 raise BadRow(problem, hint).at(where)
@@ -64,50 +66,50 @@ def read_table(file: TextIO, name: str, separator: str, reading: Reading) -> Ite
             yield Record(where, broken)
 
 
-def find_header(top: list[dict[str, list[str]]], recognise: Recognise) -> tuple[int, str]:
-    """The first line that names the columns, and the separator with which it does.
+def find_header(top: list[dict[str, list[str]]], count_columns: ColumnCounter) -> tuple[int, str]:
+    """Returns the index of the first line that names the columns, and its separator. Raises `NoHeader`.
 
-    `top` holds, for each line, its cells by the separator that gives them.
+    `top` maps, for each line, each possible separator to the cells that it gives.
     """
     widths = [max(map(len, ways.values())) for ways in top]
     widest = 0
-    complaint = NoHeader(0, BadRow(f"no header is in the first {HEADER_WITHIN} lines", "add one"))
-    lone = None
+    error_to_raise = NoHeader(0, BadRow(f"no header is in the first {HEADER_WITHIN} lines", "add one"))
+    single_column = None
     for index, ways in enumerate(top):
         widest_above = widest
         for separator, cells in ways.items():
             try:
                 check_limits(cells)
-                used = recognise(cells)
+                used = count_columns(cells)
             except BadRow as bad:
                 if len(cells) > widest:
-                    widest, complaint = len(cells), NoHeader(index, bad)
+                    widest, error_to_raise = len(cells), NoHeader(index, bad)
                 continue
-            if lone and used < 2:
+            if single_column and used < 2:
                 continue
             # Under a line as wide as this one, a lone known name such as `text` is a cell's value.
             if used > 1 or widest_above < max(len(cells), 2):
                 if widths[index] > 1:
                     return index, separator
-                lone = index, separator  # or it is a title, such as "Chat", above the real header
+                single_column = index, separator  # or it is a title, such as "Chat", above the real header
                 break
-        if lone and lone[0] < index and widths[index]:
+        if single_column and single_column[0] < index and widths[index]:
             break
-    if lone:
-        return lone
-    raise complaint
+    if single_column:
+        return single_column
+    raise error_to_raise
 
 
-def note_title(name: str, lines: list[str], reading: Reading) -> None:
-    """Says what stands above the header."""
+def warn_of_title(name: str, lines: list[str], read_options: ReadOptions) -> None:
+    """Warns that the lines above the header are skipped."""
     filled = [line.strip(" \t\n,;|") for line in lines if line.strip(" \t\n,;|")]
     if filled:
         count = "1 line" if len(filled) == 1 else f"{len(filled)} lines"
-        reading.notice(f"{name}: {count} above the header passed over, starting `{filled[0][:40]}`")
+        read_options.notice(f"{name}: {count} above the header skipped, starting `{filled[0][:40]}`")
 
 
 def as_row(header: list[str], cells: list[str]) -> dict[str, str]:
-    """A cell under no name is kept as `column N`, so that it is reported as unused."""
+    """Pairs cells with column names. A cell without a name becomes `column N`, to be reported as unused."""
     pairs = list(zip(header, cells, strict=False))
     row: dict[str, str] = {}
     for column, cell in pairs:
@@ -121,6 +123,7 @@ def as_row(header: list[str], cells: list[str]) -> dict[str, str]:
 
 
 def trimmed(cells: list[str]) -> list[str]:
+    """Strips each cell, and drops the empty ones at the end."""
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -134,14 +137,18 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
         yield line
 
 
-def _remembered(lines: Iterator[str], seen: list[str]) -> Iterator[str]:
+def _recording(lines: Iterator[str], seen: list[str]) -> Iterator[str]:
+    """Yields the lines, and appends each to `seen`."""
     for line in lines:
         seen.append(line)
         yield line
 
 
-def _are_rows(lines: list[str], width: int) -> bool:
-    """Many programs write TSV with no quoting, and there a cell may begin with a quote."""
+def _look_like_rows(lines: list[str], width: int) -> bool:
+    """Returns whether each line is a whole TSV row.
+
+    Many programs write TSV without quoting, and there a cell may begin with a quote.
+    """
     if len(lines) < 2 or width < 2:
         return False
     rows = (line.split("\t") for line in lines if line.strip())

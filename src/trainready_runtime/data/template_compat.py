@@ -1,4 +1,4 @@
-"""What is added to a chat template that lacks a role, tools or reasoning.
+"""Fallbacks for a chat template that lacks a role, tools or reasoning.
 
 Each fallback is Jinja that rewrites `messages` before the model's template reads them, and leaves a
 conversation that does not need it as it is. It is saved with the run, so servers render what was trained.
@@ -130,7 +130,7 @@ _CONTENT_AS_PARTS = """
 
 
 def _for_each_turn(body: str) -> str:
-    """A loop that replaces each `turn` by what the body leaves in `new.turn`."""
+    """Returns a Jinja loop that replaces each `turn` by what `body` leaves in `new.turn`."""
     return (
         "{%- set new = namespace(turns=[], turn=none, text='', calls=[]) %}\n"
         "{%- for turn in messages %}\n"
@@ -156,25 +156,25 @@ _JINJA: dict[Fallback, str] = {
 
 
 def preamble(fallbacks: Collection[Fallback]) -> str:
-    """The Jinja that goes before the model's template."""
+    """Returns the Jinja that goes before the model's template."""
     steps = [f"{{#- trainready: {name} #}}\n{jinja}" for name, jinja in _JINJA.items() if name in fallbacks]
     return _HELPERS + "".join(steps) if steps else ""
 
 
 def with_short_ids(chat: Chat) -> Chat:
-    """Gives each call and each result an id of nine characters, on which Mistral's templates insist."""
+    """Gives each call and each result an ID of nine characters, as Mistral's templates require."""
     messages, unanswered = [], []
     for index, message in enumerate(chat.messages):
         changes: Message = {}
         if calls := message.get("tool_calls"):
-            unanswered = [_short(call.get("id") or f"{index}.{n}") for n, call in enumerate(calls)]
+            unanswered = [_short_id(call.get("id") or f"{index}.{n}") for n, call in enumerate(calls)]
             changes["tool_calls"] = [call | {"id": id_} for call, id_ in zip(calls, unanswered, strict=True)]
         elif message["role"] == "tool":
             in_order = unanswered.pop(0) if unanswered else index
-            changes["tool_call_id"] = _short(str(message.get("tool_call_id", in_order)))
+            changes["tool_call_id"] = _short_id(str(message.get("tool_call_id", in_order)))
         messages.append(message | changes)
     return Chat(messages, chat.tools)
 
 
-def _short(name: str) -> str:
+def _short_id(name: str) -> str:
     return name if len(name) == 9 and name.isalnum() else hashlib.sha256(name.encode()).hexdigest()[:9]

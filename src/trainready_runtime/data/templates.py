@@ -1,4 +1,4 @@
-"""A chat template with its options and fallbacks: choosing it, rendering it, and the text that is saved."""
+"""Chooses, renders and saves a chat template, with its options and fallbacks."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from trainready_runtime.core.errors import describe
 from trainready_runtime.data.messages import Message
-from trainready_runtime.data.records import BadRow, refusal
+from trainready_runtime.data.records import BadRow, input_error
 from trainready_runtime.data.template_compat import Fallback, preamble
-from trainready_runtime.data.tokens import Tokenizer, added_start
+from trainready_runtime.data.tokens import Tokenizer, added_bos
 
 TEMPLATE_HINT = "give a Jinja chat template that works with `--chat-template`"
 _BUILT_IN = (
@@ -29,26 +29,27 @@ _BUILT_IN = (
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 # Some templates write today's date, and a run that is resumed tomorrow needs the same tokens.
-_TODAY = date(2025, 1, 1)
+_FIXED_DATE = date(2025, 1, 1)
 _NOT_OPTIONS = {"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"}
 # llama.cpp sets `enable_thinking` in every request, so a mere default would not hold there.
 _THINKING_OFF = "{%- set enable_thinking = false %}{#- trainready: trained without thinking #}\n"
 
 
 def ensure_template(tokenizer: Tokenizer, template_file: str | None) -> str:
-    """Sets the tokenizer's template, and says whose it is."""
+    """Sets the tokenizer's template, and returns its origin: a file's name, `built-in` or `the model's`."""
     if template_file:
         path = Path(template_file).expanduser()
         try:
             source = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
-            raise refusal(f"{path.name} cannot be read: {describe(error)}", TEMPLATE_HINT) from error
+            raise input_error(f"{path.name} cannot be read: {describe(error)}", TEMPLATE_HINT) from error
         before = str(tokenizer.chat_template)
-        if not (source and before.endswith(source) and "{#- trainready: " in before):
+        already_adapted = source and before.endswith(source) and "{#- trainready: " in before
+        if not already_adapted:
             tokenizer.chat_template = source
         return path.name
     if not tokenizer.chat_template:
-        tokenizer.chat_template = ("{{ bos_token }}" if added_start(tokenizer) else "") + _BUILT_IN
+        tokenizer.chat_template = ("{{ bos_token }}" if added_bos(tokenizer) else "") + _BUILT_IN
     return "built-in" if str(tokenizer.chat_template).endswith(_BUILT_IN) else "the model's"
 
 
@@ -61,11 +62,11 @@ class Template:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, options: Sequence[str] = ()) -> Template:
-        """The tokenizer's template, with options as `--template-option` takes them."""
+        """Returns the tokenizer's template, with options as `--template-option` takes them."""
         stored = tokenizer.chat_template or ""
         sources = stored if isinstance(stored, dict) else {"default": stored}
         if "default" not in sources:
-            raise refusal("none of the model's chat templates is its default", TEMPLATE_HINT)
+            raise input_error("none of the model's chat templates is its default", TEMPLATE_HINT)
         inherited = {"enable_thinking": False} if _THINKING_OFF in sources["default"] else {}
         sources = {name: source.replace(_THINKING_OFF, "") for name, source in sources.items()}
         template = cls(sources, dict(tokenizer.special_tokens_map), inherited)
@@ -74,7 +75,7 @@ class Template:
             if name not in template.variables:
                 known = ", ".join(sorted(template.variables - template.special_tokens.keys()))
                 hint = f"it reads: {known}" if known else "it has no options: leave `--template-option` out"
-                raise refusal(f"the chat template never reads `{name}`", hint)
+                raise input_error(f"the chat template never reads `{name}`", hint)
         return template.with_options(given)
 
     def with_options(self, options: dict[str, Any]) -> Template:
@@ -91,12 +92,14 @@ class Template:
             try:
                 tree = _compile_jinja_template(source).environment.parse(source)
             except jinja2.TemplateError as error:
-                raise refusal(f"the chat template is not valid: {describe(error)}", TEMPLATE_HINT) from error
+                raise input_error(
+                    f"the chat template is not valid: {describe(error)}", TEMPLATE_HINT
+                ) from error
             names |= jinja2.meta.find_undeclared_variables(tree)
         return names - _NOT_OPTIONS
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
-        """As `apply_chat_template`, which takes only plain data and so cannot be given a fixed date."""
+        """Renders like `apply_chat_template`, but with a fixed date, which that method cannot be given."""
         source = self._with_preamble["tool_use" if tools and "tool_use" in self.sources else "default"]
         variables = {"documents": None, **self.special_tokens, **self.options}
         try:
@@ -105,15 +108,15 @@ class Template:
                 messages=[_with_aliases(message) for message in messages],
                 tools=tools,
                 add_generation_prompt=prompt,
-                strftime_now=_TODAY.strftime,
+                strftime_now=_FIXED_DATE.strftime,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRow(f"the chat template fails on the row: {describe(error)}") from error
         return str(text)
 
     def to_save(self) -> str | dict[str, str]:
-        """A value for `tokenizer.chat_template` that renders the same without being given the options."""
-        defaults = [_default(name, value) for name, value in self.options.items()]
+        """Returns a value for `tokenizer.chat_template` that has the options built in as defaults."""
+        defaults = [_default_line(name, value) for name, value in self.options.items()]
         saved = {
             name: "".join(line for line in defaults if not _sets_already(source, line)) + source
             for name, source in self._with_preamble.items()
@@ -126,41 +129,46 @@ class Template:
 
 
 def _with_aliases(message: Message) -> Message:
-    """Templates differ in the name under which they look for reasoning."""
+    """Copies a message's reasoning to the other names under which templates look for it."""
     reasoning = message.get("reasoning_content")
     return message | {"thinking": reasoning, "reasoning": reasoning} if reasoning else message
 
 
 def _parse_option(option: str) -> tuple[str, Any]:
-    """A name and its value, which is JSON or else text."""
+    """Parses `NAME=VALUE`. The value is JSON, or else text."""
     name, equals, text = (part.strip() for part in option.partition("="))
     if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         cause = f"`--template-option {option}` is not NAME=VALUE"
-        raise refusal(cause, "write it like `--template-option enable_thinking=false`")
-    words = {"true": True, "false": False, "none": None}
-    if text.lower() in words:
-        return name, words[text.lower()]
+        raise input_error(cause, "write it like `--template-option enable_thinking=false`")
+    constants = {"true": True, "false": False, "none": None}
+    if text.lower() in constants:
+        return name, constants[text.lower()]
     try:
         return name, json.loads(text, parse_constant=str)
     except (ValueError, RecursionError):
         return name, text
 
 
-def _default(name: str, value: Any) -> str:
+def _default_line(name: str, value: Any) -> str:
+    """Returns the line of Jinja that sets an option's default."""
     if name == "enable_thinking" and value is False:
         return _THINKING_OFF
-    setting = f"{{%- set {name} = {_literal(value)} %}}"
+    setting = f"{{%- set {name} = {_jinja_literal(value)} %}}"
     return f"{{%- if {name} is not defined %}}{setting}{{%- endif %}}{{#- trainready: option #}}\n"
 
 
 def _sets_already(source: str, line: str) -> bool:
-    """Whether this line is the first in the source to set its option."""
+    """Returns whether this line is the first in the source to set its option."""
     return line in source and source.find(line) == source.find(line.partition(" = ")[0])
 
 
-def _literal(value: Any) -> str:
+def _jinja_literal(value: Any) -> str:
     if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
+        return "[" + ", ".join(map(_jinja_literal, value)) + "]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+        return (
+            "{"
+            + ", ".join(f"{_jinja_literal(key)}: {_jinja_literal(item)}" for key, item in value.items())
+            + " }"
+        )
     return "none" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Tool calls and results that a row holds as text: in Hermes' tags, or as a JSON list of calls."""
+"""Parses tool calls and results that a row holds as text: in Hermes' tags, or as a JSON list of calls."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from trainready_runtime.data.content import tool_call
-from trainready_runtime.data.json_rows import unpacked
+from trainready_runtime.data.json_rows import parse_json
 from trainready_runtime.data.messages import Chat, Message
 from trainready_runtime.data.records import BadRow
 
@@ -16,7 +16,7 @@ _CALL, _RESULT = "tool_call", "tool_response"
 def with_tool_text_read(*chats: Chat) -> list[Chat]:
     """Makes calls and results structured, so that the template writes them once, in the model's own form.
 
-    A system turn that itself lists the tools in `<tools>` tags has chosen the form, and its conversation
+    A system turn that itself lists the tools in `<tools>` tags already fixes the format, so its conversation
     stays text. The sides of a preference pair are given together, since they must keep one prompt.
     """
     if not any(chat.uses_tools for chat in chats):
@@ -54,21 +54,21 @@ def _has_own_tool_prompt(chat: Chat) -> bool:
 
 
 def _with_results_as_text(messages: list[Message]) -> list[Message]:
-    """Gives the results to the user's turn, since many templates refuse a result that follows no call."""
-    written: list[Message] = []
+    """Turns tool results into user turns, since many templates reject a result without a call."""
+    converted: list[Message] = []
     for index, message in enumerate(messages):
         if message["role"] != "tool":
-            written.append(message)
+            converted.append(message)
             continue
         blocks = [f"<{_RESULT}>\n{result['content']}\n</{_RESULT}>" for result in _results(message)]
         if messages[index - 1]["role"] == "tool":
-            blocks.insert(0, written.pop()["content"])
-        written.append({"role": "user", "content": "\n".join(blocks)})
-    return written
+            blocks.insert(0, converted.pop()["content"])
+        converted.append({"role": "user", "content": "\n".join(blocks)})
+    return converted
 
 
 def _results(message: Message) -> list[Message]:
-    """A turn of nothing but `<tool_response>` blocks, as one message for each."""
+    """Splits a turn that has only `<tool_response>` blocks into one message for each."""
     outside, blocks = _split(message["content"], _RESULT)
     if outside or not blocks:
         return [message]
@@ -76,26 +76,26 @@ def _results(message: Message) -> list[Message]:
 
 
 def _with_calls(message: Message, names: list[str]) -> Message:
-    # Reasoning may draft a call, which is then no call.
+    # A call inside the reasoning is not a real call.
     thought, closing, answer = message["content"].rpartition("</think>")
-    said, blocks = _split(answer, _CALL)
+    text, blocks = _split(answer, _CALL)
     try:
         if blocks:
-            calls = [unpacked(block, "a tool call") for block in blocks]
+            calls = [parse_json(block, "a tool call") for block in blocks]
         else:
-            said, calls = "", _listed_calls(answer, names)
+            text, calls = "", _listed_calls(answer, names)
         if not calls or not all(isinstance(call, dict) for call in calls):
             return message
-        return message | {"content": thought + closing + said, "tool_calls": list(map(tool_call, calls))}
+        return message | {"content": thought + closing + text, "tool_calls": list(map(tool_call, calls))}
     except BadRow:  # the tags hold some model's own notation
         return message
 
 
 def _listed_calls(answer: str, names: list[str]) -> list[Any]:
-    """An answer that is only a JSON list of calls to the row's tools, as in xLAM."""
+    """Parses an answer that is only a JSON list of calls to the row's tools, as in xLAM."""
     if not re.match(r"\s*\[\s*\{", answer):
         return []
-    calls = unpacked(answer, "the answer")
+    calls = parse_json(answer, "the answer")
     are_calls = all(
         isinstance(call, dict) and call.keys() == {"name", "arguments"} and call["name"] in names
         for call in calls
@@ -104,7 +104,7 @@ def _listed_calls(answer: str, names: list[str]) -> list[Any]:
 
 
 def _split(text: str, tag: str) -> tuple[str, list[str]]:
-    """The text outside the tag's blocks, and the text of each block. No blocks if one is left open."""
+    """Returns the text outside the tag's blocks, and each block's text. An unclosed tag gives no blocks."""
     first, *rest = text.split(f"<{tag}>")
     outside, blocks = [first.strip()], []
     for piece in rest:

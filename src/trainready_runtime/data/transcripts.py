@@ -1,4 +1,4 @@
-"""A conversation in one string, with a label before each turn, as in HH-RLHF and Glaive's tool data."""
+"""Parses a conversation in one string, with a label before each turn, as in HH-RLHF and Glaive's data."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import json
 import re
 from typing import Any
 
-from trainready_runtime.data.json_rows import unpacked
+from trainready_runtime.data.json_rows import parse_json
 from trainready_runtime.data.messages import Message
 from trainready_runtime.data.records import BadRow, check_limits
 
-# The first label settles which others count, since a turn may quote one in another style.
+# The first label decides the style, since a turn may quote one in another style.
 _STYLES = (
     {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"},
     {"Human": "user", "Assistant": "assistant"},
@@ -23,7 +23,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_transcript(value: Any) -> list[Message] | None:
-    """The turns, or None if the value is no transcript."""
+    """Returns the turns, or None if the value is not a transcript."""
     if not isinstance(value, str):
         return None
     for roles in _STYLES:
@@ -35,7 +35,7 @@ def read_transcript(value: Any) -> list[Message] | None:
 
 
 def system_and_tools(text: str) -> tuple[str, list[Any]]:
-    """Splits a transcript's system text from the functions that it ends with, each as a JSON object."""
+    """Splits a transcript's system prompt from the JSON function definitions at its end."""
     text = text.strip().removeprefix("SYSTEM:").lstrip()
     start = text.find("\n{") + 1
     position, tools = start, []
@@ -57,13 +57,13 @@ def _message(role: str, text: str) -> Message:
     text = text.strip().removesuffix(_END).rstrip()
     if role != "assistant" or _CALL not in text:
         return {"role": role, "content": text}
-    said, *calls = (piece.strip() for piece in text.split(_CALL))
-    return {"role": role, "content": said, "tool_calls": [_call(call) for call in calls]}
+    content, *calls = (piece.strip() for piece in text.split(_CALL))
+    return {"role": role, "content": content, "tool_calls": [_call(call) for call in calls]}
 
 
 def _call(text: str) -> Any:
-    """Glaive puts the arguments in single quotes, which is not JSON."""
-    call = unpacked(_QUOTED_ARGUMENTS.sub(r"\1\2\3", text), f"a `{_CALL}`")
+    """Parses one of Glaive's calls, whose arguments are in single quotes and so are not JSON."""
+    call = parse_json(_QUOTED_ARGUMENTS.sub(r"\1\2\3", text), f"a `{_CALL}`")
     if not isinstance(call, dict):
         raise BadRow(f"a `{_CALL}` is not an object")
     return call

@@ -1,4 +1,4 @@
-"""Columns that no role takes. All are named, and one that looks like part of the task stops the run."""
+"""Reports the columns that have no role. One that looks like part of the task stops the run."""
 
 from __future__ import annotations
 
@@ -9,21 +9,28 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.data.cells import Picked, is_empty, is_reasoning_mode, truth_of
-from trainready_runtime.data.columns import MESSAGE_A_ROW, USUAL, Layout, parse_mapping, plain
+from trainready_runtime.data.cells import RowRoles, is_empty, is_reasoning_mode, parse_label
+from trainready_runtime.data.columns import (
+    KNOWN_COLUMNS,
+    ONE_MESSAGE_PER_ROW,
+    Layout,
+    normalize_name,
+    parse_mapping,
+)
 from trainready_runtime.data.messages import is_messages
-from trainready_runtime.data.records import SPEAKERS, is_blank, quoted, refusal
+from trainready_runtime.data.records import SPEAKERS, input_error, is_blank, quoted
 from trainready_runtime.data.structures import ONE_CHOICE, is_python_messages, is_within, texts_in
 
 Side = Literal["prompt", "reasoning", "answer"]
 
 
 def _any_of(*roles: str, also: str) -> re.Pattern[str]:
-    names = "|".join(name for role in roles for name in USUAL[role])
+    """Returns a pattern for the roles' usual column names, and for the regex `also`."""
+    names = "|".join(name for role in roles for name in KNOWN_COLUMNS[role])
     return re.compile(rf"({names}|{also})(s|_text)?")
 
 
-_SIDES: dict[Side, re.Pattern[str]] = {
+_SIDE_PATTERNS: dict[Side, re.Pattern[str]] = {
     "prompt": _any_of(
         "messages", "prompt", "text", "input", "system", "history", "tools",
         also=r"(\w+_)?(choices|options|context|passage)|endings|candidates|paragraph|article"
@@ -64,50 +71,54 @@ class UnusedColumns:
         self._fields: dict[str, None] = {}
 
     def see(self, row: dict[str, Any]) -> None:
+        """Notes which of the columns named by `--columns` this row has."""
         if self._unseen:
-            self._unseen.difference_update(map(plain, row))
+            self._unseen.difference_update(map(normalize_name, row))
 
     def require_mapped_columns(self) -> None:
-        """After the last row, since a column may first appear in any."""
+        """Raises if no row had a column that `--columns` names. Call it after the last row."""
         if self._unseen:
-            raise refusal(f"no row has the column {quoted(sorted(self._unseen))}", "correct `--columns`")
+            raise input_error(f"no row has the column {quoted(sorted(self._unseen))}", "correct `--columns`")
 
     def refuse_media(self, where: str, values: dict[str, Any]) -> None:
         media = [
             name
             for name, value in values.items()
-            if _is_media(name, value) and plain(name) not in self._ignored
+            if _is_media(name, value) and normalize_name(name) not in self._ignored
         ]
         if media:
             cause = f"{where}: images, audio and video are not trained, and the row has {quoted(media)}"
-            raise refusal(cause, f"to train on the text alone, add {self._flag(_entries('ignore', media))}")
+            raise input_error(
+                cause, f"to train on the text alone, add {self._flag(_entries('ignore', media))}"
+            )
 
-    def check(self, part: str, where: str, layout: Layout, row: dict[str, Any], picked: Picked) -> None:
-        self._fields.update(dict.fromkeys(picked.unread_fields))
-        if not picked.unused:
+    def check(self, part: str, where: str, layout: Layout, row: dict[str, Any], roles: RowRoles) -> None:
+        """Notes a row's unused columns, and raises if one looks like part of the task."""
+        self._fields.update(dict.fromkeys(roles.unread_fields))
+        if not roles.unused:
             return
-        self._by_part[part].update(dict.fromkeys(picked.unused))
-        self.refuse_media(where, picked.unused)
+        self._by_part[part].update(dict.fromkeys(roles.unused))
+        self.refuse_media(where, roles.unused)
         if layout.mapped >= layout.required.keys() or self._settings.shape == "text":
             return  # the user has said what a row is made of
-        if layout.shape == "text" and any(_is_speaker(*cell) for cell in picked.unused.items()):
-            raise refusal(f"{where}: {MESSAGE_A_ROW[0]}", MESSAGE_A_ROW[1])
-        doubts = [
-            name for name, value in picked.unused.items() if _would_be_missed(name, value, layout, picked)
-        ]
-        if not doubts:
+        if layout.shape == "text" and any(_is_speaker(*cell) for cell in roles.unused.items()):
+            raise input_error(f"{where}: {ONE_MESSAGE_PER_ROW[0]}", ONE_MESSAGE_PER_ROW[1])
+        suspects = [name for name, value in roles.unused.items() if _looks_needed(name, value, layout, roles)]
+        if not suspects:
             return
-        # The hint also settles the columns that only this row leaves empty.
-        doubts += [name for name, value in picked.unused.items() if is_empty(value) and _side(plain(name))]
-        looks, them = ("looks", "it") if len(doubts) == 1 else ("look", "them")
+        # The hint also covers the columns that only this row leaves empty.
+        suspects += [
+            name for name, value in roles.unused.items() if is_empty(value) and _side(normalize_name(name))
+        ]
+        looks, them = ("looks", "it") if len(suspects) == 1 else ("look", "them")
         used = ", ".join(f"`{column}` as the {role}" for role, column in layout.required.items())
         cause = (
-            f"{where}: {quoted(doubts)} {looks} like part of the task, but would not be used beside {used}"
+            f"{where}: {quoted(suspects)} {looks} like part of the task, but would not be used beside {used}"
         )
-        hint = f"leave {them} out with {self._flag(_entries('ignore', doubts))}"
-        if entries := _ways_to_use(doubts, layout, row, picked):
+        hint = f"leave {them} out with {self._flag(_entries('ignore', suspects))}"
+        if entries := _entries_to_use(suspects, layout, row, roles):
             hint = f"use {them} with {self._flag(entries)}, or {hint}"
-        raise refusal(cause, hint)
+        raise input_error(cause, hint)
 
     def notices(self) -> list[str]:
         parts_by_columns: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
@@ -125,50 +136,59 @@ class UnusedColumns:
         return notices
 
     def _flag(self, entries: list[str]) -> str:
-        """With the entries that were given, since a flag replaces those of a config file."""
+        """Formats `--columns` with these entries.
+
+        It repeats the user's own, since the flag replaces a config file's.
+        """
         return f"`--columns {shlex.quote(','.join(dict.fromkeys([*self._settings.columns, *entries])))}`"
 
 
 @lru_cache(maxsize=1024)
 def _side(name: str) -> Side | None:
-    return next((side for side, pattern in _SIDES.items() if pattern.fullmatch(name)), None)
+    """Returns the part of an example that a column's name suggests, if any."""
+    return next((side for side, pattern in _SIDE_PATTERNS.items() if pattern.fullmatch(name)), None)
 
 
-def _holds_nothing(value: Any) -> bool:
+def _is_empty_cell(value: Any) -> bool:
     return is_empty(value) or value in ("[]", "{}")  # as a CSV cell spells them
 
 
 def _is_speaker(column: str, value: Any) -> bool:
-    return plain(column) in ("role", "from", "speaker", "author") and str(value).strip().lower() in SPEAKERS
+    return (
+        normalize_name(column) in ("role", "from", "speaker", "author")
+        and str(value).strip().lower() in SPEAKERS
+    )
 
 
 def _is_media(column: str, value: Any) -> bool:
-    if _holds_nothing(value) or isinstance(value, int | float):
+    if _is_empty_cell(value) or isinstance(value, int | float):
         return False
     first = value[0] if isinstance(value, list) else value
     if isinstance(first, dict) and (isinstance(first.get("bytes"), bytes) or "sampling_rate" in first):
         return True
     if isinstance(first, dict) and _MEDIA_FILE.search(str(first.get("path"))):
         return True
-    if _FILE_COLUMN.fullmatch(plain(column)):
+    if _FILE_COLUMN.fullmatch(normalize_name(column)):
         return bool(_MEDIA_FILE.search(str(first)))
-    return bool(_MEDIA_COLUMN.fullmatch(plain(column))) and truth_of(value, named=True) is None
+    return bool(_MEDIA_COLUMN.fullmatch(normalize_name(column))) and parse_label(value, named=True) is None
 
 
-def _is_class(name: str, picked: Picked) -> bool:
+def _is_class(name: str, roles: RowRoles) -> bool:
+    """Returns whether a column beside raw text looks like a classification label."""
     if not _TOPIC.fullmatch(name):
         return bool(_CLASS.fullmatch(name))
-    return all(other == name or _ROW_NUMBER.fullmatch(other) for other in map(plain, picked.unused))
+    return all(other == name or _ROW_NUMBER.fullmatch(other) for other in map(normalize_name, roles.unused))
 
 
-def _would_be_missed(column: str, value: Any, layout: Layout, picked: Picked) -> bool:
-    name = plain(column)
+def _looks_needed(column: str, value: Any, layout: Layout, roles: RowRoles) -> bool:
+    """Returns whether an unused column seems to hold something that the task needs."""
+    name = normalize_name(column)
     if name in _ROW_MASKS and layout.shape in _SUPERVISED_CHATS:
-        return truth_of(value, named=True) is False
-    if layout.shape == "text" and _is_class(name, picked):
-        return not _holds_nothing(value)
+        return parse_label(value, named=True) is False
+    if layout.shape == "text" and _is_class(name, roles):
+        return not _is_empty_cell(value)
     side = _side(name)
-    if side is None or _holds_nothing(value) or any(name in USUAL[role] for role in layout.mapped):
+    if side is None or _is_empty_cell(value) or any(name in KNOWN_COLUMNS[role] for role in layout.mapped):
         return False
     if side == "reasoning" and is_reasoning_mode(value):
         return False
@@ -176,25 +196,31 @@ def _would_be_missed(column: str, value: Any, layout: Layout, picked: Picked) ->
         return False
     if side == "answer" and "completion" in layout.mapped:
         return False
-    if name == "text" and "completion" in picked.cells:  # Alpaca's copy of the whole row, in its own format
-        return not all(text in str(value) for text in texts_in(picked.cells["completion"]))
-    return not is_within(value, picked.cells.values())
+    if name == "text" and "completion" in roles.cells:  # Alpaca's copy of the whole row, in its own format
+        return not all(text in str(value) for text in texts_in(roles.cells["completion"]))
+    return not is_within(value, roles.cells.values())
 
 
-def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any], picked: Picked) -> list[str]:
-    """Entries of `--columns` that settle all these columns. Empty where the method has no place for any."""
-    inputs, reasonings, answers = ([n for n in doubts if _side(plain(n)) == side] for side in _SIDES)
-    entries = _entries("label", [name for name in doubts if plain(name) in _ROW_MASKS][:1])
+def _entries_to_use(suspects: list[str], layout: Layout, row: dict[str, Any], roles: RowRoles) -> list[str]:
+    """Suggests `--columns` entries that give these columns roles. Returns none if the method cannot."""
+    inputs = [name for name in suspects if _side(normalize_name(name)) == "prompt"]
+    reasonings = [name for name in suspects if _side(normalize_name(name)) == "reasoning"]
+    answers = [name for name in suspects if _side(normalize_name(name)) == "answer"]
+    entries = _entries("label", [name for name in suspects if normalize_name(name) in _ROW_MASKS][:1])
     conversation = layout.required.get("messages")
-    as_given = next((value for name, value in row.items() if plain(name) == conversation), None)
-    is_prose = isinstance(as_given, str) and not (is_messages(as_given) or is_python_messages(as_given))
+    conversation_cell = next(
+        (value for name, value in row.items() if normalize_name(name) == conversation), None
+    )
+    is_prose = isinstance(conversation_cell, str) and not (
+        is_messages(conversation_cell) or is_python_messages(conversation_cell)
+    )
     if layout.shape == "text":
         text = layout.required["text"]
-        answers += [name for name in doubts if _is_class(plain(name), picked)]
+        answers += [name for name in suspects if _is_class(normalize_name(name), roles)]
         if answers:
             entries.append(f"prompt={text}")
         elif inputs:
-            entries += [f"prompt={plain(inputs.pop(0))}", f"completion={text}"]
+            entries += [f"prompt={normalize_name(inputs.pop(0))}", f"completion={text}"]
         else:
             return []
     elif layout.shape == "pairs":
@@ -205,26 +231,34 @@ def _ways_to_use(doubts: list[str], layout: Layout, row: dict[str, Any], picked:
     elif answers and is_prose:  # such as a dialogue that is to be summarised
         entries.append(f"prompt={conversation}")
     for name in answers:
-        is_verdict = plain(name) in USUAL["label"] and truth_of(row[name], named=True) is not None
-        if is_verdict and layout.shape != "text":
-            entries.append(f"label={plain(name)}")
+        is_boolean_label = (
+            normalize_name(name) in KNOWN_COLUMNS["label"] and parse_label(row[name], named=True) is not None
+        )
+        if is_boolean_label and layout.shape != "text":
+            entries.append(f"label={normalize_name(name)}")
         elif not any(entry.startswith("completion=") for entry in entries):
-            entries.append(f"completion={plain(name)}")
+            entries.append(f"completion={normalize_name(name)}")
     required = {entry.partition("=")[2] for entry in entries if entry.startswith(("prompt=", "completion="))}
     if layout.shape != "messages" and not required <= layout.first_columns:  # earlier rows would lack it
         return []
     entries += _entries("reasoning", reasonings[:1]) + _entries("ignore", reasonings[1:])
-    if is_blank(picked.cells.get("system")) and layout.shape != "text":
-        systems = [name for name in inputs if plain(name) == "instructions"]  # OpenAI's name for it
+    return entries + _prompt_entries(inputs, layout, row, roles)
+
+
+def _prompt_entries(inputs: list[str], layout: Layout, row: dict[str, Any], roles: RowRoles) -> list[str]:
+    """Suggests roles for the columns that belong to the prompt: system, history, tools, or else input."""
+    entries = []
+    if is_blank(roles.cells.get("system")) and layout.shape != "text":
+        systems = [name for name in inputs if normalize_name(name) == "instructions"]  # OpenAI's name for it
         entries += _entries("system", systems)
         inputs = [name for name in inputs if name not in systems]
     for role in ("history", "tools"):
-        entries += _entries(role, [name for name in inputs if plain(name) in USUAL[role]])
-        inputs = [name for name in inputs if plain(name) not in USUAL[role]]
+        entries += _entries(role, [name for name in inputs if normalize_name(name) in KNOWN_COLUMNS[role]])
+        inputs = [name for name in inputs if normalize_name(name) not in KNOWN_COLUMNS[role]]
     if inputs and "prompt" in layout.required:  # naming one input displaces the usual ones
-        inputs = [name for name in row if plain(name) in layout.optional["input"]] + inputs
+        inputs = [name for name in row if normalize_name(name) in layout.optional["input"]] + inputs
     return entries + _entries("input", inputs)
 
 
 def _entries(role: str, columns: list[str]) -> list[str]:
-    return [f"{role}={plain(column)}" for column in columns]
+    return [f"{role}={normalize_name(column)}" for column in columns]

@@ -1,4 +1,4 @@
-"""Spreadsheets. Each sheet is a table of its own."""
+"""Reads spreadsheets. Each sheet is a separate table."""
 
 from __future__ import annotations
 
@@ -11,13 +11,20 @@ from typing import Any
 
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.data.cell_formats import cell_text, number_formats
-from trainready_runtime.data.reading import Part, Reading
-from trainready_runtime.data.records import Record, refusal
-from trainready_runtime.data.tables import HEADER_WITHIN, NoHeader, as_row, find_header, note_title, trimmed
+from trainready_runtime.data.reading import Part, ReadOptions
+from trainready_runtime.data.records import Record, input_error
+from trainready_runtime.data.tables import (
+    HEADER_WITHIN,
+    NoHeader,
+    as_row,
+    find_header,
+    trimmed,
+    warn_of_title,
+)
 
 
-def open_sheets(path: Path, name: str, reading: Reading, only: str | None = None) -> dict[str, Part]:
-    """The visible sheets that hold rows, or the sheet `only`. A notice names the others."""
+def open_sheets(path: Path, name: str, read_options: ReadOptions, only: str | None = None) -> dict[str, Part]:
+    """Returns the visible sheets that have rows, or just the sheet `only`. It warns of the others."""
     with _workbook(path, name) as book:
         from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
@@ -25,28 +32,28 @@ def open_sheets(path: Path, name: str, reading: Reading, only: str | None = None
         titles = [sheet.name for sheet in sheets]
         hidden = [sheet.name for sheet in sheets if sheet.visible != SheetVisibleEnum.Visible]
     if only and only not in titles:
-        raise refusal(f"{name} has no sheet `{only}`", f"give `--subset` one of: {', '.join(titles)}")
+        raise input_error(f"{name} has no sheet `{only}`", f"give `--subset` one of: {', '.join(titles)}")
 
-    parts, complaints = {}, []
+    parts, errors = {}, []
     for title in [only] if only else titles:
         place = f"{name}, sheet `{title}`"
         if title in hidden and not only:
-            reading.notice(f"{place} was passed over, because it is hidden")
+            read_options.notice(f"{place} was skipped, because it is hidden")
             continue
         top = list(islice(_rows(path, name, title), HEADER_WITHIN))
         if not top:
             continue
         try:
-            index, _ = find_header([{"": trimmed(cells)} for _, cells in top], reading.recognise)
+            index, _ = find_header([{"": trimmed(cells)} for _, cells in top], read_options.count_columns)
         except NoHeader as missing:
-            complaints.append(missing.bad.at(f"{place}, row {top[missing.index][0]}"))
+            errors.append(missing.bad.at(f"{place}, row {top[missing.index][0]}"))
             continue
-        note_title(place, [" ".join(cells) for _, cells in top[:index]], reading)
+        warn_of_title(place, [" ".join(cells) for _, cells in top[:index]], read_options)
         parts[title] = Part(place, partial(_records, path, name, title, index))
-    if complaints and not parts:
-        raise complaints[0]
-    for complaint in complaints:
-        reading.notice(f"{complaint.cause}, so that sheet was passed over")
+    if errors and not parts:
+        raise errors[0]
+    for error in errors:
+        read_options.notice(f"{error.cause}, so that sheet was skipped")
     return parts
 
 
@@ -59,7 +66,7 @@ def _records(path: Path, name: str, title: str, header_index: int) -> Iterator[R
 
 
 def _rows(path: Path, name: str, title: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, as text, with the numbers that Excel shows beside them."""
+    """Yields the rows that are not empty, as text, each with its row number in Excel."""
     with _workbook(path, name) as book:
         sheet = book.get_sheet_by_name(title)
         values = sheet.to_python(skip_empty_area=False)
@@ -85,6 +92,6 @@ def _workbook(path: Path, name: str) -> Iterator[Any]:
     try:
         with path.open("rb") as file:
             yield CalamineWorkbook.from_filelike(file)
-    except Exception as error:  # the library, zipfile and the XML parser each have their own
+    except Exception as error:  # the library, zipfile and the XML parser each raise their own types
         hint = "open it in Excel, and save it again as .xlsx with no password"
-        raise refusal(f"{name} cannot be read as a workbook: {describe(error)}", hint) from error
+        raise input_error(f"{name} cannot be read as a workbook: {describe(error)}", hint) from error

@@ -19,7 +19,8 @@ from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.core.events import Events
 from trainready_runtime.core.protocol import ExportSource
-from trainready_runtime.data.chat import ChatFormat, ensure_template
+from trainready_runtime.data.chat import ChatFormat
+from trainready_runtime.data.templates import ensure_template
 from trainready_runtime.export import adapters
 from trainready_runtime.export.adapters import Unusual
 from trainready_runtime.export.vocabulary import Vocabulary

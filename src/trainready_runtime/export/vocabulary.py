@@ -9,7 +9,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from trainready_runtime.data.chat import added_start
+from trainready_runtime.data.tokens import added_bos
 from trainready_runtime.data.traits import thinking_is_off
 
 _GPT2, _DIGITS = "ByteLevel's own", "each digit"
@@ -64,7 +64,7 @@ class Vocabulary:
     @property
     def adds_start(self) -> bool:
         """llama.cpp adds it to conversations too, which had none in training unless the template has it."""
-        start = added_start(self._tokenizer)
+        start = added_bos(self._tokenizer)
         return bool(start) and (self._opening or start).startswith(start)
 
     @property
