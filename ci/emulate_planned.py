@@ -15,7 +15,7 @@ TARGETS = ["gfx1100", "gfx1151", "gfx1201", "gfx942"]  # RDNA 3, 3.5 and 4, and 
 
 def emulate(target: str, triton: str, pytest_arguments: list[str], *, all_dtypes: bool) -> int:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "amd_emulator.plugin", "-p", "no:cacheprovider"]
-    command += ["tests/kernels", "--confcutdir", "tests/kernels"]
+    command += ["-p", "pytest_timeout", "tests/kernels", "--confcutdir", "tests/kernels"]
     command += pytest_arguments or [f"--record={RECORDS}/emulated-{target}-{triton}.json"]
     if all_dtypes:
         command.append("--all-dtypes")

@@ -1,4 +1,4 @@
-name: GPU evidence
+name: GPU
 
 # Started by hand only: a pull request's code must never reach a self-hosted machine.
 on:
@@ -49,3 +49,22 @@ jobs:
         with:
           name: log
           path: ${{ runner.temp }}/trainready/trainready.log
+
+  # On the GPU the kernels run compiled, and the engine really offloads and replays CUDA graphs.
+  tests:
+    needs: verify
+    runs-on: [self-hosted, "${{ inputs.runner }}"]
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: ./
+        with:
+          backend: ${{ inputs.backend }}
+          gpu: ${{ inputs.gpu }}
+      - name: Add the test tools, beside the environment's own torch
+        run: python -m pip install --editable . --group dev
+      - run: python -m pytest tests/kernels tests/runtime --ignore=tests/kernels/test_compile.py --ignore=tests/kernels/test_emulator.py
+        env:
+          TRAINREADY_TEST_DEVICE: ${{ inputs.backend }}

@@ -71,11 +71,12 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - name: Let bubblewrap make namespaces
-        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - uses: ./.github/actions/prepare
+        with:
+          cache-name: newest-libraries
       - run: python -m pip install --editable .
       - name: Pin the newest releases
         run: python ci/update_manifests.py --only libraries --write
       - run: .ci/run
         env:
-          SKIP_WINE: "1" # it is set up for Debian 12's Wine, and needs micromamba
+          SKIP_WINE: "1" # it is set up for Debian 12's Wine

@@ -13,22 +13,35 @@ env:
   PORT: "8765" # of the loopback server that stands in for a release
 
 jobs:
+  # The steps of .ci/run, side by side. Wine is left out, since the jobs below run on Windows itself.
   linux:
+    strategy:
+      fail-fast: false
+      matrix:
+        check:
+          - lint
+          - types
+          - compile
+          - emulate
+          - tests tests/runtime tests/kernels tests/export
+          - tests tests/end_to_end tests/bundle tests/verify
+          - >-
+            tests --ignore=tests/runtime --ignore=tests/kernels --ignore=tests/export
+            --ignore=tests/end_to_end --ignore=tests/bundle --ignore=tests/verify
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - name: Let bubblewrap make namespaces
-        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
-      - name: Get actionlint
-        run: GOBIN="$PWD/.test/actionlint/bin" go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
-      - run: .ci/run
+      - uses: ./.github/actions/prepare
+        with:
+          cache-name: linux-${{ strategy.job-index }}
+      - run: xargs .ci/run <<<"$CHECK"
         env:
-          SKIP_WINE: "1" # the jobs below run on Windows itself
+          CHECK: ${{ matrix.check }}
 
-  # Only the tests of pure code: the others stand on Linux's wheels, shells, /sys and namespaces.
+  # Only the tests of pure code: the others need Linux's wheels, shells, /sys and namespaces.
   portable:
     strategy:
       fail-fast: false
@@ -45,7 +58,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - run: python -m pip install --editable . pytest hypothesis
+      - run: python -m pip install --editable . pytest pytest-timeout hypothesis
       - run: python -m pytest tests/detect tests/resolve tests/test_manifests.py
 
   # The CPU is asked for by name, here and below: a hosted Mac shows a GPU that cannot compute.

@@ -21,7 +21,7 @@ from trainready.resolve.resolver import resolve
 from .prefix import PYTHON_VERSION
 
 REPOSITORY = Path(__file__).parents[2]
-TEST_TOOLS = ("pytest", "hypothesis")
+TEST_TOOLS = ("pytest", "pytest-timeout", "hypothesis")
 
 
 def gather(folder: Path, cache: Path) -> None:

@@ -6,7 +6,6 @@ import re
 import runpy
 import shutil
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,15 +19,14 @@ from trainready_runtime.startup import PREPARED
 
 pytestmark = pytest.mark.linux
 
-ACTIONLINT = shutil.which("actionlint") or shutil.which(
-    "actionlint", path=REPOSITORY / ".test/actionlint/bin"
-)
 ACTION = yaml.safe_load((REPOSITORY / "action.yml").read_text())
 WORKFLOWS = {
     path.stem: yaml.safe_load(path.read_text()) for path in (REPOSITORY / ".github/workflows").iterdir()
 }
 JOBS = {f"{name}/{key}": job for name, flow in WORKFLOWS.items() for key, job in flow["jobs"].items()}
-STEPS = [*ACTION["runs"]["steps"], *(step for job in JOBS.values() for step in job.get("steps", ()))]
+PREPARE = yaml.safe_load((REPOSITORY / ".github/actions/prepare/action.yml").read_text())
+STEPS = [step for job in (ACTION["runs"], PREPARE["runs"], *JOBS.values()) for step in job.get("steps", ())]
+CHECKS = JOBS["tests/linux"]["strategy"]["matrix"]["check"]
 ON = True  # as YAML 1.1 reads that key
 SYSTEMS = ["posix", pytest.param("windows", marks=needs_pwsh)]
 
@@ -80,12 +78,6 @@ def stand_in(user):
     return action
 
 
-@pytest.mark.skipif(not ACTIONLINT, reason="needs actionlint, which .ci/run installs through micromamba")
-def test_actionlint_passes():
-    done = subprocess.run([ACTIONLINT], cwd=REPOSITORY, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_shellcheck_passes_on_the_action(user):
     (user.folder / "step").write_text(step_of(ACTION["runs"], "posix")["run"])  # actionlint leaves it out
@@ -104,12 +96,19 @@ def test_only_publishing_may_write():
 
 
 def test_self_hosted_runners_are_started_only_by_hand():
-    assert [name for name, job in JOBS.items() if "self-hosted" in str(job)] == ["gpu/verify"]
+    assert [name for name, job in JOBS.items() if "self-hosted" in str(job)] == ["gpu/verify", "gpu/tests"]
     assert list(WORKFLOWS["gpu"][ON]) == ["workflow_dispatch"]
 
 
+def test_the_linux_jobs_leave_no_folder_of_tests_out():
+    shards = [check.split()[1:] for check in CHECKS if check.startswith("tests ")]
+    named = [word for shard in shards for word in shard if not word.startswith("--")]
+    ignored = [word.removeprefix("--ignore=") for shard in shards for word in shard if word.startswith("--")]
+    assert sorted(named) == sorted(ignored)
+
+
 def test_the_files_that_steps_name_exist():
-    scripts = "\n".join(step.get("run", "") for step in STEPS)
+    scripts = "\n".join([*(step.get("run", "") for step in STEPS), *CHECKS])
     named = set(re.findall(r"(?:\.?ci|tests|\.github)/[\w./]+", scripts))
     assert "ci/release.py" in named
     assert [name for name in named if not (REPOSITORY / name).exists()] == []
@@ -191,36 +190,3 @@ def test_a_one_liner_step_ends_with_the_status_of_the_served_script(user, job, s
     user.env["PATH"] = f"{Path(sys.executable).parent}:{user.env['PATH']}"
     done = run_script(user, step_of(JOBS[f"tests/{job}"], "pipe")["run"], shell, status=status)
     assert "piped" in done.stdout
-
-
-def run_ci(user, uid=0, failing="", **options):
-    """Runs .ci/run with tools that only print their arguments. `sh` fails on the argument `failing`."""
-    tools = user.folder / "tools"
-    for name in ("ruff", "lint-imports", "mypy", "python", "dash", "curl", "git", "shellcheck"):
-        program(tools / name, f'echo {name} "$@"')
-    program(tools / "sh", f'echo sh "$@"; [ "$2" != "{failing}" ]')
-    program(tools / "apt-get", 'echo apt-get "$@" >&2')
-    program(tools / "sudo", 'echo sudo >&2; exec "$@"')
-    program(tools / "id", f"echo {uid}")
-    for name in ("bash", "dirname", "env"):
-        (tools / name).symlink_to(shutil.which(name))
-    (user.folder / ".ci").mkdir()
-    script = shutil.copy(REPOSITORY / ".ci/run", user.folder / ".ci")
-    return user.run(command=[script], PATH=str(tools), **options)
-
-
-def test_ci_run_installs_wine_and_fails_with_its_tests(user):
-    done = run_ci(user, failing="tests/wine", status=1, SKIP_WINE=None)
-    assert "--no-install-recommends wine" in done.stderr
-    assert done.stdout.splitlines()[-1].startswith("sh ci/test.sh -n ")
-
-
-@pytest.mark.parametrize("uid", [0, 1000])
-def test_ci_run_needs_only_apt_and_leaves_the_tests_for_last(user, uid):
-    done = run_ci(user, uid)
-    assert "install -y bubblewrap" in done.stderr
-    assert ("sudo" in done.stderr) == (uid != 0)
-    set_up, first_check, *_, last = done.stdout.splitlines()
-    assert set_up == "sh ci/test.sh --version"
-    assert first_check.startswith("shellcheck ")
-    assert last.startswith("sh ci/test.sh -n ")

@@ -23,6 +23,8 @@ from trainready.core import documents
 from trainready.env.runtime_wheel import kernels_hash
 from trainready.selfinstall.launcher import SIGNATURE
 
+pytestmark = pytest.mark.timeout(1800)  # the first test also sets up Wine, and installs
+
 STEPS = 80
 RUN = "essai n° 1"
 PYTHON = HOME / r"environments\1\Scripts\python.exe"
