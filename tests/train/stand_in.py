@@ -54,7 +54,7 @@ def save(step, final=False):
     def fill(draft):
         (draft / "adapter_model.safetensors").write_text(f"{SETTINGS['seed']} {step}")
 
-    checkpoint = checkpoints.Checkpoint(step, "", None, 1, 1.0)
+    checkpoint = checkpoints.Checkpoint(step, "", None, 1, 1.0, "fp32")
     checkpoints.write(OUTPUT, checkpoint, fill)
     if final:
         checkpoints.publish(OUTPUT, fill)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from trainready_runtime.core import ownership, run_files
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.storage import rename
+from trainready_runtime.core.storage import flush_to_disk, rename
 
 FORMAT = 1
 KEPT = 2  # the newest may turn out to have diverged
@@ -27,7 +26,7 @@ class Checkpoint:
     model_revision: str | None
     micro_batch_tokens: int  # another size would round the sums differently
     loss_scale: float
-    precision: str = ""  # as in the plan; a resumed run may have another
+    precision: str  # as in the plan; a resumed run may have another
     max_length: int | None = None  # None in 0.1.0's checkpoints, as are the next two
     model_fingerprint: str | None = None  # of a local base model
     columns: dict[str, str] | None = None  # the fingerprints of the columns that GRPO's rewards can read
@@ -129,10 +128,9 @@ def _staged(parent: Path, fill: Callable[[Path], None]) -> Path:
     try:
         fill(staging)
         for path in filter(Path.is_file, staging.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
             with suppress(OSError):  # safetensors makes its files private; the folder has followed the umask
                 path.chmod(staging.stat().st_mode & 0o666)
+        flush_to_disk(staging)
     except Exception as error:
         free = shutil.disk_usage(parent).free
         shutil.rmtree(staging, ignore_errors=True)
