@@ -16,7 +16,7 @@ PREPARED = "TRAINREADY_ENVIRONMENT"
 def hold(venv: str) -> int:
     """Marks the environment as in use until the descriptor is closed, however the process ends."""
     descriptor = os.open(os.path.join(venv, LEASE), os.O_RDONLY | os.O_CREAT, 0o666)  # noqa: PTH118 (pathlib is slow to import)
-    if sys.platform != "win32":  # there an open file cannot be renamed, which says as much
+    if sys.platform != "win32":  # on Windows, an open file already blocks renames
         import fcntl
 
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -24,11 +24,12 @@ def hold(venv: str) -> int:
 
 
 def prepare(site_packages: str) -> None:
+    """Marks the environment as in use, and sets its variables unless the manager already has."""
     if any(name.lower().endswith("_proxy") for name in os.environ):
         from trainready_runtime.core.proxies import mend_environment
 
         mend_environment()
-    # Reached through the `current` link, later imports would otherwise come from the next generation.
+    # Resolve the `current` link, or later imports could come from a generation that is activated meanwhile.
     real = os.path.realpath(site_packages)
     sys.path[:] = [real if entry == site_packages else entry for entry in sys.path]
     venv = os.path.normpath(real + ("/../.." if sys.platform == "win32" else "/../../.."))
@@ -37,7 +38,7 @@ def prepare(site_packages: str) -> None:
         with open(os.path.join(venv, VARIABLES), encoding="utf-8") as file:  # noqa: PTH118, PTH123
             lines = file.read().splitlines()
     except OSError:
-        return  # a half-made environment must still start, to be finished or examined
+        return  # a half-made environment must still start, so that it can be finished or diagnosed
     if os.environ.get(PREPARED) != venv:
         _apply(lines, real)
 

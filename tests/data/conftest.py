@@ -11,7 +11,9 @@ from trainready_runtime.data.corpus import prepare
 
 @pytest.fixture
 def load(tmp_path):
-    """Prepares rows, or a file's text or bytes, or a path, or a tuple of paths."""
+    """Returns a function that prepares a corpus from rows, a file's text or bytes, a path, or a tuple of
+    paths.
+    """
     scratch = (tmp_path / f"scratch-{number}" for number in count())
 
     def load(content, name="d.jsonl", tokenizer="chatml", max_length=512, **options):
@@ -22,10 +24,10 @@ def load(tmp_path):
             content = tmp_path / name
         tokenizer = tiny_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         sources = tuple(map(str, content)) if isinstance(content, tuple) else str(content)
-        how = {key: options.pop(key) for key in ("text_length", "resumed") if key in options}
-        how["validation"] = options.pop("as_validation", False)
+        keywords = {key: options.pop(key) for key in ("text_length", "resumed") if key in options}
+        keywords["validation"] = options.pop("as_validation", False)
         return prepare(
-            sources, tokenizer, Settings(**options), max_length, next(scratch), lambda _: None, **how
+            sources, tokenizer, Settings(**options), max_length, next(scratch), lambda _: None, **keywords
         )
 
     return load

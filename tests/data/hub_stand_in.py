@@ -71,9 +71,9 @@ def main():
     from trainready_runtime.data.reading import ReadOptions
     from trainready_runtime.data.sources import read_sources
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = (
-        False  # both ask other hosts
-    )
+    # Both would contact other hosts.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.config.USE_PARQUET_EXPORT = False
     for name in sys.argv[2:]:
         try:
             rows = read_sources([name], Settings(), ReadOptions(len, print), ROOT, lambda _: None)

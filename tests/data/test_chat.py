@@ -98,7 +98,7 @@ def test_splitting_stops_at_the_length_limit():
 
 @pytest.mark.parametrize("family", ["chatml", "gemma"])
 @pytest.mark.parametrize("mask", [{"weight": 0}, {"loss": False}, {"train": "false"}, {"loss_weight": 0.0}])
-def test_a_mask_holds_for_each_of_consecutive_turns(load, family, mask):
+def test_a_mask_applies_to_each_of_consecutive_turns(load, family, mask):
     good, bad = {"role": "assistant", "content": "good"}, {"role": "assistant", "content": "bad", **mask}
     rows = [{"messages": [*chat("q"), *turns, *chat("q2", "a2")]} for turns in ([bad, good], [good, bad])]
     corpus = load(rows, tokenizer=family)
@@ -191,7 +191,7 @@ def test_text_that_a_template_writes_only_after_the_results_is_trained_before_th
     assert learnt(corpus) == ['Wait.call add {"a": 1.5};<|m|>', "three<|e|>"]
 
 
-def test_a_template_without_tools_gets_them_as_text_and_says_so(load):
+def test_a_template_without_tools_gets_them_as_text_with_a_warning(load):
     corpus = load([CALLING], tokenizer="gemma")
     assert shown(corpus) == [
         '<bos><|s|>user\n<tools>\n{"type": "function", "function": {"name": "add", "parameters": {}}}\n'

@@ -46,7 +46,7 @@ def test_unused_columns_are_named_in_whichever_row_they_appear(load):
         (QA, "choices", ["x", "y"], "B. y", "grpo"),
     ],
 )
-def test_a_column_of_the_task_stops_the_run_and_both_hints_work(
+def test_an_unused_column_that_looks_needed_stops_the_run_and_both_hints_work(
     load, refused, row, column, value, text, method
 ):
     becomes_required = column in ("label", "prompt", "solution")
@@ -86,7 +86,7 @@ def test_the_examples_of_one_conversation_share_a_group(load):
     assert (corpus.groups.tolist(), corpus.report["rows"]) == ([0, 0, 2], 2)
 
 
-def test_naming_the_columns_settles_the_rest(load):
+def test_with_explicit_columns_the_others_do_not_stop_the_run(load):
     corpus = load([QA | {"choices": ["x"]}], columns=("prompt=question", "completion=answer"))
     assert "`choices`" in corpus.notices[0]
 

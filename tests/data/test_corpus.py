@@ -40,7 +40,7 @@ def test_flags_map_columns_and_choose_the_shape(load, refused):
     assert refused([row], columns=("promt=src",)).startswith("`--columns promt=src` is not ROLE=NAME")
 
 
-def test_cut_and_useless_rows_are_counted_and_named(load):
+def test_truncated_and_skipped_rows_are_counted_and_named(load):
     rows = [("q", "a"), ("q", "abcdefgh"), ("q" * 9, "a"), ("q", " "), ("q", None), ("", ""), ("q", "abc")]
     corpus = load([{"prompt": prompt, "completion": answer} for prompt, answer in rows], max_length=24)
     assert learnt(corpus) == ["a<|e|>", "abcd", "abc<|e|>"]

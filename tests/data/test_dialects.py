@@ -60,7 +60,7 @@ def test_a_system_turn_that_lists_the_tools_keeps_the_conversation_as_text(load,
 @pytest.mark.parametrize(
     "answer", [f"<think>{TAGGED_CALL}</think>No.", "<tool_call>weather()</tool_call>", '[{"name": "Ann"}]']
 )
-def test_text_that_is_no_call_stays_text(load, answer):
+def test_text_that_is_not_a_call_stays_text(load, answer):
     corpus = load([{"messages": chat("q", answer), "tools": [FUNCTION]}], tokenizer="llama3")
     assert learnt(corpus) == [f"{answer}<|e|>"]
 
@@ -148,7 +148,7 @@ def test_an_answer_that_would_teach_the_wrong_thing_is_a_bad_row(load, refused, 
 
 
 @pytest.mark.parametrize("mask", [{"loss_mask": 0}, {"trainable": False}, {"masked": True}, {"label": False}])
-def test_other_trainers_masks_hold(load, mask):
+def test_other_trainers_mask_fields_are_respected(load, mask):
     corpus = load([{"messages": [ASKED, ANSWERED | mask, *chat("r", "b")]}])
     assert (learnt(corpus), corpus.notices) == (["b<|e|>"], [])
 

@@ -62,7 +62,7 @@ def test_each_file_has_its_own_format_and_shape(load, folder):
     assert (corpus.report["rows"], corpus.report["shape"]) == (4, "completion + messages + alpaca + text")
 
 
-def test_files_that_are_passed_over_are_named(load, refused, folder):
+def test_skipped_files_are_named(load, refused, folder):
     others = [".old.jsonl", "README.md", "guide.pdf", "run/train.log", "run/run.json", ".git/x.txt"]
     corpus = load(folder({"a.jsonl": qa("a")} | dict.fromkeys(others, "x")))
     assert answers(corpus) == ["a"]
@@ -89,7 +89,7 @@ def test_names_make_splits_only_where_that_is_clear(names, splits):
     assert list(splits_by_name(names.split(), documents=False)) == splits
 
 
-def test_a_choice_of_split_is_said(load, folder):
+def test_the_chosen_split_is_reported(load, folder):
     path = folder({"train.jsonl": qa("a"), "test.csv": "prompt,completion\nq,b\n", "more.jsonl": qa("c")})
     assert load(path).notices == [
         "in `set`, skipped as in no split: `more.jsonl`",
@@ -99,7 +99,7 @@ def test_a_choice_of_split_is_said(load, folder):
     assert answers(load(path, as_validation=True)) == ["b"]
 
 
-def test_a_lone_name_of_a_split_counts_only_when_it_is_asked_for(load, folder):
+def test_a_single_file_named_like_a_split_counts_only_when_it_is_asked_for(load, folder):
     path = folder({"faq.jsonl": qa("a"), "none.csv": "prompt,completion\n", "test.jsonl": qa("b")})
     corpus = load(path)
     assert (answers(corpus), corpus.notices) == (["a", "b"], ["set/none.csv holds no rows"])

@@ -140,7 +140,7 @@ tables = st.lists(st.fixed_dictionaries({"prompt": cells, "completion": cells}),
 @seed(0)
 @settings(max_examples=60)
 @given(tables, st.booleans(), st.sampled_from([None, 2]), st.integers(1, 40))
-def test_json_is_read_back_with_its_lines_wherever_the_window_ends(rows, array, indent, block):
+def test_json_is_read_back_with_its_lines_wherever_the_buffer_ends(rows, array, indent, block):
     parts = [json.dumps(row | {"n": [-1.5e9, True]}, indent=indent) for row in rows]
     text = "[" + ",\n".join(parts) + "]" if array else "\n".join(parts)
     with mock.patch.object(json_rows, "_BLOCK", block):
@@ -169,7 +169,7 @@ def test_tables_are_read_back_with_their_lines(rows, separator, newline):
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_a_damaged_file_gives_rows_or_a_refusal(tmp_path, name):
+def test_a_damaged_file_gives_rows_or_a_clear_error(tmp_path, name):
     draw = random.Random(name)
     whole = SAVED[name].encode() if isinstance(SAVED[name], str) else SAVED[name]
     reading = ReadOptions(lambda names: len(find_layout(names, Settings()).required), lambda _: None)

@@ -62,7 +62,7 @@ def test_a_saved_dataset_is_read(load, tmp_path):
     assert learnt(load(tmp_path / "saved")) == LEARNT
 
 
-def test_a_missing_file_is_not_sought_on_the_hub(refused):
+def test_a_missing_file_is_not_looked_up_on_the_hub(refused):
     assert refused(Path("train.jsonl")).startswith("`train.jsonl` does not exist")
 
 

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from tests.data import tiny
 from tests.runtime.tiny import model_of
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.export.parity_prompts import AWKWARD
+from trainready_runtime.export.parity_prompts import TRICKY_TEXTS
 from trainready_runtime.export.vocabulary import SPLITTERS
 
 SPECIAL = ["<unk>", "<bos>", "<eos>", "<|s|>", "<|e|>"]
@@ -48,7 +48,7 @@ def _byte_level(kind):
     trainer = trainers.BpeTrainer(
         vocab_size=600, initial_alphabet=last.alphabet(), max_token_length=4, show_progress=False
     )
-    core.train_from_iterator([*AWKWARD, "12 23 34 45 56 67 20 24 14 15 59"], trainer)
+    core.train_from_iterator([*TRICKY_TEXTS, "12 23 34 45 56 67 20 24 14 15 59"], trainer)
     core.model.ignore_merges = whole_words
     core.pre_tokenizer = last if kind == "gpt-2" else pre_tokenizers.Sequence([first, last])
     core.normalizer, core.decoder = normalizers.NFC() if kind == "qwen2" else None, decoders.ByteLevel()
@@ -58,7 +58,7 @@ def _byte_level(kind):
 @cache
 def _pieces(kind):
     """As transformers converts SentencePiece's: each way to make a piece is a merge, in their order."""
-    text = "".join(AWKWARD[:5]).replace(" ", "▁")
+    text = "".join(TRICKY_TEXTS[:5]).replace(" ", "▁")
     letters = sorted(set(text) - set("\n\r\t"))
     counts = Counter(text[at : at + n] for n in (2, 3) for at in range(len(text) - n))
     pieces = [piece for piece, _ in counts.most_common() if set(piece) <= set(letters)][:250]

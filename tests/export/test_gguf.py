@@ -11,7 +11,7 @@ from trainready.core.errors import BadInput, TrainreadyError
 from trainready.llamacpp import provide
 from trainready.llamacpp.server import running
 from trainready_runtime.export import adapters, gguf_mapping, vocabulary
-from trainready_runtime.export.parity_prompts import AWKWARD
+from trainready_runtime.export.parity_prompts import TRICKY_TEXTS
 
 SLIDING = {
     "num_hidden_layers": 3,
@@ -78,9 +78,9 @@ def test_llama_cpp_computes_each_family_as_transformers_does(name, exported, tmp
 
 def test_gemmas_spaces_come_back_as_spaces(exported, tmp_path):
     result = exported(save_model(tmp_path / "base", "gemma", ("gemma", "gemma")), "gguf", "f16")
-    tokens = tokenizer_of("gemma").encode(AWKWARD[2], add_special_tokens=False)
+    tokens = tokenizer_of("gemma").encode(TRICKY_TEXTS[2], add_special_tokens=False)
     with running(real_llama(), ["--model", result.output]) as server:
-        assert server.client.post("/detokenize", json={"tokens": tokens}).json()["content"] == AWKWARD[2]
+        assert server.client.post("/detokenize", json={"tokens": tokens}).json()["content"] == TRICKY_TEXTS[2]
 
 
 @pytest.mark.parametrize(("given", "kind"), [(None, "Q8_0"), ("BF16", "BF16"), (" Q5_K-M", "Q5_1")])

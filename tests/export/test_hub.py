@@ -115,7 +115,7 @@ def fine_grained(name, permission):
         ({"role": "read"}, "tuned", "the token is read-only"),
         (fine_grained("zoe", "repo.content.read"), "zoe/tuned", "no write permission"),
         (fine_grained("zoe/other", "repo.write"), "zoe/tuned", "no write permission"),
-        ({"role": "write"}, "stranger/tuned", "no member of `stranger`"),
+        ({"role": "write"}, "stranger/tuned", "not a member of `stranger`"),
     ],
 )
 def test_so_is_a_login_that_cannot_write(token, repository, words, hub, exported, tuned, tmp_path):

@@ -1,4 +1,4 @@
-"""The checks' judgement: each can fail."""
+"""Each profile's check can fail."""
 
 import pkgutil
 import sys
@@ -38,12 +38,12 @@ def test_an_engine_that_chooses_other_tokens_fails(tmp_path):
     for _ in range(engines.NEW_TOKENS):
         tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
     answer = tokens[len(engines.PROMPT) :]
-    assert "agrees" in engines._agreed(model, answer)
+    assert "agrees" in engines._require_agreement(model, answer)
     with pytest.raises(Failure, match="short of"):
-        engines._agreed(model, [*answer[:-1], (answer[-1] + 1) % 256])
+        engines._require_agreement(model, [*answer[:-1], (answer[-1] + 1) % 256])
 
 
 @pytest.mark.parametrize("last", [4.5, float("nan"), 0.0])
 def test_a_loss_that_does_not_fall_fails(last):
     with pytest.raises(Failure):
-        judging.fallen("it", [5.0, last])
+        judging.require_falling_loss("it", [5.0, last])

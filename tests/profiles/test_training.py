@@ -59,7 +59,7 @@ def test_vllm_gets_each_steps_adapter_and_never_a_merged_weight(place, seen):
 
 
 @pytest.mark.linux
-def test_a_vllm_that_dies_ends_only_a_run_that_demanded_it(place, seen, monkeypatch):
+def test_a_vllm_that_dies_ends_only_a_run_that_required_it(place, seen, monkeypatch):
     monkeypatch.setenv("DIES_AT", "2")
     assert "from here on: it ended with status 9" in " ".join(place.train(**GRPO).notices)
     assert len(place.metrics()) == 3

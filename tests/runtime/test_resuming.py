@@ -61,7 +61,7 @@ def test_the_only_checkpoint_stays_though_it_has_diverged(place):
     assert saved_steps(place.folder / "out") == [3]
 
 
-def test_a_first_checkpoint_that_diverges_stays_and_the_way_on_is_a_new_run(place):
+def test_a_first_checkpoint_that_diverges_stays_and_the_hint_is_to_overwrite(place):
     step = Trainer.step
 
     def failing(trainer, number, *arguments):
@@ -98,7 +98,7 @@ def test_pruning_spares_what_the_user_added_or_changed(place):
     assert (checkpoints / "step-2/optimizer.pt").exists()
 
 
-def test_the_result_waits_for_a_file_that_came_in_its_way(place):
+def test_the_result_does_not_replace_a_users_file(place):
     place.train(stop_after=5)
     (theirs := place.folder / "out/adapter_config.json").write_text("theirs")
     with pytest.raises(Failure, match=r"adapter_config\.json would be replaced"):
@@ -120,7 +120,7 @@ def test_grpo_refuses_a_change_to_a_column_that_a_reward_reads(place):
         train("2", "b", resume=True)
 
 
-def test_an_earlier_releases_checkpoint_takes_other_tokens_only_from_untouched_files(place):
+def test_an_earlier_releases_checkpoint_accepts_new_tokenization_only_from_untouched_files(place):
     data = place.data(sums(21))
     plan = place.train(stop_after=2, data=data).plan
     as_of_the_first_release(place, fingerprint="made another way")

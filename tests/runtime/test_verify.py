@@ -16,7 +16,8 @@ from trainready.llamacpp.server import running
 KERNELS = ["rms_norm", "rope", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]
 # On the CPU, the test of install.sh verifies the second.
-REAL_MODELS = [SMOL, *["distilbert/distilgpt2"] * (DEVICE != "cpu")]
+REAL_MODELS = [SMOL] if DEVICE == "cpu" else [SMOL, "distilbert/distilgpt2"]
+WITHOUT_TRITON = {"triton": "not wanted"}  # its interpreter is slow
 
 
 def assert_failed(run, check, words, blame="build"):
@@ -43,14 +44,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def specimen(tmp_path_factory):
+def smoke_gguf(tmp_path_factory):
     return tmp_path_factory.mktemp("specimen") / "new"
 
 
 @pytest.fixture(scope="module")
-def sound(folder, specimen):
+def passing_run(folder, smoke_gguf):
     places = dict.fromkeys(["HOME", "USERPROFILE", "TMPDIR", "XDG_CACHE_HOME"], str(folder))
-    return run_runtime("noisy_library", "no_network", env=places, specimen=str(specimen))
+    return run_runtime("noisy_library", "no_network", env=places, specimen=str(smoke_gguf))
 
 
 @pytest.fixture(scope="module")
@@ -59,22 +60,22 @@ def run_warm(tmp_path_factory):
         yield run
 
 
-def test_a_sound_environment_passes_every_check(sound):
-    assert sound.status == 0, sound.stderr
-    assert sound.outcome == {
+def test_a_working_environment_passes_every_check(passing_run):
+    assert passing_run.status == 0, passing_run.stderr
+    assert passing_run.outcome == {
         "format": 1, "event": "finished", "passed": True, "blame": None, "cause": "", "hint": ""
     }  # fmt: skip
-    assert set(sound.with_status("passed")) | {"bf16"} == {
+    assert set(passing_run.with_status("passed")) | {"bf16"} == {
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
         *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export", "generation"],
     }
-    assert sound.switched_off == {}
-    losses = [step["loss"] for step in sound.of_kind("step")]
+    assert passing_run.switched_off == {}
+    losses = [step["loss"] for step in passing_run.of_kind("step")]
     assert losses[-1] <= 0.8 * losses[0]
 
 
-def test_the_facts_fill_the_evidence_record(sound):
-    facts = sound.facts
+def test_the_facts_fill_the_evidence_record(passing_run):
+    facts = passing_run.facts
     assert (facts["device"], facts["attention"], facts["model_revision"]) == (DEVICE, "fused", None)
     assert facts["kernels"] == ("interpreter" if DEVICE == "cpu" else "triton")
     assert facts["versions"].keys() >= {"python", "torch", "triton", "transformers", "peft", "bitsandbytes"}
@@ -82,9 +83,9 @@ def test_the_facts_fill_the_evidence_record(sound):
         assert facts[name]
 
 
-def test_a_crash_could_be_laid_at_the_right_check(sound):
+def test_each_check_is_announced_with_its_feature(passing_run):
     current, features = None, {}
-    for event in sound.events:
+    for event in passing_run.events:
         if event["event"] == "check_started":
             current = event["name"]
             features[current] = event["feature"]
@@ -97,22 +98,24 @@ def test_a_crash_could_be_laid_at_the_right_check(sound):
     }
 
 
-def test_what_libraries_print_goes_to_stderr(sound):
-    assert "from Python" in sound.stderr
-    assert "from a native library" in sound.stderr
+def test_what_libraries_print_goes_to_stderr(passing_run):
+    assert "from Python" in passing_run.stderr
+    assert "from a native library" in passing_run.stderr
 
 
-def test_nothing_is_left_behind(sound, folder):
+def test_nothing_is_left_behind(passing_run, folder):
     assert list(folder.iterdir()) == []
 
 
-def test_llama_cpp_gives_the_specimens_tokens(sound, specimen):
-    assert sorted(path.name for path in specimen.iterdir()) == ["smoke.gguf", "smoke.json"], sound.stderr
-    asked = json.loads((specimen / "smoke.json").read_bytes())
+def test_llama_cpp_gives_the_expected_tokens_for_the_smoke_gguf(passing_run, smoke_gguf):
+    assert sorted(path.name for path in smoke_gguf.iterdir()) == ["smoke.gguf", "smoke.json"], (
+        passing_run.stderr
+    )
+    asked = json.loads((smoke_gguf / "smoke.json").read_bytes())
     assert (asked["format"], len(asked["expected"])) == (1, 8)
     assert len(set(asked["expected"])) > 1
     request = {"prompt": asked["prompt"], "n_predict": 8, "temperature": 0, "return_tokens": True}
-    with running(real_llama(), ["--model", str(specimen / "smoke.gguf")]) as server:
+    with running(real_llama(), ["--model", str(smoke_gguf / "smoke.gguf")]) as server:
         assert server.client.post("/completion", json=request).json()["tokens"] == asked["expected"]
 
 
@@ -170,24 +173,29 @@ def test_a_package_with_no_fallback_fails_the_run(fault, words):
     ],
 )
 def test_a_fault_with_no_fallback_fails_the_run(run_warm, fault, check, words):
-    assert_failed(run_warm(fault), check, words)
+    assert_failed(run_warm(fault, disabled=WITHOUT_TRITON), check, words)
 
 
 def test_a_bug_of_ours_is_not_blamed_on_the_build(run_warm):
-    assert_failed(run_warm("bug_in_the_trainer"), "training", "KeyError: 'rank'", blame="internal")
+    assert_failed(
+        run_warm("bug_in_the_trainer", disabled=WITHOUT_TRITON),
+        "training",
+        "KeyError: 'rank'",
+        blame="internal",
+    )
 
 
 def test_a_model_that_learns_slowly_passes_unless_it_learns_nothing(run_warm, tmp_path):
     model = str(save_tiny_model(tmp_path / "model", "llama"))
-    run = run_warm("optimizer_is_slow", model=model, disabled={"triton": "not wanted"})
+    run = run_warm("optimizer_is_slow", model=model, disabled=WITHOUT_TRITON)
     assert run.outcome["passed"], run.outcome
     assert 0.8 < run.checks["training"]["error"] < 1
-    stuck = run_warm("optimizer_does_nothing", model=model, disabled={"triton": "not wanted"})
+    stuck = run_warm("optimizer_does_nothing", model=model, disabled=WITHOUT_TRITON)
     assert_failed(stuck, "training", "the loss did not fall:")
 
 
 def test_wrong_adapter_gradients_fail_the_run(run_warm):
-    run = run_warm("wrong_gradient_in_the_model", disabled={"triton": "not wanted"})
+    run = run_warm("wrong_gradient_in_the_model", disabled=WITHOUT_TRITON)
     assert_failed(run, "adapter_gradients", "up_proj.lora_")
 
 
@@ -205,7 +213,7 @@ def test_a_lack_of_memory_is_the_machines_fault_and_switches_nothing_off(run_war
 
 
 def test_wrong_generation_is_a_failed_check_and_training_still_passes(run_warm):
-    run = run_warm("generation_forgets_the_prompt")
+    run = run_warm("generation_forgets_the_prompt", disabled=WITHOUT_TRITON)
     assert (run.with_status("failed"), run.outcome["passed"]) == (["generation"], True)
     assert "the logit of a generated token is off by" in run.checks["generation"]["detail"]
 
@@ -220,7 +228,7 @@ def test_packages_with_a_fallback_may_be_broken(tmp_path):
     assert not run.facts["versions"].keys() & {"triton", "bitsandbytes"}
 
 
-def test_parts_that_raise_or_are_wrong_give_way_to_their_fallbacks(run_warm):
+def test_features_that_raise_or_are_wrong_use_their_fallbacks(run_warm):
     run = run_warm("kernel_cannot_compile", "attention_gives_zeros", "bf16_raises", "four_bit_decodes_nan")
     assert_passed_without(run, "triton", "ptxas does not know this GPU", KERNELS[1:])
     assert_passed_without(run, "fused_attention", "is off by 1,", ["attention"])
@@ -230,7 +238,7 @@ def test_parts_that_raise_or_are_wrong_give_way_to_their_fallbacks(run_warm):
     assert run.facts["dtype"] == ("fp32" if DEVICE == "cpu" else "fp16")
 
 
-def test_disabled_parts_are_not_tried():
+def test_disabled_features_are_not_tried():
     disabled = {part: f"{part} crashed" for part in ("triton", "fused_attention", "bf16", "four_bit")}
     run = run_runtime("broken:triton", "broken:bitsandbytes", "attention_gives_zeros", disabled=disabled)
     assert run.outcome["passed"], run.outcome
@@ -244,7 +252,7 @@ def test_disabled_parts_are_not_tried():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no signals")
-def test_a_part_that_ruins_the_device_asks_for_a_new_process(run_warm):
+def test_a_feature_that_ruins_the_device_asks_for_a_new_process(run_warm):
     run = run_warm("kernel_ruins_the_device")
     assert run.status == -signal.SIGABRT
     assert run.of_kind("check_started")[-1]["feature"] == "triton"

@@ -1,1 +1,1 @@
-"""Training speed, on a model of random weights: ours, the usual way, and the limit of the hardware."""
+"""Measures training speed on a random model: ours, plain transformers', and the hardware's limit."""

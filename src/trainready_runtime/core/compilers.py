@@ -20,29 +20,29 @@ FOR_INTEL = (
 
 
 def has_msvc(env: Mapping[str, str]) -> bool:
-    """Whether the headers of MSVC and of the Windows SDK are both in INCLUDE or in their usual folders."""
+    """Returns whether the headers of MSVC and of the Windows SDK are in INCLUDE or in their usual folders."""
     included = [Path(folder) for folder in env.get("INCLUDE", "").split(";") if folder]
     roots = [Path(env[name]) for name in ("PROGRAMFILES(X86)", "PROGRAMW6432") if name in env]
     usual_folders = {
         "vcruntime.h": "Microsoft Visual Studio/*/*/VC/Tools/MSVC/*/include",
         "stdlib.h": "Windows Kits/10/Include/*/ucrt",
     }
-    return all(
-        any((folder / header).exists() for folder in included)
-        or any(any(root.glob(f"{usual}/{header}")) for root in roots)
-        for header, usual in usual_folders.items()
-    )
+    for header, usual in usual_folders.items():
+        in_include = any((folder / header).exists() for folder in included)
+        if not in_include and not any(any(root.glob(f"{usual}/{header}")) for root in roots):
+            return False
+    return True
 
 
 def triton_variables(site: Path, env: Mapping[str, str]) -> dict[str, str]:
-    """CC, for an environment whose Triton would otherwise take a compiler that cannot work."""
+    """Returns a value for CC if Triton would otherwise choose a compiler that cannot work."""
     if (site / ROCM_CLANG).exists() and (site / TINY_CC).exists() and not has_msvc(env):
         return {"CC": str(site / TINY_CC)}
     return {}
 
 
 def remedy(site: Path, env: Mapping[str, str]) -> str | None:
-    """What to do where Triton on Windows has no usable compiler, or None where it has one."""
+    """Returns what to do if Triton on Windows has no usable compiler, or else None."""
     path = env.get("PATH", "")
     if (site / INTEL_BACKEND).exists():
         compilers = filter(None, ("icpx", "cl", env.get("CXX")))

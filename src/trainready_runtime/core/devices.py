@@ -76,7 +76,7 @@ def has_bf16(device: torch.device) -> bool:
     On ROCm torch reports it for every GPU; `manifests/quirks.toml` disables it for those that lack it.
     """
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type != "cpu":
         return True
     is_supported = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", None)  # absent without oneDNN

@@ -1,7 +1,7 @@
-"""Cheap hashes of files and of a model's weights. The manager imports this too, so: standard library only.
+"""Cheap hashes of files and of a model's weights. The manager imports this, so it has no dependencies.
 
-They depend on content alone, so copying, moving and touching change nothing. What is small is read whole.
-What is large is sampled, within every tensor, so an edit to a few values of a large tensor can go unseen.
+They depend on content alone, so copying, moving and touching change nothing. Small files are read whole.
+Large ones are sampled within every tensor, so an edit to a few values of a large tensor can go unseen.
 Users have these hashes stored: any change to how they are made needs a new `_SCHEME`.
 """
 
@@ -42,7 +42,7 @@ def file_fingerprint(path: Path) -> str:
 
 
 def model_fingerprint(folder: Path) -> str | None:
-    """Hash the weights that transformers would load from `folder`. None where it has none, or lacks a shard.
+    """Hashes the weights that transformers would load from `folder`. Returns None if any are missing.
 
     Safetensors give the same result however they are sharded. A Hub model needs none: it has a revision.
     """
@@ -56,23 +56,22 @@ def model_fingerprint(folder: Path) -> str | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would load the weights from."""
+    """Returns the files that transformers would load the weights from."""
     for name in _WEIGHT_FILES:
         if (folder / name).is_file():
             return [folder / name]
         index = folder / f"{name}.index.json"
         if index.is_file():
             try:
-                return [
-                    folder / shard for shard in set(json.loads(index.read_bytes())["weight_map"].values())
-                ]
+                shards = set(json.loads(index.read_bytes())["weight_map"].values())
+                return [folder / shard for shard in shards]
             except (ValueError, KeyError, TypeError, AttributeError):
                 return []
     return []
 
 
 def _spans(path: Path) -> list[_Span]:
-    """The tensors of a safetensors file. Any other file is one span, with a few more over its end."""
+    """Returns a safetensors file's tensors. Any other file is one span, with a few more over its end."""
     size = path.stat().st_size
     try:
         return _tensors(path, size)
@@ -113,7 +112,7 @@ def _hash_spans(path: Path, spans: list[_Span], stride: int) -> list[str]:
 
 
 def _blocks(file: BinaryIO, span: _Span, stride: int) -> Iterator[bytes]:
-    """Read a block every `stride` bytes of the span, and its last one."""
+    """Reads a block every `stride` bytes of the span, and its last block."""
     last = max(span.size - _BLOCK_BYTES, 0)
     for offset in (*range(0, last, stride), last):
         file.seek(span.start + offset)

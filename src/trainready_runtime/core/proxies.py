@@ -1,6 +1,6 @@
-"""Proxy variables as desktops and companies set them, in the form that Python's HTTP clients accept.
+"""Rewrites proxy variables, as desktops and companies set them, into a form that Python's clients accept.
 
-httpx, which the Hub's client uses, refuses to start over any one value that it cannot parse, used or not.
+httpx, which the Hub's client uses, fails on any value that it cannot parse, even one that it would not use.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ HINT = (
 
 
 def variable_for(scheme: str, env: Mapping[str, str]) -> str | None:
-    """The variable that holds this setting. The lower-case one wins, as in curl and urllib."""
+    """Returns the name of the variable for this scheme. The lower-case one wins, as in curl and urllib."""
     name = f"{scheme}_proxy"
     return next((each for each in (name, name.upper()) if env.get(each, "").strip()), None)
 
@@ -33,7 +33,7 @@ def normalized(value: str) -> str:
 
 
 def why_unusable(url: str) -> str | None:
-    """Never quotes the URL, which may hold a password."""
+    """Returns why a proxy URL cannot be used, or None. It never quotes the URL, which may hold a password."""
     try:
         parts = urlsplit(url)
         is_valid = parts.hostname and parts.port != 0 and url.isprintable() and " " not in parts.hostname
@@ -49,7 +49,7 @@ def why_unusable(url: str) -> str | None:
 
 
 def first_unusable(env: Mapping[str, str]) -> str | None:
-    """Says which variable is at fault and why, if any is."""
+    """Returns the first unusable variable's name with the reason, or None."""
     for name in filter(None, (variable_for(scheme, env) for scheme in SCHEMES)):
         if reason := why_unusable(normalized(env[name])):
             return f"{name} {reason}"
@@ -57,13 +57,13 @@ def first_unusable(env: Mapping[str, str]) -> str | None:
 
 
 def respelled(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that name a proxy, normalized."""
+    """Returns the variables that name a proxy, with normalized values."""
     names = [f"{scheme}_proxy" for scheme in SCHEMES]
     return {name: normalized(value) for name, value in env.items() if name.lower() in names and value.strip()}
 
 
 def for_httpx(env: Mapping[str, str]) -> dict[str, str | None]:
-    """The changes that httpx needs before it starts. None removes a variable."""
+    """Returns the changes to `env` that httpx needs. None removes a variable."""
     changes: dict[str, str | None] = {}
     for name, url in respelled(env).items():
         is_overridden = name.lower() == "all_proxy" and variable_for("https", env)
@@ -75,7 +75,7 @@ def for_httpx(env: Mapping[str, str]) -> dict[str, str | None]:
 
 
 def _exception_for_httpx(entry: str) -> str:
-    """One entry of `no_proxy`. httpx takes an IPv6 address only without brackets, and no IPv6 range."""
+    """Rewrites one entry of `no_proxy`. httpx takes no IPv6 range, and no brackets around an address."""
     host = entry.strip()
     if host.startswith("[") and host.endswith("]"):
         return host[1:-1]
@@ -84,6 +84,7 @@ def _exception_for_httpx(entry: str) -> str:
 
 
 def mend_environment() -> None:
+    """Applies `for_httpx` to this process."""
     for name, value in for_httpx(os.environ).items():
         if value is None:
             del os.environ[name]

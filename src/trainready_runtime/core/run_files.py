@@ -1,4 +1,4 @@
-"""The names in a run's output folder. The manager imports this too, so: standard library only."""
+"""The file names in a run's output folder. The manager imports this, so it has no dependencies."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 CHECKPOINT_RECORD = "checkpoint.json"
 OPTIMIZER = "optimizer.pt"
-DRAFT = ".trainready-partial"  # a folder for what is still being written
+DRAFT = ".trainready-partial"  # the staging folder
 IN_THE_WAY_HINT = "rename it or move it out of the folder, then run it again"
 
 # Patterns for `matching`.
@@ -15,13 +15,16 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")
 MODEL_FILES = ("config.json", *MODEL_WEIGHTS)
 USUAL_SIDE_FILES = (
-    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja",
-)  # fmt: skip
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
 CHECKPOINT_FILES = (CHECKPOINT_RECORD, OPTIMIZER, "generation_config.json", *ADAPTER_FILES, *MODEL_FILES)
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[str]:
-    """The names in `folder` that match, relative to it."""
+    """Returns the paths in `folder` that match any pattern, relative to it."""
     return [path.relative_to(folder).as_posix() for each in patterns for path in sorted(folder.glob(each))]
 
 
@@ -30,7 +33,7 @@ def checkpoint_folder(output: Path, step: int) -> Path:
 
 
 def step_folders(output: Path) -> dict[int, Path]:
-    """The folders that are named exactly as checkpoints are, by step, oldest first."""
+    """Returns the folders that are named like checkpoints, by step, oldest first."""
     numbers = [path.name.removeprefix("step-") for path in output.glob("checkpoints/step-*")]
     steps = sorted(int(number) for number in numbers if number.isdecimal())
     folders = {step: checkpoint_folder(output, step) for step in steps}
@@ -38,5 +41,5 @@ def step_folders(output: Path) -> dict[int, Path]:
 
 
 def saved_steps(output: Path) -> list[int]:
-    """The steps that have a checkpoint, oldest first."""
+    """Returns the steps that have a checkpoint, oldest first."""
     return [step for step, folder in step_folders(output).items() if (folder / CHECKPOINT_RECORD).exists()]

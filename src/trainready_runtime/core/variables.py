@@ -1,6 +1,6 @@
-"""Which of a plan's variables apply to a process. The user's own values win.
+"""Decides which of a plan's environment variables apply to a process. The user's own values win.
 
-Both the manager and an environment's Python, as it starts, decide here. So this imports nothing slow.
+An environment's Python imports this each time it starts, so it imports nothing slow.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def _stamp(name: str, value: str) -> str:
 
 
 def users_own(env: Mapping[str, str]) -> dict[str, str]:
-    """Without those that trainready has set and the user has not changed since."""
+    """Returns `env` without the variables that trainready set and the user has not changed since."""
     stamps = env.get(OURS, "").split(",")
     return {name: value for name, value in env.items() if name != OURS and _stamp(name, value) not in stamps}
 
@@ -28,18 +28,23 @@ def users_own(env: Mapping[str, str]) -> dict[str, str]:
 def settle(
     planned: Mapping[str, str | None], seen: Mapping[str, str], masks: Collection[str], env: Mapping[str, str]
 ) -> dict[str, str | None]:
-    """The changes to make to `env`. None removes a variable.
+    """Returns the changes to make to `env`. None removes a variable.
 
     `seen` holds the user's values that the plan was made for: a GPU mask that it narrows, or a value that
     the build cannot run with. Any other value of the user's stays. `masks` names the variables that select
-    GPUs: these act on each other, so a new value of any one sets the plan's mask aside.
+    GPUs: they interact, so if the user changes any of them, the plan's mask is not applied.
     """
-    theirs = users_own(env)
-    chose_gpus = any(name in theirs and theirs[name] != seen.get(name) for name in masks)
-    changes: dict[str, str | None] = {name: None for name in env if name not in theirs}  # an earlier plan's
+    user_values = users_own(env)
+    chose_gpus = any(name in user_values and user_values[name] != seen.get(name) for name in masks)
+    changes: dict[str, str | None] = {
+        name: None for name in env if name not in user_values
+    }  # set by an earlier plan
     for name, value in planned.items():
-        overruled = chose_gpus if name in masks else name in theirs and theirs[name] != seen.get(name)
-        if not overruled:
+        if name in masks:
+            user_overrides = chose_gpus
+        else:
+            user_overrides = name in user_values and user_values[name] != seen.get(name)
+        if not user_overrides:
             changes[name] = value
     stamps = [_stamp(name, value) for name, value in changes.items() if value is not None]
     return changes | {OURS: ",".join(stamps)}

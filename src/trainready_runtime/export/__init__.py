@@ -1,1 +1,1 @@
-"""A trained model as files that other programs read."""
+"""Exports a trained model as safetensors or GGUF, and checks that the export computes the same."""

@@ -1,4 +1,4 @@
-"""Adding a LoRA adapter to the weights that it belongs to, one at a time."""
+"""Merges a LoRA adapter into the base weights, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from torch import Tensor
 from trainready_runtime.models.lora import WEIGHTS
 from trainready_runtime.models.weights import Weight, Weights, read_file, stored_name
 
-_FACTOR = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
+_LORA_A_KEY = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 class Unusual(Exception):
-    """Only PEFT can merge this, with the whole model in memory. The message says why."""
+    """The adapter cannot be merged tensor by tensor, so PEFT has to do it in RAM. The message says why."""
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Adds `scale * b @ a` to a layer's matrix of [outputs, inputs]."""
+    """One layer's LoRA matrices. Merging adds `scale * b @ a` to its weight of shape [outputs, inputs]."""
 
     a: Weight
     b: Weight
@@ -42,7 +42,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class TokenRows:
-    """Replaces some rows of an embedding or a head."""
+    """Trained rows of an embedding or an LM head, which replace the original ones."""
 
     tokens: list[int]
     values: Weight
@@ -56,18 +56,21 @@ class TokenRows:
 @dataclass(frozen=True)
 class Adapter:
     pairs: dict[str, Pair]  # by the name of the layer's weight
-    whole: Weights  # what it replaces: `modules_to_save`, biases and resized embeddings
+    whole: Weights  # tensors that it replaces: `modules_to_save`, biases and resized embeddings
     rows: dict[str, TokenRows]  # by the name of the table's weight
 
     def touches(self, names: tuple[str, ...] | None) -> bool:
-        """Token rows do not count, since they change a tied head and embedding alike."""
+        """Returns whether it changes any of these weights.
+
+        Token rows do not count, since they change a tied head and embedding alike.
+        """
         return any(name in self.pairs or name in self.whole for name in names or ())
 
 
 def read_adapter(folder: Path) -> Adapter:
     config: Any = PeftConfig.from_pretrained(str(folder))
     if config.peft_type != "LORA" or config.target_parameters or config.layer_replication:
-        raise Unusual("it is no plain LoRA adapter")
+        raise Unusual("it is not a plain LoRA adapter")
     if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
         raise Unusual(f"`{config.init_lora_weights}` changes the model's own weights")
     if not (folder / WEIGHTS).is_file():
@@ -75,15 +78,30 @@ def read_adapter(folder: Path) -> Adapter:
     stored = {
         name.removeprefix("base_model.model.").replace(".base_layer.", "."): weight
         for name, weight in read_file(folder / WEIGHTS).items()
-        if not re.search(r"\.(modules_to_save|original_module)\.", name)  # a copy, and what it replaces
+        if not re.search(r"\.(modules_to_save|original_module)\.", name)  # duplicates of other keys
     }
+    pairs = _take_pairs(stored, config)
+    rows = _take_token_rows(stored, config)
+    if unknown := [name for name in stored if "lora_" in name or "trainable_tokens" in name]:
+        raise Unusual(f"the adapter holds `{unknown[0]}`")
+    return Adapter(pairs, stored, rows)
+
+
+def _take_pairs(stored: Weights, config: Any) -> dict[str, Pair]:
+    """Removes the LoRA matrices from `stored`, and returns them by the name of their layer's weight."""
     pairs = {}
-    for match in filter(None, map(_FACTOR.fullmatch, list(stored))):
+    for match in filter(None, map(_LORA_A_KEY.fullmatch, list(stored))):
         layer, kind = match.groups()
         a, b = stored.pop(match[0]), stored.pop(f"{layer}.lora_{kind.replace('A', 'B')}")
         alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, layer), config.lora_alpha)
-        scale = alpha / (math.sqrt(a.shape[0]) if config.use_rslora else a.shape[0])
+        rank = a.shape[0]
+        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
         pairs[f"{layer}.weight"] = Pair(a, b, scale, embedding=kind == "embedding_A")
+    return pairs
+
+
+def _take_token_rows(stored: Weights, config: Any) -> dict[str, TokenRows]:
+    """Removes the trained token rows from `stored`, and returns them by the name of their table's weight."""
     rows = {}
     for key in [name for name in stored if name.endswith(_TOKEN_ROWS)]:
         table, tokens = key.removesuffix(_TOKEN_ROWS), config.trainable_token_indices
@@ -91,19 +109,18 @@ def read_adapter(folder: Path) -> Adapter:
             tokens = next((each for name, each in tokens.items() if table.endswith(name)), None)
         if tokens:
             rows[f"{table}.weight"] = TokenRows(tokens, stored.pop(key))
-    if strange := [name for name in stored if "lora_" in name or "trainable_tokens" in name]:
-        raise Unusual(f"the adapter holds `{strange[0]}`")
-    return Adapter(pairs, stored, rows)
+    return rows
 
 
 def merge(weights: Weights, adapter: Adapter, transposed: set[str], tie: tuple[str, str] | None) -> Weights:
-    """`transposed` names the matrices of [inputs, outputs]; `tie`, a head and the embedding that it shares.
+    """Returns the merged weights, each computed only when it is loaded.
 
-    An adapter on either of those two leaves the other as it was, so the head becomes a weight of its own.
+    `transposed` names the weights that are stored as [inputs, outputs]. `tie` names a head and the embedding
+    that it is tied to. LoRA on one of those leaves the other unchanged, so merging unties them.
     """
     weights = dict(weights)
 
-    def place(name: str) -> str:
+    def stored_key(name: str) -> str:
         if found := stored_name(name, weights):
             return found
         raise Unusual(f"the model's files have no `{name}`")
@@ -111,18 +128,21 @@ def merge(weights: Weights, adapter: Adapter, transposed: set[str], tie: tuple[s
     for name, rows in adapter.rows.items():
         if tie and name == tie[0]:
             raise Unusual("the adapter trains rows of a tied head")
-        weight = weights[place(name)]
-        weights[place(name)] = replace(weight, load=partial(rows.put_into, weight))
+        weight = weights[stored_key(name)]
+        weights[stored_key(name)] = replace(weight, load=partial(rows.put_into, weight))
         if tie and name == tie[1] and (head := stored_name(tie[0], weights)):  # stored twice, though tied
-            weights[head] = replace(weights[place(name)], shard=weights[head].shard)
+            weights[head] = replace(weights[stored_key(name)], shard=weights[head].shard)
     if tie and adapter.touches(tie):
         head, embedding = tie
-        weights[stored_name(head, weights) or head] = weights[place(embedding)]
+        weights[stored_name(head, weights) or head] = weights[stored_key(embedding)]
     for name, weight in adapter.whole.items():
-        weights[place(name)] = replace(weights[place(name)], shape=weight.shape, load=weight.load)
+        weights[stored_key(name)] = replace(weights[stored_key(name)], shape=weight.shape, load=weight.load)
     for name, pair in adapter.pairs.items():
-        weight, turned = weights[place(name)], pair.embedding or name in transposed
-        if weight.shape[:: -1 if turned else 1] != (pair.b.shape[0], pair.a.shape[1]):
+        weight, is_transposed = weights[stored_key(name)], pair.embedding or name in transposed
+        shape = weight.shape[::-1] if is_transposed else weight.shape
+        if shape != (pair.b.shape[0], pair.a.shape[1]):
             raise Unusual(f"the adapter of `{name}` has another shape than the model's weight")
-        weights[place(name)] = replace(weight, load=partial(pair.added_to, weight, transposed=turned))
+        weights[stored_key(name)] = replace(
+            weight, load=partial(pair.added_to, weight, transposed=is_transposed)
+        )
     return weights

@@ -1,4 +1,4 @@
-"""A model or an adapter as a folder that transformers and PEFT load."""
+"""Writes a merged model or an adapter as a folder that transformers and PEFT can load."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from trainready_runtime.models.loading import PROCESSOR_FILES
 from trainready_runtime.models.weights import INDEX, SINGLE, Weights
 
 SHARD_BYTES = 5 * 10**9
-_COMPANIONS = ("tokenizer.model", "*.tiktoken", PROCESSOR_FILES, "LICENSE*")
+_COPIED_FILES = ("tokenizer.model", "*.tiktoken", PROCESSOR_FILES, "LICENSE*")
 
 
 def write_adapter(trained: Trained, folder: Path) -> None:
@@ -38,48 +39,54 @@ def write_adapter(trained: Trained, folder: Path) -> None:
 def write_merged(
     trained: Trained, folder: Path, dtype: torch.dtype | None, progress: Callable[[int, int], None]
 ) -> None:
-    """`dtype` None leaves each weight in its own."""
-    text, weights, whole = trained.merge(in_fp32=dtype == torch.float32)
-    if whole:
-        (whole.to(dtype) if dtype else whole).save_pretrained(folder, max_shard_size=SHARD_BYTES)
+    """Writes the merged model. With `dtype` None, each weight keeps its own."""
+    text_config, weights, loaded_model = trained.merge(in_fp32=dtype == torch.float32)
+    if loaded_model:
+        if dtype:
+            loaded_model = loaded_model.to(dtype)
+        loaded_model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
     else:
         _write_shards(weights, folder, dtype, progress)
 
-    # The model's own file, since other programs may not read what this transformers would write.
+    # Edit the original file, since other programs may not read what this version of transformers writes.
     config = json.loads((trained.files.folder / "config.json").read_bytes())
     config.pop("quantization_config", None)
-    config.get("text_config", config)["vocab_size"] = text.vocab_size
+    config.get("text_config", config)["vocab_size"] = text_config.vocab_size
     for part in config, config.get("text_config", {}):
-        part["tie_word_embeddings"] = text.tie_word_embeddings
+        part["tie_word_embeddings"] = text_config.tie_word_embeddings
         if dtype:
             part["dtype"] = part["torch_dtype"] = str(dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
-    places = [trained.files.folder]
-    with suppress(Failure):  # a full run stands without the model that it started from
-        places.insert(0, trained.origin().folder)
-    patterns = (*_COMPANIONS, *["*.py"] * ("auto_map" in config))
-    for path in (path for place in places for pattern in patterns for path in place.glob(pattern)):
-        shutil.copyfile(path, folder / path.name)
+    sources = [trained.files.folder]
+    with suppress(Failure):  # a full fine-tune can be exported without its base model
+        sources.insert(0, trained.origin().folder)
+    patterns = list(_COPIED_FILES)
+    if "auto_map" in config:  # the model has its own code
+        patterns.append("*.py")
+    for source, pattern in product(sources, patterns):
+        for path in source.glob(pattern):
+            shutil.copyfile(path, folder / path.name)
     _write_tokenizer(trained, folder)
-    if (template := folder / "chat_template.jinja").is_file() and thinking_is_off(trained.tokenizer):
-        # llama.cpp's converter keeps no key of ours, so `serve` finds this comment, which renders as nothing.
+    template = folder / "chat_template.jinja"
+    if template.is_file() and thinking_is_off(trained.tokenizer):
+        # llama.cpp's converter drops custom metadata, so `serve` looks for this comment in the template.
         template.write_bytes(b"{# trainready.thinking_is_off #}\n" + template.read_bytes())
 
 
 def _write_shards(
     weights: Weights, folder: Path, dtype: torch.dtype | None, progress: Callable[[int, int], None]
 ) -> None:
-    """As the base is divided, and further where one of its files is very large."""
-    types = {
+    """Writes the weights in the same shards as the base model, and splits any shard that is too large."""
+    dtypes = {
         name: dtype if dtype and each.dtype.is_floating_point else each.dtype
         for name, each in weights.items()
     }
-    sizes = {name: weights[name].count * types[name].itemsize for name in weights}
+    sizes = {name: weights[name].count * dtypes[name].itemsize for name in weights}
     shards: list[list[str]] = []
     for name in sorted(weights, key=lambda name: weights[name].shard):
-        same = shards and weights[shards[-1][0]].shard == weights[name].shard
-        if not same or sum(map(sizes.__getitem__, [*shards[-1], name])) > SHARD_BYTES:
+        same_base_shard = shards and weights[shards[-1][0]].shard == weights[name].shard
+        if not same_base_shard or sum(sizes[each] for each in [*shards[-1], name]) > SHARD_BYTES:
             shards.append([])
         shards[-1].append(name)
 
@@ -88,8 +95,8 @@ def _write_shards(
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
         tensors: dict[str, Any] = {}
         for name in names:
-            tensors[name], files[name] = weights[name].load().to(types[name]), file
-            if types[name] == torch.float16:
+            tensors[name], files[name] = weights[name].load().to(dtypes[name]), file
+            if dtypes[name] == torch.float16:
                 require_f16(name, tensors[name])
             progress(len(files), len(weights))
         save_file(tensors, folder / file, metadata={"format": "pt"})

@@ -1,4 +1,4 @@
-"""Writing and reading a GGUF file, one tensor at a time."""
+"""Writes and reads a GGUF file, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _VALUES_AT_ONCE = 2**22  # quantising makes several copies
 def write(
     writer: GGUFWriter, tensors: Weights, kind: str, path: Path, progress: Callable[[int, int], None]
 ) -> None:
-    """`kind` is f32, f16, bf16 or q8_0. The writer holds the metadata."""
+    """Writes the writer's metadata and the tensors. `kind` is f32, f16, bf16 or q8_0."""
     writer.add_file_type(LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)
     types = {name: _type_of(weight, kind) for name, weight in tensors.items()}
@@ -47,13 +47,17 @@ def write(
 
 
 def _type_of(weight: Weight, kind: str) -> GGMLQuantizationType:
-    if len(weight.shape) == 1:  # llama.cpp takes norms and biases in nothing else
+    if len(weight.shape) == 1:  # llama.cpp requires f32 for norms and biases
         return GGMLQuantizationType.F32
     wanted = GGMLQuantizationType[kind.upper()]
-    return GGMLQuantizationType.F16 if weight.shape[-1] % GGML_QUANT_SIZES[wanted][0] else wanted
+    block_size, _ = GGML_QUANT_SIZES[wanted]
+    if weight.shape[-1] % block_size:  # the rows do not divide into quantization blocks
+        return GGMLQuantizationType.F16
+    return wanted
 
 
 def require_f16(name: str, tensor: torch.Tensor) -> None:
+    """Raises if the tensor would overflow f16."""
     if tensor.half().isinf().any():
         raise Failure(f"`{name}` has values that f16 cannot hold", blame="input", hint="give `--type bf16`")
 
@@ -68,7 +72,7 @@ def _encoded(name: str, weight: Weight, kind: GGMLQuantizationType) -> Any:
 
 
 def read(path: Path) -> Weights:
-    """Each tensor through a mapping of its own, as from safetensors."""
+    """Lists a GGUF file's tensors. Each is mapped and dequantized only when it is loaded."""
 
     def decoded(offset: int, shape: tuple[int, ...], stored: Any, kind: GGMLQuantizationType) -> torch.Tensor:
         return torch.tensor(quants.dequantize(np.memmap(path, stored, "r", offset, shape), kind))

@@ -1,4 +1,4 @@
-"""A Modelfile for Ollama, whose templates are Go's: ours is read off what the chat template writes."""
+"""Writes a Modelfile for Ollama. Its Go template is derived from what the Jinja chat template renders."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 
 from trainready_runtime.export.source_model import Trained
 
-_MARK = "TRAINREADYMARK"
+_PLACEHOLDER = "TRAINREADYMARK"
 
 
 def modelfile(trained: Trained, file: str) -> str:
@@ -20,23 +20,24 @@ def modelfile(trained: Trained, file: str) -> str:
 
 
 def _template(trained: Trained) -> str | None:
-    def around(*roles: str) -> list[str]:
-        """What stands before, between and after the messages, each as an action that prints it."""
-        text = trained.rendered([{"role": role, "content": _MARK} for role in roles]) or ""
+    def text_around(*roles: str) -> list[str]:
+        """Returns the text before, between and after the messages, each as a Go action that prints it."""
+        text = trained.rendered([{"role": role, "content": _PLACEHOLDER} for role in roles]) or ""
         if trained.vocabulary.adds_start:
             text = text.removeprefix(trained.tokenizer.bos_token)
-        parts = ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in text.split(_MARK)]
+        parts = ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in text.split(_PLACEHOLDER)]
         return parts if len(parts) == len(roles) + 1 else []
 
-    if not (turns := around("user", "assistant", "user")):
+    turns = text_around("user", "assistant", "user")
+    if not turns:
         return None
-    start, to_answer, to_question, cue = turns
-    to_system, from_system, _ = around("system", "user") or (start, '{{ "\\n\\n" }}', "")
+    start, to_answer, to_question, generation_prompt = turns
+    to_system, from_system, _ = text_around("system", "user") or (start, '{{ "\\n\\n" }}', "")
     return (
         "{{ if .System }}" + to_system + "{{ .System }}" + from_system + "{{ else }}" + start + "{{ end }}"
         "{{ $begun := false }}{{ $asking := false }}{{ range .Messages }}"
         '{{ if eq .Role "assistant" }}' + to_answer + "{{ .Content }}{{ $asking = false }}"
         '{{ else if ne .Role "system" }}{{ if $begun }}' + to_question + "{{ end }}"
         "{{ .Content }}{{ $begun = true }}{{ $asking = true }}"
-        "{{ end }}{{ end }}{{ if $asking }}" + cue + "{{ end }}"
+        "{{ end }}{{ end }}{{ if $asking }}" + generation_prompt + "{{ end }}"
     )

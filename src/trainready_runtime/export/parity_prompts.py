@@ -1,4 +1,4 @@
-"""What an export is asked, with the tokenizer's own answers."""
+"""The texts and prompts of the parity check, with the tokens that transformers' tokenizer gives for them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from trainready_runtime.export import gguf_mapping
 from trainready_runtime.export.source_model import QUESTION, Trained
 
-AWKWARD = (
+TRICKY_TEXTS = (
     "The capital of France is Paris.",
     "  two spaces first,   three within,\tand one last ",
     "def f(x):\n    if x:\n\t\treturn {'a': [1, 2]}\n\n\n        # done\r\n",
@@ -39,19 +39,20 @@ def questions(trained: Trained) -> dict[str, Any]:
         return list(tokenizer.encode(text, add_special_tokens=False))
 
     end = tokenizer.eos_token or ""
-    texts = [end * vocabulary.drops_first_space + text for text in (*AWKWARD, f"a{end}b {end} c{end}\n")]
-    if vocabulary.composes:  # llama.cpp does not
+    prefix = end if vocabulary.drops_first_space else ""
+    texts = [prefix + text for text in (*TRICKY_TEXTS, f"a{end}b {end} c{end}\n")]
+    if vocabulary.composes:  # llama.cpp does not normalize
         texts = [unicodedata.normalize("NFC", text) for text in texts]
     chats = [text for text in map(trained.rendered, ([QUESTION], _TURNS)) if text]
     context = gguf_mapping.ignored_window(config) or getattr(config, "max_position_embeddings", None) or 1024
-    answer = min(ANSWER_TOKENS, context // 4)
-    prompts = [*map(encode, chats), tokenizer.encode(_PROSE), tokenizer.encode(AWKWARD[2])]
+    answer_tokens = min(ANSWER_TOKENS, context // 4)
+    prompts = [*map(encode, chats), tokenizer.encode(_PROSE), tokenizer.encode(TRICKY_TEXTS[2])]
     return {
         "texts": [(text, encode(text)) for text in texts],
         "exact": vocabulary.is_exact,
         "conversation": (_TURNS, encode(chats[1])) if len(chats) > 1 else None,
         "ends": [(tokenizer.decode([token]), token) for token in trained.generation.eos_token_id],
-        "prompts": [prompt[-min(context - answer - 2, 128) :] for prompt in prompts],
-        "answer_tokens": answer,
+        "prompts": [prompt[-min(context - answer_tokens - 2, 128) :] for prompt in prompts],
+        "answer_tokens": answer_tokens,
         "letter": encode("a")[-1],
     }

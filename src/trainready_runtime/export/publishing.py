@@ -1,4 +1,4 @@
-"""Sending an export to the Hugging Face Hub."""
+"""Uploads an export to the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set `HF_TOKEN`;
 
 
 def repository_of(name: str) -> str:
-    """The name with its owner. Asked first, so that a login that cannot push costs no export."""
-    with _explained(name):
+    """Returns OWNER/NAME, and checks that the login can push. It runs first, so that no export is wasted."""
+    with _hub_errors(name):
         login = HfApi().whoami()
     repository = name if "/" in name else f"{login['name']}/{name}"
     if reason := _why_not_writable(repository, login):
@@ -26,7 +26,7 @@ def repository_of(name: str) -> str:
 
 
 def _why_not_writable(repository: str, login: dict[str, Any]) -> str | None:
-    """Judges the Hub's `whoami`. What it leaves open, the Hub decides at the push."""
+    """Returns why this `whoami` cannot push, or None. In unclear cases the push itself decides."""
     owner = repository.partition("/")[0].lower()
     token = (login.get("auth") or {}).get("accessToken") or {}
     if token.get("role") == "read":
@@ -40,35 +40,38 @@ def _why_not_writable(repository: str, login: dict[str, Any]) -> str | None:
         return "the fine-grained token has no write permission for it"
     accounts = [account["name"].lower() for account in (login, *login.get("orgs", []))]
     if "orgs" in login and owner not in accounts:
-        return f"you are logged in as `{login['name']}`, who is no member of `{owner}`"
+        return f"you are logged in as `{login['name']}`, who is not a member of `{owner}`"
     return None
 
 
 def push(name: str, files: dict[str, str], card: str, events: Events, *, public: bool) -> str:
-    """In one commit. `files` maps names there to paths here."""
+    """Uploads the files in one commit. `files` maps paths in the repository to local paths."""
     hub = HfApi()
-    with _explained(name):
+    with _hub_errors(name):
         url = hub.create_repo(name, private=not public, exist_ok=True)
-        contents: dict[str, Path | bytes] = {there: Path(here) for there, here in files.items()}
+        contents: dict[str, Path | bytes] = {
+            repo_path: Path(local_path) for repo_path, local_path in files.items()
+        }
         contents["README.md"] = card.encode()
         if hub.file_exists(name, "README.md"):
             events.notice(f"`{name}` has a model card already, which is kept")
             del contents["README.md"]
-        additions = [CommitOperationAdd(there, content) for there, content in contents.items()]
+        additions = [CommitOperationAdd(repo_path, content) for repo_path, content in contents.items()]
         hub.create_commit(name, additions, commit_message="Add an export from trainready")
     return str(url)
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _hub_errors(name: str) -> Iterator[None]:
     try:
         yield
     except errors.LocalTokenNotFoundError:
         raise Failure("`--push-to-hub` needs a login", blame="input", hint=_LOGIN_HINT) from None
     except errors.HFValidationError as error:
-        raise Failure(f"`{name}` is no Hub name", blame="input", hint="give OWNER/NAME") from error
+        raise Failure(f"`{name}` is not a valid Hub name", blame="input", hint="give OWNER/NAME") from error
     except Exception as error:
-        if (status := getattr(getattr(error, "response", None), "status_code", None)) in (401, 403):
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
             cause = f"the Hub does not let this login write to `{name}` (HTTP {status})"
             raise Failure(cause, blame="input", hint=_LOGIN_HINT) from error
         hint = "check the network and `HF_HUB_OFFLINE`"

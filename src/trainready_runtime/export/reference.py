@@ -1,4 +1,4 @@
-"""transformers and PEFT as the measure of an export: in fp32 on the CPU, one layer in memory at a time."""
+"""Runs transformers and PEFT as the reference for an export: in fp32 on the CPU, one layer at a time."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from trainready_runtime.core.protocol import Comparison, Reply
 from trainready_runtime.models.weights import Weight, Weights, stored_name
 
 Sources = dict[Tensor, Weight]  # where to read each parameter from
-BEST = 16
+TOP_K = 16
 
 
 def sources_in(model: Any, weights: Weights) -> Sources:
-    """Read through the model's own mapping, every page would stay."""
+    """Matches parameters with their stored weights.
+
+    Reading through the model's own memory map would keep every page in RAM.
+    """
     sources = {}
     for name, parameter in model.named_parameters():
         weight = weights.get(stored_name(name, weights) or "")
@@ -29,6 +32,7 @@ def sources_in(model: Any, weights: Weights) -> Sources:
 
 
 def stream(model: Any, sources: Sources) -> Any:
+    """Adds hooks that load each layer's weights in fp32 for its forward pass, and free them afterwards."""
     mapped: dict[Tensor, Tensor] = {}
 
     def fetch(unit: Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -51,7 +55,10 @@ def stream(model: Any, sources: Sources) -> Any:
 
 
 def _units(module: Module) -> Iterator[Module]:
-    """Whole layers, since a layer may use a weight without calling the module that holds it."""
+    """Yields the modules that are loaded as a whole.
+
+    Layers are not split, since one may use a weight without calling its module.
+    """
     if isinstance(module, ModuleList):
         yield from module
     elif isinstance(module, BaseTunerLayer) or next(module.parameters(recurse=False), None) is not None:
@@ -63,14 +70,15 @@ def _units(module: Module) -> Iterator[Module]:
 
 @torch.no_grad()
 def logits_of(model: Any, rows: Sequence[Sequence[int]]) -> Tensor:
-    """Padding comes last, where a causal model's earlier tokens cannot see it."""
+    """Returns the logits of right-padded rows. A causal model's tokens cannot see the padding."""
     tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     logits: Tensor = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
     return logits[:, -tokens.shape[1] :].float()  # prompt tuning puts tokens of its own first
 
 
 def replies_of(model: Any, rows: list[list[int]]) -> list[Reply]:
-    best = logits_of(model, rows).topk(BEST)
+    """Returns the model's top tokens and their logits at every position of each row."""
+    best = logits_of(model, rows).topk(TOP_K)
     return [
         Reply(
             tokens=row,
@@ -81,27 +89,27 @@ def replies_of(model: Any, rows: list[list[int]]) -> list[Reply]:
 
 
 def compare(tuned: Any, replies: list[Reply]) -> Comparison:
-    """At each position, over the tokens that the export likes best."""
-    places = [(row, int(read) - 1) for row, reply in enumerate(replies) for read in reply["best"]]
-    pairs = [best[:BEST] for reply in replies for best in reply["best"].values()]
-    tokens = torch.tensor([[token for token, _ in best] for best in pairs])
-    exported = torch.tensor([[logit for _, logit in best] for best in pairs])
+    """Compares the export's logits with the reference's, on the export's top tokens at each position."""
+    positions = [(row, int(read) - 1) for row, reply in enumerate(replies) for read in reply["best"]]
+    candidates = [best[:TOP_K] for reply in replies for best in reply["best"].values()]
+    tokens = torch.tensor([[token for token, _ in best] for best in candidates])
+    exported = torch.tensor([[logit for _, logit in best] for best in candidates])
 
     def expected() -> Tensor:
         logits = logits_of(tuned, [reply["tokens"] for reply in replies])
-        return torch.stack([logits[place] for place in places])
+        return torch.stack([logits[position] for position in positions])
 
     def distance(one: Tensor, other: Tensor) -> float:
-        # A constant is free: llama.cpp gives logarithms of probabilities.
+        # The standard deviation ignores a constant offset, since llama.cpp gives log-probabilities.
         return float(((one - other).std(1) / spread).square().mean().sqrt().nan_to_num(1e9, 1e9))
 
     trained = expected()
-    spread, own = trained.std(1), trained.gather(1, tokens)
+    spread, reference = trained.std(1), trained.gather(1, tokens)
     comparison = Comparison(
-        positions=len(places),
+        positions=len(positions),
         same_tokens=int((trained.argmax(1) == tokens[:, 0]).sum()),
-        worst_miss=float(((trained.amax(1) - own[:, 0]) / spread).max().nan_to_num(1e9, 1e9)),
-        deviation=distance(exported, own),
+        worst_miss=float(((trained.amax(1) - reference[:, 0]) / spread).max().nan_to_num(1e9, 1e9)),
+        deviation=distance(exported, reference),
         base_deviation=None,
         adapter_effect=None,
     )
@@ -109,5 +117,5 @@ def compare(tuned: Any, replies: list[Reply]) -> Comparison:
         with tuned.disable_adapter():
             base = expected().gather(1, tokens)
         comparison["base_deviation"] = distance(exported, base)
-        comparison["adapter_effect"] = distance(own, base)
+        comparison["adapter_effect"] = distance(reference, base)
     return comparison

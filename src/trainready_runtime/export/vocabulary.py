@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF holds it: byte-level BPE, or SentencePiece's kind with bytes to fall back on."""
+"""Converts a tokenizer to GGUF's metadata: byte-level BPE, or SentencePiece-style BPE with byte fallback."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LEAD, _UPPER, _LOWER = (
     r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
 )
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|" + _REST.replace("n]*", "n/]*")
-# By how text is split, and whether a word that is a token skips the merges. llama.cpp only has names.
+# llama.cpp's names for pre-tokenizers, by their splitting rules and the tokenizer's `ignore_merges`.
 SPLITTERS = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGITS, _GPT2), False): "smollm",
@@ -33,13 +33,13 @@ SPLITTERS = {
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, opening: str | None) -> None:
-        """`opening` is a conversation as the chat template writes it."""
-        self._tokenizer, self._opening = tokenizer, opening
+    def __init__(self, tokenizer: Any, rendered_chat: str | None) -> None:
+        """`opening` is any conversation, rendered with the chat template."""
+        self._tokenizer, self._rendered_chat = tokenizer, rendered_chat
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._stored: Any = json.loads(backend.to_str()) if backend else {"model": {"type": None}}
-        self._model = self._stored["model"]
-        self._steps = [*_steps(self._stored.get("normalizer")), *_steps(self._stored.get("pre_tokenizer"))]
+        self._json: Any = json.loads(backend.to_str()) if backend else {"model": {"type": None}}
+        self._model = self._json["model"]
+        self._steps = [*_steps(self._json.get("normalizer")), *_steps(self._json.get("pre_tokenizer"))]
 
     @cached_property
     def kind(self) -> str | None:
@@ -53,36 +53,49 @@ class Vocabulary:
 
     @property
     def is_exact(self) -> bool:
-        """Whether llama.cpp has this very algorithm. It only comes near to the others."""
-        strips = any(token["lstrip"] or token["rstrip"] for token in self._stored.get("added_tokens", ()))
+        """Whether llama.cpp tokenizes exactly as this tokenizer does.
+
+        It only approximates the other kinds.
+        """
+        strips = any(token["lstrip"] or token["rstrip"] for token in self._json.get("added_tokens", ()))
         return self.kind not in (None, "sentencepiece", "tekken") and not strips
 
     @property
     def composes(self) -> bool:
+        """Whether the tokenizer applies Unicode's NFC normalization."""
         return self._has("NFC")
 
     @property
     def adds_start(self) -> bool:
-        """llama.cpp adds it to conversations too, which had none in training unless the template has it."""
+        """Whether llama.cpp should add a BOS.
+
+        It would add one to conversations too, which had none in training unless the template writes it.
+        """
         start = added_bos(self._tokenizer)
-        return bool(start) and (self._opening or start).startswith(start)
+        return bool(start) and (self._rendered_chat or start).startswith(start)
 
     @property
     def drops_first_space(self) -> bool:
-        """llama.cpp puts a space at the start and after every special token, or nowhere.
+        """Whether llama.cpp must not add a space prefix.
 
-        A tokenizer that has one only at the start has none in a conversation that opens with such a token.
+        llama.cpp adds a space at the start and after every special token, or nowhere. A tokenizer that adds
+        one only at the start adds none to a conversation that opens with a special token.
         """
         added = tuple(self._tokenizer.get_added_vocab())
-        return self._has("Metaspace", prepend_scheme="first") and (self._opening or "").startswith(added)
+        return self._has("Metaspace", prepend_scheme="first") and (self._rendered_chat or "").startswith(
+            added
+        )
 
     def write(self, writer: GGUFWriter, size: int, ends: list[int]) -> None:
-        """`size` is the embedding's, which may have spare rows. `ends` starts with the tokenizer's own."""
+        """Adds the tokenizer's metadata.
+
+        `size` is the embedding's row count, and `ends` starts with the tokenizer's EOS.
+        """
         tokens, types = self._tokens(size)
         merges = self._model["merges"]
         writer.add_token_list(tokens)
         writer.add_token_types(types)
-        if self.kind == "sentencepiece":  # llama.cpp joins the pair with the best score, as BPE the earliest
+        if self.kind == "sentencepiece":  # llama.cpp merges by highest score, and BPE by lowest rank
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             spaced = self._has("Prepend") or any(
                 s.get("prepend_scheme", "never") != "never" for s in self._steps
@@ -93,44 +106,52 @@ class Vocabulary:
         else:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(str(self.kind))
-            # llama.cpp insists on a merge, and no byte is written as this character.
+            # llama.cpp requires at least one merge. This one never applies: no byte maps to this character.
             writer.add_token_merges([" ".join(pair) for pair in merges] or ["▁ ▁"])
 
+        self._write_special_tokens(writer, size, ends)
+        self._write_chat_template(writer)
+
+    def _write_special_tokens(self, writer: GGUFWriter, size: int, ends: list[int]) -> None:
         tokenizer = self._tokenizer
-        for add, token in (
-            (
-                writer.add_bos_token_id,
-                tokenizer.bos_token_id if tokenizer.bos_token else next(iter(ends), None),
-            ),
+        bos = tokenizer.bos_token_id if tokenizer.bos_token else next(iter(ends), None)
+        end_setters = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        special_tokens = [
+            (writer.add_bos_token_id, bos),
             (writer.add_unk_token_id, tokenizer.unk_token_id),
             (writer.add_pad_token_id, tokenizer.pad_token_id),
-            *zip(
-                (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id),
-                ends,
-                strict=False,
-            ),
-        ):
+            *zip(end_setters, ends, strict=False),
+        ]
+        for add, token in special_tokens:
             if token is not None and token < size:
                 add(token)
         writer.add_add_bos_token(self.adds_start)
         writer.add_add_eos_token(False)
-        if isinstance(template := tokenizer.chat_template, dict):
+
+    def _write_chat_template(self, writer: GGUFWriter) -> None:
+        template = self._tokenizer.chat_template
+        if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
         if template:
             writer.add_chat_template(template)
-            if thinking_is_off(tokenizer):  # llama.cpp would turn it on, so `serve` must know
+            if thinking_is_off(self._tokenizer):  # llama.cpp would turn it on, so `serve` must know
                 writer.add_bool("trainready.thinking_is_off", True)
 
     def _tokens(self, size: int) -> tuple[list[str], list[TokenType]]:
-        pieces = self.kind == "sentencepiece"
+        is_sentencepiece = self.kind == "sentencepiece"
         known = {
-            number: (text, TokenType.BYTE if pieces and re.fullmatch("<0x..>", text) else TokenType.NORMAL)
+            number: (
+                text,
+                TokenType.BYTE if is_sentencepiece and re.fullmatch("<0x..>", text) else TokenType.NORMAL,
+            )
             for text, number in self._model["vocab"].items()
         }
-        for token in self._stored["added_tokens"]:
+        for token in self._json["added_tokens"]:
             text, kind = token["content"], TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
-            if pieces and set(text) == {"▁"}:  # Gemma's runs of spaces: llama.cpp takes these as spelt
-                if not token["normalized"]:  # then spaces reach it by the merges alone
+            if is_sentencepiece and set(text) == {
+                "▁"
+            }:  # Gemma's runs of spaces: llama.cpp matches these literally
+                if not token["normalized"]:  # then spaces become this token only through merges
                     continue
                 text = " " * len(text)
             known[token["id"]] = text, kind
@@ -142,16 +163,21 @@ class Vocabulary:
 
 
 def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if not part or part["type"] != "Sequence":
-        return [part] if part else []
-    return [
-        step for each in part.get("normalizers") or part.get("pretokenizers") or () for step in _steps(each)
-    ]
+    """Flattens a normalizer or a pre-tokenizer into its steps."""
+    if not part:
+        return []
+    if part["type"] != "Sequence":
+        return [part]
+    children = part.get("normalizers") or part.get("pretokenizers") or ()
+    return [step for child in children for step in _steps(child)]
 
 
 def _split_of(step: dict[str, Any]) -> str | None:
+    """Returns the splitting rule of a step, as in the keys of `SPLITTERS`, or None if it does not split."""
     if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
         return _GPT2 if step["use_regex"] else None
     if step["type"] == "Digits" and step["individual_digits"]:
         return _DIGITS
-    return None if step["type"] == "NFC" else str(step.get("pattern", {}).get("Regex", step["type"]))
+    if step["type"] == "NFC":
+        return None
+    return str(step.get("pattern", {}).get("Regex", step["type"]))

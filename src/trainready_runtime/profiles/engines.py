@@ -1,4 +1,4 @@
-"""Inference engines: each continues a prompt, and transformers must agree with its choices."""
+"""Checks inference engines: each generates greedily, and transformers must agree with its tokens."""
 
 from __future__ import annotations
 
@@ -15,44 +15,51 @@ from trainready_runtime.profiles.judging import tiny_model
 from trainready_runtime.profiles.vllm_worker import open_engine
 
 PROMPT, NEW_TOKENS = list(range(2, 14)), 8
-SLACK = 0.05  # of a logit, for ties in 16 bits; a token drawn at random is about 3 short
+LOGIT_TOLERANCE = 0.05  # allows ties in 16 bits; a random token is about 3 below the best
 CACHE_BYTES = 2**28
 
 
-def _agreed(model: Any, answer: Sequence[int]) -> str:
+def _require_agreement(model: Any, answer: Sequence[int]) -> str:
     if len(answer) != NEW_TOKENS:
         raise Failure(f"it generated {len(answer)} tokens for {NEW_TOKENS}")
     with torch.no_grad():
         logits = model(torch.tensor([[*PROMPT, *answer]])).logits[0, len(PROMPT) - 1 : -1]
-    short = float((logits.amax(1) - logits[range(NEW_TOKENS), list(answer)]).max())
-    if not short <= SLACK:
-        raise Failure(f"it chose a token whose logit is {short:.2g} short of transformers' choice")
+    gap = float((logits.amax(1) - logits[range(NEW_TOKENS), list(answer)]).max())
+    if not gap <= LOGIT_TOLERANCE:
+        raise Failure(f"it chose a token whose logit is {gap:.2g} short of transformers' choice")
     return f"it generated {NEW_TOKENS} tokens, and transformers agrees with each"
 
 
 def vllm(device: torch.device) -> str:
     model = tiny_model(Path("model"))
     engine = open_engine(
-        model="model", dtype="float16", max_model_len=64, enforce_eager=True,
+        model="model",
+        dtype="float16",
+        max_model_len=64,
+        enforce_eager=True,
         kv_cache_memory_bytes=CACHE_BYTES,
-    )  # fmt: skip
+    )
     greedy = import_module("vllm").SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False
     )
     (result,) = engine.generate([{"prompt_token_ids": PROMPT}], greedy, use_tqdm=False)
-    return _agreed(model, result.outputs[0].token_ids)
+    return _require_agreement(model, result.outputs[0].token_ids)
 
 
 def sglang(device: torch.device) -> str:
     os.environ["SGLANG_HOST_IP"] = "127.0.0.1"
     model = tiny_model(Path("model"))
     engine = import_module("sglang").Engine(
-        model_path="model", dtype="float16", skip_tokenizer_init=True, disable_cuda_graph=True,
-        mem_fraction_static=0.5, max_total_tokens=1024,
-    )  # fmt: skip
+        model_path="model",
+        dtype="float16",
+        skip_tokenizer_init=True,
+        disable_cuda_graph=True,
+        mem_fraction_static=0.5,
+        max_total_tokens=1024,
+    )
     try:
         greedy = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
         answer = engine.generate(input_ids=PROMPT, sampling_params=greedy)["output_ids"]
     finally:
         engine.shutdown()
-    return _agreed(model, answer[-NEW_TOKENS:])
+    return _require_agreement(model, answer[-NEW_TOKENS:])

@@ -1,4 +1,4 @@
-"""What the checks share: references to compare with, and a tiny model."""
+"""What the checks share: comparisons with a reference, and a tiny model."""
 
 from __future__ import annotations
 
@@ -18,31 +18,31 @@ WORDS = "the quick brown fox jumps over a lazy dog while seven birds sing".split
 LOSS_RATIO = 0.8
 
 
-def close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> str:
+def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> str:
     error = relative_error(actual, expected)
     if not error <= tolerance:
         raise Failure(f"{what} is off by {error:.2g}, and the limit is {tolerance:.2g}")
     return f"{what} is within {error:.2g} of the reference (limit {tolerance:.2g})"
 
 
-def fallen(what: str, losses: Sequence[float]) -> str:
-    story = f"{what} took the loss from {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps"
+def require_falling_loss(what: str, losses: Sequence[float]) -> str:
+    summary = f"{what} took the loss from {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps"
     if not 0 < losses[-1] <= LOSS_RATIO * losses[0]:
-        raise Failure(f"{story}, which is not a fifth less")
-    return story
+        raise Failure(f"{summary}, which is not a fifth less")
+    return summary
 
 
 def arithmetic(device: torch.device) -> str:
-    """For an environment that has no smoke fine-tune."""
+    """Checks a small layer on the device, for an environment that cannot run the smoke fine-tune."""
     found = check_arithmetic([device])
-    story = f"{found.subject} is within {found.error:.2g} of the CPU's (limit {found.tolerance:.2g})"
-    if not found.error <= found.tolerance:
-        raise Failure(story.replace("is within", "is only within"))
-    return f"torch's {story}"
+    distance = f"{found.error:.2g} of the CPU's (limit {found.tolerance:.2g})"
+    if not found.acceptable:
+        raise Failure(f"{found.subject} is only within {distance}")
+    return f"torch's {found.subject} is within {distance}"
 
 
 def tiny_model(folder: Path) -> Any:
-    """A Llama with random weights and a tokenizer, saved there. Its heads are of a size that all take."""
+    """Saves and returns a random Llama with a tokenizer. Its head size is one that every engine supports."""
     transformers, tokenizers = import_module("transformers"), import_module("tokenizers")
     names = ["<pad>", "<end>", *WORDS]
     names += [f"w{number}" for number in range(256 - len(names))]
@@ -52,9 +52,17 @@ def tiny_model(folder: Path) -> Any:
         tokenizer_object=words, pad_token="<pad>", eos_token="<end>"
     )
     config = transformers.LlamaConfig(
-        vocab_size=256, hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4,
-        max_position_embeddings=512, initializer_range=0.06, pad_token_id=0, bos_token_id=1, eos_token_id=1,
-    )  # fmt: skip
+        vocab_size=256,
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=512,
+        initializer_range=0.06,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=1,
+    )
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config).eval()
     model.save_pretrained(folder)

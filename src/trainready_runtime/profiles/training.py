@@ -1,4 +1,4 @@
-"""Training stacks: a few steps, in which the loss must fall."""
+"""Checks training stacks: each trains a few steps, in which the loss must fall."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.profiles.judging import WORDS, fallen, tiny_model
+from trainready_runtime.profiles.judging import WORDS, require_falling_loss, tiny_model
 
 MODEL = Path("model")
 STEPS = 8
@@ -20,7 +20,7 @@ def trl(device: torch.device) -> str:
     tiny_model(MODEL)
     adapters = import_module("peft").LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(MODEL)
-    return _fine_tuned("SFTTrainer", device, str(MODEL), processing_class=tokenizer, peft_config=adapters)
+    return _fine_tune("SFTTrainer", device, str(MODEL), processing_class=tokenizer, peft_config=adapters)
 
 
 def unsloth(device: torch.device) -> str:
@@ -29,28 +29,43 @@ def unsloth(device: torch.device) -> str:
     model, tokenizer = fast.from_pretrained(str(MODEL.absolute()), max_seq_length=64, load_in_4bit=False)
     model = fast.get_peft_model(model, r=16, lora_alpha=32)
     half = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(model.dtype)
-    return _fine_tuned("Unsloth's LoRA", device, model, half, processing_class=tokenizer)
+    return _fine_tune("Unsloth's LoRA", device, model, half, processing_class=tokenizer)
 
 
-def _fine_tuned(what: str, device: torch.device, model: Any, half: str | None = None, **more: Any) -> str:
+def _fine_tune(
+    what: str, device: torch.device, model: Any, half: str | None = None, **trainer_options: Any
+) -> str:
     library = import_module("trl")
     rows = import_module("datasets").Dataset.from_dict({"text": [" ".join(WORDS)] * 64})
     settings = library.SFTConfig(
-        output_dir="run", max_steps=STEPS, per_device_train_batch_size=2, gradient_accumulation_steps=1,
-        learning_rate=5e-3, warmup_steps=0, logging_steps=1, save_strategy="no", report_to="none",
-        use_cpu=device.type == "cpu", bf16=half == "bf16", fp16=half == "fp16", dataset_num_proc=None,
-    )  # fmt: skip
+        output_dir="run",
+        max_steps=STEPS,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=1,
+        learning_rate=5e-3,
+        warmup_steps=0,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        use_cpu=device.type == "cpu",
+        bf16=half == "bf16",
+        fp16=half == "fp16",
+        dataset_num_proc=None,
+    )
     settings._n_gpu = min(settings.n_gpu, 1)  # else several GPUs would each get a copy
-    trainer = library.SFTTrainer(model=model, args=settings, train_dataset=rows, **more)
+    trainer = library.SFTTrainer(model=model, args=settings, train_dataset=rows, **trainer_options)
     trainer.train()
     if (found := next(trainer.model.parameters()).device.type) != device.type:
         raise Failure(f"{what} trained on {found}, and not on {device.type}")
-    return fallen(what, [line["loss"] for line in trainer.state.log_history if "loss" in line])
+    return require_falling_loss(what, [line["loss"] for line in trainer.state.log_history if "loss" in line])
 
 
 def jax(device: torch.device) -> str:
-    gpu = device.type == "cuda" and os.name != "nt"  # JAX would fall back to the CPU with only a warning
-    os.environ["JAX_PLATFORMS"] = "cpu" if not gpu else "rocm" if torch.version.hip else "cuda"
+    # Without a named platform, JAX would fall back to the CPU with only a warning.
+    if device.type == "cuda" and os.name != "nt":
+        os.environ["JAX_PLATFORMS"] = "rocm" if torch.version.hip else "cuda"
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
     library = import_module("jax")
     inputs = library.random.normal(library.random.key(0), (64, 16))
     targets, weights = inputs.sum(1), library.numpy.zeros(16)
@@ -60,13 +75,13 @@ def jax(device: torch.device) -> str:
         loss, gradient = step(weights)
         weights -= 0.1 * gradient
         losses.append(float(loss))
-    return fallen(f"a compiled gradient descent on {weights.device}", losses)
+    return require_falling_loss(f"a compiled gradient descent on {weights.device}", losses)
 
 
 def megatron(device: torch.device) -> str:
     core = "megatron.core"
-    meeting = Path("meeting").absolute().as_uri()
-    torch.distributed.init_process_group("nccl", meeting, rank=0, world_size=1)
+    rendezvous = Path("meeting").absolute().as_uri()
+    torch.distributed.init_process_group("nccl", rendezvous, rank=0, world_size=1)
     import_module(f"{core}.parallel_state").initialize_model_parallel(1, 1)
     import_module(f"{core}.tensor_parallel.random").model_parallel_cuda_manual_seed(0)
     config = import_module(f"{core}.transformer.transformer_config").TransformerConfig(
@@ -75,13 +90,13 @@ def megatron(device: torch.device) -> str:
     layers = import_module(f"{core}.models.gpt.gpt_layer_specs").get_gpt_layer_local_spec()
     model = import_module(f"{core}.models.gpt.gpt_model").GPTModel(config, layers, 128, 16).to(device)
     tokens = torch.arange(16, device=device)[None]
-    future = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=device).triu(1)
+    causal_mask = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=device).triu(1)
     optimizer, losses = torch.optim.Adam(model.parameters(), 5e-3), []
     for _ in range(STEPS):
-        loss = model(tokens, tokens, future, labels=tokens + 1).mean()
+        loss = model(tokens, tokens, causal_mask, labels=tokens + 1).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
     torch.distributed.destroy_process_group()
-    return fallen("a GPT of Megatron Core", losses)
+    return require_falling_loss("a GPT of Megatron Core", losses)

@@ -1,1 +1,1 @@
-"""Fine-tuning: models, adapters and the loop."""
+"""Fine-tuning. `run.train` is the entry point."""

@@ -77,7 +77,7 @@ def _restoring_torch_state(device: torch.device) -> Iterator[None]:
         forked_rng = torch.random.fork_rng(devices=[])
     else:
         forked_rng = torch.random.fork_rng(devices=[device], device_type=device.type)
-    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
     try:
         with forked_rng:
             yield
