@@ -94,7 +94,7 @@ def _install(
         )
         outcome = installer.install()
         built = starting_at(
-            set_apart(plan, installer.apart), outcome.generation.record().candidate, (), manifests
+            set_apart(plan, installer.excluded_profiles), outcome.generation.record().candidate, (), manifests
         )
         if home.name:
             served = None
