@@ -8,7 +8,7 @@ from pathlib import Path
 import tomli
 
 from trainready.bundle import selection
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.core.home import Home
 from trainready.env.build.context import InstallContext
 from trainready.hardware.detect.presets import preset_machine

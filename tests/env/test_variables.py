@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.planning import case, manifests, plan_of
-from trainready.cli.describe import plan_rows, variable_rows
+from trainready.cli.render.plans import plan_rows, variable_rows
 from trainready.env import variables
 from trainready.env.store.generation import Record
 from trainready.hardware.detect.presets import preset_machine

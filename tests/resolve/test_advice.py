@@ -4,7 +4,7 @@ import pytest
 
 from tests.detect.parts import ARM, DOCKER, adapter, geforce, jetson, linux, nvml, radeon, windows, wsl
 from tests.support.planning import codes, plan_of
-from trainready.cli.describe import plan_rows
+from trainready.cli.render.plans import plan_rows
 
 DECK = linux(radeon("163f", "gfx1033"))
 

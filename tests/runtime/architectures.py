@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 from tests.runtime.jobs import Listener, save_tiny_model
-from trainready.cli.train_report import loading_code
+from trainready.cli.render.train_report import loading_code
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.export.steps import Exporter
 

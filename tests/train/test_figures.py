@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainready.cli.train_progress import step_line, validation_line
+from trainready.cli.render.train_progress import step_line, validation_line
 from trainready.train.diagnostics import doubts
 
 

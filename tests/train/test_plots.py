@@ -2,7 +2,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from trainready.cli.train_report import text_plot
+from trainready.cli.render.train_report import text_plot
 from trainready.train.curves import read_curves
 from trainready.train.plot import svg
 

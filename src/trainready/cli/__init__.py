@@ -10,8 +10,8 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
-from trainready.cli import output
 from trainready.cli.parser import build_parser
+from trainready.cli.render import output
 from trainready.core.errors import MORE_ROOM, InternalError, TrainreadyError
 
 INTERRUPTED = 130

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainready.cli import output, verify
+from trainready.cli import verify
+from trainready.cli.render import output
 from trainready.core import documents
 from trainready.core.errors import BadInput, InternalError, TrainreadyError
 from trainready.core.home import Home

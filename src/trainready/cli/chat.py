@@ -12,8 +12,9 @@ from importlib import import_module
 
 from msgspec.structs import asdict
 
-from trainready.cli import INTERRUPTED, node, output
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli import INTERRUPTED, node
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.cli.serve import MODEL_HELP, add_shared_flags, warn_of_less_context, whole_number
 from trainready.core.errors import BadInput
 from trainready.core.home import Home

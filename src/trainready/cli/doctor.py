@@ -11,9 +11,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainready.cli import node, output, planning
-from trainready.cli.progress import ConsoleReporter
-from trainready.cli.questions import ask, require_consent
+from trainready.cli import node, planning
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
+from trainready.cli.render.prompts import ask, require_consent
 from trainready.core import documents
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.findings import Finding, errors_in

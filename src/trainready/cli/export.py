@@ -6,7 +6,8 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from trainready.cli import node, output
+from trainready.cli import node
+from trainready.cli.render import output
 from trainready.core.text import download_size
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    from trainready.cli.progress import ConsoleReporter
+    from trainready.cli.render.progress import ConsoleReporter
     from trainready.core.home import Home
     from trainready.export import export as exporting
     from trainready.export.request import make_order

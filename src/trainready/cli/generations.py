@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trainready.cli import output
-from trainready.cli.questions import require_consent
+from trainready.cli.render import output
+from trainready.cli.render.prompts import require_consent
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.text import download_size, listed

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 
-from trainready.cli import describe, output, planning
+from trainready.cli import planning
+from trainready.cli.render import output, plans
 from trainready.core.errors import NoPlan
 from trainready.core.home import Home
 from trainready.hardware.manifests import load_manifests
@@ -21,7 +22,7 @@ def detect(arguments: Namespace) -> None:
     if arguments.json:
         output.show_json(machine.document())
     else:
-        output.table(describe.machine_rows(machine))
+        output.table(plans.machine_rows(machine))
 
 
 def plan(arguments: Namespace) -> int:
@@ -43,7 +44,7 @@ def plan(arguments: Namespace) -> int:
 
         result = profiles.as_installed(result, home, manifests) if planning.is_live(arguments) else result
     if result.candidates and not arguments.offline:
-        from trainready.cli.progress import ConsoleReporter
+        from trainready.cli.render.progress import ConsoleReporter
         from trainready.env.build.preview import checked_plan
 
         result, lock = checked_plan(
@@ -62,9 +63,9 @@ def plan(arguments: Namespace) -> int:
         locked = {"python": lock and lock.python, "packages": lock and lock.versions}
         output.show_json(result.document() | locked | {"llama_cpp": ladder.document()})
     else:
-        describe.show_plan(result, lock, more=() if home.name else llamacpp.plan_rows(ladder))
+        plans.show_plan(result, lock, more=() if home.name else llamacpp.plan_rows(ladder))
         if arguments.explain:
-            describe.show_ladder(result)
+            plans.show_ladder(result)
             llamacpp.show_ladder(ladder)
     whole = result.candidates and all(each.place != "unavailable" for each in result.profiles)
     return 0 if whole and not ladder.is_unmet else NoPlan.exit_status

@@ -14,9 +14,10 @@ from trainready import __version__
 from trainready.bundle.compatibility import fitted
 from trainready.bundle.import_wheels import offline_workshop, stock
 from trainready.bundle.reading import Bundle, opened
-from trainready.cli import describe, llamacpp, node, output, planning, profiles
-from trainready.cli.progress import ConsoleReporter
-from trainready.cli.questions import ask
+from trainready.cli import llamacpp, node, planning, profiles
+from trainready.cli.render import output, plans
+from trainready.cli.render.progress import ConsoleReporter
+from trainready.cli.render.prompts import ask
 from trainready.core import documents
 from trainready.core.errors import BadInput
 from trainready.core.home import SCRIPTS, Home, python_in
@@ -146,10 +147,10 @@ def _show(home: Home, outcome: InstallOutcome, command: str, more: list[tuple[st
         output.table([*more, *uses])
         return
     if outcome.changed:
-        describe.show_evidence(replace(outcome.evidence, profiles=()))  # they follow, with the others
+        plans.show_evidence(replace(outcome.evidence, profiles=()))  # they follow, with the others
         output.say(f"{title} is active.\n")
     elif outcome.evidence.failed_checks:
-        describe.show_evidence(replace(outcome.evidence, profiles=()))
+        plans.show_evidence(replace(outcome.evidence, profiles=()))
         output.say(f"{title} is unchanged.\n")
     else:
         output.say(f"{title} is up to date; it was verified on {outcome.evidence.created[:10]}.\n")

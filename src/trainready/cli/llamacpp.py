@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, to_builtins
 
-from trainready.cli import output, planning
+from trainready.cli import planning
+from trainready.cli.render import output
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.text import download_size, listed, some

@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 
-from trainready.cli import output, planning
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli import planning
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.core.errors import TrainreadyError
 from trainready.core.home import Home
 from trainready.env.runtime_wheel import kernels_hash

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from trainready.cli import output
+from trainready.cli.render import output
 from trainready.core.errors import NoPlan, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.versions import numbers
@@ -82,7 +82,7 @@ def activate_pending(home: Home) -> None:
 
 
 def _activate(home: Home, *, required: bool) -> None:
-    from trainready.cli.progress import ConsoleReporter
+    from trainready.cli.render.progress import ConsoleReporter
     from trainready.env import first_use
 
     try:
@@ -108,7 +108,7 @@ def _fall_back(home: Home, error: TrainreadyError) -> None:
 
 def verify_pending(home: Home, options: Options) -> Evidence | None:
     """For `verify`. None leaves it to verify the active environment."""
-    from trainready.cli.progress import ConsoleReporter
+    from trainready.cli.render.progress import ConsoleReporter
     from trainready.env import first_use
 
     try:

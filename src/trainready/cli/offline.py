@@ -19,9 +19,10 @@ from trainready import __version__
 from trainready.bundle import archives, create, python_archive, selection
 from trainready.bundle.llamacpp import prebuilts
 from trainready.bundle.selection import Selection
-from trainready.cli import llamacpp, output, planning
-from trainready.cli.progress import ConsoleReporter
-from trainready.cli.questions import require_consent
+from trainready.cli import llamacpp, planning
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
+from trainready.cli.render.prompts import require_consent
 from trainready.core import disk_space, documents
 from trainready.core.errors import BadInput, Damaged
 from trainready.core.home import Home

@@ -9,8 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.requirements import InvalidRequirement, Requirement
 
-from trainready.cli import output, planning
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli import planning
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.core import documents
 from trainready.core.errors import BadInput, Damaged, InternalError, TrainreadyError
 from trainready.core.home import Home

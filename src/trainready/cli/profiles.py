@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
-from trainready.cli import describe, output, planning
-from trainready.cli.questions import ask, require_consent
+from trainready.cli import planning
+from trainready.cli.render import output, plans
+from trainready.cli.render.prompts import ask, require_consent
 from trainready.core.errors import NoPlan, TrainreadyError
 from trainready.core.findings import worst_first
 from trainready.core.home import Home
@@ -43,7 +44,7 @@ def _own_plan(plan: Plan, name: str, manifests: Manifests, stored: Request | Non
 
 def checked(plan: Plan, home: Home, manifests: Manifests, *, live: bool) -> Plan:
     """Locks the profiles' own environments too."""
-    from trainready.cli.progress import ConsoleReporter
+    from trainready.cli.render.progress import ConsoleReporter
     from trainready.env.build.preview import checked_plan
 
     placements, found = [], list(plan.findings)
@@ -83,8 +84,8 @@ def agreed_changes(arguments: Namespace, home: Home, request: Request) -> list[s
     return dropped
 
 
-def confirm(plan: Plan, lock: Lock, home: Home, more: Iterable[describe.Row] = (), *, yes: bool) -> None:
-    describe.show_plan(plan, lock, sys.stderr, more)
+def confirm(plan: Plan, lock: Lock, home: Home, more: Iterable[plans.Row] = (), *, yes: bool) -> None:
+    plans.show_plan(plan, lock, sys.stderr, more)
     output.say(stream=sys.stderr)
     if not yes and ask(f"Install this in {home.place}?", default=True) is False:
         raise TrainreadyError(
@@ -101,7 +102,7 @@ class ProfileResult(Struct, frozen=True):
         cause = self.failure and self.failure.message
         return self.placed.document() | {"check": to_builtins(self.trial), "cause": cause}
 
-    def rows(self, command: str) -> Iterator[describe.Row]:
+    def rows(self, command: str) -> Iterator[plans.Row]:
         placed = self.placed
         if self.failure:
             yield placed.name, "failed its check" if self.trial else "not installed"

@@ -13,8 +13,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from trainready.cli import node, output
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli import node
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.core.errors import BadInput
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter

@@ -15,8 +15,9 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from trainready.cli import node, output, use
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli import node, use
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.cli.serve import MODEL_HELP, add_shared_flags, pass_on_after_dashes, warn_of_less_context
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.home import Home

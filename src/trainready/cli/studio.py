@@ -13,8 +13,8 @@ import webbrowser
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from trainready.cli import output
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.cli.serve import address, whole_number
 from trainready.core.errors import BadInput
 from trainready.core.home import Home

@@ -8,9 +8,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from trainready.cli import node, output, train_report
+from trainready.cli import node
+from trainready.cli.render import output, train_report
+from trainready.cli.render.train_progress import ConsoleWatcher
 from trainready.cli.train_flags import given_flags
-from trainready.cli.train_progress import ConsoleWatcher
 from trainready.core.home import Home
 from trainready.core.reporter import redact
 from trainready.train import training

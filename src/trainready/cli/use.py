@@ -11,7 +11,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from trainready.cli import node, output
+from trainready.cli import node
+from trainready.cli.render import output
 from trainready.core.errors import BadInput
 from trainready.core.home import Home
 from trainready.env import variables

@@ -8,8 +8,9 @@ from argparse import Namespace
 
 from msgspec.structs import replace
 
-from trainready.cli import describe, node, output, planning
-from trainready.cli.progress import ConsoleReporter
+from trainready.cli import node, planning
+from trainready.cli.render import output, plans
+from trainready.cli.render.progress import ConsoleReporter
 from trainready.core.errors import BadInput, InternalError, TrainreadyError
 from trainready.core.findings import errors_in
 from trainready.core.home import Home
@@ -31,7 +32,7 @@ def verify(arguments: Namespace) -> int:
     if arguments.json:
         output.show_json(evidence)
     else:
-        describe.show_evidence(evidence)
+        plans.show_evidence(evidence)
     if evidence.passed:
         return 0 if evidence.fully_passed else 1
     output.say(stream=sys.stderr)

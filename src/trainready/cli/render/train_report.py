@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO, cast
 
-from trainready.cli import output
+from trainready.cli.render import output
 from trainready.core.text import memory_size
 from trainready.train.curves import Curve, read_curves, share, thinned
 from trainready.train.outcome import RunOutcome

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from trainready.cli import output, train_report
-from trainready.cli.progress import SECONDS_BETWEEN_LINES
+from trainready.cli.render import output, train_report
+from trainready.cli.render.progress import SECONDS_BETWEEN_LINES
 from trainready.core.reporter import redact
 from trainready.core.text import memory_size
 from trainready.train.request import TrainRequest

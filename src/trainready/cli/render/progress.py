@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from trainready.cli import output
+from trainready.cli.render import output
 from trainready.core.reporter import Advance, Reporter, redact
 from trainready.core.text import download_size
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, TextIO
 
-from trainready.cli import output
+from trainready.cli.render import output
 from trainready.core.text import download_size, listed, memory_size, some
 from trainready.hardware.machine import GFX_OVERRIDE, MASKS, Gpu, Machine
 from trainready.resolve.plan import FEATURE_NAMES, Candidate, Placement, Plan
