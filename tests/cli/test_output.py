@@ -109,10 +109,10 @@ def test_a_snapshot_cannot_drive_the_terminal(user):
 
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
-    [(["--help"], "msgspec"), (["plan", "--offline"], "httpx rich filelock uv packaging")],
+    [(["--help"], "msgspec rich"), (["plan", "--offline"], "httpx filelock uv packaging")],
 )
 def test_quick_commands_import_nothing_slow(user, arguments, unwanted):
     done = user.run(*arguments, command=[sys.executable, "-X", "importtime", "-m", "trainready"])
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "argparse" in imported
+    assert "typer" in imported
     assert not imported & {"torch", *unwanted.split()}

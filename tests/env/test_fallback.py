@@ -14,7 +14,8 @@ from trainready.core.errors import InternalError, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.env.build.context import InstallContext
-from trainready.env.build.installer import MAX_DOWNLOADS, Installer
+from trainready.env.build.failed_candidates import MAX_DOWNLOADS
+from trainready.env.build.installer import Installer
 from trainready.env.store.generation import Generation
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve

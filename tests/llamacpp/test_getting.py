@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from ci.loopback import serve
 from tests.llamacpp.parts import RADEON, VULKAN, programs, server_script, write_build
 from tests.support.llama import publish_as_prebuilt, put_on_path, real_llama
-from trainready.cli.llamacpp import fetch_for_node, ladder_for
 from trainready.core import documents
 from trainready.core.errors import TrainreadyError
 from trainready.env.build import compute_node
@@ -21,6 +20,8 @@ from trainready.env.store.evidence import Check
 from trainready.env.store.generation import InstallOutcome
 from trainready.env.store.state import active_generation
 from trainready.hardware.detect.presets import preset_machine
+from trainready.install.llamacpp import fetch_for_node
+from trainready.install.llamacpp_choice import llama_candidates
 from trainready.llamacpp import installer, provide, store
 from trainready.llamacpp.provide import llama_at_hand, require_llama
 from trainready.packages.sources import download
@@ -285,7 +286,9 @@ def test_a_compute_node_verifies_what_the_login_node_has_unpacked(bench, monkeyp
     compute_node.mark(generation, compute_node.Node("cpu"))
     context = InstallContext(bench.home, plan.machine, bench.heard)
     fetch_for_node(
-        context, ladder_for(plan, "auto", bench.manifests), InstallOutcome(generation, None, changed=True)
+        context,
+        llama_candidates(plan, "auto", bench.manifests),
+        InstallOutcome(generation, None, changed=True),
     )
     archive.unlink()
     assert store.read(bench.home).proven is None
@@ -301,7 +304,7 @@ def test_a_login_node_runs_on_its_cpu_and_leaves_the_compute_nodes_their_gpu(ben
     record = replace(generation.record(), request=Request(), candidate=plan.candidates[0], archs=("gfx1100",))
     documents.write(generation.record_file, record)
     compute_node.mark(generation, compute_node.Node(bench.preset))
-    steps = replace(ladder_for(plan, "auto", bench.manifests), wanted=wanted)
+    steps = replace(llama_candidates(plan, "auto", bench.manifests), wanted=wanted)
     fetch_for_node(
         InstallContext(bench.home, plan.machine, bench.heard),
         steps,

@@ -34,9 +34,14 @@ def test_the_answer_goes_to_stdout_and_its_speeds_to_stderr(command, user):
     assert_no_server_is_left(user)
 
 
+def test_piped_utf_16_is_refused(command, monkeypatch):
+    pipe(monkeypatch, "one".encode("utf-16"))
+    assert "stdin is not UTF-8 text" in command("chat", "tiny.gguf", status=2).err
+
+
 def test_piped_text_is_the_same_as_windows_saves_it(command, monkeypatch):
     replies = []
-    for content in (b"one\ntwo", "one\r\ntwo\r\n".encode("utf-16")):
+    for content in (b"one\ntwo", "one\r\ntwo\r\n".encode("utf-8-sig")):
         pipe(monkeypatch, content)
         said = command("chat", "tiny.gguf", "Sum up:", "--json")
         assert "warning" not in said.err

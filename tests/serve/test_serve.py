@@ -108,8 +108,8 @@ def test_an_open_address_is_warned_of(command, monkeypatch):
         assert host == "0.0.0.0"
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("trainready.cli.serve.free_port", lambda *_: 0)
-    monkeypatch.setattr("trainready.cli.serve.hosted", stop_short)
+    monkeypatch.setattr("trainready.cli.commands.serve.free_port", lambda *_: 0)
+    monkeypatch.setattr("trainready.cli.commands.serve.hosted", stop_short)
     said = command("serve", "tiny.gguf", "--host", "0.0.0.0", status=130).err
     assert "warning: other machines can reach the server on 0.0.0.0" in said
 

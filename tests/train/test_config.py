@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainready.cli.parser import build_parser
-from trainready.cli.train_flags import given_flags
+from trainready.cli import app
+from trainready.cli.train_flags import given_options
 from trainready.core.errors import BadInput
 from trainready.train.config import parse_config
 from trainready.train.conflicts import conflicts
@@ -20,7 +20,7 @@ from trainready_runtime.core.settings import Settings
 
 
 def flags(*words):
-    return given_flags(build_parser("train").parse_args(["train", *words]))
+    return given_options(app.load_command("train").make_context("train", list(words)))
 
 
 def refusal(action, *arguments):
@@ -87,16 +87,15 @@ def test_other_trainers_spellings_are_read():
     ],
 )
 def test_an_unknown_flag_gets_the_nearest_and_its_commands_help(command, unknown, meant):
-    said = refusal(build_parser(command).parse_args, [command, unknown])
+    said = refusal(app.run, [command, unknown])
     assert f"{unknown} | did you mean `{meant}`? `trainready {command} --help`" in said
 
 
 def test_help_names_every_option(capsys):
-    with pytest.raises(SystemExit):
-        flags("--help")
+    assert app.run(["train", "--help"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert all(flag(name) in text for name in SPECS)
-    assert "adapter: --rank N of each adapter (default: 16)" in text
+    assert "Adapter: --rank N of each adapter Default: 16." in text
 
 
 @pytest.mark.parametrize(

@@ -1,46 +1,93 @@
-"""The flags of `train`, one for each of its options."""
+"""Makes the flags of `train` from the table of settings."""
 
 from __future__ import annotations
 
-import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from typer.core import TyperOption
+
+from trainready.cli.subcommand import Subcommand
 from trainready.train.options import ALIASES, SPECS, Spec, Values, checked, flag, nearest_option
 
+if TYPE_CHECKING:
+    from typer._click import Context, Parameter
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --model NAME --data FILE --output DIR [options]"
-    parser.add_argument("--config", metavar="FILE", help="YAML or TOML with these options as keys; flags win")
-    titles = dict.fromkeys(SPECS[name].option.group for name in ("model", "dry_run", *SPECS))
-    groups = {title: parser.add_argument_group(title) for title in titles}
-    for name, spec in SPECS.items():
-        flags = [flag(name), *(flag(alias) for alias, meant in ALIASES.items() if meant == name)]
-        groups[spec.option.group].add_argument(*flags, help=_help(spec), **_how(spec))
+GIVEN = "trainready.train_options"  # the key in the context's `meta`
 
 
-def nearest_flag(unknown: str) -> str | None:
-    name = nearest_option(unknown, ("config", "json", "help"))
-    return flag(name) if name else None
+def with_training_options(command: Subcommand) -> Subcommand:
+    """Adds a flag for each setting. The command reads their values with `given_options`."""
+    command.params[:0] = [_option(spec) for specs in specs_by_group().values() for spec in specs]
+    command.suggest_flag = _nearest_flag
+    return command
+
+
+def given_options(context: Context) -> Values:
+    """Returns the validated values of the flags that the user passed."""
+    given = context.meta.get(GIVEN, {})
+    return {
+        name: value if isinstance(value, bool) else checked(SPECS[name], value, f"`{flag(name)}`")
+        for name, value in given.items()
+    }
+
+
+def specs_by_group() -> dict[str, list[Spec]]:
+    """Returns the settings in the order of the help, which starts with the most used groups."""
+    groups: dict[str, list[Spec]] = {SPECS[name].option.group: [] for name in ("model", "dry_run")}
+    for spec in SPECS.values():
+        groups.setdefault(spec.option.group, []).append(spec)
+    return groups
+
+
+def metavar(spec: Spec) -> str:
+    return spec.option.metavar or f"<{'|'.join(spec.choices)}>"
+
+
+def default_text(spec: Spec) -> str:
+    """Returns the default as a user would type it, or "" if there is no fixed value to show."""
+    if spec.kind is bool or spec.default in (None, "", ()):
+        return ""
+    return f"{spec.default:g}" if isinstance(spec.default, float) else str(spec.default)
+
+
+def _option(spec: Spec) -> TyperOption:
+    is_switch = spec.kind is bool
+    if is_switch:
+        flags = [f"{flag(spec.name)}/{flag('no_' + spec.name)}"]
+    else:
+        flags = [flag(spec.name), *(flag(alias) for alias, name in ALIASES.items() if name == spec.name)]
+    group = spec.option.group
+    return TyperOption(
+        param_decls=[spec.name, *flags],
+        is_flag=is_switch,
+        multiple=spec.many,
+        metavar=None if is_switch else metavar(spec),
+        help=_help(spec),
+        rich_help_panel=group[0].upper() + group[1:],
+        autocompletion=_completer(spec.choices) if spec.choices else None,
+        callback=_collect,
+        expose_value=False,
+    )
+
+
+def _completer(choices: tuple[str, ...]) -> Any:
+    return lambda context, arguments, incomplete: list(choices)
 
 
 def _help(spec: Spec) -> str:
-    default = f"{spec.default:g}" if isinstance(spec.default, float) else spec.default
-    notes = ["repeatable"] if spec.many else []
-    if spec.kind is not bool and default not in (None, "", ()):
-        notes.append(f"default: {default}")
-    return spec.option.help.replace("%", "%%") + "".join(f" ({note})" for note in notes)
+    sentences = [spec.option.help]
+    if spec.many:
+        sentences.append("Repeatable.")
+    if default := default_text(spec):
+        sentences.append(f"Default: {default}.")
+    return " ".join(sentences)
 
 
-def _how(spec: Spec) -> dict[str, Any]:
-    if spec.kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    metavar = spec.option.metavar or "{" + ",".join(spec.choices) + "}"
-    return {"action": "append" if spec.many else "store", "metavar": metavar}
+def _collect(context: Context, param: Parameter, value: Any) -> None:
+    if value is not None and value != ():
+        context.meta.setdefault(GIVEN, {})[param.name] = list(value) if param.multiple else value
 
 
-def given_flags(arguments: argparse.Namespace) -> Values:
-    return {
-        name: raw if isinstance(raw, bool) else checked(spec, raw, f"`{flag(name)}`")
-        for name, spec in SPECS.items()
-        if (raw := getattr(arguments, name)) is not None
-    }
+def _nearest_flag(unknown: str) -> str | None:
+    name = nearest_option(unknown, ("config", "json", "help"))
+    return flag(name) if name else None

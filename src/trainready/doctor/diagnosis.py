@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import shlex
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding, Severity
 from trainready.doctor.observation import Observation
 from trainready.env.inspect.dependencies import Markers, markers_for
@@ -30,6 +31,11 @@ class Diagnosis(Struct, frozen=True):
     finding: Finding
     repair: Repair | None = None
     packages: tuple[str, ...] = ()
+
+
+def packages_to(repair: Repair, diagnoses: Sequence[Diagnosis]) -> list[str]:
+    """Returns the packages that the diagnoses want this repair for."""
+    return sorted({name for each in diagnoses if each.repair == repair for name in each.packages})
 
 
 class Case(Struct, frozen=True):
@@ -56,13 +62,16 @@ class Case(Struct, frozen=True):
         return markers_for(self.seen.interpreter.version) if self.seen.interpreter else {}
 
     @property
-    def command(self) -> str:
-        return "trainready doctor" + ("" if self.is_ours else f" --python {shlex.quote(self.seen.path)}")
+    def command(self) -> Command:
+        """The `doctor` command for this environment."""
+        return Command("doctor") if self.is_ours else Command("doctor", "--python", self.seen.path)
 
     def mendable(
         self, code: str, severity: Severity, message: str, advice: str, repair: Repair, *packages: str
     ) -> Diagnosis:
-        deep = " --deep" if self.seen.is_deep else ""  # a quick look might not find it again
+        """Returns a diagnosis that `doctor --fix` can repair."""
+        # Without `--deep`, the repairing run might not find the problem again.
+        flags = ("--deep", "--fix") if self.seen.is_deep else ("--fix",)
         return Diagnosis(
-            Finding(code, severity, message, advice, f"{self.command}{deep} --fix"), repair, packages
+            Finding(code, severity, message, advice, self.command.plus(*flags)), repair, packages
         )

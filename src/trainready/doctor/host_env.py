@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.core import disk_space
+from trainready.core import disk_space, process
 from trainready.doctor.observation import Observation, Surroundings
 from trainready.env import variables
 from trainready.hardware.machine import GFX_OVERRIDE, Machine
@@ -91,8 +90,8 @@ def _stale_cache(seen: Observation, env: Mapping[str, str]) -> str | None:
 
 def _firmware() -> str | None:
     for query in FIRMWARE_QUERIES:
-        with suppress(OSError, subprocess.TimeoutExpired):
-            done = subprocess.run(query, capture_output=True, errors="replace", timeout=2, check=False)
+        with suppress(OSError):
+            done = process.run(query, timeout=2)
             if found := re.search(r"20\d{6}", done.stdout):
                 return found[0]
     return None

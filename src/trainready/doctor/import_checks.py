@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import subprocess
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+
+from trainready.core import process
 
 IMPORT_SECONDS = 180
 MARKER = "the import came back"
@@ -20,22 +21,14 @@ BASE_TRIALS = {
 def _failure(python: Path, env: Mapping[str, str], statement: str) -> str | None:
     # Collecting garbage among torch's objects, and unloading them, would take a third of the time.
     script = f"import gc, os; gc.disable(); {statement}; print({MARKER!r}, flush=True); os._exit(0)"
-    command = [str(python), "-I", "-B", "-c", script]
-    try:
-        done = subprocess.run(
-            command,
-            env=env,
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            timeout=IMPORT_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
+    done = process.run([str(python), "-I", "-B", "-c", script], env=env, timeout=IMPORT_SECONDS)
+    if done.timed_out:
         return f"it did not finish within {IMPORT_SECONDS} s"
-    if MARKER.encode() in done.stdout:
+    if MARKER in done.stdout:
         return None
-    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-    return said if done.returncode == 1 and said else f"the process ended with status {done.returncode}"
+    if done.status == 1 and done.last_line:
+        return done.last_line[:300]
+    return f"the process ended with status {done.status}"
 
 
 def failed_imports(

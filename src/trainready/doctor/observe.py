@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import subprocess
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from trainready.core import process
 from trainready.core.errors import Damaged
 from trainready.core.home import SCRIPTS, Home
 from trainready.doctor.host_env import look_around
@@ -103,7 +104,7 @@ def _glance(home: Home, *, deep: bool) -> Named:
     return Named(name, profiles, next((each for each in faults if isinstance(each, str)), None), failed)
 
 
-def observe_foreign(python: Path, machine: Machine, manifests: Manifests, *, deep: bool) -> Observation:
+def observe_external(python: Path, machine: Machine, manifests: Manifests, *, deep: bool) -> Observation:
     prefix = python.parents[1] if python.parent.name == SCRIPTS else python.parent
     interpreter, fault = _interpreter(python)
     site = Path(interpreter.site) if interpreter else contents.site_packages(prefix)
@@ -167,19 +168,18 @@ def _interpreter(python: Path) -> tuple[Interpreter | None, str | None]:
     if not python.exists():
         target = f", a link to {os.path.realpath(python)}," if python.is_symlink() else ""
         return None, f"{python}{target} is gone"
-    command = [str(python), "-I", "-B", "-c", DESCRIBE_PYTHON]
     try:
-        done = subprocess.run(
-            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=PYTHON_SECONDS, check=False
-        )
-        return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=Interpreter), None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return None, f"{python} does not start ({getattr(error, 'strerror', 'it hangs')})"
-    except msgspec.MsgspecError:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
-        bare = subprocess.run([str(python), "-I", "-S", "-c", "pass"], capture_output=True, check=False)
-        culprit = "" if bare.returncode else ", because of a .pth file or sitecustomize in its site-packages"
-        return None, f"{python} does not start{culprit} ({said or f'exit status {done.returncode}'})"
+        done = process.run([str(python), "-I", "-B", "-c", DESCRIBE_PYTHON], timeout=PYTHON_SECONDS)
+    except OSError as error:
+        return None, f"{python} does not start ({error.strerror})"
+    if done.timed_out:
+        return None, f"{python} does not start (it hangs)"
+    with suppress(msgspec.MsgspecError):
+        return msgspec.json.decode(done.stdout.strip().rpartition("\n")[2], type=Interpreter), None
+    starts_without_site = process.run([str(python), "-I", "-S", "-c", "pass"], timeout=PYTHON_SECONDS).ok
+    cause = ", because of a .pth file or sitecustomize in its site-packages" if starts_without_site else ""
+    detail = done.last_line[:200] or f"exit status {done.status}"
+    return None, f"{python} does not start{cause} ({detail})"
 
 
 def _with_contents(seen: Observation, site: Path) -> Observation:

@@ -10,10 +10,10 @@ from itertools import chain
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 
-from trainready.core.errors import BuildFault, InternalError, TrainreadyError
+from trainready.core.errors import BuildFault, Command, InternalError, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.text import listed
-from trainready.doctor.diagnosis import REBUILDS, Case, Diagnosis
+from trainready.doctor.diagnosis import REBUILDS, Case, Diagnosis, packages_to
 from trainready.doctor.observe import examined_generation
 from trainready.env.build.context import InstallContext
 from trainready.env.build.installer import Installer
@@ -25,10 +25,6 @@ from trainready.env.store import gc, state
 from trainready.env.store.generation import Generation, generations
 from trainready.llamacpp import provide
 from trainready.resolve.request import Request
-
-
-def named(diagnoses: Sequence[Diagnosis], repair: str) -> list[str]:
-    return sorted({name for each in diagnoses if each.repair == repair for name in each.packages})
 
 
 def steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
@@ -65,7 +61,7 @@ def _environment_steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[s
         yield "build a new environment from the same lock or, if that no longer works, from a new one"
     if case.seen.packages:
         yield "bring along the packages that you added, but no file that belongs to no package"
-    if dropped := named(diagnoses, "drop"):
+    if dropped := packages_to("drop", diagnoses):
         yield f"leave out {listed(dropped)}"
     yield "run the smoke fine-tune, and switch over only if it passes"
 
@@ -109,7 +105,7 @@ def _is_sound(context: InstallContext, generation: Generation) -> bool:
     elif evidence.blame != "build":
         raise TrainreadyError(
             f"environment {generation.number} failed its smoke fine-tune: {evidence.cause}",
-            hint=f"{evidence.hint or 'mend that cause'}; then run `trainready verify`",
+            hint=(evidence.hint or "fix that", "; then run ", Command("verify")),
         )
     return evidence.passed and not evidence.failed_checks
 
@@ -117,7 +113,7 @@ def _is_sound(context: InstallContext, generation: Generation) -> bool:
 def _build_anew(
     context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis], old: Generation | None
 ) -> None:
-    dropped = named(diagnoses, "drop")
+    dropped = packages_to("drop", diagnoses)
     request = _request(case.plan.request, old, dropped)
     additions = _additions(context, case, diagnoses, old) if old else None
     if old and additions and all(each.repair != "replan" for each in diagnoses):
@@ -127,7 +123,7 @@ def _build_anew(
         except BuildFault as fault:
             context.reporter.warn(f"the same lock will not do ({fault.message}); planning anew")
     if not case.plan.candidates:
-        hint = next((finding.fix for finding in case.plan.findings), "trainready plan")
+        hint = next((finding.remedy for finding in case.plan.findings), Command("plan"))
         raise TrainreadyError(case.plan.reason, hint=hint)
     plan = replace(case.plan, request=request)
     Installer(context, plan, lambda *_: None, force=True, additions=additions).install()
@@ -144,8 +140,10 @@ def _additions(
     context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis], old: Generation
 ) -> Additions:
     # One that only lacks a dependency is whole.
-    harmed = named([each for each in diagnoses if each.finding.code != "dependency-conflict"], "restore")
-    additions = additions_of(old).without(named(diagnoses, "drop")).distrusting(harmed)
+    harmed = packages_to(
+        "restore", [each for each in diagnoses if each.finding.code != "dependency-conflict"]
+    )
+    additions = additions_of(old).without(packages_to("drop", diagnoses)).distrusting(harmed)
     # An altered file may be a link into uv's cache, and would come back from there.
     if altered := [name for name in additions.names if name in case.seen.damage.changed]:
         context.uv.run("cache", "clean", "--force", *altered)

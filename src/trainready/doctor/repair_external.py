@@ -9,11 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 from packaging.requirements import Requirement
 
-from trainready.core.errors import BuildFault, TrainreadyError
+from trainready.core.errors import BuildFault, Command, TrainreadyError
 from trainready.core.text import listed
 from trainready.doctor.checks.torch import rung_of
-from trainready.doctor.diagnosis import Case, Diagnosis
-from trainready.doctor.repair import named
+from trainready.doctor.diagnosis import Case, Diagnosis, packages_to
 from trainready.env.build.constraints import Conflict, ConstrainedInstaller, is_held, write_constraints
 from trainready.env.build.context import MAX_FAILED_LOCKS, InstallContext
 from trainready.env.build.unpack import unpack
@@ -27,7 +26,7 @@ TORCH_FAMILY = ("torch", "*triton*", "nvidia-*", "cuda-*", "rocm*", "amd-torch*"
 
 
 def _family(diagnoses: Sequence[Diagnosis]) -> list[str]:
-    return [name for name in named(diagnoses, "restore") if matches(name, TORCH_FAMILY)]
+    return [name for name in packages_to("restore", diagnoses) if matches(name, TORCH_FAMILY)]
 
 
 def _needs_torch(diagnoses: Sequence[Diagnosis]) -> bool:
@@ -42,9 +41,11 @@ def steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
     """What `repair` will do, in the user's words."""
     if _needs_torch(diagnoses):
         yield f"replace torch, its Triton and runtime in {case.seen.path}, if possible at the same version"
-    if others := [name for name in named(diagnoses, "restore") if not matches(name, TORCH_FAMILY)]:
+    if others := [name for name in packages_to("restore", diagnoses) if not matches(name, TORCH_FAMILY)]:
         yield f"install {listed(others)} anew, with torch held"
-    for name in sorted({*named(diagnoses, "drop"), *(_siblings(case) if _needs_torch(diagnoses) else ())}):
+    for name in sorted(
+        {*packages_to("drop", diagnoses), *(_siblings(case) if _needs_torch(diagnoses) else ())}
+    ):
         sibling = name in TORCH_SIBLINGS
         yield (
             f"replace {name} with the build for this torch, or else remove it"
@@ -58,9 +59,11 @@ def repair(context: InstallContext, python: Path, case: Case, diagnoses: Sequenc
     interpreter = case.seen.interpreter
     if not interpreter or not interpreter.is_isolated or not case.plan.candidates:
         message = f"{python} is the system's own Python, or cannot have torch; trainready does not change it"
-        raise TrainreadyError(message, hint="`trainready install --venv PATH` makes an environment beside it")
+        raise TrainreadyError(
+            message, hint=(Command("install", "--venv", "PATH"), " makes an environment beside it")
+        )
     candidate = rung_of(case) or case.plan.candidates[0]
-    siblings = [name for name in TORCH_SIBLINGS if name in named(diagnoses, "drop")]
+    siblings = [name for name in TORCH_SIBLINGS if name in packages_to("drop", diagnoses)]
     if _needs_torch(diagnoses):
         candidate, lock = _lock(context, case, ".".join(interpreter.version.split(".")[:2]))
         _replace_torch(context, python, case, candidate, lock, _family(diagnoses))
@@ -70,7 +73,7 @@ def repair(context: InstallContext, python: Path, case: Case, diagnoses: Sequenc
     with tempfile.TemporaryDirectory(dir=context.home.scratch) as folder:
         write_constraints(Path(folder), contents.installed_versions(site), candidate)
         holder = ConstrainedInstaller(context, python, Path(folder), candidate)
-        dropped = [name for name in named(diagnoses, "drop") if name not in TORCH_SIBLINGS]
+        dropped = [name for name in packages_to("drop", diagnoses) if name not in TORCH_SIBLINGS]
         _uninstall(context, python, [*dropped, *siblings])
         for name in siblings:
             try:
@@ -109,7 +112,7 @@ def _lock(context: InstallContext, case: Case, python: str) -> tuple[Candidate, 
                 break
     faults.sort(key=lambda fault: isinstance(fault, NotOffered))
     cause = faults[0].message if faults else f"none supports Python {python}"
-    hint = faults[0].hint if faults else "trainready install"
+    hint = faults[0].advice if faults else Command("install")
     raise TrainreadyError(
         f"no build that suits this machine and the other packages could be had: {cause}",
         details="Nothing was changed.",

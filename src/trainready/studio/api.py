@@ -9,11 +9,16 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from trainready import __version__
+from trainready.core.documents import FORMAT
 from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.reporter import Reporter
 from trainready.core.text import command_line
+from trainready.doctor.api import DoctorRequest, examine
+from trainready.env.api.choices import Choices
 from trainready.env.store import state
 from trainready.export.request import Format
 from trainready.hardware.manifests import load_manifests
+from trainready.install.plan import make_plan
 from trainready.studio import catalog, train_form, uploads
 from trainready.studio.allowed_folders import Missing, Places
 from trainready.studio.chats import Chats
@@ -53,10 +58,12 @@ class Api:
         return self.load.read()
 
     def get_plan(self) -> dict[str, Any]:
-        return self.jobs.answer("plan", "--offline")
+        return {"format": FORMAT} | make_plan(
+            self.places.home, Choices(), Reporter(), offline=True
+        ).document()
 
     def get_doctor(self) -> object:
-        return self.jobs.answer("doctor")
+        return {"format": FORMAT} | examine(self.places.home, DoctorRequest(), Reporter()).document()
 
     def get_environment(self) -> dict[str, Any]:
         chore = next((self.jobs.state(job) for job in self.jobs.all("chore")), None)
@@ -91,8 +98,8 @@ class Api:
     def _training_memory(self, device: str) -> int | None:
         if device in ("cpu", "mps"):
             return read_host_limits().usable_bytes
-        gpus = self.get_plan()["machine"]["gpus"]
-        return max((gpu["memory_bytes"] or 0 for gpu in gpus if gpu["selected"]), default=None)
+        plan = make_plan(self.places.home, Choices(), Reporter(), offline=True).plan
+        return max((gpu.memory_bytes or 0 for gpu in plan.gpus), default=None)
 
     def get_data(self) -> object:
         return self.catalog.data()

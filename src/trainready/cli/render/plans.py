@@ -1,150 +1,129 @@
-"""Machines, plans and evidence, as people read them."""
+"""Prints an install plan, and the candidates that were considered for it."""
 
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
 from trainready.cli.render import output
-from trainready.core.text import download_size, listed, memory_size, some
-from trainready.hardware.machine import GFX_OVERRIDE, MASKS, Gpu, Machine
+from trainready.cli.render.machines import machine_rows
+from trainready.core.text import download_size, joined, some
+from trainready.hardware.machine import GFX_OVERRIDE, MASKS
+from trainready.resolve.llamacpp import NONE, LlamaCandidates
 from trainready.resolve.plan import FEATURE_NAMES, Candidate, Placement, Plan
 from trainready_runtime.core.variables import users_own
 
 if TYPE_CHECKING:
-    from trainready.env.store.evidence import Evidence
     from trainready.packages.lock.lockfile import Lock
 
 Row = tuple[str, str]
 RUNTIME_NAMES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "Intel XPU", "mps": "Apple MPS", "cpu": "CPU"}
-
-
-def _joined(*parts: object) -> str:
-    return ", ".join(str(part) for part in parts if part)
-
-
-def _gpu(gpu: Gpu, selected: bool | None) -> str:
-    memory = gpu.memory_bytes and f"{'at least ' * gpu.memory_is_floor}{memory_size(gpu.memory_bytes)}"
-    return _joined(
-        gpu.name,
-        gpu.arch,
-        memory and f"{memory}{' shared' * gpu.unified_memory}",
-        gpu.driver and f"driver {gpu.driver}",
-        gpu.hidden_by and f"hidden by {gpu.hidden_by}",
-        gpu.fault and f"out of reach ({gpu.fault.code})",
-        {True: "selected", False: "not used", None: ""}[selected],
-    )
-
-
-def machine_rows(machine: Machine, selected: tuple[int, ...] | None = None) -> Iterator[Row]:
-    system, cpu = machine.system, machine.cpu
-    where = (system.os == "wsl" and "under WSL", system.container and "in a container")
-    yield "System", _joined(system.name, system.arch, system.libc, *where)
-    memory = machine.memory_bytes and f"{memory_size(machine.memory_bytes)} of memory"
-    yield "CPU", _joined(cpu.brand, cpu.cores and f"{cpu.cores} cores", memory) or "unknown"
-    texts = [
-        _gpu(gpu, None if selected is None else number in selected) for number, gpu in enumerate(machine.gpus)
-    ]
-    for text, run in groupby(enumerate(texts), key=lambda pair: pair[1]):
-        first, *rest = (number for number, _ in run)
-        yield f"GPU {first}{f'-{rest[-1]}' if rest else ''}", text
-    if not machine.gpus:
-        yield "GPU", "none"
-    if machine.cuda_version:
-        yield "CUDA", f"the driver supports {machine.cuda_version}"
-    if machine.rocm_version:
-        yield "ROCm", f"{machine.rocm_version} on the system; an environment brings its own"
-
-
-def _runtime(candidate: Candidate) -> str:
-    return f"{RUNTIME_NAMES[candidate.backend]} {candidate.runtime or ''}".strip()
-
-
-def _setting(name: str, value: str) -> str:
-    """One of the plan's variables, with the user's value where that takes its place."""
-    theirs = users_own(os.environ).get(name, value)
-    # The plan was made for the user's masks and override, and its findings speak of them.
-    is_planned_for = name == GFX_OVERRIDE or any(name in names for names in MASKS.values())
-    if theirs == value or is_planned_for:
-        return f"{name}={value}"
-    return f"{name}={theirs} (yours, in place of {value})"
-
-
-def plan_rows(plan: Plan, lock: Lock | None = None) -> Iterator[Row]:
-    best = plan.candidates[0]
-    python = (
-        lock.python
-        if lock
-        else f"{best.pythons[0]} or another that suits"
-        if best.pythons[1:]
-        else best.pythons[0]
-    )
-    yield (
-        "Build",
-        f"{best.title} for {_runtime(best)}, on Python {python}",
-    )
-    yield "Why", plan.reason
-    triton = None if "triton" in best.disabled else best.triton  # it may be installed, and stay unused
-    if lock:
-        names = (*(["triton"] if triton else []), "bitsandbytes", "transformers", "peft")
-        yield (
-            "With",
-            _joined(*(f"{f.name} {f.version}" for name in names for f in lock.files if name in f.name)),
-        )
-        yield "Size", f"{download_size(lock.download_bytes)} in {len(lock.files)} files"
-    else:
-        bitsandbytes = any(line.startswith("bitsandbytes") for line in best.requirements) and "bitsandbytes"
-        yield (
-            "With",
-            _joined(triton and f"Triton {triton}", bitsandbytes, not best.bare and "transformers, PEFT"),
-        )
-        besides = ", besides the profiles" * bool(plan.profiles)
-        yield "Size", f"about {download_size(best.download_bytes)} to download{besides}"
-    if best.disabled:
-        yield "Without", _joined(*(FEATURE_NAMES[part] for part in best.disabled))
-    for number, line in enumerate(
-        [*(_setting(n, v) for n, v in best.env.items()), *(f"no {n}" for n in best.unset_env)]
-    ):
-        yield "" if number else "Sets", line
-    if fallbacks := [candidate.version for candidate in plan.candidates[1:]]:
-        yield "Else", some(fallbacks)
-    for placed in plan.profiles:
-        yield placed.name, whereabouts(placed)
-        yield from (("", line) for line in profile_lines(placed))
-
-
-def whereabouts(placed: Placement) -> str:
-    why = f": {placed.reason}" if placed.reason else ""
-    if placed.place == "named" and placed.candidate:
-        return f"in the environment `{placed.environment}`, on {placed.candidate.title}{why}"
-    places = {"shared": "in the main environment", "container": "as a container"}
-    return places.get(placed.place, "not here") + why
-
-
-def profile_lines(placed: Placement) -> Iterator[str]:
-    if build := placed.build:
-        yield "compiled from source" if build.compiled else ", ".join(build.packages)
-    if placed.place != "unavailable":  # its finding has them
-        yield from placed.notes
-    yield from placed.commands.values()
+PLACES = {"shared": "in the main environment", "container": "as a container"}
 
 
 def show_plan(
-    plan: Plan, lock: Lock | None = None, stream: TextIO | None = None, more: Iterable[Row] = ()
+    plan: Plan, lock: Lock | None, llama: LlamaCandidates | None, stream: TextIO | None = None
 ) -> None:
-    rows = [*machine_rows(plan.machine, plan.selected), *(plan_rows(plan, lock) if plan.candidates else ())]
-    output.table([*rows, *more], stream)
-    output.show_findings(plan.findings, stream)
+    rows = list(machine_rows(plan.machine, plan.selected))
+    if plan.candidates:
+        rows += plan_rows(plan, lock)
+    if llama:
+        rows += _llama_rows(llama)
+    output.table(rows, stream)
+    output.show_findings(plan.findings, stream, plan.request.name)
+
+
+def plan_rows(plan: Plan, lock: Lock | None = None) -> Iterator[Row]:
+    """Yields the description of the best candidate, with exact versions if there is a lock."""
+    best = plan.candidates[0]
+    runtime = f"{RUNTIME_NAMES[best.backend]} {best.runtime or ''}".strip()
+    yield "Build", f"{best.title} for {runtime}, on Python {_python(best, lock)}"
+    yield "Why", plan.reason
+    yield "With", _companions(best, lock)
+    if lock:
+        yield "Size", f"{download_size(lock.download_bytes)} in {len(lock.files)} files"
+    else:
+        besides = ", besides the profiles" if plan.profiles else ""
+        yield "Size", f"about {download_size(best.download_bytes)} to download{besides}"
+    if best.disabled:
+        yield "Without", joined(*(FEATURE_NAMES[feature] for feature in best.disabled))
+    variables = [_assignment(name, value) for name, value in best.env.items()]
+    variables += [f"no {name}" for name in best.unset_env]
+    for index, line in enumerate(variables):
+        yield ("Sets" if index == 0 else ""), line
+    if fallbacks := [candidate.version for candidate in plan.candidates[1:]]:
+        yield "Else", some(fallbacks)
+    for placement in plan.profiles:
+        yield from _profile_rows(placement)
+
+
+def _python(best: Candidate, lock: Lock | None) -> str:
+    if lock:
+        return lock.python
+    preferred, *others = best.pythons
+    return f"{preferred} or another that suits" if others else preferred
+
+
+def _companions(best: Candidate, lock: Lock | None) -> str:
+    """Returns the main packages that are installed with torch."""
+    has_triton = best.triton and "triton" not in best.disabled  # it may be installed and stay unused
+    if lock:
+        names = ["triton"] if has_triton else []
+        names += ["bitsandbytes", "transformers", "peft"]
+        files = [file for name in names for file in lock.files if name in file.name]
+        return joined(*(f"{file.name} {file.version}" for file in files))
+    packages = [f"Triton {best.triton}"] if has_triton else []
+    if any(line.startswith("bitsandbytes") for line in best.requirements):
+        packages.append("bitsandbytes")
+    if not best.bare:
+        packages += ["transformers", "PEFT"]
+    return joined(*packages)
+
+
+def _assignment(name: str, value: str) -> str:
+    """Describes one of the plan's variables, with the user's value if that overrides it."""
+    users_value = users_own(os.environ).get(name, value)
+    # The plan already accounts for the user's GPU masks and override, and its findings mention them.
+    is_planned_for = name == GFX_OVERRIDE or any(name in names for names in MASKS.values())
+    if users_value == value or is_planned_for:
+        return f"{name}={value}"
+    return f"{name}={users_value} (yours, in place of {value})"
+
+
+def _profile_rows(placement: Placement) -> Iterator[Row]:
+    if placement.place == "named" and placement.candidate:
+        where = f"in the environment `{placement.environment}`, on {placement.candidate.title}"
+    else:
+        where = PLACES.get(placement.place, "not here")
+    yield placement.name, (f"{where}: {placement.reason}" if placement.reason else where)
+    if build := placement.build:
+        yield "", ("compiled from source" if build.compiled else ", ".join(build.packages))
+    if placement.place != "unavailable":  # otherwise a finding shows the notes
+        for note in placement.notes:
+            yield "", note
+    for command in placement.commands.values():
+        yield "", command
+
+
+def _llama_rows(llama: LlamaCandidates) -> Iterator[Row]:
+    if llama.wanted == NONE:
+        yield "llama.cpp", "left out"
+    elif llama.is_unmet:
+        yield "llama.cpp", f"none: `--llama-cpp {llama.wanted}` does not serve this machine, and `auto` does"
+    elif llama.rungs:
+        best, *fallbacks = dict.fromkeys(candidate.title for candidate in llama.rungs)
+        size = llama.rungs[0].download_bytes
+        yield "llama.cpp", (f"{llama.tag}: {best}, about {download_size(size)}" if size else best)
+        if fallbacks:
+            yield "", f"else {some(fallbacks, 3)}"
 
 
 def variable_rows(plan: Plan) -> Iterator[Row]:
-    """Each variable that the best candidate's processes get, with the reason."""
+    """Yields each variable that the environment's processes get, with the reason."""
     best = plan.candidates[0]
     for name, value in best.env.items():
-        yield _setting(name, value), best.env_reasons[name]
+        yield _assignment(name, value), best.env_reasons[name]
     for name in best.unset_env:
         if name not in best.env:
             yield f"no {name}", best.env_reasons[name]
@@ -155,57 +134,23 @@ def variable_rows(plan: Plan) -> Iterator[Row]:
     yield "PATH, VIRTUAL_ENV", "they activate the environment"
 
 
-def show_ladder(plan: Plan) -> None:
+def show_explanation(plan: Plan, llama: LlamaCandidates) -> None:
+    """Prints what `--explain` adds: the variables, every candidate, and why the others were rejected."""
     if plan.candidates:
         output.say("\nVariables (a value of your own takes the place of the plan's):")
         output.table((f"  {variable}", reason) for variable, reason in variable_rows(plan))
         output.say("\nThe ladder, best first:")
-    output.table(
-        (
-            f"  {each.version}",
-            each.index,
-            f"about {download_size(each.download_bytes)}",
-            _joined(each.status, *(f"no {FEATURE_NAMES[part]}" for part in each.disabled)),
-        )
-        for each in plan.candidates
-    )
+        output.table(map(_candidate_row, plan.candidates))
     output.say("\nRejected:" if plan.rejected else "\nNo build for this backend and system was rejected.")
     output.table((f"  {each.torch_version}", each.reason) for each in plan.rejected)
+    if llama.rungs or llama.rejected:
+        output.say(f"\nllama.cpp {llama.tag}, best first:")
+        rows = [(f"  {candidate.id}", candidate.title) for candidate in llama.rungs]
+        rows += [(f"  {name}", f"rejected: {reason}") for name, reason in llama.rejected.items()]
+        output.table(rows)
 
 
-def show_evidence(evidence: Evidence) -> None:
-    def measured(error: float | None, tolerance: float | None) -> str:
-        return "" if error is None or tolerance is None else f"{error:.2g} (limit {tolerance:.3g})"
-
-    output.table(
-        (f"  {check.name}", check.status, _joined(measured(check.error, check.tolerance), check.detail))
-        for check in evidence.checks
-    )
-    output.table(
-        (f"  {trial.name}", "passed" if trial.passed else "failed", trial.detail)
-        for trial in evidence.profiles
-    )
-    losses = [loss for loss in evidence.losses if loss is not None]
-    model = _joined(evidence.model, evidence.model_revision and f"revision {evidence.model_revision[:8]}")
-    kernels = {
-        "interpreter": "PyTorch references; Triton's checked in its interpreter",
-        "reference": "PyTorch references",
-    }
-    rows = {
-        "Device": _joined(evidence.device, evidence.device_name, evidence.arch),
-        "Versions": _joined(*(f"{name} {version}" for name, version in evidence.versions.items())),
-        "Model": _joined(model, evidence.dtype, evidence.attention and f"{evidence.attention} attention"),
-        "Kernels": kernels.get(evidence.kernels or "", evidence.kernels or ""),
-        "Loss": f"{losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps" if losses else "",
-        "Speed": _joined(
-            evidence.tokens_per_second and f"{evidence.tokens_per_second:,.0f} tokens/s",
-            evidence.peak_memory_bytes and f"{memory_size(evidence.peak_memory_bytes)} at peak",
-        ),
-    }
-    output.say()
-    output.table((name, text) for name, text in rows.items() if text)
-    output.show_findings(evidence.findings())
-    if evidence.passed and evidence.failed_checks:
-        output.say(f"\nTraining works, but {listed(check.name for check in evidence.failed_checks)} failed.")
-    elif evidence.passed:
-        print(f"\n{output.styled('Verified', 'good', sys.stdout)} in {evidence.seconds:.0f} s.")
+def _candidate_row(candidate: Candidate) -> tuple[str, ...]:
+    limits = [f"no {FEATURE_NAMES[feature]}" for feature in candidate.disabled]
+    size = f"about {download_size(candidate.download_bytes)}"
+    return f"  {candidate.version}", candidate.index, size, joined(candidate.status, *limits)

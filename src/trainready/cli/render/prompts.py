@@ -1,39 +1,52 @@
-"""Questions go to the terminal itself, since stdin may be the piped install script."""
+"""Asks yes-or-no questions on the terminal itself, because stdin may be the piped install script."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.consent import Confirm, Question
+from trainready.core.errors import BadInput, Command, TrainreadyError
 
 KEYBOARD, SCREEN = ("CONIN$", "CONOUT$") if sys.platform == "win32" else ("/dev/tty", "/dev/tty")
+ANSWERS = {"y": True, "yes": True, "n": False, "no": False}
 
 
 def ask(question: str, *, default: bool) -> bool | None:
-    """None where nobody is there to ask."""
-    if not sys.stderr.isatty():  # its user cannot see what the question is about
+    """Returns the user's answer, or None if there is no terminal to ask on."""
+    if not sys.stderr.isatty():  # the user has not seen what the question is about
         return None
+    prompt = f"{question} [Y/n] " if default else f"{question} [y/N] "
     try:
         with (
             Path(KEYBOARD).open(errors="replace") as keyboard,
             Path(SCREEN).open("w", errors="replace") as screen,
         ):
             while True:
-                print(f"{question} [{'Y/n' if default else 'y/N'}] ", end="", file=screen, flush=True)
+                print(prompt, end="", file=screen, flush=True)
                 line = keyboard.readline()
-                answers = {"": default and bool(line), "y": True, "yes": True, "n": False, "no": False}
-                if (answer := answers.get(line.strip().lower())) is not None:
-                    return answer
+                if not line:  # Ctrl-D
+                    return False
+                answer = line.strip().lower()
+                if not answer:
+                    return default
+                if answer in ANSWERS:
+                    return ANSWERS[answer]
     except OSError:
         return None
 
 
-def require_consent(question: str, *, yes: bool, command: str) -> None:
-    """For whatever deletes, or changes what is not ours."""
-    answer = yes or ask(question, default=False)
-    if answer is None:
-        message = "this needs your consent, and there is no terminal to ask at"
-        raise BadInput(message, details=question, hint=f"{command} --yes")
-    if not answer:
-        raise TrainreadyError("nothing was changed", hint=f"`{command}` asks again")
+def confirmation(argv: Sequence[str], *, yes: bool) -> Confirm:
+    """Returns the `confirm` callback for the command line `argv`."""
+    command = Command(*argv)
+
+    def confirm(question: Question) -> None:
+        answer = yes or ask(question.text, default=not question.destructive)
+        if answer is None and question.destructive:
+            message = "this needs your consent, and there is no terminal to ask at"
+            raise BadInput(message, details=question.text, hint=command.plus("--yes"))
+        if answer is False:
+            raise TrainreadyError("nothing was changed", hint=(command, " asks again"))
+
+    return confirm

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterator
 from typing import TextIO, cast
 
 from trainready.cli.render import output
-from trainready.core.text import memory_size
+from trainready.core.text import memory_size, plural
 from trainready.train.curves import Curve, read_curves, share, thinned
 from trainready.train.outcome import RunOutcome
 from trainready.train.request import TrainRequest
@@ -20,10 +19,6 @@ SHOWN_TOKENS = 8
 QUANTIZATION_CLASSES = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
-def _some(count: float, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}".replace(".0 ", " ")
-
-
 def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
     data = plan["data"]
     yield "Model", f"{settings.model} ({plan['model_type']})"
@@ -32,7 +27,7 @@ def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
     yield "Method", f"{method}, training {plan['trained_parameters']:,} of {plan['parameters']:,} parameters"
     yield from _trained_rows(plan)
     held_out = f" ({plan['validation_examples']:,} to validate on)" if plan["validation_examples"] else ""
-    rows = f"{_some(data['examples'], 'example')}{held_out} from {_some(data['rows'], 'row')}"
+    rows = f"{plural(data['examples'], 'example')}{held_out} from {plural(data['rows'], 'row')}"
     yield "Data", f"{rows}, read as {data['shape']}; chat template: {data['template']}"
     longest = f"the longest example has {data['longest']:,} of at most {plan['max_length']:,}"
     yield "Tokens", f"{data['tokens']:,}, of which {data['trained_tokens']:,} are trained; {longest}"
@@ -43,10 +38,10 @@ def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
     }
     if any(flaws.values()):
         yield "Rows", ", ".join(f"{count:,} {what}" for what, count in flaws.items() if count)
-    batches = f"{plan['steps']:,}, each on {_some(settings.batch_size, 'row')}"
+    batches = f"{plan['steps']:,}, each on {plural(settings.batch_size, 'row')}"
     yield (
         "Steps",
-        f"{batches}; {_some(round(plan['epochs'], 2), 'epoch')}; learning rate {plan['learning_rate']:g}",
+        f"{batches}; {plural(round(plan['epochs'], 2), 'epoch')}; learning rate {plan['learning_rate']:g}",
     )
     many = f", {plan['processes']} processes by {plan['parallel']}" if plan["processes"] > 1 else ""
     quantized = ""
@@ -95,11 +90,13 @@ def visible(text: str) -> str:
 
 def _show_sample(sample: Sample) -> None:
     title = sample["where"] + (f", {sample['label']}" if sample["label"] else "")
-    output.say(f"{visible(title)}: {_some(sample['tokens'], 'token')}, {sample['trained_tokens']:,} trained")
+    output.say(f"{visible(title)}: {plural(sample['tokens'], 'token')}, {sample['trained_tokens']:,} trained")
     for text, trained in sample["pieces"]:
         for line in re.findall(r".*\n|.+", text):
-            shown = f"  {'trained' if trained else 'masked '} | {visible(line)}"
-            print(output.styled(shown, "good", sys.stdout) if trained else shown)
+            if trained:
+                output.say_styled(f"  trained | {visible(line)}", "good")
+            else:
+                output.say(f"  masked  | {visible(line)}")
     output.say()
 
 
@@ -143,7 +140,7 @@ def loading_code(settings: Settings, plan: RunPlan) -> list[str]:
 
 
 def show_result(order: TrainRequest, outcome: RunOutcome) -> None:
-    settings, trained = order.settings, f"Trained for {_some(outcome.steps, 'step')}"
+    settings, trained = order.settings, f"Trained for {plural(outcome.steps, 'step')}"
     if not order.folder:
         output.say(f"{trained}. The result is on machine 0.")
         return

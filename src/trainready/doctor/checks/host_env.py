@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding
 from trainready.core.text import download_size, listed
 from trainready.doctor.diagnosis import Case, Diagnosis
@@ -75,12 +76,10 @@ def toolchain(case: Case) -> Iterator[Diagnosis]:
         return
     if not seen.surroundings.has_compiler:
         message = "Triton needs a C compiler, and finds none; training is slower without Triton"
-        advice, command = (
-            "install gcc, then run `trainready verify`; on Debian or Ubuntu",
-            "sudo apt install gcc",
-        )
+        advice = "install gcc, then run `trainready verify`; on Debian or Ubuntu"
+        command: Command | str = "sudo apt install gcc"
         if remedy := seen.surroundings.compiler_remedy:
-            advice, command = f"{remedy}. Then", "trainready verify"
+            advice, command = f"{remedy}. Then", Command("verify")
         yield Diagnosis(Finding("compiler-missing", "warning", message, advice, command))
     if not seen.interpreter.has_headers:
         minor = ".".join(seen.interpreter.version.split(".")[:2])
@@ -107,7 +106,7 @@ def system(case: Case) -> Iterator[Diagnosis]:
     around, machine = case.seen.surroundings, case.plan.machine
     if around.free_bytes is not None and around.free_bytes < LOW_DISK_BYTES:
         message = f"only {download_size(around.free_bytes)} is free on the drive of {case.seen.path}"
-        yield Diagnosis(Finding("disk-low", "warning", message, "free some space", "trainready clean"))
+        yield Diagnosis(Finding("disk-low", "warning", message, "free some space", Command("clean")))
     for row in case.manifests.firmware:
         if row.id == around.firmware and any(matches(gpu.arch, row.archs) for gpu in case.plan.gpus):
             message = f"linux-firmware {row.id} stops {case.plan.gpus[0].title} from computing"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trainready.core.errors import REPORT_IT
+from trainready.core.errors import REPORT_IT, Command
 from trainready.core.findings import Finding
 from trainready.core.text import listed
 from trainready.doctor.diagnosis import Case, Diagnosis, Repair
@@ -16,7 +16,7 @@ def home(case: Case) -> Iterator[Diagnosis]:
     if stored.number is None:
         message = stored.state_fault or f"no environment is installed in {case.seen.path}"
         yield Diagnosis(
-            Finding("not-installed", "error", message, "install one", "trainready install"), "replan"
+            Finding("not-installed", "error", message, "install one", Command("install")), "replan"
         )
         return
     if stored.state_fault:
@@ -46,7 +46,7 @@ def python(case: Case) -> Iterator[Diagnosis]:
         )
     elif fault:
         advice = "put that Python back, make the environment anew, or have one of trainready's"
-        yield Diagnosis(Finding(code, "error", fault, advice, "trainready install"))
+        yield Diagnosis(Finding(code, "error", fault, advice, Command("install")))
 
 
 def proof(case: Case) -> Iterator[Diagnosis]:
@@ -60,6 +60,8 @@ def proof(case: Case) -> Iterator[Diagnosis]:
             yield case.mendable("specimen-missing", "error", message, advice, "verify")
     elif evidence:
         message = f"the smoke fine-tune failed: {evidence.cause}"
+        # The stored command does not name the environment.
+        repeat = Command("verify") if stored and case.plan.request.name else evidence.command
         if stored and evidence.blame == "build":
             yield case.mendable(
                 "verification-failed", "error", message, "rebuild it from its lock", "restore"
@@ -67,15 +69,11 @@ def proof(case: Case) -> Iterator[Diagnosis]:
         elif evidence.blame == "internal":
             message = f"internal error: {message}"
             advice = f"{REPORT_IT}. After an update"
-            yield Diagnosis(
-                Finding("verification-failed", "error", message, advice, evidence.command), "verify"
-            )
+            yield Diagnosis(Finding("verification-failed", "error", message, advice, repeat), "verify")
         else:
             advice = f"{evidence.hint or 'mend that cause'}; then"
-            yield Diagnosis(
-                Finding("verification-failed", "error", message, advice, evidence.command), "verify"
-            )
+            yield Diagnosis(Finding("verification-failed", "error", message, advice, repeat), "verify")
     if stored and (not evidence or (evidence.passed and not stored.is_active)):
         lack = "is not active yet" if evidence else "has not passed verification"
         message = f"environment {stored.number} {lack}"
-        yield Diagnosis(Finding("unverified", "error", message, "prove it", "trainready verify"), "verify")
+        yield Diagnosis(Finding("unverified", "error", message, "prove it", Command("verify")), "verify")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding
 from trainready.doctor.diagnosis import Case, Diagnosis
 
@@ -16,7 +17,7 @@ def build(case: Case) -> Iterator[Diagnosis]:
         advice = "`chat`, `serve` and `export` get it when they need it; to try now"
         message = f"llama.cpp is not installed{reasons}"
         yield Diagnosis(
-            Finding("llama-cpp-missing", "info", message, advice, "trainready install --llama-cpp auto")
+            Finding("llama-cpp-missing", "info", message, advice, Command("install", "--llama-cpp", "auto"))
         )
     elif seen.fault:
         message = f"llama.cpp ({seen.title}) is broken: {seen.fault}"
@@ -25,5 +26,5 @@ def build(case: Case) -> Iterator[Diagnosis]:
         message = f"llama.cpp runs on the CPU, and leaves the {case.plan.gpus[0].name} idle{reasons}"
         advice = "mend that cause and try the GPU builds again, or accept it with `--llama-cpp cpu`"
         yield Diagnosis(
-            Finding("llama-cpp-on-cpu", "warning", message, advice, "trainready install --llama-cpp auto")
+            Finding("llama-cpp-on-cpu", "warning", message, advice, Command("install", "--llama-cpp", "auto"))
         )

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding, Severity
 from trainready.core.text import listed, some
 from trainready.core.versions import within
@@ -122,7 +123,7 @@ def conflicts(case: Case) -> Iterator[Diagnosis]:
                 "dependency-conflict", "warning", str(unmet), "install it", "restore", unmet.package.name
             )
         else:
-            command = f"trainready remove {unmet.package.name}" if case.is_ours else None
+            command = Command("remove", unmet.package.name) if case.is_ours else None
             advice = "change that package, or remove it"
             yield Diagnosis(Finding("dependency-conflict", "warning", str(unmet), advice, command))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding
 from trainready.doctor.diagnosis import Case, Diagnosis
 
@@ -20,16 +21,16 @@ def asked_for(case: Case) -> Iterator[Diagnosis]:
         elif placed.place != "unavailable":
             message = f"{placed.name} was asked for, and could not be installed"
             advice = f"forget it with `--without {placed.name}`, or try again and see why"
-            yield Diagnosis(Finding("profile-missing", "warning", message, advice, "trainready install"))
+            yield Diagnosis(Finding("profile-missing", "warning", message, advice, Command("install")))
 
 
 def named(case: Case) -> Iterator[Diagnosis]:
     for each in case.seen.named:
         if each.fault:
             message = f"the environment `{each.name}` is broken: {each.fault}"
-            command = f"trainready doctor --name {each.name} --fix"
+            command = Command("doctor", "--name", each.name, "--fix")
             yield Diagnosis(Finding("named-environment-broken", "error", message, "repair it", command))
         for profile, cause in each.failed_checks.items():
             message = f"{profile} failed its check in the environment `{each.name}`: {cause}"
-            command = f"trainready verify --name {each.name}"
+            command = Command("verify", "--name", each.name)
             yield Diagnosis(Finding("profile-failed", "error", message, "mend that; then", command))

@@ -81,7 +81,7 @@ def suits_machine(case: Case) -> Iterator[Diagnosis]:
         message = (
             f"the manifests do not know torch {built.version}, so only a run can tell if it suits {gpus}"
         )
-        yield Diagnosis(Finding("torch-unknown", "info", message, "try it", f"{case.command} --deep"))
+        yield Diagnosis(Finding("torch-unknown", "info", message, "try it", case.command.plus("--deep")))
     if fault:
         message = f"torch {built.version} does not suit this machine: {fault}"
         yield case.mendable("torch-unsuited", "error", message, "install a build that does", "replan")

@@ -1,0 +1,92 @@
+"""The `export` command."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from trainready.cli import options
+from trainready.cli.activation import ready_home
+from trainready.cli.render import output
+from trainready.cli.render.progress import ConsoleReporter
+from trainready.cli.subcommand import subcommand
+from trainready.core import process
+from trainready.core.errors import Command
+from trainready.core.text import download_size
+from trainready.export.export import Exported, export
+from trainready.export.request import Format, make_order
+from trainready.export.source import find_source
+
+LOADERS = {"gguf": "the gguf package read it back", "llama.cpp": "llama.cpp loaded it"}
+
+
+@subcommand("DIR [OPTIONS]")
+def command(
+    source: Annotated[
+        str, typer.Argument(metavar="DIR", help="A run's output, a checkpoint, or any model or PEFT adapter.")
+    ],
+    *,
+    file_format: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="What to write.")
+    ] = "gguf",
+    weight_type: Annotated[
+        str | None,
+        typer.Option(
+            "--type",
+            "--quantize",
+            metavar="TYPE",
+            help="f16, bf16, q8_0 (the default for gguf), q5_k_m, q4_k_m and more.",
+        ),
+    ] = None,
+    path: Annotated[
+        str | None,
+        typer.Option(
+            "--output", metavar="PATH", help="A .gguf file or a folder. Default: in the current folder."
+        ),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            "--base",
+            metavar="NAME",
+            help="The adapter's base model, if it has moved or was stored in 4 bits.",
+        ),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
+    ] = False,
+    repository: Annotated[
+        str | None,
+        typer.Option("--push-to-hub", metavar="OWNER/NAME", help="Also upload it, with a model card."),
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make a new Hub repository public.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    model = find_source(source, base, trust_remote_code=trust_remote_code)
+    request = make_order(
+        model, file_format, weight_type, path, overwrite=overwrite, repository=repository, public=public
+    )
+    home = ready_home()
+    exported = export(request, home, ConsoleReporter(home.log))
+    if as_json:
+        output.show_json(exported)
+    else:
+        _show(exported)
+
+
+def _show(exported: Exported) -> None:
+    check = exported.check
+    output.say(f"Exported {exported.output} ({download_size(exported.bytes)})")
+    tokens = f"{check.same_tokens} of {check.positions} tokens are the trained model's"
+    logits = f"its logits are off by {check.deviation:.2g}, where {check.tolerance} is allowed"
+    output.say(f"  {LOADERS.get(check.loaded_by, 'transformers loaded it')}: {tokens}, and {logits}")
+    if exported.url:
+        output.say(f"  It is on the Hub, at {exported.url}")
+    if exported.modelfile:
+        output.say("\nTo use it:")
+        output.say(f"  {Command('chat', exported.output)}")
+        output.say(f"  {process.quote(['ollama', 'create', 'NAME', '--file', exported.modelfile])}")
+    elif exported.kind == "gguf-adapter":
+        output.say(f"\nTo use it:\n  {Command('serve', 'BASE.gguf', '--', '--lora', exported.output)}")

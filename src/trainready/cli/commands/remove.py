@@ -1,0 +1,17 @@
+"""The `remove` command."""
+
+from __future__ import annotations
+
+from trainready.cli import options
+from trainready.cli.render.changes import show_package_change
+from trainready.cli.render.progress import ConsoleReporter
+from trainready.cli.subcommand import subcommand
+from trainready.core.home import Home
+from trainready.env.api.packages import remove
+
+
+@subcommand("PACKAGE... [OPTIONS]")
+def command(packages: options.Packages, *, name: options.Name = None, as_json: options.Json = False) -> None:
+    """The change is made in a new environment, which becomes active only if it passes verification."""
+    home = Home.locate(name)
+    show_package_change(remove(home, packages, ConsoleReporter(home.log)), as_json=as_json)

@@ -1,0 +1,30 @@
+"""The `rollback` command."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from trainready.cli import options
+from trainready.cli.render import output
+from trainready.cli.subcommand import subcommand
+from trainready.core.home import Home
+from trainready.env.api.generations import rollback, summarize
+
+
+@subcommand("[NUMBER] [OPTIONS]")
+def command(
+    number: Annotated[
+        int | None, typer.Argument(metavar="NUMBER", help="Another environment, by its number in `list`.")
+    ] = None,
+    *,
+    name: options.Name = None,
+    as_json: options.Json = False,
+) -> None:
+    generation = rollback(Home.locate(name), number)
+    record = generation.record()
+    if as_json:
+        output.show_json(summarize(generation, record, active=generation.number))
+    else:
+        output.say(f"Environment {generation.number} ({record.candidate.title}) is active.")

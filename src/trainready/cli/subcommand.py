@@ -1,0 +1,160 @@
+"""What all commands share: help in sections, stricter parsing than typer's, and usage errors with hints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any
+
+import typer
+from typer.core import TyperArgument, TyperCommand, TyperOption
+
+from trainready.core.errors import BadInput, Command, TrainreadyError, hint_for_environment
+
+if TYPE_CHECKING:
+    from typer._click import Context, HelpFormatter
+
+PASSED_ON = "trainready.passed_on"  # the key in the context's `meta`
+
+
+def usage_error(message: str, *subcommand: str, guess: str | None = None) -> BadInput:
+    question = f"did you mean `{guess}`? " if guess else ""
+    return BadInput(message, hint=(question, Command(*subcommand, "--help"), " lists what it takes"))
+
+
+def passed_on(context: typer.Context) -> list[str]:
+    """Returns the arguments after `--`, for a command that passes them to another program."""
+    return list(context.meta[PASSED_ON])
+
+
+def _is_flag(argument: str) -> bool:
+    """Whether an argument is an option, and not a negative number or text such as "- first item"."""
+    name = argument.partition("=")[0]
+    is_number = re.fullmatch(r"-[0-9.][0-9.e-]*", name)
+    return len(name) > 1 and name.startswith("-") and " " not in name and not is_number
+
+
+class Subcommand(TyperCommand):
+    usage = "[OPTIONS]"
+    exclusive: Sequence[tuple[str, str]] = ()
+    passes_on = False
+    suggest_flag: Callable[[str], str | None] | None = None
+
+    def parse_args(self, ctx: Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # the shell is asking for completions
+            return super().parse_args(ctx, args)
+        if self.passes_on:
+            end = args.index("--") if "--" in args else len(args)
+            args, ctx.meta[PASSED_ON] = args[:end], args[end + 1 :]
+        try:
+            return super().parse_args(ctx, self._checked(ctx, args))
+        except typer.TyperException as error:
+            raise self.usage_error(error.format_message()) from None
+
+    def _checked(self, ctx: Context, args: list[str]) -> list[str]:
+        """Checks the options, and returns the arguments with the positional ones after a `--`.
+
+        On its own, typer would read `--output --dry-run` as a folder named `--dry-run`.
+        """
+        options = {
+            flag: option for option in self.options(ctx) for flag in option.opts + option.secondary_opts
+        }
+        flags: list[str] = []
+        positionals: list[str] = []
+        remaining = iter(args)
+        for argument in remaining:
+            if argument == "--":
+                positionals += remaining
+            elif not _is_flag(argument):
+                positionals.append(argument)
+                if not ctx.allow_interspersed_args:
+                    positionals += remaining
+            else:
+                flags += self._with_value(argument, remaining, options)
+        given = {flag.partition("=")[0] for flag in flags}
+        for first, second in self.exclusive:
+            if first in given and second in given:
+                raise self.usage_error(f"`{first}` cannot be combined with `{second}`")
+        return [*flags, "--", *positionals]
+
+    def _with_value(
+        self, argument: str, remaining: Iterator[str], options: dict[str, TyperOption]
+    ) -> list[str]:
+        flag, has_value, _ = argument.partition("=")
+        if flag not in options and flag[:2] not in options:  # the second allows `-oFILE`
+            guess = next(iter(get_close_matches(flag[:100], options, 1, 0.75)), None)
+            if self.suggest_flag:
+                guess = self.suggest_flag(flag)
+            raise self.usage_error(f"there is no option {argument}", guess)
+        if has_value or flag not in options or options[flag].is_flag:
+            return [argument]
+        value = next(remaining, None)
+        if value is None or _is_flag(value):
+            raise self.usage_error(f"`{flag}` needs a value")
+        return [argument, value]
+
+    def usage_error(self, message: str, guess: str | None = None) -> BadInput:
+        return usage_error(message, str(self.name), guess=guess)
+
+    def invoke(self, ctx: Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TrainreadyError as error:
+            error.advice = hint_for_environment(error.advice, ctx.params.get("name"))
+            raise
+
+    def options(self, ctx: Context) -> list[TyperOption]:
+        return [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+
+    def help_sections(self, ctx: Context) -> dict[str, list[tuple[str, str]]]:
+        """Returns each section's rows, as a term and its description. The reference page uses them too."""
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if isinstance(param, TyperArgument):
+                sections.setdefault("Arguments", []).append((param.make_metavar(ctx), param.help or ""))
+            elif isinstance(param, TyperOption) and (row := param.get_help_record(ctx)):
+                sections.setdefault(param.rich_help_panel or "Options", []).append(row)
+        return sections
+
+    def collect_usage_pieces(self, ctx: Context) -> list[str]:
+        return [self.usage]
+
+    def format_help_text(self, ctx: Context, formatter: HelpFormatter) -> None:
+        formatter.write_paragraph()
+        with formatter.indentation():
+            formatter.write_text(self.description)
+
+    def format_options(self, ctx: Context, formatter: HelpFormatter) -> None:
+        for title, rows in self.help_sections(ctx).items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+    @property
+    def description(self) -> str:
+        """The summary from the list of commands, followed by the function's docstring."""
+        return f"{self.short_help}. {' '.join((self.help or '').split())}".strip()
+
+
+def subcommand(
+    usage: str = "[OPTIONS]",
+    *,
+    exclusive: Sequence[tuple[str, str]] = (),
+    passes_on: bool = False,
+    options_first: bool = False,
+) -> Callable[[Callable[..., int | None]], Subcommand]:
+    """Makes a command of a function with typer's annotations. The function returns the exit status.
+
+    `exclusive` lists pairs of flags that cannot be combined. With `passes_on`, the arguments after `--` are
+    kept for `passed_on`. With `options_first`, options end at the first positional argument.
+    """
+
+    def decorate(function: Callable[..., int | None]) -> Subcommand:
+        app = typer.Typer(add_completion=False, rich_markup_mode=None)
+        app.command(cls=Subcommand, context_settings={"allow_interspersed_args": not options_first})(function)
+        command = typer.main.get_command(app)
+        assert isinstance(command, Subcommand)
+        command.usage, command.exclusive, command.passes_on = usage, exclusive, passes_on
+        return command
+
+    return decorate
