@@ -1,4 +1,4 @@
-"""A fault that the user can mend keeps the GPU's plan, and its fix suits the machine."""
+"""A fault that the user can fix keeps the GPU's plan, and its fix suits the machine."""
 
 import pytest
 
@@ -38,7 +38,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("snapshot", "code", "fix"), FAULTS.values(), ids=FAULTS)
-def test_the_one_error_names_its_cure(snapshot, code, fix):
+def test_the_one_error_names_its_fix(snapshot, code, fix):
     plan = plan_of(snapshot)
     (error,) = errors_in(plan.findings)
     assert (error.code, fix in error.fix) == (code, True), error

@@ -26,7 +26,7 @@ from trainready.resolve.resolver import resolve
         ("cpu-windows-arm64", "windows", "aarch64", [], "cpu"),
     ],
 )
-def test_a_name_gives_a_machine_with_nothing_to_mend(name, os, processor, archs, backend):
+def test_a_name_gives_a_healthy_machine(name, os, processor, archs, backend):
     machine = preset_machine(name, manifests())
     plan = resolve(machine, Request(), manifests())
     assert (machine.system.os, machine.system.arch) == (os, processor)

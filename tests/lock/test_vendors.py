@@ -63,15 +63,15 @@ def test_pytorchs_index_gives_its_own_triton_and_no_other(world, machine, build,
 
 
 def test_cuda_comes_from_the_default_index_only_where_plain_torch_is_that_build(world):
-    ladder = {each.version: each for each in world.plan("h100-linux-driver-580").candidates}
-    world.stock(ladder["2.14.1+cu126"])
+    by_version = {each.version: each for each in world.plan("h100-linux-driver-580").candidates}
+    world.stock(by_version["2.14.1+cu126"])
     plain = [indexes.torch(version, backend="cuda") for version in ("2.14.0", "2.14.1")]
     indexes.publish(world.default, plain, hashes=True)
-    assert world.install(ladder["2.14.1+cu126"])["torch"] == "2.14.1+cu126"
-    assert world.install(ladder["2.14.0+cu130"])["torch"] == "2.14.0"
+    assert world.install(by_version["2.14.1+cu126"])["torch"] == "2.14.1+cu126"
+    assert world.install(by_version["2.14.0+cu130"])["torch"] == "2.14.0"
     for absent in ("2.14.0+cu126", "2.13.0+cu130"):
         with pytest.raises(NotOffered):
-            world.lock(ladder[absent])
+            world.lock(by_version[absent])
 
 
 def test_a_wheelhouse_alone_builds_rocm_and_wsl_gets_its_bridge(world):

@@ -105,7 +105,7 @@ def test_check_fails_on_a_row_that_lost_a_level(user, ci, loss):
         ({"format": None}, "no `format` number"),
     ],
 )
-def test_a_record_that_proves_nothing_is_not_filed(user, ci, forgery, cause):
+def test_a_record_that_is_invalid_is_not_filed(user, ci, forgery, cause):
     (user.folder / "run.json").write_text(json.dumps(json.loads((ci / H100).read_text()) | forgery))
     assert (
         cause in user.run("run.json", "--folder", "new", command=script("add_evidence.py"), status=2).stderr
@@ -175,10 +175,10 @@ def test_a_run_under_wine_is_emulated_until_the_kernels_change(user, ci):
     (user.folder / "wine.json").write_text(json.dumps(under_wine(ci)))
     user.run("wine.json", "--folder", "new", command=script("add_evidence.py"))
     found = rows(user, "--offline", "--evidence", "new")
-    proven = {
+    levels_on_windows = {
         name: row["level"] for name, row in found.items() if row["level"] not in ("planned", "unsupported")
     }
-    assert proven == {"cpu-windows-x86_64": "emulated"}
+    assert levels_on_windows == {"cpu-windows-x86_64": "emulated"}
     assert "Wine 8.0" in found["cpu-windows-x86_64"]["note"]
 
     (filed,) = (user.folder / "new").rglob("*.json")
@@ -186,7 +186,7 @@ def test_a_run_under_wine_is_emulated_until_the_kernels_change(user, ci):
     assert rows(user, "--offline", "--evidence", "new")["cpu-windows-x86_64"]["level"] == "planned"
 
 
-def test_an_emulation_that_proves_nothing_is_not_filed(user, ci):
+def test_an_emulation_that_is_invalid_is_not_filed(user, ci):
     gpu = {"format": 1, "emulator": "amd_emulator", "triton": "3.9.0", "target": "gfx1101"}
     for record, cause in [
         (gpu | {"kernels": kernels_hash(), "passed": False}, "gfx1101 did not pass"),

@@ -183,7 +183,7 @@ def test_broken_attention_is_off_on_that_build_and_system_alone(device, version)
     assert not candidate(plan_of(wsl(adapter("1002", device))), version).disabled
 
 
-def test_the_other_ways_round_are_in_the_candidate():
+def test_the_workarounds_are_in_the_candidate():
     rdna1, rdna3 = plan_of(linux(radeon("731f", "gfx1010"))), plan_of(linux(radeon("744c", "gfx1100")))
     assert rdna1.candidates[0].env["AMDGCN_USE_BUFFER_OPS"] == "0"
     assert "bf16" in rdna1.candidates[0].disabled

@@ -68,7 +68,7 @@ def plans():
     return {seed: plan_of(machine(seed)) for seed in SEEDS}
 
 
-def rungs(plans):
+def all_candidates(plans):
     return [(seed, plan, candidate) for seed, plan in plans.items() for candidate in plan.candidates]
 
 
@@ -90,7 +90,7 @@ def test_there_is_a_plan_or_a_reasoned_refusal(plans):
 
 
 def test_every_candidate_holds_code_for_every_selected_gpu(plans):
-    for _, plan, candidate in rungs(plans):
+    for _, plan, candidate in all_candidates(plans):
         assert_covered(candidate.document(), [gpu.arch for gpu in plan.gpus], plan.machine.system.os)
 
 
@@ -101,9 +101,9 @@ def test_nobody_gets_the_cpu_without_being_told_why(plans):
             assert set(codes(plan)) & ({"gpu-unsupported"} if named else {"gpu-unsupported", "no-gpu"}), seed
 
 
-def test_a_ladder_holds_only_the_backend_of_its_gpus(plans):
+def test_all_candidates_have_the_backend_of_the_selected_gpus(plans):
     backends = {"amd": "rocm", "nvidia": "cuda", "intel": "xpu", "apple": "mps"}
-    for seed, plan, candidate in rungs(plans):
+    for seed, plan, candidate in all_candidates(plans):
         assert {candidate.backend} == ({backends[gpu.vendor] for gpu in plan.gpus} or {"cpu"}), seed
 
 
@@ -114,7 +114,7 @@ def test_a_selected_gpu_that_cannot_be_reached_is_an_error(plans):
 
 
 def test_triton_comes_from_one_distribution_and_the_right_one(plans):
-    for seed, plan, candidate in rungs(plans):
+    for seed, plan, candidate in all_candidates(plans):
         windows = plan.machine.system.os == "windows"
         added = {name: versions for name, versions in required(candidate).items() if "triton" in name}
         brought = candidate.backend == "xpu" or (candidate.backend == "rocm" and not windows)
@@ -147,7 +147,7 @@ def has_library(candidate, arch):
 
 
 def test_bitsandbytes_is_planned_only_where_it_has_a_library(plans):
-    for seed, plan, candidate in rungs(plans):
+    for seed, plan, candidate in all_candidates(plans):
         if "bitsandbytes" in required(candidate):
             assert all(has_library(candidate, gpu.arch) for gpu in plan.gpus if gpu.arch), seed
         else:

@@ -1,4 +1,4 @@
-"""A home that holds only what serving needs: an active number, and the real llama.cpp as proven."""
+"""A home with only what serving needs: an active environment's number, and a real, verified llama.cpp."""
 
 import json
 import os
@@ -27,8 +27,8 @@ def serving_user(folder):
     home = Home(user.home)
     home.root.mkdir()
     documents.write(home.state, State(active=1))
-    proven = store.VerifiedBuild(build=real_llama(), created="", tag=None, torch="", files={})
-    store.write(home, store.Stored(proven=proven))
+    verified = store.VerifiedBuild(build=real_llama(), created="", tag=None, torch="", files={})
+    store.write(home, store.Stored(proven=verified))
     return user
 
 

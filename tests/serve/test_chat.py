@@ -64,7 +64,7 @@ def test_a_cut_answer_says_why(command, user, words, remark):
     assert remark in command("chat", "endless.gguf", "x" * 220, *words).err
 
 
-def test_the_oldest_turns_make_room(hello):
+def test_the_oldest_turns_are_dropped_to_fit_the_context(hello):
     chat = conversation_with(hello, context=256)
     for letter in "abc":
         assert chat.ask(letter * 50, lambda *_: None).text == "Hello."

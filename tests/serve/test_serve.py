@@ -74,7 +74,7 @@ def test_no_server_outlives_us(user, ending, status):
 
 
 @pytest.mark.linux
-def test_nor_when_all_our_python_processes_are_killed(user):
+def test_no_server_is_left_when_all_our_python_processes_are_killed(user):
     with served(user, "tiny.gguf") as server:
         tether = llama_server(user).parent()
         tether.suspend()  # so that it cannot be the one to end the server
@@ -180,7 +180,7 @@ def test_the_settings_fit_the_machine():
 
 
 @given(st.integers(1, 512), st.integers(1, 512), st.integers(1, 2048), st.integers(1, 2048))
-def test_they_never_take_more_than_there_is(cores, usable_cores, memory, usable):
+def test_the_settings_never_exceed_the_limits(cores, usable_cores, memory, usable):
     limits = HostLimits(cores, min(cores, usable_cores), memory * GIB, min(memory, usable) * GIB)
     words = fitting_arguments(limits, on_gpu=False)
     flags = dict(zip(words[::2], map(int, words[1::2]), strict=True))

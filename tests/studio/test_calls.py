@@ -87,5 +87,5 @@ def test_a_call_that_breaks_off_within_its_arguments_stays_text(query, count, da
         pytest.param("[" * 100_000, id="deep"),
     ],
 )
-def test_what_has_no_plain_meaning_stays_text(text):
+def test_an_ambiguous_call_stays_text(text):
     assert in_text(text, SCHEMAS) == (text, [])

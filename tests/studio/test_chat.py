@@ -132,7 +132,7 @@ def test_an_answer_streams_is_stopped_and_stays_until_it_is_deleted(studio):
 def test_the_base_model_answers_beside_the_tuned_one(studio, monkeypatch):
     base = Model("base", write_model(studio.work / "base.gguf", says="Before", template=None))
     tuned = write_model(studio.work / "tuned.gguf", says="After")
-    monkeypatch.setattr(chats, "find_base", lambda *_: base)  # converting a run is export's to prove
+    monkeypatch.setattr(chats, "find_base", lambda *_: base)  # converting a run is covered by export's tests
     places = Places.given(Home(studio.user.home), [str(studio.work)])
     with closing(chats.Chats(places, Tools(Path("none"), Path("none")))) as both:
         chat = both.ask(None, "Hi", Setup(model=str(tuned), compare=True))

@@ -51,7 +51,7 @@ def in_text(text: str, schemas: Schemas) -> tuple[str, list[ParsedCall]]:
     return rest.strip() if calls else text, calls
 
 
-def meant(name: object, arguments: object, schemas: Schemas) -> ParsedCall | None:
+def match_tool(name: object, arguments: object, schemas: Schemas) -> ParsedCall | None:
     """Matches a name and arguments to a tool's schema. Returns None if they fit no single tool."""
     matching = [known for known in schemas if known == name] or [
         known for known in schemas if _normalized(known) == _normalized(str(name).removeprefix("functions."))
@@ -89,7 +89,7 @@ def _parse_call(text: str, schemas: Schemas) -> ParsedCall | None:
     arguments_key = next((key for key in ARGUMENT_KEYS if key in rest), None)
     if "description" in rest or (arguments_key and rest.keys() - {arguments_key, "id", "type"}):
         return None  # the tool's own definition, or arguments in two places
-    call = meant(value[name_key], rest[arguments_key] if arguments_key else rest, schemas)
+    call = match_tool(value[name_key], rest[arguments_key] if arguments_key else rest, schemas)
     return call and call._replace(repaired=call.repaired or was_repaired or not usual)
 
 
@@ -99,7 +99,7 @@ def _parse_json(text: str) -> tuple[object, bool]:
         return _require_encodable(json.loads(text)), False
     if len(text) < MAX_REPAIR_LENGTH:
         with suppress(ValueError, RecursionError):
-            return _require_encodable(loose_json.mended(text)), True
+            return _require_encodable(loose_json.parse(text)), True
     return None, False
 
 

@@ -97,7 +97,7 @@ class ChatSide(Conversation):
         schemas = {name: tool.schema for name, tool in self.tools.items() if is_whole}
         text, found = calls.in_text(step.text, schemas) if schemas else (step.text, [])
         for each in self.streamed_calls.values():
-            if call := calls.meant(each["name"], each["arguments"], schemas):
+            if call := calls.match_tool(each["name"], each["arguments"], schemas):
                 found.append(call)
             else:
                 text += _as_text(each["name"], each["arguments"])

@@ -14,7 +14,7 @@ REQUOTED = {"\\'": "'", '"': '\\"'}
 CLOSING = {"{": "}", "[": "]"}
 
 
-def mended(text: str) -> object:
+def parse(text: str) -> object:
     """Parses JSON that has Python's quotes or literals, bare keys, trailing commas or unbalanced braces.
 
     Raises ValueError for anything else.

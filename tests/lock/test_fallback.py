@@ -1,4 +1,4 @@
-"""The whole command on its way down the ladder."""
+"""The whole install command, as it falls back from one ranked candidate to the next."""
 
 import pytest
 
@@ -38,9 +38,9 @@ def test_missing_unresolvable_and_wrongly_hashed_builds_lead_to_the_next(world):
 
 @needs_bubblewrap
 def test_downloads_are_capped_and_a_gpu_machine_never_ends_on_a_cpu_build(world):
-    ladder = [each for each in world.plan(RADEON).candidates if "rocm" not in each.own_packages][:5]
-    torches = [world.stock(candidate, hashes=True, metadata=True)[0] for candidate in ladder]
-    for candidate, torch in zip(ladder, torches, strict=True):
+    candidates = [each for each in world.plan(RADEON).candidates if "rocm" not in each.own_packages][:5]
+    torches = [world.stock(candidate, hashes=True, metadata=True)[0] for candidate in candidates]
+    for candidate, torch in zip(candidates, torches, strict=True):
         spoil(world, candidate, torch)
     world.stock(world.plan(RADEON, backend="cpu").candidates[0])
 
