@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.planning import case, plan_of
-from trainready.env.build.restore_packages import _alien_siblings
+from trainready.env.build.user_packages import mismatched_siblings
 from trainready.env.inspect.contents import Package
 
 
@@ -12,4 +12,4 @@ def test_a_torchvision_for_another_torch_of_the_same_rocm_is_not_carried_over(tm
     candidate = plan_of(case("strix-halo-linux-small-carveout"), torch="2.15").candidates[0]
     packages = [Package("torchvision", f"{version}+{candidate.label}")]
     additions = SimpleNamespace(generation=SimpleNamespace(venv=tmp_path), packages=packages)
-    assert list(_alien_siblings(additions, candidate)) == alien
+    assert list(mismatched_siblings(additions, candidate)) == alien

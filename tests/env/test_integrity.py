@@ -20,4 +20,4 @@ LONG = "x" * 260
 def test_a_long_path_on_windows_is_looked_up_in_its_extended_form(monkeypatch, path, reached):
     monkeypatch.setattr(integrity, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(integrity, "os", SimpleNamespace(path=ntpath))
-    assert integrity._within_reach(path) == reached
+    assert integrity._long_path(path) == reached

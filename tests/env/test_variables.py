@@ -109,7 +109,9 @@ def test_explain_gives_a_reason_for_each_variable(snapshot, tmp_path):
     plan = plan_of(snapshot, gpus=("0",))
     rows = dict(variable_rows(plan))
     named = " ".join(rows)
-    planned = variables.fixed_changes(tmp_path, plan.candidates[0]) | variables.holds(tmp_path, {})
+    planned = variables.fixed_changes(tmp_path, plan.candidates[0]) | variables.constraint_variables(
+        tmp_path, {}
+    )
     assert [name for name in planned if name not in named] == []
     assert all(rows.values())
 

@@ -49,8 +49,8 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setattr(provide, "llama_at_hand", lambda *_: real_llama())
     # Threads spin on a model this small.
     monkeypatch.setattr(
-        "trainready.export.server_check.running",
-        lambda llama, words: server.running(llama, [*words, "-t", "1"]),
+        "trainready.export.parity.running",
+        lambda llama, argv: server.running(llama, [*argv, "-t", "1"]),
     )
     monkeypatch.chdir(tmp_path)
     return Home(tmp_path / "home")

@@ -10,7 +10,7 @@ from trainready.hardware.manifests import load_manifests
 
 @pytest.fixture
 def light(user, template):
-    """A verified home without its packages: llama.cpp's proof needs none of them."""
+    """A verified home without its packages: verifying llama.cpp needs none of them."""
     shutil.copytree(template.home, user.home, symlinks=True, ignore=shutil.ignore_patterns("site-packages"))
     (user.home / "current").unlink()
     (user.home / "current").symlink_to(user.environment(1))

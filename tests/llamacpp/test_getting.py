@@ -1,4 +1,4 @@
-"""Down the ladder, with the real llama.cpp behind stand-ins for the GPU builds."""
+"""Getting a build, with the real llama.cpp behind stand-ins for the GPU builds."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def without_gpu_compilers(bench):
     bench.manifests = replace(bench.manifests, llama_recipe=(*recipes, bench.manifests.llama_recipe[-1]))
 
 
-def test_a_prebuilt_is_proven_once_and_then_left_alone(bench):
+def test_a_prebuilt_is_verified_once_and_then_left_alone(bench):
     archive = bench.publish("linux-cpu", programs(), file="flat.zip")
     theirs = write_build(bench.home.llama / "builds/mine")
     first = bench.provide()
@@ -50,7 +50,7 @@ def test_a_prebuilt_is_proven_once_and_then_left_alone(bench):
     assert require_llama(bench.home, bench.heard) == first.proven.build
 
 
-def test_a_build_that_would_run_on_the_cpu_in_silence_gives_way_to_vulkan(bench):
+def test_vulkan_replaces_a_build_that_would_silently_run_on_the_cpu(bench):
     bench.preset = "gfx1100-linux"
     bench.publish("linux-rocm", programs(""))
     bench.publish("linux-vulkan", programs(VULKAN))
@@ -77,7 +77,7 @@ def test_the_cpu_comes_last_and_with_a_warning(bench):
     assert len(list(bench.home.llama.glob("builds/*"))) == 1
 
 
-def test_a_working_gpu_build_gives_way_only_to_one_as_good(bench):
+def test_a_working_gpu_build_is_replaced_only_by_one_as_good(bench):
     bench.preset = "gfx1100-linux"
     bench.publish("linux-rocm", programs(RADEON))
     old = bench.provide().proven

@@ -1,4 +1,4 @@
-"""llama.cpp's ladder, and which listed device is the planned GPU."""
+"""How llama.cpp's builds are ranked, and which listed device is the planned GPU."""
 
 import re
 
@@ -54,7 +54,7 @@ def ids(steps):
         ("cpu-linux", "linux-cpu path source-cpu"),
     ],
 )
-def test_the_order_of_the_rungs(preset, expected):
+def test_the_order_of_the_candidates(preset, expected):
     assert ids(ladder_of(preset)).startswith(expected)
 
 
@@ -91,7 +91,7 @@ def test_a_source_build_is_for_these_gpus(preset, flag):
     assert flag in ladder_of(preset, "source").rungs[0].flags
 
 
-def test_every_recorded_machine_has_a_checkable_ladder_that_ends_on_the_cpu():
+def test_every_recorded_machine_has_checkable_candidates_that_end_on_the_cpu():
     seen = 0
     for path in MACHINES.glob("*/*.json"):
         plan = resolve(detect(read_snapshot(path), MANIFESTS), Request(), MANIFESTS)

@@ -1,4 +1,4 @@
-"""What is settled before the runtime starts."""
+"""What is checked and decided before the runtime starts."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -89,19 +89,19 @@ def test_what_cannot_work_is_refused(given, words):
 
 
 def test_a_folder_of_the_users_is_never_ours():
-    order = make_order(BASICS | {"output": ".", "overwrite": True})
+    request = make_order(BASICS | {"output": ".", "overwrite": True})
     with pytest.raises(BadInput, match="is not empty, and holds no run"):
-        require_ours(order, order.folder)
+        require_ours(request, request.folder)
 
 
 def test_resuming_starts_from_the_stored_settings_and_keeps_the_fixed_ones(tmp_path):
     store(rank=4, max_steps=9, targets=("q_proj",))
     Path("out").rename("moved")
-    order = make_order({"output": "moved", "resume": True, "epochs": 3.0})
-    assert order.settings == replace(
-        order.earlier.settings, output=str(tmp_path / "moved"), epochs=3.0, max_steps=None
+    request = make_order({"output": "moved", "resume": True, "epochs": 3.0})
+    assert request.settings == replace(
+        request.earlier.settings, output=str(tmp_path / "moved"), epochs=3.0, max_steps=None
     )
-    assert (order.settings.rank, order.settings.targets) == (4, ("q_proj",))
+    assert (request.settings.rank, request.settings.targets) == (4, ("q_proj",))
     with pytest.raises(BadInput, match="cannot change this: `--seed` was 0 and `--rank` was 4"):
         make_order({"output": "moved", "resume": True, "rank": 8, "seed": 1})
 
@@ -123,11 +123,11 @@ def test_a_newer_run_is_left_alone():
 def test_another_machine_joins_the_rendezvous_and_has_no_folder(trainer):
     generation = numbered(Home(trainer.home), 1)
     store()
-    order = make_order(BASICS | {"nodes": 2, "node_rank": 1, "rendezvous": "node0:29500"})
-    command = launch.train_command(generation, Path("job.json"), order.settings, 1)
+    request = make_order(BASICS | {"nodes": 2, "node_rank": 1, "rendezvous": "node0:29500"})
+    command = launch.train_command(generation, Path("job.json"), request.settings, 1)
     assert {"--nnodes=2", "--node-rank=1", "--master-addr=node0", "--master-port=29500"} <= set(command)
-    assert order.folder is None
-    assert order.resuming_words(["train", "--overwrite", "--nodes=2"]) == ["train", "--nodes=2", "--resume"]
+    assert request.folder is None
+    assert request.resume_argv(["train", "--overwrite", "--nodes=2"]) == ["train", "--nodes=2", "--resume"]
 
 
 @pytest.mark.parametrize(

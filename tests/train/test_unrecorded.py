@@ -40,7 +40,7 @@ def overwrite(folder):
     for name in THEIRS:
         write_later(folder, name)
     record = folder.record()
-    assert folder.in_the_way(record, "lora", continues=False) == []
+    assert folder.conflicting_files(record, "lora", continues=False) == []
     backup = folder.adopt(record)
     folder.clear(record)
     return backup
@@ -53,7 +53,7 @@ def test_overwriting_deletes_only_what_the_run_wrote(in_place):
 
 def test_an_edit_after_the_run_is_in_the_way(in_place):
     write_later(in_place, "chat_template.jinja")
-    found = in_place.in_the_way(in_place.record(), "lora", continues=True)
+    found = in_place.conflicting_files(in_place.record(), "lora", continues=True)
     assert found == [in_place.path / "chat_template.jinja"]
 
 
@@ -67,4 +67,4 @@ def test_a_copy_made_the_moment_the_run_ended_is_not_taken_for_edits(in_place):
     for name in ("run.json", "evidence.json", "adapter_model.safetensors"):
         write_at = in_place.record_file.stat().st_mtime + 0.1
         os.utime(in_place.path / name, (write_at, write_at))
-    assert in_place.in_the_way(in_place.record(), "lora", continues=False) == []
+    assert in_place.conflicting_files(in_place.record(), "lora", continues=False) == []

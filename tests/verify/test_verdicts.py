@@ -1,4 +1,4 @@
-"""What a failed verification means for an environment's proof, for `doctor`, and for the next build."""
+"""What a failed verification means for the stored evidence, for `doctor`, and for the next build."""
 
 import json
 import shutil
@@ -30,8 +30,8 @@ def generation(tiny_env):
 @pytest.fixture
 def outcomes(generation, monkeypatch):
     """Scripts the smoke tests to come, each as its changes to the passing evidence."""
-    proof, script = generation.evidence(), []
-    monkeypatch.setattr(verification, "smoke_test", lambda *_: replace(proof, **script.pop(0)))
+    verified, script = generation.evidence(), []
+    monkeypatch.setattr(verification, "smoke_test", lambda *_: replace(verified, **script.pop(0)))
     return script
 
 
@@ -39,7 +39,7 @@ def outcomes(generation, monkeypatch):
 @pytest.mark.parametrize(
     "outcome", [FAILED, FAILED | {"blame": "internal"}, {"switched_off": {"four_bit": "no"}}]
 )
-def test_only_the_built_in_model_can_undo_a_proof(generation, outcomes, options, outcome):
+def test_only_the_built_in_model_can_undo_a_verification(generation, outcomes, options, outcome):
     outcomes += [outcome, {}]
     evidence = verification.verify_generation(generation, Reporter(), options)
     assert (generation.is_verified(), generation.evidence().switched_off, outcomes) == (True, {}, [])
@@ -71,7 +71,7 @@ def test_a_failed_gguf_export_is_a_failed_check_that_doctor_reports(installed):
     assert "check-failed" in codes(installed, status=1)
 
 
-def test_doctor_reports_and_repairs_a_missing_specimen(tiny_env, generation):
+def test_doctor_reports_and_repairs_a_missing_smoke_gguf(tiny_env, generation):
     shutil.rmtree(generation.specimen)
     assert codes(tiny_env, status=1) == ["specimen-missing"]
     tiny_env.run("doctor", "--fix", "--yes")

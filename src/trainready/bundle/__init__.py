@@ -1,1 +1,1 @@
-"""Offline installs: the lock that is handed out, and the bundle that carries it to another machine."""
+"""Offline installs: creates and reads bundles, which carry an environment's files to another machine."""

@@ -1,4 +1,4 @@
-"""A bundle as one file."""
+"""Packs a bundle into one archive."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def suffix_of(path: Path) -> str | None:
 
 
 def pack(files: Mapping[str, Path], path: Path) -> None:
-    """Under one folder, named as the archive is. Wheels are compressed already, so little effort is spent."""
+    """Writes the files under one top folder, named after the archive. Wheels need no more compression."""
     suffix = suffix_of(path) or ""
     top = path.name[: -len(suffix)].strip(".") or "bundle"
     if suffix == ".zip":
@@ -33,6 +33,7 @@ def pack(files: Mapping[str, Path], path: Path) -> None:
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Removes the owner from a member, and makes it readable by all."""
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
     member.mode |= 0o644
     return member

@@ -1,4 +1,4 @@
-"""Whether a bundle suits this machine. It may supply a candidate on the ladder, and nothing off it."""
+"""Checks that a bundle suits this machine: its build must be one of the plan's candidates."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from trainready.bundle.reading import Bundle
-from trainready.core.errors import NoPlan
+from trainready.core.errors import Hint, NoPlan
 from trainready.core.findings import Finding, worst_first
 from trainready.core.text import listed, some
 from trainready.hardware.manifests import Manifests
@@ -24,17 +24,18 @@ ANOTHER = (
 
 
 def fitted(plan: Plan, bundle: Bundle, manifests: Manifests) -> Plan:
-    """The plan whose one candidate is the bundle's."""
+    """Returns the plan with the bundle's build as its only candidate, or raises NoPlan."""
     label = bundle.label
     if label.platform != plan.machine.system.platform:
         raise _refusal(bundle, f"it is for {label.platform}, and this is {plan.machine.system.platform}")
     build = (label.build, label.torch_version)
     candidate = next((each for each in plan.candidates if (each.build, each.version) == build), None)
     if candidate is None:
-        raise _off_the_ladder(plan, bundle)
+        raise _not_a_candidate(plan, bundle)
     _require_contents(plan, candidate, bundle, manifests.base.optional)
     absent = [each.package for each in candidate.source_builds if each.package not in bundle.lock.versions]
-    if asked := [name for name in absent if name in plan.request.extras]:
+    asked = [name for name in absent if name in plan.request.extras]
+    if asked:
         hint = "pass `--with auto` to go without, or bundle an environment that has compiled it"
         raise _refusal(bundle, f"it lacks {listed(asked)}, which `--with` asked for", hint)
     lacking = [name for name in manifests.base.optional if name not in bundle.lock.versions]
@@ -64,12 +65,12 @@ def _name(requirement: str) -> str:
     return canonicalize_name(Requirement(requirement).name)
 
 
-def _refusal(bundle: Bundle, reason: str, hint: str = ANOTHER) -> NoPlan:
+def _refusal(bundle: Bundle, reason: str, hint: Hint = ANOTHER) -> NoPlan:
     message = f"the bundle of torch {bundle.label.torch_version} does not suit this machine: {reason}"
     return NoPlan(message, hint=hint)
 
 
-def _off_the_ladder(plan: Plan, bundle: Bundle) -> NoPlan:
+def _not_a_candidate(plan: Plan, bundle: Bundle) -> NoPlan:
     label, backend = bundle.label, plan.candidates[0].backend
     if label.backend != backend:
         reason = f"it is a {label.backend} build, and the plan here is for {backend}"
@@ -83,14 +84,15 @@ def _off_the_ladder(plan: Plan, bundle: Bundle) -> NoPlan:
 
 
 def _require_contents(plan: Plan, candidate: Candidate, bundle: Bundle, optional: Sequence[str]) -> None:
+    """Raises unless the bundle has all that the candidate needs, in wheels that run here."""
     lock, versions = bundle.lock, bundle.lock.versions
     if lacking := [name for name in candidate.device_packages if name not in versions]:
         raise _refusal(bundle, f"it lacks {listed(lacking)}, the code for this GPU")
     if lock.python not in candidate.pythons:
         raise _refusal(bundle, f"it is for Python {lock.python}, which that build cannot use here")
     target = Target(plan.machine.system, lock.python)
-    if alien := next((file for file in lock.files if not target.best([file])), None):
-        raise _refusal(bundle, f"{alien.filename} needs a newer system")
+    if unsupported := next((file for file in lock.files if not target.best([file])), None):
+        raise _refusal(bundle, f"{unsupported.filename} needs a newer system")
     for need in map(Requirement, candidate.requirements):
         version = versions.get(canonicalize_name(need.name))
         if version is None and need.name in optional:

@@ -1,4 +1,4 @@
-"""Takes a bundle's files into the home, so that a repair needs neither the bundle nor a network."""
+"""Copies a bundle's files into the home, so that a later repair needs neither the bundle nor a network."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trainready_runtime.core.storage import staged_file
 
 
 def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: Bundle) -> InstallContext:
-    """Knows no source but the bundle, whatever the user's settings name."""
+    """Returns a context whose only source is the bundle, whatever the user's settings say."""
     settings = IndexSettings(no_index=True, wheelhouses=((bundle.folder / WHEELS).as_uri(),))
     context = InstallContext(home, machine, reporter, settings)
     context.uv.env["UV_PYTHON_INSTALL_MIRROR"] = (bundle.folder / PYTHONS).as_uri()
@@ -31,26 +31,26 @@ def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: B
 
 
 def stock(context: InstallContext, bundle: Bundle) -> Lock:
-    """Returns the bundle's lock, with every file as a wheel in the wheelhouse."""
+    """Copies the bundle's files into the wheelhouse, and returns a lock of wheels that points there."""
     folder = context.home.wheelhouse
     folder.mkdir(exist_ok=True)
     with context.reporter.working("Copying the bundle's wheels"):
         wheels = [file for file in bundle.lock.files if file.is_wheel and not _is_in(folder, file)]
         new = [bundle.folder / WHEELS / file.filename for file in wheels]
-        new += (bundle.folder / LLAMA).glob("[!.]*")  # the ladder finds them there, and checks their hashes
+        new += (bundle.folder / LLAMA).glob("[!.]*")  # llama.cpp's installer checks their hashes
         disk_space.require_room([(folder, sum(source.stat().st_size for source in new))])
         for source in new:
             _copy_into(folder, source)
 
-    def kept(file: File) -> File:
+    def imported(file: File) -> File:
         if file.is_wheel:
             return replace(file, url=(folder / file.filename).as_uri())
-        # Built now, while what builds it is at hand.
+        # Built now, while the bundle's build requirements are available.
         wheel = context.locker.build(bundle.lock.python, bundle.folder / WHEELS / file.filename, folder)
         inventory.add(folder, wheel.name, digest_of(wheel).hexdigest())
         return File(file.name, file.version, wheel.as_uri())
 
-    return replace(bundle.lock, files=tuple(map(kept, bundle.lock.files)))
+    return replace(bundle.lock, files=tuple(map(imported, bundle.lock.files)))
 
 
 def _copy_into(folder: Path, source: Path) -> None:

@@ -1,4 +1,4 @@
-"""What a bundle holds, and where. install.sh and install.ps1 read the same names."""
+"""The names of the files in a bundle. install.sh and install.ps1 use the same names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ AGAIN = "copy the whole bundle again, or make another with `trainready bundle`"
 
 
 class Label(Struct, frozen=True, kw_only=True):
-    """What a bundle is for."""
+    """The content of `bundle.json`: the machine and the build that a bundle is for."""
 
     created: str
     trainready: str  # the manager's version

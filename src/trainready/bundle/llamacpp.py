@@ -1,4 +1,4 @@
-"""llama.cpp's archives for a bundle, so that `chat` and `serve` work with no network too."""
+"""Adds llama.cpp to a bundle, so that `chat` and `serve` work offline too."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ from trainready.llamacpp.archives import fetch_prebuilts, file_of
 from trainready.resolve.llamacpp import NONE, LlamaCandidates
 
 
-def prebuilts(context: InstallContext, steps: LlamaCandidates) -> list[Path]:
-    found = fetch_prebuilts(context, steps)
-    if not found and steps.wanted != NONE:
+def prebuilts(context: InstallContext, ranking: LlamaCandidates) -> list[Path]:
+    """Downloads the prebuilts for the target, and returns their archives. Warns if there are none."""
+    found = fetch_prebuilts(context, ranking)
+    if not found and ranking.wanted != NONE:
         cause = "no prebuilt is planned for that machine"
-        if any(rung.origin == "prebuilt" for rung in steps.rungs):
+        if any(candidate.origin == "prebuilt" for candidate in ranking.rungs):
             cause = "no prebuilt could be fetched"
         advice = "training needs none, and `--llama-cpp PATH` adopts a build there"
         context.reporter.warn(f"the bundle holds no llama.cpp, as {cause}; {advice}")
-    return [context.wheelhouse.path_of(file_of(context, each)) for rung in found for each in rung.downloads]
+    return [
+        context.wheelhouse.path_of(file_of(context, each))
+        for candidate in found
+        for each in candidate.downloads
+    ]

@@ -1,4 +1,4 @@
-"""The running manager as a wheel again. No index has it, so it is made from its own files."""
+"""Packs the running manager into a wheel, since no index has it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ PACKAGE = Path(__file__).parents[1]
 
 
 def script(name: str) -> bytes:
+    """Returns an install script, from the installed package or from the checkout."""
     packaged = PACKAGE / "_scripts"
     return ((packaged if packaged.is_dir() else PACKAGE.parents[1]) / name).read_bytes()
 
 
 def requirements() -> list[str]:
-    """With this very uv: each release knows its own Pythons, and the bundle holds one of this one's."""
+    """Returns the manager's requirements, with uv pinned to the release that knows the bundled Python."""
     return [*(metadata.requires("trainready") or ()), f"uv=={metadata.version('uv')}"]
 
 
@@ -31,7 +32,8 @@ def write_wheel(folder: Path) -> Path:
     files |= {f"trainready/_scripts/{name}": script(name) for name in SCRIPTS}
     for path in built_in_folder().glob("*.toml"):
         files[f"trainready/_manifests/{path.name}"] = path.read_bytes()
-    for path in (records := packaged_folder().parent).rglob("*.json"):
+    records = packaged_folder().parent
+    for path in records.rglob("*.json"):
         files[f"trainready/_ci/{path.relative_to(records).as_posix()}"] = path.read_bytes()
     installed = metadata.distribution("trainready")
     # Only these: direct_url.json says where the manager came from, perhaps with a password.

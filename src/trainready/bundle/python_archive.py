@@ -1,4 +1,4 @@
-"""The Python that a bundle brings: the archive that uv would fetch. uv checks its hash when it unpacks it."""
+"""Finds the Python archive that uv would download, for a bundle. uv checks its hash when it unpacks it."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from trainready.packages.sources.network import local_path
 
 
 def find(context: InstallContext, minor: str) -> File | None:
-    if not (url := context.pythons.archive_url(minor)):
+    """Returns the archive for a `major.minor` version, or None if it is not available."""
+    url = context.pythons.archive_url(minor)
+    if not url:
         return None
     file = File("cpython", minor, without_login(url))
     if path := local_path(url):
         return context.wheelhouse.with_size(file) if path.is_file() else None
-    try:  # once, where the downloader would keep trying: a bundle can do without
+    try:  # only once, unlike the downloader, since a bundle can do without a Python
         with context.listings.client.stream("GET", file.url) as response:
             response.raise_for_status()
     except httpx.HTTPError as error:

@@ -28,6 +28,7 @@ class Bundle(Struct, frozen=True):
 
 @contextmanager
 def opened(path: Path, home: Home) -> Iterator[Bundle]:
+    """Yields the checked bundle. An archive is unpacked into a temporary folder for the block."""
     if not path.exists():
         raise BadInput(f"{path} does not exist", hint="name a folder or an archive from `trainready bundle`")
     if path.is_dir():
@@ -64,7 +65,7 @@ def _read(folder: Path, given: Path) -> Bundle:
             raise Damaged(f"{name} is missing from the bundle's {SUMS}", hint=AGAIN)
         if sums[name] != file.sha256 or not file_at(file.url):
             raise Damaged(f"{name} is not the file that the bundle's {LOCK} names", hint=AGAIN)
-    for inner in (WHEELS, LLAMA):  # any file that lies there may be chosen
+    for inner in (WHEELS, LLAMA):  # the install may pick any file in these folders
         for path in sorted((folder / inner).glob("[!.]*")):
             if f"{inner}/{path.name}" not in sums:
                 raise Damaged(f"{inner}/{path.name} is missing from the bundle's {SUMS}", hint=AGAIN)
@@ -72,6 +73,7 @@ def _read(folder: Path, given: Path) -> Bundle:
 
 
 def _checked_sums(folder: Path) -> dict[str, str]:
+    """Checks every file that SHA256SUMS lists, and returns the hashes by name."""
     with (folder / SUMS).open(encoding="utf-8", errors="replace") as file:
         lines = file.read(documents.MAX_BYTES).splitlines()
     sums = {}

@@ -1,4 +1,4 @@
-"""Which files a lock or a bundle is of: the active environment's, or a plan's."""
+"""Selects the files for a lock or a bundle, from the active environment or from a plan."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from trainready.resolve.plan import Candidate, Plan
 
 
 class Selection(Struct, frozen=True):
+    """A lock to hand out, and what it was made from."""
+
     candidate: Candidate
     lock: Lock
     gpus: tuple[str, ...]
@@ -44,16 +46,17 @@ class Selection(Struct, frozen=True):
 
 
 def of_environment(context: InstallContext, generation: Generation) -> Selection:
+    """Selects a generation's lock, plus the added packages that can be locked."""
     record, lock = generation.record(), lockfile.read(generation.lock_file)
     additions, site = additions_of(generation), contents.site_packages(generation.venv)
     origins = {package.name: package.origin for package in additions.packages if package.origin}
     linked = {name: file for name, url in origins.items() if (file := _file_at(url))}
     roots = [*map(Requirement, record.request.added), *map(Requirement, (*linked, *lock.versions))]
-    wanted = _needed(roots, contents.read_packages(site), additions.markers) - (
-        origins.keys() - linked.keys()
-    )
-    # Never by name where that is not how it came: the same name on an index may be a stranger's.
-    if others := [name for name in additions.names if name not in wanted]:
+    unavailable = origins.keys() - linked.keys()
+    wanted = _needed(roots, contents.read_packages(site), additions.markers) - unavailable
+    # A package from a URL is never locked by name, since on an index that name may be a stranger's.
+    others = [name for name in additions.names if name not in wanted]
+    if others:
         reason = "a lock holds what `trainready add` took from an index, or from a wheel that is still there"
         context.reporter.warn(f"left out {listed(others)}: {reason}")
     pins = {
@@ -62,7 +65,7 @@ def of_environment(context: InstallContext, generation: Generation) -> Selection
         if name in wanted and name not in linked and version != lock.versions.get(name)
     }
     found = context.locker.exactly(record.candidate, lock.python, pins) if pins else []
-    kept = [_where_it_lies(context, file) for file in lock.files if file.name not in pins]
+    kept = [_with_wheelhouse_url(context, file) for file in lock.files if file.name not in pins]
     lock = context.sized(replace(lock, files=(*kept, *linked.values(), *found)))
     added = (line for line in record.request.added if contents.normalized(Requirement(line).name) in wanted)
     return Selection(record.candidate, lock, record.archs, tuple(added), generation.number, tuple(others))
@@ -76,11 +79,12 @@ def _file_at(url: str) -> File | None:
 def _needed(
     roots: Sequence[Requirement], packages: Sequence[contents.Package], markers: dependencies.Markers
 ) -> set[str]:
+    """Returns the installed packages that the requirements need, directly or indirectly."""
     asked = contents.Package("", "", tuple(map(str, roots)))  # as one package, so that their extras count
     return dependencies.closure([asked.name], [asked, *packages], markers) - {asked.name}
 
 
-def _where_it_lies(context: InstallContext, file: File) -> File:
+def _with_wheelhouse_url(context: InstallContext, file: File) -> File:
     path = context.wheelhouse.path_of(file)
     return replace(file, url=path.as_uri()) if local_path(file.url) and path.is_file() else file
 
@@ -94,8 +98,13 @@ def of_plan(
     python: str | None,
     can_bring: Callable[[str], object] = bool,
 ) -> Selection:
+    """Selects the first of the plan's candidates that resolves.
+
+    `python` fixes the Python version. `can_bring` says whether a Python version can be bundled.
+    """
+
     def pick(minors: Sequence[str]) -> str:
-        # A Python that cannot be brought must be there already, and this machine's is the best guess.
+        # A Python that cannot be bundled must be on the target already, and this machine's is the best guess.
         own = f"{sys.version_info.major}.{sys.version_info.minor}"
         return own if own in minors and not can_bring(minors[0]) else minors[0]
 
@@ -103,10 +112,11 @@ def of_plan(
         plan = _only_for(plan, python)
     with context.reporter.working("Asking the indexes"):
         checked, lock = first_lock(plan, manifests, context, live=live, keep=True, pick=pick)
-    troubles = [finding for finding in checked.findings if finding not in plan.findings]
+    new_findings = [finding for finding in checked.findings if finding not in plan.findings]
     if lock is None:
-        raise TrainreadyError(troubles[0].message, hint=troubles[0].fix)
-    if (candidate := checked.candidates[0]).version != plan.candidates[0].version:
+        raise TrainreadyError(new_findings[0].message, hint=new_findings[0].remedy)
+    candidate = checked.candidates[0]
+    if candidate.version != plan.candidates[0].version:
         reason = checked.rejected[0].reason
         context.reporter.warn(f"passed over {plan.candidates[0].title} for {candidate.title}: {reason}")
     return Selection(candidate, lock, tuple(gpu.arch for gpu in plan.gpus if gpu.arch), plan.request.added)

@@ -1,4 +1,4 @@
-"""Unpacks an archive that came from elsewhere, and writes nothing outside its folder."""
+"""Unpacks an untrusted archive without writing outside the target folder."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Literal, NamedTuple
 
 from trainready.core import disk_space
-from trainready.core.errors import BadInput, Damaged
+from trainready.core.errors import BadInput, Damaged, Hint
 
 MAX_BYTES = 64 * 2**30  # the largest bundle is under a tenth of this
 MAX_MEMBERS = 50_000
@@ -27,23 +27,24 @@ class Member(NamedTuple):
 
 
 def stays_inside(name: str) -> bool:
+    """Returns whether a path is relative and has no `..`, on any system."""
     path = PureWindowsPath(name)  # it knows both kinds of slash, and drives
     return not path.anchor and ".." not in path.parts
 
 
-def extract(path: Path, folder: Path, hint: str, *, links: bool = False) -> None:
-    """`links` admits a tar's links that stay inside, as shared libraries have them."""
+def extract(path: Path, folder: Path, hint: Hint, *, links: bool = False) -> None:
+    """Unpacks a zip or tar archive. `links` allows links that stay inside, as shared libraries need."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"  # a tar of wheels looks like a zip from its end
     try:
         if is_zip:
             with zipfile.ZipFile(path) as archive:
-                _admit(path, folder, map(_zip_member, archive.infolist()), hint, links)
+                _check_members(path, folder, map(_zip_member, archive.infolist()), hint, links)
                 archive.extractall(folder)
         else:
             with tarfile.open(path) as tar:
-                _admit(path, folder, map(_tar_member, tar), hint, links)
-                # Pythons from before mid-2023 have no filter; what it refuses has been refused above.
+                _check_members(path, folder, map(_tar_member, tar), hint, links)
+                # Debian 12's Python 3.11.2 has no filter, so the check above cannot rely on it.
                 tar.extraction_filter = getattr(tarfile, "data_filter", None)
                 tar.extractall(folder)
     except (tarfile.TarError, zipfile.BadZipFile, BadGzipFile, zlib.error, EOFError, RuntimeError) as error:
@@ -62,9 +63,14 @@ def _tar_member(member: tarfile.TarInfo) -> Member:
 
 
 def _is_harmless(member: Member, links: set[str]) -> bool:
-    """Nothing lies below a link, and a link climbs only at its start, so its text tells where it leads."""
+    """Returns whether a member stays inside the folder, and adds a link to `links`.
+
+    No member may lie below a link, and a link's target may have `..` only at its start. So a target's text
+    alone tells where it leads.
+    """
     name, target = posixpath.normpath(member.name), member.target.removeprefix("./")
-    if not stays_inside(member.name) or links & {str(each).lower() for each in PureWindowsPath(name).parents}:
+    parents = {str(parent).lower() for parent in PureWindowsPath(name).parents}
+    if not stays_inside(member.name) or links & parents:
         return False
     if member.kind == "link":
         links.add(str(PureWindowsPath(name)).lower())
@@ -75,8 +81,8 @@ def _is_harmless(member: Member, links: set[str]) -> bool:
     return member.kind == "plain"
 
 
-def _admit(path: Path, folder: Path, members: Iterable[Member], hint: str, links: bool) -> None:
-    """Refuses, before anything is written, what the standard library would quietly rename or follow."""
+def _check_members(path: Path, folder: Path, members: Iterable[Member], hint: Hint, links: bool) -> None:
+    """Refuses an unsafe or oversized archive before anything is written."""
     total, seen_links = 0, set[str]()
     for count, member in enumerate(members, start=1):
         total += member.size

@@ -1,4 +1,4 @@
-"""Whether an install will fit, asked before anything large is fetched."""
+"""Checks that there is enough disk space, before anything large is downloaded."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from pathlib import Path
 from trainready.core.errors import MORE_ROOM, TrainreadyError
 from trainready.core.text import download_size
 
-UNPACKED_PER_BYTE = (
-    3  # CUDA's libraries unpack to twice their size, CPU torch and Triton to nearly four times
-)
+# CUDA's libraries unpack to twice their size, CPU torch and Triton to nearly four times.
+UNPACKED_PER_BYTE = 3
 
 
 def existing(path: Path) -> Path:
+    """Returns the path, or its nearest parent that exists."""
     return next(each for each in (path, *path.parents) if each.exists())
 
 
@@ -24,13 +24,14 @@ def same_volume(one: Path, other: Path) -> bool:
 
 
 def require_room(needs: Iterable[tuple[Path, int]], hint: str = MORE_ROOM) -> None:
-    places: dict[int, Path] = {}
+    """Raises unless each volume has space for the sum of the sizes that are needed on it."""
+    first_on_volume: dict[int, Path] = {}
     needed: Counter[Path] = Counter()
     for path, size in needs:
-        needed[places.setdefault(existing(path).stat().st_dev, path)] += size
+        volume = existing(path).stat().st_dev
+        needed[first_on_volume.setdefault(volume, path)] += size
     for path, size in needed.items():
-        if (free := shutil.disk_usage(existing(path)).free) < size:
-            message = (
-                f"not enough disk space for {path}: {download_size(size)} needed, {download_size(free)} free"
-            )
-            raise TrainreadyError(message, hint=hint)
+        free = shutil.disk_usage(existing(path)).free
+        if free < size:
+            sizes = f"{download_size(size)} needed, {download_size(free)} free"
+            raise TrainreadyError(f"not enough disk space for {path}: {sizes}", hint=hint)

@@ -1,6 +1,6 @@
 """A script that runs a program for as long as its own stdin is open, and prints the program's exit status.
 
-The system closes that pipe however its holder ends, so this needs no last word from trainready.
+The system closes that pipe however trainready ends, so the program is stopped even after a SIGKILL.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent() -> None:
-    """For when this script is killed together with trainready."""
+    """Has Linux kill the program if this script is itself killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
 

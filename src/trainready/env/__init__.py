@@ -1,1 +1,1 @@
-"""Environments: numbered generations, each built at its final path and then pointed to."""
+"""Builds, verifies and stores environments. Each is a series of numbered generations, one of them active."""

@@ -1,11 +1,11 @@
-"""Verifies and activates, on a compute node, a generation that was built for it. Nothing is fetched."""
+"""Verifies and activates a generation on the compute node that it was built for, without any download."""
 
 from __future__ import annotations
 
 from msgspec.structs import replace
 
 from trainready.core import documents
-from trainready.core.errors import InternalError, NoPlan, TrainreadyError
+from trainready.core.errors import Command, Hint, InternalError, NoPlan, TrainreadyError
 from trainready.core.findings import errors_in
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
@@ -26,8 +26,9 @@ from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
 
 BUILD_ANOTHER = (
-    "run `trainready snapshot > node.json` here, then `trainready install --machine node.json` "
-    "where there is a network"
+    "run `trainready snapshot > node.json` here, then ",
+    Command("install", "--machine", "node.json"),
+    " where there is a network",
 )
 
 
@@ -36,11 +37,14 @@ class Unsuited(NoPlan):
 
 
 def fitted(record: Record, machine: Machine, manifests: Manifests) -> Record:
-    """The record with the variables that this very machine needs, such as a mask for an integrated GPU."""
+    """Returns the record with the variables that this machine needs, such as one that hides an iGPU.
+
+    Raises Unsuited if the generation cannot run here.
+    """
     built, numbers = record.candidate, compute_node.planned_gpus(machine, record)
     if built.backend != "cpu" and not numbers:
         present = counted(gpu.title for gpu in machine.gpus) if machine.gpus else "no GPU"
-        hint = f"run this command on such a node, as in a job; or, to use this machine, {BUILD_ANOTHER}"
+        hint = ("run this command on such a node, as in a job; or, to use this machine, ", BUILD_ANOTHER)
         wanted = listed(record.archs or [built.backend])
         raise Unsuited(f"its GPU is {wanted}, and this machine has {present}", hint=hint)
     offered = [number for number in numbers if machine.gpus[number].offered]
@@ -53,28 +57,32 @@ def fitted(record: Record, machine: Machine, manifests: Manifests) -> Record:
         reasons = (each.reason for each in plan.rejected if each.torch_version == built.version)
         raise Unsuited(f"{built.title} cannot run here: {next(reasons, plan.reason)}", hint=BUILD_ANOTHER)
     for fault in errors_in(plan.findings):
-        raise Unsuited(fault.message, hint=fault.fix)
-    of_profiles = {name: value for profile in built.profiles for name, value in profile.env.items()}
+        raise Unsuited(fault.message, hint=fault.remedy)
+    profile_variables = {name: value for profile in built.profiles for name, value in profile.env.items()}
     candidate = replace(built, **{name: getattr(here, name) for name in compute_node.SET_ON_NODE})
-    candidate = replace(candidate, env=candidate.env | of_profiles, disabled=built.disabled | here.disabled)
+    candidate = replace(
+        candidate, env=candidate.env | profile_variables, disabled=built.disabled | here.disabled
+    )
     return replace(record, candidate=candidate, masks=variables.masks_in(machine.env))
 
 
 def require_suitable(home: Home, generation: Generation) -> Record:
-    """Returns its record, fitted to this machine."""
+    """Returns the generation's record, adapted to this machine, or raises Unsuited."""
     manifests, target = load_manifests(home.manifests), compute_node.built_for(generation)
     try:
         return fitted(generation.record(), detect(take_snapshot(), manifests), manifests)
     except Unsuited as error:
-        whose = f"was built for {target.title}" if target else "does not suit this machine"
-        error.message = f"environment {generation.number} {whose}: {error.message}"
-        raise
+        problem = f"was built for {target.title}" if target else "does not suit this machine"
+        raise Unsuited(
+            f"environment {generation.number} {problem}: {error.message}", hint=error.advice
+        ) from None
 
 
 def verify_pending(home: Home, reporter: Reporter, options: Options | None = None) -> Evidence | None:
-    """Activates it if it passes. Of jobs that start together one does the work, and the others get None.
+    """Verifies the pending generation, and activates it if it passes.
 
-    Without `options`, a failure that is the build's own is reported again without another run.
+    Of several jobs that start together, one does the work and the others get None. Without `options`, a
+    stored failure of the build is returned without another run.
     """
     while generation := compute_node.pending(home):
         record = require_suitable(home, generation)
@@ -97,12 +105,14 @@ def verify_pending(home: Home, reporter: Reporter, options: Options | None = Non
 
 
 def failure(evidence: Evidence, home: Home) -> TrainreadyError:
+    """Returns the error for a pending generation that failed verification."""
     message = f"the new environment failed its verification on this node: {evidence.cause}"
     details = f"The runtime's output is in {home.log}."
     if evidence.blame == "internal":
         return InternalError(message, details=details)
+    hint: Hint
     if evidence.blame == "build":
-        hint = "run `trainready install` where there is a network, which takes the next build"
+        hint = ("run ", Command("install"), " where there is a network, which takes the next build")
     else:
-        hint = f"{evidence.hint or 'mend that'}; then run this command again"
+        hint = f"{evidence.hint or 'fix that'}; then run this command again"
     return TrainreadyError(message, details=details, hint=hint)

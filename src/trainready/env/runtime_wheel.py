@@ -1,4 +1,4 @@
-"""The runtime and the kernels, which travel inside the manager and are installed from there."""
+"""Packages the runtime and the kernels, which ship inside the manager, for use in an environment."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ STARTUP = (
     b"import trainready_runtime.startup as startup; "
     b"startup.prepare(startup.__file__[: -len('/trainready_runtime/startup.py')])\n"
 )
-# The environment's .pth file has already imported its own copy, which must give way.
+# The environment's .pth file has already imported the installed runtime, so that copy is unloaded first.
 RUN_FROM_FOLDER = (
     "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); "
     "[sys.modules.pop(name) for name in list(sys.modules) if name.startswith('trainready_runtime')]; "
@@ -29,6 +29,7 @@ RUN_FROM_FOLDER = (
 
 
 def package_files(folder: Path) -> dict[str, bytes]:
+    """Returns the content of each file in a package, by its path in a wheel."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     return {path.relative_to(folder.parent).as_posix(): path.read_bytes() for path in paths}
 
@@ -55,9 +56,8 @@ def runtime_hash() -> str:
 
 
 def kernels_hash() -> str:
-    return content_hash(
-        {name: code for name, code in runtime_files().items() if name.startswith(PACKAGES[1])}
-    )
+    files = {name: code for name, code in runtime_files().items() if name.startswith("trainready_kernels")}
+    return content_hash(files)
 
 
 def write_wheel(folder: Path) -> File:
@@ -70,14 +70,14 @@ def write_wheel(folder: Path) -> File:
 
 
 def write_folder(folder: Path) -> None:
-    """For an environment that is not ours, and must not be changed."""
+    """Copies the runtime into a folder, from which an environment can run it without installing it."""
     for name, content in runtime_files().items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
 
 
 def runtime_command(generation: Generation, module: str = "trainready_runtime") -> tuple[str, ...]:
-    """Starts this release's runtime in that environment, also where another release installed it."""
+    """Returns the command that starts this release's runtime, even if another release is installed there."""
     python = (str(generation.python), *PYTHON_FLAGS)
     if generation.record().runtime == runtime_hash():
         return (*python, "-m", module)

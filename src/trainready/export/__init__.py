@@ -1,1 +1,1 @@
-"""`export`, from the manager's side."""
+"""The manager's side of `export`."""

@@ -1,4 +1,4 @@
-"""The model card. It names no path of this machine."""
+"""Writes the model card. It contains no local paths."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from trainready.export.request import ExportRequest
 from trainready_runtime.core.protocol import Comparison
 from trainready_runtime.core.settings import each_source
 
-_WHAT = {
+_DESCRIPTIONS = {
     "adapter": "a PEFT adapter",
     "merged": "whole weights, as safetensors",
     "gguf": "a GGUF file",
@@ -18,22 +18,25 @@ _WHAT = {
 _LIBRARY = {"adapter": "peft", "merged": "transformers"}
 
 
-def model_card(order: ExportRequest, comparison: Comparison, repository: str | None, model_class: str) -> str:
-    """`model_class` is the class of transformers that loads the model."""
-    source, run = order.source, order.source.run
+def model_card(
+    request: ExportRequest, comparison: Comparison, repository: str | None, model_class: str
+) -> str:
+    """Returns the card as Markdown. `model_class` is the transformers class that loads the model."""
+    source, run = request.source, request.source.run
     base = _on_hub(source.base)
     datasets = [name for name in each_source(run.settings.data) if _on_hub(name)] if run else []
     metadata = {
-        "library_name": _LIBRARY.get(order.format, "gguf"),
+        "library_name": _LIBRARY.get(request.format, "gguf"),
         "pipeline_tag": "text-generation",
         "base_model": base,
         "datasets": datasets,
         "tags": ["trainready", *([run.settings.method] if run else [])],
     }
     name = repository or source.name
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items() if value), "---", ""]
+    front_matter = [f"{key}: {json.dumps(value)}" for key, value in metadata.items() if value]
+    lines = ["---", *front_matter, "---", ""]
     origin = f", fine-tuned from `{base}`, whose licence applies" if base else ""
-    lines += [f"# {name.rpartition('/')[2]}", "", f"This is {_WHAT[order.format]}{origin}.", ""]
+    lines += [f"# {name.rpartition('/')[2]}", "", f"This is {_DESCRIPTIONS[request.format]}{origin}.", ""]
     if run:
         facts = {
             "method": run.settings.method,
@@ -42,41 +45,43 @@ def model_card(order: ExportRequest, comparison: Comparison, repository: str | N
             "examples": run.plan.get("data", {}).get("examples"),
             "trained on": run.plan.get("device_name"),
         }
-        lines += ["| training | |", "|---|---|", *(f"| {k} | {v} |" for k, v in facts.items() if v), ""]
+        rows = [f"| {label} | {value} |" for label, value in facts.items() if value]
+        lines += ["| training | |", "|---|---|", *rows, ""]
     same = f"{comparison['same_tokens']} of {comparison['positions']}"
     lines += [
         f"When trainready exported it, it chose the trained model's token at {same} test positions.",
         "",
     ]
-    return "\n".join([*lines, *_use(order, repository or order.output.name, model_class), ""])
+    return "\n".join([*lines, *_usage(request, repository or request.output.name, model_class), ""])
 
 
 def _on_hub(name: str | None) -> str | None:
     return name if name and not Path(name).is_absolute() else None
 
 
-def _use(order: ExportRequest, place: str, model_class: str) -> list[str]:
-    if not order.is_folder:
-        file = json.dumps(order.output.name, ensure_ascii=False)
-        model = file if order.format == "gguf" else f"BASE.gguf --lora {file}"
+def _usage(request: ExportRequest, location: str, model_class: str) -> list[str]:
+    """Returns a code block that shows how to load the export."""
+    if not request.is_folder:
+        file = json.dumps(request.output.name, ensure_ascii=False)
+        model = file if request.format == "gguf" else f"BASE.gguf --lora {file}"
         return ["```sh", f"llama-server --model {model}", "```"]
-    return ["```python", *_python(order, place, model_class), "```"]
+    return ["```python", *_python_usage(request, location, model_class), "```"]
 
 
-def _python(order: ExportRequest, place: str, model_class: str) -> list[str]:
-    if order.format == "merged":
+def _python_usage(request: ExportRequest, location: str, model_class: str) -> list[str]:
+    if request.format == "merged":
         return [
             f"from transformers import {model_class}",
-            f"model = {model_class}.from_pretrained({place!r})",
+            f"model = {model_class}.from_pretrained({location!r})",
         ]
     if model_class == "AutoModelForCausalLM":
         loader = "AutoPeftModelForCausalLM"
-        return [f"from peft import {loader}", f"model = {loader}.from_pretrained({place!r})"]
+        return [f"from peft import {loader}", f"model = {loader}.from_pretrained({location!r})"]
     # PEFT's auto class would load a multimodal model's text part alone, whose weights have other names.
     return [
         "from peft import PeftConfig, PeftModel",
         f"from transformers import {model_class}",
-        f"config = PeftConfig.from_pretrained({place!r})",
+        f"config = PeftConfig.from_pretrained({location!r})",
         f"base = {model_class}.from_pretrained(config.base_model_name_or_path, revision=config.revision)",
-        f"model = PeftModel.from_pretrained(base, {place!r})",
+        f"model = PeftModel.from_pretrained(base, {location!r})",
     ]

@@ -21,7 +21,6 @@ from trainready.export.card import model_card
 from trainready.export.reporter import ExportReporter
 from trainready.export.request import BITS, ExportRequest
 from trainready.export.runtime import Runtime
-from trainready.export.server_check import query_server
 from trainready.llamacpp import provide
 from trainready.llamacpp.build import LlamaCpp
 from trainready_runtime.core.ownership import files_in
@@ -256,7 +255,7 @@ class _Export:
         self, llama: LlamaCpp, model_file: Path, kind: str, adapter: Path | None = None
     ) -> Comparison:
         with self.reporter.working(f"Comparing {kind} in llama.cpp with the trained model"):
-            replies, warnings = query_server(llama, model_file, adapter, self.runtime.questions())
+            replies, warnings = parity.query_server(llama, model_file, adapter, self.runtime.questions())
             comparison = self.runtime.compare(replies)
         return self._require_parity(comparison, kind, warnings)
 

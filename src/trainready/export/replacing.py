@@ -1,4 +1,4 @@
-"""What `--overwrite` may replace: the files of an earlier export, where they are unchanged."""
+"""Decides what `--overwrite` may replace: only the unchanged files of an earlier export."""
 
 from __future__ import annotations
 
@@ -17,31 +17,31 @@ _METADATA_BYTES = 2**16  # `general.name` comes before the vocabulary
 _GGUF_STRING = 8
 
 
-def require_free(order: ExportRequest) -> None:
-    """Refuses an output that is in use, unless `--overwrite` may replace it."""
-    output, parts = order.output, order.source.parts
+def require_free(request: ExportRequest) -> None:
+    """Refuses an output that exists, unless `--overwrite` may replace it."""
+    output, parts = request.output, request.source.parts
     inputs = parts["model"], parts["adapter"], parts["origin"], parts["tokenizer"]
     if str(output) in inputs:
         raise BadInput(f"{output} is what the export is made from", hint=ANOTHER_PLACE)
-    if order.is_folder and (os.path.ismount(output) or output == Path.cwd()):
+    if request.is_folder and (os.path.ismount(output) or output == Path.cwd()):
         raise BadInput(f"{output} cannot be replaced in one step", hint="give `--output` a folder inside it")
-    for path in filter(None, (output, order.modelfile)):
+    for path in filter(None, (output, request.modelfile)):
         if not path.exists():
             continue
-        if path.is_dir() != order.is_folder:
+        if path.is_dir() != request.is_folder:
             raise BadInput(f"{path} is a {'folder' if path.is_dir() else 'file'}", hint=ANOTHER_PLACE)
         if path.is_dir():
             _require_exported_folder(path)
         elif path == output:
-            _require_exported_file(order)
-        if not order.overwrite and (path.is_file() or any(path.iterdir())):
+            _require_exported_file(request)
+        if not request.overwrite and (path.is_file() or any(path.iterdir())):
             outcome = "replaces it" if path == output else "exports beside it"
             raise BadInput(f"{path} exists", hint=f"`--overwrite` {outcome}; or {ANOTHER_PLACE}")
 
 
-def may_write_modelfile(order: ExportRequest, text: bytes) -> bool:
-    """False where the user has edited the Modelfile, or has put their own in its place."""
-    modelfile = order.modelfile
+def may_write_modelfile(request: ExportRequest, text: bytes) -> bool:
+    """Returns False if the user has edited the Modelfile, or put their own in its place."""
+    modelfile = request.modelfile
     assert modelfile
     if not os.path.lexists(modelfile):
         return True
@@ -49,10 +49,10 @@ def may_write_modelfile(order: ExportRequest, text: bytes) -> bool:
         return False
     if modelfile.stat().st_size == len(text) and modelfile.read_bytes() == text:
         return True
-    receipt = receipts.beside(order.output)
+    receipt = receipts.beside(request.output)
     if receipt.exists():
         return receipts.check(receipt).get(modelfile.name, False)
-    return receipts.is_generated_modelfile(modelfile, order.output)
+    return receipts.is_generated_modelfile(modelfile, request.output)
 
 
 def _require_exported_folder(folder: Path) -> None:
@@ -64,24 +64,27 @@ def _require_exported_folder(folder: Path) -> None:
         raise BadInput(f"{folder} holds `{name}`, which {why}", hint=_MOVE_IT)
 
 
-def _require_exported_file(order: ExportRequest) -> None:
-    file, receipt = order.output, receipts.beside(order.output)
+def _require_exported_file(request: ExportRequest) -> None:
+    file, receipt = request.output, receipts.beside(request.output)
     if receipt.exists():
         if not receipts.check(receipt).get(file.name):
             raise BadInput(f"{file} has changed since it was exported", hint=_MOVE_IT)
-    elif not _is_unrecorded_export(order):
+    elif not _is_unrecorded_export(request):
         raise BadInput(f"{file} exists, and is not known to be an earlier export", hint=_MOVE_IT)
 
 
-def _is_unrecorded_export(order: ExportRequest) -> bool:
-    """The first release wrote no receipt for a GGUF file, but named the run in it, and wrote a Modelfile."""
-    file, modelfile = order.output, order.modelfile
+def _is_unrecorded_export(request: ExportRequest) -> bool:
+    """Recognises a GGUF file from the first release, which wrote no receipt for one.
+
+    That release wrote a Modelfile beside it, and put the run's name into its metadata.
+    """
+    file, modelfile = request.output, request.modelfile
     if modelfile and modelfile.is_file():
         if receipts.is_later(file, modelfile.stat().st_mtime):
             return False
         if receipts.is_generated_modelfile(modelfile, file) and b"TEMPLATE" in modelfile.read_bytes():
             return True
-    name = os.fsencode(order.source.name)
+    name = os.fsencode(request.source.name)
     with file.open("rb") as stream:
         metadata = stream.read(_METADATA_BYTES)
     entry = b"general.name" + struct.pack("<IQ", _GGUF_STRING, len(name)) + name

@@ -1,4 +1,4 @@
-"""An export's reporter: it keeps the warnings for the result, and warns when progress stops."""
+"""A reporter that collects an export's warnings, and warns when its progress stops."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ POLL_SECONDS = 5.0
 
 
 class ExportReporter(Reporter):
-    """Passes all on to `reporter`, and each warning only once."""
+    """Forwards everything to `reporter`, each warning only once."""
 
     def __init__(self, reporter: Reporter) -> None:
         super().__init__(reporter.log_file)
@@ -53,7 +53,7 @@ class ExportReporter(Reporter):
 
     @contextmanager
     def warning_on_stall(self) -> Iterator[None]:
-        """From a thread, since the export may be waiting for the runtime, llama.cpp or its converter."""
+        """Warns of a long silence, from a thread, since the export blocks on its child processes."""
         finished = threading.Event()
 
         def watch() -> None:

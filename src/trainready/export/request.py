@@ -1,4 +1,4 @@
-"""What is asked of an export, settled before any work starts."""
+"""Checks the options of an export before any work starts."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _FLOATS = ("f32", "f16", "bf16")
 
 
 class ExportRequest(Struct, frozen=True, kw_only=True):
+    """The checked options of an export."""
+
     source: SourceModel
     format: Format
     type: str | None  # None: as the weights are stored
@@ -50,6 +52,7 @@ def make_order(
     repository: str | None = None,
     public: bool = False,
 ) -> ExportRequest:
+    """Checks the options, and fills in the default type and output path."""
     if "adapter" in format and not source.parts["adapter"]:
         message = f"{source.folder or source.parts['model']} is a whole model, and has no adapter"
         raise BadInput(message, hint="give `--format merged` or `--format gguf`")
@@ -63,22 +66,31 @@ def make_order(
     name = re.sub(r"[^\w.-]+", "-", source.name).strip(".-") or "model"
     if format in ("merged", "adapter"):
         path = expanded(output or f"{name}-{format}")
-    elif (path := expanded(output or ".")).suffix.lower() != ".gguf" or path.is_dir():
-        path /= f"{name}-{'adapter-' * (format != 'gguf')}{kind}.gguf"
+    else:
+        path = expanded(output or ".")
+        if path.suffix.lower() != ".gguf" or path.is_dir():
+            path /= f"{name}-{kind}.gguf" if format == "gguf" else f"{name}-adapter-{kind}.gguf"
     if re.search(r'["\n\r]', path.name):
         raise BadInput(f"{path.name!r} has a quote or a line break", hint="give `--output` a plainer name")
     return ExportRequest(
-        source=source, format=format, type=kind, output=path, overwrite=overwrite, repository=repository,
+        source=source,
+        format=format,
+        type=kind,
+        output=path,
+        overwrite=overwrite,
+        repository=repository,
         public=public,
-    )  # fmt: skip
+    )
 
 
 def needs_imatrix(kind: str) -> BadInput:
+    """Returns the error for a type that needs an importance matrix."""
     hint = "give `--type q2_k` or `q3_k_m`; or export f16, and use llama.cpp's `llama-imatrix`"
     return BadInput(f"llama.cpp makes {kind} only with an importance matrix", hint=hint)
 
 
 def _type(format: Format, given: str | None) -> str | None:
+    """Returns the canonical name of a `--type`, or the format's default."""
     if given is None:
         return {"gguf": "q8_0", "gguf-adapter": "f16"}.get(format)
     kind = given.strip().lower().replace("-", "_")

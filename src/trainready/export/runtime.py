@@ -21,7 +21,7 @@ from trainready.env.runtime_wheel import runtime_command
 from trainready.train import launch
 from trainready_runtime import startup
 from trainready_runtime.core import protocol
-from trainready_runtime.core.protocol import Comparison, ExportSource, ExportStep, Reply
+from trainready_runtime.core.protocol import Comparison, ExportSource, ExportStep, ExportStepName, Reply
 
 Show = Callable[[str], None]
 
@@ -31,7 +31,7 @@ def show_nothing(progress: str) -> None:
 
 
 class Runtime(Struct, frozen=True):
-    """Each public method runs the step of the same name in `trainready_runtime.export.steps.Exporter`."""
+    """Each public method runs the step of the same name, which `protocol.ExportSteps` describes."""
 
     python: Path
     env: dict[str, str]
@@ -79,7 +79,7 @@ class Runtime(Struct, frozen=True):
         paths = {file: str(path) for file, path in files.items()}
         return str(self._step("push", name=name, files=paths, card=card, public=public))
 
-    def _step(self, step: str, /, **arguments: object) -> object:
+    def _step(self, step: ExportStepName, /, **arguments: object) -> object:
         return self.call(ExportStep(format=protocol.FORMAT, step=step, arguments=arguments), self.show)
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp's own tools: `llama-quantize`, and the pinned release's converters."""
+"""Runs llama.cpp's own tools: `llama-quantize`, and the converters of the pinned release."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from trainready.core import process
-from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.process import Argv, Env, Exit
 from trainready.core.reporter import Reporter
@@ -22,16 +22,18 @@ from trainready.packages.sources.uv import Uv, index_variables
 from trainready_runtime.core.protocol import MERGED_HINT
 from trainready_runtime.core.storage import staged_directory
 
-CONVERTER_PACKAGES = ("sentencepiece", "protobuf")  # all that it needs and an environment lacks
+CONVERTER_PACKAGES = ("sentencepiece", "protobuf")  # what the converter needs beyond an environment
 
 
 def require_type(llama: LlamaCpp, kind: str) -> None:
+    """Refuses a type that this build's `llama-quantize` does not list."""
     program = llama.program("llama-quantize")
     if not program.is_file():
-        hint = "give `--type q8_0`, or adopt a whole build with `trainready install --llama-cpp PATH`"
+        hint = ("give `--type q8_0`, or adopt a whole build with ", Command("install", "--llama-cpp", "PATH"))
         raise TrainreadyError(f"the llama.cpp in {llama.folder} has no `llama-quantize`", hint=hint)
     ended = _run([program, "--help"], llama.variables(), show_nothing)
-    if not (known := re.findall(r"^ *\d+ +or +(\w+)", ended.output.lower(), re.MULTILINE)):
+    known = re.findall(r"^ *\d+ +or +(\w+)", ended.output.lower(), re.MULTILINE)
+    if not known:
         raise process_error("llama-quantize", ended)
     if kind not in known:
         raise BadInput(f"this llama.cpp has no type {kind!r}", hint=f"it has {', '.join(sorted(known))}")
@@ -44,23 +46,26 @@ def quantize(llama: LlamaCpp, model: Path, output: Path, kind: str, reporter: Re
         reporter.log(ended.output)
         if re.search("importance matrix|imatrix", ended.output):
             raise needs_imatrix(kind)
-        if not ended.signal_name and (cause := re.search(r".*(failed to|error).*", ended.output)):
+        cause = re.search(r".*(failed to|error).*", ended.output)
+        if cause and not ended.signal_name:
             hint = "give `--type q8_0` or `f16`, which suit a matrix of any size"
             raise TrainreadyError(f"llama.cpp cannot make {kind} of this model", details=cause[0], hint=hint)
         raise process_error("llama-quantize", ended)
 
 
 class Converter:
-    """It runs on the environment's torch. Its own list of requirements, which pins another, is not read."""
+    """Runs llama.cpp's conversion scripts on the environment's torch, rather than the one that they pin."""
 
     def __init__(self, home: Home, runtime: Runtime, reporter: Reporter, model_type: str) -> None:
-        self._runtime, self._reporter, self._model_type = runtime, reporter, model_type
+        self._runtime = runtime
+        self._reporter = reporter
+        self._model_type = model_type
         try:
             self._tree = pinned_source(home, reporter)
         except TrainreadyError as error:
             message = f"llama.cpp's converter cannot be had: {error.message}"
             raise TrainreadyError(
-                message, details=error.details, hint=f"{error.hint}; {MERGED_HINT}"
+                message, details=error.details, hint=(error.advice, f"; {MERGED_HINT}")
             ) from None
         self._env = {name: value for name, value in runtime.env.items() if not name.startswith("PYTHON")}
         self._env |= {
@@ -69,14 +74,16 @@ class Converter:
         }
 
     def require_support(self, model: str, scratch: Path) -> None:
-        """Before gigabytes are merged for it. Any other trouble is for the real conversion to meet."""
+        """Refuses an unknown architecture before gigabytes are merged. Other errors are left to `convert`."""
         arguments = [model, "--vocab-only", "--outfile", str(scratch / "vocabulary.gguf")]
         self._refuse_if_unknown(self._script("convert_hf_to_gguf.py", arguments, show_nothing))
 
     def convert(self, folder: str, output: Path, kind: str, *, base: str | None = None) -> None:
-        """With `base`, the folder holds an adapter, which is converted alone."""
+        """Converts a model's folder. With `base`, the folder holds an adapter, which is converted alone."""
         script = "convert_lora_to_gguf.py" if base else "convert_hf_to_gguf.py"
-        arguments = [folder, "--outfile", str(output), "--outtype", kind, *(["--base", base] if base else [])]
+        arguments = [folder, "--outfile", str(output), "--outtype", kind]
+        if base:
+            arguments += ["--base", base]
         with self._reporter.working(f"Converting with llama.cpp's {script}") as show:
             ended = self._script(script, arguments, show)
         self._refuse_if_unknown(ended)
@@ -88,7 +95,8 @@ class Converter:
 
     def _script(self, name: str, arguments: list[str], show: Show) -> Exit:
         ended = _run([self._runtime.python, "-s", self._tree / name, *arguments], self._env, show)
-        self._reporter.log(ended.output if ended.status else "")
+        if not ended.ok:
+            self._reporter.log(ended.output)
         return ended
 
     def _refuse_if_unknown(self, ended: Exit) -> None:
@@ -97,7 +105,10 @@ class Converter:
 
 
 def converter_packages(home: Home, python: Path, reporter: Reporter) -> Path:
-    """Beside the environment and not in it; anew for each environment, whose Python may be another."""
+    """Installs the converter's extra packages outside the environment, and returns their folder.
+
+    Each generation gets its own copy, since it may have another Python.
+    """
     folder = home.llama / "converter" / python.parents[1].name
     with taking_turns(home, reporter):
         if not folder.is_dir():

@@ -1,1 +1,1 @@
-"""llama.cpp on this machine: getting a build, proving it, and running its server."""
+"""Gets a build of llama.cpp for this machine, verifies it, and runs its server."""

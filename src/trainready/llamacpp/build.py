@@ -18,7 +18,7 @@ LIBRARY_PATH = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform
 
 
 class Device(Struct, frozen=True):
-    """As `llama-server --list-devices` names it."""
+    """A device as `llama-server --list-devices` names it."""
 
     id: str  # such as `ROCm0` or `Vulkan1`
     name: str
@@ -31,9 +31,11 @@ class Device(Struct, frozen=True):
 
 
 class LlamaCpp(Struct, frozen=True, kw_only=True):
-    folder: str  # where its programs lie
+    """Where a build's programs are, and what they need to run."""
+
+    folder: str  # holds its programs
     origin: Origin
-    devices: tuple[Device, ...] = ()  # the planned GPUs that it was proven on; none for the CPU
+    devices: tuple[Device, ...] = ()  # the planned GPUs that it was verified on; none for the CPU
     libraries: tuple[str, ...] = ()  # folders whose libraries it loads
     env: dict[str, str | None] = {}  # None removes a variable
 
@@ -41,8 +43,8 @@ class LlamaCpp(Struct, frozen=True, kw_only=True):
         return Path(self.folder, name + EXE)
 
     def variables(self) -> dict[str, str]:
-        """What its programs run with."""
-        # The user's values win, except for those that chose the devices on which this build was proven.
+        """Returns the environment variables to run its programs with."""
+        # The user's values win, except for those that chose the devices on which this build was verified.
         fixed = {name: value for name, value in self.env.items() if name in (*ALL_MASKS, GFX_OVERRIDE)}
         env = applied({}, {**self.env, **os.environ, **fixed})
         if self.libraries:

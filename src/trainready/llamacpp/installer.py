@@ -1,4 +1,4 @@
-"""The way down llama.cpp's ladder, to the first build that passes its proof."""
+"""Tries llama.cpp's builds in ranked order, until one passes verification."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import os
 import shutil
 import sys
+from enum import IntEnum
 from pathlib import Path
 
 import msgspec
@@ -29,7 +30,7 @@ from trainready.resolve.llamacpp import LlamaCandidate, ladder
 from trainready.resolve.plan import Plan
 
 SERVER = PROGRAMS[0] + EXE
-# Where wheels keep CUDA, ROCm and oneAPI, from site-packages. Windows' torch holds CUDA itself.
+# Where wheels keep CUDA, ROCm and oneAPI, relative to site-packages. On Windows, torch includes CUDA.
 WHEEL_LIBRARIES = {
     "cuda": ("torch/lib",) if sys.platform == "win32" else ("nvidia/cu*/lib", "nvidia/nvjitlink/lib"),
     "rocm": ("_rocm_sdk_*/bin",) if sys.platform == "win32" else ("_rocm_sdk_*/lib", "_rocm_sdk_*/lib/*/lib"),
@@ -38,163 +39,206 @@ WHEEL_LIBRARIES = {
 
 
 class Deferred(Exception):
-    """The best build that is left must be compiled, and nobody has asked for that."""
+    """The best remaining build must be compiled, and compiling was not allowed."""
 
 
-def _tier(backend: str) -> int:
-    return {"cpu": 2, "vulkan": 1}.get(backend.lower(), 0)
+class Tier(IntEnum):
+    """How fast a backend is. Lower is better."""
+
+    NATIVE = 0  # the GPU vendor's own: CUDA, ROCm, Metal or SYCL
+    VULKAN = 1
+    CPU = 2
 
 
-def _tier_of(build: LlamaCpp) -> int:
-    return _tier(build.devices[0].kind if build.devices else "cpu")
+def _tier(backend: str) -> Tier:
+    return {"cpu": Tier.CPU, "vulkan": Tier.VULKAN}.get(backend.lower(), Tier.NATIVE)
+
+
+def _tier_of(build: LlamaCpp) -> Tier:
+    return _tier(build.devices[0].kind) if build.devices else Tier.CPU
 
 
 class LlamaCppInstaller:
+    """Tries the ranked builds for one plan, and remembers why each one failed."""
+
     def __init__(self, context: InstallContext, plan: Plan, manifests: Manifests, wanted: str) -> None:
-        self.context, self.plan, self.manifests, self.home = context, plan, manifests, context.home
+        self.context = context
+        self.plan = plan
+        self.manifests = manifests
+        self.home = context.home
         self.generation = state.active_generation(self.home)
         self.torch = self.generation.record().candidate
-        self.ladder = ladder(plan.machine, plan.gpus, self.torch, wanted, manifests)
+        self.ranking = ladder(plan.machine, plan.gpus, self.torch, wanted, manifests)
         self.faults: list[tuple[LlamaCandidate, TrainreadyError]] = []
         self.deferred: LlamaCandidate | None = None
 
     @property
     def identity(self) -> str:
-        """Changes whenever another rung might work."""
-        facts = [self.ladder, self.plan.gpus, self.torch.version, self.torch.env]
+        """A hash that changes whenever another candidate might work."""
+        facts = [self.ranking, self.plan.gpus, self.torch.version, self.torch.env]
         return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
 
+    def keep_only_local(self, *, prebuilts: bool) -> None:
+        """Drops the candidates that need a download or a compiler. `prebuilts` keeps the unpacked ones."""
+
+        def is_local(candidate: LlamaCandidate) -> bool:
+            if candidate.origin == "prebuilt":
+                return prebuilts and self._is_unpacked(candidate)
+            return candidate.origin != "source"
+
+        self.ranking = replace(self.ranking, rungs=tuple(filter(is_local, self.ranking.rungs)))
+
     def best(self, old: Stored, *, may_compile: bool) -> Stored:
-        """A build that still works gives way only to a better one, or to a newer of its own tier."""
-        wanted = self.ladder.wanted
-        kept = self._still_working(old.proven) if old.proven and old.wanted == wanted else None
-        for rung in self.ladder.rungs:
-            if kept and not self._may_replace(rung, kept):
+        """Finds the best build that works, and returns the state to store.
+
+        A working build is replaced only by one of a better tier, or by a newer release of the same tier.
+        """
+        wanted = self.ranking.wanted
+        best = self._verify_again(old.proven) if old.proven and old.wanted == wanted else None
+        for candidate in self.ranking.rungs:
+            if best and not self._may_replace(candidate, best):
                 continue
             try:
-                found = self._try(rung, may_compile=may_compile and not kept)
+                found = self._try(candidate, may_compile=may_compile and not best)
             except Deferred:
-                self.deferred = rung
+                self.deferred = candidate
                 break
             except TrainreadyError as fault:
-                self.context.reporter.log(f"llama.cpp, {rung.title}: {fault.message}\n{fault.details}")
-                self.faults.append((rung, fault))
+                self.context.reporter.log(f"llama.cpp, {candidate.title}: {fault.message}\n{fault.details}")
+                self.faults.append((candidate, fault))
                 if isinstance(fault, smoke_test.NoSpecimen):  # no other build could be tested either
                     break
             else:
                 if found:
-                    kept = found
+                    best = found
                     break
-        unsure = any(isinstance(fault, archives.NotFetched | Unreachable) for _, fault in self.faults)
-        reasons = tuple(dict.fromkeys(f"{rung.title}: {fault.message}" for rung, fault in self.faults))
-        return Stored(wanted, kept, self.identity if kept and not unsure else None, reasons)
+        # After a failed download, a better build may still work next time.
+        download_failed = any(
+            isinstance(fault, archives.NotFetched | Unreachable) for _, fault in self.faults
+        )
+        reasons = dict.fromkeys(f"{candidate.title}: {fault.message}" for candidate, fault in self.faults)
+        settled = self.identity if best and not download_failed else None
+        return Stored(wanted, best, settled, tuple(reasons))
 
-    def _may_replace(self, rung: LlamaCandidate, kept: VerifiedBuild) -> bool:
-        tier, old = _tier(rung.backend), _tier_of(kept.build)
-        if rung.origin == "path":  # it may reach the GPU through Vulkan, which only beats the CPU
-            return old == _tier("cpu") > tier
-        return tier < old or (tier == old and kept.tag != self.ladder.tag and rung.origin == "prebuilt")
+    def _may_replace(self, candidate: LlamaCandidate, current: VerifiedBuild) -> bool:
+        tier, current_tier = _tier(candidate.backend), _tier_of(current.build)
+        if candidate.origin == "path":  # it may reach the GPU through Vulkan, which only beats the CPU
+            return current_tier == Tier.CPU and tier != Tier.CPU
+        is_new_release = candidate.origin == "prebuilt" and current.tag != self.ranking.tag
+        return tier < current_tier or (tier == current_tier and is_new_release)
 
-    def _still_working(self, proven: VerifiedBuild) -> VerifiedBuild | None:
-        """Ours, if it is damaged, is deleted, so that it is unpacked or compiled anew."""
-        build = replace(proven.build, env=self._variables())
+    def _verify_again(self, verified: VerifiedBuild) -> VerifiedBuild | None:
+        """Returns None if the build no longer works. A damaged build of ours is deleted, to be made again."""
+        build = replace(verified.build, env=self._variables())
         try:
-            if proven.tag and any(
-                store.sizes(build).get(name) != size for name, size in proven.files.items()
-            ):
+            if verified.tag and not verified.files.items() <= store.sizes(build).items():
                 raise BuildFault("its files have changed", hint="")
-            on_gpu = bool(build.devices and self.plan.gpus)
-            return self._proven(build, proven.tag, on_gpu=on_gpu)
+            return self._verify(build, verified.tag, on_gpu=bool(build.devices and self.plan.gpus))
         except (TrainreadyError, OSError) as error:
             self.context.reporter.log(f"llama.cpp in {build.folder} no longer works: {error}")
-        # A compiled build is too dear to lose over a GPU that is busy just now.
+        # A compiled build took too long to be deleted over a GPU that may only be busy.
         was_tested = smoke_test.has_specimen(self.generation)
-        if (build.origin == "prebuilt" and was_tested) or store.damage(proven, self.generation):
-            for folder in self._folders_of(build):
-                survey(folder, rules(self.home)[self.home.llama]).delete()
+        if (build.origin == "prebuilt" and was_tested) or store.damage(verified, self.generation):
+            self._delete(self._folders_of(build))
         return None
 
     def _folders_of(self, build: LlamaCpp) -> set[Path]:
-        used = [Path(each) for each in (build.folder, *build.libraries)]
-        return {
-            each
-            for each in self.home.llama.glob("builds/*")
-            if any(path.is_relative_to(each) for path in used)
-        }
+        """Returns the folders under `builds` that hold the build's programs or libraries."""
+        used = [Path(path) for path in (build.folder, *build.libraries)]
+        folders = self.home.llama.glob("builds/*")
+        return {folder for folder in folders if any(path.is_relative_to(folder) for path in used)}
 
-    def tidy(self, proven: VerifiedBuild) -> None:
-        """Keeps the build in use, and the release's source with whatever has been compiled from it."""
-        kept = self._folders_of(proven.build)
-        for rung in ladder(self.plan.machine, self.plan.gpus, self.torch, "source", self.manifests).rungs:
-            kept |= {source.folder_of(rung, self.home), archives.folder_of(rung.downloads[0], self.home)}
+    def delete_unused(self, in_use: VerifiedBuild) -> None:
+        """Deletes all builds except the one in use, the release's source, and what was compiled from it."""
+        machine = self.plan.machine
+        kept = self._folders_of(in_use.build)
+        for candidate in ladder(machine, self.plan.gpus, self.torch, "source", self.manifests).rungs:
+            kept.add(source.folder_of(candidate, self.home))
+            kept.add(archives.folder_of(candidate.downloads[0], self.home))
         if self.generation.node_file.exists():  # the login node runs the CPU prebuilt
-            for rung in ladder(self.plan.machine, (), self.torch, "cpu", self.manifests).rungs:
-                kept |= {archives.folder_of(download, self.home) for download in rung.downloads}
-        for folder in set(self.home.llama.glob("builds/*")) - kept:
+            for candidate in ladder(machine, (), self.torch, "cpu", self.manifests).rungs:
+                kept |= {archives.folder_of(download, self.home) for download in candidate.downloads}
+        self._delete(set(self.home.llama.glob("builds/*")) - kept)
+
+    def _delete(self, folders: set[Path]) -> None:
+        for folder in folders:
             survey(folder, rules(self.home)[self.home.llama]).delete()
 
     def _variables(self) -> dict[str, str | None]:
         return {**dict.fromkeys(self.torch.unset_env), **self.torch.env}
 
-    def _try(self, rung: LlamaCandidate, *, may_compile: bool) -> VerifiedBuild | None:
-        libraries = self._borrowed(rung)
-        if rung.downloads:
+    def _is_unpacked(self, candidate: LlamaCandidate) -> bool:
+        return all(archives.folder_of(download, self.home).is_dir() for download in candidate.downloads)
+
+    def _try(self, candidate: LlamaCandidate, *, may_compile: bool) -> VerifiedBuild | None:
+        """Gets and verifies one candidate. Returns None for the candidate on PATH if there is none."""
+        libraries = self._shared_libraries(candidate)
+        if candidate.downloads:
             require_exec(self.home.llama)
-        if rung.origin == "path":
-            if not (found := shutil.which(SERVER)):
+        if candidate.origin == "path":
+            server = shutil.which(SERVER)
+            if not server:
                 return None
-            folder = Path(found).absolute().parent
-        elif rung.origin == "given":
-            folder = Path(rung.path or "")
-        elif rung.origin == "source":
-            if not (folder := source.folder_of(rung, self.home)).is_dir():
-                source.require_tools(rung, self.manifests)
+            folder = Path(server).absolute().parent
+        elif candidate.origin == "given":
+            folder = Path(candidate.path or "")
+        elif candidate.origin == "source":
+            folder = source.folder_of(candidate, self.home)
+            if not folder.is_dir():
+                source.require_tools(candidate, self.manifests)
                 if not may_compile:
                     raise Deferred
-                source.compiled(self.context, rung, self.manifests)
+                source.compile_build(self.context, candidate, self.manifests)
         else:
-            folder, own = self._prebuilt(rung)
-            libraries += own
-        build = LlamaCpp(folder=str(folder), origin=rung.origin, libraries=libraries, env=self._variables())
-        tag = self.ladder.tag if rung.downloads else None
-        return self._proven(build, tag, on_gpu=rung.backend != "cpu")
+            folder, own_libraries = self._unpack_prebuilt(candidate)
+            libraries += own_libraries
+        build = LlamaCpp(
+            folder=str(folder), origin=candidate.origin, libraries=libraries, env=self._variables()
+        )
+        tag = self.ranking.tag if candidate.downloads else None
+        return self._verify(build, tag, on_gpu=candidate.backend != "cpu")
 
-    def _prebuilt(self, rung: LlamaCandidate) -> tuple[Path, tuple[str, ...]]:
-        lost = next((fault for _, fault in self.faults if isinstance(fault, Unreachable)), None)
-        if lost and not all(archives.folder_of(each, self.home).is_dir() for each in rung.downloads):
-            raise lost  # one host serves them all, and each attempt takes its pauses
-        programs, *runtimes = (archives.unpacked(self.context, each) for each in rung.downloads)
-        if not (server := archives.shallowest(programs, SERVER)):
+    def _unpack_prebuilt(self, candidate: LlamaCandidate) -> tuple[Path, tuple[str, ...]]:
+        """Returns the folder of its programs, and the folders of the CUDA runtime that came with it."""
+        unreachable = next((fault for _, fault in self.faults if isinstance(fault, Unreachable)), None)
+        if unreachable and not self._is_unpacked(candidate):
+            raise unreachable  # one host serves all prebuilts, and each attempt waits through its retries
+        programs, *runtimes = (archives.unpacked(self.context, download) for download in candidate.downloads)
+        server = archives.find_file(programs, SERVER)
+        if not server:
             raise BuildFault(f"its archive holds no {SERVER}", hint=archives.ELSEWHERE)
-        for program in server.parent.glob("llama-*"):  # a zip keeps no modes
+        for program in server.parent.glob("llama-*"):  # a zip stores no file modes
             program.chmod(0o755)
-        found = (archives.shallowest(folder, "*cudart*") for folder in runtimes)
+        found = (archives.find_file(folder, "*cudart*") for folder in runtimes)
         return server.parent, tuple(str(library.parent) for library in found if library)
 
-    def _borrowed(self, rung: LlamaCandidate) -> tuple[str, ...]:
-        if rung.libraries != "environment":
-            system = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
-            return (str(system),) * (rung.libraries == "system" and system.is_dir())
-        site = contents.site_packages(links.or_target(self.home.current, self.generation.venv))
-        found = (path for pattern in WHEEL_LIBRARIES[rung.backend] for path in sorted(site.glob(pattern)))
-        return tuple(map(os.path.normpath, found))
+    def _shared_libraries(self, candidate: LlamaCandidate) -> tuple[str, ...]:
+        """Returns the folders of the GPU libraries that it loads from the environment or the system."""
+        if candidate.libraries == "environment":
+            site = contents.site_packages(links.or_target(self.home.current, self.generation.venv))
+            patterns = WHEEL_LIBRARIES[candidate.backend]
+            return tuple(
+                os.path.normpath(path) for pattern in patterns for path in sorted(site.glob(pattern))
+            )
+        system = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+        if candidate.libraries == "system" and system.is_dir():
+            return (str(system),)
+        return ()
 
-    def _proven(self, build: LlamaCpp, tag: str | None, *, on_gpu: bool) -> VerifiedBuild:
-        reporter, gpus = self.context.reporter, self.plan.gpus
+    def _verify(self, build: LlamaCpp, tag: str | None, *, on_gpu: bool) -> VerifiedBuild:
+        """Checks that the build sees the planned GPUs, and generates the right tokens on them."""
+        reporter, plan = self.context.reporter, self.plan
         found = smoke_test.listed_devices(build)
-        others = [
-            gpu for number, gpu in enumerate(self.plan.machine.gpus) if number not in self.plan.selected
-        ]
-        build = replace(build, devices=devices.planned(found, gpus, others) if on_gpu else ())
+        unselected = [gpu for number, gpu in enumerate(plan.machine.gpus) if number not in plan.selected]
+        build = replace(build, devices=devices.planned(found, plan.gpus, unselected) if on_gpu else ())
         if on_gpu and not build.devices:
             seen = f"only {listed(device.name for device in found)}" if found else "no GPU"
-            raise BuildFault(
-                f"it lists {seen}, so it would leave the {gpus[0].name} idle", hint=smoke_test.OTHER_BUILD
-            )
+            message = f"it lists {seen}, so it would leave the {plan.gpus[0].name} idle"
+            raise BuildFault(message, hint=smoke_test.OTHER_BUILD)
         if not smoke_test.has_specimen(self.generation):
             smoke_test.require_specimen(self.generation, verify_generation(self.generation, reporter))
         with reporter.working("Verifying llama.cpp on the smoke test's model"):
-            smoke_test.prove(build, self.generation)
+            smoke_test.verify_build(build, self.generation)
         return VerifiedBuild(
             build=build, created=documents.now(), tag=tag, torch=self.torch.version, files=store.sizes(build)
         )

@@ -1,4 +1,4 @@
-"""Gets llama.cpp for whoever needs it: `install`, `doctor`, and the commands that run it."""
+"""Provides llama.cpp to `install`, to `doctor`, and to the commands that run it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import shutil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trainready.core.errors import TrainreadyError
+from trainready.core.errors import Command, Hint, TrainreadyError, hint_text
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.env import variables
@@ -23,17 +23,19 @@ from trainready.llamacpp.build import LlamaCpp
 from trainready.llamacpp.installer import SERVER, LlamaCppInstaller
 from trainready.llamacpp.locking import taking_turns
 from trainready.llamacpp.store import Stored, VerifiedBuild
-from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, LlamaCandidate, why_empty
+from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, why_empty
 from trainready.resolve.plan import Plan
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
 
-OWN_BUILD = "`trainready install --llama-cpp PATH` adopts a build of your own"
+OWN_BUILD = (Command("install", "--llama-cpp", "PATH"), " adopts a build of your own")
 
 
 class LlamaCppResult(Struct, frozen=True):
+    """The outcome of `provide`."""
+
     proven: VerifiedBuild | None = None
-    failure: TrainreadyError | None = None  # why what was wanted is not in use
+    failure: TrainreadyError | None = None  # why the wanted build is not in use
     deferred: bool = False  # the first command that needs it compiles it
 
 
@@ -46,113 +48,113 @@ def provide(
     may_compile: bool,
     anew: bool = False,
 ) -> LlamaCppResult:
+    """Gets and verifies the best build for `wanted`, the value of `--llama-cpp`, and stores the result.
+
+    A stored build is left alone while nothing better could work, unless `anew` is set.
+    """
     home, reporter = context.home, context.reporter
     with taking_turns(home, reporter):
         old = store.read(home)
         if wanted == NONE:
             store.write(home, Stored(NONE))
             return LlamaCppResult()
-        climb = LlamaCppInstaller(context, plan, manifests, wanted)
-        if (
-            old.proven
-            and not anew
-            and old.settled == climb.identity
-            and not store.damage(old.proven, climb.generation)
-        ):
+        installer = LlamaCppInstaller(context, plan, manifests, wanted)
+        is_up_to_date = not anew and old.settled == installer.identity
+        if old.proven and is_up_to_date and not store.damage(old.proven, installer.generation):
             return LlamaCppResult(old.proven)
-        # `auto` takes over what an earlier choice has proven, so that it is not traded for a worse build.
-        new = climb.best(replace(old, wanted=AUTO) if wanted == AUTO else old, may_compile=may_compile)
+        # `auto` starts from the build of an earlier explicit choice, so that a worse one never replaces it.
+        new = installer.best(replace(old, wanted=AUTO) if wanted == AUTO else old, may_compile=may_compile)
         if not new.proven:
-            if wanted in (AUTO, old.wanted) or (climb.deferred and not old.proven):
+            if wanted in (AUTO, old.wanted) or (installer.deferred and not old.proven):
                 store.write(home, new)
                 old = new
-            deferred = climb.deferred is not None and not old.proven
-            return LlamaCppResult(old.proven, _failure(climb, new, deferred=deferred), deferred)
+            deferred = installer.deferred is not None and not old.proven
+            return LlamaCppResult(old.proven, _failure(installer, new, deferred=deferred), deferred)
         store.write(home, new)
-        climb.tidy(new.proven)
-    _tell_of_worse(reporter, plan, new)
+        installer.delete_unused(new.proven)
+    _warn_of_fallback(reporter, plan, new)
     return LlamaCppResult(new.proven)
 
 
-def _tell_of_worse(reporter: Reporter, plan: Plan, stored: Stored) -> None:
+def _warn_of_fallback(reporter: Reporter, plan: Plan, stored: Stored) -> None:
+    """Warns about each better build that failed, and about a CPU build on a machine with a GPU."""
     for reason in stored.passed_over:
         reporter.warn(f"llama.cpp: passed over {reason}")
     if plan.gpus and stored.proven and not stored.proven.build.devices and stored.wanted != "cpu":
+        gpu = plan.gpus[0].name
         reporter.warn(
-            f"llama.cpp runs on the CPU, many times slower than on the {plan.gpus[0].name}; {OWN_BUILD}"
+            f"llama.cpp runs on the CPU, many times slower than on the {gpu}; {hint_text(OWN_BUILD)}"
         )
 
 
-def _failure(climb: LlamaCppInstaller, stored: Stored, *, deferred: bool) -> TrainreadyError:
-    ruled_out = [f"the prebuilt {name}: {reason}" for name, reason in climb.ladder.rejected.items()]
-    if not climb.ladder.rungs:
-        message = why_empty(climb.ladder, climb.plan.gpus)
+def _failure(installer: LlamaCppInstaller, stored: Stored, *, deferred: bool) -> TrainreadyError:
+    """Returns the error that explains why no candidate is in use."""
+    ranking = installer.ranking
+    auto = Command("install", "--llama-cpp", AUTO)
+    ruled_out = [f"the prebuilt {name}: {reason}" for name, reason in ranking.rejected.items()]
+    if not ranking.rungs:
         return TrainreadyError(
-            message, details="\n".join(ruled_out), hint="trainready install --llama-cpp auto"
+            why_empty(ranking, installer.plan.gpus), details="\n".join(ruled_out), hint=auto
         )
-    if climb.faults and isinstance(climb.faults[-1][1], smoke_test.NoSpecimen):
-        return climb.faults[-1][1]
+    last = installer.faults[-1][1] if installer.faults else None
+    if isinstance(last, smoke_test.NoSpecimen):
+        return last
     details = "\n".join([*ruled_out, *stored.passed_over])
-    if climb.deferred:
-        later = "the first command that needs it compiles it, or now" if deferred else "to compile one, run"
-        hint = f"{later} `trainready install --llama-cpp {SOURCE}`"
+    hint: Hint
+    if installer.deferred:
+        when = "the first command that needs it compiles it, or now " if deferred else "to compile one, run "
+        hint = (when, Command("install", "--llama-cpp", SOURCE))
         return TrainreadyError("no prebuilt llama.cpp works here", details=details, hint=hint)
-    last = climb.faults[-1][1] if climb.faults else None
-    if last and climb.ladder.rungs[0].origin == "given":
-        hint = "name another build, or run `trainready install --llama-cpp auto`"
-        return TrainreadyError(
-            f"the llama.cpp in {stored.wanted} will not do: {last.message}", details=last.details, hint=hint
-        )
-    hint = OWN_BUILD if not last or "--llama-cpp PATH" in last.hint else f"{last.hint}; or {OWN_BUILD}"
+    if last and ranking.rungs[0].origin == "given":
+        message = f"the llama.cpp in {stored.wanted} will not do: {last.message}"
+        return TrainreadyError(message, details=last.details, hint=("name another build, or run ", auto))
+    hint = OWN_BUILD
+    if last and last.advice != archives.ELSEWHERE:  # that hint suggests a build of one's own already
+        hint = (last.advice, "; or ", OWN_BUILD)
     return TrainreadyError("no build of llama.cpp could be had that works here", details=details, hint=hint)
 
 
 def repair(context: InstallContext, plan: Plan, manifests: Manifests) -> None:
+    """Verifies the stored build again, and replaces it if it fails. A failure is only a warning."""
     wanted = store.read(context.home).wanted
-    if failure := provide(context, plan, manifests, wanted, may_compile=False, anew=True).failure:
+    failure = provide(context, plan, manifests, wanted, may_compile=False, anew=True).failure
+    if failure:
         context.reporter.warn("\n  ".join([failure.message, *failure.details.splitlines(), failure.hint]))
 
 
 def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
-    """The build in use, or one on PATH that passes its proof. Nothing is fetched or compiled.
+    """Returns the build in use, or one on PATH that passes verification. Nothing is downloaded or compiled.
 
-    Where there is none, it warns of each build that cannot be used, with the reason.
+    If there is none, warns why each build cannot be used.
     """
     stored = store.read(home)
-    if climb := _climb_on_login_node(home, stored, reporter):
-        at_hand = (rung for rung in climb.ladder.rungs if _is_at_hand(rung, home, unpacked=True))
-        climb.ladder = replace(climb.ladder, rungs=tuple(at_hand))
-        tried = _unrecorded(climb, may_compile=False)
-        _tell_why_absent(home, Stored(stored.wanted, passed_over=tried.passed_over), reporter)
+    if installer := _login_node_installer(home, stored, reporter):
+        installer.keep_only_local(prebuilts=True)
+        tried = _best_without_storing(installer, may_compile=False)
+        _warn_why_absent(home, Stored(stored.wanted, passed_over=tried.passed_over), reporter)
         return tried.proven.build if tried.proven else None
     if build := _in_use(home, stored):
         return build
-    # An install for a compute node leaves builds unpacked, which nothing has tried yet.
+    # An install for a compute node leaves builds unpacked, but not verified.
     is_untried = stored == Stored(stored.wanted) and state.active_generation(home).node_file.exists()
     if not is_untried and (stored.wanted != AUTO or not shutil.which(SERVER)):
-        _tell_why_absent(home, stored, reporter)
+        _warn_why_absent(home, stored, reporter)
         return None
-    climb = LlamaCppInstaller(*_here(home, reporter), stored.wanted)
-    at_hand = (rung for rung in climb.ladder.rungs if _is_at_hand(rung, home, unpacked=is_untried))
-    climb.ladder = replace(climb.ladder, rungs=tuple(at_hand))
+    installer = LlamaCppInstaller(*_plan_this_machine(home, reporter), stored.wanted)
+    installer.keep_only_local(prebuilts=is_untried)
     with taking_turns(home, reporter):
-        tried = climb.best(Stored(), may_compile=False)
-        proven = tried.proven
-        if proven and (proven.build.devices or not climb.plan.gpus):  # else a better one may yet be compiled
-            store.write(home, Stored(stored.wanted, proven))
-    if not proven:
-        _tell_why_absent(home, replace(stored, passed_over=tried.passed_over), reporter)
-    return proven.build if proven else None
+        tried = installer.best(Stored(), may_compile=False)
+        verified = tried.proven
+        # A CPU build on a GPU machine is not stored, since a better one may still be compiled.
+        if verified and (verified.build.devices or not installer.plan.gpus):
+            store.write(home, Stored(stored.wanted, verified))
+    if not verified:
+        _warn_why_absent(home, replace(stored, passed_over=tried.passed_over), reporter)
+        return None
+    return verified.build
 
 
-def _is_at_hand(rung: LlamaCandidate, home: Home, *, unpacked: bool) -> bool:
-    """Whether it needs no download and no compiler. A prebuilt counts only with `unpacked`."""
-    if rung.origin == "prebuilt":
-        return unpacked and all(archives.folder_of(each, home).is_dir() for each in rung.downloads)
-    return rung.origin != "source"
-
-
-def _tell_why_absent(home: Home, stored: Stored, reporter: Reporter) -> None:
+def _warn_why_absent(home: Home, stored: Stored, reporter: Reporter) -> None:
     if stored.wanted == NONE:
         reporter.warn("llama.cpp was left out by `--without llama-cpp`")
     if stored.proven:
@@ -163,26 +165,27 @@ def _tell_why_absent(home: Home, stored: Stored, reporter: Reporter) -> None:
 
 
 def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:
+    """Returns the build in use. If there is none, downloads or compiles one."""
     stored = store.read(home)
     if stored.wanted == NONE:
         message = "this needs llama.cpp, which `--without llama-cpp` left out"
-        raise TrainreadyError(message, hint="trainready install --with llama-cpp")
-    if climb := _climb_on_login_node(home, stored, reporter):
-        tried = _unrecorded(climb, may_compile=True)
+        raise TrainreadyError(message, hint=Command("install", "--with", "llama-cpp"))
+    if installer := _login_node_installer(home, stored, reporter):
+        tried = _best_without_storing(installer, may_compile=True)
         if not tried.proven:
-            raise _failure(climb, tried, deferred=False)
+            raise _failure(installer, tried, deferred=False)
         return tried.proven.build
     if build := _in_use(home, stored):
         return build
-    result = provide(*_here(home, reporter), stored.wanted, may_compile=True)
+    result = provide(*_plan_this_machine(home, reporter), stored.wanted, may_compile=True)
     if not result.proven:
         assert result.failure
         raise result.failure
     return result.proven.build
 
 
-def _climb_on_login_node(home: Home, stored: Stored, reporter: Reporter) -> LlamaCppInstaller | None:
-    """The CPU's ladder, on a machine without the GPU of the node that the environment was built for."""
+def _login_node_installer(home: Home, stored: Stored, reporter: Reporter) -> LlamaCppInstaller | None:
+    """Returns an installer of CPU builds, if the environment is for a GPU that this machine lacks."""
     generation = state.active_generation(home)
     if stored.wanted == NONE or not generation.node_file.exists():
         return None
@@ -194,35 +197,38 @@ def _climb_on_login_node(home: Home, stored: Stored, reporter: Reporter) -> Llam
     if compute_node.planned_gpus(machine, record):
         return None
     plan = resolve(machine, Request(backend="cpu"), manifests)
-    wanted = AUTO if stored.wanted in WORDS else stored.wanted  # a choice of back end is for the node
+    wanted = (
+        AUTO if stored.wanted in WORDS else stored.wanted
+    )  # a choice of backend is meant for the compute node
     return LlamaCppInstaller(InstallContext(home, machine, reporter), plan, manifests, wanted)
 
 
-def _unrecorded(climb: LlamaCppInstaller, *, may_compile: bool) -> Stored:
-    """Finds a build for this command alone. The compute nodes keep their record and their builds."""
-    reporter = climb.context.reporter
-    with taking_turns(climb.home, reporter):
-        tried = climb.best(Stored(), may_compile=may_compile)
+def _best_without_storing(installer: LlamaCppInstaller, *, may_compile: bool) -> Stored:
+    """Finds a build for this command alone. The compute nodes keep their stored build."""
+    reporter = installer.context.reporter
+    with taking_turns(installer.home, reporter):
+        tried = installer.best(Stored(), may_compile=may_compile)
     if tried.proven:
         reporter.say("llama.cpp runs on the CPU here, since this machine lacks the compute node's GPU")
     return tried
 
 
 def _in_use(home: Home, stored: Stored) -> LlamaCpp | None:
+    """Returns the stored build if it is undamaged, with the GPUs that the user has made visible now."""
     generation = state.active_generation(home)
     if not stored.proven or store.damage(stored.proven, generation):
         return None
     build, masks = stored.proven.build, variables.masks_in(os.environ)
-    if build.devices and masks and masks != generation.record().masks:  # GPUs chosen anew, for this run
+    if build.devices and masks and masks != generation.record().masks:  # the user chose other GPUs
         kind = build.devices[0].kind
-        build = replace(build, env={k: v for k, v in build.env.items() if k not in variables.ALL_MASKS})
-        build = replace(
-            build, devices=tuple(each for each in smoke_test.listed_devices(build) if each.kind == kind)
-        )
+        unmasked = {name: value for name, value in build.env.items() if name not in variables.ALL_MASKS}
+        build = replace(build, env=unmasked)
+        visible = tuple(device for device in smoke_test.listed_devices(build) if device.kind == kind)
+        build = replace(build, devices=visible)
     return build
 
 
-def _here(home: Home, reporter: Reporter) -> tuple[InstallContext, Plan, Manifests]:
+def _plan_this_machine(home: Home, reporter: Reporter) -> tuple[InstallContext, Plan, Manifests]:
     manifests = load_manifests(home.manifests)
     machine = detect(take_snapshot(), manifests)
     plan = resolve(machine, state.active_generation(home).record().request, manifests)

@@ -1,4 +1,4 @@
-"""One llama-server: started behind a key, awaited, explained when it fails, and never left behind."""
+"""Runs llama-server with an API key, waits for its model to load, and explains its failures."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trainready.core.process import Exit
 from trainready.llamacpp.build import LlamaCpp
 
 LOOPBACK = "127.0.0.1"
-LOADING_SECONDS = 900  # without a line in the log: reading the weights from a slow disk is silent
+LOADING_SECONDS = 900  # since the last line in the log; reading weights from a slow disk prints nothing
 LESS_MEMORY = "choose a smaller model, a smaller quant or a shorter `--context`"
 # The hint for each pattern in the log. The first pattern that matches a line wins.
 CAUSES: dict[str, Hint] = {
@@ -35,7 +35,7 @@ CAUSES: dict[str, Hint] = {
     "couldn't bind": "run it again, or name another port",
     "error while handling argument|error: invalid argument": "`llama-server --help` lists what it takes",
     "failed to open GGUF file": "check that path",
-    r"error loading model|gguf_init\w*: ": "the file is damaged or is no whole model: get it anew",
+    r"error loading model|gguf_init\w*: ": "the file is damaged or is no whole model: get it again",
     "chat template": "export the model again, with a chat template that llama.cpp can read",
     "error|GGML_ASSERT": Command("doctor", "--deep", "--fix"),
 }
@@ -89,7 +89,7 @@ def new_key() -> str:
 
 
 def free_port(host: str = LOOPBACK, port: int = 0) -> int:
-    """`port` if a server could listen there now; for 0, any such."""
+    """Checks that a server could listen on `port`, and returns it. For 0, picks a free port."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
@@ -105,13 +105,13 @@ def free_port(host: str = LOOPBACK, port: int = 0) -> int:
 
 
 def url_of(host: str, port: int) -> str:
-    """As a client on this machine reaches it."""
+    """Returns the URL at which a client on this machine reaches the server."""
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def client_for(url: str, key: str) -> httpx.Client:
-    """It waits for an answer without end: a long prompt on a CPU takes many minutes."""
+    """Returns a client without a read timeout, since a long prompt on a CPU takes many minutes."""
     return httpx.Client(
         base_url=url,
         headers={"Authorization": f"Bearer {key}"},
@@ -131,14 +131,14 @@ def running(
     host: str = LOOPBACK,
     port: int = 0,
     key: str | None = None,
-    patience: float = LOADING_SECONDS,
+    timeout: float = LOADING_SECONDS,
 ) -> Iterator[Server]:
-    """Yields once the model is loaded. `log` is written anew."""
+    """Runs a server for the block, which starts once the model is loaded. `log` is overwritten."""
     port, key = free_port(host, port), key or new_key()
     devices = ",".join(device.id for device in llama.devices) or "none"
     command = [str(llama.program("llama-server")), "--device", devices, *arguments]
     command += ["--offline", "--host", host, "--port", str(port)]
-    # Nearly every flag has a variable, and some add keys, open tunnels or let clients run commands.
+    # Nearly every flag has a LLAMA_ variable, and some add keys, open tunnels or let clients run commands.
     env = {name: value for name, value in llama.variables().items() if not name.upper().startswith("LLAMA_")}
     env["LLAMA_API_KEY"] = key
     if log:
@@ -152,7 +152,7 @@ def running(
     ):
         server = Server(url, key, client, program, log)
         try:
-            _wait_until_loaded(server, output, patience)
+            _wait_until_loaded(server, output, timeout)
             yield server
         except httpx.TransportError as error:
             if not str(error.request.url).startswith(url):
@@ -160,12 +160,15 @@ def running(
             raise server.failure() from None
 
 
-def _wait_until_loaded(server: Server, output: IO[bytes], patience: float) -> None:
-    logged, deadline = 0, time.monotonic() + patience
+def _wait_until_loaded(server: Server, output: IO[bytes], timeout: float) -> None:
+    log_size = 0
+    deadline = time.monotonic() + timeout
     while not server.ended(within=0.03) and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             if server.client.get("/health", timeout=2).is_success:
                 return
-        if (size := os.fstat(output.fileno()).st_size) > logged:
-            logged, deadline = size, time.monotonic() + patience
+        size = os.fstat(output.fileno()).st_size
+        if size > log_size:
+            log_size = size
+            deadline = time.monotonic() + timeout
     raise server.failure()

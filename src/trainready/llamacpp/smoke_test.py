@@ -1,4 +1,4 @@
-"""A build counts once it has generated, on the planned GPU, what the smoke test's own model does in torch."""
+"""Verifies a build: on the planned GPU, it must generate the same tokens from the smoke GGUF as torch did."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import httpx
 from msgspec import Struct
 
 from trainready.core import documents, process
-from trainready.core.errors import BuildFault, Damaged, TrainreadyError
+from trainready.core.errors import BuildFault, Command, Damaged, TrainreadyError
 from trainready.env.store.evidence import Evidence
 from trainready.env.store.generation import Generation
 from trainready.llamacpp import devices
@@ -17,16 +17,18 @@ from trainready.llamacpp.server import running
 
 LISTING_SECONDS = 120  # a driver may compile its kernels first
 ANSWER_SECONDS = 300
-OTHER_BUILD = "`trainready plan --explain` lists the other builds"
+OTHER_BUILD = (Command("plan", "--explain"), " lists the other builds")
 
 
-class Specimen(Struct, frozen=True):
+class SmokeTokens(Struct, frozen=True):
+    """`smoke.json`: a prompt, and the tokens that torch generated for it."""
+
     prompt: list[int]
     expected: list[int]
 
 
 class NoSpecimen(TrainreadyError):
-    """A fault of the environment, which says nothing of any llama.cpp."""
+    """The environment has no smoke GGUF. That is no fault of any llama.cpp build."""
 
 
 def has_specimen(generation: Generation) -> bool:
@@ -34,15 +36,16 @@ def has_specimen(generation: Generation) -> bool:
 
 
 def require_specimen(generation: Generation, evidence: Evidence) -> None:
-    """`evidence` is of the verification that should just have written it."""
+    """Raises unless the smoke GGUF exists. `evidence` is from the run that should have written it."""
     if not has_specimen(generation):
         details = [check.detail for check in evidence.checks if check.status == "failed"]
         cause = next(filter(None, [*details, evidence.cause]), "verification wrote none")
         message = f"llama.cpp cannot be tested, since the smoke test's model has no GGUF file: {cause}"
-        raise NoSpecimen(message, hint="trainready doctor --fix")
+        raise NoSpecimen(message, hint=Command("doctor", "--fix"))
 
 
 def listed_devices(build: LlamaCpp) -> list[Device]:
+    """Asks the build which devices it sees. Raises BuildFault if it does not start."""
     for name in PROGRAMS:
         if not build.program(name).is_file():
             raise BuildFault(f"{build.program(name)} is missing", hint=OTHER_BUILD)
@@ -60,11 +63,14 @@ def listed_devices(build: LlamaCpp) -> list[Device]:
     return devices.parse(done.stdout)
 
 
-def prove(build: LlamaCpp, generation: Generation) -> None:
-    """The server is given `build.devices` by name, and refuses to start without them."""
-    specimen = documents.read(generation.specimen / "smoke.json", Specimen, Damaged, "trainready verify")
+def verify_build(build: LlamaCpp, generation: Generation) -> None:
+    """Raises BuildFault unless the build generates the expected tokens.
+
+    The server is given `build.devices` by name, so it cannot fall back to the CPU unnoticed.
+    """
+    smoke = documents.read(generation.specimen / "smoke.json", SmokeTokens, Damaged, Command("verify"))
     model = ["--model", str(generation.specimen / "smoke.gguf"), "--ctx-size", "256", "--parallel", "1"]
-    job = {"prompt": specimen.prompt, "n_predict": len(specimen.expected), "temperature": 0}
+    job = {"prompt": smoke.prompt, "n_predict": len(smoke.expected), "temperature": 0}
     with running(build, [*model, "--n-gpu-layers", "99"]) as server:
         try:
             answer = server.client.post(
@@ -73,6 +79,6 @@ def prove(build: LlamaCpp, generation: Generation) -> None:
             tokens = answer.raise_for_status().json()["tokens"]
         except (httpx.HTTPError, ValueError, KeyError) as error:
             raise BuildFault(f"it failed to generate: {error}".partition("\n")[0], hint=OTHER_BUILD) from None
-    if tokens != specimen.expected:
-        message = f"it computes wrongly: it generated {tokens} where torch gives {specimen.expected}"
+    if tokens != smoke.expected:
+        message = f"it computes wrongly: it generated {tokens} where torch gives {smoke.expected}"
         raise BuildFault(message, hint=OTHER_BUILD)

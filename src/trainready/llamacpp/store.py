@@ -1,4 +1,7 @@
-"""`llama.json`: what the user wants of llama.cpp, and the build that was proven. It outlives generations."""
+"""Reads and writes `llama.json`: the user's choice of llama.cpp, and the verified build.
+
+It belongs to the home, so it outlives each generation of the environment.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +13,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from trainready.core import documents
-from trainready.core.errors import Damaged, TrainreadyError
+from trainready.core.errors import Command, Damaged, TrainreadyError
 from trainready.core.home import Home
 from trainready.env.store import state
 from trainready.env.store.generation import Generation, numbered
 from trainready.llamacpp.build import PROGRAMS, LlamaCpp
 from trainready.resolve.llamacpp import AUTO, NONE
 
-REPAIR = "trainready doctor --fix"
+REPAIR = Command("doctor", "--fix")
 
 
 class VerifiedBuild(Struct, frozen=True, kw_only=True):
+    """A build that passed verification, with what is needed to notice a later change."""
+
     build: LlamaCpp
     created: str
-    tag: str | None  # None for the user's own
-    torch: str  # of the environment that it was proven beside, whose libraries it may use
-    files: dict[str, int]  # their sizes, by path
+    tag: str | None  # the llama.cpp release; None for the user's own build
+    torch: str  # the torch that it was verified with, whose GPU libraries it may load
+    files: dict[str, int]  # the size of each file, by path
 
     @property
     def title(self) -> str:
@@ -36,14 +41,16 @@ class VerifiedBuild(Struct, frozen=True, kw_only=True):
 
 
 class Stored(Struct, frozen=True):
-    wanted: str = AUTO
-    proven: VerifiedBuild | None = None
-    settled: str | None = None  # names the ladder on which nothing better works
-    passed_over: tuple[str, ...] = ()  # each better rung, with why
+    """The content of `llama.json`."""
+
+    wanted: str = AUTO  # the value of `--llama-cpp`
+    proven: VerifiedBuild | None = None  # the build in use
+    settled: str | None = None  # a hash of the ranked candidates, among which nothing better works
+    passed_over: tuple[str, ...] = ()  # each higher-ranked candidate, with the reason that it failed
 
 
 class Condition(Struct, frozen=True):
-    """What `doctor` sees."""
+    """The state of llama.cpp, as `doctor` sees it."""
 
     wanted: str
     title: str | None = None
@@ -57,7 +64,7 @@ def _file(home: Home) -> Path:
 
 
 def read(home: Home) -> Stored:
-    """All in it can be proven again, so a damaged one counts as none."""
+    """Reads the stored state. A damaged file counts as empty, since builds can be verified again."""
     with suppress(Damaged):
         stored = documents.read(_file(home), Stored, Damaged, REPAIR)
         if stored.proven is None:
@@ -69,7 +76,10 @@ def read(home: Home) -> Stored:
 
 
 def _in_active_generation(home: Home, folder: str) -> str:
-    """On a drive without links, borrowed libraries are stored under a generation that will be replaced."""
+    """Maps a library folder in any generation to the same folder in the active one.
+
+    On a drive without links, the stored path names the generation that was active at the time.
+    """
     if not Path(folder).is_relative_to(home.environments):
         return folder
     active = state.recovered_state(home).active
@@ -85,43 +95,52 @@ def write(home: Home, stored: Stored) -> None:
 
 
 def sizes(build: LlamaCpp) -> dict[str, int]:
-    """Of the user's own build only the programs are watched: the rest of its folder is not ours."""
-    own = build.origin in ("prebuilt", "source")
-    places = (
-        at for folder in (build.folder, *build.libraries) for at in (Path(folder), *Path(folder).parents)
-    )
-    unpacked = {at for at in places if at.parent.match("llama.cpp/builds")}
-    files = (path for at in unpacked for path in at.rglob("*")) if own else map(build.program, PROGRAMS)
+    """Returns the size of each of a build's files. In the user's own build, only the programs count."""
+    if build.origin in ("prebuilt", "source"):
+        used = [Path(folder) for folder in (build.folder, *build.libraries)]
+        ancestors = {ancestor for folder in used for ancestor in (folder, *folder.parents)}
+        roots = [folder for folder in ancestors if folder.parent.match("llama.cpp/builds")]
+        files = [path for root in roots for path in root.rglob("*")]
+    else:
+        files = [build.program(name) for name in PROGRAMS]
     return {str(path): path.stat().st_size for path in files if path.is_file()}
 
 
-def damage(proven: VerifiedBuild, generation: Generation) -> str | None:
-    for name, size in proven.files.items():
-        if not (path := Path(name)).is_file() or path.stat().st_size != size:
-            return f"{name} {'has changed since it was proven' if path.is_file() else 'is gone'}"
-    if not os.access(server := proven.build.program(PROGRAMS[0]), os.X_OK):
+def damage(verified: VerifiedBuild, generation: Generation) -> str | None:
+    """Returns why a verified build can no longer be trusted, without running it."""
+    build = verified.build
+    for name, size in verified.files.items():
+        if not Path(name).is_file():
+            return f"{name} is gone"
+        if Path(name).stat().st_size != size:
+            return f"{name} has changed since it was verified"
+    server = build.program(PROGRAMS[0])
+    if not os.access(server, os.X_OK):
         return f"{server} may not be run"
-    if gone := next((folder for folder in proven.build.libraries if not Path(folder).is_dir()), None):
-        return f"its libraries in {gone} are gone"
+    for folder in build.libraries:
+        if not Path(folder).is_dir():
+            return f"its libraries in {folder} are gone"
     record = generation.readable_record()
-    if proven.build.libraries and record and record.candidate.version != proven.torch:
-        return f"it was proven beside torch {proven.torch}, and the environment has another now"
+    if build.libraries and record and record.candidate.version != verified.torch:
+        return f"it was verified with torch {verified.torch}, and the environment has another now"
     return None
 
 
 def condition(home: Home, generation: Generation, *, deep: bool) -> Condition | None:
+    """Describes llama.cpp for `doctor`, or returns None if it was left out. `deep` also runs it."""
     stored = read(home)
     if stored.wanted == NONE:
         return None
-    if not (proven := stored.proven):
+    verified = stored.proven
+    if not verified:
         return Condition(stored.wanted, passed_over=stored.passed_over)
-    fault = damage(proven, generation)
+    fault = damage(verified, generation)
     if deep and not fault:
-        from trainready.llamacpp.smoke_test import has_specimen, prove
+        from trainready.llamacpp.smoke_test import has_specimen, verify_build
 
         try:
             if has_specimen(generation):
-                prove(proven.build, generation)
+                verify_build(verified.build, generation)
         except TrainreadyError as error:
             fault = error.message
-    return Condition(stored.wanted, proven.title, bool(proven.build.devices), fault, stored.passed_over)
+    return Condition(stored.wanted, verified.title, bool(verified.build.devices), fault, stored.passed_over)

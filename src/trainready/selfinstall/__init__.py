@@ -1,1 +1,1 @@
-"""The manager's own installation: its copies, its launcher, and the way out."""
+"""Installs, updates and removes the manager itself, and its launcher."""

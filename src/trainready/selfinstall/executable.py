@@ -1,6 +1,6 @@
-"""trainready.exe, the launcher on Windows: the same small program that pip makes for a script.
+"""Writes trainready.exe, the launcher on Windows. It is the same small program that pip makes for a script.
 
-uv's own would do but for one thing: it cannot pass `-I`, so the user's PYTHONPATH would reach the manager.
+uv's launcher cannot pass `-I`, so with it the user's PYTHONPATH would reach the manager.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ def content(python: PurePath) -> bytes:
 
 
 def is_ours(path: Path) -> bool:
-    """The `trainready.exe` of a plain `pip install` starts another module."""
+    """Returns whether we wrote this launcher. That of a plain `pip install` starts another module."""
     with suppress(OSError), path.open("rb") as file:
         return f"from {MODULE} import".encode() in file.read(MAX_BYTES)
     return False
 
 
 def write(path: Path, python: Path) -> None:
-    """Replaces the launcher, even while it runs: Windows then refuses to overwrite it, but lets it move."""
+    """Replaces the launcher, even while it runs: Windows lets a running program be renamed."""
     for old in retired(path):
         with suppress(OSError):  # it is still running
             old.unlink()
@@ -52,5 +52,5 @@ def write(path: Path, python: Path) -> None:
 
 
 def retired(path: Path) -> list[Path]:
-    """The earlier launchers that were running when they were replaced."""
+    """Returns the earlier launchers that were renamed because they were running."""
     return [each for each in path.parent.glob(f".{path.name}.*.old") if is_ours(each)]

@@ -1,4 +1,4 @@
-"""The `trainready` command: a small script, or on Windows a program, that names the active manager."""
+"""Writes the `trainready` command, a small script or program that starts the active manager."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ REINSTALL = "hint: run the trainready installer again; your environments are kep
 
 
 class Installation(Struct, frozen=True):
+    """Which copy of the manager is active, and where its launcher is."""
+
     manager: str  # the name of its folder
     launcher: str
     previous: str | None = None
@@ -35,11 +37,13 @@ def read_installation(home: Home) -> Installation | None:
 
 
 def installed(home: Home) -> Path | None:
+    """Returns the path of the installed launcher, if any."""
     installation = read_installation(home)
     return Path(installation.launcher) if installation else None
 
 
 def location(home: Home) -> Path:
+    """Returns where the launcher should be written."""
     name = "trainready.exe" if sys.platform == "win32" else "trainready"
     if named := os.environ.get("TRAINREADY_BIN_DIR"):
         return Path(named).expanduser().absolute() / name
@@ -82,7 +86,7 @@ def write(path: Path, home: Home, python: Path) -> None:
 
 
 def quoted(path: Path) -> str:
-    """As the first word of a command: for PowerShell on Windows, and for sh elsewhere."""
+    """Quotes a program's path: for PowerShell on Windows, and for sh elsewhere."""
     if sys.platform != "win32":
         return shlex.quote(str(path))
     if re.fullmatch(r"[\w:\\.-]+", str(path)):
@@ -91,5 +95,6 @@ def quoted(path: Path) -> str:
 
 
 def serves(path: Path, home: Home) -> bool:
+    """Returns whether the launcher at `path` starts this home's manager."""
     installation = read_installation(home)
     return installation is not None and installation.manager.encode() in path.read_bytes()

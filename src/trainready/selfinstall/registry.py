@@ -1,4 +1,4 @@
-"""The user's PATH on Windows."""
+"""Edits the user's PATH in the Windows registry."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ assert sys.platform == "win32"
 import winreg  # noqa: E402
 
 ENVIRONMENT = "Environment"
-RECEIPTS = r"Software\trainready"  # a value for each folder that we added, as against the user
+RECEIPTS = r"Software\trainready"  # has a value for each folder that we added
 HWND_BROADCAST, WM_SETTINGCHANGE, SMTO_ABORTIFHUNG = 0xFFFF, 0x1A, 0x2
 WAIT_MILLISECONDS = 1000
 
 
 def profile() -> str:
+    """Returns the words for where PATH is stored, for use in a message."""
     return "your account's variables"
 
 
@@ -26,7 +27,7 @@ def was_added(folder: PurePath) -> bool:
 
 
 def add(folder: PurePath) -> bool:
-    """Whether anything changed."""
+    """Puts a folder first on PATH. Returns False if it was there already."""
     if was_added(folder):
         return False
     with winreg.CreateKey(winreg.HKEY_CURRENT_USER, RECEIPTS) as key:
@@ -37,6 +38,7 @@ def add(folder: PurePath) -> bool:
 
 
 def remove(folder: PurePath) -> None:
+    """Removes a folder from PATH, if trainready added it."""
     with winreg.CreateKey(winreg.HKEY_CURRENT_USER, RECEIPTS) as key:
         try:
             winreg.DeleteValue(key, str(folder))
@@ -51,13 +53,14 @@ def remove(folder: PurePath) -> None:
 
 
 def _names(entry: str, folder: PurePath) -> bool:
+    """Returns whether an entry of PATH names this folder."""
     bare = entry.strip('"')
     spellings = (bare, winreg.ExpandEnvironmentStrings(bare))
     return ntpath.normcase(folder) in (ntpath.normcase(ntpath.normpath(each)) for each in spellings)
 
 
 def _read() -> tuple[list[str], int]:
-    """Unexpanded and with its type, so that the other entries' %VARIABLES% survive."""
+    """Returns PATH's entries and its registry type. They are not expanded, so that %VARIABLES% survive."""
     try:
         with winreg.OpenKey(winreg.HKEY_CURRENT_USER, ENVIRONMENT) as key:
             value, kind = winreg.QueryValueEx(key, "Path")
@@ -75,7 +78,7 @@ def _read() -> tuple[list[str], int]:
 def _write(entries: list[str], kind: int) -> None:
     with winreg.CreateKey(winreg.HKEY_CURRENT_USER, ENVIRONMENT) as key:
         winreg.SetValueEx(key, "Path", 0, kind, ";".join(entries))
-    # Or Explorer, and each terminal that it starts, keeps the old PATH until the next login.
+    # Without this message, Explorer and the terminals that it starts keep the old PATH until the next login.
     everyone = ctypes.c_void_p(HWND_BROADCAST)
     ctypes.WinDLL("user32").SendMessageTimeoutW(
         everyone, WM_SETTINGCHANGE, None, ENVIRONMENT, SMTO_ABORTIFHUNG, WAIT_MILLISECONDS, None

@@ -19,38 +19,19 @@ IN_USE = "it was in use, and can be deleted now"
 
 
 def uninstall(home: Home) -> list[Kept]:
-    """Returns what is left, such as the user's own files."""
+    """Removes the home's contents and the launcher. Returns what is left, such as the user's own files."""
     trash, rules = Trash(home.root), home_layout.rules(home)
-    kept: list[Kept] = []
+    running_on = (home.managers, home.pythons)  # this very process runs on them, so they go last
     with exclusive_on_any_disk(home):
-        generations = named.all_generations(home)
-        named.require_idle(home, generations)
+        named.require_idle(home, named.all_generations(home))
         _require_no_server(home)
-        command = launcher.installed(home)
-        for place in (home, *named.homes(home)):
-            # First, so that an interrupted removal leaves no half of an active environment.
-            trash.remove(place.state)
-            links.unlink(place.current)
-            notebooks.unregister(place)
-        for generation in generations:
-            is_elsewhere = generation.venv != generation.folder
-            left = delete_generation(generation)
-            if is_elsewhere:
-                kept += [each for each in left if not Path(each.path).is_relative_to(home.root)]
-        kept += named.left_in(home.environments) + named.left_in(home.named)
-        running_on = (home.managers, home.pythons)
-        for folder in (each for each in rules if each not in running_on):
-            kept += survey(folder, rules[folder]).delete(trash.remove)
-        # The launcher may by now be that of another home.
-        if command and launcher.is_ours(command) and launcher.serves(command, home):
-            search_path.remove(command.parent)
-            for path in (command, *executable.retired(command)):
-                trash.remove(path)
-                if path.exists():
-                    kept.append(Kept(str(path), "it cannot be deleted"))
+        kept = _remove_environments(home, trash)
+        for folder, rule in rules.items():
+            if folder not in running_on:
+                kept += survey(folder, rule).delete(trash.remove)
+        kept += _remove_launcher(home, trash)
         for path in (home.log, home.studio / "mcp.log", home.manager):
             trash.remove(path)
-        # Last of all, what this very process runs on.
         for folder in running_on:
             kept += survey(folder, rules[folder]).delete(trash.remove)
     trash.remove(home.lock)
@@ -61,18 +42,48 @@ def uninstall(home: Home) -> list[Kept]:
         with suppress(OSError):
             folder.rmdir()
 
-    swept = trash.folder.exists() and trash.empty_after_exit()
-    if not swept:
+    expected = [home.studio, home.marker]
+    if trash.folder.exists() and trash.empty_after_exit():
+        expected.append(trash.folder)
+    else:
         kept += [Kept(str(path), IN_USE) for path in trash.elsewhere]
     for path in (*home.root.glob("*"), *home.studio.glob("*")):
         is_listed = any(Path(each.path).is_relative_to(path) for each in kept)
-        if not is_listed and path not in (home.studio, home.marker) and not (swept and path == trash.folder):
+        if not is_listed and path not in expected:
             kept.append(Kept(str(path), _why_left(path, home, trash)))
     return sorted(kept)
 
 
+def _remove_environments(home: Home, trash: Trash) -> list[Kept]:
+    generations = named.all_generations(home)
+    for place in (home, *named.homes(home)):
+        # First, so that an interrupted removal never leaves half of an active environment.
+        trash.remove(place.state)
+        links.unlink(place.current)
+        notebooks.unregister(place)
+    kept: list[Kept] = []
+    for generation in generations:
+        is_external = generation.venv != generation.folder
+        left = delete_generation(generation)
+        if is_external:
+            kept += [each for each in left if not Path(each.path).is_relative_to(home.root)]
+    return kept + named.left_in(home.environments) + named.left_in(home.named)
+
+
+def _remove_launcher(home: Home, trash: Trash) -> list[Kept]:
+    """Removes the launcher and its entry in PATH, unless it now belongs to another home."""
+    command = launcher.installed(home)
+    if not command or not launcher.is_ours(command) or not launcher.serves(command, home):
+        return []
+    search_path.remove(command.parent)
+    paths = (command, *executable.retired(command))
+    for path in paths:
+        trash.remove(path)
+    return [Kept(str(path), "it cannot be deleted") for path in paths if path.exists()]
+
+
 def _require_no_server(home: Home) -> None:
-    """A server uses no environment, but runs on the manager's and llama.cpp's files."""
+    """Refuses while a server runs. It uses no environment, but needs the manager's and llama.cpp's files."""
     if any(is_locked(lock) for lock in home.serving.glob("servers/*.lock")):
         raise TrainreadyError("`trainready serve` is running", hint="stop it, then run this command again")
 

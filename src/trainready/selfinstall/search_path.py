@@ -1,4 +1,4 @@
-"""The user's PATH, which is changed only with their consent: in a shell's profile, or in the registry."""
+"""Changes the user's PATH, in a shell's startup file or in the registry. Callers ask for consent first."""
 
 from __future__ import annotations
 
@@ -15,4 +15,5 @@ __all__ = ["add", "has", "profile", "remove", "was_added"]
 
 
 def has(folder: Path) -> bool:
+    """Returns whether a folder is on this process's PATH."""
     return any(Path(entry) == folder for entry in os.environ.get("PATH", "").split(os.pathsep))

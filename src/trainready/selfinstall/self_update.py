@@ -1,4 +1,4 @@
-"""The manager updates as environments do: a new copy is made beside the old, and then pointed to."""
+"""Updates the manager as environments are updated: a new copy is made beside the old, and then activated."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ ABANDONED_AFTER_SECONDS = 3600  # a younger copy may be one that another install
 
 
 def fingerprint(venv: Path) -> tuple[object, ...]:
+    """Returns a value that is equal for two copies with the same code, packages and Python."""
     site = contents.site_packages(venv)
     code = [content_hash(package_files(site / name)) for name in ("trainready", *PACKAGES)]
     return code, contents.installed_versions(site), find_damage(site).names, _base_python(venv)
@@ -33,7 +34,7 @@ def _base_python(venv: Path) -> object:
 
 
 def adopt(home: Home, candidate: Path) -> str:
-    """Makes that copy the active manager, unless that one is the same. Returns the active one's name."""
+    """Activates a new copy of the manager, unless it is identical. Returns the active copy's name."""
     with state.exclusive(home):
         old = launcher.read_installation(home)
         path = launcher.location(home)

@@ -1,4 +1,4 @@
-"""The user's PATH on Linux and macOS: one line in their shell's profile."""
+"""Adds a folder to the user's PATH on Linux and macOS, with one line in their shell's startup file."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def _profiles() -> dict[str, Path]:
 
 
 def profile() -> Path:
+    """Returns the startup file of the user's shell."""
     profiles = _profiles()
     return profiles.get(Path(os.environ.get("SHELL", "")).name, profiles["sh"])
 
@@ -45,7 +46,7 @@ def was_added(folder: Path) -> bool:
 
 
 def add(folder: Path) -> bool:
-    """Whether anything changed."""
+    """Appends the line. Returns False if it was there already."""
     if was_added(folder):
         return False
     file = profile()
@@ -57,6 +58,8 @@ def add(folder: Path) -> bool:
 
 
 def remove(folder: Path) -> None:
+    """Removes the line from every shell's startup file."""
     for file in _profiles().values():
-        if (line := _line(folder, file)) in (content := _content(file)):
+        line, content = _line(folder, file), _content(file)
+        if line in content:
             replace_file(file.resolve(), content.replace(line, b""), mode=file.stat().st_mode & 0o777)

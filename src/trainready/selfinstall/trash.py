@@ -1,4 +1,4 @@
-"""Deleting a running program's own files. Windows refuses that, but lets them be moved."""
+"""Deletes the files of a running program. Windows refuses that, but lets them be moved and deleted later."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ SWEEP = (
 
 
 class Trash:
+    """Deletes files, and sets aside those that are in use."""
+
     def __init__(self, root: Path) -> None:
         self.folder = root / f".removed-{os.getpid()}"
         self.elsewhere: list[Path] = []  # files on another drive, which were renamed where they lie
@@ -48,7 +50,7 @@ class Trash:
                     self.elsewhere.append(path.replace(path.with_name(f"{self.folder.name}-{self._count}")))
 
     def empty_after_exit(self) -> bool:
-        """Whether a process was left to do it."""
+        """Starts a hidden PowerShell that deletes the trash once we exit. Returns whether it started."""
         system = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"))
         powershell = system / "System32/WindowsPowerShell/v1.0/powershell.exe"
         argv = [str(powershell), "-NoProfile", "-NonInteractive", "-Command", SWEEP]

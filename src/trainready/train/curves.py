@@ -1,4 +1,4 @@
-"""The curves in `metrics.jsonl`."""
+"""Reads the curves from `metrics.jsonl`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import fmean
 
 Curve = Sequence[tuple[float, float]]
-"""Steps and their values."""
+"""Pairs of a step and its value."""
 
 NAMES = ("loss", "validation_loss", "reward", "tied", "unfinished")
 
 
 def read_curves(metrics: Path) -> dict[str, Curve]:
-    """Only those that have points. A killed run may leave half a line."""
+    """Returns the curves that have points. Skips bad lines, since a killed run may leave half of one."""
     values: dict[str, dict[int, float]] = {name: {} for name in NAMES}
     with suppress(OSError), metrics.open("rb") as file:
         for line in file:
@@ -24,19 +24,20 @@ def read_curves(metrics: Path) -> dict[str, Curve]:
                 row = json.loads(line)
                 step = int(row["step"])
                 for name in NAMES:
-                    for at, value in (0, row.get(f"initial_{name}")), (step, row.get(name)):
+                    points = [(0, row.get(f"initial_{name}")), (step, row.get(name))]
+                    for at, value in points:
                         if isinstance(value, int | float) and math.isfinite(value):
                             values[name][at] = value
     return {name: sorted(points.items()) for name, points in values.items() if points}
 
 
 def thinned(curve: Curve, most: int) -> Curve:
-    """Means of neighbours, which also shows the trend of a noisy curve."""
+    """Reduces a curve to at most `most` points by averaging neighbours, which also smooths it."""
     count = min(len(curve), most)
     parts = (curve[len(curve) * part // count : len(curve) * (part + 1) // count] for part in range(count))
     return [(fmean(step for step, _ in part), fmean(value for _, value in part)) for part in parts]
 
 
 def share(value: float, low: float, high: float) -> float:
-    """How far `value` lies from `low` to `high`; halfway on a flat curve."""
+    """Returns where `value` lies between `low` (0) and `high` (1). On a flat curve that is 0.5."""
     return (value - low) / (high - low) if high > low else 0.5

@@ -1,4 +1,4 @@
-"""A run's output folder: its record, its lock, and which of its files are the run's."""
+"""A run's output folder: its record, its lock, and which of its files belong to the run."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ ANOTHER_FOLDER = "name another folder with `--output`"
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
-    """`run.json`."""
+    """The content of `run.json`."""
 
     status: Status
     step: int
     saved_step: int = 0  # of the newest checkpoint
-    attempt: str  # the runtime leaves the folder alone until it finds its own here
+    attempt: str  # a random id; the runtime writes nothing until it finds its own id here
     settings: Settings
     plan: dict[str, Any]
     cause: str = ""  # of a failure
@@ -45,6 +45,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 
 
 class Folder(Struct, frozen=True):
+    """The folder that `--output` names."""
+
     path: Path
 
     @property
@@ -76,26 +78,26 @@ class Folder(Struct, frozen=True):
         return not self.path.exists() or all(each.name == LOCK for each in self.path.iterdir())
 
     def saved_step(self) -> int:
-        """The step of the newest checkpoint, or 0."""
+        """Returns the step of the newest checkpoint, or 0."""
         return max(run_files.saved_steps(self.path), default=0)
 
     def has_result(self) -> bool:
         return bool(run_files.matching(self.path, (*run_files.ADAPTER_FILES, *run_files.MODEL_WEIGHTS)))
 
     def holds_work(self, record: RunRecord) -> bool:
-        """A killed run's record lags behind its files."""
-        measured = self.metrics.is_file() and self.metrics.stat().st_size > 0
-        return record.step > 0 or measured or self.saved_step() > 0
+        """Returns whether any step was trained. It checks the files too, since a killed run's record lags."""
+        has_metrics = self.metrics.is_file() and self.metrics.stat().st_size > 0
+        return record.step > 0 or has_metrics or self.saved_step() > 0
 
-    def in_the_way(self, earlier: RunRecord, method: str, *, continues: bool) -> list[Path]:
-        """The user's files, and ours that they changed, which a run of `method` would delete or replace."""
+    def conflicting_files(self, earlier: RunRecord, method: str, *, continues: bool) -> list[Path]:
+        """Returns the files that a run of `method` would replace, and that the user wrote or changed."""
         # transformers would load a stray adapter on top of a whole model.
         patterns = [*run_files.ADAPTER_FILES, *run_files.USUAL_SIDE_FILES, self.plot.name, self.evidence.name]
         if method == "full":
             patterns += [*run_files.MODEL_FILES, "*processor_config.json"]
         if not continues:  # a resumed run appends to it, as every run does to `train.log`
             patterns.append(self.metrics.name)
-        found = self._foreign(earlier, self.path, patterns)
+        found = self._external_files(earlier, self.path, patterns)
         after = self.saved_step() if continues else 0
         for step, folder in run_files.step_folders(self.path).items():
             if step <= after:
@@ -103,11 +105,11 @@ class Folder(Struct, frozen=True):
             if folder.is_symlink():
                 found.append(folder)
             else:
-                found += self._foreign(earlier, folder, run_files.CHECKPOINT_FILES)
+                found += self._external_files(earlier, folder, run_files.CHECKPOINT_FILES)
                 found += [folder / name for name in ownership.foreign(folder, ownership.recorded(folder))]
         return list(dict.fromkeys(found))
 
-    def _foreign(self, earlier: RunRecord, folder: Path, patterns: Sequence[str]) -> list[Path]:
+    def _external_files(self, earlier: RunRecord, folder: Path, patterns: Sequence[str]) -> list[Path]:
         names = ownership.foreign(folder, run_files.matching(folder, patterns))
         if not ownership.has_record(self.path) and not ownership.has_record(folder):
             ours = self._unrecorded(earlier).files(folder)
@@ -118,11 +120,11 @@ class Folder(Struct, frozen=True):
         return UnrecordedRun(self.path, earlier.settings.method, earlier.ended)
 
     def adopt(self, earlier: RunRecord) -> Path | None:
-        """Give a run without a record of its files one. Returns the folder of a backup, if that took one."""
+        """Records the files of a run that has no record of them. Returns a backup's folder, if any."""
         return None if ownership.has_record(self.path) else self._unrecorded(earlier).adopt()
 
     def clear(self, record: RunRecord) -> None:
-        """Delete the run's own, unchanged files."""
+        """Deletes the run's own, unchanged files."""
         # First, so that a half-cleared run never looks finished.
         documents.write(self.record_file, replace(record, status="interrupted"))
         for folder in run_files.step_folders(self.path).values():
@@ -132,23 +134,23 @@ class Folder(Struct, frozen=True):
         ownership.remove(self.path)
 
     def open_logs(self) -> None:
-        """Record the files that a run keeps writing to. One that the user has changed stays theirs."""
+        """Records the files that the run appends to. One that the user has changed stays theirs."""
         names = [path.name for path in (self.metrics, self.log)]
-        theirs = ownership.foreign(self.path, names)
-        ownership.record_growing(self.path, [name for name in names if name not in theirs])
+        changed_by_user = ownership.foreign(self.path, names)
+        ownership.record_growing(self.path, [name for name in names if name not in changed_by_user])
 
     def write_own(self, path: Path, content: bytes) -> None:
-        """Write a file and record it as ours, unless one of the user's has taken its place."""
+        """Writes a file and records it as ours, unless a file of the user's has that name."""
         if ownership.foreign(self.path, [path.name]):
             return
-        ownership.record_growing(self.path, [path.name])  # so that it is ours wherever this is cut short
+        ownership.record_growing(self.path, [path.name])  # so that the file stays ours if this is interrupted
         replace_file(path, content)
         ownership.record(self.path, [path.name])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Makes the folder, and takes it away again if nothing came of it."""
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        """Creates and locks the folder. Afterwards removes it again if no run was recorded in it."""
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             with self._lock():
                 try:
@@ -158,7 +160,7 @@ class Folder(Struct, frozen=True):
                         with suppress(OSError):
                             (self.path / LOCK).unlink()
         finally:
-            for path in made:
+            for path in created:
                 with suppress(OSError):
                     path.rmdir()
 

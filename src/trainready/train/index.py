@@ -1,4 +1,4 @@
-"""Where this home's runs lie, so that they can be listed. It may name folders that are gone."""
+"""An index of this home's runs, for listing them. It may name folders that are gone."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _file(home: Home, run: Path) -> Path:
 
 
 def note(home: Home, run: Path) -> None:
-    """A file for each, so that runs need no lock between them. No run fails for want of it."""
+    """Adds a run to the index. Each has its own file, so no lock is needed. Errors are ignored."""
     with suppress(OSError, UnicodeError):
         _folder(home).parent.mkdir(mode=0o700, exist_ok=True)
         _folder(home).mkdir(exist_ok=True)
@@ -39,6 +39,7 @@ def is_noted(home: Home, folder: Path) -> bool:
 
 
 def noted(home: Home) -> list[Path]:
+    """Returns the folders of the indexed runs that still exist."""
     runs = []
     for file in _folder(home).glob("*.json"):
         with suppress(TrainreadyError, OSError):

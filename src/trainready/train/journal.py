@@ -1,4 +1,4 @@
-"""What a run's events amount to, and the files that the manager keeps of them in the output folder."""
+"""Tracks a run's state from its events, and writes `run.json`, `train.log` and `loss.svg`."""
 
 from __future__ import annotations
 
@@ -23,47 +23,53 @@ from trainready_runtime.core.protocol import Event, Finished, Planned
 
 
 class Journal:
+    """The state of one attempt at a run."""
+
     def __init__(
-        self, order: TrainRequest, evidence: Evidence, words: Sequence[str], show: Callable[[Event], None]
+        self, request: TrainRequest, evidence: Evidence, argv: Sequence[str], show: Callable[[Event], None]
     ) -> None:
-        self.order, self.evidence, self.words, self.show = order, evidence, words, show
+        self.request = request
+        self.evidence = evidence
+        self.argv = argv
+        self.show = show
         self.notices: list[str] = []
-        self.unlogged = b""  # for `train.log`, once the folder is this run's
+        self.unlogged = b""  # buffered for `train.log` until this run has claimed the folder
         self.attempt = secrets.token_hex(8)
         self.started = documents.now()
-        self.step = order.earlier.step if order.earlier and order.continues else 0
+        self.step = request.earlier.step if request.earlier and request.continues else 0
         self.loss: float | None = None
         self.planned: Planned | None = None
         self.finished: Finished | None = None
         self.training = False
         self.complete = False
         self.saved_step: int | None = None
-        self.record: RunRecord | None = None  # None until the folder is this run's
-        self.cure: list[str] = []  # flags, for a run that diverged
-        # Whether the folder still holds the work that `--overwrite` is to replace.
-        self.sparing = bool(
-            order.mode.overwrite and order.earlier and order.folder and order.folder.holds_work(order.earlier)
+        self.record: RunRecord | None = None  # None until this run has claimed the folder
+        self.retry_flags: list[str] = []  # suggested after the loss diverged
+        # With `--overwrite`, the earlier run stays until this one has completed a step.
+        earlier, folder = request.earlier, request.folder
+        self.keeps_earlier_run = bool(
+            request.mode.overwrite and earlier and folder and folder.holds_work(earlier)
         )
 
     def notice(self, message: str) -> None:
-        self.take({"event": "notice", "message": message})
+        self.on_event({"event": "notice", "message": message})
 
-    def take(self, event: Event) -> None:
-        """Note an event, and then show it."""
-        self._note(event)
+    def on_event(self, event: Event) -> None:
+        """Records an event, and then shows it."""
+        self._record(event)
         self.show(event)
 
-    def _note(self, event: Event) -> None:
+    def _record(self, event: Event) -> None:
         if event["event"] == "notice":
             self.notices.append(redact(event["message"]))
             self.log_warning(self.notices[-1])
         elif event["event"] == "planned" and not self.planned:
             self.planned = event
-            if not self.sparing:
-                self._begin(event)
-        elif event["event"] == "claiming" and self.sparing and self.planned:
-            self.sparing = False
-            self._begin(self.planned)
+            if not self.keeps_earlier_run:
+                self._claim_folder(event)
+        elif event["event"] == "claiming" and self.keeps_earlier_run and self.planned:
+            self.keeps_earlier_run = False
+            self._claim_folder(self.planned)
         elif event["event"] == "training":
             self.training, self.step = True, event["after_step"]
             self.saved_step = self.step or None
@@ -74,31 +80,32 @@ class Journal:
             self.complete |= event["final"]
             self._update()
         elif event["event"] == "set_back":
-            self.saved_step, self.cure = event["saved_step"] or None, event["cure"]
-        elif event["event"] == "finished" and not self.finished:  # the others only follow the first to fail
+            self.saved_step, self.retry_flags = event["saved_step"] or None, event["cure"]
+        elif event["event"] == "finished" and not self.finished:  # the first worker to fail has the cause
             self.finished = event
 
-    def _begin(self, event: Planned) -> None:
-        folder, earlier = self.order.folder, self.order.earlier
+    def _claim_folder(self, event: Planned) -> None:
+        """Clears an earlier run that is being replaced, and writes this run's record."""
+        folder, earlier = self.request.folder, self.request.earlier
         if not folder:
             return
         if earlier and (backup := folder.adopt(earlier)):
             self.notice(f"the stored run's small files were copied to {backup}, in case they were edited")
-        if earlier and not self.order.continues:
+        if earlier and not self.request.continues:
             folder.clear(earlier)
         record = RunRecord(
             status="running",
             step=self.step,
             saved_step=folder.saved_step(),
             attempt=self.attempt,
-            settings=self.order.settings,
+            settings=self.request.settings,
             plan=dict(event["plan"]),
-            created=earlier.created if earlier and self.order.continues else self.started,
+            created=earlier.created if earlier and self.request.continues else self.started,
             started=self.started,
-            command=command_line(self.words).encode(errors="backslashreplace").decode(),
+            command=command_line(self.argv).encode(errors="backslashreplace").decode(),
             version=__version__,
         )
-        if not earlier:  # first of all, since a folder with files and no `run.json` is the user's
+        if not earlier:  # written first, since a folder with files but no `run.json` counts as the user's
             documents.write(folder.record_file, replace(record, attempt="", status="interrupted"))
         folder.open_logs()
         folder.write_own(folder.evidence, documents.encode(self.evidence).encode())
@@ -106,34 +113,37 @@ class Journal:
         self.record = record
 
     def _update(self, **fields: object) -> None:
-        if self.record and self.order.folder:
-            saved_step = self.order.folder.saved_step()
+        if self.record and self.request.folder:
+            saved_step = self.request.folder.saved_step()
             self.record = replace(self.record, step=self.step, saved_step=saved_step, **fields)
-            with suppress(OSError):  # a full disk must come out as the runtime's error
-                documents.write(self.order.folder.record_file, self.record)
+            with suppress(OSError):  # the runtime reports a full disk
+                documents.write(self.request.folder.record_file, self.record)
 
     def copy_log(self, stderr: IO[bytes]) -> None:
+        """Appends the runtime's new output to `train.log`."""
         if self.record:
             self._log(stderr.read())
 
     def log_warning(self, message: str) -> None:
         self._log(f"warning: {message}\n".encode(errors="backslashreplace"))
 
-    def _log(self, news: bytes) -> None:
-        self.unlogged += news
-        if self.record and self.order.folder and self.unlogged:
-            with suppress(OSError), self.order.folder.log.open("ab") as log:
+    def _log(self, output: bytes) -> None:
+        self.unlogged += output
+        if self.record and self.request.folder and self.unlogged:
+            with suppress(OSError), self.request.folder.log.open("ab") as log:
                 log.write(self.unlogged)
             self.unlogged = b""
 
     def close(self, status: Status, cause: str = "") -> None:
-        if self.record and self.order.continues and not self.training:
-            # Such as a checkpoint that refuses other data: the run stays as it was, with its own settings.
-            self.record = self.order.earlier
+        """Writes the final record and the plot, and records the logs' final content."""
+        if self.record and self.request.continues and not self.training:
+            # The resumed run never began to train, so the earlier record and its settings stay.
+            self.record = self.request.earlier
             self._update()
         else:
             self._update(status=status, cause=cause, ended=documents.now())
-        if self.record and (folder := self.order.folder):
+        folder = self.request.folder
+        if self.record and folder:
             with suppress(OSError):
                 folder.log.touch()
                 if curves := read_curves(folder.metrics):

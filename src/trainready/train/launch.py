@@ -1,4 +1,4 @@
-"""Which environment trains, in how many processes, and by what command."""
+"""Chooses the environment, the number of processes and the command line for a run."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from trainready.core.errors import BadInput, TrainreadyError
+from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.core.home import Home
 from trainready.env import variables
 from trainready.env.runtime_wheel import runtime_command
@@ -26,6 +26,8 @@ from trainready_runtime.core.settings import Settings
 
 
 class Environment(Struct, frozen=True):
+    """A verified generation, with the variables that its processes run with."""
+
     generation: Generation
     record: Record
     evidence: Evidence
@@ -33,32 +35,37 @@ class Environment(Struct, frozen=True):
 
 
 def proven_environment(home: Home) -> Environment:
+    """Returns the active environment, or raises if it has not passed verification."""
     generation = state.active_generation(home)
     record, evidence = generation.record(), generation.evidence()
     name = f"environment {generation.number}"
     generation.require_python()
     if not evidence or not evidence.passed:
-        raise TrainreadyError(f"{name} has not passed verification", hint="trainready verify")
+        raise TrainreadyError(f"{name} has not passed verification", hint=Command("verify"))
     # With TRITON_INTERPRET left set, a GPU's kernels would never be compiled.
     changes = variables.changes(generation, record, os.environ) | {"TRITON_INTERPRET": None}
-    changes[VLLM] = _vllm(home, record.candidate.backend, changes)
+    changes[VLLM] = _vllm_worker(home, record.candidate.backend, changes)
     return Environment(generation, record, evidence, variables.applied(os.environ, changes))
 
 
-def _vllm(home: Home, backend: str, ours: variables.Changes) -> str | None:
-    """Where a vLLM has passed its check. Its variables start from the user's, and not from the trainer's."""
+def _vllm_worker(home: Home, backend: str, trainer_variables: variables.Changes) -> str | None:
+    """Returns, as JSON, how to start a vLLM that has passed its check in any environment.
+
+    Its variables are derived from the user's, so those set for the trainer are undone.
+    """
     for generation in filter(None, map(named.newest, (home, *named.homes(home)))):
         record, evidence = generation.readable_record(), generation.evidence()
-        passed = evidence and any(trial.name == "vllm" and trial.passed for trial in evidence.profiles)
+        passed = evidence and any(check.name == "vllm" and check.passed for check in evidence.profiles)
         if passed and record and record.candidate.backend == backend:
-            theirs = {name: os.environ.get(name) for name in ours}
-            theirs |= variables.changes(generation, record, os.environ) | {"TRITON_INTERPRET": None}
+            vllm_variables = {name: os.environ.get(name) for name in trainer_variables}
+            vllm_variables |= variables.changes(generation, record, os.environ) | {"TRITON_INTERPRET": None}
             command = runtime_command(generation, "trainready_runtime.profiles.vllm_worker")
-            return json.dumps({"command": command, "variables": theirs})
+            return json.dumps({"command": command, "variables": vllm_variables})
     return None
 
 
 def gpus_of(environment: Environment, home: Home) -> list[Gpu]:
+    """Returns the GPUs that the environment can train on now."""
     if environment.record.candidate.backend in ("cpu", "mps"):
         return []
     machine, _ = _this_machine(home)
@@ -75,7 +82,7 @@ def _this_machine(home: Home) -> tuple[Machine, Manifests]:
 
 
 def idle_gpu_refusal(record: Record, home: Home) -> TrainreadyError | None:
-    """An error for an environment that was made where there was no GPU, if this machine has one."""
+    """Returns an error if the environment was made without a GPU, and this machine has one."""
     if record.candidate.backend != "cpu" or record.request.backend == "cpu":
         return None
     gpu = trainable_gpu(*_this_machine(home))
@@ -83,23 +90,32 @@ def idle_gpu_refusal(record: Record, home: Home) -> TrainreadyError | None:
         return None
     return TrainreadyError(
         f"this machine has a GPU, {gpu.title}, but the environment's torch is a CPU build and cannot use it",
-        hint="run `trainready install` here; or, to train on the CPU, `trainready install --backend cpu`",
+        hint=(
+            "run ",
+            Command("install"),
+            " here; or, to train on the CPU, ",
+            Command("install", "--backend", "cpu"),
+        ),
     )
 
 
 def generation_refusal(evidence: Evidence, settings: Settings) -> TrainreadyError | None:
-    """An error for GRPO where generation failed its check. Only `--vllm` never falls back on it."""
+    """Returns an error for GRPO if generation failed its check, unless vLLM generates instead."""
     failed = next((check for check in evidence.failed_checks if check.name == "generation"), None)
     if not failed or settings.method != "grpo" or settings.vllm:
         return None
     return TrainreadyError(
-        f"GRPO trains on generated answers, and the check `generation` failed here: {failed.detail}",
-        hint="`trainready verify` repeats the check; if it still fails, run `trainready doctor --deep --fix`",
+        f"GRPO trains on generated completions, and the check `generation` failed here: {failed.detail}",
+        hint=(
+            Command("verify"),
+            " repeats the check; if it still fails, run ",
+            Command("doctor", "--deep", "--fix"),
+        ),
     )
 
 
 def trainable_gpu(machine: Machine, manifests: Manifests) -> Gpu | None:
-    """A GPU that an install here and now would train on."""
+    """Returns a GPU that a new install on this machine would train on."""
     # On a Mac the CPU build and the GPU's are the same wheel.
     reachable = [gpu for gpu in machine.gpus if gpu.offered and not gpu.fault and gpu.vendor != "apple"]
     if not reachable:
@@ -113,7 +129,7 @@ def trainable_gpu(machine: Machine, manifests: Manifests) -> Gpu | None:
 
 
 def usable_gpus(machine: Machine, record: Record, env: Mapping[str, str]) -> list[Gpu]:
-    """`machine` was seen through the user's masks; `env` may hold one of the plan's as well."""
+    """Returns the GPUs that the environment supports, and that neither the user nor the plan has hidden."""
     gpus = [
         gpu
         for gpu in machine.gpus
@@ -127,17 +143,20 @@ def usable_gpus(machine: Machine, record: Record, env: Mapping[str, str]) -> lis
 
 
 def process_count(settings: Settings, device: Device, gpus: int, system: str) -> tuple[int, str]:
-    """On this machine, with what the user must hear of it."""
+    """Returns the number of processes on this machine, and a notice for the user, which may be empty."""
     if system == "windows":  # torch has no NCCL there
         if settings.nodes > 1:
             raise BadInput("Windows cannot train on several machines", hint="use WSL, or leave `--nodes` out")
-        one = "process" if device == "cpu" else "GPU"
-        return 1, f"on Windows one {one} is used; WSL can use more" * ((settings.processes or gpus) > 1)
-    gpus = max(gpus, 1)  # where none is seen, the runtime can say why
+        if (settings.processes or gpus) <= 1:
+            return 1, ""
+        return 1, f"on Windows one {'process' if device == 'cpu' else 'GPU'} is used; WSL can use more"
+    gpus = max(gpus, 1)  # if none is visible, the runtime explains why
     if settings.processes is None:
         count = min(gpus, settings.batch_size // settings.nodes)
+        if count == gpus:
+            return count, ""
         notice = f"a batch of {settings.batch_size} keeps only {count} of the {gpus} GPUs busy"
-        return count, f"{notice}; `--batch-size {gpus * settings.nodes}` uses all" * (count < gpus)
+        return count, f"{notice}; `--batch-size {gpus * settings.nodes}` uses all"
     if settings.processes > gpus and device != "cpu":
         message = f"`--processes {settings.processes}` needs a GPU for each, and this environment sees {gpus}"
         raise BadInput(message, hint="leave `--processes` out; `trainready detect` lists the GPUs")
@@ -147,6 +166,7 @@ def process_count(settings: Settings, device: Device, gpus: int, system: str) ->
 def train_command(
     generation: Generation, job_file: Path, settings: Settings, processes: int
 ) -> Sequence[str]:
+    """Returns the command that starts the runtime, through torchrun if there are several processes."""
     worker = (*runtime_command(generation), "train", str(job_file))
     if processes * settings.nodes == 1:
         return worker
@@ -167,7 +187,7 @@ def train_command(
 
 
 def thread_variables(device: Device, processes: int) -> dict[str, str]:
-    """Left to itself, torchrun gives each process a single thread."""
+    """Divides the cores among CPU processes. By default torchrun gives each a single thread."""
     if device != "cpu" or processes == 1:
         return {}
     cores = read_host_limits().usable_cores

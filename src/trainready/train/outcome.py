@@ -1,4 +1,4 @@
-"""How a run ended, and what the user should do next."""
+"""Works out how a run ended, and what the user should do next."""
 
 from __future__ import annotations
 
@@ -25,86 +25,98 @@ from trainready_runtime.core.protocol import Blame, Sample
 
 
 class RunOutcome(Struct, frozen=True):
+    """The result of `train`."""
+
     status: Literal["planned", "finished", "interrupted", "failed"]
     steps: int  # the step that was reached
     loss: float | None
     plan: Mapping[str, Any] | None
     samples: Sequence[Sample] = ()
     error: TrainreadyError | None = None
-    notices: Sequence[str] = ()  # shown while it ran
-    doubts: Sequence[str] = ()  # of a finished run that may be of no use
+    notices: Sequence[str] = ()  # the warnings that were shown during the run
+    doubts: Sequence[str] = ()  # warnings that a finished run may be useless
 
     @property
     def warnings(self) -> list[str]:
         return [*self.notices, *self.doubts]
 
 
-def already_done(order: TrainRequest) -> RunOutcome:
-    assert order.earlier
-    return RunOutcome("finished", order.earlier.step, _last_loss(order), order.earlier.plan)
+def already_done(request: TrainRequest) -> RunOutcome:
+    """Returns the outcome for resuming a run that has nothing left to do."""
+    assert request.earlier
+    return RunOutcome("finished", request.earlier.step, _last_loss(request), request.earlier.plan)
 
 
-def outcome_of(journal: Journal, ending: Exit | None, home: Home) -> RunOutcome:
-    """`ending` is None for a runtime that was stopped at the user's wish."""
-    return replace(_outcome(journal, ending, home), notices=journal.notices)
+def outcome_of(journal: Journal, ended: Exit | None, home: Home) -> RunOutcome:
+    """Returns the outcome. `ended` is None if the runtime was killed at the user's wish."""
+    return replace(_outcome(journal, ended, home), notices=journal.notices)
 
 
-def _outcome(journal: Journal, ending: Exit | None, home: Home) -> RunOutcome:
-    order, planned = journal.order, journal.planned
+def _outcome(journal: Journal, ended: Exit | None, home: Home) -> RunOutcome:
+    request, planned = journal.request, journal.planned
     plan, samples = (planned["plan"], planned["samples"]) if planned else (None, [])
     passed = bool(journal.finished and journal.finished["passed"])
-    if journal.complete and (passed or not journal.finished):  # the result is whole, whatever came after
-        loss = _last_loss(order) if journal.loss is None else journal.loss
-        warnings = list(doubts(read_curves(order.folder.metrics))) if order.folder else []
+    if journal.complete and (passed or not journal.finished):  # the result was saved before any crash
+        loss = _last_loss(request) if journal.loss is None else journal.loss
+        warnings = list(doubts(read_curves(request.folder.metrics))) if request.folder else []
         return RunOutcome("finished", journal.step, loss, plan, doubts=warnings)
-    if passed and order.mode.dry_run:
+    if passed and request.mode.dry_run:
         return RunOutcome("planned", 0, None, plan, samples)
-    if passed or ending is None:
+    if passed or ended is None:
         return RunOutcome("interrupted", journal.step, journal.loss, plan, error=_interruption(journal))
-    return RunOutcome("failed", journal.step, journal.loss, plan, error=_failure(journal, ending, home))
+    return RunOutcome("failed", journal.step, journal.loss, plan, error=_failure(journal, ended, home))
 
 
-def _last_loss(order: TrainRequest) -> float | None:
-    curve = read_curves(Folder(Path(order.settings.output)).metrics).get("loss")
+def _last_loss(request: TrainRequest) -> float | None:
+    curve = read_curves(Folder(Path(request.settings.output)).metrics).get("loss")
     return curve[-1][1] if curve else None
 
 
-def _resuming(journal: Journal) -> str:
-    return command_line([*journal.order.resuming_words(journal.words), *journal.cure])
+def _resume_command(journal: Journal) -> str:
+    return command_line([*journal.request.resume_argv(journal.argv), *journal.retry_flags])
 
 
-def _starting_anew(journal: Journal) -> str:
-    if journal.order.mode.resume:  # its words need not name the model or the data
-        return f"the command that began the run, with `{' '.join(journal.cure)}`"
-    return command_line([*(word for word in journal.words if word != "--overwrite"), *journal.cure])
+def _restart_command(journal: Journal) -> str:
+    if journal.request.mode.resume:  # a resuming command need not name the model or the data
+        return f"the command that began the run, with `{' '.join(journal.retry_flags)}`"
+    return command_line(
+        [*(argument for argument in journal.argv if argument != "--overwrite"), *journal.retry_flags]
+    )
 
 
-def _spared(journal: Journal) -> str:
-    return f"The earlier run in {journal.order.settings.output} is untouched." * journal.sparing
+def _earlier_run_note(journal: Journal) -> str:
+    if not journal.keeps_earlier_run:
+        return ""
+    return f"The earlier run in {journal.request.settings.output} is untouched."
 
 
-def _kept(journal: Journal) -> str:
+def _checkpoint_note(journal: Journal) -> str:
     step = journal.saved_step
     return f"The checkpoint of step {step} is kept." if step else "It has no checkpoint."
 
 
 def _interruption(journal: Journal) -> Interrupted:
-    if not journal.training or journal.sparing:
+    if not journal.training or journal.keeps_earlier_run:
         hint = "run the same command again; finished downloads are kept"
-        return Interrupted("interrupted before training began", details=_spared(journal), hint=hint)
-    hint = "on each machine its own command, here: " * (journal.order.settings.nodes > 1) + _resuming(journal)
-    return Interrupted(f"interrupted after step {journal.step}", details=_kept(journal), hint=hint)
+        return Interrupted("interrupted before training began", details=_earlier_run_note(journal), hint=hint)
+    hint = _resume_command(journal)
+    if journal.request.settings.nodes > 1:
+        hint = f"on each machine its own command, here: {hint}"
+    return Interrupted(f"interrupted after step {journal.step}", details=_checkpoint_note(journal), hint=hint)
 
 
-def _way_on(journal: Journal) -> str:
-    """Nothing where the same command would do."""
-    where = ", on each machine its own command, here" * (journal.order.settings.nodes > 1)
-    if "--overwrite" in journal.cure:  # the only checkpoint has the weights that failed
-        return f"{_kept(journal)} It has diverged too. To start again{where}: {_starting_anew(journal)}"
+def _next_command(journal: Journal) -> str:
+    """Returns a sentence with the command to run next, or nothing if the same command would work."""
+    where = ", on each machine its own command, here" if journal.request.settings.nodes > 1 else ""
+    checkpoint = _checkpoint_note(journal)
+    if "--overwrite" in journal.retry_flags:  # the only checkpoint holds the weights that diverged
+        return f"{checkpoint} It has diverged too. To start again{where}: {_restart_command(journal)}"
     if journal.training and journal.step:
         how = "go on from it" if journal.saved_step else "start again from step 1"
-        return f"{_kept(journal)} To {how}{where}: {_resuming(journal)}"
-    return f"To try again{where}: {command_line([*journal.words, *journal.cure])}" if journal.cure else ""
+        return f"{checkpoint} To {how}{where}: {_resume_command(journal)}"
+    if journal.retry_flags:
+        return f"To try again{where}: {command_line([*journal.argv, *journal.retry_flags])}"
+    return ""
 
 
 def _with_next_command(hint: Hint) -> Hint:
@@ -121,27 +133,27 @@ def _with_next_command(hint: Hint) -> Hint:
     return hint, advice
 
 
-def _diagnose(journal: Journal, ending: Exit, home: Home) -> tuple[str, Blame | None, Hint]:
+def _diagnose(journal: Journal, ended: Exit, home: Home) -> tuple[str, Blame | None, Hint]:
     """Returns the cause of a failed run, whose fault it is, and the next step."""
     finished = journal.finished
     hint: Hint
     # When one worker is killed, the others can only report that their peer is gone.
-    if finished and not (ending.crashed or ending.out_of_memory):
+    if finished and not (ended.crashed or ended.out_of_memory):
         cause, blame, hint = finished["cause"], finished["blame"], finished["hint"]
     else:
-        cause, hint = crashes.explain(ending)
+        cause, hint = crashes.explain(ended)
         blame = None
     if blame in (None, "build", "internal") or disk_full.says_full(cause):
-        full_disk = disk_full.explain_full(home, journal.order.settings.output, cause)
+        full_disk = disk_full.explain_full(home, journal.request.settings.output, cause)
         if full_disk:
             return full_disk[0], "machine", full_disk[1]
     return cause, blame, runtime_failure(cause, blame, hint).advice  # which fills in a default hint
 
 
-def _failure(journal: Journal, ending: Exit, home: Home) -> TrainreadyError:
-    cause, blame, hint = _diagnose(journal, ending, home)
-    next_command = _way_on(journal)
-    if next_command and journal.cure:
+def _failure(journal: Journal, ended: Exit, home: Home) -> TrainreadyError:
+    cause, blame, hint = _diagnose(journal, ended, home)
+    next_command = _next_command(journal)
+    if next_command and journal.retry_flags:
         hint = (hint, "; the command above allows for that")
     elif next_command:
         hint = _with_next_command(hint)
@@ -149,7 +161,7 @@ def _failure(journal: Journal, ending: Exit, home: Home) -> TrainreadyError:
         cause = f"training stopped after step {journal.step}: {cause}"
     details = []
     if blame != "input":
-        folder = journal.order.folder
+        folder = journal.request.folder
         details.append(f"The runtime's output is in {folder.log if journal.record and folder else home.log}.")
-    details += [_spared(journal), next_command]
+    details += [_earlier_run_note(journal), next_command]
     return runtime_failure(cause, blame, hint, details="\n".join(filter(None, details)))

@@ -1,4 +1,4 @@
-"""The settings that name files: made absolute, and refused at once where the file is missing."""
+"""Makes the paths in the settings absolute, and refuses those that do not exist."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from trainready.core.errors import BadInput
 from trainready.train.options import flag, shown
 from trainready_runtime.core.settings import Settings, Sources, each_source
 
-# A Hub name is `name` or `owner/name`, in few kinds of characters.
+# A Hub name is `name` or `owner/name`, in ASCII letters, digits, `_`, `.` and `-`.
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 FILE_ENDING = re.compile(
     r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|te?xt|md|xls[xmb]?|ods|gz|zst|zip|gguf|safetensors)$",
@@ -20,9 +20,10 @@ REWARD_FILE = re.compile(r"(.+\.py)(:[^:/\\]*)?", re.IGNORECASE)
 
 
 def absolute(text: str, name: str) -> Path:
+    """Resolves the path that the option `name` was given."""
     try:
         path = Path(text).expanduser().absolute()
-        # A link to a file keeps its own name, whose ending says what the file is.
+        # A link to a file keeps its own name, since its suffix decides the format.
         return path.parent.resolve() / path.name if path.is_file() else path.resolve()
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", error)
@@ -30,6 +31,7 @@ def absolute(text: str, name: str) -> Path:
 
 
 def located(settings: Settings) -> Settings:
+    """Returns the settings with absolute paths. Hub names stay as they are."""
     model = _local_or_hub(settings.model, "model")
     if Path(model).is_file():
         raise BadInput(
@@ -47,6 +49,7 @@ def located(settings: Settings) -> Settings:
 
 
 def local_inputs(settings: Settings) -> list[Path]:
+    """Returns the local files and folders that the run reads."""
     rewards = (found[1] for each in settings.reward if (found := REWARD_FILE.fullmatch(each)))
     sources = (*each_source(settings.data), *each_source(settings.validation_data))
     names = (settings.model, *sources, settings.chat_template, *rewards)
@@ -60,9 +63,10 @@ def _sources(sources: Sources, name: str) -> Sources:
 
 
 def _local_or_hub(text: str, name: str) -> str:
-    if not absolute(text, name).exists() and HUB_NAME.fullmatch(text) and not FILE_ENDING.search(text):
+    path = absolute(text, name)
+    if not path.exists() and HUB_NAME.fullmatch(text) and not FILE_ENDING.search(text):
         return text
-    return str(path) if (path := absolute(text, name)).is_dir() else _file(text, name)
+    return str(path) if path.is_dir() else _file(text, name)
 
 
 def _file(text: str, name: str) -> str:
@@ -75,5 +79,8 @@ def _file(text: str, name: str) -> str:
 
 
 def _reward(text: str) -> str:
+    """Makes the file in `FILE.py[:FUNCTION]` absolute. A built-in reward's name stays as it is."""
     found = REWARD_FILE.fullmatch(text)
-    return _file(found[1], "reward") + (found[2] or "") if found else text
+    if not found:
+        return text
+    return _file(found[1], "reward") + (found[2] or "")

@@ -1,4 +1,7 @@
-"""`loss.svg`: the losses in one panel and the reward in another. It holds no text of the user's."""
+"""Draws `loss.svg`, with one panel for the losses and one for the reward.
+
+It contains no text from the user, so nothing needs escaping.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ def svg(curves: Mapping[str, Curve]) -> str:
 
 
 def round_ticks(low: float, high: float, finest: float) -> list[float]:
-    """Multiples of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`."""
+    """Returns ticks that cover `low` to `high`, spaced by 1, 2 or 5 times a power of ten."""
     rough = max((high - low) / 6, finest)
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
@@ -62,5 +65,7 @@ def _panel(curves: Mapping[str, Curve], first: float, last: float) -> Iterator[s
         points = " ".join(f"{x(step)},{y(value)}" for step, value in curve)
         yield f'<text x="{LEFT + 50 * place}" y="24" fill="{colour}" font-weight="bold">{label}</text>'
         yield f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
-        for step, value in curve if len(curve) <= MAX_DOTS else ():
+        if len(curve) > MAX_DOTS:
+            continue
+        for step, value in curve:
             yield f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5" fill="{colour}"/>'

@@ -1,4 +1,4 @@
-"""A run's temporary files: in the generation's folder, which its lease keeps from `clean` and `install`."""
+"""A run's temporary folder. It lies in the generation, whose lease protects it from `clean` and `install`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from trainready.env.store.generation import Generation
 
 @contextmanager
 def scratch_folder(generation: Generation, say: Callable[[str], None]) -> Iterator[Path]:
+    """Yields a new locked folder, after deleting those that killed runs left behind."""
     root = generation.folder / "scratch"
     root.mkdir(exist_ok=True)
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Noticing that the runtime has stopped making progress."""
+"""Notices that the runtime has stopped making progress."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ _SLOWER_THAN_USUAL = 3
 
 
 class Silence:
-    """Says when a silence is long enough to report, and again each time it doubles.
+    """Produces a warning once a silence is long, and again each time it doubles.
 
-    The work is never stopped for it: a step of a large model on a CPU can take longer than any limit.
+    The work is never stopped for it, since one step of a large model on a CPU can exceed any limit.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -22,13 +22,13 @@ class Silence:
         self._limit: float = SECONDS
 
     def heard(self) -> None:
-        """Call this at each sign of progress. Pauses that the work has come back from count as normal."""
+        """Records a sign of progress. A pause that the work came back from raises the limit."""
         now = self._clock()
         self._usual_limit = max(self._usual_limit, _SLOWER_THAN_USUAL * (now - self._heard_at))
         self._heard_at, self._limit = now, self._usual_limit
 
     def warning(self, work: str) -> str | None:
-        """Call this while waiting. `work` names what is silent, such as `training`."""
+        """Returns a warning if one is due. `work` names what is silent, such as `training`."""
         seconds = self._clock() - self._heard_at
         if seconds < self._limit:
             return None

@@ -1,4 +1,4 @@
-"""Carries an order out: starts the runtime, follows its events, and says how it ended."""
+"""Runs a training request: starts the runtime, follows its events, and returns the outcome."""
 
 from __future__ import annotations
 
@@ -29,84 +29,101 @@ from trainready_runtime.core.protocol import Event, TrainJob
 
 
 class Watcher:
-    """Hears of a run and may ask it to stop. This one shows nothing."""
+    """Receives a run's events, and can ask it to stop. This base class shows nothing."""
 
     stop_asked = False
-    """Any thread or signal handler may set it: once for a checkpoint, and again to stop at once."""
+    """Any thread or signal handler may set this: once to stop after a checkpoint, again to stop at once."""
 
     def show(self, event: Event) -> None:
-        """Every event but `alive`."""
+        """Called with every event except `alive`."""
 
     def stopping(self) -> None:
-        """The runtime was asked for a checkpoint."""
+        """Called once the runtime has been asked to write a checkpoint and stop."""
 
 
-def train(order: TrainRequest, home: Home, watcher: Watcher, words: Sequence[str]) -> RunOutcome:
-    """Raises only where the runtime was never started. `words` are the command's own."""
-    if order.is_done:
-        return already_done(order)
+def train(request: TrainRequest, home: Home, watcher: Watcher, argv: Sequence[str]) -> RunOutcome:
+    """Trains, and returns the outcome. Raises only if the runtime was never started.
+
+    `argv` is the command line that began the run, from which hints build the next command.
+    """
+    if request.is_done:
+        return already_done(request)
     try:
-        return _train(order, home, watcher, words)
+        return _train(request, home, watcher, argv)
     except OSError as error:
-        full = disk_full.says_full(str(error)) and disk_full.explain_full(
-            home, order.settings.output, str(error)
-        )
-        if not full:
+        reported = str(error)
+        if not disk_full.says_full(reported):
             raise
-        raise TrainreadyError(full[0], hint=full[1]) from None
+        full_disk = disk_full.explain_full(home, request.settings.output, reported)
+        if not full_disk:
+            raise
+        cause, hint = full_disk
+        raise TrainreadyError(cause, hint=hint) from None
 
 
-def _train(order: TrainRequest, home: Home, watcher: Watcher, words: Sequence[str]) -> RunOutcome:
+def _train(request: TrainRequest, home: Home, watcher: Watcher, argv: Sequence[str]) -> RunOutcome:
     def say(message: str) -> None:
         watcher.show({"event": "progress", "message": message})
 
     with ExitStack() as stack:
-        if folder := order.folder:
-            require_ours(order, folder)
+        if folder := request.folder:
+            require_ours(request, folder)
             stack.enter_context(folder.locked())
-            require_free(order, folder)
+            require_free(request, folder)
         environment = launch.proven_environment(home)
         stack.callback(os.close, startup.hold(str(environment.generation.venv)))
         scratch = stack.enter_context(scratch_folder(environment.generation, say))
-        journal = Journal(order, environment.evidence, words, watcher.show)
-        refusals = (
-            launch.idle_gpu_refusal(environment.record, home),
-            launch.generation_refusal(environment.evidence, order.settings),
-        )
-        for refusal in filter(None, refusals):
-            if not order.mode.dry_run:
-                raise refusal
-            journal.notice(f"{refusal.message}; {refusal.hint}")
+        journal = Journal(request, environment.evidence, argv, watcher.show)
+        _check_environment(environment, home, journal)
         if folder:
             index.note(home, folder.path)
         try:
-            ending = _run(environment, home, scratch, journal, watcher)
+            ended = _run(environment, home, scratch, journal, watcher)
         except BaseException as error:
             journal.close("failed" if isinstance(error, Exception) else "interrupted", str(error))
             raise
-        outcome = outcome_of(journal, ending, home)
-        for doubt in outcome.doubts:
-            journal.log_warning(doubt)
-        if outcome.status != "planned":
-            journal.close(outcome.status, outcome.error.message if outcome.error and ending else "")
-        if outcome.status == "failed" and ending and not journal.record:
-            Reporter(home.log).log(ending.output)
+        outcome = outcome_of(journal, ended, home)
+        _record_outcome(outcome, ended, journal, home)
         return outcome
+
+
+def _check_environment(environment: launch.Environment, home: Home, journal: Journal) -> None:
+    """Refuses an environment that does not suit the run. A dry run only warns."""
+    request = journal.request
+    refusals = (
+        launch.idle_gpu_refusal(environment.record, home),
+        launch.generation_refusal(environment.evidence, request.settings),
+    )
+    for refusal in filter(None, refusals):
+        if not request.mode.dry_run:
+            raise refusal
+        journal.notice(f"{refusal.message}; {refusal.hint}")
+
+
+def _record_outcome(outcome: RunOutcome, ended: Exit | None, journal: Journal, home: Home) -> None:
+    for warning in outcome.doubts:
+        journal.log_warning(warning)
+    if outcome.status != "planned":
+        journal.close(outcome.status, outcome.error.message if outcome.error and ended else "")
+    if outcome.status == "failed" and ended and not journal.record:  # there is no `train.log` to hold it
+        Reporter(home.log).log(ended.output)
 
 
 def _run(
     environment: launch.Environment, home: Home, scratch: Path, journal: Journal, watcher: Watcher
 ) -> Exit | None:
-    """None where the watcher had it stopped at once."""
-    order, candidate = journal.order, environment.record.candidate
+    """Runs the runtime to its end. Returns None if the watcher had it killed."""
+    request, candidate = journal.request, environment.record.candidate
     gpus = launch.gpus_of(environment, home)
     processes, notice = launch.process_count(
-        order.settings, candidate.backend, len(gpus), environment.record.os
+        request.settings, candidate.backend, len(gpus), environment.record.os
     )
     if notice:
         journal.notice(notice)
-    if others := order.settings.nodes - 1:
-        waiting = f"waiting for {others} more machine{'s' * (others > 1)} at {order.settings.rendezvous}"
+    other_nodes = request.settings.nodes - 1
+    if other_nodes:
+        machines = "machine" if other_nodes == 1 else "machines"
+        waiting = f"waiting for {other_nodes} more {machines} at {request.settings.rendezvous}"
         watcher.show({"event": "progress", "message": waiting})
     job_file, stop_file, log = scratch / "job.json", scratch / "stop", scratch / "stderr"
     job = TrainJob(
@@ -114,18 +131,18 @@ def _run(
         device=candidate.backend,
         unified_memory=candidate.backend == "mps" or any(gpu.unified_memory for gpu in gpus),
         disabled=candidate.disabled | environment.evidence.switched_off,
-        settings=asdict(order.settings) | {"processes": processes},
-        dry_run=order.mode.dry_run,
-        resume=order.mode.resume,
+        settings=asdict(request.settings) | {"processes": processes},
+        dry_run=request.mode.dry_run,
+        resume=request.mode.resume,
         scratch=str(scratch / "data"),
         stop_file=str(stop_file),
         attempt=journal.attempt,
     )
     Path(job["scratch"]).mkdir()
     job_file.write_text(json.dumps(job), encoding="utf-8")
-    command = launch.train_command(environment.generation, job_file, order.settings, processes)
+    command = launch.train_command(environment.generation, job_file, request.settings, processes)
     env = launch.thread_variables(candidate.backend, processes) | environment.env
-    torchrun = processes * order.settings.nodes > 1
+    torchrun = processes * request.settings.nodes > 1
     # Two handles, so that reading does not move the position that the runtime writes at.
     with log.open("ab") as appended, log.open("rb") as stderr:
         with start_runtime(command, env, appended, training=True, torchrun=torchrun) as runtime:
@@ -144,7 +161,7 @@ def _follow(
     silence = Silence()
     for event in runtime.events:
         if event:
-            journal.take(event)
+            journal.on_event(event)
             silence.heard()
         elif warning := silence.warning("training"):
             journal.notice(warning)
@@ -154,7 +171,7 @@ def _follow(
             if time.monotonic() - finished_at > EXIT_SECONDS:
                 return True
         elif watcher.stop_asked:
-            if not journal.training or journal.sparing or stop_file.exists():
+            if not journal.training or journal.keeps_earlier_run or stop_file.exists():
                 return False
             stop_file.touch()
             watcher.stop_asked = False

@@ -1,7 +1,8 @@
-"""Which files are a run's own, where the folder has no record of them, as with those that 0.1.0 stored.
+"""Infers which files belong to a run that release 0.1.0 stored, since it kept no record of them.
 
-A file counts as ours if it has a name that such a run wrote, and is no newer than `run.json`, which a run
-writes last. A copy that lost the files' times cannot show an edit, so what users edit is backed up.
+A file counts as ours if such a run wrote one of that name, and it is no newer than `run.json`, which a run
+writes last. In a copy that lost the files' times an edit cannot be seen, so the editable files are backed
+up.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class UnrecordedRun:
         self.last_write = (folder / "run.json").stat().st_mtime if self.has_times else math.inf
 
     def files(self, folder: Path) -> list[str]:
-        """The names of the run's own files in its folder, or in a checkpoint's."""
+        """Returns the names of the run's own files in its folder, or in a checkpoint's."""
         if folder == self.folder:
             return self._untouched(folder, [*_LOGS, *self._result()])
         if not (folder / run_files.CHECKPOINT_RECORD).is_file():
@@ -40,7 +41,7 @@ class UnrecordedRun:
         return self._untouched(folder, run_files.matching(folder, run_files.CHECKPOINT_FILES))
 
     def adopt(self) -> Path | None:
-        """Record the run's files as ours. Returns the folder of the backup, if it needed one."""
+        """Records the run's files as ours. Returns the backup's folder, if one was made."""
         backup = None if self.has_times else self._back_up()
         for folder in (*run_files.step_folders(self.folder).values(), self.folder):
             if not ownership.has_record(folder) and (names := self.files(folder)):
@@ -48,6 +49,7 @@ class UnrecordedRun:
         return backup
 
     def _result(self) -> list[str]:
+        """Returns the names of the saved weights and the files that go with them."""
         main = run_files.matching(self.folder, self.weight_files)
         weights = [self.folder / name for name in main if name.endswith(".safetensors")]
         if not weights:
@@ -61,6 +63,7 @@ class UnrecordedRun:
         return names
 
     def _untouched(self, folder: Path, names: list[str]) -> list[str]:
+        """Returns the names whose files were not modified after the run."""
         found = []
         for name in names:
             path = folder / name
@@ -86,7 +89,7 @@ class UnrecordedRun:
 
 
 def _has_own_times(folder: Path, ended: str | None) -> bool:
-    """Whether the files' times are the run's, and not a copy's. A killed run has no end to go by."""
+    """Returns whether the files still have the run's modification times. False for a killed run."""
     try:
         end = datetime.strptime(ended or "", "%Y-%m-%dT%H:%M:%S%z").timestamp()
         first, last = ((folder / name).stat().st_mtime for name in ("evidence.json", "run.json"))

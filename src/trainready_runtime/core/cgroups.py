@@ -1,6 +1,6 @@
-"""The limits that a container, Slurm or systemd sets on this process, through cgroup v1 or v2.
+"""Reads the limits that a container, Slurm or systemd sets on this process, through cgroup v1 or v2.
 
-The manager imports this too, so: standard library only.
+The manager imports this module too, so it uses only the standard library.
 """
 
 from __future__ import annotations
@@ -13,15 +13,15 @@ from pathlib import Path, PurePosixPath
 
 ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
-# Each of these names v2's first, then v1's.
+# In each of these, the names of v2 come before those of v1.
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 _MEMORY_FILES = ("memory.max", "memory.limit_in_bytes")
-_UNRECLAIMABLE = ("anon", "shmem", "total_rss", "total_shmem")  # the file cache gives way
+_UNRECLAIMABLE = ("anon", "shmem", "total_rss", "total_shmem")  # the file cache can be evicted
 
 
 @dataclass(frozen=True)
 class CgroupLimits:
-    """The tightest of this process's group and those above it. None where there is no limit."""
+    """The tightest limits among this process's group and its ancestors. None means no limit."""
 
     cores: int | None
     memory_bytes: int | None
@@ -46,7 +46,7 @@ def read_cgroup_limits(root: Path = ROOT, membership: Path = MEMBERSHIP) -> Cgro
 
 
 def _groups(root: Path, membership: Path, controller: str) -> set[Path]:
-    """Folders that may hold a limit. A container can have its own group mounted as the root."""
+    """Returns the folders that may hold a limit. A container can have its own group mounted as the root."""
     groups = {root, root / controller}
     with suppress(OSError, ValueError):
         for line in os.fsdecode(membership.read_bytes()).splitlines():
@@ -60,7 +60,7 @@ def _groups(root: Path, membership: Path, controller: str) -> set[Path]:
 
 def _used_bytes(group: Path) -> int:
     try:
-        figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     except OSError:
         return 0
-    return sum(int(figures.get(name, 0)) for name in _UNRECLAIMABLE)
+    return sum(int(statistics.get(name, 0)) for name in _UNRECLAIMABLE)

@@ -25,7 +25,9 @@ class HostLimits:
 
 def read_host_limits(cgroup_root: Path = cgroups.ROOT) -> HostLimits:
     cores = psutil.cpu_count() or 1
-    allowed_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else cores
+    allowed_cores = cores
+    if sys.platform == "linux":
+        allowed_cores = len(os.sched_getaffinity(0))
     memory = int(psutil.virtual_memory().total)
     group = cgroups.read_cgroup_limits(cgroup_root)
     return HostLimits(

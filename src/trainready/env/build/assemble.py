@@ -1,4 +1,4 @@
-"""Lock to Generation, at the path where it will stay."""
+"""Builds a generation from a lock, at its final path."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from trainready.env.build import source_build
 from trainready.env.build.bytecode import share_bytecode
 from trainready.env.build.constraints import write_constraints
 from trainready.env.build.context import InstallContext
-from trainready.env.build.restore_packages import restore_user_packages
 from trainready.env.build.unpack import unpack
-from trainready.env.build.user_packages import Additions
+from trainready.env.build.user_packages import Additions, restore_user_packages
 from trainready.env.inspect import contents
 from trainready.env.inspect.integrity import find_damage
 from trainready.env.store import external_venv, named, state
@@ -37,17 +36,19 @@ def assemble(
     additions: Additions | None = None,
     once: Sequence[str] = (),
 ) -> Generation:
-    """`once` are further requirements, which later generations get by carrying their files."""
+    """Creates the next generation, installs the lock and the user's packages, and writes its record.
+
+    `once` lists requirements that are not recorded: later generations get them by linking their files. If
+    anything fails, the generation is deleted.
+    """
     home, candidate = context.home, record.candidate
     number = max((each.number for each in generations(home)), default=0) + 1
     generation = numbered(home, number)
-    venv = (
-        external_venv.new_venv(Path(record.request.venv), number)
-        if record.request.venv
-        else generation.folder
-    )
+    venv = generation.folder
+    if record.request.venv:
+        venv = external_venv.new_venv(Path(record.request.venv), number)
     reused = _unpacked_before(context, lock)
-    _require_room(context, lock, reused, venv)
+    _require_disk_space(context, lock, reused, venv)
     source_build.require_tools(candidate)
     generation.create(venv)
     try:
@@ -57,12 +58,12 @@ def assemble(
         # uv links files from its cache, so damage done to an older generation shows in this one too.
         damaged = find_damage(site, hashed=reused).names if reused else []
         unpack(context, generation.python, _only(lock, damaged), anew=True)
-        if difference := contents.wrong_torch(site, candidate):
+        difference = contents.wrong_torch(site, candidate)
+        if difference:
             raise BuildFault(difference, hint="see that no mirror or wheelhouse holds a mislabelled torch")
         built = tuple(source_build.wheels(context, generation, candidate, lock))
-        lock = replace(
-            lock, files=lock.files + unpack(context, generation.python, Lock(lock.python, built)).files
-        )
+        built = unpack(context, generation.python, Lock(lock.python, built)).files
+        lock = replace(lock, files=lock.files + built)
         write_constraints(venv, lock.versions, candidate)
         restore_user_packages(context, generation, record, additions, once)
         if additions and additions.generation.is_verified():
@@ -79,7 +80,7 @@ def _only(lock: Lock, names: Sequence[str]) -> Lock:
 
 
 def _unpacked_before(context: InstallContext, lock: Lock) -> set[str]:
-    """The names whose files uv's cache may hold."""
+    """Returns the packages whose files may be in uv's cache already."""
     filenames = set()
     for generation in named.all_generations(context.home):
         try:
@@ -90,7 +91,7 @@ def _unpacked_before(context: InstallContext, lock: Lock) -> set[str]:
     return {file.name for file in lock.files if file.filename in filenames}
 
 
-def _require_room(context: InstallContext, lock: Lock, reused: set[str], venv: Path) -> None:
+def _require_disk_space(context: InstallContext, lock: Lock, reused: set[str], venv: Path) -> None:
     cache = Path(context.uv.env["UV_CACHE_DIR"])
     new_bytes = sum(file.size or 0 for file in lock.files if file.name not in reused)
     copied_bytes = 0 if disk_space.same_volume(cache, venv) else lock.download_bytes
@@ -104,6 +105,7 @@ def _require_room(context: InstallContext, lock: Lock, reused: set[str], venv: P
 
 
 def _finish(generation: Generation, lock: Lock, record: Record) -> None:
+    """Writes the generation's own files. The record comes last, since it marks the generation as complete."""
     site = contents.site_packages(generation.venv)
     for link, target in record.candidate.links.items():
         if (site / link).with_name(target).exists() and not (site / link).exists():

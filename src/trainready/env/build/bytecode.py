@@ -1,4 +1,4 @@
-"""Compiling torch and transformers is most of a new generation's first start. An older one has done it."""
+"""Reuses an older generation's bytecode. Compiling torch and transformers would dominate the first start."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from trainready.env.inspect.contents import normalized
 
 
 def share_bytecode(old_site: Path, new_site: Path, distrusted: Collection[str]) -> None:
-    """Python compares each file with its source's size and time, so one for another version is harmless."""
+    """Hard-links the `.pyc` files of the packages that both generations have, except the `distrusted`.
+
+    Python checks each against its source's size and time, so one for another version is harmless.
+    """
     for top in old_site.glob("*"):
         if normalized(top.name) in distrusted or not (new_site / top.name).is_dir():
             continue

@@ -1,6 +1,6 @@
-"""Environments that are built on one machine for another: on a cluster's login node, for its compute nodes.
+"""Environments that are built on a cluster's login node for its compute nodes.
 
-Such a generation waits, unverified, until a command first uses it on a node that it suits.
+Such a generation stays pending and unverified, until a command first uses it on a suitable node.
 """
 
 from __future__ import annotations
@@ -43,19 +43,19 @@ def mark(generation: Generation, node: Node) -> None:
 
 
 def pending(home: Home) -> Generation | None:
-    """The generation that waits for its first use on a node."""
+    """Returns the generation that waits for its first use on a compute node."""
     waiting = state.waiting_generation(home)
     return waiting if waiting and waiting.node_file.exists() else None
 
 
 def latest(home: Home) -> Generation | None:
-    """The generation that a further change starts from: the pending one, or else the active one."""
+    """Returns the generation that the next change starts from: the pending one, or else the active one."""
     number = state.recovered_state(home).active
     return pending(home) or (None if number is None else numbered(home, number))
 
 
 def planned_gpus(machine: Machine, record: Record) -> list[int]:
-    """The numbers of this machine's GPUs that are of a kind that the generation was built for."""
+    """Returns the numbers of this machine's GPUs that the generation was built for."""
     return [
         number
         for number, gpu in enumerate(machine.gpus)
@@ -65,7 +65,7 @@ def planned_gpus(machine: Machine, record: Record) -> list[int]:
 
 
 def absent_node(home: Home, machine: Machine) -> Node | None:
-    """The node that the home's environment was built for, if this machine lacks that node's GPU."""
+    """Returns the node that the environment was built for, if this machine lacks that node's GPU."""
     generation = latest(home)
     record = generation.readable_record() if generation else None
     if not generation or not record or record.candidate.backend == "cpu" or planned_gpus(machine, record):

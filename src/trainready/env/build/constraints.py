@@ -1,4 +1,4 @@
-"""Installs packages into an environment with its torch held."""
+"""Installs packages into an environment under constraints that pin its torch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trainready.core.errors import TrainreadyError
+from trainready.core.errors import Command, Hint, TrainreadyError
 from trainready.env import variables
 from trainready.env.build.context import InstallContext
 from trainready.env.inspect.contents import text_of
@@ -23,33 +23,38 @@ from trainready.resolve.torch_siblings import best_first
 
 
 class Conflict(TrainreadyError):
-    pass
+    """A requirement cannot be met together with the pinned packages."""
 
 
 def is_held(name: str, candidate: Candidate) -> bool:
-    theirs = (pattern for each in candidate.profiles for pattern in each.own_packages)
-    return matches(name, ("torch", *TRITON_NAMES, *candidate.own_packages, *theirs))
+    """Returns whether a package is pinned: torch, Triton, or one that belongs to the build or a profile."""
+    of_profiles = (pattern for each in candidate.profiles for pattern in each.own_packages)
+    return matches(name, ("torch", *TRITON_NAMES, *candidate.own_packages, *of_profiles))
 
 
 def write_constraints(folder: Path, versions: Mapping[str, str], candidate: Candidate) -> None:
-    """The files that pip and uv are pointed to. torch's own metadata holds the rest of its family."""
-    held = {name: version for name, version in versions.items() if is_held(name, candidate)}
+    """Writes the constraints and excludes for pip and uv. torch's own metadata pins its dependencies."""
+    pinned = {name: version for name, version in versions.items() if is_held(name, candidate)}
     # Packages ask for `triton` whatever the GPU, and it would land on top of this build's own.
-    rivals = ["triton"] if "triton" not in held and any(matches(name, TRITON_NAMES) for name in held) else []
-    lines = [f"{name}=={version}\n" for name, version in held.items()] + [f"{name}<0\n" for name in rivals]
+    has_other_triton = "triton" not in pinned and any(matches(name, TRITON_NAMES) for name in pinned)
+    blocked = ["triton"] if has_other_triton else []
+    lines = [f"{name}=={version}\n" for name, version in pinned.items()] + [f"{name}<0\n" for name in blocked]
     (folder / variables.CONSTRAINTS).write_text("".join(lines), encoding="utf-8")
-    excluded = "".join(f"{name}\n" for name in (*rivals, *candidate.left_out))
+    excluded = "".join(f"{name}\n" for name in (*blocked, *candidate.left_out))
     (folder / variables.EXCLUDES).write_text(excluded, encoding="utf-8")
 
 
 class ConstrainedInstaller:
+    """Installs with uv, under the files that `write_constraints` wrote to `folder`."""
+
     def __init__(self, context: InstallContext, python: Path, folder: Path, candidate: Candidate) -> None:
-        """`folder` has the files of `write_holds`."""
-        self.context, self.python, self.folder = context, python, folder
+        self.context = context
+        self.python = python
+        self.folder = folder
         self.candidate = candidate
 
     def changes(self, requirements: Sequence[str]) -> list[str]:
-        """The names that an install would add or replace. Raises where it cannot be done."""
+        """Returns the packages that an install would add or replace. Raises Conflict if it is impossible."""
         answer = json.loads(self._run(requirements, "--dry-run", "--output-format", "json"))
         return [change["name"] for change in answer["changes"]]
 
@@ -73,7 +78,7 @@ class ConstrainedInstaller:
         devices, releases = "", tuple[str, ...]()
         if name == "torchvision":
             devices = ",".join(f"device-{device}" for device in candidate.devices)
-            # Not the candidate's own: an older environment has none on record.
+            # From the manifests, since a record from the first release does not list them.
             releases = load_manifests(self.context.home.manifests).torchvisions(candidate.torch)
         for source in (*listings.settings.user_sources, *vendors):
             offered = (file.version for file in listings.offered(source, name))
@@ -91,19 +96,23 @@ class ConstrainedInstaller:
         settings = self.context.locker.reachable_settings()
         settings = replace(settings, extra_indexes=(*indexes, *settings.extra_indexes))
         arguments = ["--python", str(self.python), *options, "--constraints", variables.CONSTRAINTS]
-        arguments += ["--no-index"] if settings.no_index else []
-        arguments += ["--excludes", variables.EXCLUDES] if text_of(self.folder / variables.EXCLUDES) else []
+        if settings.no_index:
+            arguments.append("--no-index")
+        if text_of(self.folder / variables.EXCLUDES):
+            arguments += ["--excludes", variables.EXCLUDES]
         try:
             env = index_variables(settings)
             return self.context.uv.run(
                 "pip", "install", *arguments, "--", *requirements, cwd=self.folder, env=env
             )
         except UvFailed as error:
-            raise self._conflict(re.sub(r"^Using Python .*\n", "", error.details, flags=re.M)) from None
+            uv_output = [line for line in error.details.split("\n") if not line.startswith("Using Python ")]
+            raise self._conflict("\n".join(uv_output)) from None
 
     def _conflict(self, details: str) -> Conflict:
+        hint: Hint
         if re.search(r"\b(torch(vision|audio)?|triton)[<>=~!]", details):
-            hint = "try another version of it, or another torch: `trainready install --torch VERSION`"
+            hint = ("try another version of it, or another torch: ", Command("install", "--torch", "VERSION"))
             return Conflict(
                 f"that cannot be installed beside {self.candidate.title}", details=details, hint=hint
             )

@@ -24,10 +24,12 @@ from trainready.packages.sources.pythons import Pythons
 from trainready.packages.sources.settings import IndexSettings, read_settings
 from trainready.packages.sources.uv import Uv
 
-MAX_FAILED_LOCKS = 6  # past that, the fault is not one build's
+MAX_FAILED_LOCKS = 6  # after this many, the cause is not a single build
 
 
 class InstallContext:
+    """Holds one command's uv, index client, locker and wheelhouse."""
+
     def __init__(
         self,
         home: Home,
@@ -37,7 +39,9 @@ class InstallContext:
         *,
         verifier: Verifier = verify_generation,
     ) -> None:
-        self.home, self.machine, self.reporter = home, machine, reporter
+        self.home = home
+        self.machine = machine
+        self.reporter = reporter
         self.verifier = verifier
         self.settings = settings or read_settings()
         client = open_client(self.settings)
@@ -48,22 +52,24 @@ class InstallContext:
         self.wheelhouse = Wheelhouse(home.wheelhouse, client)
 
     def under(self, name: str) -> InstallContext:
-        """The same tools, at work on a named environment."""
+        """Returns the same tools, for a named environment."""
         other = copy(self)
         other.home = self.home.under(name)
         return other
 
     def sized(self, lock: Lock) -> Lock:
+        """Returns the lock with the download size of each file."""
         with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
             return replace(lock, files=tuple(pool.map(self.wheelhouse.with_size, lock.files)))
 
     def fetched(self, files: Sequence[File]) -> tuple[File, ...]:
-        """Once all have arrived, each with its hash. Their names must differ."""
+        """Downloads files with distinct names, and returns them with their hashes."""
         with self.fetching(files) as batches:
             return tuple(file for batch in batches for file in batch)
 
     @contextmanager
     def fetching(self, files: Sequence[File]) -> Iterator[Iterator[list[File]]]:
+        """Starts the downloads, and yields an iterator over batches of files as they arrive."""
         sizes = {file.filename: file.size for file in files if not self.wheelhouse.path_of(file).is_file()}
         with (
             self.reporter.transfers(sizes) as advance,

@@ -27,6 +27,7 @@ from trainready.resolve.resolver import starting_at
 def checked_plan(
     plan: Plan, manifests: Manifests, home: Home, reporter: Reporter, *, live: bool
 ) -> tuple[Plan, Lock | None]:
+    """Runs `first_lock` without changing the home. `live` says that the plan is for this machine."""
     with tempfile.TemporaryDirectory(prefix="trainready-") as folder, reporter.working("Asking the indexes"):
         context = InstallContext(home if home.marker.exists() else Home(Path(folder)), plan.machine, reporter)
         return first_lock(plan, manifests, context, live=live)
@@ -41,7 +42,11 @@ def first_lock(
     keep: bool = False,
     pick: Callable[[Sequence[str]], str] = itemgetter(0),
 ) -> tuple[Plan, Lock | None]:
-    """`keep` needs the home's lock, since it uses the wheelhouse. `pick` chooses among absent Pythons."""
+    """Locks the first candidate that resolves, and returns the plan from that candidate on, with the lock.
+
+    `keep` stores downloads in the wheelhouse, so it needs the home's lock. `pick` chooses the Python
+    version if no suitable one is installed.
+    """
 
     def choose_python(candidate: Candidate, minors: Sequence[str]) -> str:
         installed = context.pythons.installed(minors, candidate) if live else None
@@ -56,11 +61,12 @@ def first_lock(
     problems: list[BuildFault | Unreachable] = []
     for candidate in plan.candidates:
         try:
-            kept, lock, apart = lock_with_profiles(candidate, lock_one)
+            kept, lock, excluded = lock_with_profiles(candidate, lock_one)
             lock = context.sized(lock)
         except BuildFault as fault:
             passed_over.append(Rejection(candidate.build, candidate.version, fault.message))
-            failed_locks += not isinstance(fault, NotOffered)
+            if not isinstance(fault, NotOffered):
+                failed_locks += 1
             problems.append(fault)
             if failed_locks < MAX_FAILED_LOCKS:
                 continue
@@ -68,20 +74,22 @@ def first_lock(
             problems.insert(0, failure)
         else:
             kept = replace(kept, download_bytes=lock.download_bytes)
-            plan = starting_at(set_apart(plan, apart), kept, passed_over, manifests)
+            plan = starting_at(set_apart(plan, excluded), kept, passed_over, manifests)
         break
-    troubles = [*{each.message: each for each in context.listings.failures.values()}.values()]
-    # A fault says more than an absence.
-    problems.sort(key=lambda problem: isinstance(problem, NotOffered))
-    causes = troubles or ([] if lock else problems[:1])
-    outcome = "its builds were passed over" if lock else "no build of this plan could be confirmed"
-    found = [
-        Finding(
-            "source-unreachable",
-            "warning",
-            f"{each.message if troubles else reason_of(each)}; {outcome}",
-            each.hint,
-        )
-        for each in causes
+    findings = _source_findings(context, problems, locked=lock is not None)
+    return replace(plan, findings=worst_first([*plan.findings, *findings])), lock
+
+
+def _source_findings(
+    context: InstallContext, problems: Sequence[BuildFault | Unreachable], *, locked: bool
+) -> list[Finding]:
+    """Returns a warning for each index that failed, or else for the main reason that nothing locked."""
+    outcome = "its builds were passed over" if locked else "no build of this plan could be confirmed"
+    hints = {failure.message: failure.hint for failure in context.listings.failures.values()}
+    if not hints and not locked and problems:
+        # A build that failed says more than one that is not offered.
+        main = min(problems, key=lambda problem: isinstance(problem, NotOffered))
+        hints = {reason_of(main): main.hint}
+    return [
+        Finding("source-unreachable", "warning", f"{cause}; {outcome}", hint) for cause, hint in hints.items()
     ]
-    return replace(plan, findings=worst_first([*plan.findings, *found])), lock

@@ -1,8 +1,7 @@
-"""Locks a candidate with as many of its profiles as resolve together. Its torch is the same whichever do."""
+"""Locks a candidate with as many of its profiles as resolve together. Profiles never change its torch."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection
 
 from trainready.core.errors import BuildFault, TrainreadyError, Unreachable
@@ -12,16 +11,22 @@ from trainready.resolve.profile_placement import without
 
 
 def reason_of(error: TrainreadyError) -> str:
-    """With uv's own explanation, on one line."""
-    said = re.sub(r"(?s).*?No solution found when resolving dependencies:?\s*(cause:)?", "", error.details)
-    said = " ".join(said.partition("\nhint:")[0].split())
-    return f"{error.message} ({said[:300]}{'...' * (len(said) > 300)})" if said else error.message
+    """Returns an error's message and uv's explanation, on one line."""
+    explanation = error.details.rpartition("No solution found when resolving dependencies")[2]
+    explanation = explanation.lstrip(": \n").removeprefix("cause:").partition("\nhint:")[0]
+    explanation = " ".join(explanation.split())
+    if len(explanation) > 300:
+        explanation = f"{explanation[:300]}..."
+    return f"{error.message} ({explanation})" if explanation else error.message
 
 
 def lock_with_profiles(
     candidate: Candidate, lock: Callable[[Candidate], Lock], first: Collection[str] = ()
 ) -> tuple[Candidate, Lock, dict[str, str]]:
-    """Also returns why each of the others was left out. In a conflict, those in `first` stay."""
+    """Returns the candidate with the profiles that resolve, its lock, and why each other one is excluded.
+
+    In a conflict, the profiles in `first` are kept.
+    """
     names = sorted((each.name for each in candidate.profiles), key=lambda name: name not in first)
     try:
         return candidate, lock(candidate), {}
@@ -31,14 +36,14 @@ def lock_with_profiles(
         if candidate.bare or not names:
             raise
         failed = error
-    kept, apart = without(candidate, names), dict[str, str]()
+    kept, excluded_profiles = without(candidate, names), dict[str, str]()
     locked = lock(kept)
     for number, name in enumerate(names):
-        attempt = without(candidate, [*apart, *names[number + 1 :]])
+        attempt = without(candidate, [*excluded_profiles, *names[number + 1 :]])
         try:
             if attempt.profiles == candidate.profiles:
                 raise failed
             kept, locked = attempt, lock(attempt)
         except (BuildFault, Unreachable) as error:
-            apart[name] = f"beside the rest, {reason_of(error)}"
-    return kept, locked, apart
+            excluded_profiles[name] = f"beside the rest, {reason_of(error)}"
+    return kept, locked, excluded_profiles

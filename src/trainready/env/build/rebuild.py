@@ -1,4 +1,4 @@
-"""A new generation from the active one's own lock: for a repair, and for adding or removing packages."""
+"""Builds a new generation from an existing one's lock, to repair it or to add or remove packages."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ def rebuild(
     machine_findings: Sequence[Finding] = (),
     once: Sequence[str] = (),
 ) -> InstallOutcome:
+    """Builds, verifies and activates the new generation. It must pass every check that the old one passed."""
     require_exec(old.venv)
     is_for_absent_node = compute_node.absent_node(context.home, context.machine) is not None
     lock = lockfile.read(old.lock_file)

@@ -1,7 +1,7 @@
-"""ROCm's compiler and headers for a source build, where torch's ROCm comes as wheels.
+"""Installs ROCm's compiler and headers for a source build, where torch's ROCm comes as wheels.
 
-The runtime wheels hold HIP's headers only. Those of Thrust, hipBLAS and the rest are in `rocm[devel]`, which
-is gigabytes and expands itself beside the runtime wheels. So it gets a temporary environment of its own.
+The runtime wheels have only HIP's headers. Those of Thrust, hipBLAS and the rest are in `rocm[devel]`,
+which unpacks gigabytes beside the runtime wheels, so it gets a temporary environment of its own.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainready.core import process
-from trainready.core.errors import BuildFault
+from trainready.core.errors import BuildFault, Command
 from trainready.core.home import SCRIPTS
 from trainready.env.build.context import InstallContext
 from trainready.env.build.unpack import unpack
@@ -24,7 +24,7 @@ def install(context: InstallContext, python: Path, candidate: Candidate, lock: L
     """Installs the SDK of the lock's ROCm version into that folder, and returns the SDK's root."""
     runtime = [file for file in lock.files if matches(file.name, ("rocm", "rocm-sdk-*"))]
     if "rocm-sdk-core" not in lock.versions:
-        raise BuildFault(f"{candidate.title} came without rocm-sdk-core", hint="trainready plan --explain")
+        raise BuildFault(f"{candidate.title} came without rocm-sdk-core", hint=Command("plan", "--explain"))
     if "rocm-sdk-devel" not in lock.versions:
         devel = f"rocm-sdk-devel=={lock.versions['rocm-sdk-core']}"
         runtime.append(context.locker.vendor_file(candidate, lock.python, devel))

@@ -1,4 +1,4 @@
-"""Has uv install a lock's files into an environment, each as soon as it has arrived."""
+"""Installs a lock's files with uv, each as soon as it is downloaded."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from trainready.packages.sources.uv import UvFailed, index_variables
 def unpack(
     context: InstallContext, python: Path, lock: Lock, also: Sequence[File] = (), *, anew: bool = False
 ) -> Lock:
-    """Returns the lock with every hash. `anew` distrusts what is installed, and uv's cache of it."""
+    """Installs the lock and the files in `also`, and returns the lock with every hash.
+
+    `anew` reinstalls the packages, and clears them from uv's cache first.
+    """
     if anew and lock.files:
         context.uv.run("cache", "clean", "--force", *lock.versions)
     options = ["--reinstall"] if anew else []
@@ -29,11 +32,11 @@ def unpack(
     with context.fetching(lock.files) as batches:
         for batch in batches:
             arrived += batch
-            _install(
-                context, python, replace(lock, files=(*(f for f in batch if f.is_wheel), *also)), options
-            )
+            wheels = (*(file for file in batch if file.is_wheel), *also)
+            _install(context, python, replace(lock, files=wheels), options)
             also = ()
-    _install(context, python, replace(lock, files=tuple(f for f in arrived if not f.is_wheel)), options)
+    sdists = tuple(file for file in arrived if not file.is_wheel)
+    _install(context, python, replace(lock, files=sdists), options)
     return replace(lock, files=tuple(arrived))
 
 
@@ -49,23 +52,23 @@ def _install(context: InstallContext, python: Path, lock: Lock, options: list[st
     if not lock.files[0].is_wheel:  # building it needs setuptools, from the wheelhouse or an index
         settings = context.locker.reachable_settings()
         own = (home.wheelhouse.as_uri(),) if home.wheelhouse.is_dir() else ()
-        env, offline = (
-            index_variables(replace(settings, wheelhouses=own + settings.wheelhouses)),
-            settings.no_index,
-        )
-    arguments = ["--python", str(python), "-r", "pylock.toml", *options, *["--no-index"] * offline]
+        env = index_variables(replace(settings, wheelhouses=own + settings.wheelhouses))
+        offline = settings.no_index
+    arguments = ["--python", str(python), "-r", "pylock.toml", *options]
+    if offline:
+        arguments.append("--no-index")
     try:
         context.uv.run("pip", "install", *arguments, cwd=home.scratch, env=env)
     except UvFailed as error:
         for path in paths:  # with no hash from the index, only unpacking shows that a download is damaged
-            if path.parent == home.wheelhouse and path.suffix == ".whl" and not _is_sound(path):
+            if path.parent == home.wheelhouse and path.suffix == ".whl" and not _is_intact(path):
                 path.unlink()
         raise BuildFault(
-            "its packages could not be installed", details=error.details, hint=error.hint
+            "its packages could not be installed", details=error.details, hint=error.advice
         ) from None
 
 
-def _is_sound(wheel: Path) -> bool:
+def _is_intact(wheel: Path) -> bool:
     with suppress(zipfile.BadZipFile, zlib.error), zipfile.ZipFile(wheel) as archive:
         return archive.testzip() is None
     return False

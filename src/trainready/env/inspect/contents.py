@@ -1,4 +1,4 @@
-"""What an environment holds, read from its files: no import, so it works when torch is broken."""
+"""Reads an environment's packages from their files. Nothing is imported, so it works when torch is broken."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from trainready.resolve.plan import Candidate
 
 
 class Package(Struct, frozen=True, omit_defaults=True):
+    """An installed package, from its `.dist-info` folder."""
+
     name: str
     version: str
     requires: tuple[str, ...] = ()
     installer: str = ""
-    origin: str | None = None  # the URL that it was installed from, where that was no index
+    origin: str | None = None  # the URL that it was installed from, if not from an index
     requested: bool = False
 
     @property
@@ -26,12 +28,12 @@ class Package(Struct, frozen=True, omit_defaults=True):
 
     @property
     def requirement(self) -> str:
-        """Never by name where that is not how it came: the same name on an index may be a stranger's."""
+        """The requirement that reinstalls it, by URL if it had one: on an index the name may be taken."""
         return f"{self.name} @ {self.origin}" if self.origin else f"{self.name}=={self.version}"
 
 
 class Build(Struct, frozen=True):
-    """What the `version.py` of torch or of one of its siblings says. Its metadata may leave the label out."""
+    """The content of `version.py` in torch or a sibling. The package's metadata may lack the local label."""
 
     version: str
     backend: str
@@ -52,6 +54,7 @@ def normalized(name: str) -> str:
 
 
 def identity(info: Path) -> tuple[str, str]:
+    """Returns the package's name and version from the name of its `.dist-info` folder."""
     name, _, version = info.name.removesuffix(".dist-info").partition("-")
     return normalized(name), version
 
@@ -65,6 +68,7 @@ def installed_versions(site: Path) -> dict[str, str]:
 
 
 def text_of(path: Path) -> str:
+    """Returns a file's text, or an empty string if it cannot be read."""
     with suppress(OSError):
         return path.read_text(encoding="utf-8", errors="replace")
     return ""
@@ -100,7 +104,7 @@ def read_build(site: Path, module: str = "torch") -> Build | None:
 
 
 def torch_difference(version: str | None, build: Build | None, candidate: Candidate) -> str | None:
-    """How the installed torch differs from the planned one."""
+    """Describes how the installed torch differs from the planned one, or returns None."""
     if version is None:
         return "torch is not installed"
     if version != candidate.version and not (candidate.on_default_index and version == candidate.torch):

@@ -1,4 +1,4 @@
-"""What installed packages ask of each other. Pure, so that a bug report replays."""
+"""Checks the requirements among installed packages, in pure functions so that a bug report replays."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from packaging.requirements import Requirement
 from trainready.env.inspect.contents import Package, normalized
 
 Markers = dict[str, str]
-"""The environment's own, which may differ from the manager's."""
+"""PEP 508 markers of the environment's Python, which may differ from the manager's."""
 
 
 class Unmet(Struct, frozen=True):
+    """A requirement that is missing, or installed in a wrong version."""
+
     package: Package
     name: str
     requirement: str
@@ -30,6 +32,7 @@ def markers_for(python: str) -> Markers:
 
 
 def requirements_of(package: Package, markers: Markers, extras: Iterable[str] = ()) -> Iterator[Requirement]:
+    """Yields the package's requirements that apply with these markers and extras."""
     extras = list(extras)
     for line in package.requires:
         if "extra ==" in line and not extras:  # most lines of a large package, and slow to parse
@@ -57,12 +60,13 @@ def unmet(packages: Sequence[Package], markers: Markers) -> Iterator[Unmet]:
 
 
 def closure(names: Iterable[str], packages: Sequence[Package], markers: Markers) -> set[str]:
-    """Those packages, and all that they need."""
+    """Returns the named packages and all their installed dependencies."""
     by_name = {package.name: package for package in packages}
     waiting = [(name, frozenset[str]()) for name in names]
     seen = set()
     while waiting:
-        name, extras = entry = waiting.pop()
+        entry = waiting.pop()
+        name, extras = entry
         if entry not in seen and name in by_name:
             seen.add(entry)
             wanted = requirements_of(by_name[name], markers, extras)
@@ -71,7 +75,7 @@ def closure(names: Iterable[str], packages: Sequence[Package], markers: Markers)
 
 
 def objections(packages: Iterable[Package], markers: Markers, name: str, version: str) -> Iterator[str]:
-    """Why those packages could not live with that version of another."""
+    """Yields each requirement of these packages that rules out `version` of the package `name`."""
     for package in packages:
         for requirement in requirements_of(package, markers):
             if normalized(requirement.name) == name and not allows(requirement, version):

@@ -1,4 +1,4 @@
-"""Whether the files that the packages' RECORDs list are there, and are what was installed."""
+"""Checks installed files against their packages' RECORD files."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Row = tuple[str, str, str]  # path, hash, size
 
 
 class Damage(Struct, frozen=True):
-    """Paths by package."""
+    """The missing and the changed paths, by package."""
 
     missing: dict[str, list[str]] = {}
     changed: dict[str, list[str]] = {}
@@ -32,7 +32,7 @@ class Damage(Struct, frozen=True):
 
 
 def recorded_files(info: Path) -> list[Row] | None:
-    """Without the bytecode, which comes and goes. None where there is no RECORD to read."""
+    """Returns the rows of a package's RECORD without its bytecode, or None if it cannot be read."""
     with (
         suppress(OSError, csv.Error),
         (info / "RECORD").open(encoding="utf-8", errors="replace", newline="") as file,
@@ -45,8 +45,8 @@ def recorded_files(info: Path) -> list[Row] | None:
     return None
 
 
-def _within_reach(path: str) -> str:
-    """Windows finds a path of 260 characters or more only in its extended form, unless long paths are on."""
+def _long_path(path: str) -> str:
+    """Returns the extended form of a path that is too long for Windows without long paths enabled."""
     if sys.platform != "win32" or len(path) < 260:
         return path
     path = os.path.normpath(path)
@@ -55,7 +55,7 @@ def _within_reach(path: str) -> str:
 
 def _has_hash(path: str, expected: str) -> bool:
     digest = hashlib.sha256()
-    with suppress(OSError), open(_within_reach(path), "rb") as file:  # noqa: PTH123
+    with suppress(OSError), open(_long_path(path), "rb") as file:  # noqa: PTH123
         while block := file.read(2**20):
             digest.update(block)
     return record_hash(digest.digest()) == expected
@@ -65,7 +65,7 @@ def find_damage(site: Path, hashed: Collection[str] = ()) -> Damage:
     """Compares every file's size, and the hashes of those in the `hashed` packages."""
     prefix = f"{site}{os.sep}"  # strings, since this runs for some 20,000 files
     missing: dict[str, list[str]] = {}
-    suspects, to_hash, sound, owners = [], [], set(), []
+    suspects, to_hash, intact, owners = [], [], set(), []
     for info in info_folders(site):
         name, _ = identity(info)
         rows = recorded_files(info)
@@ -75,7 +75,7 @@ def find_damage(site: Path, hashed: Collection[str] = ()) -> Damage:
             if path == "triton/__init__.py":
                 owners.append(name)
             try:
-                actual = os.stat(_within_reach(prefix + path)).st_size  # noqa: PTH116
+                actual = os.stat(_long_path(prefix + path)).st_size  # noqa: PTH116
             except (OSError, ValueError):
                 missing.setdefault(name, []).append(path)
                 continue
@@ -86,16 +86,16 @@ def find_damage(site: Path, hashed: Collection[str] = ()) -> Damage:
             elif name in hashed and digest.startswith("sha256="):
                 to_hash.append((name, path, digest))
             else:
-                sound.add(path)
+                intact.add(path)
     with ThreadPoolExecutor() as pool:
         results = pool.map(lambda row: _has_hash(prefix + row[1], row[2]), to_hash)
-        for (name, path, _), is_sound in zip(to_hash, results, strict=True):
-            if is_sound:
-                sound.add(path)
+        for (name, path, _), is_intact in zip(to_hash, results, strict=True):
+            if is_intact:
+                intact.add(path)
             else:
                 suspects.append((name, path))
     changed: dict[str, list[str]] = {}
     for name, path in suspects:
-        if path not in sound:  # two packages may ship one file, such as a namespace's `__init__.py`
+        if path not in intact:  # two packages may ship one file, such as a namespace's `__init__.py`
             changed.setdefault(name, []).append(path)
     return Damage(missing, changed, tuple(owners))

@@ -1,4 +1,4 @@
-"""`clean`: frees what no kept generation needs, and measures what that really gives back."""
+"""Deletes what no remaining generation needs, and measures the space that this frees."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from trainready.packages.sources import inventory
 
 @dataclass
 class Cleaned:
+    """The result of `clean`."""
+
     freed: dict[str, int] = field(default_factory=dict)  # bytes, by what held them
     kept: list[Kept] = field(default_factory=list)
 
@@ -27,39 +29,41 @@ class Cleaned:
             self.freed[what] = size
 
     def delete(self, what: str, found: Survey) -> None:
-        size = _own_bytes(found.files)
+        size = _freed_bytes(found.files)
         self.kept += found.delete()
         self.count(what, size)
 
 
 def clean(home: Home, *, everything: bool) -> Cleaned:
-    """`everything` also gives up the rollback and offline repairs. On a full disk, deleting comes first."""
+    """Deletes old generations, unused downloads and caches.
+
+    `everything` also deletes the rollback generation, all downloads and the models. Deleting comes before
+    any write, so this works on a full disk.
+    """
     cleaned, rules = Cleaned(), home_layout.rules(home)
     active = {place: state.recovered_state(place).active for place in (home, *named.homes(home))}
     for place in active:
-        given_up = _fallbacks(place) if everything else []
-        for generation in sorted({*gc.old_generations(place), *given_up}, key=lambda g: g.number):
+        fallbacks = _fallbacks(place) if everything else []
+        for generation in sorted({*gc.old_generations(place), *fallbacks}, key=lambda each: each.number):
             found = gc.survey_generation(generation)
-            size = _own_bytes(found.files)
+            size = _freed_bytes(found.files)
             cleaned.kept += gc.delete_generation(generation, found)
-            cleaned.count(
-                f"environment {generation.number}" + (f" of {place.name}" if place.name else ""), size
-            )
+            of_name = f" of {place.name}" if place.name else ""
+            cleaned.count(f"environment {generation.number}{of_name}", size)
 
     needed = {inventory.NAME}
-    for generation in () if everything else named.all_generations(home):
-        with suppress(Damaged):
-            needed |= {file.filename for file in lockfile.read(generation.lock_file).files}
+    if not everything:
+        needed |= _locked_files(home)
     why_keep = rules[home.wheelhouse]
     found = survey(home.wheelhouse, lambda file: None if file.name in needed else why_keep(file))
     found.files = [file for file in found.files if file.name not in needed]
     cleaned.delete("downloads", found)
     downloads.update_record(home)
 
-    spare = {"uv's cache": home.cache, "scratch files": home.scratch}
+    caches = {"uv's cache": home.cache, "scratch files": home.scratch}
     if everything:
-        spare["models for chat and serve"] = home.models
-    for what, folder in spare.items():
+        caches["models for chat and serve"] = home.models
+    for what, folder in caches.items():
         cleaned.delete(what, survey(folder, rules[folder]))
 
     for place, number in active.items():
@@ -69,17 +73,28 @@ def clean(home: Home, *, everything: bool) -> Cleaned:
     return cleaned
 
 
+def _locked_files(home: Home) -> set[str]:
+    """Returns the names of the downloads that the remaining generations were built from."""
+    names = set()
+    for generation in named.all_generations(home):
+        with suppress(Damaged):
+            names |= {file.filename for file in lockfile.read(generation.lock_file).files}
+    return names
+
+
 def _fallbacks(home: Home) -> list[Generation]:
-    """The generation that `rollback` would return to, if it can be deleted."""
+    """Returns the generation that `rollback` would return to, unless it is in use."""
     previous = state.recovered_state(home).previous
     return [each for each in generations(home) if each.number == previous and not each.is_in_use()]
 
 
-def _own_bytes(files: Iterable[Path]) -> int:
-    """A file that has a link elsewhere too takes its room there."""
-    seen: dict[int, tuple[int, int]] = {}
+def _freed_bytes(files: Iterable[Path]) -> int:
+    """Returns the bytes that deleting these files frees. A file with a hard link elsewhere frees none."""
+    sizes: dict[int, int] = {}
+    links_left: dict[int, int] = {}  # both by inode
     for file in files:
         with suppress(OSError):
             status = file.lstat()
-            seen[status.st_ino] = (seen.get(status.st_ino, (status.st_nlink, 0))[0] - 1, status.st_size)
-    return sum(size for links_elsewhere, size in seen.values() if links_elsewhere <= 0)
+            sizes[status.st_ino] = status.st_size
+            links_left[status.st_ino] = links_left.get(status.st_ino, status.st_nlink) - 1
+    return sum(size for inode, size in sizes.items() if links_left[inode] <= 0)

@@ -1,4 +1,4 @@
-"""Deletes trainready's own files from a folder, and says what it kept. Nothing here needs free space."""
+"""Deletes trainready's own files from a folder, and reports what it kept. It works on a full disk."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ A_RUN = "it is a training run"
 
 
 class Kept(Struct, frozen=True, order=True):
+    """A file or folder that was not deleted, and why."""
+
     path: str
     reason: str
 
 
 @dataclass
 class Survey:
-    """What a folder holds."""
+    """A folder's contents, sorted into ours and the user's."""
 
     files: list[Path] = field(default_factory=list)  # ours
     folders: list[Path] = field(default_factory=list)  # the deepest first
@@ -46,14 +48,14 @@ class Survey:
 
 
 def survey(folder: Path, why_keep: Rule) -> Survey:
-    """`folder` may be a link, as to another drive. No link inside it is followed."""
+    """Sorts a folder's contents by a rule. `folder` may be a link; links inside are not followed."""
     found = Survey()
     _visit(folder, why_keep, found)
     return found
 
 
 def why_keep_all(path: Path) -> str:
-    """The reason for something that no rule of ours covers."""
+    """Returns the reason to keep a path that no rule covers."""
     return A_RUN if _is_run(path) else NOT_OURS
 
 
@@ -68,19 +70,26 @@ def _visit(folder: Path, why_keep: Rule, found: Survey) -> None:
     for entry in entries:
         path = folder / entry.name
         if _is_plain_folder(entry):
-            ours_before, folders_before, kept_before = len(found.files), len(found.folders), len(found.kept)
-            _visit(path, why_keep, found)
-            reasons = [each.reason for each in found.kept[kept_before:]]
-            if reasons and len(found.files) == ours_before:  # none of it is ours
-                del found.folders[folders_before:]
-                if len(reasons) > 1 and len(set(reasons)) == 1 and reasons[0] != A_RUN:
-                    found.kept[kept_before:] = [Kept(str(path), reasons[0])]
+            _visit_subfolder(path, why_keep, found)
         elif entry.name != ".DS_Store" and (reason := why_keep(path)):
             found.kept.append(Kept(str(path), reason))
         else:
             found.files.append(path)
     if not folder.is_symlink():
         found.folders.append(folder)
+
+
+def _visit_subfolder(folder: Path, why_keep: Rule, found: Survey) -> None:
+    """Adds a subfolder's files. One that holds only the user's files is left whole, and listed once."""
+    inside = survey(folder, why_keep)
+    if inside.kept and not inside.files:
+        inside.folders = []
+        reasons = {each.reason for each in inside.kept}
+        if len(inside.kept) > 1 and len(reasons) == 1 and A_RUN not in reasons:
+            inside.kept = [Kept(str(folder), reasons.pop())]
+    found.files += inside.files
+    found.folders += inside.folders
+    found.kept += inside.kept
 
 
 def _is_plain_folder(entry: os.DirEntry[str]) -> bool:
@@ -90,7 +99,7 @@ def _is_plain_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    """Other programs write a `run.json` too."""
+    """Returns whether the folder holds a run of ours. Other programs write a `run.json` too."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
         return "attempt" in json.loads((folder / "run.json").read_bytes())
     return False

@@ -1,4 +1,4 @@
-"""Which files in the home's wheelhouse are trainready's own downloads."""
+"""Works out which files in the home's wheelhouse are trainready's own downloads."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _ARCHIVES = r"((cudart-)?llama-(b\d+-)?bin-.+|b\d+|cpython-3\..+)\.(zip|tar\.gz)
 
 
 def recorded(home: Home) -> dict[str, str]:
-    """The SHA-256 of each download, by file name."""
+    """Returns the SHA-256 of each download, by file name."""
     hashes = inventory.read(home.wheelhouse)
     return _inferred(home) if hashes is None else hashes
 
 
 def update_record(home: Home) -> None:
-    """Starts the record, or drops the files that are gone from it. It needs the home's lock."""
+    """Creates the record, or removes the files that are gone from it. The caller holds the home's lock."""
     hashes = {name: sha256 for name, sha256 in recorded(home).items() if (home.wheelhouse / name).exists()}
     if hashes == inventory.read(home.wheelhouse):
         return
@@ -38,7 +38,7 @@ def update_record(home: Home) -> None:
 
 
 def _inferred(home: Home) -> dict[str, str]:
-    """The first release kept no record, but each environment's lock says what was downloaded for it."""
+    """Infers the downloads from the generations' locks, since the first release kept no record."""
     places = [home.under(None), *(home.under(folder.name) for folder in home.named.glob("*"))]
     hashes = {}
     for generation in (each for place in places for each in generations(place)):

@@ -1,9 +1,10 @@
-"""The outcome of one smoke fine-tune. docs/reference/json-and-files.md lists the fields."""
+"""The stored result of a verification. docs/reference/json-and-files.md lists the fields."""
 
 from __future__ import annotations
 
 from msgspec import Struct
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding
 from trainready.resolve.plan import FEATURE_COSTS, FEATURE_NAMES
 from trainready_runtime.core.protocol import Blame, Device, Feature, Status
@@ -12,6 +13,8 @@ NEEDED_BY = {"gguf_export": "`export`, `chat` and `serve` depend", "generation":
 
 
 class Check(Struct, frozen=True):
+    """One check within a verification."""
+
     name: str
     status: Status
     error: float | None = None
@@ -20,11 +23,13 @@ class Check(Struct, frozen=True):
 
 
 class Timing(Struct, frozen=True, omit_defaults=True):
+    """The speed and memory of one contender in a benchmark."""
+
     seconds: float  # of a step
     peak_memory_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     plan: str = ""
-    path: str = ""  # what computed, as the trials chose
+    path: str = ""  # the backend and the kernels that autotuning chose
     notices: tuple[str, ...] = ()
 
 
@@ -36,7 +41,7 @@ class Benchmark(Struct, frozen=True):
 
 
 class Trial(Struct, frozen=True, kw_only=True):
-    """A profile's check."""
+    """The result of a profile's check."""
 
     name: str
     passed: bool
@@ -55,6 +60,8 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 
 class Evidence(Struct, frozen=True, kw_only=True):
+    """The result of one verification."""
+
     passed: bool
     device: Device
     device_name: str | None = None
@@ -79,15 +86,15 @@ class Evidence(Struct, frozen=True, kw_only=True):
     command: str
     created: str
     seconds: float
-    profiles: tuple[Trial, ...] = ()  # `passed` is about the rest, which works without them
+    profiles: tuple[Trial, ...] = ()  # a failed profile does not affect `passed`
 
     @property
     def failed_profiles(self) -> list[Trial]:
-        return [trial for trial in self.profiles if not trial.passed]
+        return [profile for profile in self.profiles if not profile.passed]
 
     @property
     def failed_checks(self) -> list[Check]:
-        """If the fine-tune `passed`, these are checks that training does without, such as `gguf_export`."""
+        """The failed checks. If `passed` is true, training does not need them, as with `gguf_export`."""
         return [check for check in self.checks if check.status == "failed"]
 
     @property
@@ -95,6 +102,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
         return self.passed and not self.failed_checks and not self.failed_profiles
 
     def findings(self) -> list[Finding]:
+        """Returns a finding for each failed check, failed profile and feature that is switched off."""
         failures = [
             Finding(
                 "check-failed",
@@ -102,7 +110,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
                 f"training works, but the check `{check.name}` failed: {check.detail}",
                 f"{NEEDED_BY.get(check.name, 'other commands depend')} on it. "
                 "Report it (`doctor --report`) if it outlasts",
-                "trainready doctor --deep --fix",
+                Command("doctor", "--deep", "--fix"),
             )
             for check in (self.failed_checks if self.passed else ())
         ]
@@ -110,19 +118,19 @@ class Evidence(Struct, frozen=True, kw_only=True):
             Finding(
                 "profile-failed",
                 "error",
-                f"{trial.name} failed its check: {trial.cause}",
-                f"{trial.hint or 'the log has its output'}; `--without {trial.name}` removes it. Then",
-                "trainready verify",
+                f"{profile.name} failed its check: {profile.cause}",
+                f"{profile.hint or 'the log has its output'}; `--without {profile.name}` removes it. Then",
+                Command("verify"),
             )
-            for trial in self.failed_profiles
+            for profile in self.failed_profiles
         ]
         return failures + [
             Finding(
                 "part-switched-off",
                 "warning",
-                f"{FEATURE_NAMES[part]} is switched off: {why}. Without it, {FEATURE_COSTS[part]}",
-                "mend that cause, then get it back with",
-                "trainready verify",
+                f"{FEATURE_NAMES[feature]} is switched off: {reason}. Without it, {FEATURE_COSTS[feature]}",
+                "fix that cause, then get it back with",
+                Command("verify"),
             )
-            for part, why in self.switched_off.items()
+            for feature, reason in self.switched_off.items()
         ]

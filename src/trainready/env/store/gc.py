@@ -1,4 +1,4 @@
-"""Deleting what is ours and no longer needed."""
+"""Deletes generations that are no longer needed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ DELETED = ".deleted"  # marks a generation that was in use once, and so may hold
 
 
 def survey_generation(generation: Generation) -> Survey:
-    """Finds its own files. All of an unfinished one is ours, though its packages have no RECORDs yet."""
+    """Sorts a generation's files. In an unfinished one all are ours, though no RECORD lists them yet."""
     was_finished = generation.record_file.exists() or (generation.folder / DELETED).exists()
     folders = [generation.folder]
     if generation.venv.parent.name == external_venv.OURS:
@@ -30,12 +30,13 @@ def survey_generation(generation: Generation) -> Survey:
 
 
 def delete_generation(generation: Generation, found: Survey | None = None) -> list[Kept]:
-    """Returns the user's files in it, which stay. `found` saves a second survey."""
-    found, venv, marker = found or survey_generation(generation), generation.venv, generation.folder / DELETED
+    """Deletes a generation, and returns the user's files in it, which stay. `found` is its survey."""
+    found = found or survey_generation(generation)
+    venv, marker = generation.venv, generation.folder / DELETED
     # The record goes first, so that a half-deleted generation never looks finished.
     with suppress(OSError):
         generation.record_file.replace(marker)
-    external_venv.close_doors(venv)
+    external_venv.unlink_active(venv)
     kept = found.delete()
     with suppress(OSError):
         if list(generation.folder.iterdir()) == [marker]:
@@ -46,7 +47,7 @@ def delete_generation(generation: Generation, found: Survey | None = None) -> li
 
 
 def old_generations(home: Home) -> list[Generation]:
-    """All but the active one, the one before it, one that waits for verification, and any in use."""
+    """Returns all generations except the active one, the previous one, a waiting one and any in use."""
     stored = state.recovered_state(home)
     kept = [numbered(home, number) for number in (stored.active, stored.previous) if number is not None]
     kept += filter(None, [state.waiting_generation(home)])
@@ -54,6 +55,7 @@ def old_generations(home: Home) -> list[Generation]:
 
 
 def tidy(home: Home) -> None:
+    """Deletes the old generations and the scratch files."""
     for generation in old_generations(home):
         delete_generation(generation)
     survey(home.scratch, home_layout.rules(home)[home.scratch]).delete()
@@ -61,7 +63,7 @@ def tidy(home: Home) -> None:
 
 @contextmanager
 def exclusive_on_any_disk(home: Home) -> Iterator[None]:
-    """The home's lock. Where there is no room even for its empty file, nobody else can hold it."""
+    """Takes the home's lock, or goes without if the disk is too full for anyone to create it."""
     with ExitStack() as stack:
         with unless_disk_full():
             stack.enter_context(state.exclusive(home))
@@ -70,6 +72,7 @@ def exclusive_on_any_disk(home: Home) -> Iterator[None]:
 
 @contextmanager
 def unless_disk_full() -> Iterator[None]:
+    """Suppresses the error of a full disk or an exceeded quota."""
     try:
         yield
     except OSError as error:

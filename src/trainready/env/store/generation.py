@@ -1,4 +1,4 @@
-"""One numbered environment, with the record of what it holds and the evidence that it works."""
+"""One numbered generation of an environment, with the record of its contents and its verification."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from trainready.core import documents
-from trainready.core.errors import Damaged
+from trainready.core.errors import Command, Damaged
 from trainready.core.home import Home, python_in
 from trainready.env.store.evidence import Evidence
 from trainready.env.store.mounts import require_exec
@@ -18,11 +18,11 @@ from trainready.resolve.plan import Candidate
 from trainready.resolve.request import Request
 from trainready_runtime import startup
 
-REBUILD = "trainready doctor --fix"
+REBUILD = Command("doctor", "--fix")
 
 
 class Record(Struct, frozen=True, kw_only=True):
-    """Written last, so a folder without one was never finished."""
+    """The content of `environment.json`. It is written last, so a folder without it is unfinished."""
 
     created: str
     request: Request
@@ -31,12 +31,14 @@ class Record(Struct, frozen=True, kw_only=True):
     runtime: str  # the hash of the runtime that it holds
     archs: tuple[str, ...]
     os: str
-    masks: dict[str, str] = {}  # the user's own, which the plan's mask was worked out from
-    failed_builds: tuple[str, ...] = ()  # higher on the ladder, and not worth another download
+    masks: dict[str, str] = {}  # the user's visible-devices variables when the plan was made
+    failed_builds: tuple[str, ...] = ()  # higher-ranked builds that failed, and are not downloaded again
     installed: dict[str, str] = {}  # every package, as it stood when the generation was made
 
 
 class Generation(Struct, frozen=True):
+    """A generation's folder in the home."""
+
     folder: Path
 
     @property
@@ -45,7 +47,7 @@ class Generation(Struct, frozen=True):
 
     @property
     def venv(self) -> Path:
-        """The folder itself, unless the user asked for another place."""
+        """The virtual environment: the folder itself, unless the user chose another place with `--venv`."""
         with suppress(FileNotFoundError, NotADirectoryError):
             return Path(os.fsdecode((self.folder / "place").read_bytes()) or self.folder)
         return self.folder
@@ -78,16 +80,16 @@ class Generation(Struct, frozen=True):
 
     @property
     def node_file(self) -> Path:
-        """Exists if it was built for another machine, and describes that one."""
+        """A file that describes the compute node. It exists only if the generation was built for one."""
         return self.folder / "node.json"
 
     @property
     def specimen(self) -> Path:
-        """The smoke test's fine-tuned model as GGUF, with the tokens that llama.cpp must generate from it."""
+        """The folder with the smoke test's model as GGUF, and the tokens that llama.cpp must generate."""
         return self.folder / "specimen"
 
     def lacks_specimen(self) -> bool:
-        """An environment that holds only profiles runs no fine-tune, and so needs none."""
+        """Returns whether the smoke GGUF is missing. An environment with only profiles needs none."""
         record = self.readable_record()
         if record is None or record.candidate.bare:
             return False
@@ -111,13 +113,15 @@ class Generation(Struct, frozen=True):
         return evidence is not None and evidence.passed
 
     def mark_broken(self) -> None:
-        """It goes on serving until its repair is active, and is then no place to roll back to."""
+        """Rules it out for `rollback`. It stays active until its repair replaces it."""
         (self.folder / "broken").touch()
 
     def is_fallback(self) -> bool:
+        """Returns whether `rollback` may return to it."""
         return self.is_verified() and not (self.folder / "broken").exists()
 
     def is_in_use(self) -> bool:
+        """Returns whether a running process holds its lease. On Windows an open file cannot be renamed."""
         lease = self.venv / startup.LEASE
         try:
             if sys.platform == "win32":
@@ -135,6 +139,8 @@ class Generation(Struct, frozen=True):
 
 
 class InstallOutcome(Struct, frozen=True):
+    """The result of an install or a rebuild."""
+
     generation: Generation
     evidence: Evidence | None  # None while it waits for the node that it was built for
     changed: bool
@@ -145,7 +151,7 @@ def numbered(home: Home, number: int) -> Generation:
 
 
 def generations(home: Home) -> list[Generation]:
-    """Oldest first, unfinished ones included."""
+    """Returns all generations, oldest first, including unfinished ones."""
     folders = (
         folder for folder in home.environments.glob("*") if folder.name.isdecimal() and folder.is_dir()
     )

@@ -1,8 +1,8 @@
-"""Which files in the home are trainready's, and so may be deleted.
+"""Defines which files in the home are trainready's, and so may be deleted.
 
-Models have receipts, downloads have a record, and installed packages have their RECORDs. Other files are
-known by the names that every release has given them. A folder that a tool fills, such as a bucket of uv's
-cache, counts as a whole.
+Models have receipts, downloads have a record, and installed packages have their RECORD files. Other files
+are recognised by the names that any release has given them. A folder that a tool fills, such as a bucket of
+uv's cache, counts as a whole.
 """
 
 from __future__ import annotations
@@ -22,16 +22,16 @@ CHANGED = "it has changed since trainready wrote it"
 AGENT_STATE = "it holds a coding agent's settings or history"
 
 Rule = Callable[[Path], str | None]
-"""Takes a file, and gives the reason to keep it, or None if it is ours."""
+"""Returns the reason to keep a file, or None if it is ours to delete."""
 
 
 def _any_of(*patterns: str) -> str:
-    """Not compiled here, since commands that must start quickly import this module."""
+    """Joins regular expressions. They are compiled later, since commands that must start fast import this."""
     return "(?s)" + "|".join(patterns)
 
 
 _HEX = "[0-9a-f]+"
-_DRAFT = r"(.*/)?\.[^/]+\.(json|toml|whl)\.\d+"  # what a killed `replace_file` leaves
+_STAGED_FILE = r"(.*/)?\.[^/]+\.(json|toml|whl)\.\d+"  # what a killed `replace_file` leaves
 _VENV = (
     r"pyvenv\.cfg|CACHEDIR\.TAG|\.gitignore|\.lock|lib64",
     r"(bin|Scripts)/(python[\d.tw]*(\.exe)?|(de)?activate(_this\.py|\.\w+)?|pydoc\.bat)",
@@ -40,7 +40,7 @@ _VENV = (
 )
 _GENERATION = _any_of(
     *_VENV,
-    _DRAFT,
+    _STAGED_FILE,
     r"(environment|evidence|last-failure|node)\.json|pylock\.toml|trainready-(constraints|excludes)\.txt",
     r"place|waiting|broken|\.deleted|variables|in-use(\.free)?|specimen/smoke\.\w+",
     rf"cache/(triton|inductor)/.*|runtimes/{_HEX}(\.{_HEX}\.part)?/.*|scratch/(lock|run-\w{{8}}/.*)",
@@ -48,13 +48,15 @@ _GENERATION = _any_of(
 _WHEELHOUSE = _any_of(
     r"[^/]+\.(whl|zip|tar\.gz)(\.[0-9a-f]{12})?\.part",
     r"built/[^/]+-[0-9a-f]{12}/([^/]+\.whl|build\.log)",
-    _DRAFT,
+    _STAGED_FILE,
 )
 _UV_BUCKETS = (
     "archive|binaries|builds|environments|flat-index|git|interpreter|osv|python|sdists|simple|wheels"
 )
 _BY_NAME = {
-    "scratch": _any_of(r"(tmp|bundle-)[a-z0-9_]{8}/.*|pylock\.toml|trainready_runtime-[^/]+\.whl", _DRAFT),
+    "scratch": _any_of(
+        r"(tmp|bundle-)[a-z0-9_]{8}/.*|pylock\.toml|trainready_runtime-[^/]+\.whl", _STAGED_FILE
+    ),
     "uv-cache": _any_of(r"CACHEDIR\.TAG|\.gitignore|\.lock|\.tmp\w{6}(/.*)?", rf"({_UV_BUCKETS})-v\d+/.*"),
     "bootstrap-uv": _any_of(r"uv(\.exe)?"),
     "pythons": _any_of(r"cpython-3[^/]*(/.*)?|\.gitignore|\.lock|\.(temp|cache)/.*"),
@@ -66,29 +68,30 @@ _BY_NAME = {
         r"lock|llama\.json|source-\w+\.log|builds/[0-9a-f]{10}(\.part|\.work)?/.*",
         r"tools/(\.lock|(bin|Scripts|cmake[^/]*|ninja[^/]*)/.*)",
         r"converter/(\d+(-[0-9a-f]{4})?(\.part)?|partial)/.*",
-        _DRAFT,
+        _STAGED_FILE,
     ),
     "studio/packages": _any_of(rf"lock|({_HEX}(\.part)?|partial)/.*"),
-    "studio/jobs": _any_of(rf"{_HEX}/(job\.json|result|log|lock|stop)", _DRAFT),
-    "studio/runs": _any_of(r"[0-9a-f]{16}\.json", _DRAFT),
+    "studio/jobs": _any_of(rf"{_HEX}/(job\.json|result|log|lock|stop)", _STAGED_FILE),
+    "studio/runs": _any_of(r"[0-9a-f]{16}\.json", _STAGED_FILE),
 }
 SERVER_NAME = r"\d{8}-\d{6}-[0-9a-f]{4}"
 _SERVING = _any_of(
-    rf"key\.(json|lock)|logs/{SERVER_NAME}\.log|servers/{SERVER_NAME}\.(json|lock)|\w+/port-\d+\.json", _DRAFT
+    rf"key\.(json|lock)|logs/{SERVER_NAME}\.log|servers/{SERVER_NAME}\.(json|lock)|\w+/port-\d+\.json",
+    _STAGED_FILE,
 )
 _AGENT_FOLDERS = _any_of(r"(claude|codex|opencode|hermes|openclaw)/.*")
 _MODEL_SCRATCH = _any_of(
     r"converted/[0-9a-f]{12}/(lock|[0-9a-f]{12}/\.[^/]+\.gguf\.partial/.*)",
     r"hub/[^/]+/(\.lock|\w{12}/.*\.(?i:gguf)\.[0-9a-f]{12}\.part)",
     rf"(converted|hub)/.*/\.[^/]+{re.escape(receipts.IN_FOLDER)}",
-    _DRAFT,
+    _STAGED_FILE,
 )
 _CONVERTED = r"converted/[0-9a-f]{12}/[0-9a-f]{12}/[^/]+-q8_0\.(gguf|Modelfile)"
 _FETCHED = r"hub/[^/]+/(?P<hash>[0-9a-f]{12})/.*\.(?i:gguf)"
 
 
 def rules(home: Home) -> dict[Path, Rule]:
-    """The rule for each of the home's folders, but for the environments'."""
+    """Returns the rule for each of the home's folders, except those of the generations."""
     by_name = {home.root / name: _by_name(home.root / name, ours) for name, ours in _BY_NAME.items()}
     return by_name | {
         home.wheelhouse: _wheelhouse_rule(home),
@@ -106,7 +109,7 @@ def _by_name(folder: Path, ours: str) -> Rule:
 
 
 def generation_rule(folder: Path) -> Rule:
-    """For a generation's folder, or its virtual environment where that lies elsewhere."""
+    """Returns the rule for a generation's folder, or for its virtual environment if that lies elsewhere."""
     site = contents.site_packages(folder)
     installed = {
         os.path.normcase(os.path.normpath(f"{site}{os.sep}{path}"))
@@ -118,7 +121,7 @@ def generation_rule(folder: Path) -> Rule:
         if os.path.normcase(file) in installed or re.fullmatch(_GENERATION, _name(folder, file)):
             return None
         if file.is_symlink() and file.is_relative_to(site) and len(file.readlink().parts) == 1:
-            return None  # a second name that we gave a library
+            return None  # a link that we made to a library beside it
         if file.suffix == ".pyc" and file.is_relative_to(site):  # `recorded_files` leaves bytecode out
             return None
         return NOT_OURS
@@ -127,7 +130,7 @@ def generation_rule(folder: Path) -> Rule:
 
 
 def _wheelhouse_rule(home: Home) -> Rule:
-    """Reads the record now, since it may rest on environments that are about to be deleted."""
+    """Reads the record at once, since it may be inferred from generations that are about to be deleted."""
     from trainready.env.store import downloads
     from trainready.packages.sources import inventory
     from trainready.packages.sources.download import digest_of
@@ -153,7 +156,7 @@ def _in_serving(folder: Path, file: Path) -> str | None:
 
 
 def in_models(models: Path, file: Path) -> str | None:
-    """The rule for the GGUF files that `chat` and `serve` fetch or convert."""
+    """The rule for the GGUF files that `chat` and `serve` download or convert."""
     name = _name(models, file)
     if re.fullmatch(_MODEL_SCRATCH, name):
         return None
@@ -179,7 +182,7 @@ def in_models(models: Path, file: Path) -> str | None:
 
 
 def _is_download(file: Path, folder_name: str) -> bool:
-    """A download's folder is named after the SHA-256 of the model's first file."""
+    """Recognises a download by its folder, which is named after the SHA-256 of the model's first file."""
     from trainready.packages.sources.download import digest_of
 
     first = file.with_name(re.sub(r"-\d{5}(?=-of-\d{5}\.)", "-00001", file.name))

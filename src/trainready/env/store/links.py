@@ -1,6 +1,6 @@
-"""Links to folders. On Windows they are junctions, which need no privilege.
+"""Creates links to folders. On Windows they are junctions, which need no privilege.
 
-Some drives hold none: FAT32, exFAT and network shares. There the target's own path serves instead.
+FAT32, exFAT and network shares support no links. There the target's own path is used instead.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from trainready.core.errors import BadInput
+from trainready.core.errors import BadInput, Command
 
 
 def point(link: Path, target: Path) -> None:
@@ -21,7 +21,7 @@ def point(link: Path, target: Path) -> None:
     if _is_plain_folder(link) or sys.platform == "win32":  # a junction cannot be replaced in one step
         unlink(link)
     if _is_plain_folder(link):
-        hint = "move that folder away, then run `trainready doctor --fix`"
+        hint = ("move that folder away, then run ", Command("doctor", "--fix"))
         raise BadInput(f"{link} should be a link to {target}, and is a folder with files in it", hint=hint)
     try:
         _replace(link, target)
@@ -44,18 +44,18 @@ def leads_to(link: Path, target: Path) -> bool:
 
 
 def or_target(link: Path, target: Path) -> Path:
-    """The link where it works, since that path outlives its target, and otherwise the target."""
+    """Returns the link if it works, since that path stays valid across generations, or else the target."""
     return link if leads_to(link, target) else target
 
 
 def possible_in(folder: Path) -> bool:
-    """Whether that folder can hold links. It is tried, since a share may claim them and then refuse."""
-    trial = folder / f".link.{os.getpid()}"
+    """Tests whether a folder can hold links by making one, since a share may falsely claim so."""
+    probe = folder / f".link.{os.getpid()}"
     try:
-        _create(trial, folder)
+        _create(probe, folder)
     except OSError:
         return False
-    unlink(trial)
+    unlink(probe)
     return True
 
 
@@ -63,10 +63,10 @@ def _replace(link: Path, target: Path) -> None:
     if sys.platform == "win32":
         _create(link, target)
     else:
-        draft = link.with_name(f".{link.name}.{os.getpid()}")
-        draft.unlink(missing_ok=True)
-        _create(draft, target)
-        draft.replace(link)
+        staging = link.with_name(f".{link.name}.{os.getpid()}")
+        staging.unlink(missing_ok=True)
+        _create(staging, target)
+        staging.replace(link)
 
 
 def _create(link: Path, target: Path) -> None:

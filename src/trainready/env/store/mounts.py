@@ -1,4 +1,4 @@
-"""Drives that are mounted `noexec`, as the homes and scratch drives of clusters often are."""
+"""Detects drives that are mounted `noexec`, as the homes and scratch drives of clusters often are."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from trainready.core.errors import TrainreadyError
 
 
 def is_noexec(path: Path) -> bool:
-    """The path need not exist yet."""
+    """Returns whether a path, which need not exist yet, is on such a drive."""
     if sys.platform == "linux":
         existing = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))  # noqa: PTH110
         return bool(os.statvfs(existing).f_flag & os.ST_NOEXEC)

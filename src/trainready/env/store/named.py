@@ -1,4 +1,4 @@
-"""Named environments: each has generations of its own, and shares the home's downloads."""
+"""Named environments. Each has its own generations, and shares the home's downloads."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from trainready.resolve.request import Request
 
 
 def homes(home: Home) -> list[Home]:
+    """Returns a `Home` for each named environment."""
     found = (home.under(folder.name) for folder in sorted(home.named.glob("*")))
     return [each for each in found if generations(each)]
 
 
 def all_generations(home: Home) -> list[Generation]:
+    """Returns the generations of the default environment and of all named ones."""
     return [each for place in (home.under(None), *homes(home)) for each in generations(place)]
 
 
 def newest(home: Home) -> Generation | None:
-    """The active generation, or else one that waits for verification."""
+    """Returns the active generation, or else one that waits for verification."""
     number = state.recovered_state(home).active
     return state.waiting_generation(home) if number is None else numbered(home, number)
 
@@ -40,7 +42,7 @@ def record_of(home: Home) -> Record | None:
 
 
 def settled(home: Home, names: Iterable[str]) -> dict[str, str]:
-    """The profiles that have an environment of their own, and so stay in it."""
+    """Returns the profiles among `names` that already have their own environment, each with that reason."""
     records = {name: record_of(home.under(name)) for name in names if not home.name}
     requests = {name: record.request for name, record in records.items() if record}
     own = (name for name, request in requests.items() if request.for_profile and name in request.extras)
@@ -48,19 +50,21 @@ def settled(home: Home, names: Iterable[str]) -> dict[str, str]:
 
 
 def disposable(home: Home, names: Iterable[str]) -> list[str]:
-    """Those of such environments to which the user has added nothing."""
+    """Returns the profiles whose own environment may be deleted, since the user has added nothing to it."""
     records = {name: record_of(home.under(name)) for name in settled(home, names)}
     requests = {name: record.request for name, record in records.items() if record}
     return [name for name, request in requests.items() if request.extras == (name,) and not request.added]
 
 
 def remember(generation: Generation, request: Request) -> None:
-    """For a choice that changes nothing inside this generation."""
-    if (record := generation.record()).request != request:
+    """Stores a changed request that needs no new generation."""
+    record = generation.record()
+    if record.request != request:
         documents.write(generation.record_file, replace(record, request=request))
 
 
 def require_idle(home: Home, generations: Iterable[Generation]) -> None:
+    """Refuses if a running program uses any of these generations."""
     if busy := next((each for each in generations if each.is_in_use()), None):
         name = f" of `{busy.folder.parents[1].name}`" if busy.folder.is_relative_to(home.named) else ""
         message = f"a running program is using environment {busy.number}{name}"
@@ -68,7 +72,7 @@ def require_idle(home: Home, generations: Iterable[Generation]) -> None:
 
 
 def delete(home: Home) -> list[Kept]:
-    """Returns the user's files in its folder, which stay."""
+    """Deletes a named environment, and returns the user's files in its folder, which stay."""
     assert home.name
     require_idle(home, generations(home))
     home.state.unlink(missing_ok=True)
@@ -79,7 +83,7 @@ def delete(home: Home) -> list[Kept]:
 
 
 def left_in(folder: Path) -> list[Kept]:
-    """After its generations were deleted: lists the user's files, and removes the empty folders."""
+    """Returns the user's files in a folder whose generations were deleted, and removes empty folders."""
     found = survey(folder, lambda file: None if file.name == DELETED else NOT_OURS)
     found.files = [file for file in found.files if file.name != DELETED]
     return found.delete()

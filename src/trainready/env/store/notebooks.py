@@ -1,4 +1,4 @@
-"""An environment's entry among Jupyter's kernels, the one thing of a profile that lies outside the home."""
+"""Registers an environment as a Jupyter kernel. This is the only file of a profile outside the home."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from trainready_runtime.core.storage import replace_file
 
 
 def kernels_folder() -> Path:
-    """Where Jupyter itself looks for the user's own."""
+    """Returns the folder in which Jupyter looks for the user's kernels."""
     if named := os.environ.get("JUPYTER_DATA_DIR"):
         return Path(named).expanduser() / "kernels"
     if sys.platform == "darwin":
@@ -36,6 +36,7 @@ def is_registered(home: Home) -> bool:
 
 
 def register(home: Home, active_venv: Path) -> Path:
+    """Writes the kernel's spec, and returns its folder."""
     folder = links.or_target(home.current, active_venv)
     venv = str(folder).replace("$", "$$")  # Jupyter fills in variables
     spec = {

@@ -1,4 +1,4 @@
-"""Which generation is active. Install and rollback both end by replacing this one small file."""
+"""Stores which generation is active. Install and rollback both end by replacing this one small file."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ from contextlib import contextmanager, suppress
 from msgspec import Struct
 
 from trainready.core import documents
-from trainready.core.errors import BadInput, Damaged, TrainreadyError
+from trainready.core.errors import BadInput, Command, Damaged, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.storage import LockBusy, try_lock
 from trainready.env.store import external_venv, links, notebooks
-from trainready.env.store.generation import Generation, generations, numbered
+from trainready.env.store.generation import REBUILD, Generation, generations, numbered
 
 LOCK_WAIT_SECONDS = 3
 
 
 class State(Struct, frozen=True):
+    """The content of `state.json`: generation numbers."""
+
     active: int | None = None
     previous: int | None = None
 
@@ -26,37 +28,42 @@ class State(Struct, frozen=True):
 def read_state(home: Home) -> State:
     if not home.state.exists():
         return State()
-    return documents.read(home.state, State, Damaged, "trainready doctor --fix")
+    return documents.read(home.state, State, Damaged, REBUILD)
 
 
 def recovered_state(home: Home) -> State:
-    """The stored state or, where that is damaged or lost, what the link and the evidence say it was."""
+    """Returns the stored state or, if that is damaged or lost, infers it from the link and the evidence."""
     with suppress(Damaged):
         stored = read_state(home)
         if stored.active is not None and numbered(home, stored.active).folder.exists():
             return stored
     verified = [each for each in generations(home) if each.record_file.exists() and each.is_verified()]
     verified = [each for each in verified if each != waiting_generation(home)]
-    verified.sort(key=lambda each: each.venv.resolve() == home.current.resolve())
-    earlier = [each for each in verified[:-1] if each.is_fallback()]
-    return State(*(each.number for each in verified[-1:] + earlier[-1:]))
+    if not verified:
+        return State()
+    # The one that the link leads to was active, or else the newest.
+    *others, active = sorted(verified, key=lambda each: each.venv.resolve() == home.current.resolve())
+    fallbacks = [each.number for each in others if each.is_fallback()]
+    return State(active.number, fallbacks[-1] if fallbacks else None)
 
 
 def active_generation(home: Home) -> Generation:
-    if (number := read_state(home).active) is not None:
+    """Returns the active generation, or raises an error that says how to get one."""
+    number = read_state(home).active
+    if number is not None:
         return numbered(home, number)
     if recovered_state(home).active is not None:
-        raise Damaged(f"{home.state} is gone", hint="trainready doctor --fix")
+        raise Damaged(f"{home.state} is gone", hint=REBUILD)
     if waiting := waiting_generation(home):
         message = f"environment {waiting.number} is installed, and has not passed verification yet"
-        raise TrainreadyError(message, hint="trainready verify")
+        raise TrainreadyError(message, hint=Command("verify"))
     if home.name:
         raise BadInput(f"there is no environment named `{home.name}`", hint="`trainready list` shows them")
-    raise TrainreadyError(f"no environment is installed in {home.root}", hint="trainready install")
+    raise TrainreadyError(f"no environment is installed in {home.root}", hint=Command("install"))
 
 
 def waiting_generation(home: Home) -> Generation | None:
-    """A finished generation that a fault of the machine, or an interruption, kept from being activated."""
+    """Returns a finished generation that was never activated, after an interruption or a machine's fault."""
     newest = next((each for each in reversed(generations(home)) if each.record_file.exists()), None)
     return newest if newest and (newest.folder / "waiting").exists() else None
 
@@ -66,6 +73,7 @@ def mark_waiting(generation: Generation) -> None:
 
 
 def activate(home: Home, generation: Generation) -> None:
+    """Makes a generation the active one, and keeps the previous one for `rollback`."""
     old = recovered_state(home)
     earlier = (number for number in (old.active, old.previous) if number not in (None, generation.number))
     previous = next((number for number in earlier if number and numbered(home, number).is_fallback()), None)
@@ -80,6 +88,7 @@ def activate(home: Home, generation: Generation) -> None:
 
 
 def claim(home: Home) -> None:
+    """Marks a new or empty folder as a home. Refuses one that has other files under our names."""
     if home.marker.exists():
         return
     if theirs := next((path for path in home.contents if os.path.lexists(path)), None):
@@ -90,7 +99,7 @@ def claim(home: Home) -> None:
 
 @contextmanager
 def exclusive(home: Home) -> Iterator[None]:
-    """Held by whatever changes the home. The system releases it when a process is killed."""
+    """Holds the home's lock, which every change to the home needs. Fails if it is not free within seconds."""
     from trainready.env.store import downloads
 
     claim(home)

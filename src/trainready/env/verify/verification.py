@@ -1,4 +1,4 @@
-"""Verifies an environment, ours or anybody's."""
+"""Verifies one of trainready's generations, or an external environment."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from trainready.core import documents
-from trainready.core.errors import REPORT_IT, BuildFault, InternalError, TrainreadyError
+from trainready.core.errors import REPORT_IT, BuildFault, Command, Hint, InternalError, TrainreadyError
 from trainready.core.findings import Finding, errors_in
 from trainready.core.reporter import Reporter
 from trainready.env import runtime_wheel, variables
@@ -23,27 +23,28 @@ from trainready.env.store.mounts import require_exec
 from trainready.env.verify.profile_check import ARITHMETIC, CHECKS_MODULE, check_profile
 from trainready.env.verify.smoke import Options, VerifyTarget, smoke_test
 from trainready.resolve.plan import Plan
-from trainready_runtime.core.protocol import PYTHON_FLAGS
+from trainready_runtime.core.protocol import PYTHON_FLAGS, Feature
 
 Verifier = Callable[[Generation, Reporter], Evidence]
 """Verifies a generation and stores the evidence in it, as `verify_generation` does."""
 
 
 class FailedSmokeTest(BuildFault):
-    pass
+    """The build installed, but failed verification by its own fault."""
 
 
 def require_verified(
     generation: Generation, verifier: Verifier, reporter: Reporter, machine_findings: Sequence[Finding]
 ) -> Evidence:
-    """A generation that fails by the machine's fault is kept for `verify`; any other is deleted."""
+    """Verifies a new generation, and raises if it fails.
+
+    One that fails because of the machine is kept for a later `verify`. Any other is deleted.
+    """
     evidence = verifier(generation, reporter)
     if evidence.passed:
         return evidence
-    faults, test = (
-        errors_in(machine_findings),
-        "check of torch" if generation.record().candidate.bare else "smoke fine-tune",
-    )
+    faults = errors_in(machine_findings)
+    test = "check of torch" if generation.record().candidate.bare else "smoke fine-tune"
     if evidence.blame == "build" and not faults:
         delete_generation(generation)
         hint = evidence.hint or f"the log has the whole output: {reporter.log_file}"
@@ -54,68 +55,87 @@ def require_verified(
             f"the {test} failed: {evidence.cause}",
             details=f"No other build would help. The traceback is in {reporter.log_file}.",
         )
-    cause, fix = (faults[0].message, faults[0].fix) if faults else (evidence.cause, evidence.hint)
-    details = [*[evidence.cause] * bool(faults), "No other build would help, so it is kept, unverified."]
+    details = "No other build would help, so it is kept, unverified."
+    cause = evidence.cause
+    fix: Hint = evidence.hint
+    if faults:
+        cause, fix = faults[0].message, faults[0].remedy
+        details = f"{evidence.cause}\n{details}"
     raise TrainreadyError(
         f"environment {generation.number} is installed, and failed its {test}: {cause}",
-        details="\n".join(details),
-        hint=f"{fix}; then run `trainready verify`".removeprefix("; then "),
+        details=details,
+        hint=(fix, "; then run ", Command("verify")) if fix else ("run ", Command("verify")),
     )
 
 
 def verify_generation(generation: Generation, reporter: Reporter, options: Options | None = None) -> Evidence:
-    record = generation.record()
-    require_exec(generation.venv)
-    subject = VerifyTarget(
-        command=runtime_wheel.runtime_command(generation),
-        env=variables.applied(os.environ, variables.changes(generation, record, os.environ)),
-        device=record.candidate.backend,
-        archs=record.archs,
-        os=record.os,
-        disabled=record.candidate.disabled,
-        smoke_gguf=str(generation.specimen),
-    )
+    """Verifies a generation and its profiles, and stores the evidence in it.
+
+    A failure that says nothing against the environment goes to `last-failure.json` instead.
+    """
     options = options or Options()
-    installed = contents.installed_versions(contents.site_packages(generation.venv))
-
-    def trial(name: str, check: str, packages: Sequence[str] = ()) -> Trial:
-        names = (contents.normalized(re.split(r"[^\w.-]", line)[0]) for line in ("torch", name, *packages))
-        versions = {each: installed[each] for each in names if each in installed}
-        checker = replace(subject, command=runtime_wheel.runtime_command(generation, CHECKS_MODULE))
-        return check_profile(checker, name, check, versions, reporter, options.patience)
-
-    if record.candidate.bare:
-        evidence = _as_evidence(trial("torch", ARITHMETIC))
-    else:
-        evidence = smoke_test(subject, options, reporter)
-    if evidence.passed:
-        trials = (trial(each.name, each.check, each.packages) for each in record.candidate.profiles)
-        evidence = replace(evidence, profiles=tuple(trials))
+    evidence = _run_checks(generation, reporter, options)
     last_failure = generation.folder / "last-failure.json"
-    if (options.model or options.bench) and _casts_doubt(evidence, generation.evidence()):
-        # Only the plain run on the built-in model can tell the environment's faults from the model's.
+    if (options.model or options.bench) and _contradicts(evidence, generation.evidence()):
+        # Only a plain run on the built-in model can tell the environment's faults from the model's.
         reporter.say("Verifying again with the built-in model alone")
         plain = verify_generation(generation, reporter, Options(patience=options.patience))
         if plain.passed and options.model:
-            evidence = _blaming_model(evidence)
+            evidence = _blame_model(evidence)
         documents.write(last_failure, evidence)
         return evidence
-    # A busy GPU, a timeout or a model that cannot be had does not undo an earlier proof.
+    # A busy GPU, a timeout or an unavailable model does not undo an earlier verification.
     excused = evidence.blame in ("machine", "input") and (options.model or generation.is_verified())
     documents.write(last_failure if excused else generation.evidence_file, evidence)
     return evidence
 
 
-def _casts_doubt(evidence: Evidence, proof: Evidence | None) -> bool:
-    """Whether storing this outcome would take away from the earlier proof, or hide one of its failures."""
+def _run_checks(generation: Generation, reporter: Reporter, options: Options) -> Evidence:
+    """Runs the smoke fine-tune and, if that passes, each profile's check."""
+    record = generation.record()
+    candidate = record.candidate
+    require_exec(generation.venv)
+    target = VerifyTarget(
+        command=runtime_wheel.runtime_command(generation),
+        env=variables.applied(os.environ, variables.changes(generation, record, os.environ)),
+        device=candidate.backend,
+        archs=record.archs,
+        os=record.os,
+        disabled=candidate.disabled,
+        smoke_gguf=str(generation.specimen),
+    )
+    installed = contents.installed_versions(contents.site_packages(generation.venv))
+
+    def run_check(name: str, check: str, requirements: Sequence[str] = ()) -> Trial:
+        names = (
+            contents.normalized(re.split(r"[^\w.-]", line)[0]) for line in ("torch", name, *requirements)
+        )
+        versions = {package: installed[package] for package in names if package in installed}
+        checker = replace(target, command=runtime_wheel.runtime_command(generation, CHECKS_MODULE))
+        return check_profile(checker, name, check, versions, reporter, options.patience)
+
+    if candidate.bare:  # it has no training stack
+        evidence = _as_evidence(run_check("torch", ARITHMETIC))
+    else:
+        evidence = smoke_test(target, options, reporter)
+    if not evidence.passed:
+        return evidence
+    checks = tuple(run_check(profile.name, profile.check, profile.packages) for profile in candidate.profiles)
+    return replace(evidence, profiles=checks)
+
+
+def _contradicts(evidence: Evidence, earlier: Evidence | None) -> bool:
+    """Returns whether storing `evidence` would downgrade the earlier result, or hide one of its failures."""
     if not evidence.passed:
         return evidence.blame in ("build", "internal")
-    switched_off = proof.switched_off if proof else {}
-    return not evidence.switched_off.keys() <= switched_off.keys() or bool(proof and proof.failed_checks)
+    if earlier is None:
+        return bool(evidence.switched_off)
+    newly_switched_off = evidence.switched_off.keys() - earlier.switched_off.keys()
+    return bool(newly_switched_off or earlier.failed_checks)
 
 
-def _blaming_model(evidence: Evidence) -> Evidence:
-    """For a failure on the user's model, in an environment that passes on the built-in one."""
+def _blame_model(evidence: Evidence) -> Evidence:
+    """Blames a failure on the user's model, for an environment that passes with the built-in one."""
     if evidence.blame != "build":
         return evidence
     hint = (
@@ -125,19 +145,27 @@ def _blaming_model(evidence: Evidence) -> Evidence:
     return replace(evidence, blame="input", hint=hint)
 
 
-def _as_evidence(trial: Trial) -> Evidence:
-    same = {name: getattr(trial, name) for name in Trial.__struct_fields__ if name not in ("name", "detail")}
-    check = Check("device", "passed" if trial.passed else "failed", detail=trial.detail or trial.cause)
+def _as_evidence(result: Trial) -> Evidence:
+    same = {name: getattr(result, name) for name in Trial.__struct_fields__ if name not in ("name", "detail")}
+    check = Check("device", "passed" if result.passed else "failed", detail=result.detail or result.cause)
     return Evidence(**same, checks=(check,), command="trainready verify")
 
 
 def verify_foreign(python: Path, plan: Plan, reporter: Reporter, options: Options) -> Evidence:
-    """Writes nothing into that environment, and runs it as its owner would: the plan's variables stay out."""
+    """Verifies an environment that trainready did not make, without writing to it.
+
+    It runs as its owner would run it, without the plan's variables.
+    """
     with tempfile.TemporaryDirectory(prefix="trainready-", ignore_cleanup_errors=True) as folder:
         runtime_wheel.write_folder(Path(folder, "runtime"))
         best = plan.candidates[0]
+        disabled: dict[Feature, str] = {
+            feature: reason
+            for feature, reason in best.disabled.items()
+            if feature == "bf16" or (feature == "triton" and not plan.request.kernels)
+        }
         path = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
-        subject = VerifyTarget(
+        target = VerifyTarget(
             command=(
                 str(python),
                 *PYTHON_FLAGS,
@@ -156,14 +184,10 @@ def verify_foreign(python: Path, plan: Plan, reporter: Reporter, options: Option
             device=best.backend,
             archs=tuple(gpu.arch for gpu in plan.gpus if gpu.arch),
             os=plan.machine.system.os,
-            disabled={
-                part: why
-                for part, why in best.disabled.items()
-                if part == "bf16" or (part == "triton" and not plan.request.kernels)
-            },
+            disabled=disabled,
         )
-        evidence = smoke_test(subject, options, reporter)
+        evidence = smoke_test(target, options, reporter)
         if options.model and evidence.blame == "build":
-            plain = smoke_test(subject, replace(options, model=None), reporter)
-            return _blaming_model(evidence) if plain.passed else evidence
+            plain = smoke_test(target, replace(options, model=None), reporter)
+            return _blame_model(evidence) if plain.passed else evidence
         return evidence
