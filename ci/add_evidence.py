@@ -22,7 +22,7 @@ from trainready.cli import guarded
 from trainready.core import documents
 from trainready.core.errors import BadInput
 from trainready.env.runtime_wheel import content_hash, kernels_hash
-from trainready.env.store.evidence import Evidence, Trial
+from trainready.env.store.evidence import Evidence, ProfileCheck
 from trainready.hardware.manifests import load_manifests
 from trainready.matrix import evidence_files
 from trainready.matrix.evidence_files import (
@@ -121,7 +121,7 @@ def resolutions(path: Path) -> tuple[str, Resolutions]:
     return f"resolved/{name}.json", Resolutions(documents.now(), builds)
 
 
-def key_for(record: Evidence | Trial, path: Path, filed: Records) -> Key:
+def key_for(record: Evidence | ProfileCheck, path: Path, filed: Records) -> Key:
     key = evidence_files.key_of(record)
     if not any(
         row.key == key and row.build for row in offline_rows(load_manifests(), filed, "", [key.profile])

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import indexes
 from tests.support.planning import case, manifests, plan_of
-from trainready.bundle.compatibility import fitted
+from trainready.bundle.compatibility import plan_for_bundle
 from trainready.bundle.layout import Label
 from trainready.bundle.reading import Bundle
 from trainready.core.errors import NoPlan
@@ -21,7 +21,7 @@ def fitted_without(name):
     files = tuple(File(each.name, each.version, f"file:///{each.filename}") for each in packages)
     about = {"created": "", "trainready": "1", "platform": "linux-x86_64", "gpus": (), "python": "3.12"}
     label = Label(**about, build=best.build, backend="cpu", torch_version=best.version, python_included=False)
-    return fitted(plan, Bundle(Path(), label, Lock("3.12", files)), manifests()).candidates[0]
+    return plan_for_bundle(plan, Bundle(Path(), label, Lock("3.12", files)), manifests()).candidates[0]
 
 
 def test_it_installs_without_a_library_that_training_does_not_need():

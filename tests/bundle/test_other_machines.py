@@ -17,8 +17,8 @@ from tests.bundle.parts import files_in, write_sums
 from tests.support.cli import machine_file
 from tests.support.planning import case, manifests, plan_of
 from trainready.bundle import create, selection
-from trainready.bundle.compatibility import fitted
-from trainready.bundle.import_wheels import offline_workshop, stock
+from trainready.bundle.compatibility import plan_for_bundle
+from trainready.bundle.import_wheels import import_wheels, offline_context
 from trainready.bundle.reading import opened
 from trainready.core.errors import NoPlan, TrainreadyError
 from trainready.core.reporter import Reporter
@@ -91,7 +91,7 @@ def test_an_archive_serves_its_own_gpu_and_no_other(world, stocked, name):
     assert f"the target must have Python {OWN_PYTHON} installed" in done.stderr
     asked = len(world.index.requests), len(world.vendors.requests)
     with opened(world.folder / name, world.home) as bundle:
-        assert [each.version for each in fitted(world.planned, bundle, manifests()).candidates] == [
+        assert [each.version for each in plan_for_bundle(world.planned, bundle, manifests()).candidates] == [
             candidate.version
         ]
         for other, request, reason in [
@@ -100,9 +100,9 @@ def test_an_archive_serves_its_own_gpu_and_no_other(world, stocked, name):
             (LINUX, {"torch": "2.11"}, "`--torch 2.11` was asked for"),
         ]:
             with pytest.raises(NoPlan, match=reason):
-                fitted(plan_of(case(other), **request), bundle, manifests())
+                plan_for_bundle(plan_of(case(other), **request), bundle, manifests())
         shutil.rmtree(world.home.wheelhouse)
-        lock = stock(offline_workshop(world.home, world.planned.machine, Reporter(), bundle), bundle)
+        lock = import_wheels(offline_context(world.home, world.planned.machine, Reporter(), bundle), bundle)
     # AMD's source distribution too, so that no repair has to build it.
     assert {file.filename for file in lock.files} == {
         path.name for path in world.home.wheelhouse.glob("*.whl")
@@ -139,7 +139,7 @@ def test_a_source_build_is_said_to_be_left_out(world, stocked):
     with opened(world.folder / "trainready-bundle", world.home) as bundle:
         assert bundle.label.not_included == ("flash-attn",)
         with pytest.raises(NoPlan, match="it lacks flash-attn"):
-            fitted(world.planned, bundle, manifests())
+            plan_for_bundle(world.planned, bundle, manifests())
 
 
 def test_a_failed_download_leaves_nothing(world, stocked):

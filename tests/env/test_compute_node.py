@@ -9,7 +9,7 @@ from tests.support import indexes
 from tests.support.cli import machine_file
 from tests.support.fake_machine import inside, needs_bubblewrap
 from tests.support.planning import case, machine_of, manifests, plan_of
-from trainready.env.first_use import Unsuited, fitted
+from trainready.env.first_use import Unsuited, adapt_record
 from trainready.env.store.generation import Record
 from trainready.hardware.detect.presets import preset_machine
 from trainready.resolve.request import Request
@@ -35,7 +35,7 @@ def record_for(name):
 def test_the_node_adds_the_mask_that_only_it_can_know():
     snapshot, built = case("r9700-two-linux-igpu-last"), record_for("R9700")
     assert "HIP_VISIBLE_DEVICES" not in built.candidate.env
-    here = fitted(built, machine_of(snapshot), manifests())
+    here = adapt_record(built, machine_of(snapshot), manifests())
     assert (
         here.candidate.env["HIP_VISIBLE_DEVICES"]
         == plan_of(snapshot).candidates[0].env["HIP_VISIBLE_DEVICES"]
@@ -47,7 +47,7 @@ def test_the_node_adds_the_mask_that_only_it_can_know():
 )
 def test_a_job_with_one_gpu_of_eight_suits_and_leaves_no_mask_for_later_jobs(name, node):
     built = record_for(name)
-    assert replace(fitted(built, machine_of(case(node)), manifests()), masks={}) == built
+    assert replace(adapt_record(built, machine_of(case(node)), manifests()), masks={}) == built
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_job_with_one_gpu_of_eight_suits_and_leaves_no_mask_for_later_jobs(nam
 )
 def test_a_node_that_it_does_not_suit_is_told_why(name, node, reason):
     with pytest.raises(Unsuited, match=reason):
-        fitted(record_for(name), machine_of(case(node)), manifests())
+        adapt_record(record_for(name), machine_of(case(node)), manifests())
 
 
 def test_a_login_node_is_shown_the_way_to_a_gpu_build():

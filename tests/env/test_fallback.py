@@ -49,7 +49,7 @@ class Scenario:
             if version in blames:
                 evidence = replace(evidence, passed=False, blame=blames[version], cause="the loss rose")
             documents.write(generation.evidence_file, evidence)
-            shutil.copytree(self.first.specimen, generation.specimen, dirs_exist_ok=True)
+            shutil.copytree(self.first.smoke_gguf, generation.smoke_gguf, dirs_exist_ok=True)
             return evidence
 
         with mock.patch.dict(os.environ, self.user.env, clear=True):

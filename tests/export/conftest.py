@@ -16,7 +16,7 @@ from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.export import runtime
 from trainready.export.export import export
-from trainready.export.request import make_order
+from trainready.export.request import make_request
 from trainready.export.source import find_source
 from trainready.llamacpp import provide, server
 from trainready_runtime.core.errors import as_failure
@@ -46,7 +46,7 @@ def in_this_process(home, reporter):
 def home(tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "started", in_this_process)
     monkeypatch.setattr(provide, "require_llama", lambda *_: real_llama())
-    monkeypatch.setattr(provide, "llama_at_hand", lambda *_: real_llama())
+    monkeypatch.setattr(provide, "local_llama", lambda *_: real_llama())
     # Threads spin on a model this small.
     monkeypatch.setattr(
         "trainready.export.parity.running",
@@ -59,6 +59,6 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def exported(home):
     def run(source, *arguments, base=None, **options):
-        return export(make_order(find_source(str(source), base), *arguments, **options), home, Reporter())
+        return export(make_request(find_source(str(source), base), *arguments, **options), home, Reporter())
 
     return run

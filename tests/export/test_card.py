@@ -5,7 +5,7 @@ import torch
 
 from tests.export.parts import save_adapter, save_model
 from trainready.export.card import model_card
-from trainready.export.request import make_order
+from trainready.export.request import make_request
 from trainready.export.source import find_source
 
 
@@ -13,7 +13,7 @@ from trainready.export.source import find_source
 def test_the_snippet_loads_the_trained_model_on_either_kind_of_class(kind, exported, tmp_path):
     tuned = save_adapter(tmp_path / "tuned", save_model(tmp_path / "base"))
     exported(tuned, kind, output="out")
-    order = make_order(find_source(str(tuned)), kind, output="out")
+    order = make_request(find_source(str(tuned)), kind, output="out")
     outputs = []
     for model_class in "AutoModelForCausalLM", "LlamaForCausalLM":
         card = model_card(order, {"same_tokens": 1, "positions": 1}, None, model_class)

@@ -21,7 +21,7 @@ from trainready.export import reporter as watching
 from trainready.export import staging
 from trainready.export.cache import gguf_of
 from trainready.export.export import export
-from trainready.export.request import make_order
+from trainready.export.request import make_request
 from trainready.export.source import find_source
 from trainready.train import silence
 from trainready.train.folder import RunRecord
@@ -134,7 +134,7 @@ def test_a_step_that_stays_silent_is_reported(home, tuned, monkeypatch):
 
     monkeypatch.setattr(Exporter, "open", hung)
     with pytest.raises(KeyboardInterrupt):
-        export(make_order(find_source(str(tuned))), home, reporter)
+        export(make_request(find_source(str(tuned))), home, reporter)
 
 
 def test_two_exports_to_one_place(exported, tuned, tmp_path):
@@ -173,12 +173,12 @@ def test_bad_input(tuned, tmp_path):
         (lambda: find_source(str(moved)), "gone, is not there"),
         (lambda: find_source(str(whole.folder), "a/b"), "is for an adapter"),
         (whole.untrained, "has no base model"),
-        (lambda: make_order(whole, "gguf-adapter"), "has no adapter"),
-        (lambda: make_order(source, "merged", "q4_k_m"), "has no type 'q4_k_m'"),
-        (lambda: make_order(source, "gguf", "IQ2_XS"), "only with an importance matrix"),
-        (lambda: make_order(source, "gguf", "4bit"), "has no type '4bit'"),
-        (lambda: make_order(source, output='a"\nSYSTEM x.gguf'), "a quote or a line break"),
-        (lambda: make_order(source, repository="a/b/c"), "is no Hub name"),
+        (lambda: make_request(whole, "gguf-adapter"), "has no adapter"),
+        (lambda: make_request(source, "merged", "q4_k_m"), "has no type 'q4_k_m'"),
+        (lambda: make_request(source, "gguf", "IQ2_XS"), "only with an importance matrix"),
+        (lambda: make_request(source, "gguf", "4bit"), "has no type '4bit'"),
+        (lambda: make_request(source, output='a"\nSYSTEM x.gguf'), "a quote or a line break"),
+        (lambda: make_request(source, repository="a/b/c"), "is no Hub name"),
     ):
         with pytest.raises(BadInput, match=words):
             attempt()
@@ -187,7 +187,7 @@ def test_bad_input(tuned, tmp_path):
 @given(st.text(max_size=30) | st.from_regex(r"(?i)[it]?q\d_[a-z0-9_]{1,3}", fullmatch=True))
 def test_a_type_is_refused_or_is_a_plain_word(tuned, text):
     try:
-        kind = make_order(find_source(str(tuned)), "gguf", text).type
+        kind = make_request(find_source(str(tuned)), "gguf", text).type
     except BadInput:
         return
     assert kind.isascii() and kind.islower() and kind.replace("_", "").isalnum()

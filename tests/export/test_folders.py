@@ -99,7 +99,7 @@ def test_a_base_in_four_bits_is_unpacked_or_replaced(exported, tmp_path, monkeyp
     original = exported(tuned, "merged", "f32", "original", base=str(base))
     torch.testing.assert_close(logits(original.output), logits(base, tuned), atol=1e-4, rtol=0)
     assert 0.01 < (logits(result.output) - logits(base, tuned)).std() < 0.5
-    monkeypatch.setattr(provide, "llama_at_hand", lambda *_: None)
+    monkeypatch.setattr(provide, "local_llama", lambda *_: None)
     assert exported(tuned).check.loaded_by == "gguf"
 
 

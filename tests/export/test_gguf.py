@@ -131,7 +131,7 @@ def test_a_template_that_llama_cpp_cannot_read_is_named(exported, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama with biases", "gemma3_text"])
 def test_without_llama_cpp_the_file_is_read_back(family, exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(provide, "llama_at_hand", lambda *_: None)
+    monkeypatch.setattr(provide, "local_llama", lambda *_: None)
     model = save_model(tmp_path / "base", family, **SLIDING if "gemma" in family else {})
     tuned = save_adapter(tmp_path / "tuned", model, modules_to_save=["lm_head"])
     result = exported(tuned)

@@ -23,7 +23,7 @@ from trainready.hardware.detect.presets import preset_machine
 from trainready.install.llamacpp import fetch_for_node
 from trainready.install.llamacpp_choice import llama_candidates
 from trainready.llamacpp import installer, provide, store
-from trainready.llamacpp.provide import llama_at_hand, require_llama
+from trainready.llamacpp.provide import local_llama, require_llama
 from trainready.packages.sources import download
 from trainready.resolve.request import Request
 
@@ -138,7 +138,7 @@ def test_a_bad_archive_is_named_and_costs_nothing(bench, monkeypatch, fault, sai
 
 
 def test_one_on_path_is_tried_before_compiling(bench, monkeypatch):
-    assert llama_at_hand(bench.home, bench.heard) is None
+    assert local_llama(bench.home, bench.heard) is None
     assert bench.provide().deferred
     monkeypatch.setenv("PATH", os.pathsep.join([real_llama().folder, os.environ["PATH"]]))
     assert bench.provide(may_compile=True).proven.build == real_llama()
@@ -149,18 +149,18 @@ def test_an_export_that_goes_without_it_is_told_why(bench, tmp_path, monkeypatch
     (folder / "llama-server").write_text("#!/bin/sh\necho 'libgomp.so.1: cannot open it' >&2; exit 127")
     with monkeypatch.context() as patch:
         patch.setenv("PATH", os.pathsep.join([str(folder), os.environ["PATH"]]))
-        assert llama_at_hand(bench.home, bench.heard) is None
+        assert local_llama(bench.home, bench.heard) is None
     assert "libgomp.so.1" in bench.heard.text.partition("warning: ")[2]
 
     bench.publish("linux-cpu", programs())
     bench.provide().proven.build.program("llama-server").unlink()
-    assert llama_at_hand(bench.home, bench.heard) is None
+    assert local_llama(bench.home, bench.heard) is None
     assert "warning: the installed llama.cpp cannot be used" in bench.heard.text
 
 
 def test_a_smoke_test_without_its_gguf_is_not_blamed_on_llama_cpp(bench, monkeypatch):
     generation = active_generation(bench.home)
-    shutil.rmtree(generation.specimen)
+    shutil.rmtree(generation.smoke_gguf)
     failed = replace(generation.evidence(), checks=(Check("gguf_export", "failed", detail="no kernels"),))
     monkeypatch.setattr(installer, "verify_generation", lambda *_: failed)
     bench.publish("linux-cpu", programs())
@@ -292,10 +292,10 @@ def test_a_compute_node_verifies_what_the_login_node_has_unpacked(bench, monkeyp
     )
     archive.unlink()
     assert store.read(bench.home).proven is None
-    assert llama_at_hand(bench.home, bench.heard).origin == "prebuilt"
+    assert local_llama(bench.home, bench.heard).origin == "prebuilt"
 
 
-@pytest.mark.parametrize(("get", "wanted"), [(require_llama, "rocm"), (llama_at_hand, "auto")])
+@pytest.mark.parametrize(("get", "wanted"), [(require_llama, "rocm"), (local_llama, "auto")])
 def test_a_login_node_runs_on_its_cpu_and_leaves_the_compute_nodes_their_gpu(bench, monkeypatch, get, wanted):
     bench.preset = "gfx1100-linux"
     archives = [bench.publish("linux-rocm", programs(RADEON)), bench.publish("linux-cpu", programs())]

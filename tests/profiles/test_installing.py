@@ -9,7 +9,7 @@ from tests.profiles.parts import overlay, row
 from tests.support.indexes import Package, wheelhouse
 from trainready.core.home import Home
 from trainready.packages.sources.network import local_path
-from trainready.train.launch import proven_environment
+from trainready.train.launch import verified_environment
 from trainready_runtime.core.protocol import VLLM
 
 CHECK = """import os, common, torch
@@ -67,7 +67,7 @@ def test_each_profile_has_its_own_fate_and_the_rest_go_on_working(offered):
         python = Path(json.loads((kernels / name / "kernel.json").read_text())["argv"][0])
         assert python == place / "current/bin/python" and python.exists()
 
-    helper = json.loads(proven_environment(Home(user.home)).env[VLLM])
+    helper = json.loads(verified_environment(Home(user.home)).env[VLLM])
     assert "/named/vllm/" in helper["command"][0] and helper["variables"]["MOOD"] == "apart"
 
     held = [python, "-c", "import os; print(os.environ['PIP_CONSTRAINT'])"]
@@ -84,7 +84,7 @@ def test_each_profile_has_its_own_fate_and_the_rest_go_on_working(offered):
     user.run("install", "--yes", "--no-jupyter", "--without", "alpha,broken,nowhere,vllm")
     assert not [*kernels.iterdir(), *(user.home / "named").iterdir()]
     assert not any(code.startswith(("profile", "named")) for code in codes(user, 0))
-    assert VLLM not in proven_environment(Home(user.home)).env
+    assert VLLM not in verified_environment(Home(user.home)).env
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def test_only_recorded_and_unchanged_files_are_removed_even_from_a_copy(tmp_path
     write(copy, {"edited": "5", "theirs": "6"})
     (copy / "linked").unlink()
     (copy / "linked").symlink_to(first / "linked")
-    assert ownership.foreign(copy, [*ownership.files_in(copy), "absent"]) == ["edited", "linked", "theirs"]
+    assert ownership.external(copy, [*ownership.files_in(copy), "absent"]) == ["edited", "linked", "theirs"]
     ownership.remove(copy)
     assert sorted(path.name for path in copy.iterdir()) == ["edited", "linked", "theirs"]
 

@@ -23,7 +23,7 @@ ANOTHER = (
 )
 
 
-def fitted(plan: Plan, bundle: Bundle, manifests: Manifests) -> Plan:
+def plan_for_bundle(plan: Plan, bundle: Bundle, manifests: Manifests) -> Plan:
     """Returns the plan with the bundle's build as its only candidate, or raises NoPlan."""
     label = bundle.label
     if label.platform != plan.machine.system.platform:

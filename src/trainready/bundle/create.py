@@ -115,7 +115,7 @@ def _require_disk_space(
     downloads = sum(map(context.wheelhouse.bytes_missing, files))
     size = OWN_BYTES + sum(file.size or 0 for file in files) + sum(each.stat().st_size for each in llama)
     hint = "free some space, or put the bundle or TRAINREADY_HOME on a larger drive; then run it again"
-    disk_space.require_room([(path, size), (context.home.root, downloads)], hint)
+    disk_space.require_space([(path, size), (context.home.root, downloads)], hint)
 
 
 def _label(context: InstallContext, selection: Selection, *, python_included: bool) -> Label:

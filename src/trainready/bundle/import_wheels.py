@@ -22,7 +22,7 @@ from trainready.packages.sources.settings import IndexSettings
 from trainready_runtime.core.storage import staged_file
 
 
-def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: Bundle) -> InstallContext:
+def offline_context(home: Home, machine: Machine, reporter: Reporter, bundle: Bundle) -> InstallContext:
     """Returns a context whose only source is the bundle, whatever the user's settings say."""
     settings = IndexSettings(no_index=True, wheelhouses=((bundle.folder / WHEELS).as_uri(),))
     context = InstallContext(home, machine, reporter, settings)
@@ -30,7 +30,7 @@ def offline_workshop(home: Home, machine: Machine, reporter: Reporter, bundle: B
     return context
 
 
-def stock(context: InstallContext, bundle: Bundle) -> Lock:
+def import_wheels(context: InstallContext, bundle: Bundle) -> Lock:
     """Copies the bundle's files into the wheelhouse, and returns a lock of wheels that points there."""
     folder = context.home.wheelhouse
     folder.mkdir(exist_ok=True)
@@ -38,7 +38,7 @@ def stock(context: InstallContext, bundle: Bundle) -> Lock:
         wheels = [file for file in bundle.lock.files if file.is_wheel and not _is_in(folder, file)]
         new = [bundle.folder / WHEELS / file.filename for file in wheels]
         new += (bundle.folder / LLAMA).glob("[!.]*")  # llama.cpp's installer checks their hashes
-        disk_space.require_room([(folder, sum(source.stat().st_size for source in new))])
+        disk_space.require_space([(folder, sum(source.stat().st_size for source in new))])
         for source in new:
             _copy_into(folder, source)
 

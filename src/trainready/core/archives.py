@@ -92,4 +92,4 @@ def _check_members(path: Path, folder: Path, members: Iterable[Member], hint: Hi
         if total > MAX_BYTES or count > MAX_MEMBERS:
             limits = f"{MAX_BYTES // 2**30} GiB or {MAX_MEMBERS} files"
             raise BadInput(f"{path} unpacks to more than {limits}", hint=hint)
-    disk_space.require_room([(folder, total)])
+    disk_space.require_space([(folder, total)])

@@ -23,7 +23,7 @@ def same_volume(one: Path, other: Path) -> bool:
     return existing(one).stat().st_dev == existing(other).stat().st_dev
 
 
-def require_room(needs: Iterable[tuple[Path, int]], hint: str = MORE_ROOM) -> None:
+def require_space(needs: Iterable[tuple[Path, int]], hint: str = MORE_ROOM) -> None:
     """Raises unless each volume has space for the sum of the sizes that are needed on it."""
     first_on_volume: dict[int, Path] = {}
     needed: Counter[Path] = Counter()

@@ -24,8 +24,8 @@ from trainready.env.api.machines import node_machine
 from trainready.env.build.compute_node import absent_node
 from trainready.env.inspect import contents
 from trainready.env.store import state
-from trainready.env.verify.smoke import Options
-from trainready.env.verify.verification import Verifier, verify_foreign, verify_generation
+from trainready.env.verify.smoke import VerifyOptions
+from trainready.env.verify.verification import Verifier, verify_external, verify_generation
 from trainready.hardware.detect import detect
 from trainready.hardware.machine import Machine
 from trainready.hardware.manifests import Manifests, load_manifests
@@ -189,8 +189,8 @@ def _with_smoke_test(target: Target, case: Case, reporter: Reporter, verifier: V
     if generation:
         return replace(seen, evidence=verifier(generation, reporter))
     if target.python and case.plan.candidates and {"transformers", "peft"} <= seen.versions.keys():
-        options = Options(arguments=("--python", seen.path))
-        return replace(seen, evidence=verify_foreign(target.python, case.plan, reporter, options))
+        options = VerifyOptions(arguments=("--python", seen.path))
+        return replace(seen, evidence=verify_external(target.python, case.plan, reporter, options))
     reporter.say("No smoke fine-tune was run: it needs transformers and PEFT")
     return seen
 

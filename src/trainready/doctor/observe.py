@@ -130,7 +130,7 @@ def _stored(home: Home, generation: Generation | None) -> Stored:
         is_active=active is not None,
         broken_links=() if active is None else _broken_links(home, generation),
         lost_files=tuple(path.name for path in files if not path.exists()),
-        lacks_specimen=generation.lacks_specimen(),
+        lacks_specimen=generation.lacks_smoke_gguf(),
     )
     try:
         stored = replace(stored, record=generation.record())
@@ -156,7 +156,7 @@ def _broken_links(home: Home, generation: Generation) -> tuple[str, ...]:
     venv = generation.venv
     wanted = {home.current: venv}
     if venv != generation.folder:
-        wanted |= {venv.parents[1] / door: venv / door for door in external_venv.DOORS}
+        wanted |= {venv.parents[1] / door: venv / door for door in external_venv.LINKED_FOLDERS}
     broken = [link for link, to in wanted.items() if not links.leads_to(link, to)]
     if venv != generation.folder and not (config := venv.parents[1] / "pyvenv.cfg").exists():
         broken.append(config)

@@ -143,7 +143,7 @@ def _additions(
     harmed = packages_to(
         "restore", [each for each in diagnoses if each.finding.code != "dependency-conflict"]
     )
-    additions = additions_of(old).without(packages_to("drop", diagnoses)).distrusting(harmed)
+    additions = additions_of(old).without(packages_to("drop", diagnoses)).with_damaged(harmed)
     # An altered file may be a link into uv's cache, and would come back from there.
     if altered := [name for name in additions.names if name in case.seen.damage.changed]:
         context.uv.run("cache", "clean", "--force", *altered)

@@ -13,7 +13,7 @@ from trainready.core.errors import BuildFault, Command, TrainreadyError
 from trainready.core.text import listed
 from trainready.doctor.checks.torch import rung_of
 from trainready.doctor.diagnosis import Case, Diagnosis, packages_to
-from trainready.env.build.constraints import Conflict, ConstrainedInstaller, is_held, write_constraints
+from trainready.env.build.constraints import Conflict, ConstrainedInstaller, is_pinned, write_constraints
 from trainready.env.build.context import MAX_FAILED_LOCKS, InstallContext
 from trainready.env.build.unpack import unpack
 from trainready.env.inspect import contents, dependencies
@@ -127,7 +127,9 @@ def _replace_torch(
     files = tuple(
         file
         for file in lock.files
-        if file.name not in seen.versions or matches(file.name, TORCH_FAMILY) or is_held(file.name, candidate)
+        if file.name not in seen.versions
+        or matches(file.name, TORCH_FAMILY)
+        or is_pinned(file.name, candidate)
     )
     context.reporter.say(f"Installing {candidate.title}")
     with context.fetching(files) as batches:  # all of it, before anything is removed

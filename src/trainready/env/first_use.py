@@ -16,7 +16,7 @@ from trainready.env.build import compute_node
 from trainready.env.store import state
 from trainready.env.store.evidence import Evidence
 from trainready.env.store.generation import Generation, Record
-from trainready.env.verify.smoke import Options
+from trainready.env.verify.smoke import VerifyOptions
 from trainready.env.verify.verification import verify_generation
 from trainready.hardware.detect import detect
 from trainready.hardware.machine import Machine
@@ -36,7 +36,7 @@ class Unsuited(NoPlan):
     """The generation was built for another kind of machine than this one."""
 
 
-def fitted(record: Record, machine: Machine, manifests: Manifests) -> Record:
+def adapt_record(record: Record, machine: Machine, manifests: Manifests) -> Record:
     """Returns the record with the variables that this machine needs, such as one that hides an iGPU.
 
     Raises Unsuited if the generation cannot run here.
@@ -70,7 +70,7 @@ def require_suitable(home: Home, generation: Generation) -> Record:
     """Returns the generation's record, adapted to this machine, or raises Unsuited."""
     manifests, target = load_manifests(home.manifests), compute_node.built_for(generation)
     try:
-        return fitted(generation.record(), detect(take_snapshot(), manifests), manifests)
+        return adapt_record(generation.record(), detect(take_snapshot(), manifests), manifests)
     except Unsuited as error:
         problem = f"was built for {target.title}" if target else "does not suit this machine"
         raise Unsuited(
@@ -78,7 +78,7 @@ def require_suitable(home: Home, generation: Generation) -> Record:
         ) from None
 
 
-def verify_pending(home: Home, reporter: Reporter, options: Options | None = None) -> Evidence | None:
+def verify_pending(home: Home, reporter: Reporter, options: VerifyOptions | None = None) -> Evidence | None:
     """Verifies the pending generation, and activates it if it passes.
 
     Of several jobs that start together, one does the work and the others get None. Without `options`, a

@@ -14,7 +14,7 @@ from trainready.env.runtime_wheel import runtime_hash
 from trainready.env.store.deleting import survey
 from trainready.env.store.home_layout import in_models
 from trainready.export.export import export
-from trainready.export.request import make_order
+from trainready.export.request import make_request
 from trainready.export.source import SourceModel, find_source
 
 _SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors", ".bin", ".model")
@@ -28,7 +28,7 @@ def gguf_of(source: str, home: Home, reporter: Reporter, *, base: bool = False) 
     found = find_source(source).untrained() if base else find_source(source)
     place = home.models / "converted" / _digest([str(found.folder or source), base])
     version = _digest([found.parts, _file_stamps(found), runtime_hash()])  # an update may convert differently
-    request = make_order(found, output=str(place / version), overwrite=True)
+    request = make_request(found, output=str(place / version), overwrite=True)
     place.mkdir(parents=True, exist_ok=True)
     with locked(place / "lock", reporter.say, f"converting {found.name}"):
         if not request.output.is_file():

@@ -201,7 +201,7 @@ class _Export:
             if needs_quantize:
                 tools.require_type(llama, self.type)
         else:
-            llama = provide.llama_at_hand(self.home, self.reporter)
+            llama = provide.local_llama(self.home, self.reporter)
 
         write = self._write_with_converter if needs_converter else self._write_with_runtime
         write(model_file, model_type, adapter_only=adapter_only)

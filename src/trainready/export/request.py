@@ -42,7 +42,7 @@ class ExportRequest(Struct, frozen=True, kw_only=True):
         return self.output.with_suffix(".Modelfile") if self.format == "gguf" else None
 
 
-def make_order(
+def make_request(
     source: SourceModel,
     format: Format = "gguf",
     kind: str | None = None,

@@ -86,7 +86,7 @@ class Runtime(Struct, frozen=True):
 @contextmanager
 def started(home: Home, reporter: Reporter) -> Iterator[Runtime]:
     """Starts the runtime in the active environment, which is kept from deletion meanwhile."""
-    environment = launch.proven_environment(home)
+    environment = launch.verified_environment(home)
     generation = environment.generation
     with ExitStack() as stack:
         stack.callback(os.close, startup.hold(str(generation.venv)))

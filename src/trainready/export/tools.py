@@ -15,8 +15,8 @@ from trainready.env.store.home_layout import rules
 from trainready.export.request import needs_imatrix
 from trainready.export.runtime import Runtime, Show, process_error, show_nothing
 from trainready.llamacpp.build import LlamaCpp
-from trainready.llamacpp.locking import taking_turns
 from trainready.llamacpp.source import pinned_source
+from trainready.llamacpp.store import llama_lock
 from trainready.packages.sources.settings import read_settings
 from trainready.packages.sources.uv import Uv, index_variables
 from trainready_runtime.core.protocol import MERGED_HINT
@@ -110,7 +110,7 @@ def converter_packages(home: Home, python: Path, reporter: Reporter) -> Path:
     Each generation gets its own copy, since it may have another Python.
     """
     folder = home.llama / "converter" / python.parents[1].name
-    with taking_turns(home, reporter):
+    with llama_lock(home, reporter):
         if not folder.is_dir():
             survey(folder.parent, rules(home)[home.llama]).delete()
             settings = read_settings()

@@ -9,8 +9,8 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from trainready import __version__
-from trainready.bundle.compatibility import fitted
-from trainready.bundle.import_wheels import offline_workshop, stock
+from trainready.bundle.compatibility import plan_for_bundle
+from trainready.bundle.import_wheels import import_wheels, offline_context
 from trainready.bundle.reading import Bundle, opened
 from trainready.core import documents
 from trainready.core.consent import Confirm, Question
@@ -97,7 +97,7 @@ def install(
         bundle = None
         if request.bundle is not None:
             bundle = stack.enter_context(opened(request.bundle.expanduser(), home))
-            plan = fitted(plan, bundle, manifests)
+            plan = plan_for_bundle(plan, bundle, manifests)
         if plan.request.venv:
             external_venv.require_free(Path(plan.request.venv))
         wanted = wanted_llama(choices, home)
@@ -162,9 +162,9 @@ def _context(
     """Returns the install context. For a bundle, it also imports the wheels and returns their lock."""
     if bundle is None:
         return InstallContext(home, plan.machine, reporter, verifier=verifier), None
-    context = offline_workshop(home, plan.machine, reporter, bundle)
+    context = offline_context(home, plan.machine, reporter, bundle)
     context.verifier = verifier
-    return context, stock(context, bundle)
+    return context, import_wheels(context, bundle)
 
 
 def _warn_if_losing_training_stack(home: Home, candidate: Candidate, reporter: Reporter) -> None:

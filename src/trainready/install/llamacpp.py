@@ -10,9 +10,8 @@ from trainready.env.store.generation import InstallOutcome
 from trainready.export.tools import converter_packages
 from trainready.hardware.manifests import Manifests
 from trainready.llamacpp import archives, source, store
-from trainready.llamacpp.locking import taking_turns
 from trainready.llamacpp.provide import provide
-from trainready.llamacpp.store import VerifiedBuild
+from trainready.llamacpp.store import VerifiedBuild, llama_lock
 from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, LlamaCandidates
 from trainready.resolve.plan import Plan
 
@@ -41,7 +40,7 @@ def install_llama(
     try:
         may_compile = explicit and wanted == SOURCE
         result = provide(context, plan, manifests, wanted, may_compile=may_compile, anew=explicit or force)
-        verified, failure = result.proven, result.failure
+        verified, failure = result.verified, result.failure
     except OSError as error:
         hint = ("fix that, then run ", Command("install"), " again")
         verified, failure = None, TrainreadyError(f"llama.cpp could not be installed: {error}", hint=hint)
@@ -60,17 +59,17 @@ def fetch_for_node(
 ) -> LlamaOutcome:
     """Downloads what `export`, `chat` and `serve` need on a node with no network. It is verified there."""
     home, reporter = context.home, context.reporter
-    with taking_turns(home, reporter):
+    with llama_lock(home, reporter):
         if outcome.changed or store.read(home).wanted != candidates.wanted:
             store.write(home, store.Stored(candidates.wanted))
     if candidates.wanted == NONE:
         return LlamaOutcome("left out")
     prebuilts = archives.fetch_prebuilts(context, candidates)
     try:
-        with taking_turns(home, reporter):
+        with llama_lock(home, reporter):
             for prebuilt in prebuilts:
                 for download in prebuilt.downloads:
-                    archives.unpacked(context, download)
+                    archives.unpack(context, download)
         if not context.settings.no_index or context.settings.mirror:
             source.pinned_source(home, reporter)
             converter_packages(home, outcome.generation.python, reporter)

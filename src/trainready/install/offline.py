@@ -84,7 +84,7 @@ def write_lock(home: Home, request: OfflineRequest, reporter: Reporter, confirm:
     with _select_files(home, request, reporter, "lock") as (context, chosen, _):
         hashed = [file for file in chosen.lock.files if file.sha256]
         unhashed = [file for file in chosen.lock.files if not file.sha256]
-        disk_space.require_room([(home.root, sum(map(context.wheelhouse.bytes_missing, unhashed)))])
+        disk_space.require_space([(home.root, sum(map(context.wheelhouse.bytes_missing, unhashed)))])
         files = (*hashed, *context.fetched(unhashed))
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_file(path, lockfile.dumps(replace(chosen.lock, files=files)).encode())

@@ -87,7 +87,7 @@ def _keep_installed_placements(plan: Plan, home: Home, manifests: Manifests) -> 
     """Leaves each profile that already has its own environment in that environment."""
     from trainready.env.store import named
 
-    plan = set_apart(plan, named.settled(home, plan.request.extras))
+    plan = set_apart(plan, named.separate_profiles(home, plan.request.extras))
     return starting_at(plan, plan.candidates[0], (), manifests)
 
 

@@ -17,7 +17,7 @@ from trainready.env.build.compute_node import Node
 from trainready.env.build.context import InstallContext
 from trainready.env.build.installer import Installer
 from trainready.env.store import named, notebooks, state
-from trainready.env.store.evidence import Trial
+from trainready.env.store.evidence import ProfileCheck
 from trainready.env.store.generation import InstallOutcome, generations
 from trainready.hardware.manifests import Manifests
 from trainready.install.plan import profile_plan
@@ -30,7 +30,7 @@ from trainready.resolve.resolver import starting_at
 
 class ProfileOutcome(Struct, frozen=True):
     placement: Placement
-    check: Trial | None = None
+    check: ProfileCheck | None = None
     failure: TrainreadyError | None = None
 
     def document(self) -> dict[str, object]:

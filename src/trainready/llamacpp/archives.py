@@ -35,7 +35,7 @@ def folder_of(download: Download, home: Home) -> Path:
     return folder_for(home.llama, download.url, download.sha256)
 
 
-def unpacked(context: InstallContext, download: Download) -> Path:
+def unpack(context: InstallContext, download: Download) -> Path:
     """Returns the folder with an archive's contents, and downloads and unpacks it first if need be."""
     folder = folder_of(download, context.home)
     if folder.is_dir():
@@ -63,7 +63,7 @@ def fetch(context: InstallContext, download: Download) -> Path:
         file = replace(file, sha256=_published_hash(context, download))
     if not is_here:
         file = wheelhouse.with_size(file)
-        disk_space.require_room([(context.home.root, wheelhouse.bytes_missing(file))])
+        disk_space.require_space([(context.home.root, wheelhouse.bytes_missing(file))])
         if file.size:
             context.reporter.say(f"Downloading {file.filename}, {download_size(file.size)}")
     try:

@@ -106,7 +106,7 @@ class LlamaCppInstaller:
             except TrainreadyError as fault:
                 self.context.reporter.log(f"llama.cpp, {candidate.title}: {fault.message}\n{fault.details}")
                 self.faults.append((candidate, fault))
-                if isinstance(fault, smoke_test.NoSpecimen):  # no other build could be tested either
+                if isinstance(fault, smoke_test.NoSmokeGguf):  # no other build could be tested either
                     break
             else:
                 if found:
@@ -137,7 +137,7 @@ class LlamaCppInstaller:
         except (TrainreadyError, OSError) as error:
             self.context.reporter.log(f"llama.cpp in {build.folder} no longer works: {error}")
         # A compiled build took too long to be deleted over a GPU that may only be busy.
-        was_tested = smoke_test.has_specimen(self.generation)
+        was_tested = smoke_test.has_smoke_gguf(self.generation)
         if (build.origin == "prebuilt" and was_tested) or store.damage(verified, self.generation):
             self._delete(self._folders_of(build))
         return None
@@ -203,7 +203,7 @@ class LlamaCppInstaller:
         unreachable = next((fault for _, fault in self.faults if isinstance(fault, Unreachable)), None)
         if unreachable and not self._is_unpacked(candidate):
             raise unreachable  # one host serves all prebuilts, and each attempt waits through its retries
-        programs, *runtimes = (archives.unpacked(self.context, download) for download in candidate.downloads)
+        programs, *runtimes = (archives.unpack(self.context, download) for download in candidate.downloads)
         server = archives.find_file(programs, SERVER)
         if not server:
             raise BuildFault(f"its archive holds no {SERVER}", hint=archives.ELSEWHERE)
@@ -235,8 +235,8 @@ class LlamaCppInstaller:
             seen = f"only {listed(device.name for device in found)}" if found else "no GPU"
             message = f"it lists {seen}, so it would leave the {plan.gpus[0].name} idle"
             raise BuildFault(message, hint=smoke_test.OTHER_BUILD)
-        if not smoke_test.has_specimen(self.generation):
-            smoke_test.require_specimen(self.generation, verify_generation(self.generation, reporter))
+        if not smoke_test.has_smoke_gguf(self.generation):
+            smoke_test.require_smoke_gguf(self.generation, verify_generation(self.generation, reporter))
         with reporter.working("Verifying llama.cpp on the smoke test's model"):
             smoke_test.verify_build(build, self.generation)
         return VerifiedBuild(

@@ -21,8 +21,7 @@ from trainready.hardware.probe import take_snapshot
 from trainready.llamacpp import archives, smoke_test, store
 from trainready.llamacpp.build import LlamaCpp
 from trainready.llamacpp.installer import SERVER, LlamaCppInstaller
-from trainready.llamacpp.locking import taking_turns
-from trainready.llamacpp.store import Stored, VerifiedBuild
+from trainready.llamacpp.store import Stored, VerifiedBuild, llama_lock
 from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, why_empty
 from trainready.resolve.plan import Plan
 from trainready.resolve.request import Request
@@ -34,7 +33,7 @@ OWN_BUILD = (Command("install", "--llama-cpp", "PATH"), " adopts a build of your
 class LlamaCppResult(Struct, frozen=True):
     """The outcome of `provide`."""
 
-    proven: VerifiedBuild | None = None
+    verified: VerifiedBuild | None = None
     failure: TrainreadyError | None = None  # why the wanted build is not in use
     deferred: bool = False  # the first command that needs it compiles it
 
@@ -53,7 +52,7 @@ def provide(
     A stored build is left alone while nothing better could work, unless `anew` is set.
     """
     home, reporter = context.home, context.reporter
-    with taking_turns(home, reporter):
+    with llama_lock(home, reporter):
         old = store.read(home)
         if wanted == NONE:
             store.write(home, Stored(NONE))
@@ -97,7 +96,7 @@ def _failure(installer: LlamaCppInstaller, stored: Stored, *, deferred: bool) ->
             why_empty(ranking, installer.plan.gpus), details="\n".join(ruled_out), hint=auto
         )
     last = installer.faults[-1][1] if installer.faults else None
-    if isinstance(last, smoke_test.NoSpecimen):
+    if isinstance(last, smoke_test.NoSmokeGguf):
         return last
     details = "\n".join([*ruled_out, *stored.passed_over])
     hint: Hint
@@ -122,7 +121,7 @@ def repair(context: InstallContext, plan: Plan, manifests: Manifests) -> None:
         context.reporter.warn("\n  ".join([failure.message, *failure.details.splitlines(), failure.hint]))
 
 
-def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
+def local_llama(home: Home, reporter: Reporter) -> LlamaCpp | None:
     """Returns the build in use, or one on PATH that passes verification. Nothing is downloaded or compiled.
 
     If there is none, warns why each build cannot be used.
@@ -142,7 +141,7 @@ def llama_at_hand(home: Home, reporter: Reporter) -> LlamaCpp | None:
         return None
     installer = LlamaCppInstaller(*_plan_this_machine(home, reporter), stored.wanted)
     installer.keep_only_local(prebuilts=is_untried)
-    with taking_turns(home, reporter):
+    with llama_lock(home, reporter):
         tried = installer.best(Stored(), may_compile=False)
         verified = tried.proven
         # A CPU build on a GPU machine is not stored, since a better one may still be compiled.
@@ -178,10 +177,10 @@ def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:
     if build := _in_use(home, stored):
         return build
     result = provide(*_plan_this_machine(home, reporter), stored.wanted, may_compile=True)
-    if not result.proven:
+    if not result.verified:
         assert result.failure
         raise result.failure
-    return result.proven.build
+    return result.verified.build
 
 
 def _login_node_installer(home: Home, stored: Stored, reporter: Reporter) -> LlamaCppInstaller | None:
@@ -206,7 +205,7 @@ def _login_node_installer(home: Home, stored: Stored, reporter: Reporter) -> Lla
 def _best_without_storing(installer: LlamaCppInstaller, *, may_compile: bool) -> Stored:
     """Finds a build for this command alone. The compute nodes keep their stored build."""
     reporter = installer.context.reporter
-    with taking_turns(installer.home, reporter):
+    with llama_lock(installer.home, reporter):
         tried = installer.best(Stored(), may_compile=may_compile)
     if tried.proven:
         reporter.say("llama.cpp runs on the CPU here, since this machine lacks the compute node's GPU")

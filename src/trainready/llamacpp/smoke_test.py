@@ -27,21 +27,21 @@ class SmokeTokens(Struct, frozen=True):
     expected: list[int]
 
 
-class NoSpecimen(TrainreadyError):
+class NoSmokeGguf(TrainreadyError):
     """The environment has no smoke GGUF. That is no fault of any llama.cpp build."""
 
 
-def has_specimen(generation: Generation) -> bool:
-    return all((generation.specimen / name).is_file() for name in ("smoke.json", "smoke.gguf"))
+def has_smoke_gguf(generation: Generation) -> bool:
+    return all((generation.smoke_gguf / name).is_file() for name in ("smoke.json", "smoke.gguf"))
 
 
-def require_specimen(generation: Generation, evidence: Evidence) -> None:
+def require_smoke_gguf(generation: Generation, evidence: Evidence) -> None:
     """Raises unless the smoke GGUF exists. `evidence` is from the run that should have written it."""
-    if not has_specimen(generation):
+    if not has_smoke_gguf(generation):
         details = [check.detail for check in evidence.checks if check.status == "failed"]
         cause = next(filter(None, [*details, evidence.cause]), "verification wrote none")
         message = f"llama.cpp cannot be tested, since the smoke test's model has no GGUF file: {cause}"
-        raise NoSpecimen(message, hint=Command("doctor", "--fix"))
+        raise NoSmokeGguf(message, hint=Command("doctor", "--fix"))
 
 
 def listed_devices(build: LlamaCpp) -> list[Device]:
@@ -68,8 +68,8 @@ def verify_build(build: LlamaCpp, generation: Generation) -> None:
 
     The server is given `build.devices` by name, so it cannot fall back to the CPU unnoticed.
     """
-    smoke = documents.read(generation.specimen / "smoke.json", SmokeTokens, Damaged, Command("verify"))
-    model = ["--model", str(generation.specimen / "smoke.gguf"), "--ctx-size", "256", "--parallel", "1"]
+    smoke = documents.read(generation.smoke_gguf / "smoke.json", SmokeTokens, Damaged, Command("verify"))
+    model = ["--model", str(generation.smoke_gguf / "smoke.gguf"), "--ctx-size", "256", "--parallel", "1"]
     job = {"prompt": smoke.prompt, "n_predict": len(smoke.expected), "temperature": 0}
     with running(build, [*model, "--n-gpu-layers", "99"]) as server:
         try:

@@ -20,7 +20,7 @@ from trainready.hardware.manifests import LlamaRecipe, LlamaRelease, Manifests, 
 from trainready.hardware.probe import take_snapshot
 from trainready.llamacpp import archives
 from trainready.llamacpp.build import EXE, PROGRAMS
-from trainready.llamacpp.locking import taking_turns
+from trainready.llamacpp.store import llama_lock
 from trainready.packages.sources.uv import index_variables
 from trainready.resolve.llamacpp import Download, LlamaCandidate, source_of
 from trainready_runtime.core.storage import rename
@@ -31,13 +31,13 @@ BUILD_BYTES = 3 * 10**9
 def pinned_source(home: Home, reporter: Reporter) -> Path:
     """Returns the root of the source tree, and downloads it first if need be."""
     manifests = load_manifests(home.manifests)
-    with taking_turns(home, reporter):
+    with llama_lock(home, reporter):
         context = InstallContext(home, detect(take_snapshot(), manifests), reporter)
         return _source_tree(context, source_of(manifests.llama[0]))
 
 
 def _source_tree(context: InstallContext, download: Download) -> Path:
-    folder = archives.unpacked(context, download)
+    folder = archives.unpack(context, download)
     entries = list(folder.iterdir())
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
@@ -71,7 +71,7 @@ def compile_build(context: InstallContext, candidate: LlamaCandidate, manifests:
     folder = folder_of(candidate, home)
     root = str(require_tools(candidate, manifests)[0].parents[1])
     tree = _source_tree(context, candidate.downloads[0])
-    disk_space.require_room([(home.llama, BUILD_BYTES)])
+    disk_space.require_space([(home.llama, BUILD_BYTES)])
     path = os.pathsep.join([*_install_build_tools(context, manifests.llama[0]), source_build.tool_path()])
     env = {
         **os.environ,

@@ -6,7 +6,8 @@ It belongs to the home, so it outlives each generation of the environment.
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,6 +16,8 @@ from msgspec.structs import replace
 from trainready.core import documents
 from trainready.core.errors import Command, Damaged, TrainreadyError
 from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.core.storage import locked
 from trainready.env.store import state
 from trainready.env.store.generation import Generation, numbered
 from trainready.llamacpp.build import PROGRAMS, LlamaCpp
@@ -57,6 +60,14 @@ class Condition(Struct, frozen=True):
     on_gpu: bool = False
     fault: str | None = None
     passed_over: tuple[str, ...] = ()
+
+
+@contextmanager
+def llama_lock(home: Home, reporter: Reporter) -> Iterator[None]:
+    """Lets one process at a time download or build llama.cpp. Installs and training are not blocked."""
+    home.llama.mkdir(parents=True, exist_ok=True)
+    with locked(home.llama / "lock", reporter.say, "getting llama.cpp"):
+        yield
 
 
 def _file(home: Home) -> Path:
@@ -136,10 +147,10 @@ def condition(home: Home, generation: Generation, *, deep: bool) -> Condition | 
         return Condition(stored.wanted, passed_over=stored.passed_over)
     fault = damage(verified, generation)
     if deep and not fault:
-        from trainready.llamacpp.smoke_test import has_specimen, verify_build
+        from trainready.llamacpp.smoke_test import has_smoke_gguf, verify_build
 
         try:
-            if has_specimen(generation):
+            if has_smoke_gguf(generation):
                 verify_build(verified.build, generation)
         except TrainreadyError as error:
             fault = error.message

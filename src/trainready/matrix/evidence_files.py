@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from trainready.core import documents
 from trainready.core.errors import BadInput
-from trainready.env.store.evidence import Check, Evidence, Trial
+from trainready.env.store.evidence import Check, Evidence, ProfileCheck
 from trainready.hardware.detect.system import ARCH_SPELLINGS
 
 Level = Literal["unsupported", "planned", "resolved", "compiled", "emulated", "verified"]
@@ -84,7 +84,7 @@ class Records(Struct, frozen=True):
     verified: dict[str, Evidence] = {}  # by a row's name
     compiled: tuple[Compilation, ...] = ()
     resolved: tuple[Resolutions, ...] = ()
-    trials: dict[str, Trial] = {}  # by a row's name
+    trials: dict[str, ProfileCheck] = {}  # by a row's name
     emulated_gpus: tuple[GpuEmulation, ...] = ()
     emulated_systems: dict[str, SystemEmulation] = {}  # by a row's name
 
@@ -112,10 +112,10 @@ def default_folder() -> Path:
     return Path("ci/evidence") if in_checkout else packaged_folder()
 
 
-def key_of(evidence: Evidence | Trial) -> Key:
+def key_of(evidence: Evidence | ProfileCheck) -> Key:
     host = evidence.host_arch.lower()
     arch = {"cpu": "cpu", "mps": "apple"}.get(evidence.device, evidence.arch or "")
-    profile = evidence.name if isinstance(evidence, Trial) else BASE
+    profile = evidence.name if isinstance(evidence, ProfileCheck) else BASE
     return Key(os=evidence.os, host_arch=ARCH_SPELLINGS.get(host, host), arch=arch, profile=profile)
 
 
@@ -140,14 +140,14 @@ def objection(evidence: Evidence) -> str | None:
     return _why_unidentified(evidence)
 
 
-def require_proof(trial: Trial, path: Path) -> Trial:
+def require_proof(trial: ProfileCheck, path: Path) -> ProfileCheck:
     reason = _why_unidentified(trial) if trial.passed and trial.detail else "it did not pass"
     if reason:
         raise BadInput(f"{path} is no evidence for {trial.name}: {reason}", hint=HINT)
     return trial
 
 
-def _why_unidentified(evidence: Evidence | Trial) -> str | None:
+def _why_unidentified(evidence: Evidence | ProfileCheck) -> str | None:
     """Says what a record lacks to identify its date and hardware, or returns None."""
     prefix = {"rocm": "gfx", "cuda": "sm_", "xpu": "xe"}.get(evidence.device, "")
     named = "torch" in evidence.versions and evidence.host_arch and (evidence.arch or "").startswith(prefix)
@@ -184,7 +184,7 @@ def read_proofs(folder: Path) -> Records:
         )
     runs = sorted(map(read_evidence, folder.glob("*.json")), key=lambda evidence: evidence.created)
     verified = {key_of(evidence).name: evidence for evidence in runs}
-    checked = (require_proof(trial, folder / "profiles") for trial in read_all("profiles", Trial))
+    checked = (require_proof(trial, folder / "profiles") for trial in read_all("profiles", ProfileCheck))
     trials = {key_of(trial).name: trial for trial in checked}
     systems = map(read_system_emulation, sorted(folder.glob("emulated/systems/*.json")))
     return Records(

@@ -19,7 +19,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import are_symlinks_supported, repo_folder_name
 from msgspec import Struct
 
-from trainready.core.disk_space import require_room
+from trainready.core.disk_space import require_space
 from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.core.reporter import Advance, Reporter
 from trainready.core.storage import locked
@@ -145,7 +145,7 @@ def download(repo: str, names: Sequence[str], reporter: Reporter) -> list[Path]:
         missing = [each for name in names if (each := _missing_download(repo, name))]
         if missing:
             size = sum(each.bytes_missing() for each in missing)
-            require_room(
+            require_space(
                 [(cache_folder(), size)], hint="free some space, or set HF_HUB_CACHE to a larger drive"
             )
             reporter.say(f"Downloading {names[0]} from {repo} ({download_size(size)})")

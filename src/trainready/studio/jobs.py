@@ -26,7 +26,6 @@ from trainready_runtime.core.protocol import PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
 MAX_KEPT_JOBS = 100
-ANSWER_SECONDS = 120
 
 
 class Job(Struct, frozen=True):
@@ -55,18 +54,6 @@ class Jobs:
         self.lock = threading.RLock()  # callers also take it, to check for a job and then start one
         self._children: dict[str, process.Child] = {}
         self._read: dict[Path, Job] = {}
-
-    def answer(self, *words: str) -> dict[str, Any]:
-        """Runs a read-only command, and returns its JSON output."""
-        hint = f"see what `{command_line(words)}` says in a terminal"
-        done = process.run([*PYTHON, "trainready", *words, "--json"], env=self.env, timeout=ANSWER_SECONDS)
-        try:
-            document: dict[str, Any] = json.loads(done.stdout)
-        except ValueError:
-            raise TrainreadyError(f"`{words[0]}` gave no answer", hint=hint) from None
-        if error := document.get("error"):
-            raise TrainreadyError(error["message"], details=error["details"], hint=error["hint"])
-        return document
 
     def start(self, kind: str, argv: list[str], subject: str = "") -> Job:
         with self.lock:

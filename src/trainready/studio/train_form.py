@@ -13,7 +13,7 @@ from trainready.studio.allowed_folders import Places
 from trainready.train import paths as run_places
 from trainready.train.conflicts import METHODS_OF
 from trainready.train.options import SPECS, Mode, Values, checked, flag, spec_of
-from trainready.train.request import TrainRequest, make_order, require_free, require_ours
+from trainready.train.request import TrainRequest, make_request, require_free, require_ours
 from trainready_runtime.core.settings import each_source
 
 PATHS = ("model", "data", "output", "validation_data", "chat_template", "reward")
@@ -80,7 +80,7 @@ class Orders:
         for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
             for text in values[name] if isinstance(values[name], tuple) else [values[name]]:
                 self.places.inside(text)
-        order = make_order(values)
+        order = make_request(values)
         outputs = [Path(order.settings.output)] if order.settings.output else []
         for path in run_places.local_inputs(order.settings) + outputs:
             self.places.whole(path)

@@ -10,7 +10,7 @@ from pathlib import Path
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from trainready.core.disk_space import require_room
+from trainready.core.disk_space import require_space
 from trainready.core.errors import BadInput
 from trainready.studio.catalog import DATA_FILE
 from trainready.studio.train_form import unused
@@ -39,7 +39,7 @@ async def receive(request: Request, folder: Path, limit: int = MOST_BYTES) -> Pa
     if (declared_size := int(request.headers.get("content-length", 0))) > limit:
         raise too_large
     stem, ending = safe_name(request.query_params.get("name", ""))
-    require_room([(folder, declared_size)])
+    require_space([(folder, declared_size)])
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         partial = Path(scratch, "upload")
         with partial.open("wb") as file:

@@ -12,7 +12,7 @@ NEARLY_ALL = 0.9
 LAST_STEPS = 5
 
 
-def doubts(curves: Mapping[str, Curve]) -> Iterator[str]:
+def loss_warnings(curves: Mapping[str, Curve]) -> Iterator[str]:
     """Yields a warning for each sign that the result is useless."""
     if "reward" in curves:  # GRPO's loss is not informative
         yield from _grpo_warnings(curves)

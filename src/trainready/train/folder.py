@@ -106,11 +106,11 @@ class Folder(Struct, frozen=True):
                 found.append(folder)
             else:
                 found += self._external_files(earlier, folder, run_files.CHECKPOINT_FILES)
-                found += [folder / name for name in ownership.foreign(folder, ownership.recorded(folder))]
+                found += [folder / name for name in ownership.external(folder, ownership.recorded(folder))]
         return list(dict.fromkeys(found))
 
     def _external_files(self, earlier: RunRecord, folder: Path, patterns: Sequence[str]) -> list[Path]:
-        names = ownership.foreign(folder, run_files.matching(folder, patterns))
+        names = ownership.external(folder, run_files.matching(folder, patterns))
         if not ownership.has_record(self.path) and not ownership.has_record(folder):
             ours = self._unrecorded(earlier).files(folder)
             names = [name for name in names if name not in ours]
@@ -136,12 +136,12 @@ class Folder(Struct, frozen=True):
     def open_logs(self) -> None:
         """Records the files that the run appends to. One that the user has changed stays theirs."""
         names = [path.name for path in (self.metrics, self.log)]
-        changed_by_user = ownership.foreign(self.path, names)
+        changed_by_user = ownership.external(self.path, names)
         ownership.record_growing(self.path, [name for name in names if name not in changed_by_user])
 
     def write_own(self, path: Path, content: bytes) -> None:
         """Writes a file and records it as ours, unless a file of the user's has that name."""
-        if ownership.foreign(self.path, [path.name]):
+        if ownership.external(self.path, [path.name]):
             return
         ownership.record_growing(self.path, [path.name])  # so that the file stays ours if this is interrupted
         replace_file(path, content)

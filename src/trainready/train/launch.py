@@ -34,7 +34,7 @@ class Environment(Struct, frozen=True):
     env: dict[str, str]
 
 
-def proven_environment(home: Home) -> Environment:
+def verified_environment(home: Home) -> Environment:
     """Returns the active environment, or raises if it has not passed verification."""
     generation = state.active_generation(home)
     record, evidence = generation.record(), generation.evidence()

@@ -16,7 +16,7 @@ from trainready.core.process import Exit
 from trainready.core.text import command_line, listed
 from trainready.train import crashes, disk_full
 from trainready.train.curves import read_curves
-from trainready.train.diagnostics import doubts
+from trainready.train.diagnostics import loss_warnings
 from trainready.train.folder import Folder
 from trainready.train.journal import Journal
 from trainready.train.options import SPECS, flag
@@ -34,11 +34,11 @@ class RunOutcome(Struct, frozen=True):
     samples: Sequence[Sample] = ()
     error: TrainreadyError | None = None
     notices: Sequence[str] = ()  # the warnings that were shown during the run
-    doubts: Sequence[str] = ()  # warnings that a finished run may be useless
+    loss_warnings: Sequence[str] = ()  # warnings that a finished run may be useless
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.notices, *self.doubts]
+        return [*self.notices, *self.loss_warnings]
 
 
 def already_done(request: TrainRequest) -> RunOutcome:
@@ -58,8 +58,8 @@ def _outcome(journal: Journal, ended: Exit | None, home: Home) -> RunOutcome:
     passed = bool(journal.finished and journal.finished["passed"])
     if journal.complete and (passed or not journal.finished):  # the result was saved before any crash
         loss = _last_loss(request) if journal.loss is None else journal.loss
-        warnings = list(doubts(read_curves(request.folder.metrics))) if request.folder else []
-        return RunOutcome("finished", journal.step, loss, plan, doubts=warnings)
+        warnings = list(loss_warnings(read_curves(request.folder.metrics))) if request.folder else []
+        return RunOutcome("finished", journal.step, loss, plan, loss_warnings=warnings)
     if passed and request.mode.dry_run:
         return RunOutcome("planned", 0, None, plan, samples)
     if passed or ended is None:

@@ -68,7 +68,7 @@ def layered(below: Values, above: Values) -> Values:
     return {name: value for name, value in below.items() if name not in displaced} | above
 
 
-def make_order(given: Values) -> TrainRequest:
+def make_request(given: Values) -> TrainRequest:
     """Checks the given options, and fills in the stored ones for `--resume`."""
     given = dict(given)
     mode = Mode(**{name: given.pop(name) for name in asdict(Mode()) if name in given})

@@ -70,7 +70,7 @@ def _train(request: TrainRequest, home: Home, watcher: Watcher, argv: Sequence[s
             require_ours(request, folder)
             stack.enter_context(folder.locked())
             require_free(request, folder)
-        environment = launch.proven_environment(home)
+        environment = launch.verified_environment(home)
         stack.callback(os.close, startup.hold(str(environment.generation.venv)))
         scratch = stack.enter_context(scratch_folder(environment.generation, say))
         journal = Journal(request, environment.evidence, argv, watcher.show)
@@ -101,7 +101,7 @@ def _check_environment(environment: launch.Environment, home: Home, journal: Jou
 
 
 def _record_outcome(outcome: RunOutcome, ended: Exit | None, journal: Journal, home: Home) -> None:
-    for warning in outcome.doubts:
+    for warning in outcome.loss_warnings:
         journal.log_warning(warning)
     if outcome.status != "planned":
         journal.close(outcome.status, outcome.error.message if outcome.error and ended else "")

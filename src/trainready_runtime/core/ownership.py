@@ -41,7 +41,7 @@ def is_ours(folder: Path, name: str) -> bool:
     return _matches(folder, name, _read(folder))
 
 
-def foreign(folder: Path, names: Iterable[str]) -> list[str]:
+def external(folder: Path, names: Iterable[str]) -> list[str]:
     """Returns the `names` that exist and must not be replaced, because they are unrecorded or changed."""
     entries = _read(folder)
     return [name for name in names if os.path.lexists(folder / name) and not _matches(folder, name, entries)]
@@ -74,7 +74,7 @@ def move_in(staging: Path, folder: Path, last: Sequence[str] = ()) -> None:
     Raises FileExistsError, before anything moves, where that would replace a file that is not ours.
     """
     names = sorted(files_in(staging), key=lambda name: name in last)
-    for name in foreign(folder, names):
+    for name in external(folder, names):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(folder / name))
     before = _read(folder)
     new = {name: [file_fingerprint(staging / name)] for name in names}

@@ -88,7 +88,7 @@ def publish(output: Path, fill: Callable[[Path], None]) -> None:
 
 def require_replaceable(folder: Path, names: Iterable[str]) -> None:
     """Raises if writing `names` would replace a file that the user added or changed."""
-    for name in ownership.foreign(folder, names):
+    for name in ownership.external(folder, names):
         cause = f"{folder / name} would be replaced, and is not as trainready wrote it"
         raise Failure(cause, blame="input", hint=run_files.IN_THE_WAY_HINT)
 
@@ -103,7 +103,7 @@ def prune(output: Path, keep: int) -> None:
 def discard(folder: Path) -> None:
     """Deletes our files of a checkpoint. One that the user has changed or symlinked is left alone."""
     names = ownership.recorded(folder)
-    if folder.is_symlink() or not names or ownership.foreign(folder, names):
+    if folder.is_symlink() or not names or ownership.external(folder, names):
         return
     with suppress(PermissionError):  # Windows cannot delete a file that is open elsewhere
         ownership.remove(folder, [run_files.CHECKPOINT_RECORD])  # first: half a checkpoint must not load

@@ -18,7 +18,7 @@ from trainready.core.home import Home
 from trainready.core.text import memory_size
 from trainready.env.api.verify import VerifyRequest, explain_failure, verify
 from trainready.env.store.evidence import Benchmark, Evidence
-from trainready.env.verify.smoke import Options
+from trainready.env.verify.smoke import VerifyOptions
 
 INVITATION = "Attach it to an issue where you got trainready, and the support table can show this machine."
 
@@ -40,7 +40,7 @@ def command(
     if file.exists() or not file.parent.is_dir():
         problem = "exists" if file.exists() else "is in no existing folder"
         raise BadInput(f"{file} {problem}", hint="name a new file with `--output`")
-    home, request = Home.locate(), VerifyRequest(Options(bench=True), python, backend)
+    home, request = Home.locate(), VerifyRequest(VerifyOptions(bench=True), python, backend)
     evidence = verify(home, request, ConsoleReporter(None if python else home.log))
     benchmark = evidence.benchmark
     if not benchmark:

@@ -15,7 +15,7 @@ from trainready.core import process
 from trainready.core.errors import Command
 from trainready.core.text import download_size
 from trainready.export.export import Exported, export
-from trainready.export.request import Format, make_order
+from trainready.export.request import Format, make_request
 from trainready.export.source import find_source
 
 LOADERS = {"gguf": "the gguf package read it back", "llama.cpp": "llama.cpp loaded it"}
@@ -65,7 +65,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     model = find_source(source, base, trust_remote_code=trust_remote_code)
-    request = make_order(
+    request = make_request(
         model, file_format, weight_type, path, overwrite=overwrite, repository=repository, public=public
     )
     home = ready_home()

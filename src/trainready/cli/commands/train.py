@@ -18,7 +18,7 @@ from trainready.cli.subcommand import subcommand
 from trainready.env.api.pending import require_suitable_machine
 from trainready.train import training
 from trainready.train.outcome import RunOutcome
-from trainready.train.request import TrainRequest, layered, make_order
+from trainready.train.request import TrainRequest, layered, make_request
 
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")  # no system has all four
 
@@ -43,7 +43,7 @@ def command(
         from trainready.train.config import read_config  # slow to import
 
         given = layered(read_config(config), given)
-    request = make_order(given)
+    request = make_request(given)
     home = ready_home()
     if not request.mode.dry_run:
         require_suitable_machine(home)
@@ -59,7 +59,7 @@ def command(
     elif outcome.status == "finished":
         train_report.show_result(request, outcome)
     sys.stdout.flush()  # so that the warnings come last
-    for warning in outcome.doubts:
+    for warning in outcome.loss_warnings:
         output.warn(warning)
     if outcome.error:
         output.show_error(outcome.error)

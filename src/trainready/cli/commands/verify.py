@@ -16,7 +16,7 @@ from trainready.cli.subcommand import subcommand
 from trainready.core.errors import BadInput
 from trainready.core.home import Home
 from trainready.env.api.verify import VerifyRequest, explain_failure, verify
-from trainready.env.verify.smoke import Options
+from trainready.env.verify.smoke import VerifyOptions
 
 
 def _parse_seconds(text: str) -> float:
@@ -47,7 +47,7 @@ def command(
 ) -> int:
     if model is not None and not model.strip():
         raise BadInput("`--model` is empty", hint="give a Hub name or a folder, or leave the option out")
-    home, request = Home.locate(name), VerifyRequest(Options(model, timeout), python, backend)
+    home, request = Home.locate(name), VerifyRequest(VerifyOptions(model, timeout), python, backend)
     evidence = verify(home, request, ConsoleReporter(None if python else home.log))
     if as_json:
         output.show_json(evidence)

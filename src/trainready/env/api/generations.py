@@ -109,7 +109,7 @@ def delete_named(home: Home, confirm: Confirm) -> list[Kept]:
     with exclusive_on_any_disk(home):
         main = named.newest(home.under(None))
         record = main.readable_record() if main else None
-        its_profiles = named.settled(home.under(None), [str(home.name)])
+        its_profiles = named.separate_profiles(home.under(None), [str(home.name)])
         kept = named.delete(home)
         notebooks.unregister(home)
         if main and record:  # otherwise the next update would reinstall the profile

@@ -19,8 +19,8 @@ from trainready.env.api.machines import THIS_MACHINE
 from trainready.env.store import state
 from trainready.env.store.evidence import Evidence
 from trainready.env.store.generation import Generation
-from trainready.env.verify.smoke import Options
-from trainready.env.verify.verification import verify_foreign, verify_generation
+from trainready.env.verify.smoke import VerifyOptions
+from trainready.env.verify.verification import verify_external, verify_generation
 from trainready.hardware.machine import Backend
 from trainready.hardware.manifests import load_manifests
 from trainready.resolve.plan import Plan
@@ -29,7 +29,7 @@ from trainready.resolve.resolver import resolve
 
 
 class VerifyRequest(Struct, frozen=True):
-    options: Options = field(default_factory=Options)
+    options: VerifyOptions = field(default_factory=VerifyOptions)
     python: Path | None = None  # of an external environment
     backend: Backend | None = None  # the device to expect there
 
@@ -57,10 +57,10 @@ def _verify_external(home: Home, python: Path, request: VerifyRequest, reporter:
     argv = ["--python", str(python)]
     if request.backend:
         argv += ["--backend", request.backend]
-    return verify_foreign(interpreter, plan, reporter, replace(request.options, arguments=tuple(argv)))
+    return verify_external(interpreter, plan, reporter, replace(request.options, arguments=tuple(argv)))
 
 
-def _verify_pending(home: Home, options: Options, reporter: Reporter) -> Evidence | None:
+def _verify_pending(home: Home, options: VerifyOptions, reporter: Reporter) -> Evidence | None:
     """Verifies the environment that was built for this compute node. Returns None if there is none."""
     try:
         evidence = first_use.verify_pending(home, reporter, options)
@@ -84,7 +84,7 @@ def _waiting_here(home: Home) -> Generation | None:
     return waiting
 
 
-def _verify_installed(home: Home, options: Options, reporter: Reporter) -> Evidence:
+def _verify_installed(home: Home, options: VerifyOptions, reporter: Reporter) -> Evidence:
     waiting = _waiting_here(home)
     if waiting is None:
         active = state.active_generation(home)

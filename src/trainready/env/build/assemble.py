@@ -95,7 +95,7 @@ def _require_disk_space(context: InstallContext, lock: Lock, reused: set[str], v
     cache = Path(context.uv.env["UV_CACHE_DIR"])
     new_bytes = sum(file.size or 0 for file in lock.files if file.name not in reused)
     copied_bytes = 0 if disk_space.same_volume(cache, venv) else lock.download_bytes
-    disk_space.require_room(
+    disk_space.require_space(
         [
             (context.home.root, sum(map(context.wheelhouse.bytes_missing, lock.files))),
             (cache, new_bytes * disk_space.UNPACKED_PER_BYTE),

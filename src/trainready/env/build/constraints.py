@@ -26,7 +26,7 @@ class Conflict(TrainreadyError):
     """A requirement cannot be met together with the pinned packages."""
 
 
-def is_held(name: str, candidate: Candidate) -> bool:
+def is_pinned(name: str, candidate: Candidate) -> bool:
     """Returns whether a package is pinned: torch, Triton, or one that belongs to the build or a profile."""
     of_profiles = (pattern for each in candidate.profiles for pattern in each.own_packages)
     return matches(name, ("torch", *TRITON_NAMES, *candidate.own_packages, *of_profiles))
@@ -34,7 +34,7 @@ def is_held(name: str, candidate: Candidate) -> bool:
 
 def write_constraints(folder: Path, versions: Mapping[str, str], candidate: Candidate) -> None:
     """Writes the constraints and excludes for pip and uv. torch's own metadata pins its dependencies."""
-    pinned = {name: version for name, version in versions.items() if is_held(name, candidate)}
+    pinned = {name: version for name, version in versions.items() if is_pinned(name, candidate)}
     # Packages ask for `triton` whatever the GPU, and it would land on top of this build's own.
     has_other_triton = "triton" not in pinned and any(matches(name, TRITON_NAMES) for name in pinned)
     blocked = ["triton"] if has_other_triton else []

@@ -70,7 +70,7 @@ class Installer:
         self.guard = RegressionGuard(plan, self.active)
         self.failures = FailedCandidates()
         self.failed_builds = [] if force else self.wanted.known_failures(latest, self.active)
-        self.excluded_profiles = named.settled(self.home, plan.request.extras)
+        self.excluded_profiles = named.separate_profiles(self.home, plan.request.extras)
 
     def install(self) -> InstallOutcome:
         require_exec(Path(self.plan.request.venv or self.home.root))
@@ -125,7 +125,7 @@ class Installer:
         evidence = self.active.evidence()
         if not evidence or not evidence.passed:
             return None
-        had_failures = not evidence.fully_passed or self.active.lacks_specimen()
+        had_failures = not evidence.fully_passed or self.active.lacks_smoke_gguf()
         if had_failures and not self.wanted.node:  # their cause may have been fixed since
             evidence = self.context.verifier(self.active, self.reporter)
         return InstallOutcome(self.active, evidence, changed=False) if evidence.passed else None

@@ -46,7 +46,7 @@ def rebuild(
     before = old.evidence()
     failed_before = {check.name for check in before.failed_checks} if before else set()
     newly_failed = [check for check in evidence.failed_checks if check.name not in failed_before]
-    if newly_failed and not old.lacks_specimen():
+    if newly_failed and not old.lacks_smoke_gguf():
         gc.delete_generation(generation)
         check = newly_failed[0]
         hint = f"the log has the whole output: {context.reporter.log_file}"

@@ -63,7 +63,7 @@ class Additions(Struct, frozen=True):
         gone = (self._needs(names) - self._needs(others)) | set(names)
         return replace(self, packages=tuple(package for package in self.packages if package.name not in gone))
 
-    def distrusting(self, names: Iterable[str]) -> Additions:
+    def with_damaged(self, names: Iterable[str]) -> Additions:
         """Returns the additions with these packages marked as damaged."""
         return replace(self, damaged=tuple(names))
 

@@ -40,7 +40,7 @@ class Benchmark(Struct, frozen=True):
     contenders: dict[str, Timing]
 
 
-class Trial(Struct, frozen=True, kw_only=True):
+class ProfileCheck(Struct, frozen=True, kw_only=True):
     """The result of a profile's check."""
 
     name: str
@@ -86,10 +86,10 @@ class Evidence(Struct, frozen=True, kw_only=True):
     command: str
     created: str
     seconds: float
-    profiles: tuple[Trial, ...] = ()  # a failed profile does not affect `passed`
+    profiles: tuple[ProfileCheck, ...] = ()  # a failed profile does not affect `passed`
 
     @property
-    def failed_profiles(self) -> list[Trial]:
+    def failed_profiles(self) -> list[ProfileCheck]:
         return [profile for profile in self.profiles if not profile.passed]
 
     @property

@@ -17,7 +17,7 @@ from trainready.env.store.links import leads_to, point, unlink
 from trainready_runtime.core.storage import replace_file
 
 OURS = ".trainready-environments"
-DOORS = (SCRIPTS, "Lib" if sys.platform == "win32" else "lib")
+LINKED_FOLDERS = (SCRIPTS, "Lib" if sys.platform == "win32" else "lib")
 
 
 def require_free(place: Path) -> None:
@@ -33,7 +33,7 @@ def require_free(place: Path) -> None:
 
 def _is_taken(place: Path) -> bool:
     if (place / OURS).is_dir():  # it is ours, unless a real folder has replaced one of our links
-        paths = [place.resolve() / name for name in DOORS]
+        paths = [place.resolve() / name for name in LINKED_FOLDERS]
         return any(path.exists() and path.resolve() == path for path in paths)
     if place.is_dir():
         return any(place.iterdir())
@@ -49,7 +49,7 @@ def new_venv(place: Path, number: int) -> Path:
 def link_active(venv: Path) -> None:
     """Makes the user's folder lead to this virtual environment."""
     place = venv.parents[1]
-    for name in DOORS:
+    for name in LINKED_FOLDERS:
         point(place / name, venv / name)
     if leads_to(place / SCRIPTS, venv / SCRIPTS):  # without the links it has no Python
         replace_file(place / "pyvenv.cfg", (venv / "pyvenv.cfg").read_bytes())
@@ -61,7 +61,7 @@ def unlink_active(venv: Path) -> None:
         return
     place = venv.parents[1]
     if (place / SCRIPTS).resolve().is_relative_to(venv.resolve()):
-        for name in DOORS:
+        for name in LINKED_FOLDERS:
             unlink(place / name)
         (place / "pyvenv.cfg").unlink(missing_ok=True)
 

@@ -84,16 +84,16 @@ class Generation(Struct, frozen=True):
         return self.folder / "node.json"
 
     @property
-    def specimen(self) -> Path:
+    def smoke_gguf(self) -> Path:
         """The folder with the smoke test's model as GGUF, and the tokens that llama.cpp must generate."""
         return self.folder / "specimen"
 
-    def lacks_specimen(self) -> bool:
+    def lacks_smoke_gguf(self) -> bool:
         """Returns whether the smoke GGUF is missing. An environment with only profiles needs none."""
         record = self.readable_record()
         if record is None or record.candidate.bare:
             return False
-        return not all((self.specimen / name).is_file() for name in ("smoke.json", "smoke.gguf"))
+        return not all((self.smoke_gguf / name).is_file() for name in ("smoke.json", "smoke.gguf"))
 
     def record(self) -> Record:
         return documents.read(self.record_file, Record, Damaged, REBUILD)

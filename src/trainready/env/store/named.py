@@ -41,7 +41,7 @@ def record_of(home: Home) -> Record | None:
     return generation.readable_record() if generation else None
 
 
-def settled(home: Home, names: Iterable[str]) -> dict[str, str]:
+def separate_profiles(home: Home, names: Iterable[str]) -> dict[str, str]:
     """Returns the profiles among `names` that already have their own environment, each with that reason."""
     records = {name: record_of(home.under(name)) for name in names if not home.name}
     requests = {name: record.request for name, record in records.items() if record}
@@ -51,7 +51,7 @@ def settled(home: Home, names: Iterable[str]) -> dict[str, str]:
 
 def disposable(home: Home, names: Iterable[str]) -> list[str]:
     """Returns the profiles whose own environment may be deleted, since the user has added nothing to it."""
-    records = {name: record_of(home.under(name)) for name in settled(home, names)}
+    records = {name: record_of(home.under(name)) for name in separate_profiles(home, names)}
     requests = {name: record.request for name, record in records.items() if record}
     return [name for name, request in requests.items() if request.extras == (name,) and not request.added]
 

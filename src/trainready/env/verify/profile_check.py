@@ -12,7 +12,7 @@ from trainready.core import documents
 from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
 from trainready.env.runtime_client import ProfileJob, run_job
-from trainready.env.store.evidence import Trial
+from trainready.env.store.evidence import ProfileCheck
 from trainready.env.verify.smoke import VerifyTarget
 
 TIMEOUT_SECONDS = 900  # inference engines compile kernels at their first start
@@ -27,7 +27,7 @@ def check_profile(
     versions: dict[str, str],
     reporter: Reporter,
     timeout: float | None,
-) -> Trial:
+) -> ProfileCheck:
     """Runs the function that `check` names. The target's command must start `CHECKS_MODULE`."""
     started = time.monotonic()
     timeout = timeout or TIMEOUT_SECONDS
@@ -53,7 +53,7 @@ def check_profile(
         "created": documents.now(),
         "seconds": round(time.monotonic() - started, 1),
     }
-    return msgspec.convert(fields, Trial)
+    return msgspec.convert(fields, ProfileCheck)
 
 
 def _cause(ended: Exit, timeout: float) -> str:

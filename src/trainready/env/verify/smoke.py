@@ -37,11 +37,11 @@ class VerifyTarget(Struct, frozen=True):
     smoke_gguf: str | None = None  # a folder to export the fine-tuned model to
 
 
-class Options(Struct, frozen=True):
+class VerifyOptions(Struct, frozen=True):
     """The user's choices for one verification."""
 
     model: str | None = None
-    patience: float | None = None  # the seconds that may pass without progress
+    timeout: float | None = None  # the seconds that may pass without progress
     arguments: tuple[str, ...] = ()  # the other arguments of `verify` that would repeat this run
     bench: bool = False
 
@@ -83,7 +83,7 @@ class Transcript:
             self.finished = event
 
 
-def smoke_test(target: VerifyTarget, options: Options, reporter: Reporter) -> Evidence:
+def smoke_test(target: VerifyTarget, options: VerifyOptions, reporter: Reporter) -> Evidence:
     """Runs the checks and the smoke fine-tune, and returns the evidence without storing it."""
     started = time.monotonic()
     with reporter.working("Verifying with a smoke fine-tune") as show:
@@ -117,11 +117,11 @@ def smoke_test(target: VerifyTarget, options: Options, reporter: Reporter) -> Ev
 
 
 def _run_with_fallbacks(
-    target: VerifyTarget, options: Options, reporter: Reporter, show: Callable[[str], None]
+    target: VerifyTarget, options: VerifyOptions, reporter: Reporter, show: Callable[[str], None]
 ) -> tuple[Transcript, Finished]:
     """Runs the runtime. Whenever an optional feature crashes it, runs it again without that feature."""
     default_timeout = REAL_MODEL_TIMEOUT_SECONDS if options.model or options.bench else TIMEOUT_SECONDS
-    timeout = options.patience or default_timeout
+    timeout = options.timeout or default_timeout
     env = {name: value for name, value in target.env.items() if name not in _REMOVED_VARIABLES}
     crashed: dict[Feature, str] = {}
     while True:

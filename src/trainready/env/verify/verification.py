@@ -16,12 +16,12 @@ from trainready.core.findings import Finding, errors_in
 from trainready.core.reporter import Reporter
 from trainready.env import runtime_wheel, variables
 from trainready.env.inspect import contents
-from trainready.env.store.evidence import Check, Evidence, Trial
+from trainready.env.store.evidence import Check, Evidence, ProfileCheck
 from trainready.env.store.gc import delete_generation
 from trainready.env.store.generation import Generation
 from trainready.env.store.mounts import require_exec
 from trainready.env.verify.profile_check import ARITHMETIC, CHECKS_MODULE, check_profile
-from trainready.env.verify.smoke import Options, VerifyTarget, smoke_test
+from trainready.env.verify.smoke import VerifyOptions, VerifyTarget, smoke_test
 from trainready.resolve.plan import Plan
 from trainready_runtime.core.protocol import PYTHON_FLAGS, Feature
 
@@ -68,18 +68,20 @@ def require_verified(
     )
 
 
-def verify_generation(generation: Generation, reporter: Reporter, options: Options | None = None) -> Evidence:
+def verify_generation(
+    generation: Generation, reporter: Reporter, options: VerifyOptions | None = None
+) -> Evidence:
     """Verifies a generation and its profiles, and stores the evidence in it.
 
     A failure that says nothing against the environment goes to `last-failure.json` instead.
     """
-    options = options or Options()
+    options = options or VerifyOptions()
     evidence = _run_checks(generation, reporter, options)
     last_failure = generation.folder / "last-failure.json"
     if (options.model or options.bench) and _contradicts(evidence, generation.evidence()):
         # Only a plain run on the built-in model can tell the environment's faults from the model's.
         reporter.say("Verifying again with the built-in model alone")
-        plain = verify_generation(generation, reporter, Options(patience=options.patience))
+        plain = verify_generation(generation, reporter, VerifyOptions(timeout=options.timeout))
         if plain.passed and options.model:
             evidence = _blame_model(evidence)
         documents.write(last_failure, evidence)
@@ -90,7 +92,7 @@ def verify_generation(generation: Generation, reporter: Reporter, options: Optio
     return evidence
 
 
-def _run_checks(generation: Generation, reporter: Reporter, options: Options) -> Evidence:
+def _run_checks(generation: Generation, reporter: Reporter, options: VerifyOptions) -> Evidence:
     """Runs the smoke fine-tune and, if that passes, each profile's check."""
     record = generation.record()
     candidate = record.candidate
@@ -102,17 +104,17 @@ def _run_checks(generation: Generation, reporter: Reporter, options: Options) ->
         archs=record.archs,
         os=record.os,
         disabled=candidate.disabled,
-        smoke_gguf=str(generation.specimen),
+        smoke_gguf=str(generation.smoke_gguf),
     )
     installed = contents.installed_versions(contents.site_packages(generation.venv))
 
-    def run_check(name: str, check: str, requirements: Sequence[str] = ()) -> Trial:
+    def run_check(name: str, check: str, requirements: Sequence[str] = ()) -> ProfileCheck:
         names = (
             contents.normalized(re.split(r"[^\w.-]", line)[0]) for line in ("torch", name, *requirements)
         )
         versions = {package: installed[package] for package in names if package in installed}
         checker = replace(target, command=runtime_wheel.runtime_command(generation, CHECKS_MODULE))
-        return check_profile(checker, name, check, versions, reporter, options.patience)
+        return check_profile(checker, name, check, versions, reporter, options.timeout)
 
     if candidate.bare:  # it has no training stack
         evidence = _as_evidence(run_check("torch", ARITHMETIC))
@@ -145,13 +147,17 @@ def _blame_model(evidence: Evidence) -> Evidence:
     return replace(evidence, blame="input", hint=hint)
 
 
-def _as_evidence(result: Trial) -> Evidence:
-    same = {name: getattr(result, name) for name in Trial.__struct_fields__ if name not in ("name", "detail")}
+def _as_evidence(result: ProfileCheck) -> Evidence:
+    same = {
+        name: getattr(result, name)
+        for name in ProfileCheck.__struct_fields__
+        if name not in ("name", "detail")
+    }
     check = Check("device", "passed" if result.passed else "failed", detail=result.detail or result.cause)
     return Evidence(**same, checks=(check,), command="trainready verify")
 
 
-def verify_foreign(python: Path, plan: Plan, reporter: Reporter, options: Options) -> Evidence:
+def verify_external(python: Path, plan: Plan, reporter: Reporter, options: VerifyOptions) -> Evidence:
     """Verifies an environment that trainready did not make, without writing to it.
 
     It runs as its owner would run it, without the plan's variables.

@@ -11,7 +11,7 @@ from trainready.cli import main
 from trainready.core.reporter import Reporter
 from trainready.env.store.generation import Generation
 from trainready.env.verify import verification
-from trainready.env.verify.smoke import Options
+from trainready.env.verify.smoke import VerifyOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 FAILED = {"passed": False, "blame": "build", "cause": "`training` failed"}
@@ -35,7 +35,7 @@ def outcomes(generation, monkeypatch):
     return script
 
 
-@pytest.mark.parametrize("options", [Options(model="mine"), Options(bench=True)])
+@pytest.mark.parametrize("options", [VerifyOptions(model="mine"), VerifyOptions(bench=True)])
 @pytest.mark.parametrize(
     "outcome", [FAILED, FAILED | {"blame": "internal"}, {"switched_off": {"four_bit": "no"}}]
 )
@@ -72,8 +72,8 @@ def test_a_failed_gguf_export_is_a_failed_check_that_doctor_reports(installed):
 
 
 def test_doctor_reports_and_repairs_a_missing_smoke_gguf(tiny_env, generation):
-    shutil.rmtree(generation.specimen)
+    shutil.rmtree(generation.smoke_gguf)
     assert codes(tiny_env, status=1) == ["specimen-missing"]
     tiny_env.run("doctor", "--fix", "--yes")
-    assert (generation.specimen / "smoke.gguf").is_file()
+    assert (generation.smoke_gguf / "smoke.gguf").is_file()
     assert tiny_env.active() == 1

@@ -18,7 +18,7 @@ from trainready.hardware.snapshot import read_snapshot
 from trainready.resolve.request import Request
 from trainready.train import launch
 from trainready.train.folder import Folder, RunRecord
-from trainready.train.request import make_order, require_ours
+from trainready.train.request import make_request, require_ours
 from trainready_runtime.core.settings import Settings
 
 BASICS = {"model": "some/model", "data": "some/data", "output": "out"}
@@ -36,7 +36,7 @@ def here(tmp_path, monkeypatch):
 
 def store(status="interrupted", **settings):
     record = RunRecord(
-        status=status, step=6, attempt="a", settings=make_order(BASICS | settings).settings,
+        status=status, step=6, attempt="a", settings=make_request(BASICS | settings).settings,
         plan={"epochs": 2.0}, created="", started="", command="", version="",
     )  # fmt: skip
     Path("out").mkdir()
@@ -45,7 +45,7 @@ def store(status="interrupted", **settings):
 
 def test_local_paths_become_absolute_and_hub_names_stay(tmp_path):
     local = {"model": "model/", "validation_data": "~/data.csv", "reward": ("rewards.py:short", "exact")}
-    settings = make_order(BASICS | local | {"method": "grpo"}).settings
+    settings = make_request(BASICS | local | {"method": "grpo"}).settings
     assert (settings.model, settings.data) == (str(tmp_path / "model"), "some/data")
     assert (settings.validation_data, settings.output) == (str(tmp_path / "data.csv"), str(tmp_path / "out"))
     assert settings.reward == (f"{tmp_path / 'rewards.py'}:short", "exact")
@@ -84,12 +84,12 @@ def test_local_paths_become_absolute_and_hub_names_stay(tmp_path):
 )
 def test_what_cannot_work_is_refused(given, words):
     with pytest.raises(BadInput) as caught:
-        make_order(BASICS | given)
+        make_request(BASICS | given)
     assert words in caught.value.message
 
 
 def test_a_folder_of_the_users_is_never_ours():
-    request = make_order(BASICS | {"output": ".", "overwrite": True})
+    request = make_request(BASICS | {"output": ".", "overwrite": True})
     with pytest.raises(BadInput, match="is not empty, and holds no run"):
         require_ours(request, request.folder)
 
@@ -97,33 +97,33 @@ def test_a_folder_of_the_users_is_never_ours():
 def test_resuming_starts_from_the_stored_settings_and_keeps_the_fixed_ones(tmp_path):
     store(rank=4, max_steps=9, targets=("q_proj",))
     Path("out").rename("moved")
-    request = make_order({"output": "moved", "resume": True, "epochs": 3.0})
+    request = make_request({"output": "moved", "resume": True, "epochs": 3.0})
     assert request.settings == replace(
         request.earlier.settings, output=str(tmp_path / "moved"), epochs=3.0, max_steps=None
     )
     assert (request.settings.rank, request.settings.targets) == (4, ("q_proj",))
     with pytest.raises(BadInput, match="cannot change this: `--seed` was 0 and `--rank` was 4"):
-        make_order({"output": "moved", "resume": True, "rank": 8, "seed": 1})
+        make_request({"output": "moved", "resume": True, "rank": 8, "seed": 1})
 
 
 def test_a_finished_run_is_done_unless_more_is_asked():
     store("finished")
     asked = [{}, {"max_steps": 6}, {"epochs": 2.0}, {"max_steps": 7}, {"epochs": 2.5}]
-    assert [make_order(BASICS | more | {"resume": True}).is_done for more in asked] == [1, 1, 1, 0, 0]
+    assert [make_request(BASICS | more | {"resume": True}).is_done for more in asked] == [1, 1, 1, 0, 0]
 
 
 def test_a_newer_run_is_left_alone():
     Path("out").mkdir()
     Path("out/run.json").write_text('{"format": 2}')
     with pytest.raises(Exception, match="it has format 2") as caught:
-        make_order(BASICS | {"resume": True})
+        make_request(BASICS | {"resume": True})
     assert caught.value.exit_status == 2
 
 
 def test_another_machine_joins_the_rendezvous_and_has_no_folder(trainer):
     generation = numbered(Home(trainer.home), 1)
     store()
-    request = make_order(BASICS | {"nodes": 2, "node_rank": 1, "rendezvous": "node0:29500"})
+    request = make_request(BASICS | {"nodes": 2, "node_rank": 1, "rendezvous": "node0:29500"})
     command = launch.train_command(generation, Path("job.json"), request.settings, 1)
     assert {"--nnodes=2", "--node-rank=1", "--master-addr=node0", "--master-port=29500"} <= set(command)
     assert request.folder is None
@@ -196,10 +196,10 @@ def test_only_a_model_with_a_fingerprint_may_be_resumed_from_another_folder(tmp_
     Path("model").rename("moved")
     resuming = {"output": "out", "resume": True, "model": "moved"}
     with pytest.raises(BadInput, match="cannot change this: `--model`"):
-        make_order(resuming)
+        make_request(resuming)
     record = Folder(Path("out")).record()
     documents.write(Path("out/run.json"), msgspec.structs.replace(record, plan={"model_fingerprint": "a"}))
-    assert make_order(resuming).settings.model == str(tmp_path / "moved")
+    assert make_request(resuming).settings.model == str(tmp_path / "moved")
 
 
 @pytest.mark.parametrize(("name", "path"), [("model", "model"), ("data", "data.csv")])
@@ -210,6 +210,6 @@ def test_resuming_with_a_moved_input_says_how_to_name_its_new_place(tmp_path, na
     Path(path).rename(f"moved-{path}")
     resuming = {"output": "out", "resume": True}
     with pytest.raises(BadInput, match="is no longer there") as caught:
-        make_order(resuming)
+        make_request(resuming)
     assert f"--resume --{name} PATH" in caught.value.hint
-    assert getattr(make_order(resuming | {name: f"moved-{path}"}).settings, name).endswith(f"moved-{path}")
+    assert getattr(make_request(resuming | {name: f"moved-{path}"}).settings, name).endswith(f"moved-{path}")

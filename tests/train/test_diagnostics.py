@@ -3,7 +3,7 @@
 import pytest
 
 from trainready.cli.render.train_progress import step_line, validation_line
-from trainready.train.diagnostics import doubts
+from trainready.train.diagnostics import loss_warnings
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from trainready.train.diagnostics import doubts
     ],
 )
 def test_a_useless_run_gets_a_warning(values, starts):
-    said = doubts({name: list(enumerate(each, 1)) for name, each in values.items()})
+    said = loss_warnings({name: list(enumerate(each, 1)) for name, each in values.items()})
     assert all(warning.startswith(start) for warning, start in zip(said, starts, strict=True))
 
 
