@@ -12,7 +12,7 @@ import torch
 
 from trainready_kernels import reference_operations, triton_operations
 from trainready_runtime.backends.engine.autotune import choose_products
-from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.memory import MemoryPlan, Workload
 from trainready_runtime.bench.subjects import SHAPES, write_model
 from trainready_runtime.core.devices import Compute, torch_device

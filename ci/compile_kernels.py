@@ -22,8 +22,8 @@ import torch
 
 from trainready_kernels import Activation, triton_operations
 from trainready_runtime.backends.engine.autotune import Mlp
-from trainready_runtime.backends.engine.matrices import ALIGNMENT
 from trainready_runtime.core.devices import Compute
+from trainready_runtime.ops.matrices import ALIGNMENT
 
 DEFAULT_TARGETS = ["gfx942", "gfx1100", "sm_90"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -170,7 +170,7 @@ def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype |
 def run_fused_products(model: Model, dtype: torch.dtype, length: int, target: str) -> None:
     from trainready_kernels import fused_adapters
 
-    products, compute = fused_adapters.FusedProducts(triton_operations().passes), Compute(META, dtype, True)
+    products, compute = fused_adapters.FusedLoraOps(triton_operations().passes), Compute(META, dtype, True)
     for rank in model.fused_ranks:
         if fused_adapters.can_fuse(target, dtype, rank, model.fused_widths):
             mlp = Mlp(compute, *model.fused_widths, rank, ACTIVATIONS[rank], length)

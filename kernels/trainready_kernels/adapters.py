@@ -26,10 +26,10 @@ class Adapters:
     def inputs(self, x: Tensor) -> Tensor:
         return x[:, : self.a.shape[1]]
 
-    def low(self, x: Tensor) -> Tensor:
+    def xa(self, x: Tensor) -> Tensor:
         return x[:, self.a.shape[1] :]
 
-    def grad_low(self, grad: Tensor) -> Tensor:
+    def grad_xa(self, grad: Tensor) -> Tensor:
         return grad[:, len(self.b) : len(self.b) + len(self.a)]
 
 
@@ -44,36 +44,36 @@ class LoraOps:
     passes: InplaceOps
     fused: ClassVar[bool] = False
 
-    def through_a(self, adapters: Adapters, x: Tensor) -> Tensor:
-        low = torch.mm(adapters.inputs(x), adapters.a.T)
-        self.passes.copy(low, adapters.low(x))
-        return low
+    def lora_down(self, adapters: Adapters, x: Tensor) -> Tensor:
+        xa = torch.mm(adapters.inputs(x), adapters.a.T)
+        self.passes.copy(xa, adapters.xa(x))
+        return xa
 
-    def copy_through_a(self, source: Tensor, adapters: Adapters, x: Tensor) -> Tensor:
+    def copy_lora_down(self, source: Tensor, adapters: Adapters, x: Tensor) -> Tensor:
         self.passes.copy(source, adapters.inputs(x))
-        return self.through_a(adapters, x)
+        return self.lora_down(adapters, x)
 
-    def glu_through_a(self, gate_up: Tensor, activation: Activation, adapters: Adapters, x: Tensor) -> Tensor:
+    def glu_lora_down(self, gate_up: Tensor, activation: Activation, adapters: Adapters, x: Tensor) -> Tensor:
         out = adapters.inputs(x)
         self.passes.glu(*halves(gate_up, out.shape[1]), activation, out)
-        return self.through_a(adapters, x)
+        return self.lora_down(adapters, x)
 
-    def back_through_b(self, adapters: Adapters, grad: Tensor, low: Tensor) -> None:
+    def lora_up_backward(self, adapters: Adapters, grad: Tensor, xa: Tensor) -> None:
         """Writes grad·B, and adds to B's gradient."""
-        torch.mm(grad[:, : len(adapters.b)], adapters.b, out=adapters.grad_low(grad))
+        torch.mm(grad[:, : len(adapters.b)], adapters.b, out=adapters.grad_xa(grad))
         for total, rows, columns in adapters.b_grads:
-            add_product(total, grad[:, rows].T, low[:, columns])
+            add_product(total, grad[:, rows].T, xa[:, columns])
 
-    def add_to_a(self, adapters: Adapters, grad: Tensor, x: Tensor) -> None:
-        """Adds to A's gradient, once `back_through_b` has seen `grad`."""
+    def lora_down_backward(self, adapters: Adapters, grad: Tensor, x: Tensor) -> None:
+        """Adds to A's gradient, once `lora_up_backward` has seen `grad`."""
         if ranks := len(adapters.a_grad):
-            add_product(adapters.a_grad, adapters.grad_low(grad)[:, :ranks].T, x, adapters.scale)
+            add_product(adapters.a_grad, adapters.grad_xa(grad)[:, :ranks].T, x, adapters.scale)
 
-    def back_through_glu(
+    def glu_lora_backward(
         self, gate_up: Tensor, activation: Activation, grad: Tensor,
-        first: Adapters, low: Tensor, second: Adapters, grad_out: Tensor,
+        first: Adapters, xa: Tensor, second: Adapters, grad_out: Tensor,
     ) -> None:  # fmt: skip
         """From the second projection's A to the first one's B. `gate_up` turns into its gradient."""
         self.passes.glu_backward(*halves(gate_up, grad.shape[1]), activation, grad)
-        self.add_to_a(second, grad_out, grad)
-        self.back_through_b(first, gate_up, low)
+        self.lora_down_backward(second, grad_out, grad)
+        self.lora_up_backward(first, gate_up, xa)

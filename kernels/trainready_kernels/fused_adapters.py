@@ -28,7 +28,7 @@ _GLU_BACKWARD = Tile(32, 32, warps=4, stages=1), Tile(64, 64, warps=4, stages=3)
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _mix_through_a(
+def _fill_and_lora_down(
     source_ptr: tl.tensor, a_ptr: tl.tensor, x_ptr: tl.tensor, shares_ptr: tl.tensor,
     row_count: tl.tensor, source_stride: tl.tensor, a_stride: tl.tensor,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPARE: tl.constexpr, LANES: tl.constexpr,
@@ -38,7 +38,7 @@ def _mix_through_a(
     rows = (tl.program_id(0) // STRIPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     strip, live, lanes = tl.program_id(0) % STRIPS, rows < row_count, tl.arange(0, LANES)[None, :]
     source_ptr, x_ptr = source_ptr + rows * source_stride, x_ptr + rows * (WIDTH + SPARE)
-    low = tl.zeros((ROWS, LANES), tl.float32)
+    xa = tl.zeros((ROWS, LANES), tl.float32)
     for tile in range(TILES):
         columns = (strip * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
         inside = live & (columns < WIDTH)[None, :]
@@ -49,30 +49,30 @@ def _mix_through_a(
             activated, _ = value_and_slope(_once(gate, live), ACTIVATION)
             x = (activated * up.to(tl.float32)).to(a.dtype)
         tl.store(x_ptr + columns[None, :], x, inside)
-        low = tl.dot(x, a, low)
-    tl.store(shares_ptr + (rows * STRIPS + strip) * LANES + lanes, low, live)
+        xa = tl.dot(x, a, xa)
+    tl.store(shares_ptr + (rows * STRIPS + strip) * LANES + lanes, xa, live)
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _add_shares(
-    shares_ptr: tl.tensor, low_ptr: tl.tensor, spare_ptr: tl.tensor, row_count: tl.tensor,
+    shares_ptr: tl.tensor, xa_ptr: tl.tensor, spare_ptr: tl.tensor, row_count: tl.tensor,
     x_stride: tl.tensor, STRIPS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """In a fixed order, so that a forward pass always gives the same bits."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
-    in_low, low = (rows < row_count) & (columns < LANES), tl.zeros((ROWS, COLUMNS), tl.float32)
+    in_xa, xa = (rows < row_count) & (columns < LANES), tl.zeros((ROWS, COLUMNS), tl.float32)
     for strip in tl.range(STRIPS, loop_unroll_factor=8):
-        low += tl.load(shares_ptr + (rows * STRIPS + strip) * LANES + columns, in_low, 0.0)
-    tl.store(low_ptr + rows * LANES + columns, low, in_low)
-    tl.store(spare_ptr + rows * x_stride + columns, low, rows < row_count)
+        xa += tl.load(shares_ptr + (rows * STRIPS + strip) * LANES + columns, in_xa, 0.0)
+    tl.store(xa_ptr + rows * LANES + columns, xa, in_xa)
+    tl.store(spare_ptr + rows * x_stride + columns, xa, rows < row_count)
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _back_through_b(
-    grad_ptr: tl.tensor, low_ptr: tl.tensor, b_ptr: tl.tensor, b_grad_ptr: tl.tensor, sums_ptr: tl.tensor,
+def _lora_up_backward(
+    grad_ptr: tl.tensor, xa_ptr: tl.tensor, b_ptr: tl.tensor, b_grad_ptr: tl.tensor, sums_ptr: tl.tensor,
     row_count: tl.tensor, width: tl.tensor,
-    grad_stride: tl.tensor, low_stride: tl.tensor, b_stride: tl.tensor, sums_stride: tl.tensor,
+    grad_stride: tl.tensor, xa_stride: tl.tensor, b_stride: tl.tensor, sums_stride: tl.tensor,
     DIVISOR: tl.constexpr,
     RANK: tl.constexpr, LANES: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -88,18 +88,18 @@ def _back_through_b(
     b_grad = tl.zeros((COLUMNS, LANES), tl.float32)
     for tile in range(TILES):
         rows = _strip_rows(tile, width, TILES, ROWS, COLUMNS)
-        inside, in_low = (rows < row_count) & (columns < width)[None, :], (rows < row_count) & (lanes < RANK)
+        inside, in_xa = (rows < row_count) & (columns < width)[None, :], (rows < row_count) & (lanes < RANK)
         grad = tl.load(grad_ptr + rows * grad_stride + columns[None, :], inside, 0.0)
-        b_grad = tl.dot(tl.trans(grad), tl.load(low_ptr + rows * low_stride + lanes, in_low, 0.0), b_grad)
-        tl.atomic_add(sums_ptr + rows * sums_stride + lanes, tl.dot(grad, b), in_low, sem="relaxed")
+        b_grad = tl.dot(tl.trans(grad), tl.load(xa_ptr + rows * xa_stride + lanes, in_xa, 0.0), b_grad)
+        tl.atomic_add(sums_ptr + rows * sums_stride + lanes, tl.dot(grad, b), in_xa, sem="relaxed")
     tl.atomic_add(b_grad_ptr + columns[:, None] * RANK + lanes, b_grad, in_b, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _back_through_glu(
-    gate_ptr: tl.tensor, grad_ptr: tl.tensor, low_ptr: tl.tensor, grad_low_ptr: tl.tensor, b_ptr: tl.tensor,
+def _glu_lora_backward(
+    gate_ptr: tl.tensor, grad_ptr: tl.tensor, xa_ptr: tl.tensor, grad_xa_ptr: tl.tensor, b_ptr: tl.tensor,
     gate_b_grad_ptr: tl.tensor, up_b_grad_ptr: tl.tensor, a_grad_ptr: tl.tensor, sums_ptr: tl.tensor,
-    row_count: tl.tensor, gate_stride: tl.tensor, grad_low_stride: tl.tensor, b_stride: tl.tensor,
+    row_count: tl.tensor, gate_stride: tl.tensor, grad_xa_stride: tl.tensor, b_stride: tl.tensor,
     scale: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPARE: tl.constexpr,
     RANK: tl.constexpr, LANES: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -112,14 +112,14 @@ def _back_through_glu(
     for tile in range(TILES):
         rows = _strip_rows(tile, WIDTH, TILES, ROWS, COLUMNS)
         live = rows < row_count
-        inside, in_low = live & (columns < WIDTH)[None, :], live & (lanes < RANK)
+        inside, in_xa = live & (columns < WIDTH)[None, :], live & (lanes < RANK)
         gates, in_spare = gate_ptr + rows * gate_stride + columns[None, :], rows * SPARE + lanes
         gate = tl.load(gates, inside, 0.0).to(tl.float32)
         up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
         grad = tl.load(grad_ptr + rows * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
-        gate_low = tl.load(low_ptr + in_spare, in_low, 0.0)
-        up_low = tl.load(low_ptr + RANK + in_spare, in_low, 0.0)
-        grad_low = tl.load(grad_low_ptr + rows * grad_low_stride + lanes, in_low, 0.0)
+        gate_xa = tl.load(xa_ptr + in_spare, in_xa, 0.0)
+        up_xa = tl.load(xa_ptr + RANK + in_spare, in_xa, 0.0)
+        grad_xa = tl.load(grad_xa_ptr + rows * grad_xa_stride + lanes, in_xa, 0.0)
 
         activated, slope = value_and_slope(_once(gate, live), ACTIVATION)
         grad_gate = (grad * up * slope).to(up_b.dtype)
@@ -127,11 +127,11 @@ def _back_through_glu(
         tl.store(gates, grad_gate, inside)
         tl.store(gates + WIDTH, grad_up, inside)
 
-        up_b_grad = tl.dot(tl.trans(grad_up), up_low, up_b_grad)
-        a_grad = tl.dot(tl.trans(mixed), grad_low, a_grad)
-        tl.atomic_add(sums_ptr + RANK + in_spare, tl.dot(grad_up, up_b), in_low, sem="relaxed")
-        gate_b_grad = tl.dot(tl.trans(grad_gate), gate_low, gate_b_grad)
-        tl.atomic_add(sums_ptr + in_spare, tl.dot(grad_gate, gate_b), in_low, sem="relaxed")
+        up_b_grad = tl.dot(tl.trans(grad_up), up_xa, up_b_grad)
+        a_grad = tl.dot(tl.trans(mixed), grad_xa, a_grad)
+        tl.atomic_add(sums_ptr + RANK + in_spare, tl.dot(grad_up, up_b), in_xa, sem="relaxed")
+        gate_b_grad = tl.dot(tl.trans(grad_gate), gate_xa, gate_b_grad)
+        tl.atomic_add(sums_ptr + in_spare, tl.dot(grad_gate, gate_b), in_xa, sem="relaxed")
     tl.atomic_add(gate_b_grad_ptr + columns[:, None] * RANK + lanes, gate_b_grad, in_b, sem="relaxed")
     tl.atomic_add(up_b_grad_ptr + columns[:, None] * RANK + lanes, up_b_grad, in_b, sem="relaxed")
     tl.atomic_add(a_grad_ptr + lanes * WIDTH + columns[:, None], a_grad * scale, in_b, sem="relaxed")
@@ -165,61 +165,61 @@ def can_fuse(architecture: str, dtype: torch.dtype, rank: int, widths: Iterable[
     return units and dtype.itemsize == 2 and rank <= MAX_RANK and all(n % 8 == 0 for n in (rank, *widths))
 
 
-class FusedProducts(LoraOps):
+class FusedLoraOps(LoraOps):
     """A linear layer without an adapter goes the plain way."""
 
     fused = True
 
-    def copy_through_a(self, source: Tensor, adapters: Adapters, x: Tensor) -> Tensor:
+    def copy_lora_down(self, source: Tensor, adapters: Adapters, x: Tensor) -> Tensor:
         if not adapters.b_grads:
-            return super().copy_through_a(source, adapters, x)
-        return _through_a(source, None, adapters, x)
+            return super().copy_lora_down(source, adapters, x)
+        return _lora_down(source, None, adapters, x)
 
-    def glu_through_a(self, gate_up: Tensor, activation: Activation, adapters: Adapters, x: Tensor) -> Tensor:
+    def glu_lora_down(self, gate_up: Tensor, activation: Activation, adapters: Adapters, x: Tensor) -> Tensor:
         if not adapters.b_grads:
-            return super().glu_through_a(gate_up, activation, adapters, x)
-        return _through_a(gate_up, activation, adapters, x)
+            return super().glu_lora_down(gate_up, activation, adapters, x)
+        return _lora_down(gate_up, activation, adapters, x)
 
-    def back_through_b(self, adapters: Adapters, grad: Tensor, low: Tensor) -> None:
+    def lora_up_backward(self, adapters: Adapters, grad: Tensor, xa: Tensor) -> None:
         sums = grad.new_zeros(len(grad), len(adapters.a), dtype=torch.float32)
         for total, rows, columns in adapters.b_grads:
-            matrices = grad[:, rows], low[:, columns], adapters.b[rows, columns], total, sums[:, columns]
-            strides = grad.stride(0), low.stride(0), adapters.b.stride(0), sums.stride(0)
+            matrices = grad[:, rows], xa[:, columns], adapters.b[rows, columns], total, sums[:, columns]
+            strides = grad.stride(0), xa.stride(0), adapters.b.stride(0), sums.stride(0)
             sizes = len(grad), len(total), *strides
             divisor = math.gcd(16, len(total), grad.stride(0), adapters.b.stride(0))
-            _over_strips(_back_through_b, _BACKWARD, total, *matrices, *sizes, DIVISOR=divisor)
-        self.passes.copy(sums, adapters.grad_low(grad))
+            _over_strips(_lora_up_backward, _BACKWARD, total, *matrices, *sizes, DIVISOR=divisor)
+        self.passes.copy(sums, adapters.grad_xa(grad))
 
-    def back_through_glu(
+    def glu_lora_backward(
         self, gate_up: Tensor, activation: Activation, grad: Tensor,
-        first: Adapters, low: Tensor, second: Adapters, grad_out: Tensor,
+        first: Adapters, xa: Tensor, second: Adapters, grad_out: Tensor,
     ) -> None:  # fmt: skip
         if (len(first.b_grads), len(second.b_grads)) != (2, 1):
-            super().back_through_glu(gate_up, activation, grad, first, low, second, grad_out)
+            super().glu_lora_backward(gate_up, activation, grad, first, xa, second, grad_out)
             return
         (gate_total, *_), (up_total, *_) = first.b_grads
-        sums, grad_low = torch.zeros_like(low, dtype=torch.float32), second.grad_low(grad_out)
+        sums, grad_xa = torch.zeros_like(xa, dtype=torch.float32), second.grad_xa(grad_out)
         _over_strips(
-            _back_through_glu, _GLU_BACKWARD, gate_total,
-            gate_up, grad, low, grad_low, first.b, gate_total, up_total, second.a_grad, sums,
-            len(grad), gate_up.stride(0), grad_low.stride(0), first.b.stride(0), float(second.scale),
-            ACTIVATION=activation, WIDTH=grad.shape[1], SPARE=low.shape[1],
+            _glu_lora_backward, _GLU_BACKWARD, gate_total,
+            gate_up, grad, xa, grad_xa, first.b, gate_total, up_total, second.a_grad, sums,
+            len(grad), gate_up.stride(0), grad_xa.stride(0), first.b.stride(0), float(second.scale),
+            ACTIVATION=activation, WIDTH=grad.shape[1], SPARE=xa.shape[1],
         )  # fmt: skip
-        self.passes.copy(sums, first.grad_low(gate_up))
+        self.passes.copy(sums, first.grad_xa(gate_up))
 
 
-def _through_a(source: Tensor, activation: Activation | None, adapters: Adapters, x: Tensor) -> Tensor:
+def _lora_down(source: Tensor, activation: Activation | None, adapters: Adapters, x: Tensor) -> Tensor:
     (spare, width), lanes = adapters.a.shape, _lanes(len(adapters.a_grad))
     tile, rows, strips = _fitting(_FORWARD, x, lanes), len(x), ceil_div(width, _STRIP_COLUMNS)
-    shares, low = x.new_empty(rows, strips, lanes, dtype=torch.float32), x.new_empty(rows, lanes)
+    shares, xa = x.new_empty(rows, strips, lanes, dtype=torch.float32), x.new_empty(rows, lanes)
     launch(
-        _mix_through_a, strips * ceil_div(rows, tile.rows), tile,
+        _fill_and_lora_down, strips * ceil_div(rows, tile.rows), tile,
         source, adapters.a, x, shares, rows, source.stride(0), adapters.a.stride(0), ACTIVATION=activation,
         WIDTH=width, SPARE=spare, LANES=lanes, STRIPS=strips, TILES=_STRIP_COLUMNS // tile.columns,
     )  # fmt: skip
-    tile, arguments = Tile(8, spare, warps=4), (shares, low, adapters.low(x), rows, x.stride(0))
+    tile, arguments = Tile(8, spare, warps=4), (shares, xa, adapters.xa(x), rows, x.stride(0))
     launch(_add_shares, ceil_div(rows, tile.rows), tile, *arguments, STRIPS=strips, LANES=lanes)
-    return low
+    return xa
 
 
 def _over_strips(

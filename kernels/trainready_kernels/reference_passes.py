@@ -8,10 +8,10 @@ from trainready_kernels import Activation
 from trainready_kernels.reference import activate
 
 
-def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, twin: Tensor | None) -> Tensor:
-    """Writes the RMSNorm of x[N, D], and x itself into a dense `twin`. Returns each row's fp32 factor."""
-    if twin is not None:
-        twin.copy_(x)
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tensor | None) -> Tensor:
+    """Writes the RMSNorm of x[N, D], and x itself into a dense `residual_out`. Returns each row's fp32 factor."""
+    if residual_out is not None:
+        residual_out.copy_(x)
     wide = x.float()
     inverse_rms = torch.rsqrt(wide.square().mean(1) + eps)
     out.copy_((wide * inverse_rms[:, None]).to(x.dtype) * weight)

@@ -20,7 +20,7 @@ _SUM_COLUMNS = 128
 
 @triton.jit(do_not_specialize=["row_count"])
 def _rms_norm_forward(
-    x_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor, twin_ptr: tl.tensor,
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor, residual_out_ptr: tl.tensor,
     inverse_rms_ptr: tl.tensor, row_count: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor,
     eps: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -40,8 +40,8 @@ def _rms_norm_forward(
         inside = live & (columns < WIDTH)
         x = tl.load(x_ptr + rows * x_stride + columns, inside, 0.0).to(tl.float32)
         weight = tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32)
-        if twin_ptr is not None:
-            tl.store(twin_ptr + rows * WIDTH + columns, x, inside)
+        if residual_out_ptr is not None:
+            tl.store(residual_out_ptr + rows * WIDTH + columns, x, inside)
         # Llama rounds before it scales.
         normalised = (x * inverse_rms).to(x_ptr.dtype.element_ty).to(tl.float32)
         tl.store(out_ptr + rows * out_stride + columns, normalised * weight, inside)
@@ -105,11 +105,11 @@ def _rms_norm_weight_gradient(
     tl.store(sums_ptr + group * WIDTH + columns, tl.sum(products, 0)[None, :], columns < WIDTH)
 
 
-def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, twin: Tensor | None) -> Tensor:
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tensor | None) -> Tensor:
     row_count, width = x.shape
     inverse_rms = x.new_empty(row_count, dtype=torch.float32)
     tile = Tile.for_width(width)
-    arguments = x, weight, out, twin, inverse_rms, row_count, x.stride(0), out.stride(0), eps
+    arguments = x, weight, out, residual_out, inverse_rms, row_count, x.stride(0), out.stride(0), eps
     launch(_rms_norm_forward, ceil_div(row_count, tile.rows), tile, *arguments, WIDTH=width)
     return inverse_rms
 

@@ -29,7 +29,7 @@ def fused_adapters(kernels):
 def products(request):
     if request.param == "plain":
         return LoraOps(reference_operations().passes)
-    return request.getfixturevalue("fused_adapters").FusedProducts(request.getfixturevalue("kernels").passes)
+    return request.getfixturevalue("fused_adapters").FusedLoraOps(request.getfixturevalue("kernels").passes)
 
 
 def expected_of(mlp):
@@ -39,15 +39,15 @@ def expected_of(mlp):
     mixed = exact.swiglu(*gate_up.chunk(2, 1), mlp.activation)
     (grad_gate_up,) = torch.autograd.grad(mixed, gate_up, mlp.grad.double())
     low, grad_out = mixed @ second.a.double().T, mlp.grad_out[:, : len(second.b)].double()
-    grad_low, grad_first_low = grad_out @ second.b.double(), grad_gate_up @ first.b.double()
-    a_grad = second.a_grad + second.scale * grad_low[:, : len(second.a_grad)].T @ mixed
+    grad_xa, grad_first_low = grad_out @ second.b.double(), grad_gate_up @ first.b.double()
+    a_grad = second.a_grad + second.scale * grad_xa[:, : len(second.a_grad)].T @ mixed
     b_grads = [
         total + grad[:, rows].T @ own_low[:, columns].double()
-        for adapters, grad, own_low in ((first, grad_gate_up, mlp.low), (second, grad_out, low))
+        for adapters, grad, own_low in ((first, grad_gate_up, mlp.xa), (second, grad_out, low))
         for total, rows, columns in adapters.b_grads
     ]
     whole = torch.cat([grad_gate_up, grad_first_low], 1)
-    return [mixed, low, grad_low, a_grad, whole, grad_first_low, *b_grads]
+    return [mixed, low, grad_xa, a_grad, whole, grad_first_low, *b_grads]
 
 
 @pytest.mark.parametrize("kind", DTYPES, ids=str)
@@ -63,13 +63,13 @@ def test_all_between_an_mlps_large_products(products, kind, rows, hidden, width,
 
 
 @pytest.mark.parametrize("kind", DTYPES, ids=str)
-def test_a_copy_through_a(products, kind):
+def test_a_copy_lora_down(products, kind):
     mlp = Mlp(Compute(torch.device(DEVICE), kind, True), 8, 1032, 8, "silu", 19)
     source = mlp.gate_up[:, 8:1040]
-    low = products.copy_through_a(source, mlp.second, mlp.x)
+    low = products.copy_lora_down(source, mlp.second, mlp.x)
     assert torch.equal(mlp.second.inputs(mlp.x), source)
-    assert torch.equal(low[:, :8], mlp.second.low(mlp.x)[:, :8])
-    assert_close(mlp.second.low(mlp.x), source.double() @ mlp.second.a.double().T, TOLERANCE[kind])
+    assert torch.equal(low[:, :8], mlp.second.xa(mlp.x)[:, :8])
+    assert_close(mlp.second.xa(mlp.x), source.double() @ mlp.second.a.double().T, TOLERANCE[kind])
 
 
 @pytest.mark.parametrize(

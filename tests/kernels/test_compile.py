@@ -21,7 +21,7 @@ KERNELS = {
     "_copy",
     "_dequantize",
 }
-FUSED = {"_mix_through_a", "_add_shares", "_back_through_b", "_back_through_glu"}
+FUSED = {"_fill_and_lora_down", "_add_shares", "_lora_up_backward", "_glu_lora_backward"}
 
 
 def compile_kernels(*arguments, prelude=""):

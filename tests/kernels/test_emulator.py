@@ -158,6 +158,6 @@ def test_a_kernel_that_no_test_launched_fails_the_run(tmp_path):
     assert done.returncode == 1
     assert "1 passed" in done.stdout
     missed = {line.split(".")[-1] for line in done.stdout.splitlines() if line.startswith("FAILED: no test")}
-    assert {"later", "_back_through_b"} <= missed
+    assert {"later", "_lora_up_backward"} <= missed
     assert not {"helper", "own_tile", "_copy"} & missed
     assert '"passed": false' in (tmp_path / "record.json").read_text()

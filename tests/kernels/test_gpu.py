@@ -114,7 +114,7 @@ def test_passes_beyond_int32(kernels, plenty_of_memory):
 
 
 def test_fused_products_beyond_int32(kernels, plenty_of_memory):
-    from trainready_kernels.fused_adapters import FusedProducts
+    from trainready_kernels.fused_adapters import FusedLoraOps
 
     mlp = Mlp(Compute(torch.device("cuda"), BF16, True), 4096, 4096, 16, "silu", 2**19 + 9)
     mlp.grad[:-16] = mlp.grad_out[:-16] = 0
@@ -122,5 +122,5 @@ def test_fused_products_beyond_int32(kernels, plenty_of_memory):
     for name in "gate_up", "low", "grad", "grad_out":
         setattr(tail, name, getattr(mlp, name)[-16:])
     expected = expected_of(tail)
-    for actual, wanted in zip(mlp.run(FusedProducts(kernels.passes)), expected, strict=True):
+    for actual, wanted in zip(mlp.run(FusedLoraOps(kernels.passes)), expected, strict=True):
         assert_close(actual[-len(wanted) :], wanted, TOLERANCE[BF16])

@@ -7,7 +7,7 @@ from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close
 from tests.kernels.mode import EMULATED_GPU, INTERPRETED
 from trainready_kernels import reference_passes
-from trainready_runtime.backends.engine.matrices import fp8_dtype
+from trainready_runtime.ops.matrices import fp8_dtype
 
 MARK = 7.0
 

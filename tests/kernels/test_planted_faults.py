@@ -21,10 +21,10 @@ def norm_in_fp32(kernels):
 
 
 def fused_products(kernels):
-    from trainready_kernels.fused_adapters import FusedProducts
+    from trainready_kernels.fused_adapters import FusedLoraOps
 
     case = torch.bfloat16, 33, 200, 520, 24, "gelu_pytorch_tanh"
-    test_adapters.test_all_between_an_mlps_large_products(FusedProducts(kernels.passes), *case)
+    test_adapters.test_all_between_an_mlps_large_products(FusedLoraOps(kernels.passes), *case)
 
 
 # The test, a pattern in the assembly with its replacement, and the error's words if the emulator must object.

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.runtime.jobs import sums
-from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.memory import DeviceBudget, Workload
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure

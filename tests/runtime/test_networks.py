@@ -209,7 +209,7 @@ def test_fused_products_give_the_same_gradients(name, targets, plan, monkeypatch
         network, parameters = network_of("engine", model, half, plan, products=products)
         return worst_error(gradients(network.losses(BATCH), parameters), exact)
 
-    assert error(fused_adapters.FusedProducts(passes)) < 1.5 * error(None) < 0.1
+    assert error(fused_adapters.FusedLoraOps(passes)) < 1.5 * error(None) < 0.1
 
 
 @pytest.mark.parametrize("plan", [MemoryPlan(), LEAN], ids=["resident", "streamed"])

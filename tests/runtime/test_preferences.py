@@ -8,7 +8,7 @@ import torch
 from tests.runtime.jobs import save_tiny_model, sums
 from tests.runtime.tiny import ROWS, gradients, model_of, network_of, transformers_loss, worst_error
 from trainready_runtime.backends.base import Sampling
-from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models.lora import trained_parameters

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from tests.runtime.jobs import save_tiny_model, sums
 from tests.runtime.running import DEVICE
 from tests.runtime.tiny import transformers_loss
-from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.core.errors import Failure, as_failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import prepare

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.runtime.running import DEVICE
 from trainready_kernels import reference_operations, triton_operations
-from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.hf import HFBackend, PatchedHFBackend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute, torch_device

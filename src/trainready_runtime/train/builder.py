@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
 from trainready_runtime.backends.base import Backend
-from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.hf import HFBackend, PatchedHFBackend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, release_memory

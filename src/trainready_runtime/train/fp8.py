@@ -8,12 +8,12 @@ import torch
 
 from trainready_kernels import Operations
 from trainready_runtime.backends.base import Backend
-from trainready_runtime.backends.engine.matrices import Fp8Matrix, Matrix
-from trainready_runtime.backends.engine.network import Engine
+from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, device_name, release_memory
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import continued
+from trainready_runtime.ops.matrices import Fp8Matrix, Matrix
 from trainready_runtime.train.builder import BackendName
 from trainready_runtime.train.objectives.base import batch_of
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from trainready_kernels import Activation, InplaceOps
 from trainready_kernels.adapters import Adapters, LoraOps
-from trainready_runtime.backends.engine.matrices import spare_columns
 from trainready_runtime.backends.memory import Workload
 from trainready_runtime.core.devices import Compute, architecture, release_memory, seconds_of
+from trainready_runtime.ops.matrices import rank_padding
 
 _TOLERANCE = 2.0**-6  # both sides round to 16 bits; a lost tile is off by over 0.05
 _ROWS = 2043  # as many as a micro-batch has, and no multiple of a tile
@@ -22,12 +22,12 @@ def choose_products(compute: Compute, passes: InplaceOps, work: Workload, activa
     plain, device = LoraOps(passes), compute.device
     if not work.triton:
         return plain
-    from trainready_kernels.fused_adapters import FusedProducts, can_fuse
+    from trainready_kernels.fused_adapters import FusedLoraOps, can_fuse
 
     widths = work.hidden, work.intermediate, work.queries, work.keys
     if not can_fuse(architecture(device), compute.dtype, work.rank, widths):
         return plain
-    fused = FusedProducts(passes)
+    fused = FusedLoraOps(passes)
     try:
         mlp = partial(Mlp, compute, work.hidden, work.intermediate, work.rank, activation, _ROWS)
         narrow = partial(Mlp, compute, work.keys, work.queries, work.rank, activation, _ROWS)
@@ -59,7 +59,7 @@ class Mlp:
             )
 
         def adapters(inputs: int, outputs: int, count: int) -> Adapters:
-            spare, b_grads = spare_columns(count * rank), []
+            spare, b_grads = rank_padding(count * rank), []
             matrix = noise(spare, inputs + spare, scale=inputs**-0.5)
             a, b = matrix[:, :inputs], matrix.new_zeros(count * outputs, spare)
             a[count * rank :] = 0
@@ -72,30 +72,30 @@ class Mlp:
         self.activation = activation
         self.first, self.second = adapters(hidden, width, 2), adapters(width, hidden, 1)
         before, after = len(self.first.a), len(self.second.a)
-        self.gate_up, self.low = noise(rows, 2 * width + before), noise(rows, before)
+        self.gate_up, self.xa = noise(rows, 2 * width + before), noise(rows, before)
         self.x, self.grad = noise(rows, width + after), noise(rows, width)
         self.grad_out = noise(rows, hidden + after)
 
     def run(self, products: LoraOps) -> list[Tensor]:
         first, second = self.first, self.second
-        low = products.glu_through_a(self.gate_up, self.activation, second, self.x)
-        products.back_through_b(second, self.grad_out, low)
-        products.back_through_glu(
-            self.gate_up, self.activation, self.grad, first, self.low, second, self.grad_out
+        xa = products.glu_lora_down(self.gate_up, self.activation, second, self.x)
+        products.lora_up_backward(second, self.grad_out, xa)
+        products.glu_lora_backward(
+            self.gate_up, self.activation, self.grad, first, self.xa, second, self.grad_out
         )
         return [
-            second.inputs(self.x), second.low(self.x), second.grad_low(self.grad_out), second.a_grad,
-            self.gate_up, first.grad_low(self.gate_up),
+            second.inputs(self.x), second.xa(self.x), second.grad_xa(self.grad_out), second.a_grad,
+            self.gate_up, first.grad_xa(self.gate_up),
             *(total for total, _, _ in (*first.b_grads, *second.b_grads)),
         ]  # fmt: skip
 
     def run_as_attention(self, products: LoraOps) -> list[Tensor]:
         """Whose mix is only copied."""
-        low = products.copy_through_a(self.grad, self.second, self.x)
-        products.back_through_b(self.second, self.grad_out, low)
+        xa = products.copy_lora_down(self.grad, self.second, self.x)
+        products.lora_up_backward(self.second, self.grad_out, xa)
         return [
             self.x,
-            self.second.low(self.x),
-            self.second.grad_low(self.grad_out),
+            self.second.xa(self.x),
+            self.second.grad_xa(self.grad_out),
             self.second.b_grads[0][0],
         ]

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from trainready_kernels import Activation, Operations
 from trainready_kernels.adapters import Adapters, LoraOps
-from trainready_runtime.backends.engine.matrices import Matrix
 from trainready_runtime.backends.engine.projection import Projection
 from trainready_runtime.models import families
+from trainready_runtime.ops.matrices import Matrix
 
 MLP_ROWS = 4096  # an MLP works through so many tokens at a time, which bounds what it holds
 
@@ -31,7 +31,7 @@ class Context:
 class Inner:
     """What lies between the two projections. It can be computed again instead of being kept."""
 
-    low: Tensor
+    xa: Tensor
     tensors: list[Tensor]  # all that it holds; the mix knows what the first ones are
     anchor: Tensor | None = None  # where autograd traces the mix: the input of its graph
 
@@ -42,7 +42,7 @@ class Kept:
 
     rows: slice
     inverse_rms: Tensor
-    low: Tensor
+    xa: Tensor
     inner: Inner | None
     before_post_norm: list[Tensor] = field(default_factory=list)
 
@@ -67,9 +67,9 @@ class Block(ABC):
             total = None if self.post_norm else out[rows]  # the norm leaves its input there, to be added to
             inverse_rms, inner = self._inner(first, hidden[rows], context, total, trace=keep_inner)
             x = self.second.new_input(len(inverse_rms))
-            low = self.finish_mix(inner, self.second.adapters(second), x)
+            xa = self.finish_mix(inner, self.second.adapters(second), x)
             self.second.forward(second, x, out[rows], adapters=context.adapters, add=total)
-            kept.append(Kept(rows, inverse_rms, low, inner if keep_inner else None))
+            kept.append(Kept(rows, inverse_rms, xa, inner if keep_inner else None))
             if self.post_norm:
                 before = torch.empty_like(out[rows])
                 inverse_rms = self.operations.passes.norm(out[rows], *self.post_norm, out[rows], before)
@@ -92,11 +92,13 @@ class Block(ABC):
                     before, self.post_norm[0], inverse_rms, grad_hidden.clone(), grad_out[:, :width]
                 )
 
-            self.products.back_through_b(adapters[1], grad_out, piece.low)
+            self.products.lora_up_backward(adapters[1], grad_out, piece.xa)
             grad_projected = self.mix_backward(inner, second.backward(grad_out), *adapters, grad_out)
             x = first.backward(grad_projected)
             passes.norm_backward(hidden[piece.rows], self.norm[0], piece.inverse_rms, x, grad_hidden)
-            self.products.add_to_a(adapters[0], grad_projected, x)  # the pass left the norm's output in x
+            self.products.lora_down_backward(
+                adapters[0], grad_projected, x
+            )  # the pass left the norm's output in x
             del inner, grad_projected, x
 
     def _inner(
@@ -104,9 +106,9 @@ class Block(ABC):
     ) -> tuple[Tensor, Inner]:
         x, adapters = self.first.new_input(len(hidden)), self.first.adapters(first)
         inverse_rms = self.operations.passes.norm(hidden, *self.norm, adapters.inputs(x), twin)
-        low, projected = self.products.through_a(adapters, x), self.new_projected(x)
+        xa, projected = self.products.lora_down(adapters, x), self.new_projected(x)
         self.first.forward(first, x, projected, adapters=context.adapters)
-        return inverse_rms, self.start_mix(low, projected, context, trace=trace)
+        return inverse_rms, self.start_mix(xa, projected, context, trace=trace)
 
     def pieces(self, tokens: int) -> list[slice]:
         return [slice(tokens)]
@@ -115,7 +117,7 @@ class Block(ABC):
         return x.new_empty(len(x), self.first.outputs)
 
     @abstractmethod
-    def start_mix(self, low: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
+    def start_mix(self, xa: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
         """As much of the mix as backward needs."""
 
     @abstractmethod
@@ -140,17 +142,17 @@ class MlpBlock(Block):
         """With spare columns, so that its gradient can take its place."""
         return x.new_empty(len(x), self.first.outputs + self.first.spare)
 
-    def start_mix(self, low: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
-        return Inner(low, [projected])
+    def start_mix(self, xa: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
+        return Inner(xa, [projected])
 
     def finish_mix(self, inner: Inner, second: Adapters, x: Tensor) -> Tensor:
-        return self.products.glu_through_a(inner.tensors[0], self.activation, second, x)
+        return self.products.glu_lora_down(inner.tensors[0], self.activation, second, x)
 
     def mix_backward(
         self, inner: Inner, grad: Tensor, first: Adapters, second: Adapters, grad_out: Tensor
     ) -> Tensor:
         gate_up = inner.tensors[0]
-        self.products.back_through_glu(gate_up, self.activation, grad, first, inner.low, second, grad_out)
+        self.products.glu_lora_backward(gate_up, self.activation, grad, first, inner.xa, second, grad_out)
         return gate_up
 
 
@@ -160,7 +162,7 @@ class AttentionBlock(Block):
 
     module: Any
 
-    def start_mix(self, low: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
+    def start_mix(self, xa: Tensor, projected: Tensor, context: Context, *, trace: bool) -> Inner:
         tables = context.tables.get(None) or context.tables[self.module.layer_type]
         early, late = (tables, None) if families.rotates_first(self.module) else (None, tables)
         shared = {table.data_ptr() for table in tables}
@@ -174,21 +176,21 @@ class AttentionBlock(Block):
             return tensor
 
         with torch.set_grad_enabled(trace), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            anchor = low.new_empty(()).expand(len(low), self.first.outputs + self.first.spare)
+            anchor = xa.new_empty(()).expand(len(xa), self.first.outputs + self.first.spare)
             q, k, v = _Split.apply(anchor.requires_grad_(trace), projected, self, early)  # type: ignore[no-untyped-call]
             mixed = families.mix(self.module, self.operations, late, context.attend, q, k, v)
-        return Inner(low, [mixed, *saved], anchor)
+        return Inner(xa, [mixed, *saved], anchor)
 
     def finish_mix(self, inner: Inner, second: Adapters, x: Tensor) -> Tensor:
-        return self.products.copy_through_a(inner.tensors[0], second, x)
+        return self.products.copy_lora_down(inner.tensors[0], second, x)
 
     def mix_backward(
         self, inner: Inner, grad: Tensor, first: Adapters, second: Adapters, grad_out: Tensor
     ) -> Tensor:
         assert inner.anchor is not None
-        self.products.add_to_a(second, grad_out, inner.tensors[0])
+        self.products.lora_down_backward(second, grad_out, inner.tensors[0])
         (grad_qkv,) = torch.autograd.grad(inner.tensors[0], inner.anchor, grad)
-        self.products.back_through_b(first, grad_qkv, inner.low)
+        self.products.lora_up_backward(first, grad_qkv, inner.xa)
         return grad_qkv
 
 

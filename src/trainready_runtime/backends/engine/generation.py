@@ -19,7 +19,7 @@ from trainready_runtime.ops.attention import Heads, masked
 from trainready_runtime.ops.batches import Batch, continued, pack
 
 if TYPE_CHECKING:
-    from trainready_runtime.backends.engine.network import Engine
+    from trainready_runtime.backends.engine.backend import Engine
 
 _TOKENS_BETWEEN_LOOKS = 8  # asking whether all answers have ended makes the host wait for the GPU
 

@@ -7,8 +7,8 @@ from itertools import product
 
 from trainready_runtime.backends import memory
 from trainready_runtime.backends.engine.blocks import MLP_ROWS
-from trainready_runtime.backends.engine.matrices import spare_columns
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
+from trainready_runtime.ops.matrices import rank_padding
 
 # A larger micro-batch must be this much faster, unless it takes hardly more of the device's memory.
 WORTH_MORE_MEMORY, _WORTH_ANYWAY, _HARDLY_MORE = 1.04, 1.01, 1.05
@@ -74,7 +74,7 @@ class _Costs:
         self.work, self.room = work, room
 
         def matrix(outputs: int, inputs: int, adapters: int) -> int:
-            spare = spare_columns(adapters * work.rank)
+            spare = rank_padding(adapters * work.rank)
             return (outputs + spare) * (inputs + spare)
 
         self.qkv = work.queries + 2 * work.keys
@@ -89,7 +89,7 @@ class _Costs:
         self.outer = work.itemsize * work.hidden * (1 + work.post_norms)
         copies = 0 if room.packed_attention else 3 * work.queries
         self.attention = work.itemsize * (self.qkv * (1 + work.extra_norms) + work.queries + copies)
-        self.mlp = work.itemsize * (2 * work.intermediate + spare_columns(2 * work.rank))
+        self.mlp = work.itemsize * (2 * work.intermediate + rank_padding(2 * work.rank))
 
     def recorded(self, way: _Way) -> bool:
         """Only where the host, and not the GPU or its link, might set the pace."""
@@ -115,7 +115,7 @@ class _Costs:
         # Three of the streamed blocks are on the device at a time. What the host cannot take stays too.
         resident = min(work.layers, work.layers - way.streamed + 1.85 * bool(way.streamed)) * self.layer_bytes
         host_left = room.host - way.streamed * self.layer_bytes
-        lows = work.itemsize * tokens * 4 * spare_columns(3 * work.rank) * work.layers
+        lows = work.itemsize * tokens * 4 * rank_padding(3 * work.rank) * work.layers
         parts = {
             "weights": int(resident + work.itemsize * work.embedding_parameters / (1 + on_host))
             + max(-host_left, 0),

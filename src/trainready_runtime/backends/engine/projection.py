@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trainready_kernels import InplaceOps
 from trainready_kernels.adapters import Adapters
-from trainready_runtime.backends.engine.matrices import Fp8Matrix, Matrix, spare_columns
 from trainready_runtime.core.devices import Compute
+from trainready_runtime.ops.matrices import Fp8Matrix, Matrix, rank_padding
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Projection:
 
     def _adopt_adapters(self, modules: Sequence[Any]) -> None:
         rank = sum(module.r["default"] for module in modules if hasattr(module, "lora_A"))
-        self.spare, self.scale = spare_columns(rank), 1.0
+        self.spare, self.scale = rank_padding(rank), 1.0
         self.a = torch.empty(rank, self.inputs, device=self.device)
         self.a_grad = torch.zeros_like(self.a)
         self.b: list[tuple[Tensor, slice, slice]] = []

@@ -19,7 +19,7 @@ _FP8_ALIGNMENT = 128  # of what a product sums over; 64 is 8% slower on an H100
 _FP8_HEADROOM = 8
 
 
-def spare_columns(rank: int) -> int:
+def rank_padding(rank: int) -> int:
     return -(-rank // ALIGNMENT) * ALIGNMENT
 
 
