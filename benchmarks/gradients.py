@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from trainready_kernels import reference_operations, triton_operations
-from trainready_runtime.backends.engine.autotune import choose_products
+from trainready_runtime.backends.engine.autotune import choose_lora_ops
 from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.memory import MemoryPlan, Workload
 from trainready_runtime.bench.subjects import SHAPES, write_model
 from trainready_runtime.core.devices import Compute, torch_device
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.models import families
 from trainready_runtime.models.loading import load_model
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.ops.attention_autotune import choose_attention
@@ -34,13 +35,14 @@ def gradient(folder: Path, tokens: list[int], compute: Compute, *, ours: bool) -
     if ours:
         on_gpu = compute.device.type != "cpu"
         operations = triton_operations() if on_gpu else reference_operations()
+        spec = families.describe(model.get_base_model())
         work = Workload(
-            **describe_model(model, 0), longest=len(tokens), step_tokens=len(tokens), triton=on_gpu
+            **describe_model(model, 0), spec=spec, longest=len(tokens), step_tokens=len(tokens), triton=on_gpu
         )
-        products = choose_products(compute, operations.passes, work, "silu")
-        attention = choose_attention(compute, model.config, len(tokens) - 1)
-        print(f"fused products: {products.fused}; cuDNN's attention: {bool(attention.cudnn_length)}")
-        engine = Engine(model, compute, operations, attention, MemoryPlan(), products=products)
+        lora_ops = choose_lora_ops(compute, operations.passes, work)
+        attention = choose_attention(compute, spec.head_shapes, len(tokens) - 1)
+        print(f"fused LoRA matmuls: {lora_ops.fused}; cuDNN's attention: {attention.uses_cudnn}")
+        engine = Engine(model, compute, operations, attention, MemoryPlan(), lora_ops=lora_ops)
         loss = engine.losses(pack([continued(tokens[:1], tokens[1:])])) / (len(tokens) - 1)
     else:
         row = torch.tensor([tokens], device=compute.device)

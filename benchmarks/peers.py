@@ -60,7 +60,7 @@ def unsloth(
     import torch
 
     from trainready_runtime.bench.contenders import tokenised
-    from trainready_runtime.models.families import PROJECTIONS
+    from trainready_runtime.models.targets import PROJECTIONS
 
     package, trl, datasets = map(importlib.import_module, ("unsloth", "trl", "datasets"))
     mode = {"use_gradient_checkpointing": checkpointing and "unsloth"}
@@ -132,7 +132,7 @@ def contend(kind: str, backend: Any, order: dict[str, Any]) -> tuple[dict[str, A
 
     from trainready_runtime.bench import contenders, subjects
     from trainready_runtime.core import devices
-    from trainready_runtime.models.loading import load_config
+    from trainready_runtime.ops.attention import HeadShape
     from trainready_runtime.ops.attention_autotune import choose_attention
 
     device, shape, options = (
@@ -164,7 +164,8 @@ def contend(kind: str, backend: Any, order: dict[str, Any]) -> tuple[dict[str, A
             replace(settings, **options), watch, backend, {}, unified=False, progress=print
         )
     elif kind == "limit":
-        attention = choose_attention(compute, load_config(model), order["tokens"])
+        heads = HeadShape(shape.heads, shape.kv_heads, shape.hidden // shape.heads)
+        attention = choose_attention(compute, [heads], order["tokens"])
         result = contenders.limit(shape, order["rows"], order["tokens"], order["steps"], compute, attention)
     elif kind in ("peft", "liger"):
         if kind == "liger":

@@ -192,20 +192,21 @@ class FusedLoraOps(LoraOps):
 
     def glu_lora_backward(
         self, gate_up: Tensor, activation: Activation, grad: Tensor,
-        first: Adapters, xa: Tensor, second: Adapters, grad_out: Tensor,
+        in_proj: Adapters, xa: Tensor, out_proj: Adapters, grad_out: Tensor,
     ) -> None:  # fmt: skip
-        if (len(first.b_grads), len(second.b_grads)) != (2, 1):
-            super().glu_lora_backward(gate_up, activation, grad, first, xa, second, grad_out)
+        ranks = [total.shape[1] for total, _, _ in (*in_proj.b_grads, *out_proj.b_grads)]
+        if len(ranks) != 3 or len(set(ranks)) > 1:  # the kernel takes gate, up and down, all of one rank
+            super().glu_lora_backward(gate_up, activation, grad, in_proj, xa, out_proj, grad_out)
             return
-        (gate_total, *_), (up_total, *_) = first.b_grads
-        sums, grad_xa = torch.zeros_like(xa, dtype=torch.float32), second.grad_xa(grad_out)
+        (gate_total, *_), (up_total, *_) = in_proj.b_grads
+        sums, grad_xa = torch.zeros_like(xa, dtype=torch.float32), out_proj.grad_xa(grad_out)
         _over_strips(
             _glu_lora_backward, _GLU_BACKWARD, gate_total,
-            gate_up, grad, xa, grad_xa, first.b, gate_total, up_total, second.a_grad, sums,
-            len(grad), gate_up.stride(0), grad_xa.stride(0), first.b.stride(0), float(second.scale),
+            gate_up, grad, xa, grad_xa, in_proj.b, gate_total, up_total, out_proj.a_grad, sums,
+            len(grad), gate_up.stride(0), grad_xa.stride(0), in_proj.b.stride(0), float(out_proj.scale),
             ACTIVATION=activation, WIDTH=grad.shape[1], SPARE=xa.shape[1],
         )  # fmt: skip
-        self.passes.copy(sums, first.grad_xa(gate_up))
+        self.passes.copy(sums, in_proj.grad_xa(gate_up))
 
 
 def _lora_down(source: Tensor, activation: Activation | None, adapters: Adapters, x: Tensor) -> Tensor:

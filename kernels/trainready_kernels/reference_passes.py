@@ -9,7 +9,7 @@ from trainready_kernels.reference import activate
 
 
 def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tensor | None) -> Tensor:
-    """Writes the RMSNorm of x[N, D], and x itself into a dense `residual_out`. Returns each row's fp32 factor."""
+    """Writes the RMSNorm of x[N, D], and copies x into a contiguous `residual_out`. Returns 1/RMS in fp32."""
     if residual_out is not None:
         residual_out.copy_(x)
     wide = x.float()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close
@@ -13,6 +14,9 @@ from trainready_runtime.backends.engine import autotune
 from trainready_runtime.backends.engine.autotune import Mlp
 from trainready_runtime.backends.memory import Workload
 from trainready_runtime.core.devices import Compute
+from trainready_runtime.models.families import describe
+from trainready_runtime.models.loading import meta_model
+from trainready_runtime.train.memory_planner import describe_model
 
 # The interpreter cannot multiply matrices in bf16.
 DTYPES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]
@@ -34,7 +38,7 @@ def products(request):
 
 def expected_of(mlp):
     """In the order of `Mlp.run`."""
-    first, second, width = mlp.first, mlp.second, mlp.grad.shape[1]
+    first, second, width = mlp.in_proj, mlp.out_proj, mlp.grad.shape[1]
     gate_up = mlp.gate_up[:, : 2 * width].double().requires_grad_()
     mixed = exact.swiglu(*gate_up.chunk(2, 1), mlp.activation)
     (grad_gate_up,) = torch.autograd.grad(mixed, gate_up, mlp.grad.double())
@@ -66,10 +70,10 @@ def test_all_between_an_mlps_large_products(products, kind, rows, hidden, width,
 def test_a_copy_lora_down(products, kind):
     mlp = Mlp(Compute(torch.device(DEVICE), kind, True), 8, 1032, 8, "silu", 19)
     source = mlp.gate_up[:, 8:1040]
-    low = products.copy_lora_down(source, mlp.second, mlp.x)
-    assert torch.equal(mlp.second.inputs(mlp.x), source)
-    assert torch.equal(low[:, :8], mlp.second.xa(mlp.x)[:, :8])
-    assert_close(mlp.second.xa(mlp.x), source.double() @ mlp.second.a.double().T, TOLERANCE[kind])
+    low = products.copy_lora_down(source, mlp.out_proj, mlp.x)
+    assert torch.equal(mlp.out_proj.inputs(mlp.x), source)
+    assert torch.equal(low[:, :8], mlp.out_proj.xa(mlp.x)[:, :8])
+    assert_close(mlp.out_proj.xa(mlp.x), source.double() @ mlp.out_proj.a.double().T, TOLERANCE[kind])
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,7 @@ def test_the_trial_takes_only_what_is_right_and_faster(fused_adapters, kernels, 
         launch(kernel, max(programs - 1, 1), *arguments, **constants)
 
     def seconds_of(run, device):
-        return float(run.args[0].fused == (fault == "slower"))
+        return float(run.args[1].fused == (fault == "slower"))
 
     monkeypatch.setattr(autotune, "architecture", lambda device: "gfx1100")
     monkeypatch.setattr(autotune, "seconds_of", seconds_of)
@@ -111,6 +115,8 @@ def test_the_trial_takes_only_what_is_right_and_faster(fused_adapters, kernels, 
         monkeypatch.setattr(fused_adapters, "launch", refuse)
     if fault == "a lost tile":
         monkeypatch.setattr(fused_adapters, "launch", leave_one_out)
-    work = Workload(1, 16, 40, 16, 16, 8, 0, 0, 0, 8, 8, triton=True)
+    sizes = {"hidden_size": 16, "intermediate_size": 40, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = meta_model(LlamaConfig(**sizes))
+    work = Workload(**describe_model(model, 0), spec=describe(model), longest=8, step_tokens=8, triton=True)
     compute = Compute(torch.device(DEVICE), torch.float16, True)
-    assert autotune.choose_products(compute, kernels.passes, work, "silu").fused == (fault is None)
+    assert autotune.choose_lora_ops(compute, kernels.passes, work).fused == (fault is None)

@@ -22,7 +22,8 @@ from trainready_kernels import reference_operations
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.models import lora
-from trainready_runtime.models.families import PROJECTIONS
+from trainready_runtime.models.families import family_of
+from trainready_runtime.models.targets import PROJECTIONS
 from trainready_runtime.train import builder, model_plan
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.smoke_model import real_model
@@ -54,7 +55,7 @@ def assert_same_towers(model, base):
 def test_an_adapter_loads_with_the_printed_code_and_merges(place, checkpoint_of, name):
     place.model, output = checkpoint_of(name), place.folder / "out"
     plan = place.train(**QUICK).plan
-    assert plan["path"] == ("fast" if name == "gemma3" else "generic")
+    assert plan["path"] == ("fast" if family_of(plan["model_type"]) else "generic")
     assert not plan["trained_token_rows"]
     stored = load_file(output / lora.WEIGHTS)
     assert not [key for key in stored if TOWER.search(key) or ROUTER.search(key)]

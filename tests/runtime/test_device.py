@@ -119,11 +119,13 @@ def test_generation_captures_graphs_only_where_training_does(monkeypatch, hip, i
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=integrated)
     )
     captured = []
-    monkeypatch.setattr(generation, "_recorded", lambda step: captured.append(step) or step)
-    monkeypatch.setattr(generation, "_Decoder", lambda *_: SimpleNamespace(step=list, tokens=torch.ones(1)))
+    monkeypatch.setattr(generation, "_captured", lambda step: captured.append(step) or step)
+    monkeypatch.setattr(
+        generation, "_Decoder", lambda *_: SimpleNamespace(step=list, tokens=torch.ones(1), capturable=True)
+    )
     monkeypatch.setattr(torch, "tensor", lambda values, device: torch.as_tensor(values))
     compute = SimpleNamespace(device=torch.device("cuda"))
-    engine = SimpleNamespace(compute=compute, stack=SimpleNamespace(streamed=False))
+    engine = SimpleNamespace(compute=compute)
 
     assert generation.generate(engine, [[1]], Sampling(3, 1.0, (0,))) == [[1, 1, 1]]
     assert bool(captured) == allowed

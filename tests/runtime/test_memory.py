@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import LlamaConfig
 
 from tests.runtime.jobs import sums
 from trainready_runtime.backends.engine.backend import Engine
@@ -14,80 +15,87 @@ from trainready_runtime.backends.memory import DeviceBudget, Workload
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.families import describe
+from trainready_runtime.models.loading import meta_model
 from trainready_runtime.train import setup
-from trainready_runtime.train.memory_planner import MemoryPlanner
+from trainready_runtime.train.callbacks import Callbacks
+from trainready_runtime.train.memory_planner import MemoryPlanner, describe_model
 
 GIB = 2**30
+MODEL = meta_model(LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256))
 LLAMA_8B = Workload(
-    layers=32, hidden=4096, intermediate=14336, queries=4096, keys=1024, vocabulary=128256,
-    parameters=8_030_261_248, embedding_parameters=2 * 128256 * 4096, trained_parameters=41_943_040,
-    longest=2048, step_tokens=16384, repetitive=True, triton=True,
-)  # fmt: skip
+    **describe_model(MODEL, trained_parameters=41_943_040),
+    spec=describe(MODEL),
+    longest=2048,
+    step_tokens=16384,
+    repetitive=True,
+    triton=True,
+)
 CARD = DeviceBudget(
-    0, host=64 * GIB, flops=7e14, link=5e10, launch_seconds=4e-3, packed_attention=True, graphs=True
+    0, host=64 * GIB, flops=7e14, link=5e10, launch_seconds=2e-3, packed_attention=True, cuda_graphs=True
 )
 
 
-def fitting(free, *, engine=True, room=CARD, asked=Settings(), **changes):  # noqa: B008
-    return MemoryPlanner(replace(LLAMA_8B, **changes), replace(room, free=int(free * GIB)), asked, engine)
+def planner(free, *, engine=True, budget=CARD, asked=Settings(), **changes):  # noqa: B008
+    return MemoryPlanner(replace(LLAMA_8B, **changes), replace(budget, free=int(free * GIB)), asked, engine)
 
 
-def test_with_memory_to_spare_nothing_is_parked_or_computed_twice():
-    plan = fitting(76).plan()
-    assert (plan.tokens, plan.recomputed, plan.streamed, plan.kept_bytes) == (2048, 0, 0, None)
+def test_with_memory_to_spare_nothing_is_offloaded_or_checkpointed():
+    plan = planner(76).plan()
+    assert (plan.tokens, plan.describe(LLAMA_8B)) == (2048, "no gradient checkpointing and no offloading")
 
 
 @pytest.mark.parametrize(("free", "four_bit"), [(16, False), (6, False), (7, True), (3, True)])
 def test_an_8b_model_fits_small_cards(free, four_bit):
-    assert fitting(free, four_bit=four_bit).fits()
+    assert planner(free, four_bit=four_bit).fits()
 
 
 def test_under_a_cap_a_larger_micro_batch_costs_nothing():
     """With 4,096 tokens the host could not queue the work as fast as an H100 does it."""
-    assert fitting(7, four_bit=True).plan().tokens > 4096
+    assert planner(7, four_bit=True).plan().tokens > 4096
 
 
-def test_streamed_weights_do_not_travel_for_a_small_remainder():
-    plan = fitting(8, repetitive=False, step_tokens=30000, usual_step_tokens=18000).plan()
-    assert plan.streamed and 9000 <= plan.tokens < 9500
+def test_streamed_weights_are_not_copied_for_a_small_remainder():
+    plan = planner(8, repetitive=False, step_tokens=30000, usual_step_tokens=18000).plan()
+    assert plan.offloaded_layers and 9000 <= plan.tokens < 9500
 
 
 @settings(max_examples=25)
 @given(st.floats(1, 100), st.floats(0, 64), st.booleans(), st.booleans(), st.sampled_from([100, 2048, 32768]))
 def test_a_plan_keeps_within_the_device_and_the_host(free, host, linked, four_bit, longest):
-    room = replace(CARD, host=int(host * GIB), link=CARD.link * linked)
-    chosen = fitting(free, room=room, four_bit=four_bit, longest=longest)
+    budget = replace(CARD, host=int(host * GIB), link=CARD.link * linked)
+    chosen = planner(free, budget=budget, four_bit=four_bit, longest=longest)
     plan = chosen.plan()
     assert plan.tokens >= longest
     if not linked:
-        assert (plan.streamed, plan.kept_bytes, plan.embedding_on_host) == (0, None, False)
-    if plan.bytes <= chosen.room.free:
+        assert (plan.offloaded_layers, plan.activation_budget, plan.embedding_on_host) == (set(), None, False)
+    if plan.bytes <= chosen.budget.free:
         on_host = (
-            plan.streamed * (0.11 if four_bit else 0.4) * GIB
-            + plan.kept_token_bytes * plan.tokens
+            len(plan.offloaded_layers) * (0.11 if four_bit else 0.4) * GIB
+            + plan.saved_token_bytes * plan.tokens
             - plan.parts["activations"]
         )
-        assert on_host <= room.host
-        assert replace(chosen, room=replace(chosen.room, free=2 * chosen.room.free)).fits()
+        assert on_host <= budget.host
+        assert replace(chosen, budget=replace(chosen.budget, free=2 * chosen.budget.free)).fits()
 
 
 def test_advice_names_only_what_would_fit():
     unified = replace(CARD, link=0.0, host=0)
-    assert fitting(12, room=unified).refusal().hint == "this would fit: `--method qlora`"
-    assert fitting(12, room=unified, four_bit=True).fits()
-    long = fitting(12, room=unified, four_bit=True, longest=32768)
+    assert planner(12, budget=unified).refusal().hint == "this would fit: `--method qlora`"
+    assert planner(12, budget=unified, four_bit=True).fits()
+    long = planner(12, budget=unified, four_bit=True, longest=32768)
     assert long.refusal().hint == "this would fit: `--max-length 8192`"
-    fits = [fitting(12, room=unified, four_bit=True, longest=each).fits() for each in (8192, 16384)]
+    fits = [planner(12, budget=unified, four_bit=True, longest=each).fits() for each in (8192, 16384)]
     assert fits == [True, False]
-    full = fitting(24, engine=False, asked=Settings(method="full"), trained_parameters=0)
+    full = planner(24, engine=False, asked=Settings(method="full"), trained_parameters=0)
     assert full.refusal().hint == "this would fit: `--method lora`, or `--method qlora`"
-    assert "smaller model" in fitting(1, room=unified).refusal().hint
+    assert "smaller model" in planner(1, budget=unified).refusal().hint
 
 
 def test_a_refusal_tells_the_need_from_the_cap_and_names_a_cap_that_fits():
     def capped(cap):
-        own = fitting(0, four_bit=True, longest=128, asked=Settings(max_memory=cap))
-        return replace(own, room=replace(own.room, free=cap))
+        own = planner(0, four_bit=True, longest=128, asked=Settings(max_memory=cap))
+        return replace(own, budget=replace(own.budget, free=cap))
 
     refusal = capped(capped(1).plan().bytes - 1).refusal()
     needed, allowed = map(float, re.findall(r"([\d.]+) GiB", refusal.cause))
@@ -110,13 +118,13 @@ def test_unified_memory_is_what_the_host_has_free(monkeypatch):
     assert devices.free_memory_bytes(device, unified=True) == 1 * GIB
 
 
-def test_the_cap_holds_for_the_trial_of_the_fused_products(place, monkeypatch):
+def test_the_cap_holds_while_the_lora_kernels_are_autotuned(place, monkeypatch):
     calls = []
-    monkeypatch.setattr(devices, "limit_memory", lambda device, limit: calls.append(limit))
-    monkeypatch.setattr(setup, "choose_products", lambda *_: calls.append("trial"))
+    monkeypatch.setattr(Callbacks, "on_memory_budget", lambda self, device, limit: calls.append(limit))
+    monkeypatch.setattr(setup, "choose_lora_ops", lambda *_: calls.append("autotune"))
     monkeypatch.setattr(devices, "process_memory_bytes", lambda: 0)
     place.train(max_memory=GIB, max_steps=1)
-    assert calls == [GIB, "trial"]
+    assert calls == [GIB, "autotune"]
 
 
 def run_out_beyond(monkeypatch, tokens):

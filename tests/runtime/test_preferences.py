@@ -57,7 +57,7 @@ def test_grpo_raises_the_reward_and_leaves_the_base_weights_as_they_were(place, 
 
     @torch.no_grad()
     def watched(self, *arguments):
-        projections = [each for block in self.stack.blocks for each in (block.first, block.second)]
+        projections = [each for block in self.stack.blocks for each in (block.in_proj, block.out_proj)]
         frozen.append(
             torch.cat([each.matrix().whole[: each.outputs, : each.inputs].flatten() for each in projections])
         )

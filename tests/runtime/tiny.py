@@ -2,94 +2,114 @@
 
 import copy
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from peft import PeftModel
+from transformers import AutoConfig
 
 from tests.runtime.running import DEVICE
 from trainready_kernels import reference_operations, triton_operations
+from trainready_runtime.backends.base import Sampling
 from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.hf import HFBackend, PatchedHFBackend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute, torch_device
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
+from trainready_runtime.models.families import all_families, describe
+from trainready_runtime.models.loading import auto_class
 from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.models.spec import TINY
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.ops.batches import continued
+from trainready_runtime.train.objectives.base import batch_of
 
 FP32 = Compute(torch_device(DEVICE), torch.float32, fused_attention=True)
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+# Every family's tiny configurations, by name, each with its `model_type`.
 MODELS = {
-    "llama": ("llama", {}),
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-    "mistral": ("mistral", {"sliding_window": 6}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "layer_types": MIXED}),
-    "qwen3": ("qwen3", {}),
-    "gemma": ("gemma", {"hidden_act": "gelu"}),
-    "gemma2": (
-        "gemma2",
-        {"sliding_window": 6, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0},
-    ),
-    "gemma3_text": ("gemma3_text", {"sliding_window": 6, "layer_types": MIXED, "query_pre_attn_scalar": 5}),
-    "gemma3": ("gemma3", {"sliding_window": 6, "layer_types": MIXED}),
-    "smollm3": ("smollm3", {"no_rope_layers": [1, 0, 1]}),
+    name: (model_type, config)
+    for model_type, family in all_families().items()
+    for name, config in family.tiny.items()
 }
 ROWS = [
     Row((continued(prompt, answer),), {})
     for prompt, answer in [([1], range(3, 22)), ([7, 3, 9], [3, 7]), (range(40, 33, -1), range(50, 55))]
 ]
+BATCH = batch_of(ROWS)
+
+
+def config_of(name, **changes):
+    """Returns the configuration of a name in `MODELS`, or of any `model_type` at the usual tiny sizes."""
+    model_type, values = copy.deepcopy(MODELS.get(name, (name, TINY)))
+    values.get("text_config", values).update(changes)
+    return AutoConfig.for_model(model_type, **values)
 
 
 def model_of(name, settings=Settings(rank=4, alpha=6), **changes):  # noqa: B008
-    kind, own = MODELS.get(name, (name, {}))
-    values = SIZES | own | changes
-    if kind == "gemma3":
-        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        values = {
-            "text_config": values,
-            "vision_config": vision | {"image_size": 32},
-            "mm_tokens_per_image": 1,
-        }
+    config = config_of(name, **changes)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(kind, **values), attn_implementation="eager"
-    )
+    model = auto_class(config).from_config(config, attn_implementation="eager")
     model = model if settings.method == "full" else add_adapters(model, settings)
     for label, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=float("norm" in label and "gemma" not in kind), std=0.15)
+        mean = parameter.mean().item() if "norm" in label else 0.0  # a norm starts as ones, or as zeros
+        torch.nn.init.normal_(parameter, mean=mean, std=0.15)
     return model
 
 
-def network_of(route, model, compute=FP32, plan=MemoryPlan(), **options):  # noqa: B008
-    """It takes a copy, since a network makes the model its own."""
+def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), **options):  # noqa: B008
+    """Returns a backend and its trained parameters. It works on a copy, since a backend changes its model."""
     own = copy.deepcopy(model)
     operations = reference_operations() if DEVICE == "cpu" else triton_operations()
-    if route == "generic":
-        network = HFBackend(own.to(compute.device), compute)
-    elif route == "patched":
-        network = PatchedHFBackend(
-            own.to(compute.device), compute, operations, choose_attention(compute, own.config)
-        )
+    if backend_name == "generic":
+        backend = HFBackend(own.to(compute.device), compute)
     else:
-        network = Engine(own, compute, operations, choose_attention(compute, own.config), plan, **options)
-    network.arrange(plan)
-    return network, trained_parameters(own)
+        spec = describe(own.get_base_model() if isinstance(own, PeftModel) else own)
+        attention = choose_attention(compute, spec.head_shapes)
+        if backend_name == "patched":
+            backend = PatchedHFBackend(own.to(compute.device), compute, operations, attention)
+        else:
+            backend = Engine(own, compute, operations, attention, plan, **options)
+    backend.arrange(plan)
+    return backend, trained_parameters(own)
+
+
+def lean_plan(model):
+    """Returns a plan that checkpoints some blocks, and offloads activations and all layers but the first."""
+    spec = describe(model.get_base_model())
+    return MemoryPlan(
+        checkpointed_blocks=frozenset(index for index in range(len(spec.blocks)) if index % 3 != 2),
+        offloaded_layers=frozenset(range(1, len(spec.layers))),
+        activation_budget=20_000,
+        saved_token_bytes=3000,
+    )
+
+
+def assert_matches_transformers(backend_name, model, **options):
+    backend, parameters = network_of(backend_name, model, **options)
+    model.zero_grad()
+    actual, expected = backend.losses(BATCH), transformers_loss(model)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert worst_error(gradients(actual, parameters), gradients(expected, trained_parameters(model))) < 1e-3
+
+
+@torch.no_grad()
+def assert_generates_as_transformers(backend_name, model):
+    """Sampling at a temperature near zero must give the greedy completions."""
+    prompts = [[5, 9, 11, 4, 8, 30, 31], [7], [5, 9, 11, 4, 8, 30, 31], [3, 4]]
+    sampling = Sampling(max_new_tokens=12, temperature=1e-5, end_tokens=(2, 17))
+    expected = []
+    for prompt in prompts:
+        tokens = list(prompt)
+        for _ in range(sampling.max_new_tokens):
+            logits = model.eval()(input_ids=torch.tensor([tokens]), use_cache=False).logits
+            tokens.append(int(logits[0, -1].argmax()))
+        expected.append(sampling.cut(tokens[len(prompt) :]))
+    backend, _ = network_of(backend_name, model, plan=MemoryPlan(tokens=8))
+    assert backend.generate(prompts, sampling) == expected
 
 
 def transformers_loss(model, rows=ROWS):
-    """Each example alone, through transformers' own loss."""
+    """Sums transformers' own loss over the examples, each run alone."""
     total = 0
     for example in (example for row in rows for example in row.examples):
         tokens, trained = (

@@ -58,9 +58,13 @@ def parameters_in(folder: Path) -> int | None:
 
 
 def _is_causal(folder: Path) -> bool:
+    """Tells from `config.json` whether this is a language model, or a multimodal model around one."""
     with suppress(OSError, ValueError, KeyError, TypeError), (folder / "config.json").open("rb") as file:
-        kinds = " ".join(json.loads(file.read(2**20))["architectures"])
-        return "CausalLM" in kinds or "LMHead" in kinds or "Gemma3ForConditional" in kinds
+        config = json.loads(file.read(2**20))
+        classes = " ".join(config["architectures"])
+        if "ForConditionalGeneration" in classes:
+            return "text_config" in config and not config.get("is_encoder_decoder")
+        return "CausalLM" in classes or "LMHead" in classes
     return False
 
 

@@ -1,4 +1,4 @@
-"""What the loop needs of a model, however it is computed."""
+"""The interface between the training loop and a model, whichever way the model is computed."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+from trainready_kernels import Operations
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.data.examples import Row
+from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.ops.batches import Batch
 
 
@@ -20,24 +22,45 @@ class Sampling:
     end_tokens: tuple[int, ...]
 
     def cut(self, tokens: list[int]) -> list[int]:
-        """Up to the first end token, which stays."""
-        ends = [place for place, token in enumerate(tokens) if token in self.end_tokens]
+        """Returns the tokens up to and including the first end token."""
+        ends = [index for index, token in enumerate(tokens) if token in self.end_tokens]
         return tokens[: ends[0] + 1] if ends else tokens
 
 
 class Backend(Protocol):
-    def arrange(self, plan: MemoryPlan) -> None: ...
+    def arrange(self, plan: MemoryPlan) -> None:
+        """Applies a memory plan. It is called again with a leaner one if memory runs out."""
 
     def updated(self) -> None:
-        """Hears that the parameters have changed."""
+        """Tells the backend that the parameters have changed."""
 
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """The micro-batches."""
+        """Divides rows into micro-batches."""
 
     def losses(
         self, batch: Batch, *, per_token: bool = False, adapters: bool = True, temperature: float = 1.0
     ) -> Tensor:
-        """The cross-entropies of the batch's targets, or their sum."""
+        """Returns the cross-entropy of each of the batch's targets, or by default their sum."""
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
-        """An answer to each prompt, from the weights that train."""
+        """Samples one completion for each prompt, from the weights that are being trained."""
+
+
+def head_losses(
+    spec: ModelSpec,
+    operations: Operations,
+    hidden: Tensor,
+    targets: Tensor,
+    *,
+    per_token: bool,
+    temperature: float,
+    chunk_rows: int | None,
+) -> Tensor:
+    """Applies the head and the loss to normalised hidden states, a chunk of logits at a time."""
+    # The logits never exist whole, so their scale and the temperature are applied to the head's input.
+    if spec.logit_scale != temperature:
+        hidden = hidden / (temperature / spec.logit_scale)
+    softcap = spec.logit_softcap / temperature if spec.logit_softcap else None
+    return operations.linear_cross_entropy(
+        hidden, spec.head.weight, targets, softcap=softcap, per_row=per_token, chunk_rows=chunk_rows
+    )

@@ -1,9 +1,10 @@
-"""A model as transformers runs it. In a known family our operations stand in for its own."""
+"""The backends that keep transformers' model, and let autograd compute the gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,17 +16,23 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from trainready_kernels import Operations
-from trainready_runtime.backends.base import Sampling
+from trainready_kernels.adapters import LoraOps
+from trainready_runtime.backends.base import Sampling, head_losses
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import families
+from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.batches import Batch, packed_groups, padded_groups
+from trainready_runtime.ops.context import Context
 
 
 class HFBackend(torch.nn.Module):
-    """Any causal model. Not all can keep packed examples apart, so here rows of like length are padded."""
+    """Runs any causal model through its own forward pass.
+
+    Not every model can keep packed examples apart, so rows of similar length are padded instead.
+    """
 
     def __init__(self, model: Any, compute: Compute) -> None:
         super().__init__()
@@ -36,12 +43,12 @@ class HFBackend(torch.nn.Module):
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     def arrange(self, plan: MemoryPlan) -> None:
-        if plan.recomputed and not self.plan.recomputed:
+        if plan.checkpointed_blocks and not self.plan.checkpointed_blocks:
             self.base.gradient_checkpointing_enable({"use_reentrant": False})
         self.plan = plan
 
     def updated(self) -> None:
-        """It computes on the parameters themselves."""
+        """Does nothing, since this backend keeps no copies of the parameters."""
 
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
         return padded_groups(rows, self.plan.tokens)
@@ -50,9 +57,8 @@ class HFBackend(torch.nn.Module):
         self, batch: Batch, *, per_token: bool = False, adapters: bool = True, temperature: float = 1.0
     ) -> Tensor:
         with self._autocast(), nullcontext() if adapters else self.model.disable_adapter():
-            losses: Tensor = self(
-                batch.to(self.compute.device), per_token, temperature
-            )  # FSDP hooks the call
+            # Through `__call__`, which FSDP hooks.
+            losses: Tensor = self(batch.to(self.compute.device), per_token, temperature)
         return losses
 
     def forward(self, batch: Batch, per_token: bool, temperature: float) -> Tensor:
@@ -70,18 +76,24 @@ class HFBackend(torch.nn.Module):
 
         rows = [torch.tensor(prompt) for prompt in prompts]
         ends = list(sampling.end_tokens)
-        # The model's own defaults, such as a top-k, would draw from another distribution than is trained.
-        own, self.base.generation_config = self.base.generation_config, GenerationConfig(
-            do_sample=True, top_k=0, temperature=sampling.temperature, use_cache=True,
-            max_new_tokens=sampling.max_new_tokens, eos_token_id=ends, pad_token_id=ends[0],
-        )  # fmt: skip
+        # The model's own defaults, such as a top-k, would sample from another distribution than is trained.
+        original = self.base.generation_config
+        self.base.generation_config = GenerationConfig(
+            do_sample=True,
+            top_k=0,
+            temperature=sampling.temperature,
+            use_cache=True,
+            max_new_tokens=sampling.max_new_tokens,
+            eos_token_id=ends,
+            pad_token_id=ends[0],
+        )
         try:
             with self._autocast():
                 inputs, mask = padded(rows), padded([torch.ones_like(row) for row in rows])
-                drawn = self.base.eval().generate(input_ids=inputs, attention_mask=mask)
+                sampled = self.base.eval().generate(input_ids=inputs, attention_mask=mask)
         finally:
-            self.base.train().generation_config = own
-        return [sampling.cut(row) for row in drawn[:, inputs.shape[1] :].tolist()]
+            self.base.train().generation_config = original
+        return [sampling.cut(row) for row in sampled[:, inputs.shape[1] :].tolist()]
 
     def _autocast(self) -> torch.autocast:
         dtype = self.compute.dtype
@@ -89,62 +101,57 @@ class HFBackend(torch.nn.Module):
 
 
 class PatchedHFBackend(HFBackend):
-    """For what the engine does not do. Only this model's own modules change, and no class."""
+    """Computes a known family's blocks with our kernels on packed examples, under autograd.
+
+    It serves what the engine cannot: full fine-tuning, dropout, FSDP and trained token rows. Each decoder
+    layer is still called as a module, so transformers' gradient checkpointing and FSDP's hooks apply.
+    """
 
     def __init__(self, model: Any, compute: Compute, operations: Operations, attention: Attention) -> None:
         super().__init__(model, compute)
         self.operations, self.attention = operations, attention
-        decoder = self.base.get_decoder()
-        for layer in decoder.layers:
-            layer.self_attn.forward = partial(_attention, layer.self_attn, operations)
-            layer.mlp.forward = partial(_mlp, layer.mlp, operations, families.activation(decoder.config))
-        for module in decoder.modules():
-            if isinstance(module, type(decoder.norm)):
-                module.forward = partial(_norm, module, operations)
+        self.spec = families.describe(self.base)
+        for layer in self.spec.layers:
+            layer.module.forward = partial(_layer_forward, layer.module)
 
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
         return packed_groups(rows, self.plan.tokens)
 
     def forward(self, batch: Batch, per_token: bool, temperature: float) -> Tensor:
-        decoder = self.base.get_decoder()
-        hidden = decoder(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
-            attention_mask=batch.tokens.new_empty(1, 1, 0, 0),  # given four dimensions, it builds no mask
-            use_cache=False,
-            attend=partial(self.attention, batch),
-        ).last_hidden_state[0, batch.predicting]
+        spec, operations = self.spec, self.operations
+        embeds = spec.embedding(batch.tokens)
+        rope = spec.rope_tables(batch.positions, embeds)
+        context = Context(
+            operations, LoraOps(operations.passes), self.attention, batch, batch.positions, rope
+        )
+        hidden = spec.first_hidden(batch.tokens, embeds, context)
+        for layer in spec.layers:
+            hidden, side = layer.module(hidden, run_blocks=partial(_run_blocks, layer.blocks, context))
+            context = replace(context, side=side)
         return head_losses(
-            self, decoder.config, hidden, self.base.lm_head.weight, batch, per_token, temperature
+            spec,
+            operations,
+            spec.norm(hidden[batch.predicting], context),
+            batch.targets,
+            per_token=per_token,
+            temperature=temperature,
+            chunk_rows=self.plan.loss_rows,
         )
 
 
-def head_losses(
-    network: Any, config: Any, hidden: Tensor, head: Tensor, batch: Batch, per_token: bool, temperature: float
-) -> Tensor:
-    softcap = families.final_softcap(config)
-    if temperature != 1:  # the same as dividing the logits, which never exist whole
-        hidden, softcap = hidden / temperature, softcap and softcap / temperature
-    operations: Operations = network.operations
-    return operations.linear_cross_entropy(
-        hidden, head, batch.targets, softcap=softcap, per_row=per_token, chunk_rows=network.plan.loss_rows
-    )
-
-
-def _norm(norm: Any, operations: Operations, x: Tensor) -> Tensor:
-    return operations.rms_norm(x, *families.norm_factors(norm))
-
-
-def _mlp(mlp: Any, operations: Operations, activation: Any, x: Tensor) -> Any:
-    return mlp.down_proj(operations.swiglu(mlp.gate_proj(x), mlp.up_proj(x), activation))
-
-
-def _attention(
-    attention: Any, operations: Operations, *, attend: families.Attend | None = None, **given: Any
+def _layer_forward(
+    layer: Any, *args: Any, run_blocks: Callable[..., Any] | None = None, **kwargs: Any
 ) -> Any:
-    if attend is None:  # generation is left to transformers
-        return type(attention).forward(attention, **given)
-    x = given["hidden_states"].squeeze(0)
-    projected = (projection(x) for projection in (attention.q_proj, attention.k_proj, attention.v_proj))
-    mixed = families.mix(attention, operations, given["position_embeddings"], attend, *projected)
-    return attention.o_proj(mixed)[None], None
+    if run_blocks is None:  # generation is left to transformers
+        return type(layer).forward(layer, *args, **kwargs)
+    return run_blocks(*args)
+
+
+def _run_blocks(
+    blocks: Sequence[Block], context: Context, hidden: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the output and all side tensors so far. It may run twice, so it leaves `context` alone."""
+    context = replace(context, side=dict(context.side))
+    for block in blocks:
+        hidden = block.compute(hidden, context)
+    return hidden, context.side

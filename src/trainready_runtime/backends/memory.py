@@ -1,44 +1,44 @@
-"""How a run will use its device's memory: the values, and the plan for a model that autograd computes."""
+"""The inputs and the result of memory planning, and the planner for the backends that use autograd."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 from trainready_kernels.chunked_loss import LOGITS_BUDGET_BYTES, SCRATCH_BUDGET_BYTES, rows_within
+from trainready_runtime.models.spec import ModelSpec
+from trainready_runtime.ops.matrices import FOUR_BIT_BYTES
 
-FOUR_BIT_BYTES = 0.5 + 4 / 64  # a weight, and its share of a block's scale
 ENOUGH_TOKENS = 4096  # larger micro-batches are hardly faster
 _LIBRARY_WORKSPACE = 160 * 2**20
 
 
 @dataclass(frozen=True)
 class Workload:
-    """All that memory depends on."""
+    """Everything about a run that its memory depends on."""
 
+    # The engine's planner reads the spec. These sizes, of the widest layer, serve the other backends.
     layers: int
     hidden: int
     intermediate: int
-    queries: int  # the width of q over all heads
+    queries: int  # the size of q over all heads
     keys: int  # of k, and so of v
     vocabulary: int
     parameters: int
     embedding_parameters: int  # with the head's
-    trained_parameters: int  # of adapters; 0 where all are trained
+    trained_parameters: int  # of adapters; 0 in full fine-tuning
     longest: int  # the most tokens that must be computed together
     step_tokens: int  # the most that a step gives one process
-    usual_step_tokens: int = 0  # what five steps in six stay within; 0 where that is the most
+    usual_step_tokens: int = 0  # what five steps in six stay within; 0 means `step_tokens`
+    spec: ModelSpec | None = field(default=None, repr=False)  # None on the generic path
     itemsize: int = 2
     rank: int = 16
     four_bit: bool = False
     optimizer_bytes: int = 8  # for each trained parameter
-    generic: bool = False
     triton: bool = False
-    can_recompute: bool = True
+    can_checkpoint: bool = True  # whether transformers' model supports gradient checkpointing
     shards: int = 1
-    extra_norms: bool = False  # on q and k, or after the blocks
-    post_norms: bool = False
     repetitive: bool = False  # nearly all micro-batches have one shape
-    generated_length: int = 0  # of a prompt with its answer
+    generated_length: int = 0  # of a prompt with its completion
     generated_rows: int = 0
     quantizable_parameters: int | None = None  # those that `four_bit` shrinks; by default all in the layers
     tower_parameters: int = 0  # of vision and audio encoders, which never train
@@ -51,128 +51,162 @@ class Workload:
 
     @property
     def updated_parameters(self) -> int:
-        """Those that the optimizer changes."""
+        """Counts the parameters that the optimizer changes."""
         return self.trained_parameters or self.parameters - self.tower_parameters
+
+    @property
+    def blocks(self) -> int:
+        """Counts the blocks. Without a spec, each layer is one."""
+        return len(self.spec.blocks) if self.spec else self.layers
 
 
 @dataclass(frozen=True)
 class DeviceBudget:
-    """What a process has to work with."""
+    """The memory and the speeds that one process has to work with."""
 
     free: int
-    held: int = 0  # already, by the libraries
-    host: int = 0  # for what waits off the device
+    name: str = "memory"  # what messages call it
+    used: int = 0  # already, by the libraries
+    host: int = 0  # bytes available for offloading
     flops: float = 2e11
-    link: float = 0.0  # bytes a second to the host; 0 where parking there would gain nothing
-    launch_seconds: float = 0.0  # the host's, to queue a layer's two passes
+    link: float = 0.0  # bytes a second to the host; 0 where offloading would gain nothing
+    launch_seconds: float = 0.0  # that the host needs to queue a block's forward and backward kernels
     packed_attention: bool = False
-    graphs: bool = False
-    fragmentation: float = 0.1  # of the memory that comes and goes
+    cuda_graphs: bool = False
+    fragmentation: float = 0.1  # as a share of the short-lived allocations
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """How a run trades time for memory."""
+
     tokens: int = ENOUGH_TOKENS  # in a micro-batch
-    recomputed: int = 0  # blocks, of which a layer has two
-    streamed: int = 0  # layers whose weights wait on the host
-    kept_bytes: int | None = None  # activations beyond this wait on the host
-    kept_token_bytes: int = 0
+    checkpointed_blocks: frozenset[int] = frozenset()
+    offloaded_layers: frozenset[int] = frozenset()  # whose weights are streamed from host memory
+    activation_budget: int | None = None  # bytes; activations beyond it are offloaded
+    saved_token_bytes: int = 0  # the activations of one token, over all blocks
     embedding_on_host: bool = False
     generated_rows: int = 1  # at a time
     loss_rows: int | None = None  # of logits at a time
-    recorded: bool = False  # as CUDA graphs
-    parts: dict[str, int] = field(default_factory=dict)
+    cuda_graphs: bool = False
+    parts: dict[str, int] = field(default_factory=dict)  # the expected bytes, by what takes them
 
     @property
     def bytes(self) -> int:
         return sum(self.parts.values())
 
-    def describe(self, layers: int) -> str:
-        means = [
-            f"{self.recomputed / (2 * layers):.0%} of the blocks are computed twice" * bool(self.recomputed),
-            "some activations wait in host memory" * (self.kept_bytes is not None),
-            f"the weights of {self.streamed} of {layers} layers wait in host memory" * bool(self.streamed),
-        ]
-        return "; ".join(filter(None, means)) or "all stays on the device, and nothing is computed twice"
-
-
-def recompute_split(blocks: int, layers: int) -> tuple[int, int]:
-    """How many MLPs, and how many attentions. MLPs go first: they free the most for what they cost."""
-    return min(blocks, layers), max(blocks - layers, 0)
+    def describe(self, work: Workload) -> str:
+        """Says in a phrase what the plan does to save memory."""
+        measures = []
+        if self.checkpointed_blocks:
+            share = len(self.checkpointed_blocks) / work.blocks
+            measures.append(f"gradient checkpointing on {share:.0%} of the blocks")
+        if self.activation_budget is not None:
+            measures.append("activation offloading on")
+        if self.offloaded_layers:
+            count = len(self.offloaded_layers)
+            measures.append(f"the weights of {count} of {work.layers} layers are offloaded from VRAM")
+        return "; ".join(measures) or "no gradient checkpointing and no offloading"
 
 
 def token_counts(work: Workload, most: int | None) -> list[int]:
-    """The micro-batch sizes to weigh, smallest first."""
+    """Lists the micro-batch sizes to consider, smallest first."""
     least, top = work.longest, max(work.longest, min(most or 16384, work.step_tokens))
     return sorted({least, top, *(2**power for power in range(6, 25) if least < 2**power < top)})
 
 
 def loss_rows(work: Workload, budget: int = LOGITS_BUDGET_BYTES) -> int:
+    """Returns how many rows of logits fit in `budget` bytes."""
     return rows_within(budget, work.vocabulary * work.itemsize)
 
 
 def loss_bytes(work: Workload, tokens: int, rows: int) -> int:
+    """Estimates the peak of the chunked loss, with `rows` rows of logits at a time."""
     logits = min(rows, tokens) * work.vocabulary * work.itemsize
     scratch = 0 if work.triton else min(SCRATCH_BUDGET_BYTES, 2 * logits)
     return logits + scratch + 5 * tokens * work.hidden * work.itemsize
 
 
-def reserve_bytes(room: DeviceBudget, working: int) -> int:
-    return room.held + _LIBRARY_WORKSPACE + int(room.fragmentation * working)
+def reserve_bytes(budget: DeviceBudget, short_lived: int) -> int:
+    """Estimates what the libraries and fragmentation take."""
+    return budget.used + _LIBRARY_WORKSPACE + int(budget.fragmentation * short_lived)
 
 
-def generated_rows(work: Workload, spare: int) -> int:
-    row = 2 * work.layers * work.keys * work.generated_length * work.itemsize + 14 * work.vocabulary
-    return max(1, min(work.generated_rows, spare // row))
+def generated_rows(work: Workload, cache_bytes: int, available: int) -> int:
+    """Returns how many completions can be sampled at a time, given one row's cache."""
+    row = cache_bytes + 14 * work.vocabulary
+    return max(1, min(work.generated_rows, available // row))
 
 
 def plan_autograd(
-    work: Workload, room: DeviceBudget, most_tokens: int | None, recompute: bool | None
+    work: Workload, budget: DeviceBudget, most_tokens: int | None, checkpointing: bool | None
 ) -> MemoryPlan:
-    """The fastest plan that fits, or else the leanest."""
+    """Returns the fastest plan that fits, or else the leanest. `checkpointing=None` leaves that open."""
+    choices = [False, True] if checkpointing is None else [checkpointing]
+    if not work.can_checkpoint:
+        choices = [False]
     sizes = token_counts(work, most_tokens or ENOUGH_TOKENS)[::-1]
-    ways = (
-        [False, True][: 1 + work.can_recompute] if recompute is None else [recompute and work.can_recompute]
+    plans = [_autograd_plan(work, budget, tokens, choice) for choice in choices for tokens in sizes]
+    return next((plan for plan in plans if plan.bytes <= budget.free), plans[-1])
+
+
+def _autograd_plan(work: Workload, budget: DeviceBudget, tokens: int, checkpointing: bool) -> MemoryPlan:
+    saved = _saved_bytes(work, tokens, checkpointing)
+    working = _working_bytes(work, tokens, checkpointing)
+    parts = {
+        "weights": int(_weight_bytes(work) / work.shards),
+        "gradients and optimizer": work.updated_parameters * (4 + work.optimizer_bytes) // work.shards,
+        "activations": saved,
+        "working space": working + reserve_bytes(budget, saved + working),
+    }
+    available = budget.free - sum(parts.values()) + saved
+    cache_bytes = 2 * work.layers * work.keys * work.generated_length * work.itemsize
+    return MemoryPlan(
+        tokens=tokens,
+        checkpointed_blocks=frozenset(range(work.blocks) if checkpointing else ()),
+        generated_rows=generated_rows(work, cache_bytes, available // 2),
+        parts=parts,
     )
-    plans = [_autograd_plan(work, room, tokens, way) for way in ways for tokens in sizes]
-    return next((plan for plan in plans if plan.bytes <= room.free), plans[-1])
 
 
-def _autograd_plan(work: Workload, room: DeviceBudget, tokens: int, recompute: bool) -> MemoryPlan:
-    in_layers = work.parameters - work.embedding_parameters
-    trained = work.updated_parameters
+def _weight_bytes(work: Workload) -> float:
+    if not work.trained_parameters:
+        return 4 * work.parameters
     quantized = 0
     if work.four_bit:
+        in_layers = work.parameters - work.embedding_parameters
         quantized = in_layers if work.quantizable_parameters is None else work.quantizable_parameters
     frozen = quantized * FOUR_BIT_BYTES + (work.parameters - quantized) * work.itemsize
-    weights = frozen + 4 * trained if work.trained_parameters else 4 * work.parameters
-    # What autograd saves of a token. A model's own code keeps fp32 copies that our operations do not.
+    return frozen + 4 * work.trained_parameters
+
+
+def _expert_copy_bytes(work: Workload) -> int:
+    """PEFT adds the adapters to a copy of each layer's experts, which autograd saves and differentiates."""
+    return work.itemsize * work.adapted_expert_parameters // work.layers
+
+
+def _saved_bytes(work: Workload, tokens: int, checkpointing: bool) -> int:
+    """Estimates what autograd saves for the backward pass."""
     layer = work.itemsize * (12 * work.hidden + 4 * work.intermediate + 4 * (work.queries + work.keys))
-    layer *= 2 if work.generic else 1
-    kept = tokens * (work.layers * 4 * work.hidden + 2 * layer if recompute else (work.layers + 1) * layer)
-    working = 14 * tokens * work.vocabulary if work.generic else loss_bytes(work, tokens, loss_rows(work))
-    # PEFT adds the adapters to a copy of each layer's experts, which autograd keeps and finds a gradient for.
-    experts = work.itemsize * work.adapted_expert_parameters // work.layers
-    kept += experts * (1 if recompute else work.layers)
-    working += 2 * experts
+    if not work.spec:  # a model's own code keeps fp32 copies that our operations do not
+        layer *= 2
+    if checkpointing:
+        return tokens * (work.layers * 4 * work.hidden + 2 * layer) + _expert_copy_bytes(work)
+    return tokens * (work.layers + 1) * layer + work.layers * _expert_copy_bytes(work)
+
+
+def _working_bytes(work: Workload, tokens: int, checkpointing: bool) -> int:
+    """Estimates the peak of the temporaries."""
+    working = loss_bytes(work, tokens, loss_rows(work)) if work.spec else 14 * tokens * work.vocabulary
+    working += 2 * _expert_copy_bytes(work)
+    table = work.vocabulary * work.hidden
     if work.trains_token_rows:  # PEFT copies both tables to put the rows in, and the copies get gradients
-        working += work.vocabulary * work.hidden * (2 * work.itemsize + 8)
-    if work.shards > 1:  # the embeddings and two layers are gathered whole
-        working += (work.embedding_parameters + 2 * in_layers // work.layers) * (
-            work.itemsize if work.trained_parameters else 10
-        )
+        working += table * (2 * work.itemsize + 8)
+    if work.shards > 1:  # FSDP gathers the embeddings and two layers at a time
+        in_layers = work.parameters - work.embedding_parameters
+        gathered = work.embedding_parameters + 2 * in_layers // work.layers
+        working += gathered * (work.itemsize if work.trained_parameters else 10)
     elif not work.trained_parameters:  # autocast's 16-bit copies, and the head's new gradient
-        working += (
-            work.itemsize * (work.embedding_parameters if recompute else work.parameters)
-            + 8 * work.vocabulary * work.hidden
-        )
-    parts = {
-        "weights": int(weights / work.shards),
-        "gradients and optimizer": trained * (4 + work.optimizer_bytes) // work.shards,
-        "activations": kept,
-        "working space": working + reserve_bytes(room, kept + working),
-    }
-    spare = room.free - sum(parts.values()) + kept
-    return MemoryPlan(
-        tokens, 2 * work.layers * recompute, generated_rows=generated_rows(work, spare // 2), parts=parts
-    )
+        copied = work.embedding_parameters if checkpointing else work.parameters
+        working += work.itemsize * copied + 8 * table
+    return working

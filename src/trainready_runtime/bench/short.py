@@ -16,7 +16,7 @@ from trainready_runtime.core.devices import Compute, free_memory_bytes
 from trainready_runtime.core.errors import is_out_of_memory
 from trainready_runtime.core.protocol import Device, Feature
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models.loading import load_config
+from trainready_runtime.ops.attention import HeadShape
 from trainready_runtime.ops.attention_autotune import choose_attention
 
 STEPS = 5
@@ -47,7 +47,8 @@ def benchmark(
         gc.collect()
         return Stopwatch(compute.device)
 
-    attention = choose_attention(compute, load_config(folder), tokens)
+    heads = HeadShape(shape.heads, shape.kv_heads, shape.hidden // shape.heads)
+    attention = choose_attention(compute, [heads], tokens)
     results = {
         "trainready": contenders.ours(
             settings, watch(), device_kind, disabled, unified=unified, progress=progress

@@ -24,7 +24,6 @@ from trainready_runtime.data.templates import ensure_template
 from trainready_runtime.export import adapters
 from trainready_runtime.export.adapters import Unusual
 from trainready_runtime.export.vocabulary import Vocabulary
-from trainready_runtime.models.families import quantization
 from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
 from trainready_runtime.models.loading import (
     load_config,
@@ -34,7 +33,7 @@ from trainready_runtime.models.loading import (
     model_load_errors,
     needs_text_class,
 )
-from trainready_runtime.models.quantization import DEQUANTIZED
+from trainready_runtime.models.quantization import DEQUANTIZED, stored_quantization
 from trainready_runtime.models.structure import decoder_of, name_of
 from trainready_runtime.models.weights import Weights, held, read_model, stored_name
 
@@ -144,7 +143,7 @@ class Trained:
 
         A whole model is merged in its own dtype, which takes half the memory, unless `in_fp32`.
         """
-        if (method := quantization(self.config)) not in (None, "4-bit", *DEQUANTIZED):
+        if (method := stored_quantization(self.config)) not in (None, "4-bit", *DEQUANTIZED):
             cause = f"`{self.files.name}` is quantised with {method}, which cannot be undone here"
             raise Failure(cause, blame="input", hint=BASE_HINT if self.adapter else "give the 16-bit model")
         if method == "4-bit" and self.adapter:
@@ -175,7 +174,7 @@ class Trained:
 
     def _streamed(self, tie: tuple[str, str] | None) -> tuple[Weights, bool]:
         """The merged weights, read one at a time, and whether the head is still the embedding."""
-        if (method := quantization(self.config)) in DEQUANTIZED:
+        if (method := stored_quantization(self.config)) in DEQUANTIZED:
             raise Unusual(f"it must be unpacked from {method}")
         with model_load_errors(self.files.name):
             weights = read_model(self.files.folder)
@@ -196,7 +195,7 @@ class Trained:
         if not self.adapter:
             return self.load()
         model = self.load_for(self.adapter)
-        if quantization(self.config) == "4-bit":
+        if stored_quantization(self.config) == "4-bit":
             model = model.dequantize()
         tuned = self.adapted(model.float() if in_fp32 else model, self.adapter)
         _untie_adapted_head(tuned)

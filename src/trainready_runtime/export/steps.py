@@ -22,8 +22,8 @@ from trainready_runtime.export import (
 )
 from trainready_runtime.export.parity_prompts import questions
 from trainready_runtime.export.source_model import Trained
-from trainready_runtime.models.families import quantization
 from trainready_runtime.models.loading import class_name
+from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.weights import Weights, read_model
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -132,7 +132,7 @@ class Exporter:
     def _loaded(self, adapter: Path | None) -> Any:
         trained = self._trained
         model = trained.load_for(adapter) if adapter else trained.load()
-        stored: Weights = {} if quantization(trained.config) else read_model(trained.files.folder)
+        stored: Weights = {} if stored_quantization(trained.config) else read_model(trained.files.folder)
         sources = reference.sources_in(model, stored)
         before = {each: (each._version, each.data_ptr()) for each in sources}
         tuned = trained.adapted(model, adapter) if adapter else model

@@ -24,10 +24,9 @@ from transformers.models.auto.modeling_auto import (
 
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure, as_failure, describe
-from trainready_runtime.models.families import quantization
 from trainready_runtime.models.hub import TRUST_HINT, ModelFiles
 from trainready_runtime.models.lora import WEIGHTS
-from trainready_runtime.models.quantization import DEQUANTIZED, skipped_modules
+from trainready_runtime.models.quantization import DEQUANTIZED, skipped_modules, stored_quantization
 from trainready_runtime.models.structure import decoder_of, name_of, structure_of
 from trainready_runtime.models.weights import read_file, read_model
 
@@ -78,8 +77,11 @@ def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool = False) -> Any
     return tokenizer
 
 
-def _auto_class(config: Any, *, text_only: bool) -> Any:
-    """For some multimodal types, `AutoModelForCausalLM` builds the language model alone, with other keys."""
+def auto_class(config: Any, *, text_only: bool = False) -> Any:
+    """Chooses the class that loads a checkpoint whole, or with `text_only` its language model alone.
+
+    For some multimodal types, `AutoModelForCausalLM` builds only the language model, with other keys.
+    """
     whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if not whole or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
@@ -91,7 +93,7 @@ def _auto_class(config: Any, *, text_only: bool) -> Any:
 
 def needs_text_class(config: Any, folder: Path) -> bool:
     """Whether the adapter or the weights in `folder` were saved from a multimodal model's text-only class."""
-    if _auto_class(config, text_only=True) is _auto_class(config, text_only=False):
+    if auto_class(config, text_only=True) is auto_class(config, text_only=False):
         return False
     whole = meta_model(config)
     if (folder / WEIGHTS).is_file():
@@ -110,7 +112,7 @@ def class_name(model: Any) -> str:
 
 def meta_model(config: PreTrainedConfig, *, text_only: bool = False, trust_remote_code: bool = False) -> Any:
     """The model's modules, with no memory behind their weights."""
-    auto = _auto_class(config, text_only=text_only)
+    auto = auto_class(config, text_only=text_only)
     with torch.device("meta"):
         return auto.from_config(config, trust_remote_code=trust_remote_code)
 
@@ -131,10 +133,10 @@ def load_model(
     """
     config = load_config(folder, layers=layers, trust_remote_code=trust_remote_code)
     options: dict[str, Any] = {}
-    dequantized = quantization(config) in DEQUANTIZED
+    dequantized = stored_quantization(config) in DEQUANTIZED
     if dequantized:
         config.quantization_config["dequantize"] = True
-    elif four_bit and not quantization(config):
+    elif four_bit and not stored_quantization(config):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -144,7 +146,7 @@ def load_model(
             ),
         )
     cut_later = layers is not None and _depth_is_fixed(config.get_text_config())
-    model, report = _auto_class(config, text_only=text_only).from_pretrained(
+    model, report = auto_class(config, text_only=text_only).from_pretrained(
         folder,
         config=config,
         dtype="auto" if as_stored else compute.dtype,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from safetensors import torch as safetensors
 from torch import Tensor
 from torch.nn import Parameter
@@ -89,23 +89,33 @@ def trained_parameters(model: torch.nn.Module) -> dict[str, Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def adapted_modules(model: Any) -> list[str]:
-    """What has an adapter, by its name within a layer, such as `self_attn.q_proj`."""
+def adapted_names(model: Any) -> list[str]:
+    """Returns the full names that the adapted layers and expert weights had before they got adapters."""
     names = []
     for name, module in model.get_base_model().named_modules():
         if isinstance(module, LoraLayer):
             words = [word for word in name.split(".") if word != "base_layer"]
-            numbered = [place for place, word in enumerate(words) if word.isdigit()]
-            within = words[numbered[0] + 1 :] if numbered else words[-1:]
-            if hasattr(module, "parameter_name"):
-                within.append(module.parameter_name)
-            names.append(".".join(word for word in within if not word.isdigit()).removesuffix(".weight"))
+            if isinstance(module, ParamWrapper):
+                words.append(module.parameter_name)
+            names.append(".".join(words))
+    return names
+
+
+def adapted_modules(model: Any) -> list[str]:
+    """Returns what has an adapter, by its name within a layer, such as `self_attn.q_proj`."""
+    names = []
+    for name in adapted_names(model):
+        words = name.removesuffix(".weight").split(".")
+        numbered = [index for index, word in enumerate(words) if word.isdigit()]
+        within_layer = words[numbered[0] + 1 :] if numbered else words[-1:]
+        names.append(".".join(word for word in within_layer if not word.isdigit()))
     return [name for name in dict.fromkeys(names) if name]
 
 
 def adapted_expert_parameters(model: Any) -> int:
-    """The size of the weights that PEFT copies in each forward pass, to add their adapters to them."""
-    return sum(module.get_param().numel() for module in model.modules() if hasattr(module, "parameter_name"))
+    """Counts the weights that PEFT copies in each forward pass, to add their adapters to them."""
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, ParamWrapper)]
+    return sum(wrapper.get_param().numel() for wrapper in wrappers)
 
 
 def save_adapters(

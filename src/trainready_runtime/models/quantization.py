@@ -14,7 +14,6 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models.families import quantization
 from trainready_runtime.models.structure import structure_of
 
 # These formats have no backward pass, so transformers unpacks them to 16 bits as it loads.
@@ -22,9 +21,18 @@ DEQUANTIZED = ("mxfp4", "fp8")
 _ORIGINAL = "give the 16-bit model that it was made from"
 
 
+def stored_quantization(config: Any) -> str | None:
+    """Returns how the checkpoint is quantised: `4-bit` for bitsandbytes' NF4 and FP4, else the method."""
+    stored = getattr(config, "quantization_config", None)
+    if not stored:
+        return None
+    stored = stored if isinstance(stored, dict) else stored.to_dict()
+    return "4-bit" if stored.get("load_in_4bit") else str(stored.get("quant_method", "an unknown method"))
+
+
 def choose_four_bit(settings: Settings, config: Any, disabled: Mapping[Feature, str]) -> bool:
     """Whether the frozen weights are held in 4 bits. Refuses what the checkpoint or the machine cannot do."""
-    stored = quantization(config)
+    stored = stored_quantization(config)
     asked = settings.four_bit or settings.method == "qlora"
     in_bitsandbytes = stored in ("4-bit", "bitsandbytes")
     if "four_bit" in disabled and (asked or in_bitsandbytes or settings.optimizer == "adamw-8bit"):
@@ -70,7 +78,7 @@ def _require_backward_pass(name: str, config: Any, stored: str) -> None:
 
 def skipped_modules(meta_model: Any) -> list[str]:
     """The linear layers that stay in 16 bits: the head, the routers, and those that are read directly."""
-    if quantization(meta_model.config):
+    if stored_quantization(meta_model.config):
         stored = meta_model.config.quantization_config
         stored = stored if isinstance(stored, dict) else stored.to_dict()
         return list(stored.get("llm_int8_skip_modules") or get_keys_to_not_convert(meta_model))

@@ -1,6 +1,7 @@
 """Chooses the weights that get LoRA adapters, and spells that choice as PEFT's options.
 
-The default is every linear layer of the language model and its experts. Routers and towers never get one.
+By default a known family adapts what its spec lists, and any other model every linear layer of its language
+model and its experts. Routers and towers never get an adapter.
 """
 
 from __future__ import annotations
@@ -10,8 +11,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.models.families import ALL_LINEAR
+from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.structure import Structure, is_within
+
+ALL_LINEAR = "all-linear"
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 # What other architectures call the usual projections, or the matrix that they are fused into.
 _OTHER_NAMES = {
@@ -26,9 +30,11 @@ _OTHER_NAMES = {
 
 
 def choose_targets(model: Any, parts: Structure, targets: Sequence[str]) -> set[str]:
-    """The full names of the modules and expert weights that `--targets` selects."""
-    default = [*parts.linears, *parts.experts]
-    adaptable = [*default, *parts.embeddings, *([parts.head] if parts.head else [])]
+    """Returns the full names of the modules and expert weights that `--targets` selects."""
+    in_layers = [*parts.linears, *parts.experts]
+    spec, _ = find_spec(model)
+    default = spec.lora_targets(model) if spec else in_layers
+    adaptable = [*in_layers, *parts.embeddings, *([parts.head] if parts.head else [])]
     chosen: set[str] = set()
     for target in targets or (ALL_LINEAR,):
         selected = default if target == ALL_LINEAR else _selected(target, adaptable)

@@ -1,71 +1,76 @@
-"""Choosing attention kernels by trying them: a kernel that exists may still be wrong or slow here."""
+"""Chooses attention kernels by running them: a kernel that exists may still be wrong or slow on this GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainready_runtime.core.devices import Compute, seconds_of
-from trainready_runtime.ops.attention import Attention, Heads
-from trainready_runtime.ops.batches import Batch, continued, pack
+from trainready_runtime.ops.attention import Attention, AttentionKernels, Heads, HeadShape
+from trainready_runtime.ops.batches import continued, pack
 
 _TOLERANCE = 2.0**-5  # both sides round to 16 bits; attention to a wrong token is off by over 0.1
+_CHECKED_LENGTHS, _CHECKED_WINDOW = (77, 3, 150), 20
 _TIMED_TOKENS = 4096
 
 
-def choose_attention(compute: Compute, config: Any, common_length: int | None = None) -> Attention:
-    chosen = Attention(compute.fused_attention)
-    if not chosen.fused or compute.device.type != "cuda" or compute.dtype == torch.float32:
-        return chosen
-    text = config.get_text_config()
-    heads, kv_heads = text.num_attention_heads, text.num_key_value_heads
-    width = getattr(text, "head_dim", None) or text.hidden_size // heads
+def choose_attention(
+    compute: Compute, shapes: Iterable[HeadShape], common_length: int | None = None
+) -> Attention:
+    """Autotunes each distinct shape of heads. `common_length` is the length that most examples have."""
+    if not compute.fused_attention or compute.device.type != "cuda" or compute.dtype == torch.float32:
+        return Attention(compute.fused_attention)
+    return Attention(tuned={shape: _choose_kernels(compute, shape, common_length) for shape in set(shapes)})
 
-    def runner(lengths: Sequence[int], window: int | None = None) -> _Trial:
-        batch = pack([continued([0], [0] * length) for length in lengths]).to(compute.device)
-        generator = torch.Generator(compute.device).manual_seed(0)
-        qkv, upstream = (
-            torch.randn(
-                sum(lengths), count, width, generator=generator, device=compute.device, dtype=compute.dtype
-            )
-            for count in (heads + 2 * kv_heads, heads)
-        )
-        inputs = list(torch.split(qkv, [heads, kv_heads, kv_heads], 1))  # side by side, as in the engine
-        return _Trial(batch, Heads(0, width**-0.5, window), inputs, upstream)
 
-    if runner([77, 3, 150]).agrees(packed := replace(chosen, packed=True), Attention(fused=False)):
+def _choose_kernels(compute: Compute, shape: HeadShape, common_length: int | None) -> AttentionKernels:
+    chosen, formula = AttentionKernels(), AttentionKernels(fused=False)
+    packed = replace(chosen, packed=True)
+    if _Case(compute, shape, _CHECKED_LENGTHS).agrees(packed, formula):
         chosen = packed
-        if runner([77, 3, 150], 20).agrees(
-            windows := replace(chosen, packed_windows=True), Attention(fused=False)
-        ):
-            chosen = windows
+        windowed = replace(chosen, packed_windows=True)
+        if _Case(compute, shape, _CHECKED_LENGTHS, _CHECKED_WINDOW).agrees(windowed, formula):
+            chosen = windowed
     if common_length and not torch.version.hip:
-        trial = runner([length := min(common_length, _TIMED_TOKENS)])
-        cudnn = replace(chosen, cudnn_length=length)
-        if trial.agrees(cudnn, chosen) and trial.seconds(cudnn) < trial.seconds(chosen):
+        length = min(common_length, _TIMED_TOKENS)
+        case, cudnn = _Case(compute, shape, [length]), replace(chosen, cudnn_length=length)
+        if case.agrees(cudnn, chosen) and case.seconds(cudnn) < case.seconds(chosen):
             chosen = replace(chosen, cudnn_length=common_length)
     return chosen
 
 
-class _Trial:
-    def __init__(self, batch: Batch, heads: Heads, inputs: list[Tensor], upstream: Tensor) -> None:
-        self.batch, self.heads, self.upstream = batch, heads, upstream
-        self.inputs = [x.requires_grad_() for x in inputs]
+class _Case:
+    """Random inputs on which kernels are compared and timed."""
 
-    def run(self, attention: Attention) -> list[Tensor]:
-        mixed = attention(self.batch, self.heads, *self.inputs)
-        return [mixed.detach(), *torch.autograd.grad(mixed, self.inputs, self.upstream)]
+    def __init__(
+        self, compute: Compute, shape: HeadShape, lengths: Sequence[int], window: int | None = None
+    ) -> None:
+        generator = torch.Generator(compute.device).manual_seed(0)
 
-    def agrees(self, tried: Attention, trusted: Attention) -> bool:
+        def noise(heads: int) -> Tensor:
+            size = sum(lengths), heads, shape.dim
+            return torch.randn(size, generator=generator, device=compute.device, dtype=compute.dtype)
+
+        self.batch = pack([continued([0], [0] * length) for length in lengths]).to(compute.device)
+        self.heads = Heads(0, shape.dim**-0.5, window)
+        counts = [shape.query_heads, shape.kv_heads, shape.kv_heads]
+        qkv = noise(sum(counts))  # one tensor, so that the strides are those of training
+        self.inputs = [x.requires_grad_() for x in torch.split(qkv, counts, 1)]
+        self.grad_out = noise(shape.query_heads)
+
+    def run(self, kernels: AttentionKernels) -> list[Tensor]:
+        out = kernels(self.batch, self.heads, *self.inputs)
+        return [out.detach(), *torch.autograd.grad(out, self.inputs, self.grad_out)]
+
+    def agrees(self, tried: AttentionKernels, trusted: AttentionKernels) -> bool:
         try:
             pairs = list(zip(self.run(tried), self.run(trusted), strict=True))
         except RuntimeError:
             return False
         return all((a - b).float().norm() <= _TOLERANCE * b.float().norm() for a, b in pairs)
 
-    def seconds(self, attention: Attention) -> float:
-        return seconds_of(lambda: self.run(attention), self.upstream.device)
+    def seconds(self, kernels: AttentionKernels) -> float:
+        return seconds_of(lambda: self.run(kernels), self.grad_out.device)

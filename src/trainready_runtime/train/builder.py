@@ -1,4 +1,4 @@
-"""From a model's files to a network that trains, and from its parameters back to files."""
+"""Loads a model and builds its backend, and saves what was trained."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from trainready_runtime.core.devices import DTYPE_NAMES, Compute, release_memory
 from trainready_runtime.core.errors import is_out_of_memory
 from trainready_runtime.core.run_files import OPTIMIZER
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models import families, lora
+from trainready_runtime.models import lora
 from trainready_runtime.models.hub import ModelFiles
 from trainready_runtime.models.loading import (
     PROCESSOR_FILES,
@@ -30,6 +30,8 @@ from trainready_runtime.models.loading import (
     model_load_errors,
     needs_text_class,
 )
+from trainready_runtime.models.quantization import stored_quantization
+from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.models.structure import structure_of
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.train import checkpoints
@@ -38,29 +40,37 @@ from trainready_runtime.train.distributed import World, shard, whole
 BackendName = Literal["engine", "patched", "generic"]
 
 
-def choose_route(
-    config: Any, settings: Settings, device: torch.device, *, sharded: bool = False, token_rows: bool = False
+def choose_backend(
+    spec: ModelSpec | None,
+    settings: Settings,
+    device: torch.device,
+    *,
+    sharded: bool = False,
+    token_rows: bool = False,
 ) -> BackendName:
-    if families.why_generic(config, settings.targets):
+    """Chooses the engine wherever it can do the job."""
+    if not spec:
         return "generic"
-    if token_rows:  # the engine finds no gradients for the embedding or the head
+    # The engine computes gradients only for adapters, so not for rows of the embedding or the head.
+    if settings.method == "full" or token_rows or settings.dropout or sharded:
         return "patched"
-    # Metal has had faults in writing to part of a matrix, which the engine does all the time.
-    plain = settings.method != "full" and not settings.dropout and not sharded and device.type != "mps"
-    return "engine" if plain else "patched"
+    # Metal has had bugs in writing to a slice of a matrix, which the engine does all the time.
+    return "patched" if device.type == "mps" else "engine"
 
 
 @dataclass(frozen=True)
 class ModelBuilder:
+    """Holds the decisions about a model that were made before its weights are loaded."""
+
     files: ModelFiles
     settings: Settings
     compute: Compute
     operations: Operations
     attention: Attention
-    route: BackendName
+    backend_name: BackendName
     four_bit: bool = False
     sharded: bool = False
-    products: LoraOps | None = None
+    lora_ops: LoraOps | None = None
     token_rows: tuple[int, ...] = ()
 
     @property
@@ -68,8 +78,9 @@ class ModelBuilder:
         return "fp8" if self.settings.fp8 else DTYPE_NAMES[self.compute.dtype]
 
     def load(self, checkpoint: Path | None = None, layers: int | None = None) -> Any:
+        """Loads the model with its adapters, from `checkpoint` if given. `layers` limits its depth."""
         settings, full = self.settings, self.settings.method == "full"
-        as_stored = self.route == "engine" or self.sharded or full
+        as_stored = self.backend_name == "engine" or self.sharded or full
         with model_load_errors(str(checkpoint) if full and checkpoint else self.files.name):
             config = load_config(self.files.folder, trust_remote_code=settings.trust_remote_code)
             model = load_model(
@@ -96,38 +107,39 @@ class ModelBuilder:
             raise checkpoints.damaged(checkpoint, error) from error
         return model
 
-    def network(self, model: Any, plan: MemoryPlan, world: World) -> Backend:
-        network: Backend
-        if self.route == "engine":
-            quantize = self.four_bit and not families.quantization(model.config)
-            network = Engine(
+    def build_backend(self, model: Any, plan: MemoryPlan, world: World) -> Backend:
+        """Wraps a loaded model in its backend."""
+        backend: Backend
+        if self.backend_name == "engine":
+            quantize = self.four_bit and not stored_quantization(model.config)
+            backend = Engine(
                 model,
                 self.compute,
                 self.operations,
                 self.attention,
                 plan,
-                products=self.products,
+                lora_ops=self.lora_ops,
                 quantize=quantize,
             )
-        elif self.route == "patched":
-            network = PatchedHFBackend(model, self.compute, self.operations, self.attention)
+        elif self.backend_name == "patched":
+            backend = PatchedHFBackend(model, self.compute, self.operations, self.attention)
         else:
-            network = HFBackend(model, self.compute)
-        network.arrange(plan)
+            backend = HFBackend(model, self.compute)
+        backend.arrange(plan)
         if self.sharded:
-            shard(network, self.compute, world)
+            shard(backend, self.compute, world)
         gc.collect()
         release_memory(self.compute.device)
-        return network
+        return backend
 
     def gather(self, model: Any, world: World, *, final: bool) -> dict[str, torch.Tensor]:
-        """What is to be saved, on the first process. A finished model returns to its own dtype."""
+        """Collects the tensors to save on rank 0. A finished model goes back to its checkpoint's dtype."""
         full = self.settings.method == "full"
         tensors = model.state_dict(keep_vars=True) if full else lora.trained_parameters(model)
-        once = {id(tensor): name for name, tensor in reversed(tensors.items())}  # a tied head is left out
+        unique = {id(tensor): name for name, tensor in reversed(tensors.items())}  # no tied head
         dtype = self._stored_config().dtype if full and final else None
         values = {}
-        for name in reversed(once.values()):
+        for name in reversed(unique.values()):
             tensor = whole(tensors[name])
             if world.rank == 0:
                 values[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=not full)
@@ -144,7 +156,7 @@ class ModelBuilder:
                 shutil.copyfile(path, folder / path.name)
 
     def save_generation_config(self, model: Any, end_tokens: tuple[int, ...], folder: Path) -> None:
-        """A base model may not know the template's end of turn as an end."""
+        """Saves the generation settings, with the template's end-of-turn tokens, which a base model lacks."""
         config = getattr(model, "generation_config", None) or GenerationConfig()
         known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         ends = [token for token in dict.fromkeys([*known, *end_tokens]) if token is not None]
@@ -158,7 +170,7 @@ class ModelBuilder:
 
 
 def _freeze_towers(model: Any, checkpoint: Path | None) -> None:
-    """Text gives a tower no gradient, but weight decay would still shrink it."""
+    """Freezes the towers. Text gives them no gradient, but weight decay would shrink them."""
     towers = [model.get_submodule(name) for name in structure_of(model).towers]
     frozen = {parameter for tower in towers for parameter in tower.parameters()}
     if checkpoint and frozen:

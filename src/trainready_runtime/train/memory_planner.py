@@ -1,4 +1,4 @@
-"""Making a run fit: measuring the room, planning within it, and what to do when it is not enough."""
+"""Makes a run fit: measures the memory budget, plans within it, and gives advice when nothing fits."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from trainready_runtime.models.quantization import quantizable_parameters
 from trainready_runtime.models.structure import structure_of
 from trainready_runtime.train.distributed import World
 
-_LAUNCH_SECONDS = 4e-3  # measured on a server; a desktop's processor is faster
+_LAUNCH_SECONDS = 2e-3  # for a block, measured on a server; a desktop's processor is faster
 _CPU_CACHES = 300 * 2**20  # oneDNN keeps code and buffers for each shape that it meets
-_VARIATION = 100 * 2**20
+_VARIATION = 100 * 2**20  # of a process's own size, from run to run
 _HOST_SHARE = 0.5  # pinned memory cannot be swapped, so the system needs the rest
 _HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
 
@@ -31,51 +31,56 @@ def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
     return f"{rounding(round(count / 2**30 * 10**places, 4)) / 10**places:.{places}f} GiB"
 
 
-def measure_room(
+def measure_budget(
     compute: Compute, world: World, cap: int | None, *, unified: bool, packed_attention: bool
 ) -> DeviceBudget:
-    """The same on every process: the least that any has."""
+    """Measures this device. Every process gets the same result, with the least memory that any has."""
     device = compute.device
-    room = DeviceBudget(0, packed_attention=packed_attention)
+    budget = DeviceBudget(0, packed_attention=packed_attention)
     if device.type == "cpu":
-        room = replace(room, held=devices.process_memory_bytes() + _CPU_CACHES, fragmentation=0.5)
+        budget = replace(budget, used=devices.process_memory_bytes() + _CPU_CACHES, fragmentation=0.5)
     elif device.type == "cuda":
         x = torch.randn(4096, 4096, dtype=compute.dtype, device=device)
-        room = replace(
-            room,
+        budget = replace(
+            budget,
             flops=2 * len(x) ** 3 / devices.seconds_of(lambda: x @ x, device),
             launch_seconds=_LAUNCH_SECONDS,
-            graphs=devices.allows_graphs(device) and not unified,
+            cuda_graphs=devices.allows_graphs(device) and not unified,
         )
         if not unified:
             host = int(_HOST_SHARE * devices.free_host_memory_bytes() / world.neighbours)
-            room = replace(room, host=host, link=_link_rate(x))
+            budget = replace(budget, name="VRAM", host=host, link=_link_rate(x))
     else:
-        room = replace(room, flops=1e13, launch_seconds=_LAUNCH_SECONDS)
+        budget = replace(budget, flops=1e13, launch_seconds=_LAUNCH_SECONDS)
     free = int(_HEADROOM * devices.free_memory_bytes(device, unified=unified))
-    free = min(free // world.neighbours if device.type == "cpu" else free, cap or free)
-    rooms: list[DeviceBudget] = world.gather(replace(room, free=free))
-    return replace(rooms[0], free=min(each.free for each in rooms), host=min(each.host for each in rooms))
+    if device.type == "cpu":  # the processes of a machine share its RAM
+        free //= world.neighbours
+    free = min(free, cap or free)
+    budgets: list[DeviceBudget] = world.gather(replace(budget, free=free))
+    return replace(
+        budgets[0], free=min(each.free for each in budgets), host=min(each.host for each in budgets)
+    )
 
 
 def _link_rate(x: torch.Tensor) -> float:
+    """Measures the bytes a second from the host to the device."""
     try:
         host = torch.empty_like(x, device="cpu", pin_memory=True)
-    except RuntimeError:  # without pinned memory nothing overlaps, and recomputing is the better way
+    except RuntimeError:  # without pinned memory nothing overlaps, and checkpointing beats offloading
         return 0.0
     return x.nbytes / devices.seconds_of(lambda: x.copy_(host, non_blocking=True), x.device)
 
 
 def describe_model(meta_model: Any, trained_parameters: int) -> dict[str, Any]:
-    """The fields of a `Workload` that follow from the model, which has no adapters yet."""
+    """Returns the fields of a `Workload` that follow from any model's configuration and modules."""
     config, parts = meta_model.config.get_text_config(), structure_of(meta_model)
     embedding, head = meta_model.get_input_embeddings().weight, meta_model.get_output_embeddings()
     vocabulary, hidden = embedding.shape[0], getattr(config, "hidden_size", embedding.shape[1])
     embeddings = sum(weight.numel() for weight in {embedding, embedding if head is None else head.weight})
     layers = _number(config, "num_hidden_layers", 1)
     each_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
-    widths = [_widths(layer, hidden) for layer in each_layer]
-    intermediate, queries, keys = (max(column) for column in zip(*widths, strict=True))
+    dims = [_layer_dims(layer, hidden) for layer in each_layer]
+    intermediate, queries, keys = (max(column) for column in zip(*dims, strict=True))
     experts = list(parts.experts.values())
     if experts:  # each expert that a token visits keeps activations as a dense MLP of its width does
         width = min(weight[0].numel() for weight in experts) // hidden
@@ -96,83 +101,84 @@ def describe_model(meta_model: Any, trained_parameters: int) -> dict[str, Any]:
         "tower_parameters": sum(each.numel() for tower in towers for each in tower.parameters()),
         "expert_parameters": sum(weight.numel() for weight in experts),
         "expert_rank_parameters": sum(len(weight) * sum(weight.shape[1:]) for weight in experts),
-        "can_recompute": meta_model.supports_gradient_checkpointing,
-        "extra_norms": config.model_type in ("qwen3", "gemma3_text"),
-        "post_norms": config.model_type in ("gemma2", "gemma3_text"),
+        "can_checkpoint": meta_model.supports_gradient_checkpointing,
     }
 
 
-def _widths(layer: Any, hidden: int) -> tuple[int, int, int]:
-    """Of the MLP, the queries and the keys, from a layer's configuration."""
+def _layer_dims(layer: Any, hidden: int) -> tuple[int, int, int]:
+    """Returns the sizes of the MLP, the queries and the keys, from a layer's configuration."""
     heads = _number(layer, "num_attention_heads", 1)
-    width = _number(layer, "head_dim", hidden // heads)
-    keys = _number(layer, "num_key_value_heads", heads) * width
-    return _number(layer, "intermediate_size", 4 * hidden), heads * width, keys
+    head_dim = _number(layer, "head_dim", hidden // heads)
+    keys = _number(layer, "num_key_value_heads", heads) * head_dim
+    return _number(layer, "intermediate_size", 4 * hidden), heads * head_dim, keys
 
 
 def _number(config: Any, name: str, otherwise: int) -> int:
-    return value if isinstance(value := getattr(config, name, None), int) else otherwise
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) else otherwise
 
 
 @dataclass(frozen=True)
 class MemoryPlanner:
+    """Plans one workload within one budget, for the engine or for autograd."""
+
     work: Workload
-    room: DeviceBudget
+    budget: DeviceBudget
     settings: Settings
     engine: bool
     resumed: bool = False
 
     def plan(self, most_tokens: int | None = None) -> MemoryPlan:
-        """It may not fit, and is then the leanest."""
+        """Returns the fastest plan that fits. If none does, it returns the leanest."""
         choose = plan_engine if self.engine else plan_autograd
         return choose(
-            self.work, self.room, self.settings.micro_batch_tokens or most_tokens, self.settings.recompute
+            self.work, self.budget, self.settings.micro_batch_tokens or most_tokens, self.settings.recompute
         )
 
     def fits(self) -> bool:
-        return self.plan().bytes <= self.room.free
+        return self.plan().bytes <= self.budget.free
 
     def after_oom(self, failed: MemoryPlan) -> MemoryPlan:
-        """The estimate was too low, or another program took the memory."""
+        """Returns a leaner plan after `failed` ran out of memory, or raises if there is none."""
         rows = max(1, failed.generated_rows // 2)
         work = replace(self.work, generated_rows=min(self.work.generated_rows, rows), repetitive=False)
         fixed = failed.bytes - failed.parts["activations"] - failed.parts["working space"]
-        room = replace(self.room, free=fixed + int(0.7 * (failed.bytes - fixed)))
+        budget = replace(self.budget, free=fixed + int(0.7 * (failed.bytes - fixed)))
         settings = replace(self.settings, micro_batch_tokens=max(failed.tokens // 2, 1))
-        plan = replace(self, work=work, room=room, settings=settings).plan()
+        plan = replace(self, work=work, budget=budget, settings=settings).plan()
         if work.shards > 1 or (plan.bytes >= failed.bytes and rows == failed.generated_rows):
             raise self.shortage(failed)
         return replace(plan, generated_rows=min(plan.generated_rows, rows))
 
     def shortage(self, failed: MemoryPlan) -> Failure:
+        """Returns the error for a run that ran out of memory and has no leaner plan."""
         # The advice must allow for whatever the estimate missed.
-        short = replace(self, room=replace(self.room, free=min(self.room.free, failed.bytes) * 9 // 10))
-        cause = (
-            f"memory ran out at {failed.tokens} tokens at a time, with {gibibytes(self.room.free)} to work in"
-        )
+        short = replace(self, budget=replace(self.budget, free=min(self.budget.free, failed.bytes) * 9 // 10))
+        free = gibibytes(self.budget.free)
+        cause = f"memory ran out at {failed.tokens} tokens at a time, with {free} to work in"
         return Failure(cause, blame="machine", hint=short.advice(failed))
 
     def refusal(self) -> Failure:
+        """Returns the error for a run that is not expected to fit."""
         plan, cap = self.plan(), self.settings.max_memory
-        limit = "`--max-memory` allows" if cap == self.room.free else "there are"
-        needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.room.free, math.floor)
-        cause = f"this run needs at least {needed} of memory, and {limit} {free}"
-        return Failure(cause, blame="input" if cap == self.room.free else "machine", hint=self.advice(plan))
+        limit = "`--max-memory` allows" if cap == self.budget.free else "there are"
+        needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.budget.free, math.floor)
+        cause = f"this run needs at least {needed} of {self.budget.name}, and {limit} {free}"
+        return Failure(cause, blame="input" if cap == self.budget.free else "machine", hint=self.advice(plan))
 
     def advice(self, plan: MemoryPlan) -> str:
-        """Only changes that are expected to fit."""
+        """Suggests changes of options, but only ones that are expected to fit."""
         ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
+        if ways:
+            return "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
         cap = self.settings.max_memory
         more = "close other programs that hold memory"
-        if cap and cap <= plan.bytes:  # with a little over, as a process's own size varies from run to run
+        if cap and cap <= plan.bytes:
             more = f"raise `--max-memory` to {gibibytes(plan.bytes + _VARIATION, math.ceil).replace(' ', '')}"
-        return (
-            f"this would fit: {', or '.join(f'`{way}`' for way in ways[:3])}"
-            if ways
-            else f"{more}, or take a smaller model"
-        )
+        return f"{more}, or take a smaller model"
 
     def _alternatives(self, plan: MemoryPlan) -> Iterator[tuple[str, MemoryPlanner]]:
+        """Yields the flags of each leaner way to run, with the planner that those flags would give."""
         work, settings = self.work, self.settings
 
         def changed(**changes: Any) -> MemoryPlanner:
@@ -183,22 +189,25 @@ class MemoryPlanner:
                 f"--micro-batch-tokens {work.longest}",
                 replace(self, settings=replace(settings, micro_batch_tokens=work.longest)),
             )
-        held_back = settings.recompute is False or (work.shards > 1 and not plan.recomputed)
-        if held_back and work.can_recompute:
+        no_checkpointing = settings.recompute is False or (work.shards > 1 and not plan.checkpointed_blocks)
+        if no_checkpointing and work.can_checkpoint:
             yield "--recompute", replace(self, settings=replace(settings, recompute=True))
         if self.resumed:  # `--resume` refuses another method, optimizer or length
             return
         pair = 2 if settings.method == "dpo" else 1
         lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
         for flags, changes in self._methods().items():
-            shortened = (
-                (f"{flags} --max-length {n}".strip(), changed(**changes, longest=pair * n)) for n in lengths
-            )
-            tries = [*([(flags, changed(**changes))] if flags else []), *shortened]
-            yield from [next((each for each in tries if each[1].fits()), tries[-1])] if tries else []
+            tries = [(flags, changed(**changes))] if flags else []
+            for length in lengths:
+                tries.append(
+                    (f"{flags} --max-length {length}".strip(), changed(**changes, longest=pair * length))
+                )
+            mildest = next((each for each in tries if each[1].fits()), None)
+            if mildest:
+                yield mildest
 
     def _methods(self) -> dict[str, dict[str, Any]]:
-        """The leaner methods that this model and machine allow: their flags, and what they change."""
+        """Maps the flags of each leaner method that is possible here to its changes of the workload."""
         work, settings = self.work, self.settings
         methods: dict[str, dict[str, Any]] = {"": {}}
         adapters = {}

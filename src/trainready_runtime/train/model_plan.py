@@ -15,7 +15,7 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import lora, quantization, untrained_tokens
-from trainready_runtime.models.families import quantization as stored_quantization
+from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.generative import require_causal
 from trainready_runtime.models.hub import ModelFiles
 from trainready_runtime.models.loading import (
@@ -25,6 +25,8 @@ from trainready_runtime.models.loading import (
     model_load_errors,
     needs_text_class,
 )
+from trainready_runtime.models.quantization import stored_quantization
+from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.models.structure import Structure, structure_of
 from trainready_runtime.models.weights import read_model, stored_name
 from trainready_runtime.train import checkpoints
@@ -38,6 +40,8 @@ class ModelPlan:
     config: Any
     model_class: str  # of transformers, on which the result loads
     structure: Structure
+    spec: ModelSpec | None  # of the model on the meta device; None on the generic path
+    why_generic: str | None
     four_bit: bool
     trained_modules: list[str]  # empty where the whole language model trains
     sizes: dict[str, Any]  # fields of a `Workload`
@@ -187,9 +191,14 @@ def plan_model(
         "stored_quantized": bool(stored_quantization(config)),
     }
     model_class = class_name(model)
+    spec, why_generic = find_spec(model)
     trained_modules: list[str] = []
     if not full:
+        fast_targets = spec.lora_targets(model) if spec else []
         adapted = lora.add_adapters(model, settings, stored=stored)
+        others = [name for name in lora.adapted_names(adapted) if name not in fast_targets]
+        if spec and others:
+            spec, why_generic = None, f"the fast path has no adapters for `{others[0].rpartition('.')[2]}`"
         trained_modules = lora.adapted_modules(adapted)
         sizes |= {
             "trained_parameters": sum(each.numel() for each in lora.trained_parameters(adapted).values()),
@@ -202,6 +211,8 @@ def plan_model(
         config=config,
         model_class=model_class,
         structure=structure,
+        spec=spec,
+        why_generic=why_generic,
         four_bit=four_bit,
         trained_modules=trained_modules,
         sizes=sizes,

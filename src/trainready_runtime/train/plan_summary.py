@@ -8,7 +8,6 @@ from trainready_kernels import reference_operations
 from trainready_runtime.core import devices
 from trainready_runtime.core.fingerprints import model_fingerprint
 from trainready_runtime.core.protocol import RunPlan
-from trainready_runtime.models import families
 from trainready_runtime.train.setup import PreparedRun
 
 
@@ -21,7 +20,7 @@ def summarize(run: PreparedRun) -> RunPlan:
         model_revision=builder.files.revision,
         model_fingerprint=None if builder.files.revision else model_fingerprint(builder.files.folder),
         model_type=model.config.model_type,
-        path="generic" if builder.route == "generic" else "fast",
+        path="generic" if builder.backend_name == "generic" else "fast",
         path_reason="; ".join([_describe_backend(run), *_describe_extras(run)]),
         device_name=devices.device_name(run.world.device),
         precision=builder.precision,
@@ -43,18 +42,18 @@ def summarize(run: PreparedRun) -> RunPlan:
         processes=run.world.size,
         parallel=parallel,
         micro_batch_tokens=run.memory.tokens,
-        memory_strategy=run.memory.describe(work.layers),
+        memory_strategy=run.memory.describe(work),
         memory=run.memory.parts,
-        free_memory_bytes=run.planner.room.free,
+        free_memory_bytes=run.planner.budget.free,
     )
 
 
 def _describe_backend(run: PreparedRun) -> str:
-    if run.builder.route == "generic":
-        return f"transformers' own code, as {families.why_generic(run.model.config, run.settings.targets)}"
+    if run.builder.backend_name == "generic":
+        return f"transformers' own code, as {run.model.why_generic}"
     uses_triton = run.builder.operations != reference_operations()
     kernels = "our Triton kernels" if uses_triton else "our PyTorch operations"
-    if run.builder.route == "engine":
+    if run.builder.backend_name == "engine":
         return f"{kernels}, packed examples and our own backward pass"
     return f"{kernels} and packed examples, inside transformers' model"
 
@@ -63,12 +62,12 @@ def _describe_extras(run: PreparedRun) -> list[str]:
     builder, extras = run.builder, []
     if builder.attention.packed:
         extras.append("variable-length attention")
-    if builder.attention.cudnn_length:
+    if builder.attention.uses_cudnn:
         extras.append("cuDNN's attention")
-    if builder.products and builder.products.fused:
+    if builder.lora_ops and builder.lora_ops.fused:
         extras.append("fused LoRA matmuls")
     if run.vllm:
         extras.append("vLLM generates the completions")
-    if builder.route == "patched" and run.model.token_rows:
+    if builder.backend_name == "patched" and run.model.token_rows:
         extras.append("slower than our own backward pass, which cannot train token rows")
     return extras

@@ -45,7 +45,7 @@ class Session(ExitStack):
         self.run, self.callbacks, self._claim_output = run, callbacks, claim_output
         self.builder, self.settings, self.world = run.builder, run.settings, run.world
         model = self.builder.load(run.resumed.folder(Path(self.settings.output)) if run.resumed else None)
-        backend = self.builder.network(model, run.memory, self.world)
+        backend = self.builder.build_backend(model, run.memory, self.world)
         self.trainer = Trainer(
             backend=backend,
             parameters=list(lora.trained_parameters(model).values()),
@@ -224,7 +224,7 @@ class Session(ExitStack):
 
     def _plan_after_oom(self, failed: MemoryPlan) -> MemoryPlan:
         plan = self.run.planner.after_oom(failed)
-        strategy = plan.describe(self.run.planner.work.layers)
+        strategy = plan.describe(self.run.planner.work)
         self.callbacks.on_notice(
             f"memory ran out, so this step starts again with {plan.tokens} tokens at a time; {strategy}"
         )

@@ -11,25 +11,24 @@ import torch
 
 from trainready_kernels import reference_operations, triton_operations
 from trainready_runtime.backends.base import Sampling
-from trainready_runtime.backends.engine.autotune import choose_products
+from trainready_runtime.backends.engine.autotune import choose_lora_ops
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models import families
 from trainready_runtime.models.hub import fetch_weights, find_model
 from trainready_runtime.models.loading import load_tokenizer
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.train import row_length
-from trainready_runtime.train.builder import BackendName, ModelBuilder, choose_route
+from trainready_runtime.train.builder import BackendName, ModelBuilder, choose_backend
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.fp8 import require_fp8
-from trainready_runtime.train.memory_planner import MemoryPlanner, measure_room
+from trainready_runtime.train.memory_planner import MemoryPlanner, measure_budget
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
 from trainready_runtime.train.objectives.base import Objective
 from trainready_runtime.train.objectives.dpo import DEFAULT_BETA, DPO
@@ -39,7 +38,7 @@ from trainready_runtime.train.objectives.sft import SFT
 from trainready_runtime.train.objectives.vllm import VllmPlan, plan_vllm
 from trainready_runtime.train.rows import Data, Reader, Rows, require_same_data, share_of_longest
 from trainready_runtime.train.schedule import Schedule
-from trainready_runtime.train.workload import describe_work, row_tokens
+from trainready_runtime.train.workload import describe_workload, row_tokens
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class PreparedRun:
 
     @property
     def fits(self) -> bool:
-        return self.memory.bytes <= self.planner.room.free
+        return self.memory.bytes <= self.planner.budget.free
 
     @property
     def rewards(self) -> Sequence[Reward]:
@@ -128,7 +127,7 @@ def prepare_run(
     vllm, planner = plan_vllm(
         planner, model.files.folder, strategies.compute, world.size, callbacks.on_notice
     )
-    callbacks.on_memory_budget(world.device, planner.room.free)  # before autotuning, which takes memory
+    callbacks.on_memory_budget(world.device, planner.budget.free)  # before autotuning, which takes memory
     return PreparedRun(
         settings=settings,
         world=world,
@@ -158,7 +157,7 @@ class _Strategies:
         fused_attention = "fused_attention" not in hardware.disabled
         self.compute = Compute(self.world.device, _choose_dtype(settings, hardware), fused_attention)
         self.attention = _choose_attention(self.compute, model, data.training)
-        self.budget = measure_room(
+        self.budget = measure_budget(
             self.compute,
             self.world,
             settings.max_memory,
@@ -195,16 +194,16 @@ class _Strategies:
 
     def _strategy(self, max_length: int, *, shards: int) -> tuple[BackendName, MemoryPlanner]:
         model, settings = self.model, self.settings
-        backend = choose_route(
-            model.config, settings, self.world.device, sharded=shards > 1, token_rows=bool(model.token_rows)
+        backend = choose_backend(
+            model.spec, settings, self.world.device, sharded=shards > 1, token_rows=bool(model.token_rows)
         )
         sizes = model.sizes | {
             "itemsize": self.compute.dtype.itemsize,
             "four_bit": model.four_bit,
-            "generic": backend == "generic",
+            "spec": model.spec,
             "triton": self.hardware.has_triton,
         }
-        work = replace(describe_work(settings, self.world, self.data, sizes, max_length), shards=shards)
+        work = replace(describe_workload(settings, self.world, self.data, sizes, max_length), shards=shards)
         return backend, MemoryPlanner(work, self.budget, settings, backend == "engine", self.resumed)
 
 
@@ -245,12 +244,12 @@ def _choose_dtype(settings: Settings, hardware: Hardware) -> torch.dtype:
 
 
 def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows) -> Attention:
-    if families.why_generic(model.config, model.settings.targets):
+    if not model.spec:
         return Attention()
     usual_length = None
     if share_of_longest(rows, model.settings) > 0.5:
         usual_length = int(rows.lengths.max()) - 1  # an example's last token is a label, never an input
-    return choose_attention(compute, model.config, usual_length)
+    return choose_attention(compute, model.spec.head_shapes, usual_length)
 
 
 def _make_builder(
@@ -264,18 +263,17 @@ def _make_builder(
             callbacks.on_notice("a CPU only emulates FP8, which is slower than training without `--fp8`")
     lora_ops = None
     if backend == "engine":
-        activation = families.activation(model.config.get_text_config())
-        lora_ops = choose_products(compute, operations.passes, planner.work, activation)
+        lora_ops = choose_lora_ops(compute, operations.passes, planner.work)
     return ModelBuilder(
         files=model.files,
         settings=settings,
         compute=compute,
         operations=operations,
         attention=strategies.attention,
-        route=backend,
+        backend_name=backend,
         four_bit=model.four_bit,
         sharded=planner.work.shards > 1,
-        products=lora_ops,
+        lora_ops=lora_ops,
         token_rows=model.token_rows,
     )
 

@@ -21,7 +21,7 @@ def row_tokens(settings: Settings, max_length: int) -> int:
     return max_length
 
 
-def describe_work(
+def describe_workload(
     settings: Settings, world: World, data: Data, sizes: dict[str, Any], max_length: int
 ) -> Workload:
     """Computes the sizes that the memory plan needs, as if the rows were cut at `max_length`."""

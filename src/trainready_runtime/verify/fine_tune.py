@@ -19,11 +19,12 @@ from trainready_runtime.core.devices import DTYPE_NAMES, Compute, free_host_memo
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.events import Events
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.loading import load_config, load_model, meta_model
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
-from trainready_runtime.train.builder import ModelBuilder, choose_route
+from trainready_runtime.train.builder import ModelBuilder, choose_backend
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.objectives.base import batch_of
 from trainready_runtime.train.trainer import FP16_FIRST_SCALE, Trainer
@@ -53,10 +54,10 @@ class FineTune:
     ) -> None:
         self.smoke_model, self.compute, self.events = smoke_model, compute, events
         self.world, self.batch = World(compute.device), batch_of(smoke_model.rows)
-        config = load_config(smoke_model.files.folder)
-        route = choose_route(config, SETTINGS, compute.device)
-        attention = Attention() if route == "generic" else choose_attention(compute, config)
-        self.builder = ModelBuilder(smoke_model.files, SETTINGS, compute, operations, attention, route)
+        spec, _ = find_spec(meta_model(load_config(smoke_model.files.folder)))
+        backend_name = choose_backend(spec, SETTINGS, compute.device)
+        attention = choose_attention(compute, spec.head_shapes) if spec else Attention()
+        self.builder = ModelBuilder(smoke_model.files, SETTINGS, compute, operations, attention, backend_name)
 
     def check_gradients(self) -> Deviation:
         """Compares our gradients on the device with plain transformers' and PEFT's in fp32 on the CPU."""
@@ -92,7 +93,7 @@ class FineTune:
             self._require_ram("the model", self.compute.dtype.itemsize, None)
         self._model = self.builder.load()
         self._trained = self._backend(self._model)
-        if self.compute.device.type != "cpu" and self.builder.route == "generic":
+        if self.compute.device.type != "cpu" and self.builder.backend_name == "generic":
             self.events.facts(kernels="reference")  # the Triton kernels have no part in this training
         if self._model.config._attn_implementation == "eager":
             self.events.facts(attention="math")
@@ -145,7 +146,7 @@ class FineTune:
         del self._model, self._trained
         gc.collect()  # two copies of a large model may not fit
         base = load_model(
-            self.smoke_model.files.folder, self.compute, as_stored=self.builder.route == "engine"
+            self.smoke_model.files.folder, self.compute, as_stored=self.builder.backend_name == "engine"
         )
         reloaded = PeftModel.from_pretrained(base, str(folder), torch_device="cpu")
         error = relative_error(self._backend(reloaded).losses(self.batch, per_token=True), trained)
@@ -154,7 +155,9 @@ class FineTune:
     def check_four_bit_steps(self) -> None:
         builder = replace(self.builder, four_bit=True)
         model, losses = builder.load(), []
-        for step in self._train(model, builder.network(model, MemoryPlan(), self.world), FOUR_BIT_STEPS):
+        for step in self._train(
+            model, builder.build_backend(model, MemoryPlan(), self.world), FOUR_BIT_STEPS
+        ):
             losses.append(step["loss"])
             self.events.progress(f"4-bit step {step['step']} of {FOUR_BIT_STEPS}")
         if losses[0] == self._first_loss:
@@ -167,7 +170,7 @@ class FineTune:
         return check_generation(self._backend(self.builder.load()), self.smoke_model.rows)
 
     def _backend(self, model: Any) -> Backend:
-        return self.builder.network(model, MemoryPlan(), self.world)
+        return self.builder.build_backend(model, MemoryPlan(), self.world)
 
     def _require_ram(self, what: str, bytes_per_parameter: int, layers: int | None) -> None:
         needed = (

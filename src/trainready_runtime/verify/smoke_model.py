@@ -12,9 +12,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.examples import Row
-from trainready_runtime.models.families import quantization
 from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
 from trainready_runtime.models.loading import load_config, load_tokenizer, model_load_errors
+from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.ops.batches import continued
 
 BUILT_IN = "built-in tiny Llama"
@@ -53,7 +53,7 @@ def tiny_llama(folder: Path) -> SmokeModel:
 def real_model(name: str, progress: Callable[[str], None]) -> SmokeModel:
     files = find_model(name, progress)
     with model_load_errors(name):
-        if quantization(load_config(files.folder)):
+        if stored_quantization(load_config(files.folder)):
             cause = f"`{name}` is already quantised, so it has no exact reference"
             raise Failure(cause, blame="input", hint="give the unquantised model")
     rows = _rows(load_tokenizer(files).encode)

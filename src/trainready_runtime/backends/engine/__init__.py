@@ -1,1 +1,1 @@
-"""The fast path for adapters: fused frozen matrices, a backward pass written by hand, and planned memory."""
+"""The fast path for adapters: fused frozen matrices, a handwritten backward pass, and offloading."""

@@ -1,4 +1,4 @@
-"""Tensors that wait in host memory. The copies run beside the GPU's work, on streams of their own."""
+"""Moves tensors between VRAM and host memory. The copies overlap the GPU's work, on streams of their own."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# torch rounds pinned memory up to a power of two, so it is taken in pages that are one.
+# torch rounds each pinned allocation up to a power of two, so host memory is taken in pages of such a size.
 PAGE_BYTES = 16 * 2**20
 
 
 class CopyStreams:
-    """A stream each way, and host pages to reuse. Where there are no streams, copies happen at once."""
+    """One stream in each direction, and a pool of host pages. Off CUDA and ROCm, copies are synchronous."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pinned = device, device.type == "cuda"
-        self.outward, self.inward = (torch.cuda.Stream(device) if self.pinned else None for _ in range(2))  # type: ignore[no-untyped-call]
+        self.to_host, self.to_device = self._new_stream(), self._new_stream()
         self.free_pages: list[Tensor] = []
 
     def page(self) -> Tensor:
@@ -25,14 +25,14 @@ class CopyStreams:
             return self.free_pages.pop()
         try:
             return torch.empty(PAGE_BYTES, dtype=torch.uint8, pin_memory=self.pinned)
-        except RuntimeError:  # Windows and WSL pin only so much; ordinary memory is slower, and as right
+        except RuntimeError:  # Windows and WSL limit pinned memory; pageable memory is only slower
             if not self.pinned:
                 raise
             self.pinned = False
             return self.page()
 
     def copy(self, stream: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
-        """Starts after the work queued so far. Returns the event of its end."""
+        """Copies each (target, source) after the work queued so far. Returns the event that marks the end."""
         if stream is None:
             for target, source in pairs:
                 target.copy_(source)
@@ -43,58 +43,72 @@ class CopyStreams:
                 target.copy_(source, non_blocking=True)
             return stream.record_event()
 
+    def _new_stream(self) -> Any:
+        return torch.cuda.Stream(self.device) if self.pinned else None  # type: ignore[no-untyped-call]
+
 
 class OffloadedTensors:
-    """It empties and refills the tensors' storage, so every view of them, autograd's too, stays valid."""
+    """Tensors that move together.
 
-    def __init__(self, tensors: Iterable[Tensor], lane: CopyStreams) -> None:
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    Their storages are emptied and refilled in place, so every view of them stays valid, autograd's too.
+    Storages that back a tensor in `but` are left alone.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], streams: CopyStreams, but: Iterable[Tensor] = ()) -> None:
+        storages = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors)}
+        for tensor in but:
+            storages.pop(tensor.untyped_storage().data_ptr(), None)
         self.storages = [(storage, storage.nbytes()) for storage in storages.values()]
         self.bytes = sum(size for _, size in self.storages)
-        self.lane, self.here = lane, True
+        self.streams, self.on_device = streams, True
         self.pages: list[Tensor] = []
         self._copied: Any = None
 
     def send(self) -> None:
+        """Starts the copy to the host, unless there is one already."""
         if not self.pages:
-            self.pages = [self.lane.page() for _ in range(-(-self.bytes // PAGE_BYTES))]
-            self._copied = self.lane.copy(self.lane.outward, self._pairs())
+            self.pages = [self.streams.page() for _ in range(-(-self.bytes // PAGE_BYTES))]
+            self._copied = self.streams.copy(self.streams.to_host, self._pairs())
 
     def release(self) -> None:
-        if self.here:
+        """Frees the VRAM, once the host has a copy."""
+        if self.on_device:
             self.send()
-            self.wait()  # after which the allocator may give the memory to later work
+            self.wait()  # only then may the allocator give the memory to later work
             for storage, _ in self.storages:
                 storage.resize_(0)
-            self.here = False
+            self.on_device = False
 
     def fetch(self) -> None:
-        if not self.here:
+        """Starts the copy back to the device."""
+        if not self.on_device:
             for storage, size in self.storages:
                 storage.resize_(size)
-            self._copied = self.lane.copy(self.lane.inward, [(own, page) for page, own in self._pairs()])
-            self.here = True
+            pairs = [(own, page) for page, own in self._pairs()]
+            self._copied = self.streams.copy(self.streams.to_device, pairs)
+            self.on_device = True
 
     def wait(self) -> None:
-        """The GPU waits, not the host."""
+        """Makes the GPU's later work wait for the last copy. The host does not wait."""
         if self._copied is not None:
-            self._copied.wait(torch.cuda.current_stream(self.lane.device))
+            self._copied.wait(torch.cuda.current_stream(self.streams.device))
             self._copied = None
 
-    def unwrap(self) -> None:
+    def restore(self) -> None:
+        """Brings the tensors back for good, and returns the host pages to the pool."""
         self.fetch()
         self.wait()
-        self.lane.free_pages += self.pages
+        self.streams.free_pages += self.pages
         self.pages = []
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Each stretch of a page, with the bytes that it stands for."""
-        pairs, place = [], 0
+        """Pairs each slice of a host page with the bytes of a storage that it holds."""
+        pairs, offset = [], 0
         for storage, size in self.storages:
             own, done = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), 0
             while done < size:
-                page, start = divmod(place, PAGE_BYTES)
+                page, start = divmod(offset, PAGE_BYTES)
                 count = min(size - done, PAGE_BYTES - start)
                 pairs.append((self.pages[page][start : start + count], own[done : done + count]))
-                done, place = done + count, place + count
+                done, offset = done + count, offset + count
         return pairs

@@ -1,200 +1,239 @@
-"""Chooses between keeping, parking and recomputing, by the free memory and the time that each costs."""
+"""Chooses the engine's micro-batch size, gradient checkpointing and offloading, from the blocks' costs."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from trainready_runtime.backends import memory
-from trainready_runtime.backends.engine.blocks import MLP_ROWS
+from trainready_runtime.backends.engine import schedule
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
-from trainready_runtime.ops.matrices import rank_padding
+from trainready_runtime.models.blocks.cost import Cost, Sizing
 
-# A larger micro-batch must be this much faster, unless it takes hardly more of the device's memory.
+# A larger micro-batch must be this much faster, unless it takes hardly any more memory.
 WORTH_MORE_MEMORY, _WORTH_ANYWAY, _HARDLY_MORE = 1.04, 1.01, 1.05
 _PACKING_SLACK = 1.02  # rows do not fill a micro-batch to the last token
-# Reading a weight takes as long as computing so many tokens with it; unpacking it from 4 bits, so many.
+# Reading a weight takes as long as computing this many tokens with it; so does unpacking it from 4 bits.
 _READING_TOKENS, _UNPACKING_TOKENS = 32, 450
-_SUSTAINED = 0.72  # of the rate of a lone product: the power limit and the small kernels take the rest
+_SUSTAINED = 0.72  # of a lone matmul's rate: the power limit and the small kernels take the rest
 _LINK_EFFICIENCY = 0.8  # a busy GPU slows the copies, and they cannot fill a pass from end to end
 _COPIES_SLOW_COMPUTE = 0.04
-_GAPS = 0.02  # what the GPU idles between kernels, as a share of the time to queue them
+_GAPS = 0.02  # the GPU's idle time between kernels, as a share of the time to queue them
 _FEW_LOGITS_BYTES = 64 * 2**20
-# A cap binds what torch has reserved, which is more than its tensors take.
-_BETWEEN_ACTIVATIONS, _GRAPHS_BYTES = 0.08, 256 * 2**20
+# A memory cap limits what torch has reserved, which is more than its tensors take.
+_ACTIVATION_OVERHEAD, _STREAMING_OVERHEAD, _GRAPHS_BYTES = 0.08, 0.025, 256 * 2**20
 
 
 @dataclass(frozen=True)
-class _Way:
-    tokens: int
-    recomputed: int
-    streamed: int
-    loss_rows: int
+class _Checkpointing:
+    """One choice of blocks to checkpoint, with its consequences for each token."""
+
+    blocks: frozenset[int]
+    saved_bytes: int  # over all blocks
+    largest_saved_bytes: int  # of one block
+    recompute_flops: int
+    peaks: set[tuple[int | None, int, int]]  # each kind of block's chunk size, bytes a token, and fixed bytes
+
+
+@dataclass(frozen=True)
+class _Streaming:
+    """One choice of layers whose weights are offloaded."""
+
+    layers: frozenset[int]
+    blocks: int
+    offloaded_bytes: int
+    device_bytes: int
+
+
+class _Candidate(NamedTuple):
+    plan: MemoryPlan
+    step_seconds: float
 
 
 def plan_engine(
-    work: Workload, room: DeviceBudget, most_tokens: int | None, recompute: bool | None
+    work: Workload, budget: DeviceBudget, most_tokens: int | None, checkpointing: bool | None
 ) -> MemoryPlan:
-    """The fastest plan that fits, or else the leanest."""
-    costs, blocks, stride = _Costs(work, room), 2 * work.layers, max(1, work.layers // 16)
-    recomputed = [*range(0, blocks, stride), blocks] if recompute is None else [blocks * recompute]
-    streamed = [*range(0, work.layers, stride), work.layers] if room.link else [0]
-    loss_rows = memory.loss_rows(work), memory.loss_rows(work, _FEW_LOGITS_BYTES)
-    best = []
-    for tokens in _token_counts(work, room, most_tokens):
-        plans = [costs.plan(_Way(tokens, *way)) for way in product(recomputed, streamed, loss_rows)]
-        if fitting := [plan for plan in plans if plan.bytes <= room.free]:
-            best.append(min(fitting, key=costs.step_seconds))
+    """Returns the fastest plan that fits, or else the leanest. `checkpointing=None` leaves that open."""
+    model, stride = _CostModel(work, budget), max(1, work.layers // 16)
+    checkpointed_counts = [*range(0, work.blocks, stride), work.blocks]
+    if checkpointing is not None:
+        checkpointed_counts = [work.blocks if checkpointing else 0]
+    offloaded_counts = [*range(0, work.layers, stride), work.layers] if budget.link else [0]
+    choices = list(
+        product(
+            map(model.checkpointing, checkpointed_counts),
+            map(model.streaming, offloaded_counts),
+            (memory.loss_rows(work), memory.loss_rows(work, _FEW_LOGITS_BYTES)),
+        )
+    )
+    best: list[_Candidate] = []  # for each micro-batch size that fits, smallest first
+    for tokens in _token_counts(work, budget, most_tokens):
+        plans = [model.plan(tokens, *choice) for choice in choices]
+        fitting = [
+            _Candidate(plan, model.step_seconds(plan, *choice[:2]))
+            for plan, choice in zip(plans, choices, strict=True)
+            if plan.bytes <= budget.free
+        ]
+        if fitting:
+            best.append(min(fitting, key=lambda each: each.step_seconds))
         elif not best:
             return min(plans, key=lambda plan: plan.bytes)
     if most_tokens:
-        return best[-1]
-
-    def near_the_fastest(plans: list[MemoryPlan], within: float) -> MemoryPlan:
-        enough = min(map(costs.step_seconds, plans)) * within
-        return next(plan for plan in plans if costs.step_seconds(plan) <= enough)
-
-    thrifty = near_the_fastest(best, WORTH_MORE_MEMORY)
-    return near_the_fastest(
-        [plan for plan in best if plan.bytes <= thrifty.bytes * _HARDLY_MORE], _WORTH_ANYWAY
-    )
+        return best[-1].plan
+    thrifty = _smallest_near_fastest(best, WORTH_MORE_MEMORY)
+    as_thrifty = [each for each in best if each.plan.bytes <= thrifty.bytes * _HARDLY_MORE]
+    return _smallest_near_fastest(as_thrifty, _WORTH_ANYWAY)
 
 
-def _token_counts(work: Workload, room: DeviceBudget, most: int | None) -> list[int]:
-    """Also even shares of a step, since streamed weights cross the link for the smallest remainder too."""
+def _smallest_near_fastest(candidates: list[_Candidate], within: float) -> MemoryPlan:
+    fast_enough = min(each.step_seconds for each in candidates) * within
+    return next(each.plan for each in candidates if each.step_seconds <= fast_enough)
+
+
+def _token_counts(work: Workload, budget: DeviceBudget, most: int | None) -> list[int]:
+    """Adds even shares of a step to the usual sizes, since even a tiny last pass streams all the weights."""
     counts = memory.token_counts(work, most)
-    if not room.link or work.repetitive:
+    if not budget.link or work.repetitive:
         return counts
     shares = (int(_PACKING_SLACK * work.usual_step_tokens / passes) for passes in (1, 2, 3))
     return sorted({*counts, *(share for share in shares if counts[0] < share < counts[-1])})
 
 
-class _Costs:
-    def __init__(self, work: Workload, room: DeviceBudget) -> None:
-        self.work, self.room = work, room
+class _CostModel:
+    """Estimates the memory and the time of each way to run."""
 
-        def matrix(outputs: int, inputs: int, adapters: int) -> int:
-            spare = rank_padding(adapters * work.rank)
-            return (outputs + spare) * (inputs + spare)
-
-        self.qkv = work.queries + 2 * work.keys
-        self.qkv_weights, self.gate_up_weights = (
-            matrix(self.qkv, work.hidden, 3),
-            matrix(2 * work.intermediate, work.hidden, 2),
+    def __init__(self, work: Workload, budget: DeviceBudget) -> None:
+        assert work.spec
+        self.work, self.budget, self.spec = work, budget, work.spec
+        sizing = Sizing(
+            itemsize=work.itemsize,
+            rank=work.rank,
+            four_bit=work.four_bit,
+            longest=work.longest,
+            packed_attention=budget.packed_attention,
+            generated_length=work.generated_length,
         )
-        self.mlp_weights = self.gate_up_weights + matrix(work.hidden, work.intermediate, 1)
-        self.weights = self.qkv_weights + matrix(work.hidden, work.queries, 1) + self.mlp_weights
-        self.layer_bytes = int(self.weights * (memory.FOUR_BIT_BYTES if work.four_bit else work.itemsize))
-        # The bytes that a block holds of a token: its input, and what lies between its projections.
-        self.outer = work.itemsize * work.hidden * (1 + work.post_norms)
-        copies = 0 if room.packed_attention else 3 * work.queries
-        self.attention = work.itemsize * (self.qkv * (1 + work.extra_norms) + work.queries + copies)
-        self.mlp = work.itemsize * (2 * work.intermediate + rank_padding(2 * work.rank))
+        self.costs = {block: block.cost(sizing) for block in self.spec.blocks}
+        side_inputs = self.spec.side_inputs.cost(sizing) if self.spec.side_inputs else Cost()
+        self.total = sum(self.costs.values(), side_inputs)
+        capturable = all(block.capturable for block in self.spec.blocks)
+        self.allows_graphs = budget.cuda_graphs and work.repetitive and capturable
 
-    def recorded(self, way: _Way) -> bool:
-        """Only where the host, and not the GPU or its link, might set the pace."""
-        layer_seconds = 4 * self.weights * way.tokens / self.room.flops
-        mostly_here = 2 * way.streamed < self.work.layers
-        hurried = mostly_here and layer_seconds < 2 * self.room.launch_seconds
-        return hurried and self.room.graphs and self.work.repetitive
+    def checkpointing(self, count: int) -> _Checkpointing:
+        chosen = schedule.checkpointed_blocks([cost.saved_bytes for cost in self.costs.values()], count)
+        saved, peaks, recompute_flops = [], set(), 0
+        for index, (block, cost) in enumerate(self.costs.items()):
+            recomputed_bytes = 0
+            if index in chosen:
+                recomputed_bytes = cost.saved_bytes
+                recompute_flops += cost.recompute_flops
+            saved.append(cost.input_bytes + cost.saved_bytes - recomputed_bytes)
+            peaks.add((block.chunk_tokens, cost.working_bytes + recomputed_bytes, cost.unpacked_bytes))
+        return _Checkpointing(chosen, sum(saved), max(saved), recompute_flops, peaks)
 
-    def plan(self, way: _Way) -> MemoryPlan:
-        work, room, tokens = self.work, self.room, way.tokens
-        mlps, attentions = memory.recompute_split(way.recomputed, work.layers)
-        token_bytes = (
-            2 * work.layers * self.outer
-            + (work.layers - mlps) * self.mlp
-            + (work.layers - attentions) * self.attention
-        )
-        largest = tokens * (
-            self.outer + max(self.mlp * (mlps < work.layers), self.attention * (attentions < work.layers))
-        )
-        working = self.working_bytes(way)
+    def streaming(self, count: int) -> _Streaming:
+        layers = schedule.offloaded_layers(len(self.spec.layers), count)
+        blocks = [block for layer in sorted(layers) for block in self.spec.layers[layer].blocks]
+        sizes = [self.costs[block].weight_bytes for block in blocks]
+        windows = [sum(sizes[start : start + schedule.STREAMED_BLOCKS]) for start in range(len(sizes))]
+        in_flight = min(sum(sizes), int((1 + _STREAMING_OVERHEAD) * max(windows, default=0)))
+        return _Streaming(layers, len(blocks), sum(sizes), self.total.weight_bytes - sum(sizes) + in_flight)
+
+    def plan(
+        self, tokens: int, checkpointing: _Checkpointing, streaming: _Streaming, loss_rows: int
+    ) -> MemoryPlan:
+        work, budget = self.work, self.budget
+        graphs = self._wants_graphs(tokens, streaming)
+        working = self._working_bytes(tokens, checkpointing, loss_rows, graphs)
+        largest = tokens * checkpointing.largest_saved_bytes
+
         untied = work.embedding_parameters > work.vocabulary * work.hidden
-        on_host = bool(room.link) and untied and not work.generated_rows
-        # Three of the streamed blocks are on the device at a time. What the host cannot take stays too.
-        resident = min(work.layers, work.layers - way.streamed + 1.85 * bool(way.streamed)) * self.layer_bytes
-        host_left = room.host - way.streamed * self.layer_bytes
-        lows = work.itemsize * tokens * 4 * rank_padding(3 * work.rank) * work.layers
+        embedding_on_host = bool(budget.link) and untied and not work.generated_rows
+        table_bytes = work.itemsize * work.embedding_parameters // (2 if embedding_on_host else 1)
+        host_left = budget.host - streaming.offloaded_bytes  # what the host cannot take counts as VRAM
+        overhead = tokens * self.total.resident_bytes + memory.reserve_bytes(budget, working + largest)
         parts = {
-            "weights": int(resident + work.itemsize * work.embedding_parameters / (1 + on_host))
-            + max(-host_left, 0),
+            "weights": streaming.device_bytes + table_bytes + max(-host_left, 0),
             "adapters, gradients and optimizer": work.trained_parameters * (8 + work.optimizer_bytes),
-            "working space": working + lows + memory.reserve_bytes(room, working + largest),
+            "working space": working + overhead + (_GRAPHS_BYTES if graphs else 0),
         }
-        parts["working space"] += _GRAPHS_BYTES * self.recorded(way)
-        kept, spare = (
-            token_bytes * tokens,
-            int((room.free - sum(parts.values())) / (1 + _BETWEEN_ACTIVATIONS)),
-        )
-        # One block's activations are in use, while another's travel.
-        here = parts["activations"] = (
-            min(kept, max(spare, 2 * largest, kept - host_left)) if room.link else kept
-        )
-        parts["working space"] += int(_BETWEEN_ACTIVATIONS * here)
+
+        available = int((budget.free - sum(parts.values())) / (1 + _ACTIVATION_OVERHEAD))
+        saved = on_device = tokens * checkpointing.saved_bytes
+        if budget.link:  # at the least, one block's activations are in use while another's are copied
+            on_device = min(saved, max(available, 2 * largest, saved - host_left))
+        parts["activations"] = on_device
+        parts["working space"] += int(_ACTIVATION_OVERHEAD * on_device)
         return MemoryPlan(
             tokens=tokens,
-            recomputed=way.recomputed,
-            streamed=way.streamed,
-            kept_bytes=here - largest if here < kept else None,
-            kept_token_bytes=token_bytes,
-            embedding_on_host=on_host,
-            generated_rows=memory.generated_rows(work, spare + working // 2),
-            loss_rows=way.loss_rows,
-            recorded=self.recorded(way),
+            checkpointed_blocks=checkpointing.blocks,
+            offloaded_layers=streaming.layers,
+            activation_budget=on_device - largest if on_device < saved else None,
+            saved_token_bytes=checkpointing.saved_bytes,
+            embedding_on_host=embedding_on_host,
+            generated_rows=memory.generated_rows(work, self.total.cache_bytes, available + working // 2),
+            loss_rows=loss_rows,
+            cuda_graphs=graphs,
             parts=parts,
         )
 
-    def working_bytes(self, way: _Way) -> int:
-        """At the worst moment: in a block's backward pass, or in the loss."""
-        work, tokens = self.work, way.tokens
-        mlps, attentions = memory.recompute_split(way.recomputed, work.layers)
-        in_attention = tokens * (
-            self.attention * bool(attentions) + work.itemsize * (5 * work.queries + self.qkv)
-        )
-        in_mlp = min(tokens, MLP_ROWS) * (
-            self.mlp * bool(mlps) + work.itemsize * (work.intermediate + work.hidden)
-        )
-        unpacked = work.itemsize * self.mlp_weights * work.four_bit
-        in_block = max(in_attention, in_mlp + unpacked) + 2 * work.itemsize * work.hidden * tokens
-        in_loss = memory.loss_bytes(work, tokens, way.loss_rows)
-        return in_block + in_loss if self.recorded(way) else max(in_block, in_loss)  # graphs share nothing
-
-    def step_seconds(self, plan: MemoryPlan) -> float:
+    def step_seconds(self, plan: MemoryPlan, checkpointing: _Checkpointing, streaming: _Streaming) -> float:
         passes, rest = divmod(self.work.usual_step_tokens or self.work.step_tokens, plan.tokens)
-        seconds = passes * self.pass_seconds(plan, plan.tokens) + (rest and self.pass_seconds(plan, rest))
-        # Every drawn token would bring the streamed weights over again.
-        return seconds * (1 + plan.streamed * bool(self.work.generated_rows))
+        seconds = passes * self._pass_seconds(plan, checkpointing, streaming, plan.tokens)
+        if rest:
+            seconds += self._pass_seconds(plan, checkpointing, streaming, rest)
+        if self.work.generated_rows:  # every sampled token would stream the offloaded weights again
+            seconds *= 1 + len(streaming.layers)
+        return seconds
 
-    def pass_seconds(self, plan: MemoryPlan, tokens: int) -> float:
-        work, room = self.work, self.room
-        mlps, attentions = memory.recompute_split(plan.recomputed, work.layers)
-        per_weight = 2 * (tokens + _READING_TOKENS)
-        # Fused attention reaches two thirds of the rate of a product.
-        attending = 3 * work.queries * work.longest * tokens
-        products = self.weights * (per_weight + 2 * _UNPACKING_TOKENS * work.four_bit)
-        head = (
-            2
-            * work.vocabulary
-            * work.hidden
-            * tokens
-            * (1 + _READING_TOKENS / min(tokens, plan.loss_rows or tokens))
+    def _wants_graphs(self, tokens: int, streaming: _Streaming) -> bool:
+        """Graphs help only where the host, and not the GPU or its link, might be the bottleneck."""
+        if not self.allows_graphs or 2 * len(streaming.layers) >= self.work.layers:
+            return False
+        matmul_seconds = 2 * self.total.matmul_flops * tokens / self.budget.flops
+        return matmul_seconds < 2 * len(self.costs) * self.budget.launch_seconds
+
+    def _working_bytes(self, tokens: int, checkpointing: _Checkpointing, loss_rows: int, graphs: bool) -> int:
+        """Estimates the temporaries at their peak: in some block's backward pass, or in the loss."""
+        in_block = max(
+            min(tokens, chunk or tokens) * each + fixed for chunk, each, fixed in checkpointing.peaks
         )
-        again = (
-            per_weight * (mlps * self.gate_up_weights + attentions * self.qkv_weights)
-            + attentions * attending
-        )
-        forward = (work.layers * (products + attending) + head) / (room.flops * _SUSTAINED)
-        backward = (work.layers * (products + 2.5 * attending) + head + again) / (room.flops * _SUSTAINED)
-        if room.link:
-            parked = max(plan.kept_token_bytes * tokens - plan.parts["activations"], 0)
-            weights, activations = (
-                count / (room.link * _LINK_EFFICIENCY) for count in (plan.streamed * self.layer_bytes, parked)
-            )
-            both_ways = max(weights, activations) + 0.4 * min(weights, activations)
-            forward = max(forward, both_ways) + _COPIES_SLOW_COMPUTE * both_ways
+        in_block += 2 * self.work.itemsize * self.work.hidden * tokens
+        in_loss = memory.loss_bytes(self.work, tokens, loss_rows)
+        return in_block + in_loss if graphs else max(in_block, in_loss)  # a graph's memory is not shared
+
+    def _pass_seconds(
+        self, plan: MemoryPlan, checkpointing: _Checkpointing, streaming: _Streaming, tokens: int
+    ) -> float:
+        work, total, rate = self.work, self.total, self.budget.flops * _SUSTAINED
+        reading_tokens = _READING_TOKENS + (_UNPACKING_TOKENS if work.four_bit else 0)
+        head_tokens = tokens * (1 + _READING_TOKENS / min(tokens, plan.loss_rows or tokens))
+        matmuls = total.matmul_flops * tokens + 2 * total.weights * reading_tokens
+        matmuls_and_head = matmuls + 2 * work.vocabulary * work.hidden * head_tokens
+        recomputed = checkpointing.recompute_flops * (tokens + _READING_TOKENS)
+        forward = (matmuls_and_head + total.mixer_flops * tokens) / rate
+        backward = (matmuls_and_head + 2.5 * total.mixer_flops * tokens + recomputed) / rate
+
+        if self.budget.link:
+            link = self.budget.link * _LINK_EFFICIENCY
+            weights = streaming.offloaded_bytes / link
+            activations = max(plan.saved_token_bytes * tokens - plan.parts["activations"], 0) / link
+            # In the forward pass the two go in opposite directions, and so mostly overlap.
+            overlapped = max(weights, activations) + 0.4 * min(weights, activations)
+            forward = max(forward, overlapped) + _COPIES_SLOW_COMPUTE * overlapped
             backward = max(backward, weights + activations) + _COPIES_SLOW_COMPUTE * (weights + activations)
-        # Recomputing, unpacking and copying each have more kernels to queue.
-        more = (0.25 * plan.recomputed + 0.7 * plan.streamed) / work.layers + 0.8 * work.four_bit
-        queueing = (1 + more + 0.7 * (plan.kept_bytes is not None)) * work.layers * room.launch_seconds
-        return max(forward + backward + _GAPS * queueing, 0 if plan.recorded else queueing)
+
+        queueing = self._queueing_seconds(plan, streaming)
+        on_gpu = forward + backward + _GAPS * queueing
+        return on_gpu if plan.cuda_graphs else max(on_gpu, queueing)
+
+    def _queueing_seconds(self, plan: MemoryPlan, streaming: _Streaming) -> float:
+        """Estimates the host's time for a pass. Unpacking, offloading and recomputing each add kernels."""
+        per_block = 1.0
+        if self.work.four_bit:
+            per_block += 0.8
+        if plan.activation_budget is not None:
+            per_block += 0.7
+        launches = per_block * len(self.costs) + 0.5 * len(plan.checkpointed_blocks) + 0.7 * streaming.blocks
+        return launches * self.budget.launch_seconds

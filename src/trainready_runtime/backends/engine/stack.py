@@ -1,4 +1,4 @@
-"""The blocks in a row, and where their weights and activations are at each moment."""
+"""Runs the blocks in order, and moves their weights and activations as the memory plan says."""
 
 from __future__ import annotations
 
@@ -8,143 +8,159 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainready_runtime.backends.engine.blocks import Block, Context, Kept
+from trainready_runtime.backends.engine import schedule
 from trainready_runtime.backends.engine.offload import CopyStreams, OffloadedTensors
-from trainready_runtime.backends.engine.projection import Projection
-from trainready_runtime.backends.memory import MemoryPlan, recompute_split
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.models.blocks.base import Block, Saved
+from trainready_runtime.models.blocks.parts import Loader, Part
+from trainready_runtime.models.blocks.projection import Projection
+from trainready_runtime.ops.context import Context
 
-_SLACK = 1.02  # kernels keep a little that no plan counts, and a copy that starts late stalls the pass
-_STREAMED_AT_A_TIME = 3  # blocks
-
-
-def spread(count: int, among: int) -> set[int]:
-    """So many of the numbers below `among`, evenly apart."""
-    return {place * among // count for place in range(count)}
+_SLACK = 1.02  # kernels save a little that no plan counts, and a copy that starts late stalls the pass
 
 
 @dataclass
-class Passed:
-    """A block that awaits its backward pass."""
+class Pending:
+    """What one block needs for its backward pass."""
 
     hidden: Tensor
-    kept: list[Kept]
-    parcel: OffloadedTensors | None
+    saved: Sequence[Saved]
+    offloaded: OffloadedTensors | None = None
 
 
 class Stack:
-    """Blocks alternate: attention, then the MLP."""
+    """The blocks of a model, from the input embeddings to the last hidden states."""
 
-    def __init__(self, device: torch.device, layers: int) -> None:
-        self.layers = layers
+    def __init__(self, device: torch.device, plan: MemoryPlan) -> None:
+        self.plan = plan
         self.blocks: list[Block] = []
-        self.activation_lane, self.weight_lane = CopyStreams(device), CopyStreams(device)
-        self.streamed: dict[int, OffloadedTensors] = {}
-        self.arrange(MemoryPlan())
+        self.activation_streams, self.weight_streams = CopyStreams(device), CopyStreams(device)
+        self.offloaded_weights: dict[int, OffloadedTensors] = {}  # by block
+        self._layers: list[range] = []  # the indices of each layer's blocks
+        self._grad_padding = 0
+
+    def add_layer(self, blocks: Sequence[Block], loader: Loader) -> None:
+        """Loads a layer's weights, and offloads them at once if the plan says so."""
+        for part in (part for block in blocks for part in block.parts):
+            part.load(loader)
+            if isinstance(part, Projection):
+                self._grad_padding = max(self._grad_padding, part.padding)
+        self._layers.append(range(len(self.blocks), len(self.blocks) + len(blocks)))
+        self.blocks += blocks
+        self.place_weights()
 
     def arrange(self, plan: MemoryPlan) -> None:
         self.plan = plan
-        mlps, attentions = (
-            spread(count, self.layers) for count in recompute_split(plan.recomputed, self.layers)
-        )
-        self.recomputed = {2 * layer + 1 for layer in mlps} | {2 * layer for layer in attentions}
         self.place_weights()
 
     def place_weights(self) -> None:
-        # The first layer stays if any does, so that a pass can start while the next one's weights travel.
-        layers = set(range(self.layers)) - spread(self.layers - self.plan.streamed, self.layers)
-        for number, block in enumerate(self.blocks):
-            if number // 2 in layers:
-                if number not in self.streamed:
-                    self.streamed[number] = OffloadedTensors(
-                        [*block.first.frozen, *block.second.frozen], self.weight_lane
-                    )
-                self.streamed[number].release()
-        for number in [number for number in self.streamed if number // 2 not in layers]:
-            self.streamed.pop(number).unwrap()
+        """Offloads the weights of the plan's layers, and brings all others back."""
+        offloaded = [
+            index
+            for layer, indices in enumerate(self._layers)
+            if layer in self.plan.offloaded_layers
+            for index in indices
+        ]
+        for index in offloaded:
+            if index not in self.offloaded_weights:
+                tensors = [tensor for part in self.blocks[index].parts for tensor in part.frozen_tensors()]
+                self.offloaded_weights[index] = OffloadedTensors(tensors, self.weight_streams)
+            self.offloaded_weights[index].release()
+        for index in self.offloaded_weights.keys() - offloaded:
+            self.offloaded_weights.pop(index).restore()
 
-    def outdate(self) -> None:
+    def mark_stale(self) -> None:
         for block in self.blocks:
-            block.first.stale = block.second.stale = True
+            for part in block.parts:
+                part.mark_stale()
 
-    @property
-    def resident(self) -> list[Projection]:
-        """Those whose matrix stays on the device between passes."""
-        blocks = (block for number, block in enumerate(self.blocks) if number not in self.streamed)
-        return [each for block in blocks for each in (block.first, block.second) if not each.parts]
+    def parts_to_refresh(self) -> list[Part]:
+        """Lists the parts whose copies of the adapters stay in VRAM from one pass to the next."""
+        resident = [block for index, block in enumerate(self.blocks) if index not in self.offloaded_weights]
+        return [part for block in resident for part in block.parts if part.keeps_adapter_copies()]
 
     def quantize_fp8(self) -> None:
-        for number, block in enumerate(self.blocks):
-            if parcel := self.streamed.pop(number, None):
-                parcel.unwrap()
-            block.first.quantize_fp8()
-            block.second.quantize_fp8()
-            del parcel
+        for index, block in enumerate(self.blocks):
+            if index in self.offloaded_weights:
+                self.offloaded_weights.pop(index).restore()
+            for part in block.parts:
+                part.quantize_fp8()
             self.place_weights()
 
     def infer(self, hidden: Tensor, context: Context) -> Tensor:
-        for number in self._with_weights(range(len(self.blocks))):
-            hidden = self.blocks[number].forward(hidden, context, keep_inner=False)[0]
+        """Runs forward, and saves nothing."""
+        for index in self._with_weights(range(len(self.blocks))):
+            hidden = self.blocks[index].forward(hidden, context, save=False)[0]
         return hidden
 
-    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, list[Passed]]:
-        passed: list[Passed] = []
-        room = self.plan.kept_bytes
-        # Memory peaks at the end, so the first blocks' activations have the whole pass to leave.
-        to_send = 0 if room is None else _SLACK * self.plan.kept_token_bytes * len(hidden) - room
-        held: list[OffloadedTensors] = []
-        for number in self._with_weights(range(len(self.blocks))):
-            out, kept = self.blocks[number].forward(hidden, context, keep_inner=number not in self.recomputed)
-            passed.append(Passed(hidden, kept, None))
-            if room is not None:
-                parcel = OffloadedTensors(
-                    [hidden, *(x for piece in kept for x in piece.tensors)], self.activation_lane
-                )
-                passed[-1].parcel = parcel
-                held.append(parcel)
+    def forward(self, hidden: Tensor, context: Context) -> tuple[Tensor, list[Pending]]:
+        """Returns the output, and what `backward` needs. `hidden` itself may get offloaded."""
+        pending: list[Pending] = []
+        budget = self.plan.activation_budget
+        # Memory peaks at the end, so the first blocks' activations have the whole pass in which to leave.
+        to_send = 0 if budget is None else _SLACK * self.plan.saved_token_bytes * len(hidden) - budget
+        on_device: list[OffloadedTensors] = []
+        for index in self._with_weights(range(len(self.blocks))):
+            block = self.blocks[index]
+            out, saved = block.forward(hidden, context, save=index not in self.plan.checkpointed_blocks)
+            pending.append(Pending(hidden, saved))
+            if budget is not None:
+                activations = pending[-1].offloaded = self._activations(block, pending[-1], out, context)
+                on_device.append(activations)
                 if to_send > 0:
-                    parcel.send()
-                    to_send -= parcel.bytes
-                while sum(each.bytes for each in held) > room:
-                    held.pop(0).release()
+                    activations.send()
+                    to_send -= activations.bytes
+                while sum(each.bytes for each in on_device) > budget:
+                    on_device.pop(0).release()
             hidden = out
-        for parcel in held:  # a recorded pass may leave no copy running
-            parcel.wait()
-        return hidden, passed
+        for activations in on_device:  # a CUDA graph must not end with a copy still running
+            activations.wait()
+        return hidden, pending
 
-    def backward(self, passed: list[Passed], context: Context, grad: Tensor) -> None:
-        spare = max(projection.spare for block in self.blocks for projection in (block.first, block.second))
-        grad = torch.nn.functional.pad(grad, (0, spare))
-        for number in self._with_weights(range(len(self.blocks))[::-1]):
-            own = passed.pop()
-            if own.parcel:
-                own.parcel.fetch()
-                self._fetch_ahead([each.parcel for each in reversed(passed) if each.parcel])
-                own.parcel.unwrap()
-                own.parcel = None
-            self.blocks[number].backward(own.hidden, context, own.kept, grad)
+    def backward(
+        self, pending: list[Pending], context: Context, grad: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Adds to the adapters' gradients. Returns the gradients of the input and of the side inputs."""
+        dim, context.side_grads = grad.shape[1], {}
+        grad = torch.nn.functional.pad(grad, (0, self._grad_padding))
+        for index in self._with_weights(range(len(self.blocks))[::-1]):
+            current = pending.pop()
+            if current.offloaded:
+                current.offloaded.fetch()
+                self._prefetch([each.offloaded for each in reversed(pending) if each.offloaded])
+                current.offloaded.restore()
+                current.offloaded = None
+            self.blocks[index].backward(current.hidden, context, current.saved, grad)
+        return grad[:, :dim], context.side_grads
 
-    def _fetch_ahead(self, parcels: list[OffloadedTensors]) -> None:
-        """Less far as the pass goes on. At full speed they would hold up weights that are needed sooner."""
-        most = self.plan.kept_bytes or 0
-        least = min(most, 2 * max((parcel.bytes for parcel in parcels), default=0))
-        room = least + (most - least) * len(parcels) // len(self.blocks)
-        for parcel in parcels:
-            if (room := room - parcel.bytes) < 0:
-                break
-            parcel.fetch()
+    def _activations(self, block: Block, pending: Pending, out: Tensor, context: Context) -> OffloadedTensors:
+        """Gathers what the block saved, except for weights and for what other blocks still read."""
+        tensors = [pending.hidden, *(tensor for saved in pending.saved for tensor in saved.tensors)]
+        weights = [tensor for part in block.parts for tensor in part.device_tensors()]
+        return OffloadedTensors(
+            tensors, self.activation_streams, but=[out, *context.shared_tensors(), *weights]
+        )
+
+    def _prefetch(self, coming: list[OffloadedTensors]) -> None:
+        sizes, budget = [each.bytes for each in coming], self.plan.activation_budget or 0
+        for activations in coming[: schedule.prefetched_activations(sizes, budget, len(self.blocks))]:
+            activations.fetch()
 
     def _with_weights(self, order: Sequence[int]) -> Iterator[int]:
-        """Has each block's weights on the device in its turn, and the next two that wait on their way."""
-        coming = [number for number in order if number in self.streamed]
-        for number in coming[_STREAMED_AT_A_TIME:]:
-            self.streamed[number].release()
-        coming += coming[::-1]  # the next pass is likely to turn back, so the last ones stay for it
-        for number in order:
-            for ahead in coming[:_STREAMED_AT_A_TIME]:
-                self.streamed[ahead].fetch()
-            if parcel := self.streamed.get(number):
-                parcel.wait()
-                self.blocks[number].first.stale = self.blocks[number].second.stale = True
-            yield number
-            if parcel and coming.pop(0) not in coming[:_STREAMED_AT_A_TIME]:
-                parcel.release()
+        """Yields each block's index when its weights are in VRAM, with the next ones on their way."""
+        offloaded = self.offloaded_weights
+        if not offloaded:
+            yield from order
+            return
+        for index in [index for index in order if index in offloaded][schedule.STREAMED_BLOCKS :]:
+            offloaded[index].release()  # an earlier pass may have left them
+        for index, fetch, release in schedule.weight_turns(order, offloaded):
+            for ahead in fetch:
+                offloaded[ahead].fetch()
+            if index in offloaded:
+                offloaded[index].wait()
+                for part in self.blocks[index].parts:
+                    part.mark_stale()  # the host's copy holds the adapters as they were at the start
+            yield index
+            if release:
+                offloaded[index].release()

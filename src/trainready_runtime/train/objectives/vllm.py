@@ -40,16 +40,16 @@ def plan_vllm(
     planner: MemoryPlanner, folder: Path, compute: Compute, processes: int, notice: Callable[[str], None]
 ) -> tuple[VllmPlan | None, MemoryPlanner]:
     """Decides whether to use vLLM. Also returns the planner, with the memory that vLLM leaves free."""
-    settings, work, room = planner.settings, planner.work, planner.room
+    settings, work, budget = planner.settings, planner.work, planner.budget
     if settings.method != "grpo" or settings.vllm is False or not (settings.vllm or VLLM in os.environ):
         return None, planner
     if VLLM not in os.environ:
         cause = "no environment has a vLLM that has passed its check"
         raise Failure(cause, blame="input", hint="trainready install --with vllm")
     row_bytes = 2 * work.layers * work.keys * work.itemsize * (work.generated_length + 2 * _BLOCK)
-    cache = row_bytes * max(1, min(work.generated_rows, room.free // 4 // row_bytes))
+    cache = row_bytes * max(1, min(work.generated_rows, budget.free // 4 // row_bytes))
     vllm_bytes = work.parameters * work.itemsize + cache + _OVERHEAD
-    reduced = replace(planner, room=replace(room, free=max(room.free - vllm_bytes, 1)))
+    reduced = replace(planner, budget=replace(budget, free=max(budget.free - vllm_bytes, 1)))
     obstacles = {
         "it would sample from 16-bit weights, while the 4-bit ones are trained": work.four_bit,
         "it serves only a run of one process": processes > 1,

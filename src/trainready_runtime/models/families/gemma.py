@@ -1,0 +1,52 @@
+"""Gemma 1: Llama with norms that scale by `1 + weight`. Its embedding module scales its own output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainready_runtime.models.blocks.base import Block
+from trainready_runtime.models.blocks.mixer import MixerBlock
+from trainready_runtime.models.blocks.parts import Norm
+from trainready_runtime.models.families import llama
+from trainready_runtime.models.gguf import Conversion, GgufMapping
+from trainready_runtime.models.spec import TINY, Family, ModelSpec
+
+
+def norm(module: Any, config: Any) -> Norm:
+    return Norm(module, config.rms_norm_eps, offset=1)
+
+
+def blocks(layer: Any, config: Any) -> list[Block]:
+    return [
+        MixerBlock(norm(layer.input_layernorm, config), llama.attention(layer.self_attn)),
+        MixerBlock(norm(layer.post_attention_layernorm, config), llama.mlp(layer.mlp, config.hidden_act)),
+    ]
+
+
+def describe(model: Any) -> ModelSpec:
+    return llama.describe(model, blocks, norm)
+
+
+class Gguf(GgufMapping):
+    needs_tied_head = True
+
+    def conversion(self, config: Any, name: str, *, back: bool) -> Conversion | None:
+        offset = 1.0 if name.endswith("norm.weight") else 0.0  # llama.cpp stores `1 + weight`
+        factor = self.factor(config, name)
+        if offset == 0 and factor == 1:
+            return None
+        if back:
+            return lambda tensor: tensor / factor - offset
+        return lambda tensor: (tensor + offset) * factor
+
+    def factor(self, config: Any, name: str) -> float:
+        """Returns the number by which the GGUF tensor `name` is multiplied."""
+        return 1.0
+
+
+FAMILY = Family(
+    title="Gemma 1",
+    describe=describe,
+    tiny={"gemma": TINY | {"hidden_act": "gelu"}},
+    gguf=Gguf("gemma"),
+)

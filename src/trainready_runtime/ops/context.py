@@ -1,0 +1,48 @@
+"""What all blocks share during one pass through a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from trainready_kernels import Operations
+from trainready_kernels.adapters import LoraOps
+from trainready_runtime.ops.attention import Attention, Heads
+from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.cache import Cache
+
+RopeTables = tuple[Tensor, Tensor]  # cosines and sines, each [1, tokens, rotary_dim]
+
+
+@dataclass
+class Context:
+    """A pass is one of three kinds.
+
+    Training has a `batch` and no `cache`. Reading prompts has both. A decoding step has only the cache, and
+    one token for each of its rows.
+    """
+
+    operations: Operations
+    lora_ops: LoraOps
+    attention: Attention
+    batch: Batch | None
+    positions: Tensor  # of each token within its example
+    rope: dict[str, RopeTables]  # by the kind of layer
+    cache: Cache | None = None
+    adapters: bool = True  # False computes the base model
+    side: dict[str, Tensor] = field(default_factory=dict)  # tensors that blocks pass on by name
+    side_grads: dict[str, Tensor] = field(default_factory=dict)  # summed over the blocks that consume them
+
+    def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Computes causal attention in any of the three kinds of pass, and keeps the KV cache up to date."""
+        if self.cache:
+            keys, values = self.cache.store(heads, k, v)
+            if not self.batch:
+                return self.cache.attend(heads, q, keys, values, fused=self.attention.fused)
+        assert self.batch
+        return self.attention(self.batch, heads, q, k, v)
+
+    def shared_tensors(self) -> list[Tensor]:
+        """Lists what several blocks read, and so must not be offloaded with one block's activations."""
+        return [*(table for tables in self.rope.values() for table in tables), *self.side.values()]
