@@ -1,15 +1,13 @@
 """From a data file to a chat, with nothing simulated."""
 
-import json
 import re
-from itertools import product
 
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 from playwright.sync_api import expect
 
-from tests.end_to_end.test_train import LOOKS, THINGS, question
 from tests.studio.running import started
+from tests.support.cli import REPOSITORY
 from tests.support.llama import put_on_path
 from tests.support.models import SMOL, real_model
 
@@ -24,11 +22,7 @@ NOTE_EACH_CURVE = """() => {
 
 
 def test_upload_train_watch_export_and_chat(installed, browse):
-    rows = (
-        {"messages": [*question(look, thing), {"role": "assistant", "content": f"{thing} = {look}!"}]}
-        for look, thing in product(LOOKS, THINGS)
-    )
-    (data := installed.folder / "things.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = REPOSITORY / "examples/chats.jsonl"
     (installed.folder / "work").mkdir()
     model = real_model(SMOL)
     folders = ["work"] if model == SMOL else ["work", HF_HUB_CACHE]  # its files are links into the cache
@@ -54,7 +48,7 @@ def test_upload_train_watch_export_and_chat(installed, browse):
         drawn = [list(map(float, re.findall(r"\d[\d.e-]*", label))) for label in page.evaluate("[...drawn]")]
         (first, on_the_way), (_, last) = drawn[0], drawn[-1]
         assert last < min(on_the_way, first / 10)
-        for title in ("Gradient norm", "Learning rate", "Tokens a second", "Memory"):
+        for title in ("Gradient norm", "Learning rate", "Tokens per second", "Memory"):
             expect(page.get_by_role("figure", name=title)).to_be_visible()
 
         export.click()

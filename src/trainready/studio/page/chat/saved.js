@@ -1,55 +1,51 @@
-// The saved conversations, and the models that are loaded for them.
+// The list of saved conversations, and the button that unloads the chat models.
 
 import { get, post } from "../lib/api.js";
+import { button, errorBox, removeButton } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { moment } from "../lib/format.js";
-import { button, problem, removeButton } from "../lib/parts.js";
-import { address } from "../lib/screen.js";
+import { dateTime } from "../lib/format.js";
+import { viewUrl } from "../lib/screen.js";
 
 export function savedChats(screen) {
-  const listing = screen.watch(() => get("chats"));
+  const listing = screen.poll(() => get("chats"));
   const remove = screen.action(async ({ id, title }, isOpen) => {
     if (!confirm(`Delete the conversation “${title}”?`)) return;
     await post("chat/delete", { id });
     if (isOpen) location.hash = "#/chat";
-    else await listing.again();
+    else await listing.refresh();
   });
   const unload = screen.action(async () => {
     await post("unload");
-    await listing.again();
+    await listing.refresh();
   });
 
-  const entry = (each, isOpen) =>
-    h(
-      "li",
-      { key: each.id },
-      h(
-        "a.choice",
-        { href: address("chat", { id: each.id }), "aria-current": isOpen && "true" },
-        h("span", h("b", each.title), h("small", moment(each.updated))),
-      ),
-      removeButton(`Delete “${each.title}”`, () => remove.run(each, isOpen)),
+  function entry(chat, isOpen) {
+    const link = h(
+      "a.choice",
+      { href: viewUrl("chat", { id: chat.id }), "aria-current": isOpen && "true" },
+      h("span", h("b", chat.title), h("small", dateTime(chat.updated))),
     );
+    const deleteButton = removeButton(`Delete “${chat.title}”`, () => remove.run(chat, isOpen));
+    return h("li", { key: chat.id }, link, deleteButton);
+  }
 
-  return {
-    again: listing.again,
-    unloadButton() {
-      const loaded = listing.value?.loaded ?? [];
-      return (
-        loaded.length > 0 &&
-        button("Free the memory", unload.run, { title: `Unloads ${loaded.join(" and ")}` })
-      );
-    },
-    draw: (open) =>
-      h(
-        "aside.saved",
-        { "aria-label": "Saved conversations" },
-        problem(remove.error ?? unload.error),
-        listing.value?.chats.length === 0 && h("p.quiet", "No saved conversations yet."),
-        h(
-          "ul",
-          listing.value?.chats.map((each) => entry(each, each.id === open)),
-        ),
-      ),
-  };
+  function unloadButton() {
+    const loaded = listing.value?.loaded ?? [];
+    if (loaded.length === 0) return null;
+    return button("Unload models", unload.run, { title: `Unloads ${loaded.join(" and ")}` });
+  }
+
+  function draw(openId) {
+    const chats = listing.value?.chats;
+    const entries = chats?.map((chat) => entry(chat, chat.id === openId));
+    return h(
+      "aside.saved",
+      { "aria-label": "Saved conversations" },
+      errorBox(remove.error ?? unload.error),
+      chats?.length === 0 && h("p.muted", "No saved conversations yet."),
+      h("ul", entries),
+    );
+  }
+
+  return { refresh: listing.refresh, unloadButton, draw };
 }

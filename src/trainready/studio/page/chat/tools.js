@@ -1,12 +1,12 @@
-// The user's MCP servers, and each call that a model wants to make of them.
+// The user's MCP servers, and the tool calls that a model makes.
 
 import { get } from "../lib/api.js";
+import { badge, button, codeBlock, collapsible, errorBox, loading } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { visible } from "../lib/format.js";
-import { badge, button, codeBlock, folded, loading, problem } from "../lib/parts.js";
+import { escapeControls } from "../lib/format.js";
 
-const EXAMPLE = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": ["..."]}}}';
-const STATES = {
+const EXAMPLE_CONFIG = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": ["..."]}}}';
+const STATUS_BADGES = {
   asking: ["needs your consent", "warning"],
   allowed: ["running", "live"],
   done: ["done", "good"],
@@ -14,57 +14,63 @@ const STATES = {
   refused: ["not allowed"],
 };
 
-export function toolList(screen) {
-  let started = [];
-  const start = screen.action(async () => (started = await get("tools")));
-  const server = ({ name, tools, failure }) =>
-    h(
-      "li",
-      h("b", name),
-      failure ? problem({ message: failure }) : h("span.quiet", tools.join(", ") || "has no tools"),
-    );
+function serverEntry({ name, tools, failure }) {
+  if (failure) return h("li", h("b", name), errorBox({ message: failure }));
+  return h("li", h("b", name), h("span.muted", tools.join(", ") || "has no tools"));
+}
 
-  return ({ file, servers, problem: fault }) =>
+/** Returns a function that draws the MCP configuration, with a button that lists its tools. */
+export function toolList(screen) {
+  let startedServers = [];
+  const start = screen.action(async () => {
+    startedServers = await get("tools");
+  });
+
+  return ({ file, servers, problem }) =>
     h(
       "div.stack",
       h(
-        "p.quiet",
+        "p.muted",
         "Tools, such as web search or running code, come from the MCP servers in ",
         h("code", file),
         ". Every call waits for your consent.",
       ),
-      problem(fault ?? start.error),
-      servers.length
+      errorBox(problem ?? start.error),
+      servers.length > 0
         ? h("div.row", button(`List the tools of ${servers.join(", ")}`, start.run))
-        : codeBlock("Write that file like this, then reload", EXAMPLE),
+        : codeBlock("Write that file like this, then reload", EXAMPLE_CONFIG),
       start.busy && loading("Starting the servers"),
-      h("ul.lines", started.map(server)),
+      h("ul.divided-list", startedServers.map(serverEntry)),
     );
 }
 
-export function toolCall({ id, server, name, arguments: given, repaired, status, result }, decide) {
-  const argument = ([key, value]) => [
-    h("dt", visible(key)),
-    h("dd", h("pre", visible(typeof value === "string" ? value : JSON.stringify(value, null, 2)))),
-  ];
+function argumentEntry([name, value]) {
+  const text = typeof value === "string" ? value : JSON.stringify(value, null, 2);
+  return [h("dt", escapeControls(name)), h("dd", h("pre", escapeControls(text)))];
+}
+
+/** Draws one tool call. With `decide(id, allow)`, a call that needs consent gets its buttons. */
+export function toolCall(call, decide) {
+  const { id, server, name, repaired, status, result } = call;
+  const title = h(
+    "div.row",
+    h("b", name),
+    h("span.muted", `from ${server}`),
+    badge(...STATUS_BADGES[status]),
+    repaired && badge("repaired"),
+  );
+  const consentButtons = h(
+    "div.row",
+    button("Allow once", () => decide(id, true), { class: "primary" }),
+    button("Refuse", () => decide(id, false)),
+  );
+  const hasResult = status === "done" || status === "failed";
   return h(
     "div.call",
     { key: id, class: status, role: "group", "aria-label": `Call of ${name}` },
-    h(
-      "div.row",
-      h("b", name),
-      h("span.quiet", `from ${server}`),
-      badge(...STATES[status]),
-      repaired && badge("repaired"),
-    ),
-    h("dl.facts", Object.entries(given).map(argument)),
-    status === "asking" &&
-      decide &&
-      h(
-        "div.row",
-        button("Allow once", () => decide(id, true), { class: "primary" }),
-        button("Refuse", () => decide(id, false)),
-      ),
-    ["done", "failed"].includes(status) && folded("Result", h("pre.log", result)),
+    title,
+    h("dl.detail-list", Object.entries(call.arguments).map(argumentEntry)),
+    status === "asking" && decide && consentButtons,
+    hasResult && collapsible("Result", h("pre.log", result)),
   );
 }

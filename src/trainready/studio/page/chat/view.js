@@ -1,123 +1,143 @@
-// Chat: one conversation as it streams, beside the saved ones.
+// The Chat view: the open conversation, next to the list of saved ones.
 
 import { get, post } from "../lib/api.js";
+import {
+  button,
+  emptyState,
+  errorBox,
+  loading,
+  pageHeader,
+  primaryLink,
+  whenLoaded,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { button, empty, heading, loading, problem, shown } from "../lib/parts.js";
-import { address } from "../lib/screen.js";
+import { viewUrl } from "../lib/screen.js";
 import { savedChats } from "./saved.js";
 import { chatSetup } from "./setup.js";
-import { turn } from "./transcript.js";
+import { drawTurn } from "./transcript.js";
 
-const STREAM_PAUSE_SECONDS = 0.08;
-const NEAR_THE_END_PIXELS = 60;
+const STREAM_POLL_SECONDS = 0.08;
+const ERROR_POLL_SECONDS = 3;
+const AUTO_SCROLL_MARGIN_PIXELS = 60;
 
-export function chat(screen, query) {
+export function chatView(screen, query) {
   let id = query.get("id");
   let draft = "";
-  let follows = true;
+  let autoScroll = true;
   const setup = chatSetup(screen, query.get("model"));
   const saved = savedChats(screen);
 
-  // The server answers when there is news, with only the last turn; version 0 means that the answer is complete.
-  const talk = screen.watch(
-    async (before) => {
-      if (!id) return { turns: [], version: 0 };
-      const first = Math.max((before?.turns.length ?? 0) - 1, 0);
-      const now = await get("chat", { id, seen: before?.version ?? 0, first }, screen.signal);
-      if (!before) setup.take(now.setup);
-      if (!now.version) saved.again();
-      return { ...now, turns: [...(before?.turns.slice(0, first) ?? []), ...now.turns] };
-    },
-    (now) => (now.version ? (talk.error ? 3 : STREAM_PAUSE_SECONDS) : null),
-  );
-  const isAnswering = () => Boolean(talk.value?.version);
+  // This is long polling: the server responds once it has a newer version, and sends only the turns
+  // from `first` on. Version 0 means that the answer is complete.
+  async function loadConversation(previous) {
+    if (!id) return { turns: [], version: 0 };
+    const knownTurns = previous?.turns ?? [];
+    const first = Math.max(knownTurns.length - 1, 0);
+    const update = await get("chat", { id, seen: previous?.version ?? 0, first }, screen.signal);
+    if (!previous) setup.restore(update.setup);
+    if (!update.version) saved.refresh();
+    return { ...update, turns: [...knownTurns.slice(0, first), ...update.turns] };
+  }
+
+  const conversation = screen.poll(loadConversation, ({ version }) => {
+    if (!version) return null;
+    return conversation.error ? ERROR_POLL_SECONDS : STREAM_POLL_SECONDS;
+  });
+  const isAnswering = () => Boolean(conversation.value?.version);
 
   const send = screen.action(async () => {
     if (!draft.trim() || isAnswering()) return;
     const question = draft;
-    ({ id } = await post("chat", { id, question, setup: setup.value() }));
-    if (draft === question) draft = "";
-    follows = true;
-    if (!screen.signal.aborted) history.replaceState(null, "", address("chat", { id }));
-    saved.again();
-    await talk.again();
+    const response = await post("chat", { id, question, setup: setup.value() });
+    id = response.id;
+    if (draft === question) draft = ""; // unless the user has typed more meanwhile
+    autoScroll = true;
+    if (!screen.signal.aborted) history.replaceState(null, "", viewUrl("chat", { id }));
+    saved.refresh();
+    await conversation.refresh();
   });
-  const act = screen.action((verb, more) => post(`chat/${verb}`, { id, ...more }));
-  const decide = (call, allow) => {
-    screen.element.querySelector(".transcript").focus({ preventScroll: true }); // the button is about to go
-    act.run("consent", { call, allow });
-  };
+  const command = screen.action((name, fields) => post(`chat/${name}`, { id, ...fields }));
 
-  const onscroll = ({ target }) =>
-    (follows = target.scrollHeight - target.scrollTop - target.clientHeight < NEAR_THE_END_PIXELS);
-  screen.afterDraw = () => follows && screen.element.querySelector(".transcript")?.scrollTo(0, 1e9);
+  const transcriptElement = () => screen.element.querySelector(".transcript");
+
+  function decide(call, allow) {
+    // The focused button is about to disappear, so move the focus first.
+    transcriptElement().focus({ preventScroll: true });
+    command.run("consent", { call, allow });
+  }
+
+  function onscroll({ target }) {
+    const distanceToEnd = target.scrollHeight - target.scrollTop - target.clientHeight;
+    autoScroll = distanceToEnd < AUTO_SCROLL_MARGIN_PIXELS;
+  }
+
+  screen.afterDraw = () => {
+    if (autoScroll) transcriptElement()?.scrollTo(0, 1e9);
+  };
 
   function composer() {
     const onsubmit = (event) => {
       event.preventDefault();
       send.run();
     };
-    const onkeydown = (event) =>
-      event.key === "Enter" && !event.shiftKey && !event.isComposing && onsubmit(event);
-    const oninput = ({ target }) => {
-      draft = target.value;
-      screen.drawNow();
-    };
-    return h(
-      "form.composer",
-      { onsubmit },
-      h("textarea", {
-        "aria-label": "Message",
-        placeholder: "Write a message",
-        title: "Enter sends; Shift+Enter starts a new line",
-        rows: 1,
-        value: draft,
-        oninput,
-        onkeydown,
-      }),
-      isAnswering()
-        ? button("Stop", () => act.run("stop"), { key: "stop" })
-        : h("button.primary", { disabled: !draft.trim() }, "Send"),
-    );
+    const messageBox = h("textarea", {
+      "aria-label": "Message",
+      placeholder: "Write a message",
+      title: "Enter sends; Shift+Enter starts a new line",
+      rows: 1,
+      value: draft,
+      oninput({ target }) {
+        draft = target.value;
+        screen.drawNow();
+      },
+      onkeydown(event) {
+        if (event.key === "Enter" && !event.shiftKey && !event.isComposing) onsubmit(event);
+      },
+    });
+    const sendOrStop = isAnswering()
+      ? button("Stop", () => command.run("stop"), { key: "stop" })
+      : h("button.primary", { disabled: !draft.trim() }, "Send");
+    return h("form.composer", { onsubmit }, messageBox, sendOrStop);
   }
 
-  const transcript = ({ turns, stage, version }) => [
-    turns.length
-      ? turns.map((each, place) =>
-          turn(each, { isOpen: version > 0 && place === turns.length - 1, decide }),
-        )
-      : empty("Ask your model something", h("p", "Conversations are saved on this machine.")),
-    version > 0 && stage && loading(stage),
-  ];
+  function transcript({ turns, stage }) {
+    const drawnTurns = turns.map((turn, index) => {
+      const isStreaming = isAnswering() && index === turns.length - 1;
+      return drawTurn(turn, { isStreaming, decide });
+    });
+    const invitation = emptyState(
+      "Ask your model something",
+      h("p", "Conversations are saved on this machine."),
+    );
+    return [turns.length > 0 ? drawnTurns : invitation, isAnswering() && stage && loading(stage)];
+  }
 
-  function conversation({ runs, files }) {
-    if (!id && !runs.length && !files.length && !query.get("model")) {
-      return empty(
+  function content({ runs, files }) {
+    const hasModel = id || query.get("model") || runs.length > 0 || files.length > 0;
+    if (!hasModel) {
+      return emptyState(
         "No model to chat with yet",
         h("p", "Finish a run, or put a GGUF file in studio's folder."),
-        h("a.button.primary", { href: "#/train" }, "Train a model"),
+        primaryLink("Train a model", "#/train"),
       );
     }
+    const transcriptProps = {
+      role: "log",
+      "aria-label": "Conversation",
+      "aria-busy": String(isAnswering()),
+      tabindex: 0,
+      onscroll,
+    };
     return [
       setup.draw(),
-      h(
-        "div.transcript",
-        {
-          role: "log",
-          "aria-label": "Conversation",
-          "aria-busy": String(isAnswering()),
-          tabindex: 0,
-          onscroll,
-        },
-        shown(talk, transcript),
-      ),
-      problem(send.error ?? act.error),
+      h("div.transcript", transcriptProps, whenLoaded(conversation, transcript)),
+      errorBox(send.error ?? command.error),
       composer(),
     ];
   }
 
   return () => [
-    heading("Chat", "", saved.unloadButton(), h("a.button", { href: "#/chat" }, "New chat")),
-    h("div.chat", saved.draw(id), h("section.card.talk", shown(setup.choices, conversation))),
+    pageHeader("Chat", "", saved.unloadButton(), h("a.button", { href: "#/chat" }, "New chat")),
+    h("div.chat", saved.draw(id), h("section.card", whenLoaded(setup.choices, content))),
   ];
 }

@@ -1,56 +1,50 @@
-// Requests to the server, with the token. Every failure is thrown as a Problem.
+// Authenticated requests to studio's server. Every failure is thrown as a StudioError.
 
-import { recall, remember } from "./storage.js";
+import { loadSetting, saveSetting } from "./storage.js";
 
-export class Problem extends Error {
+/** An error to show to the user. `status` is the HTTP status, or 0 if there was no response. */
+export class StudioError extends Error {
   constructor({ message, details = "", hint = "" }, status = 0) {
     super(message);
     Object.assign(this, { details, hint, status });
   }
 }
 
-const unreachable = () =>
-  new Problem({
-    message: "studio's server does not answer",
-    hint: "runs go on without it; start `trainready studio` again",
-  });
-
-/** Out of the address, where history and bookmarks would keep it. */
-export function takeToken() {
+/** Moves the token from the URL into storage, to keep it out of the history and of bookmarks. */
+export function takeTokenFromUrl() {
   const token = new URLSearchParams(location.search).get("token");
   if (token === null) return;
-  remember("token", encodeURIComponent(token));
+  saveSetting("token", encodeURIComponent(token));
   history.replaceState(null, "", location.pathname + location.hash);
 }
 
-const authorization = () => `Bearer ${recall("token") ?? ""}`;
+const authorization = () => `Bearer ${loadSetting("token") ?? ""}`;
 
-function answer(status, body) {
+function parseResponse(status, body) {
   let value;
   try {
     value = JSON.parse(body);
   } catch {
-    throw new Problem(
-      { message: `the server answered ${status}`, hint: "see the terminal in which studio runs" },
-      status,
-    );
+    const hint = "see the terminal in which studio runs";
+    throw new StudioError({ message: `the server answered ${status}`, hint }, status);
   }
-  if (status >= 400) throw new Problem(value.error, status);
+  if (status >= 400) throw new StudioError(value.error, status);
   return value;
 }
 
 async function request(path, options) {
+  const headers = { Authorization: authorization() };
   let response, body;
   try {
-    response = await fetch(`api/${path}`, {
-      ...options,
-      headers: { Authorization: authorization() },
-    });
+    response = await fetch(`api/${path}`, { ...options, headers });
     body = await response.text();
   } catch {
-    throw unreachable();
+    throw new StudioError({
+      message: "studio's server does not answer",
+      hint: "runs continue without it; start `trainready studio` again",
+    });
   }
-  return answer(response.status, body);
+  return parseResponse(response.status, body);
 }
 
 export const get = (path, query = {}, signal = null) =>
@@ -59,19 +53,19 @@ export const get = (path, query = {}, signal = null) =>
 export const post = (path, body = {}) =>
   request(path, { method: "POST", body: JSON.stringify(body) });
 
-/** fetch tells nothing of an upload's progress. */
+/** Uploads a file. Uses XMLHttpRequest, because fetch does not report an upload's progress. */
 export async function upload(file, onProgress) {
-  const sending = new XMLHttpRequest();
-  sending.open("POST", `api/upload?${new URLSearchParams({ name: file.name })}`);
-  sending.setRequestHeader("Authorization", authorization());
-  sending.upload.onprogress = (event) => onProgress(event.loaded / (event.total || 1));
+  const xhr = new XMLHttpRequest();
+  xhr.open("POST", `api/upload?${new URLSearchParams({ name: file.name })}`);
+  xhr.setRequestHeader("Authorization", authorization());
+  xhr.upload.onprogress = (event) => onProgress(event.loaded / (event.total || 1));
   await new Promise((resolve) => {
-    sending.onloadend = resolve;
-    sending.send(file);
+    xhr.onloadend = resolve;
+    xhr.send(file);
   });
-  if (sending.status) return answer(sending.status, sending.responseText);
-  throw new Problem({
-    message: `${file.name} could not be sent`,
-    hint: "give one file, not a folder, and see that studio still runs",
+  if (xhr.status) return parseResponse(xhr.status, xhr.responseText);
+  throw new StudioError({
+    message: `${file.name} could not be uploaded`,
+    hint: "choose a file rather than a folder, and check that studio is still running",
   });
 }

@@ -1,10 +1,17 @@
-// Curves over steps, as SVG. A point is [step, mean, least, greatest]; the server sends a few hundred at most.
+// Line charts of metrics over training steps, as SVG.
+// The server sends at most a few hundred points, so one point may summarise several steps.
 
 import { h } from "./dom.js";
-import { compact, figure, whole } from "./format.js";
+import { compact, decimal, integer } from "./format.js";
 
-const SIZE = 1000;
-const KEYS = {
+// A point is an array with these indexes.
+const STEP = 0;
+const MEAN = 1;
+const MIN = 2;
+const MAX = 3;
+
+const VIEW_BOX_SIZE = 1000;
+const CURSOR_MOVES = {
   ArrowLeft: -1,
   ArrowRight: 1,
   PageUp: -20,
@@ -13,149 +20,171 @@ const KEYS = {
   End: Infinity,
 };
 
-/** Round values that enclose the range. */
-function ticks(low, high, { unit = 1, least = 0 } = {}) {
-  const margin = high - low > Math.abs(high) * 1e-3 ? 0 : Math.abs(high) * 0.1 || 1;
-  const [from, to] = [(low - margin) / unit, (high + margin) / unit];
-  const rough = Math.max((to - from) / 4, least);
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const stride = power * [1, 2, 5, 10].find((each) => each * power >= rough * 0.999);
-  const first = Math.floor(from / stride);
-  return Array.from(
-    { length: Math.ceil(to / stride) - first + 1 },
-    (_, place) => (first + place) * stride * unit,
-  );
+const percent = (fraction) => `${(fraction * 100).toFixed(2)}%`;
+const hasRange = (point) => point[MIN] !== point[MAX];
+const colourClass = (series) => `colour-${series.colour ?? 0}`;
+
+/** Returns about five evenly spaced round values that enclose the range. */
+function ticks(low, high, { unit = 1, minSpacing = 0 } = {}) {
+  const isFlat = high - low <= Math.abs(high) * 1e-3;
+  const margin = isFlat ? Math.abs(high) * 0.1 || 1 : 0;
+  const from = (low - margin) / unit;
+  const to = (high + margin) / unit;
+
+  const roughSpacing = Math.max((to - from) / 4, minSpacing);
+  const power = 10 ** Math.floor(Math.log10(roughSpacing));
+  const spacing = power * [1, 2, 5, 10].find((factor) => factor * power >= roughSpacing * 0.999);
+
+  const first = Math.floor(from / spacing);
+  const count = Math.ceil(to / spacing) - first + 1;
+  return Array.from({ length: count }, (_, index) => (first + index) * spacing * unit);
 }
 
-const nearest = (points, step) =>
-  points.reduce((best, each) =>
-    Math.abs(each[0] - step) < Math.abs(best[0] - step) ? each : best,
-  );
-const percent = (share) => `${(share * 100).toFixed(2)}%`;
+function nearestPoint(points, step) {
+  const distance = (point) => Math.abs(point[STEP] - step);
+  return points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+}
 
-function marks({ points, colour = 0 }, across, up) {
-  const at = (point, value) =>
-    `${(across(point[0]) * SIZE).toFixed(1)},${(up(point[value]) * SIZE).toFixed(1)}`;
-  const line = (list, value) => list.map((point) => at(point, value)).join(" ");
-  const isMerged = points.some((point) => point[2] !== point[3]);
+/** Returns the axes' ticks, and functions `x` and `y` that map data to fractions of the plot. */
+function makeAxes(points, { lastStep, unit, fromZero }) {
+  const maxStep = Math.max(lastStep ?? 0, 1, ...points.map((point) => point[STEP]));
+  const low = Math.min(...points.map((point) => point[MIN]), fromZero ? 0 : Infinity);
+  const high = Math.max(...points.map((point) => point[MAX]));
+  const yTicks = ticks(low, high, { unit });
+  const top = yTicks.at(-1);
+  return {
+    maxStep,
+    xTicks: ticks(0, maxStep, { minSpacing: 1 }).filter((step) => step <= maxStep),
+    yTicks,
+    x: (step) => step / maxStep,
+    y: (value) => (top - value) / (top - yTicks[0]),
+  };
+}
+
+function gridAndLabels(axes, format) {
+  const rows = axes.yTicks.map((value) => {
+    const y = percent(axes.y(value));
+    return [
+      h("line.grid-line", { x2: "100%", y1: y, y2: y }),
+      h("text.y-label", { x: -8, y }, format(value)),
+    ];
+  });
+  const columns = axes.xTicks.map((step) =>
+    h("text.x-label", { x: percent(axes.x(step)), y: "100%", dy: 18 }, compact(step)),
+  );
+  return [h("g", rows), h("g", columns)];
+}
+
+/** Draws a series' mean as a line, and the range of each summarised point as a band around it. */
+function curve(series, axes) {
+  const { points } = series;
+  const scaled = (fraction) => (fraction * VIEW_BOX_SIZE).toFixed(1);
+  const path = (list, index) =>
+    list.map((point) => `${scaled(axes.x(point[STEP]))},${scaled(axes.y(point[index]))}`).join(" ");
+  const band = () => `M${path(points, MAX)} ${path([...points].reverse(), MIN)}z`;
   return h(
     "g",
-    { class: `colour-${colour}` },
-    isMerged && h("path.spread", { d: `M${line(points, 3)} ${line([...points].reverse(), 2)}z` }),
-    h("path.curve", { class: points.length === 1 && "dot", d: `M${line(points, 1)}h0` }),
+    { class: colourClass(series) },
+    points.some(hasRange) && h("path.range-band", { d: band() }),
+    // The final `h0` makes a single point visible, as a line of zero length.
+    h("path.curve", { class: points.length === 1 && "dot", d: `M${path(points, MEAN)}h0` }),
   );
 }
 
-/** Gives a function that draws `series`, each `{name, points, colour}`. The pointer and the arrow keys read values off. */
-export function chart(screen, title, { show = figure, unit = 1, fromZero = false } = {}) {
-  let cursor = null;
-  const point = (step) => {
+function cursorMarks(step, readings, axes) {
+  const x = percent(axes.x(step));
+  const dots = readings.map(({ series, point }) =>
+    h("circle", {
+      class: colourClass(series),
+      r: 4,
+      cx: percent(axes.x(point[STEP])),
+      cy: percent(axes.y(point[MEAN])),
+    }),
+  );
+  return [h("line.cursor", { x1: x, x2: x, y2: "100%" }), dots];
+}
+
+/**
+ * Returns a function that draws a list of series, each `{name, points, colour}`.
+ * The legend shows the latest values, or those under a cursor that the pointer and arrow keys move.
+ */
+export function chart(screen, title, { format = decimal, unit = 1, fromZero = false } = {}) {
+  let cursor = null; // a step
+
+  function moveCursor(step) {
     cursor = step;
     screen.redraw();
-  };
-  return (series, { lastStep = 0, label = title } = {}) => {
-    const all = series.flatMap((each) => each.points);
-    const width = Math.max(lastStep ?? 0, 1, ...all.map((each) => each[0]));
-    const rows = ticks(
-      Math.min(...all.map((each) => each[2]), fromZero ? 0 : Infinity),
-      Math.max(...all.map((each) => each[3])),
-      { unit },
-    );
-    const across = (step) => step / width;
-    const up = (value) => (rows.at(-1) - value) / (rows.at(-1) - rows[0]);
-    const steps = () => [...new Set(all.map((each) => each[0]))].sort((a, b) => a - b);
-    const read = series.map((each) =>
-      cursor === null ? each.points.at(-1) : nearest(each.points, cursor),
-    );
+  }
 
-    const onpointermove = ({ clientX, currentTarget }) => {
-      const box = currentTarget.getBoundingClientRect();
-      point(nearest(all, ((clientX - box.left) / box.width) * width)[0]);
+  function cursorHandlers(points, axes) {
+    return {
+      onpointermove({ clientX, currentTarget }) {
+        const box = currentTarget.getBoundingClientRect();
+        const step = ((clientX - box.left) / box.width) * axes.maxStep;
+        moveCursor(nearestPoint(points, step)[STEP]);
+      },
+      onkeydown(event) {
+        if (!(event.key in CURSOR_MOVES)) return;
+        event.preventDefault();
+        const steps = [...new Set(points.map((point) => point[STEP]))].sort((a, b) => a - b);
+        const last = steps.length - 1;
+        const current = steps.includes(cursor) ? steps.indexOf(cursor) : last;
+        moveCursor(steps[Math.max(0, Math.min(last, current + CURSOR_MOVES[event.key]))]);
+      },
+      onpointerleave: () => moveCursor(null),
+      onblur: () => moveCursor(null),
     };
-    const onkeydown = (event) => {
-      if (!(event.key in KEYS)) return;
-      event.preventDefault();
-      const list = steps();
-      const place =
-        (list.includes(cursor) ? list.indexOf(cursor) : list.length - 1) + KEYS[event.key];
-      point(list[Math.max(0, Math.min(list.length - 1, place))]);
-    };
-    const leave = () => point(null);
-    const summary = series.map(
-      ({ name, points }) => `${name} from ${show(points[0][1])} to ${show(points.at(-1)[1])}`,
-    );
+  }
 
+  function caption(label, readings) {
+    const legend = readings.map(({ series, point }) =>
+      h(
+        "span.legend-item",
+        { class: colourClass(series) },
+        series.name !== title && [h("i"), h("span", series.name)],
+        h("b", format(point[MEAN])),
+      ),
+    );
+    return h(
+      "figcaption",
+      h("h2", label),
+      readings.some(({ point }) => hasRange(point)) && h("span.muted", "mean"),
+      cursor !== null && h("span.muted", `step ${integer(cursor)}`),
+      legend,
+    );
+  }
+
+  function describe({ name, points }) {
+    return `${name} from ${format(points[0][MEAN])} to ${format(points.at(-1)[MEAN])}`;
+  }
+
+  return (allSeries, { lastStep = 0, label = title } = {}) => {
+    const points = allSeries.flatMap((series) => series.points);
+    const axes = makeAxes(points, { lastStep, unit, fromZero });
+    const readings = allSeries.map((series) => ({
+      series,
+      point: cursor === null ? series.points.at(-1) : nearestPoint(series.points, cursor),
+    }));
+
+    // Only the curves are in a stretched view box, so that the text and dots keep their shape.
+    const curves = h(
+      "svg",
+      { viewBox: `0 0 ${VIEW_BOX_SIZE} ${VIEW_BOX_SIZE}`, preserveAspectRatio: "none" },
+      allSeries.map((series) => curve(series, axes)),
+    );
+    const summary = allSeries.map(describe).join("; ");
+    const plot = h(
+      "svg",
+      { role: "img", "aria-label": summary, tabindex: 0, ...cursorHandlers(points, axes) },
+      gridAndLabels(axes, format),
+      curves,
+      cursor !== null && cursorMarks(cursor, readings, axes),
+    );
     return h(
       "figure.chart",
       { "aria-label": label },
-      h(
-        "figcaption",
-        h("h2", label),
-        read.some((each) => each[2] !== each[3]) && h("span.quiet", "mean"),
-        cursor !== null && h("span.quiet", `step ${whole(cursor)}`),
-        series.map(({ name, colour = 0 }, place) =>
-          h(
-            "span.key",
-            { class: `colour-${colour}` },
-            name !== title && [h("i"), h("span", name)],
-            h("b", show(read[place][1])),
-          ),
-        ),
-      ),
-      h(
-        "div.plot",
-        h(
-          "svg",
-          {
-            role: "img",
-            "aria-label": summary.join("; "),
-            tabindex: 0,
-            onpointermove,
-            onkeydown,
-            onpointerleave: leave,
-            onblur: leave,
-          },
-          h(
-            "g",
-            rows.map((value) => [
-              h("line.rule", { x2: "100%", y1: percent(up(value)), y2: percent(up(value)) }),
-              h("text.row-label", { x: -8, y: percent(up(value)) }, show(value)),
-            ]),
-          ),
-          h(
-            "g",
-            ticks(0, width, { least: 1 })
-              .filter((step) => step <= width)
-              .map((step) =>
-                h(
-                  "text.step-label",
-                  { x: percent(across(step)), y: "100%", dy: 18 },
-                  compact(step),
-                ),
-              ),
-          ),
-          h(
-            "svg",
-            { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none" },
-            series.map((each) => marks(each, across, up)),
-          ),
-          cursor !== null && [
-            h("line.cursor", {
-              x1: percent(across(cursor)),
-              x2: percent(across(cursor)),
-              y2: "100%",
-            }),
-            read.map(([step, value], place) =>
-              h("circle", {
-                class: `colour-${series[place].colour ?? 0}`,
-                r: 4,
-                cx: percent(across(step)),
-                cy: percent(up(value)),
-              }),
-            ),
-          ],
-        ),
-      ),
+      caption(label, readings),
+      h("div.plot", plot),
     );
   };
 }

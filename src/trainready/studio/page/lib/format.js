@@ -1,46 +1,65 @@
-// Figures and names as people read them.
+// Formats numbers, dates and names for display. A missing number is shown as a dash.
 
-const NONE = "–";
-const known = (show) => (value) => (value == null ? NONE : show(value));
-const style = (options) => known(new Intl.NumberFormat("en", options).format);
-const significant = style({ maximumSignificantDigits: 4 });
-const dated = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const MISSING = "–";
+const GIB = 2 ** 30;
+const MIB = 2 ** 20;
 
-export const whole = style({ maximumFractionDigits: 0 });
-export const compact = style({ notation: "compact", maximumSignificantDigits: 3 });
+function numberFormat(options) {
+  const { format } = new Intl.NumberFormat("en", options);
+  return (value) => (value == null ? MISSING : format(value));
+}
 
-export const figure = known((value) => {
+const fourDigits = numberFormat({ maximumSignificantDigits: 4 });
+const dateFormat = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+export const integer = numberFormat({ maximumFractionDigits: 0 });
+export const compact = numberFormat({ notation: "compact", maximumSignificantDigits: 3 });
+
+/** Formats with four significant digits, or with an exponent if very small or very large. */
+export function decimal(value) {
+  if (value == null) return MISSING;
   const size = Math.abs(value);
-  return size && (size < 0.001 || size >= 1e6)
-    ? value.toExponential(2).replace(/\.?0+e/, "e")
-    : significant(value);
-});
+  if (size !== 0 && (size < 0.001 || size >= 1e6)) {
+    return value.toExponential(2).replace(/\.?0+e/, "e");
+  }
+  return fourDigits(value);
+}
 
-export const memory = known((bytes) =>
-  bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`,
-);
+export function memorySize(bytes) {
+  if (bytes == null) return MISSING;
+  return bytes >= GIB ? `${(bytes / GIB).toFixed(1)} GiB` : `${Math.round(bytes / MIB)} MiB`;
+}
 
-export const fileSize = known((bytes) =>
-  bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Math.ceil(bytes / 1e6)} MB`,
-);
+export function fileSize(bytes) {
+  if (bytes == null) return MISSING;
+  return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Math.ceil(bytes / 1e6)} MB`;
+}
 
-export const duration = known((seconds) => {
-  const minutes = Math.round(seconds / 60);
+export function duration(seconds) {
+  if (seconds == null) return MISSING;
   if (seconds < 90) return `${Math.round(seconds)} s`;
+  const minutes = Math.round(seconds / 60);
   return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
-});
+}
 
-export const moment = (text) =>
-  Number.isNaN(Date.parse(text)) ? NONE : dated.format(new Date(text));
-export const some = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+export function dateTime(text) {
+  return Number.isNaN(Date.parse(text)) ? MISSING : dateFormat.format(new Date(text));
+}
+
+export const plural = (count, noun) => `${integer(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const baseName = (path) => path.split(/[/\\]/).pop();
-export const spaced = (name) => name.replaceAll("_", " ");
-export const capital = (text) =>
-  text.replace(/^[a-z](?=[a-z']*( |$))/, (first) => first.toUpperCase());
+export const withSpaces = (name) => name.replaceAll("_", " ");
 
-/** With escapes for what would hide itself, or turn the text around. */
-export const visible = (text) =>
-  text.replace(
-    /(?![\n\t])[\p{Cc}\p{Cf}]/gu,
-    (found) => `\\u{${found.codePointAt(0).toString(16)}}`,
-  );
+/** Joins the parts that are not empty, null or false. */
+export const joinPresent = (parts, separator = " · ") => parts.filter(Boolean).join(separator);
+
+/** Capitalises the first word, unless it looks like a file name or an identifier. */
+export function capitalize(text) {
+  return text.replace(/^[a-z](?=[a-z']*( |$))/, (first) => first.toUpperCase());
+}
+
+/** Escapes control characters, which could otherwise hide text or reverse its direction. */
+export function escapeControls(text) {
+  const escape = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+  return text.replace(/(?![\n\t])[\p{Cc}\p{Cf}]/gu, escape);
+}

@@ -1,4 +1,4 @@
-// Line drawings on a grid of 24.
+// Line icons, drawn on a 24 by 24 grid.
 
 import { h } from "./dom.js";
 

@@ -1,9 +1,12 @@
-// One open view: it draws at most once a frame, and its polling ends when it is left.
+// The life cycle of one open view: drawing, polling and actions.
 
 import { render } from "./dom.js";
 
 const RETRY_SECONDS = 3;
+// No response, or a rejected token. Both can clear up when studio is restarted.
+const RETRIED_STATUSES = [0, 401];
 
+/** Draws a view at most once per frame, and stops its polling when the view is closed. */
 export class Screen {
   #closing = new AbortController();
   #frame = 0;
@@ -20,7 +23,7 @@ export class Screen {
     this.drawNow();
   }
 
-  /** For what is typed: a field must never be set back to an older value. */
+  /** Draws immediately. Use this after typing, so that a field is never reset to an older value. */
   drawNow = () => {
     cancelAnimationFrame(this.#frame);
     this.#frame = 0;
@@ -29,6 +32,7 @@ export class Screen {
     this.afterDraw();
   };
 
+  /** Draws in the next frame. */
   redraw = () => {
     this.#frame ||= requestAnimationFrame(this.drawNow);
   };
@@ -38,62 +42,70 @@ export class Screen {
   }
 
   /**
-   * Keeps `{value, error, busy, again}` up to date. `pause` gives the seconds until it asks again, from the
-   * last value; with none, it asks again only when told. A hidden tab asks nothing.
+   * Loads a value, and returns a resource `{value, error, busy, refresh}` that is kept up to date.
+   * `load` gets the previous value. `interval` gets the new one, and returns the seconds until the
+   * next load, or null to wait for `refresh`. Polling pauses while the tab is hidden.
    */
-  watch(ask, pause = () => null) {
-    const state = { value: undefined, error: null, busy: true };
+  poll(load, interval = () => null) {
+    const resource = { value: undefined, error: null, busy: true };
     let timer;
-    let newest = 0;
-    state.again = async () => {
-      const turn = ++newest;
+    let latestRequest = 0;
+
+    function secondsUntilNextLoad() {
+      if (RETRIED_STATUSES.includes(resource.error?.status)) return RETRY_SECONDS;
+      return resource.value === undefined ? null : interval(resource.value);
+    }
+
+    resource.refresh = async () => {
+      const request = ++latestRequest;
       clearTimeout(timer);
       if (this.signal.aborted) return;
-      state.busy = true;
-      const outcome = await Promise.resolve(state.value)
-        .then(ask)
-        .then(
-          (value) => ({ value, error: null }),
-          (error) => ({ error }),
-        );
-      if (turn !== newest) return;
-      Object.assign(state, outcome, { busy: false });
+      resource.busy = true;
+      let outcome;
+      try {
+        // Start `load` asynchronously, so that it may refer to the resource that `poll` returns.
+        outcome = { value: await Promise.resolve(resource.value).then(load), error: null };
+      } catch (error) {
+        outcome = { error };
+      }
+      if (request !== latestRequest) return;
+      Object.assign(resource, outcome, { busy: false });
       this.redraw();
-      const mayPass = state.error && [0, 401].includes(state.error.status);
-      const seconds = mayPass
-        ? RETRY_SECONDS
-        : state.value === undefined
-          ? null
-          : pause(state.value);
-      if (seconds != null) timer = setTimeout(() => this.#whenVisible(state.again), seconds * 1000);
+
+      const seconds = secondsUntilNextLoad();
+      if (seconds != null) {
+        timer = setTimeout(() => this.#whenVisible(resource.refresh), seconds * 1000);
+      }
     };
-    state.again();
-    return state;
+    resource.refresh();
+    return resource;
   }
 
-  /** What a button does: `{run, busy, error}`. A second press while it is busy does nothing. */
+  /** Wraps what a button does as `{run, busy, error}`. While it is busy, `run` does nothing. */
   action(work) {
-    const state = { busy: false, error: null };
-    state.run = async (...values) => {
-      if (state.busy) return;
-      Object.assign(state, { busy: true, error: null });
+    const action = { busy: false, error: null };
+    action.run = async (...args) => {
+      if (action.busy) return;
+      Object.assign(action, { busy: true, error: null });
       this.redraw();
       try {
-        await work(...values);
+        await work(...args);
       } catch (error) {
-        state.error = error;
+        action.error = error;
       }
-      state.busy = false;
+      action.busy = false;
       this.redraw();
     };
-    return state;
+    return action;
   }
 
-  #whenVisible(then) {
-    if (document.hidden)
-      document.addEventListener("visibilitychange", then, { once: true, signal: this.signal });
-    else then();
+  #whenVisible(callback) {
+    if (document.hidden) {
+      document.addEventListener("visibilitychange", callback, { once: true, signal: this.signal });
+    } else {
+      callback();
+    }
   }
 }
 
-export const address = (view, query) => `#/${view}?${new URLSearchParams(query)}`;
+export const viewUrl = (view, query) => `#/${view}?${new URLSearchParams(query)}`;

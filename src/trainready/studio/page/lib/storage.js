@@ -1,8 +1,8 @@
-// What the browser keeps between visits. Where storage is forbidden, it lasts until the page is left.
+// Settings in localStorage. If the browser blocks that, they are kept in memory instead.
 
 const fallback = new Map();
 
-export function remember(name, value) {
+export function saveSetting(name, value) {
   try {
     localStorage.setItem(`trainready.${name}`, value);
   } catch {
@@ -10,7 +10,7 @@ export function remember(name, value) {
   }
 }
 
-export function recall(name) {
+export function loadSetting(name) {
   try {
     return fallback.get(name) ?? localStorage.getItem(`trainready.${name}`);
   } catch {

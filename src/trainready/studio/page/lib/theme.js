@@ -1,22 +1,19 @@
-// Light or dark: as the system has it, until the user chooses.
+// The light or dark theme. It follows the system until the user chooses one.
 
 import { h } from "./dom.js";
 import { icon } from "./icons.js";
-import { recall, remember } from "./storage.js";
+import { loadSetting, saveSetting } from "./storage.js";
 
-const NEXT = { system: "light", light: "dark", dark: "system" };
-const root = document.documentElement.dataset;
-root.theme = recall("theme") ?? "system";
+const NEXT_THEME = { system: "light", light: "dark", dark: "system" };
+const rootData = document.documentElement.dataset;
+rootData.theme = loadSetting("theme") ?? "system";
 
-export function themeButton(changed) {
+export function themeButton(onChange) {
   const onclick = () => {
-    remember("theme", (root.theme = NEXT[root.theme] ?? "system"));
-    changed();
+    rootData.theme = NEXT_THEME[rootData.theme] ?? "system";
+    saveSetting("theme", rootData.theme);
+    onChange();
   };
-  return h(
-    "button.theme.plain",
-    { type: "button", onclick },
-    icon("theme"),
-    `Theme: ${root.theme}`,
-  );
+  const label = `Theme: ${rootData.theme}`;
+  return h("button.theme.plain", { type: "button", onclick }, icon("theme"), label);
 }

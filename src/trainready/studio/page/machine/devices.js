@@ -1,33 +1,30 @@
-// The GPUs and the CPU, with their load and memory just now.
+// The current load and memory use of the GPUs and the CPU.
 
+import { badge, card, progressBar } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { memory } from "../lib/format.js";
-import { badge, card, meter } from "../lib/parts.js";
+import { memorySize } from "../lib/format.js";
 
-const gauge = (label, text, share) =>
-  h("div.gauge", h("span.quiet", label), h("b", text), meter(label, share));
+const NO_GPU_METRICS = "No GPU reports its load. The plan below lists every GPU that was detected.";
 
-function device({ vendor, name, busy_percent: busy, used_bytes: used, total_bytes: total }) {
+function gauge(label, text, fraction) {
+  return h("div.gauge", h("span.muted", label), h("b", text), progressBar(label, fraction));
+}
+
+function deviceCard({ vendor, name, busy_percent: busy, used_bytes: used, total_bytes: total }) {
+  const isGpu = vendor !== "cpu";
+  const load = busy === null ? "not reported" : `${Math.round(busy)}%`;
+  const memory = total ? `${memorySize(used)} of ${memorySize(total)}` : "not reported";
   return card(
-    [name, vendor !== "cpu" && badge(vendor.toUpperCase())],
+    [name, isGpu && badge(vendor.toUpperCase())],
     h(
       "div.pair",
-      gauge("Load", busy === null ? "not reported" : `${Math.round(busy)}%`, busy / 100),
-      gauge("Memory", total ? `${memory(used)} of ${memory(total)}` : "not reported", used / total),
+      gauge("Load", load, busy / 100),
+      gauge(isGpu ? "VRAM" : "RAM", memory, used / total),
     ),
   );
 }
 
-export const devices = ({ cpu, gpus }) =>
-  h(
-    "div.tiles",
-    [...gpus, cpu].map(device),
-    !gpus.length &&
-      card(
-        "GPU",
-        h(
-          "p.quiet",
-          "None reports its load here. The plan below lists every GPU that was detected.",
-        ),
-      ),
-  );
+export function deviceCards({ cpu, gpus }) {
+  const noGpuCard = gpus.length === 0 && card("GPU", h("p.muted", NO_GPU_METRICS));
+  return h("div.tiles", [...gpus, cpu].map(deviceCard), noGpuCard);
+}

@@ -1,25 +1,24 @@
-// Doctor's findings, each with its remedy.
+// Doctor's findings, each with its fix.
 
+import { badge, note, sentence } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { capital } from "../lib/format.js";
-import { badge, note, prose } from "../lib/parts.js";
 
 const TONES = { error: "bad", warning: "warning" };
 
-const finding = ({ code, severity, message, fix, repairable }) =>
-  h(
-    "li",
-    h(
-      "div.row",
-      badge(severity, TONES[severity]),
-      h("code", code),
-      repairable && h("span.quiet", "Repair mends this"),
-    ),
-    h("p", prose(capital(message))),
-    fix && h("p.quiet", prose(capital(fix))),
+function findingEntry({ code, severity, message, fix, repairable }) {
+  const title = h(
+    "div.row",
+    badge(severity, TONES[severity]),
+    h("code", code),
+    repairable && h("span.muted", "Repair fixes this"),
   );
+  return h("li", title, h("p", sentence(message)), fix && h("p.muted", sentence(fix)));
+}
 
-export const findings = (list) => [
-  list.every((each) => each.severity === "info") && note("Nothing needs repair.", "good"),
-  list.length > 0 && h("ul.lines", list.map(finding)),
-];
+export function findingList({ findings }) {
+  const isHealthy = findings.every((finding) => finding.severity === "info");
+  return [
+    isHealthy && note("Nothing needs repair.", "good"),
+    findings.length > 0 && h("ul.divided-list", findings.map(findingEntry)),
+  ];
+}

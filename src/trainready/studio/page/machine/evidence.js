@@ -1,60 +1,73 @@
-// The last evidence record of the active environment.
+// The result of the active environment's last verification.
 
+import {
+  badge,
+  collapsible,
+  detailList,
+  emptyState,
+  errorBox,
+  note,
+  table,
+  withCode,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { figure, moment, spaced } from "../lib/format.js";
-import { badge, empty, facts, folded, note, problem, prose, table } from "../lib/parts.js";
+import { dateTime, decimal, withSpaces } from "../lib/format.js";
 
 const TONES = { passed: "good", failed: "bad" };
 
-const check = ({ name, status, error, tolerance, detail }) =>
-  h(
+function checkRow({ name, status, error, tolerance, detail }) {
+  return h(
     "tr",
-    h("td", spaced(name), detail && h("small", detail)),
+    h("td", withSpaces(name), detail && h("small", detail)),
     h("td", badge(status, TONES[status])),
-    h("td.number", figure(error)),
-    h("td.number", figure(tolerance)),
+    h("td.number", decimal(error)),
+    h("td.number", decimal(tolerance)),
   );
+}
 
-export function evidence({ evidence: record, number, problem: lack }, installButton, isBroken) {
-  if (lack) {
-    return empty(
-      "Nothing is ready to train in yet",
-      h(
-        "p",
-        prose(lack.message),
-        ". Installing gets the planned build, and proves it with a small fine-tune.",
-      ),
-      installButton,
-    );
+function checkTable(checks) {
+  const passed = checks.filter((check) => check.status === "passed");
+  return collapsible(
+    `${passed.length} of ${checks.length} checks passed`,
+    table("Checks", ["Check", "Result", "Error", "Tolerance"], checks.map(checkRow)),
+  );
+}
+
+function outcome(evidence, number, isBroken) {
+  if (!evidence.passed) return errorBox({ message: evidence.cause, hint: evidence.hint });
+  const passed = `Environment ${number} passed a real fine-tune on ${evidence.device_name}`;
+  if (isBroken) return note(`${passed}, but Doctor has found an error since.`);
+  return note(`${passed}.`, "good");
+}
+
+function lossSummary(losses) {
+  if (losses.length === 0) return null;
+  return `${decimal(losses[0])} to ${decimal(losses.at(-1))} in ${losses.length} steps`;
+}
+
+/** Draws the evidence record. If no environment is installed, offers `installButton` instead. */
+export function evidenceDetails({ evidence, number, problem }, installButton, isBroken) {
+  if (problem) {
+    const advice = ". Install gets the planned build, and verifies it with a small fine-tune.";
+    const explanation = h("p", withCode(problem.message), advice);
+    return emptyState("Nothing is ready to train in yet", explanation, installButton);
   }
-  if (!record) return empty(`Environment ${number} has not been verified`);
-  const passed = record.checks.filter((each) => each.status === "passed").length;
-  const proof = `Environment ${number} passed a real fine-tune on ${record.device_name}`;
+  if (!evidence) return emptyState(`Environment ${number} has not been verified`);
+
+  const fallbacks = Object.entries(evidence.switched_off).map(([feature, reason]) =>
+    note(`\`${feature}\` is switched off: ${reason}`),
+  );
   return [
-    record.passed
-      ? note(
-          `${proof}${isBroken ? ", but Doctor has found an error since" : ""}.`,
-          isBroken ? "warning" : "good",
-        )
-      : problem({ message: record.cause, hint: record.hint }),
-    Object.entries(record.switched_off).map(([part, why]) =>
-      note(`\`${part}\` is switched off: ${why}`),
-    ),
-    facts([
-      ["When", moment(record.created)],
-      ["Model", record.model],
-      [
-        "Loss",
-        record.losses.length &&
-          `${figure(record.losses[0])} to ${figure(record.losses.at(-1))} in ${record.losses.length} steps`,
-      ],
-      ["Computed in", `${record.dtype}, with ${record.attention} attention`],
-      ["Kernels", record.kernels],
-      ...Object.entries(record.versions),
+    outcome(evidence, number, isBroken),
+    fallbacks,
+    detailList([
+      ["When", dateTime(evidence.created)],
+      ["Model", evidence.model],
+      ["Loss", lossSummary(evidence.losses)],
+      ["Precision", `${evidence.dtype}, with ${evidence.attention} attention`],
+      ["Kernels", evidence.kernels],
+      ...Object.entries(evidence.versions),
     ]),
-    folded(
-      `${passed} of ${record.checks.length} checks passed`,
-      table("Checks", ["Check", "Result", "Error", "Limit"], record.checks.map(check)),
-    ),
+    checkTable(evidence.checks),
   ];
 }

@@ -1,53 +1,39 @@
-// The plan, and why the other builds lost.
+// The install plan: the chosen build, the fallbacks, and why the other builds were rejected.
 
+import { collapsible, detailList, sentence, withCode } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { capital, fileSize, memory } from "../lib/format.js";
-import { facts, folded, prose } from "../lib/parts.js";
+import { fileSize, joinPresent, memorySize } from "../lib/format.js";
 
-const gpu = ({ name, arch, memory_bytes: bytes, selected }) =>
-  h(
-    "div",
-    [name, arch, bytes && memory(bytes), !selected && "not used"].filter(Boolean).join(" · "),
+function gpuLine({ name, arch, memory_bytes: bytes, selected }) {
+  return h("div", joinPresent([name, arch, bytes && memorySize(bytes), !selected && "not used"]));
+}
+
+function buildList(title, builds, explain) {
+  if (builds.length === 0) return null;
+  const entries = builds.map((build) =>
+    h("li", h("b", `${build.build} ${build.torch_version ?? ""}`), explain?.(build)),
   );
+  return collapsible(`${title} (${builds.length})`, h("ul.divided-list", entries));
+}
 
-const builds = (title, list, why) =>
-  list.length > 0 &&
-  folded(
-    `${title} (${list.length})`,
-    h(
-      "ul.lines",
-      list.map((each) => h("li", h("b", `${each.build} ${each.torch_version ?? ""}`), why?.(each))),
-    ),
-  );
-
-export function plan(found, installed) {
-  const { machine } = found;
+export function planDetails(plan, installedTorch) {
+  const { machine } = plan;
+  const firstChoice = `torch ${plan.torch_version} for ${plan.backend} ${plan.runtime_version ?? ""}`;
+  const hasOtherTorch = installedTorch && installedTorch !== plan.torch_version;
+  const installed = `torch ${installedTorch}. An install takes the first available build that works`;
+  const variables = Object.entries(plan.env).map((pair) => h("div", h("code", pair.join("="))));
   return [
-    h("p", prose(capital(found.reason)), "."),
-    facts([
+    h("p", sentence(plan.reason), "."),
+    detailList([
       ["System", `${machine.name} (${machine.arch})`],
       ["CPU", machine.cpu.brand],
-      ["GPUs", machine.gpus.length ? machine.gpus.map(gpu) : "none"],
-      [
-        "First choice",
-        `torch ${found.torch_version} for ${found.backend} ${found.runtime_version ?? ""}`,
-      ],
-      [
-        "Installed",
-        installed &&
-          installed !== found.torch_version &&
-          `torch ${installed}. An install takes the first build that can be had and that works`,
-      ],
-      ["Download", found.download_bytes && `about ${fileSize(found.download_bytes)}`],
-      [
-        "Variables",
-        Object.keys(found.env).length &&
-          Object.entries(found.env).map((pair) => h("div", h("code", pair.join("=")))),
-      ],
+      ["GPUs", machine.gpus.length > 0 ? machine.gpus.map(gpuLine) : "none"],
+      ["First choice", firstChoice],
+      ["Installed", hasOtherTorch && installed],
+      ["Download", plan.download_bytes && `about ${fileSize(plan.download_bytes)}`],
+      ["Variables", variables.length > 0 && variables],
     ]),
-    builds("Builds to fall back on", found.candidates.slice(1)),
-    builds("Builds that were ruled out", found.rejected, (each) =>
-      h("span.quiet", prose(each.reason)),
-    ),
+    buildList("Fallback builds", plan.candidates.slice(1)),
+    buildList("Rejected builds", plan.rejected, (build) => h("span.muted", withCode(build.reason))),
   ];
 }

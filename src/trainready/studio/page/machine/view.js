@@ -1,121 +1,135 @@
-// Machine: what there is, what was planned for it, whether that is proven, and what is wrong.
+// The Machine view: the hardware, the install plan, the last verification and doctor's findings.
+// A "chore" is the server's name for a background job that installs, verifies or repairs.
 
 import { get, post } from "../lib/api.js";
+import {
+  button,
+  card,
+  errorBox,
+  jobProgress,
+  note,
+  pageHeader,
+  primaryLink,
+  whenLoaded,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { button, card, heading, note, problem, progress, shown } from "../lib/parts.js";
-import { devices } from "./devices.js";
-import { findings } from "./doctor.js";
-import { evidence } from "./evidence.js";
-import { plan } from "./plan.js";
+import { deviceCards } from "./devices.js";
+import { findingList } from "./doctor.js";
+import { evidenceDetails } from "./evidence.js";
+import { planDetails } from "./plan.js";
 
-const DOING = { install: "Installing", verify: "Verifying", doctor: "Repairing" };
-// These take a process each, and so they are asked once, and again only after a change.
-const kept = new Map();
+const ACTIVITIES = { install: "Installing", verify: "Verifying", doctor: "Repairing" };
+const LOAD_POLL_SECONDS = 2;
+const CHORE_POLL_SECONDS = 1;
 
-async function once(name) {
-  if (!kept.has(name)) kept.set(name, await get(name));
-  return kept.get(name);
+// `plan` and `doctor` are slow, so their results are cached until the environment changes.
+const cache = new Map();
+
+async function getCached(path) {
+  if (!cache.has(path)) cache.set(path, await get(path));
+  return cache.get(path);
 }
 
-export function machine(screen) {
-  const load = screen.watch(
+export function machineView(screen) {
+  let shownChoreId = null; // the last chore that ran while this view was open
+
+  const load = screen.poll(
     () => get("load"),
-    () => 2,
+    () => LOAD_POLL_SECONDS,
   );
-  const [planned, doctor] = ["plan", "doctor"].map((name) => screen.watch(() => once(name)));
-  const lookAgain = () => {
-    kept.clear();
-    planned.again();
-    doctor.again();
+  const plan = screen.poll(() => getCached("plan"));
+  const doctor = screen.poll(() => getCached("doctor"));
+  const environment = screen.poll(loadEnvironment, ({ chore }) =>
+    chore?.running ? CHORE_POLL_SECONDS : null,
+  );
+
+  function checkAgain() {
+    cache.clear();
+    plan.refresh();
+    doctor.refresh();
     screen.redraw();
-  };
-  let followed = null;
-  const environment = screen.watch(
-    async () => {
-      const now = await get("environment");
-      if (now.chore?.running) {
-        followed = now.chore.id;
-        kept.clear();
-      } else if (
-        followed &&
-        environment.value?.chore?.id === followed &&
-        environment.value.chore.running
-      )
-        lookAgain();
-      return now;
-    },
-    (now) => (now.chore?.running ? 1 : null),
-  );
+  }
+
+  async function loadEnvironment() {
+    const latest = await get("environment");
+    const previousChore = environment.value?.chore;
+    if (latest.chore?.running) {
+      shownChoreId = latest.chore.id;
+      cache.clear();
+    } else if (previousChore?.running && previousChore.id === shownChoreId) {
+      checkAgain(); // the chore has just finished
+    }
+    return latest;
+  }
+
   const start = screen.action(async (name) => {
     const chore = await post("chore", { name });
-    followed = chore.id;
+    shownChoreId = chore.id;
     environment.value = { ...environment.value, chore };
-    await environment.again();
+    await environment.refresh();
   });
   const stop = screen.action((id) => post("job/stop", { id }));
 
-  function work(chore) {
-    const { running, result } = chore;
+  const isInstalled = () => environment.value && !environment.value.problem;
+
+  function choreButton(text, name, props) {
+    const disabled = environment.value?.chore?.running;
+    return button(text, () => start.run(name), { disabled, ...props });
+  }
+
+  function choreCard(chore) {
+    const { id, command, running, error, result } = chore;
+    const subcommand = command.split(" ")[1];
+    const failedVerification = result?.passed === false;
+    const succeeded = !running && !error && !failedVerification;
     return card(
-      ["Work on the environment", running && button("Stop", () => stop.run(chore.id))],
-      progress(chore, DOING[chore.command.split(" ")[1]]),
-      result?.passed === false && problem({ message: result.cause, hint: result.hint }),
-      !running &&
-        !chore.error &&
-        result?.passed !== false &&
-        note(`\`${chore.command}\` has finished.`, "good"),
+      ["Work on the environment", running && button("Stop", () => stop.run(id))],
+      jobProgress(chore, ACTIVITIES[subcommand]),
+      failedVerification && errorBox({ message: result.cause, hint: result.hint }),
+      succeeded && note(`\`${command}\` has finished.`, "good"),
+    );
+  }
+
+  function doctorCard() {
+    const canRepair = doctor.value?.findings.some((finding) => finding.repairable);
+    const checkButton = button(doctor.busy ? "Checking…" : "Check again", checkAgain);
+    const repairButton = canRepair && choreButton("Repair", "repair", { class: "primary" });
+    return card(
+      ["Doctor", checkButton, repairButton],
+      whenLoaded(doctor, findingList, "Checking the environment"),
+    );
+  }
+
+  function verificationCard() {
+    const isBroken = doctor.value?.findings.some((finding) => finding.severity === "error");
+    const installButton = choreButton("Install", "install", { class: "primary" });
+    return card(
+      ["Evidence", isInstalled() && choreButton("Verify again", "verify")],
+      whenLoaded(environment, (value) => evidenceDetails(value, installButton, isBroken)),
+    );
+  }
+
+  function planCard() {
+    const installedTorch = environment.value?.evidence?.versions.torch;
+    const updateButton = choreButton("Install updates", "install", { title: "trainready install" });
+    return card(
+      ["Plan", isInstalled() && updateButton],
+      whenLoaded(plan, (value) => planDetails(value, installedTorch)),
     );
   }
 
   return () => {
-    if (load.error?.status === 401) return [heading("Machine"), problem(load.error)];
+    if (load.error?.status === 401) return [pageHeader("Machine"), errorBox(load.error)];
     const chore = environment.value?.chore;
-    const choreButton = (text, name, props) =>
-      button(text, () => start.run(name), { disabled: chore?.running, ...props });
-    const repairable = doctor.value?.findings.some((each) => each.repairable);
-    const isBroken = doctor.value?.findings.some((each) => each.severity === "error");
-    const isInstalled = environment.value && !environment.value.problem;
+    const trainLink =
+      environment.value?.evidence?.passed && primaryLink("Train a model", "#/train");
+    const leftColumn = h("div.stack", doctorCard(), verificationCard());
     return [
-      heading(
-        "Machine",
-        "What you have, and whether it is proven to train.",
-        environment.value?.evidence?.passed &&
-          h("a.button.primary", { href: "#/train" }, "Train a model"),
-      ),
-      problem(start.error ?? stop.error),
-      chore && chore.id === followed && work(chore),
-      h("div.stack", shown(load, devices)),
-      h(
-        "div.columns",
-        h(
-          "div.stack",
-          card(
-            [
-              "Doctor",
-              button(doctor.busy ? "Checking…" : "Check again", lookAgain),
-              repairable && choreButton("Repair", "repair", { class: "primary" }),
-            ],
-            shown(doctor, (now) => findings(now.findings), "Looking the environment over"),
-          ),
-          card(
-            ["Evidence", isInstalled && choreButton("Verify again", "verify")],
-            shown(environment, (now) =>
-              evidence(now, choreButton("Install", "install", { class: "primary" }), isBroken),
-            ),
-          ),
-        ),
-        h(
-          "div.stack",
-          card(
-            [
-              "Plan",
-              isInstalled &&
-                choreButton("Install updates", "install", { title: "trainready install" }),
-            ],
-            shown(planned, (found) => plan(found, environment.value?.evidence?.versions.torch)),
-          ),
-        ),
-      ),
+      pageHeader("Machine", "Your hardware, and whether it is ready to train.", trainLink),
+      errorBox(start.error ?? stop.error),
+      chore && chore.id === shownChoreId && choreCard(chore),
+      h("div.stack", whenLoaded(load, deviceCards)),
+      h("div.columns", leftColumn, h("div.stack", planCard())),
     ];
   };
 }

@@ -1,47 +1,53 @@
-// The charts of one run. One that has no figures is left out.
+// The charts of one run. A metric that the run does not have gets no chart.
 
 import { chart } from "../lib/chart.js";
 import { h } from "../lib/dom.js";
-import { compact, memory } from "../lib/format.js";
+import { compact, memorySize } from "../lib/format.js";
+
+const SMALL_CHARTS = [
+  { metric: "reward", name: "Reward" },
+  { metric: "accuracy", name: "Accuracy" },
+  { metric: "grad_norm", name: "Gradient norm", fromZero: true },
+  { metric: "learning_rate", name: "Learning rate", fromZero: true },
+  { metric: "tokens_per_second", name: "Tokens per second", fromZero: true, format: compact },
+  {
+    metric: "peak_memory_bytes",
+    name: "Memory",
+    fromZero: true,
+    format: memorySize,
+    unit: 2 ** 30,
+  },
+];
 
 export const memoryTitle = (run) =>
-  run.plan && run.plan.device_name !== "CPU" ? "GPU memory" : "Memory";
+  run.plan && run.plan.device_name !== "CPU" ? "VRAM" : "Memory";
 
-const SMALL = {
-  reward: ["Reward"],
-  accuracy: ["Accuracy"],
-  grad_norm: ["Gradient norm", { fromZero: true }],
-  learning_rate: ["Learning rate", { fromZero: true }],
-  tokens_per_second: ["Tokens a second", { fromZero: true, show: compact }],
-  peak_memory_bytes: ["Memory", { fromZero: true, show: memory, unit: 2 ** 30 }],
-};
+function smallChart(screen, { metric, name, ...options }) {
+  const draw = chart(screen, name, options);
+  return (run) => {
+    const points = run.curves[metric];
+    if (!points) return null;
+    const label = metric === "peak_memory_bytes" ? memoryTitle(run) : name;
+    return h("section.card", draw([{ name, points }], { lastStep: run.steps, label }));
+  };
+}
 
-export function curves(screen) {
-  const loss = chart(screen, "Loss");
-  const others = Object.entries(SMALL).map(([key, [name, options]]) => ({
-    key,
-    name,
-    draw: chart(screen, name, options),
-  }));
+/** Returns a function that draws a run's charts. */
+export function runCharts(screen) {
+  const drawLoss = chart(screen, "Loss");
+  const smallCharts = SMALL_CHARTS.map((spec) => smallChart(screen, spec));
 
   return (run) => {
-    const { curves: found, steps: lastStep } = run;
-    const losses = [
-      { name: found.validation_loss ? "Training" : "Loss", points: found.loss },
-      { name: "Validation", points: found.validation_loss, colour: 1 },
-    ].filter((each) => each.points);
-    const small = ({ key, name, draw }) =>
-      found[key] &&
-      h(
-        "section.card",
-        draw([{ name, points: found[key] }], {
-          lastStep,
-          label: name === "Memory" ? memoryTitle(run) : name,
-        }),
-      );
-    return (
-      losses.length > 0 &&
-      h("div.charts", h("section.card.tall", loss(losses, { lastStep })), others.map(small))
+    const { loss, validation_loss: validationLoss } = run.curves;
+    const series = [
+      { name: validationLoss ? "Training" : "Loss", points: loss },
+      { name: "Validation", points: validationLoss, colour: 1 },
+    ].filter(({ points }) => points);
+    if (series.length === 0) return null;
+    return h(
+      "div.charts",
+      h("section.card.tall", drawLoss(series, { lastStep: run.steps })),
+      smallCharts.map((draw) => draw(run)),
     );
   };
 }

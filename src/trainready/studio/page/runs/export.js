@@ -1,10 +1,18 @@
-// `trainready export` for a finished run, with its progress and its results.
+// The card that runs `trainready export` on a finished run, and shows its progress and results.
 
 import { post } from "../lib/api.js";
+import {
+  button,
+  card,
+  errorBox,
+  field,
+  jobProgress,
+  select,
+  warningNotes,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { fileSize } from "../lib/format.js";
-import { button, card, field, note, problem, progress, select } from "../lib/parts.js";
-import { address } from "../lib/screen.js";
+import { viewUrl } from "../lib/screen.js";
 
 const FORMATS = [
   ["gguf", "GGUF"],
@@ -12,73 +20,75 @@ const FORMATS = [
   ["adapter", "PEFT adapter"],
   ["gguf-adapter", "GGUF adapter"],
 ];
-const TYPES = [
+const GGUF_TYPES = [
   ["q8_0", "q8_0: nearly exact"],
   ["q5_k_m", "q5_k_m: smaller"],
   ["q4_k_m", "q4_k_m: smallest"],
   ["f16", "f16: not quantised"],
 ];
 
-function result({ output, kind, bytes, check, warnings }) {
-  return [
-    h(
-      "div.note.good",
-      h("strong", `Exported ${fileSize(bytes)}`),
-      h("p", h("code", output)),
-      h(
-        "p",
-        `${check.loaded_by} loaded it, and ${check.same_tokens} of ${check.positions} tokens are the trained model's.`,
-      ),
-      kind === "gguf" &&
-        h("a.button", { href: address("chat", { model: output }) }, "Chat with this file"),
-    ),
-    warnings.map((text) => note(text)),
-  ];
+function exportResult({ output, kind, bytes, check, warnings }) {
+  const matching = `${check.same_tokens} of ${check.positions} tokens`;
+  const chatLink = h(
+    "a.button",
+    { href: viewUrl("chat", { model: output }) },
+    "Chat with this file",
+  );
+  const summary = h(
+    "div.note.good",
+    h("strong", `Exported ${fileSize(bytes)}`),
+    h("p", h("code", output)),
+    h("p", `${check.loaded_by} loaded it, and ${matching} match the trained model's.`),
+    kind === "gguf" && chatLink,
+  );
+  return [summary, warningNotes(warnings)];
 }
 
-export function exporter(screen, path, changed) {
-  const wanted = { format: "gguf", type: "q8_0" };
-  const choose = (name) => (value) => {
-    wanted[name] = value;
+function exportJob(job) {
+  const result = job.result?.output && exportResult(job.result);
+  return h("div.stack", { key: job.id }, jobProgress(job, "Exporting"), result);
+}
+
+/** Returns a function that draws the card for the run at `path`. */
+export function exportCard(screen, path, refreshRun) {
+  const selected = { format: "gguf", type: "q8_0" };
+  const setter = (name) => (value) => {
+    selected[name] = value;
     screen.drawNow();
   };
-  const act = screen.action(async (job) => {
-    if (job) await post("job/stop", { id: job.id });
-    else
-      await post("run/export", {
-        path,
-        format: wanted.format,
-        type: wanted.format === "gguf" ? wanted.type : "",
-      });
-    await changed();
+  const startOrStop = screen.action(async (runningJob) => {
+    if (runningJob) {
+      await post("job/stop", { id: runningJob.id });
+    } else {
+      const { format, type } = selected;
+      await post("run/export", { path, format, type: format === "gguf" ? type : "" });
+    }
+    await refreshRun();
   });
 
-  return (run) => {
-    const running = run.exports.find((job) => job.running);
+  function fields(run) {
     const formats = FORMATS.filter(([name]) => run.method !== "full" || !name.includes("adapter"));
-    const worthShowing = run.exports.filter((job, place) => !job.error || place === 0);
+    const typeField = field("Quantisation", select(GGUF_TYPES, selected.type, setter("type")));
+    return h(
+      "div.fields",
+      field("Format", select(formats, selected.format, setter("format"))),
+      selected.format === "gguf" && typeField,
+    );
+  }
+
+  return (run) => {
+    const runningJob = run.exports.find((job) => job.running);
+    const mainButton = runningJob
+      ? button("Stop the export", () => startOrStop.run(runningJob))
+      : button("Export", startOrStop.run, { class: "primary" });
+    // A failed export is shown only while it is the newest.
+    const shownJobs = run.exports.filter((job, index) => !job.error || index === 0);
     return card(
       "Export",
-      h(
-        "div.fields",
-        field("Format", select(formats, wanted.format, choose("format"))),
-        wanted.format === "gguf" && field("Weights", select(TYPES, wanted.type, choose("type"))),
-      ),
-      h(
-        "div.row",
-        button(running ? "Stop the export" : "Export", () => act.run(running), {
-          class: !running && "primary",
-        }),
-      ),
-      problem(act.error),
-      worthShowing.map((job) =>
-        h(
-          "div.stack",
-          { key: job.id },
-          progress(job, "Exporting"),
-          job.result?.output && result(job.result),
-        ),
-      ),
+      fields(run),
+      h("div.row", mainButton),
+      errorBox(startOrStop.error),
+      shownJobs.map(exportJob),
     );
   };
 }

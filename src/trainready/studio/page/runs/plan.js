@@ -1,34 +1,43 @@
-// A run's plan in a few lines, before it starts and after.
+// A summary of a training plan, for both a dry run and a real run.
 
-import { compact, figure, some, whole } from "../lib/format.js";
-import { facts } from "../lib/parts.js";
+import { detailList } from "../lib/components.js";
+import { compact, decimal, integer, joinPresent, plural } from "../lib/format.js";
 
-export function planFacts(plan) {
-  const { data } = plan;
-  const flaws = [
-    [data.truncated, "cut short"],
-    [data.nothing_to_learn, "with nothing to learn"],
-    [data.bad_rows, "unreadable"],
+function dataSummary({ data, validation_examples: validationExamples }) {
+  const training = `${plural(data.examples, "example")}, read as ${data.shape}`;
+  if (!validationExamples) return training;
+  return `${training}; ${integer(validationExamples)} for validation`;
+}
+
+function rowProblems(data) {
+  const problems = [
+    data.truncated && `${integer(data.truncated)} truncated`,
+    data.nothing_to_learn && `${integer(data.nothing_to_learn)} with no trained tokens`,
+    data.bad_rows && `${integer(data.bad_rows)} unreadable`,
   ];
-  return facts([
-    [
-      "Data",
-      `${some(data.examples, "example")}, read as ${data.shape}${plan.validation_examples ? `; ${whole(plan.validation_examples)} to validate on` : ""}`,
-    ],
-    [
-      "Rows",
-      flaws
-        .filter(([count]) => count)
-        .map(([count, what]) => `${whole(count)} ${what}`)
-        .join(", "),
-    ],
-    ["Tokens", `${whole(data.tokens)}, of which ${whole(data.trained_tokens)} are trained`],
-    ["Steps", `${whole(plan.steps)}, or ${figure(Math.round(plan.epochs * 100) / 100)} × the data`],
+  return joinPresent(problems, ", ");
+}
+
+function deviceSummary(plan) {
+  const parts = [
+    plan.device_name,
+    plan.precision,
+    plan.four_bit && "4-bit weights",
+    plan.processes > 1 && `${plan.processes} processes`,
+  ];
+  return joinPresent(parts, ", ");
+}
+
+export function planSummary(plan) {
+  const { data } = plan;
+  return detailList([
+    ["Data", dataSummary(plan)],
+    ["Rows", rowProblems(data)],
+    ["Tokens", `${integer(data.tokens)}, of which ${integer(data.trained_tokens)} are trained`],
+    ["Steps", integer(plan.steps)],
+    ["Epochs", decimal(Math.round(plan.epochs * 100) / 100)],
     ["Parameters", `${compact(plan.trained_parameters)} trained of ${compact(plan.parameters)}`],
-    [
-      "Device",
-      `${plan.device_name}, ${plan.precision}${plan.four_bit ? ", 4-bit weights" : ""}${plan.processes > 1 ? `, ${plan.processes} processes` : ""}`,
-    ],
+    ["Device", deviceSummary(plan)],
     ["Path", `${plan.path}: ${plan.path_reason}`],
   ]);
 }

@@ -1,120 +1,121 @@
-// One run: how far it is, its curves, and what can be done with it.
+// The view of one run: its progress, charts and actions.
 
 import { get, post } from "../lib/api.js";
-import { h } from "../lib/dom.js";
-import { duration, figure, memory, moment, whole } from "../lib/format.js";
 import {
   button,
   card,
   codeBlock,
-  figures,
-  heading,
-  meter,
+  errorBox,
+  jobProgress,
+  metricTiles,
   note,
-  problem,
-  progress,
-  shown,
-} from "../lib/parts.js";
-import { address } from "../lib/screen.js";
-import { curves, memoryTitle } from "./curves.js";
-import { exporter } from "./export.js";
-import { planFacts } from "./plan.js";
+  pageHeader,
+  primaryLink,
+  progressBar,
+  warningNotes,
+  whenLoaded,
+} from "../lib/components.js";
+import { h } from "../lib/dom.js";
+import { dateTime, decimal, duration, integer, joinPresent, memorySize } from "../lib/format.js";
+import { viewUrl } from "../lib/screen.js";
+import { memoryTitle, runCharts } from "./curves.js";
+import { exportCard } from "./export.js";
+import { planSummary } from "./plan.js";
 import { isLive, statusBadge } from "./status.js";
 
-const ENDINGS = {
-  interrupted: "It was stopped. Resume goes on from its last checkpoint.",
-  killed: "It was killed, or the machine went down. Resume goes on from its last checkpoint.",
+const RESUME_NOTES = {
+  interrupted: "The run was stopped. Resume continues from its last checkpoint.",
+  killed:
+    "The run was killed, or the machine went down. Resume continues from its last checkpoint.",
 };
 
-const secondsLeft = ({ status, step, steps, seconds_a_step: pace }) =>
-  status === "running" && pace ? (steps - step) * pace : null;
-
-/** A long run is drawn less often, since on a CPU the drawing takes from the same cores. */
-function pause(now) {
-  if (secondsLeft(now) > 60) return now.plan.device_name === "CPU" ? 4 : 2;
-  return isLive(now) || now.exports.some((job) => job.running) ? 0.7 : 10;
+function secondsLeft({ status, step, steps, seconds_a_step: secondsPerStep }) {
+  if (status !== "running" || !secondsPerStep) return null;
+  return (steps - step) * secondsPerStep;
 }
 
-export function run(screen, query) {
+/** Returns the seconds between updates. Long runs get fewer, because drawing slows a CPU run. */
+function pollInterval(run) {
+  if (secondsLeft(run) > 60) return run.plan.device_name === "CPU" ? 4 : 2;
+  const isBusy = isLive(run) || run.exports.some((job) => job.running);
+  return isBusy ? 0.7 : 10;
+}
+
+/** Explains why a run ended early, if it did. */
+function endingNote(run) {
+  if (isLive(run)) return null;
+  if (run.plan && run.status in RESUME_NOTES) return note(RESUME_NOTES[run.status]);
+  return errorBox(run.error);
+}
+
+/** Shows the log while the run is starting or stopping. */
+function waitingCard(run) {
+  const isTraining = run.status === "running" && run.step > 0;
+  if (!isLive(run) || isTraining) return null;
+  const activity = run.status === "stopping" ? "Writing a checkpoint" : "Getting ready";
+  return h("section.card", jobProgress({ running: true, lines: run.job?.lines ?? [] }, activity));
+}
+
+function progressCard(run) {
+  const { step, steps, latest } = run;
+  const tiles = metricTiles([
+    ["Step", `${integer(step)} of ${integer(steps)}`],
+    "reward" in latest ? ["Reward", decimal(latest.reward)] : ["Loss", decimal(latest.loss)],
+    ["Time left", duration(secondsLeft(run))],
+    ["Tokens per second", integer(latest.tokens_per_second)],
+    [memoryTitle(run), memorySize(latest.peak_memory_bytes)],
+  ]);
+  const bar = progressBar("Steps done", step / steps);
+  return h("section.card", { "aria-label": "Progress" }, tiles, bar);
+}
+
+function detailsCard(run) {
+  const command = codeBlock("The same in a terminal", run.command);
+  return card("Details", run.plan && planSummary(run.plan), command);
+}
+
+export function runView(screen, query) {
   const path = query.get("path") ?? "";
-  const watched = screen.watch(() => get("run", { path }), pause);
-  const act = screen.action(async (verb) => {
-    await post(`run/${verb}`, { path });
-    if (verb === "dismiss") location.hash = "#/runs";
-    else await watched.again();
+  const resource = screen.poll(() => get("run", { path }), pollInterval);
+  const command = screen.action(async (name) => {
+    await post(`run/${name}`, { path });
+    if (name === "dismiss") location.hash = "#/runs";
+    else await resource.refresh();
   });
-  const charts = curves(screen);
-  const exports = exporter(screen, path, watched.again);
+  const drawCharts = runCharts(screen);
+  const drawExport = exportCard(screen, path, resource.refresh);
 
-  const actions = (now) => [
-    isLive(now) &&
-      button(now.status === "stopping" ? "Stop at once" : "Stop", () => act.run("stop")),
-    !isLive(now) &&
-      now.plan &&
-      now.status !== "finished" &&
-      button("Resume", () => act.run("resume"), { class: "primary" }),
-    !isLive(now) &&
-      !now.plan &&
-      now.job && [
-        button("Remove from the list", () => act.run("dismiss")),
-        h("a.button.primary", { href: "#/train" }, "Back to the form"),
-      ],
-    now.status === "finished" &&
-      h("a.button.primary", { href: address("chat", { model: now.path }) }, "Chat with it"),
-  ];
-
-  function standing(now) {
-    const { step, steps, latest } = now;
-    return h(
-      "section.card",
-      { "aria-label": "Progress" },
-      figures([
-        ["Step", `${whole(step)} of ${whole(steps)}`],
-        "reward" in latest ? ["Reward", figure(latest.reward)] : ["Loss", figure(latest.loss)],
-        ["Time left", duration(secondsLeft(now))],
-        ["Tokens a second", whole(latest.tokens_per_second)],
-        [memoryTitle(now), memory(latest.peak_memory_bytes)],
-      ]),
-      meter("Steps done", step / steps),
-    );
-  }
-
-  function content(now) {
-    const isPreparing = isLive(now) && (now.status !== "running" || !now.step);
-    const waiting = now.status === "stopping" ? "Writing a checkpoint" : "Getting ready";
+  function actions(run) {
+    const isFinished = run.status === "finished";
+    const canResume = !isLive(run) && run.plan && !isFinished;
+    const failedToStart = !isLive(run) && !run.plan && run.job;
+    const stopLabel = run.status === "stopping" ? "Stop at once" : "Stop";
+    // Each button has its own position, so that a focused Stop never turns into Resume.
     return [
-      heading(
-        now.name,
-        [
-          statusBadge(now),
-          " ",
-          [now.model, now.method, moment(now.created)].filter(Boolean).join(" · "),
-        ],
-        actions(now),
-      ),
-      problem(act.error),
-      !isLive(now) &&
-        (now.status in ENDINGS && now.plan ? note(ENDINGS[now.status]) : problem(now.error)),
-      h(
-        "div.stack",
-        now.job?.notices.map((text) => note(text)),
-      ),
-      isPreparing &&
-        h("section.card", progress({ running: true, lines: now.job?.lines ?? [] }, waiting)),
-      now.plan && standing(now),
-      charts(now),
-      now.command &&
-        h(
-          "div.columns",
-          now.status === "finished" && exports(now),
-          card(
-            "Details",
-            now.plan && planFacts(now.plan),
-            codeBlock("The same in a terminal", now.command),
-          ),
-        ),
+      isLive(run) && button(stopLabel, () => command.run("stop")),
+      canResume && button("Resume", () => command.run("resume"), { class: "primary" }),
+      failedToStart && [
+        button("Remove from the list", () => command.run("dismiss")),
+        primaryLink("Back to the form", "#/train"),
+      ],
+      isFinished && primaryLink("Chat with it", viewUrl("chat", { model: run.path })),
     ];
   }
 
-  return () => [h("a.back", { href: "#/runs" }, "← All runs"), shown(watched, content)];
+  function content(run) {
+    const summary = joinPresent([run.model, run.method, dateTime(run.created)]);
+    const isFinished = run.status === "finished";
+    return [
+      pageHeader(run.name, [statusBadge(run), " ", summary], actions(run)),
+      errorBox(command.error),
+      endingNote(run),
+      h("div.stack", warningNotes(run.job?.notices)),
+      waitingCard(run),
+      run.plan && progressCard(run),
+      drawCharts(run),
+      run.command && h("div.columns", isFinished && drawExport(run), detailsCard(run)),
+    ];
+  }
+
+  return () => [h("a.back", { href: "#/runs" }, "← All runs"), whenLoaded(resource, content)];
 }

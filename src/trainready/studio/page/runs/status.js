@@ -1,8 +1,8 @@
-// How a run stands, in the page's words.
+// The badge that shows a run's status.
 
-import { badge } from "../lib/parts.js";
+import { badge } from "../lib/components.js";
 
-const WORDS = { running: "training", interrupted: "stopped" };
+const LABELS = { running: "training", interrupted: "stopped" };
 const TONES = {
   starting: "live",
   running: "live",
@@ -14,4 +14,4 @@ const TONES = {
 };
 
 export const isLive = (run) => ["starting", "running", "stopping"].includes(run.status);
-export const statusBadge = ({ status }) => badge(WORDS[status] ?? status, TONES[status]);
+export const statusBadge = ({ status }) => badge(LABELS[status] ?? status, TONES[status]);

@@ -1,134 +1,130 @@
-// Runs: the history, and the chosen runs' losses side by side.
+// The Runs view: a table of all runs, and a chart that compares the losses of the selected ones.
 
 import { get } from "../lib/api.js";
 import { chart } from "../lib/chart.js";
+import {
+  checkbox,
+  emptyState,
+  loading,
+  pageHeader,
+  primaryLink,
+  table,
+  whenLoaded,
+  withCode,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { baseName, figure, moment, some, whole } from "../lib/format.js";
-import { checkbox, empty, heading, loading, prose, shown, table } from "../lib/parts.js";
-import { address } from "../lib/screen.js";
+import { baseName, dateTime, decimal, integer, plural } from "../lib/format.js";
+import { viewUrl } from "../lib/screen.js";
 import { isLive, statusBadge } from "./status.js";
 
 const COLOURS = [0, 1, 2, 3, 4, 5];
-const AT_FIRST = 3;
-let chosen = null; // each run's colour, by its path
+const DEFAULT_SELECTION_SIZE = 3;
+const COLUMNS = [h("span.visually-hidden", "Compare"), "Run", "Status", "Step", "Loss", "Started"];
 
-export function runs(screen) {
-  const compared = new Map(chosen);
-  const losses = new Map();
-  const plot = chart(screen, "Loss");
+// The user's own selection, once there is one. It survives a visit to another view.
+let savedSelection = null;
 
-  async function fetchLoss({ path, step }) {
-    if (losses.get(path)?.step !== step)
-      losses.set(path, { step, points: await get("run/loss", { path }) });
+function noRunsCard() {
+  const text = "Runs that you start here, or with `trainready train`, appear in this list.";
+  const trainLink = primaryLink("Train a model", "#/train");
+  return h("section.card", emptyState("No runs yet", h("p", withCode(text)), trainLink));
+}
+
+export function runsView(screen) {
+  const selection = new Map(savedSelection); // the colour of each selected run, by its path
+  const losses = new Map(); // `{step, points}` for each run, by its path
+  const drawLosses = chart(screen, "Loss");
+  const listing = screen.poll(loadRuns, ({ runs }) => (runs.some(isLive) ? 3 : 10));
+
+  /** Deselects runs that are gone, and selects the newest if the user has not chosen any. */
+  function updateSelection(runs) {
+    for (const path of selection.keys()) {
+      if (!runs.some((run) => run.path === path)) selection.delete(path);
+    }
+    if (!savedSelection && selection.size === 0) {
+      runs
+        .slice(0, DEFAULT_SELECTION_SIZE)
+        .forEach((run, colour) => selection.set(run.path, colour));
+    }
   }
-  const listing = screen.watch(
-    async () => {
-      const now = await get("runs");
-      const measured = now.runs.filter((run) => run.step);
-      for (const path of compared.keys())
-        if (!measured.some((run) => run.path === path)) compared.delete(path);
-      if (!chosen && !compared.size)
-        measured.slice(0, AT_FIRST).forEach((run, colour) => compared.set(run.path, colour));
-      listing.value = now; // the list does not wait for the curves
-      screen.redraw();
-      await Promise.all(measured.filter((run) => compared.has(run.path)).map(fetchLoss));
-      return now;
-    },
-    (now) => (now.runs.some(isLive) ? 3 : 10),
-  );
 
-  function toggle(path, isOn) {
-    if (isOn)
-      compared.set(
-        path,
-        COLOURS.find((colour) => ![...compared.values()].includes(colour)),
-      );
-    else compared.delete(path);
-    chosen = compared;
+  async function loadLoss({ path, step }) {
+    if (losses.get(path)?.step === step) return;
+    losses.set(path, { step, points: await get("run/loss", { path }) });
+  }
+
+  async function loadRuns() {
+    const latest = await get("runs");
+    const runsWithSteps = latest.runs.filter((run) => run.step);
+    updateSelection(runsWithSteps);
+    // Show the table now, without waiting for the curves.
+    listing.value = latest;
+    screen.redraw();
+    await Promise.all(runsWithSteps.filter((run) => selection.has(run.path)).map(loadLoss));
+    return latest;
+  }
+
+  function setSelected(path, isSelected) {
+    if (isSelected) {
+      const usedColours = [...selection.values()];
+      const freeColour = COLOURS.find((colour) => !usedColours.includes(colour));
+      selection.set(path, freeColour);
+    } else {
+      selection.delete(path);
+    }
+    savedSelection = selection;
     screen.drawNow();
-    listing.again();
+    listing.refresh();
   }
 
   function row(run) {
-    const isOn = compared.has(run.path);
-    const disabled = !isOn && (!run.step || compared.size === COLOURS.length);
+    const isSelected = selection.has(run.path);
+    const canSelect = run.step && selection.size < COLOURS.length;
+    const selectBox = checkbox(isSelected, (checked) => setSelected(run.path, checked), {
+      "aria-label": `Compare ${run.name}`,
+      disabled: !isSelected && !canSelect,
+      class: `colour-${selection.get(run.path) ?? 0}`,
+    });
+    const link = h("a", { href: viewUrl("run", { path: run.path }), title: run.path }, run.name);
     return h(
       "tr",
       { key: run.path },
-      h(
-        "td",
-        checkbox(isOn, (on) => toggle(run.path, on), {
-          "aria-label": `Compare ${run.name}`,
-          disabled,
-          class: `colour-${compared.get(run.path) ?? 0}`,
-        }),
-      ),
-      h(
-        "td.name",
-        h("a", { href: address("run", { path: run.path }), title: run.path }, run.name),
-        run.model && h("small", `${baseName(run.model)} · ${run.method}`),
-      ),
+      h("td", selectBox),
+      h("td.name", link, run.model && h("small", `${baseName(run.model)} · ${run.method}`)),
       h("td", statusBadge(run)),
-      h("td.number", run.steps ? `${whole(run.step)} of ${whole(run.steps)}` : "–"),
-      h("td.number", figure(run.loss)),
-      h("td.number.quiet", moment(run.created)),
+      h("td.number", run.steps ? `${integer(run.step)} of ${integer(run.steps)}` : "–"),
+      h("td.number", decimal(run.loss)),
+      h("td.number.muted", dateTime(run.created)),
     );
   }
 
-  function content({ runs: list, outside }) {
-    const series = list
-      .filter(({ path }) => compared.has(path) && losses.get(path)?.points.length)
+  function comparison(runs) {
+    const series = runs
+      .filter(({ path }) => selection.has(path) && losses.get(path)?.points.length)
       .map(({ path, name }) => ({
         name,
         points: losses.get(path).points,
-        colour: compared.get(path),
+        colour: selection.get(path),
       }));
+    if (series.length > 0) return drawLosses(series);
+    if (selection.size > 0 && listing.busy) return loading();
+    return emptyState("Select runs to compare their losses");
+  }
+
+  function content({ runs, outside }) {
+    const hidden = `Not shown: ${plural(outside, "run")} outside the folders that studio was given.`;
+    const hiddenNote = outside > 0 && h("p.muted", hidden);
+    if (runs.length === 0) return [noRunsCard(), hiddenNote];
     return [
-      list.length
-        ? h(
-            "section.card.history",
-            table(
-              "Runs",
-              [h("span.unseen", "Compare"), "Run", "Status", "Step", "Loss", "Started"],
-              list.map(row),
-            ),
-          )
-        : h(
-            "section.card",
-            empty(
-              "No runs yet",
-              h(
-                "p",
-                prose(
-                  "Those that you start here, or with `trainready train`, appear in this list.",
-                ),
-              ),
-              h("a.button.primary", { href: "#/train" }, "Train a model"),
-            ),
-          ),
-      list.length > 0 &&
-        h(
-          "section.card.tall",
-          series.length
-            ? plot(series)
-            : compared.size && listing.busy
-              ? loading()
-              : empty("Tick runs to see their losses side by side"),
-        ),
-      outside > 0 &&
-        h(
-          "p.quiet",
-          `Not shown: ${some(outside, "run")} outside the folders that studio was given.`,
-        ),
+      h("section.card.history", table("Runs", COLUMNS, runs.map(row))),
+      h("section.card.tall", comparison(runs)),
+      hiddenNote,
     ];
   }
 
+  const newRunLink = h("a.button", { href: "#/train" }, "New run");
   return () => [
-    heading(
-      "Runs",
-      "From this page and from the command line.",
-      h("a.button", { href: "#/train" }, "New run"),
-    ),
-    shown(listing, content),
+    pageHeader("Runs", "From this page and from the command line.", newRunLink),
+    whenLoaded(listing, content),
   ];
 }

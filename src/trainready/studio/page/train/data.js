@@ -1,103 +1,114 @@
-// Choosing data: a file that is dropped, one in the folders, or a Hub dataset.
+// The data picker: upload a file, choose one from studio's folders, or type a path or Hub name.
 
-import { get, post, Problem, upload } from "../lib/api.js";
+import { get, post, StudioError, upload } from "../lib/api.js";
+import {
+  button,
+  errorBox,
+  input,
+  progressBar,
+  removeButton,
+  whenLoaded,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { memory } from "../lib/format.js";
+import { memorySize } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
-import { button, input, meter, problem, removeButton, shown } from "../lib/parts.js";
 
-export function dataPicker(screen, choose) {
-  const about = screen.watch(() => get("about"));
-  const files = screen.watch(() => get("data"));
-  let sent = 0;
-  let isOver = false;
+const FILE_TYPES = "JSON, JSONL, CSV, TSV, Excel, Parquet or text";
 
-  const send = screen.action(async ([file, ...others]) => {
-    const limit = about.value?.upload_limit;
-    if (!file) return;
-    if (others.length)
-      throw new Problem({
-        message: "a run takes one file",
-        hint: "drop one, or name a folder that holds them all",
-      });
-    if (file.size > limit) {
-      throw new Problem({
-        message: `${file.name} is larger than ${memory(limit)}`,
-        hint: "copy it into one of studio's folders, and choose it there",
-      });
-    }
-    sent = 0;
-    const { path } = await upload(file, (share) => {
-      sent = share;
+function checkUpload(files, limit) {
+  if (files.length > 1) {
+    throw new StudioError({
+      message: "only one file can be uploaded at a time",
+      hint: "drop one file, or type the path of a folder that holds them all",
+    });
+  }
+  if (files[0].size > limit) {
+    throw new StudioError({
+      message: `${files[0].name} is larger than ${memorySize(limit)}`,
+      hint: "copy it into one of studio's folders, and choose it there",
+    });
+  }
+}
+
+/** Returns a function that draws the picker, given the selected path. */
+export function dataPicker(screen, onSelect) {
+  const about = screen.poll(() => get("about"));
+  const listing = screen.poll(() => get("data"));
+  let uploadedFraction = 0;
+  let isDraggingOver = false;
+
+  const send = screen.action(async (files) => {
+    if (files.length === 0) return;
+    checkUpload(files, about.value?.upload_limit);
+    uploadedFraction = 0;
+    const { path } = await upload(files[0], (fraction) => {
+      uploadedFraction = fraction;
       screen.redraw();
     });
-    choose(path);
-    await files.again();
+    onSelect(path);
+    await listing.refresh();
   });
-  const remove = screen.action(async ({ name, path }, chosen) => {
-    if (!confirm(`Delete the uploaded copy of ${name}? A run that used it could not be resumed.`))
-      return;
+  const remove = screen.action(async ({ name, path }, selected) => {
+    const question = `Delete the uploaded copy of ${name}? A run that used it could not be resumed.`;
+    if (!confirm(question)) return;
     await post("upload/delete", { name });
-    if (path === chosen) choose("");
-    await files.again();
+    if (path === selected) onSelect("");
+    await listing.refresh();
   });
 
-  const hover = (over) => (event) => {
-    isOver = over;
+  function onDrag(event) {
+    isDraggingOver = event.type === "dragover";
     if (event.type === "drop") send.run([...event.dataTransfer.files]);
     screen.redraw();
-  };
-  const onchange = ({ target }) => {
+  }
+
+  function onFileChosen({ target }) {
     send.run([...target.files]);
     target.value = ""; // so that the same file can be chosen again
-  };
-  const choice = (chosen, file) =>
-    h(
-      "li",
-      button(
-        h("span", h("b", file.name), h("small", file.uploaded ? "uploaded" : file.path)),
-        () => choose(file.path),
-        { class: "choice", "aria-pressed": String(file.path === chosen) },
-      ),
-      file.uploaded && removeButton(`Delete ${file.name}`, () => remove.run(file, chosen)),
-    );
+  }
 
-  return (chosen) => [
-    h(
+  function dropZoneStatus() {
+    if (send.busy) {
+      const percent = Math.round(uploadedFraction * 100);
+      return [h("b", `Uploading, ${percent}%`), progressBar("Upload", uploadedFraction)];
+    }
+    const limit = memorySize(about.value?.upload_limit);
+    return [h("b", "Drop a file here, or choose one"), h("small", `${FILE_TYPES}, up to ${limit}`)];
+  }
+
+  function dropZone() {
+    return h(
       "label.drop",
-      {
-        class: isOver && "over",
-        ondragover: hover(true),
-        ondragleave: hover(false),
-        ondrop: hover(false),
-      },
-      h("input.unseen", { type: "file", onchange }),
+      { class: isDraggingOver && "over", ondragover: onDrag, ondragleave: onDrag, ondrop: onDrag },
+      h("input.visually-hidden", { type: "file", onchange: onFileChosen }),
       icon("upload"),
-      h(
-        "b",
-        send.busy ? `Uploading, ${Math.round(sent * 100)}%` : "Drop a file here, or choose one",
-      ),
-      send.busy
-        ? meter("Upload", sent)
-        : h(
-            "small",
-            `JSON, JSONL, CSV, TSV, Excel, Parquet or text, up to ${memory(about.value?.upload_limit)}`,
-          ),
-    ),
-    problem(send.error ?? remove.error),
-    input(chosen, choose, {
+      dropZoneStatus(),
+    );
+  }
+
+  function fileEntry(file, selected) {
+    const label = h("span", h("b", file.name), h("small", file.uploaded ? "uploaded" : file.path));
+    const props = { class: "choice", "aria-pressed": String(file.path === selected) };
+    return h(
+      "li",
+      button(label, () => onSelect(file.path), props),
+      file.uploaded && removeButton(`Delete ${file.name}`, () => remove.run(file, selected)),
+    );
+  }
+
+  function fileList(files, selected) {
+    if (files.length === 0) return null;
+    const entries = files.map((file) => fileEntry(file, selected));
+    return h("ul.choices", { "aria-label": "Data files" }, entries);
+  }
+
+  return (selected) => [
+    dropZone(),
+    errorBox(send.error ?? remove.error),
+    input(selected, onSelect, {
       "aria-label": "Data path",
       placeholder: "Or a path, or a Hub dataset",
     }),
-    shown(
-      files,
-      (list) =>
-        list.length > 0 &&
-        h(
-          "ul.choices",
-          { "aria-label": "Data files" },
-          list.map((file) => choice(chosen, file)),
-        ),
-    ),
+    whenLoaded(listing, (files) => fileList(files, selected)),
   ];
 }

@@ -1,69 +1,77 @@
-// `train --dry-run` for what is in the form: whether it fits, and what it would do.
+// Runs `train --dry-run` on the form's settings, and shows whether the run fits in memory.
 
 import { get, post } from "../lib/api.js";
+import { errorBox, jobProgress, loading, progressBar, warningNotes } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { memory } from "../lib/format.js";
-import { loading, meter, note, problem, progress } from "../lib/parts.js";
-import { planFacts } from "../runs/plan.js";
+import { memorySize } from "../lib/format.js";
+import { planSummary } from "../runs/plan.js";
 
-// A dry run imports torch, so it waits for the typing to end, and its result stays while other views are open.
-const PAUSE_MILLISECONDS = 700;
-let last = null;
+// A dry run is slow, because it imports torch. So it starts only after a pause in the typing, and
+// its result survives a visit to another view.
+const DEBOUNCE_MILLISECONDS = 700;
+const POLL_SECONDS = 0.5;
+let lastRun = null; // `{key, job}`
 
-export function dryRun(screen) {
-  let wanted = null;
+export function dryRunner(screen) {
+  let requested = null; // `{key, options}`
   let timer;
-  const watched = screen.watch(
-    async () => {
-      if (!wanted) return null;
-      if (last?.key !== wanted.key) {
-        const { key, options } = wanted;
-        last = { key, job: await post("preview", { options }) };
-      } else if (last.job.running) {
-        const asked = last;
-        asked.job = await get("job", { id: asked.job.id });
-      }
-      return last?.job ?? null;
-    },
-    (job) => (job?.running && !watched.error ? 0.5 : null),
+
+  async function startOrUpdateJob() {
+    if (!requested) return null;
+    if (lastRun?.key !== requested.key) {
+      const { key, options } = requested;
+      lastRun = { key, job: await post("preview", { options }) };
+    } else if (lastRun.job.running) {
+      const polled = lastRun; // `lastRun` may be replaced during the request
+      polled.job = await get("job", { id: polled.job.id });
+    }
+    return lastRun?.job ?? null;
+  }
+
+  const resource = screen.poll(startOrUpdateJob, (job) =>
+    job?.running && !resource.error ? POLL_SECONDS : null,
   );
-  const wait = () => clearTimeout(timer);
+
   return {
-    wait,
-    follow(options) {
-      wanted = { options, key: JSON.stringify({ ...options, output: undefined }) };
-      wait();
-      timer = setTimeout(watched.again, PAUSE_MILLISECONDS);
+    /** Schedules a dry run. A change of the output folder alone does not need a new one. */
+    schedule(options) {
+      requested = { options, key: JSON.stringify({ ...options, output: undefined }) };
+      clearTimeout(timer);
+      timer = setTimeout(resource.refresh, DEBOUNCE_MILLISECONDS);
     },
-    forget() {
-      wait();
-      wanted = last = null;
+    cancelScheduled() {
+      clearTimeout(timer);
+    },
+    reset() {
+      clearTimeout(timer);
+      requested = null;
+      lastRun = null;
     },
     retry() {
-      last = null;
-      watched.again();
+      lastRun = null;
+      resource.refresh();
     },
-    job: () => (last && last.key === wanted?.key ? last.job : null),
-    error: () => watched.error,
+    /** Returns the job for the current settings, or null if it has not started. */
+    job: () => (lastRun && lastRun.key === requested?.key ? lastRun.job : null),
+    error: () => resource.error,
   };
 }
 
-export function verdict(job, preview) {
-  const doing = "Reading the data and planning the memory";
-  const failure = preview.error() ?? job?.error;
-  if (failure) return h("div.stack", problem(failure, preview.retry));
-  if (!job || job.running) return h("div.stack", job ? progress(job, doing) : loading(doing));
+export function dryRunResult(dryRun) {
+  const activity = "Reading the data and planning the memory";
+  const job = dryRun.job();
+  const error = dryRun.error() ?? job?.error;
+  if (error) return h("div.stack", errorBox(error, dryRun.retry));
+  if (!job) return h("div.stack", loading(activity));
+  if (job.running) return h("div.stack", jobProgress(job, activity));
+
   const { plan } = job.result;
-  const needed = Object.values(plan.memory).reduce((sum, bytes) => sum + bytes, 0);
-  return h(
-    "div.stack",
-    h(
-      "div.gauge",
-      h("span", `It fits on ${plan.device_name}`),
-      h("b", `${memory(needed)} of ${memory(plan.free_memory_bytes)} free`),
-      meter("Memory", needed / plan.free_memory_bytes),
-    ),
-    job.notices.map((text) => note(text)),
-    planFacts(plan),
+  const neededBytes = Object.values(plan.memory).reduce((sum, bytes) => sum + bytes, 0);
+  const gauge = h(
+    "div.gauge",
+    h("span", `It fits on ${plan.device_name}`),
+    h("b", `${memorySize(neededBytes)} of ${memorySize(plan.free_memory_bytes)} free`),
+    progressBar("Memory", neededBytes / plan.free_memory_bytes),
   );
+  return h("div.stack", gauge, warningNotes(job.notices), planSummary(plan));
 }

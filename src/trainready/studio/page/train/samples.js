@@ -1,28 +1,20 @@
-// Examples as the model will see them, with the trained tokens marked.
+// Examples as the model will see them, with the trained tokens highlighted.
 
 import { h } from "../lib/dom.js";
-import { baseName, some, visible, whole } from "../lib/format.js";
+import { baseName, escapeControls, integer, joinPresent, plural } from "../lib/format.js";
 
-const sample = ({ where, label, tokens, trained_tokens: trained, pieces }) =>
-  h(
-    "div.sample",
-    h(
-      "small",
-      `${[baseName(where), label].filter(Boolean).join(", ")}: ${some(tokens, "token")}, ${whole(trained)} trained`,
-    ),
-    h(
-      "pre",
-      { tabindex: 0 },
-      pieces.map(([text, isTrained]) => (isTrained ? h("mark", visible(text)) : visible(text))),
-    ),
-  );
+function piece([text, isTrained]) {
+  const escaped = escapeControls(text);
+  return isTrained ? h("mark", escaped) : escaped;
+}
 
-export const samples = (list) => [
-  h(
-    "p.quiet",
-    "The model learns to write what is ",
-    h("mark", "marked"),
-    ", and only reads the rest.",
-  ),
-  list.map(sample),
-];
+function sample({ where, label, tokens, trained_tokens: trainedTokens, pieces }) {
+  const source = joinPresent([baseName(where), label], ", ");
+  const caption = `${source}: ${plural(tokens, "token")}, ${integer(trainedTokens)} trained`;
+  return h("div.sample", h("small", caption), h("pre", { tabindex: 0 }, pieces.map(piece)));
+}
+
+export function sampleList(samples) {
+  const legend = h("p.muted", "The loss is computed only on the ", h("mark", "marked"), " tokens.");
+  return [legend, samples.map(sample)];
+}

@@ -1,98 +1,95 @@
-// `train`'s options as fields. The server lists them, so a new flag appears here by itself.
+// The form fields for `train`'s options. The server lists the options, so new ones appear here too.
 
+import { button, collapsible, field, input, select } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { capital, figure, spaced } from "../lib/format.js";
-import { button, field, folded, input, select } from "../lib/parts.js";
+import { capitalize, decimal, withSpaces } from "../lib/format.js";
 
-const ELSEWHERE = ["model", "data"];
-const FIRST = ["method", "reward", "epochs", "max_steps", "learning_rate", "rank", "output"];
+const OPTIONS_WITH_PICKERS = ["model", "data"];
+const MAIN_OPTIONS = ["method", "reward", "epochs", "max_steps", "learning_rate", "rank", "output"];
 
-function applies(option, options, typed) {
-  const method = typed.method || options.find((each) => each.name === "method").default;
-  return !option.methods || option.methods.includes(method);
+const optionLabel = (name) => capitalize(withSpaces(name));
+const optionFlag = (name) => `--${name.replaceAll("_", "-")}`;
+
+/** Returns the options that apply to the selected method. */
+function optionsForMethod(options, values) {
+  const method = values.method || options.find(({ name }) => name === "method")?.default;
+  return options.filter(({ methods }) => !methods || methods.includes(method));
 }
 
-/** What was typed, without the blanks and what the method has no use for. */
-export function applicable(options, typed) {
-  const isHidden = (name) =>
-    options.some((each) => each.name === name && !applies(each, options, typed));
+/** Returns the form's values, without blank ones and those that the method does not use. */
+export function valuesToSend(options, values) {
+  const used = optionsForMethod(options, values);
+  const unusedNames = options.filter((option) => !used.includes(option)).map(({ name }) => name);
+  const entries = Object.entries(values);
   return Object.fromEntries(
-    Object.entries(typed).filter(([name, text]) => text.trim() && !isHidden(name)),
+    entries.filter(([name, text]) => text.trim() && !unusedNames.includes(name)),
   );
 }
 
-function usual(option, planned) {
-  const given = [option.default ?? []].flat().join("") === "" ? null : option.default;
-  const value = given ?? planned[option.name === "max_steps" ? "steps" : option.name];
+/** Describes what a blank field means: the option's default, or else what the dry run chose. */
+function defaultText(option, planned) {
+  const hasDefault = String(option.default ?? "") !== ""; // an empty list counts as no default
+  const plannedName = option.name === "max_steps" ? "steps" : option.name;
+  const value = hasDefault ? option.default : planned[plannedName];
   if (typeof value === "boolean") return value ? "yes" : "no";
-  return typeof value === "number" ? figure(value) : (value ?? "automatic");
+  if (typeof value === "number") return decimal(value);
+  return value ?? "automatic";
 }
 
-/** Errors name flags, and these buttons lead to the same settings in the form. */
-export function shortcuts(options, failure) {
-  const flags =
-    `${failure?.message} ${failure?.details} ${failure?.hint}`.match(/--[a-z\d-]+/g) ?? [];
-  const named = options.filter(
-    ({ name }) => !ELSEWHERE.includes(name) && flags.includes(`--${name.replaceAll("_", "-")}`),
-  );
-  const visit = (name) => {
-    const control = document.querySelector(`[name=${name}]`);
-    control?.closest("details")?.setAttribute("open", "");
-    control?.focus();
-  };
-  return (
-    named.length > 0 &&
-    h(
-      "div.row",
-      named.map(({ name }) => button(`Set “${capital(spaced(name))}”`, () => visit(name))),
-    )
-  );
+function focusField(name) {
+  const control = document.querySelector(`[name=${name}]`);
+  control?.closest("details")?.setAttribute("open", "");
+  control?.focus();
 }
 
-/** A blank field shows what the dry run chose for it. */
-export function settings(options, typed, set, planned) {
-  const one = (option) => {
-    const { name, choices, help } = option;
-    const [value, changed] = [typed[name] ?? "", (text) => set(name, text)];
-    const control = choices?.length
-      ? select(
-          [
-            ["", `${usual(option, value ? {} : planned)} (default)`],
-            ...choices
-              .filter((each) => each !== option.default || each === value)
-              .map((each) => [each, each]),
-          ],
-          value,
-          changed,
-          { name },
-        )
-      : input(value, changed, {
-          name,
-          placeholder: name === "reward" ? "" : usual(option, planned),
-        });
-    return h("div", { key: name }, field(capital(spaced(name)), control, help));
-  };
-  const offered = options.filter(
-    (each) => !ELSEWHERE.includes(each.name) && applies(each, options, typed),
+/** Draws a button for each flag that an error mentions, which jumps to that field of the form. */
+export function fieldShortcuts(options, error) {
+  if (!error) return null;
+  const flags = `${error.message} ${error.details} ${error.hint}`.match(/--[a-z\d-]+/g) ?? [];
+  const buttons = options
+    .filter(({ name }) => !OPTIONS_WITH_PICKERS.includes(name) && flags.includes(optionFlag(name)))
+    .map(({ name }) => button(`Set “${optionLabel(name)}”`, () => focusField(name)));
+  return buttons.length > 0 && h("div.row", buttons);
+}
+
+function optionControl(option, value, onChange, planned) {
+  const { name, choices } = option;
+  if (!choices?.length) {
+    const placeholder = name === "reward" ? "" : defaultText(option, planned);
+    return input(value, onChange, { name, placeholder });
+  }
+  // Once a value is chosen, the dry run reflects that value and no longer the default.
+  const blankTitle = `${defaultText(option, value ? {} : planned)} (default)`;
+  const others = choices.filter((choice) => choice !== option.default || choice === value);
+  const entries = [["", blankTitle], ...others.map((choice) => [choice, choice])];
+  return select(entries, value, onChange, { name });
+}
+
+/** Draws the main options, and the others in a collapsed section. `planned` is the dry run's plan. */
+export function settingsForm(options, values, setValue, planned) {
+  function optionField(option) {
+    const { name, help } = option;
+    const onChange = (text) => setValue(name, text);
+    const control = optionControl(option, values[name] ?? "", onChange, planned);
+    return h("div", { key: name }, field(optionLabel(name), control, help));
+  }
+
+  const offered = optionsForMethod(options, values).filter(
+    ({ name }) => !OPTIONS_WITH_PICKERS.includes(name),
   );
-  const rest = offered.filter((each) => !FIRST.includes(each.name));
-  const changes = rest.filter((each) => typed[each.name]).length;
-  const group = (title) =>
-    h(
-      "fieldset",
-      h("legend", title),
-      h("div.fields", rest.filter((each) => each.group === title).map(one)),
-    );
-  return [
-    h(
-      "div.fields",
-      FIRST.map((name) => offered.find((each) => each.name === name)).map(
-        (each) => each && one(each),
-      ),
-    ),
-    folded(
-      `More settings${changes ? ` (${changes} changed)` : ""}`,
-      [...new Set(rest.map((each) => each.group))].map(group),
-    ),
-  ];
+  const mainFields = MAIN_OPTIONS.map((name) => {
+    const option = offered.find((each) => each.name === name);
+    return option && optionField(option);
+  });
+
+  const advanced = offered.filter(({ name }) => !MAIN_OPTIONS.includes(name));
+  const groupTitles = [...new Set(advanced.map(({ group }) => group))];
+  const groups = groupTitles.map((title) => {
+    const fields = advanced.filter(({ group }) => group === title).map(optionField);
+    return h("fieldset", h("legend", title), h("div.fields", fields));
+  });
+  const changedCount = advanced.filter(({ name }) => values[name]).length;
+  const title = changedCount > 0 ? `More settings (${changedCount} changed)` : "More settings";
+
+  return [h("div.fields", mainFields), collapsible(title, groups)];
 }

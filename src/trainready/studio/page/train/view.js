@@ -1,91 +1,92 @@
-// Train: a model, data and settings become `train`'s command, which is shown, tried dry, and started.
+// The Train view: a form that builds a `train` command, previews it with a dry run, and starts it.
 
 import { get, post } from "../lib/api.js";
+import { button, card, codeBlock, errorBox, pageHeader, whenLoaded } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { button, card, codeBlock, heading, problem, shown } from "../lib/parts.js";
-import { address } from "../lib/screen.js";
+import { viewUrl } from "../lib/screen.js";
 import { dataPicker } from "./data.js";
 import { modelPicker } from "./models.js";
-import { dryRun, verdict } from "./preview.js";
-import { samples } from "./samples.js";
-import { applicable, settings, shortcuts } from "./settings.js";
+import { dryRunner, dryRunResult } from "./preview.js";
+import { sampleList } from "./samples.js";
+import { fieldShortcuts, settingsForm, valuesToSend } from "./settings.js";
 
-const TYPING_MILLISECONDS = 300;
-const typed = { model: "", data: "" }; // it stays while other views are open
+const DEBOUNCE_MILLISECONDS = 300;
+const INCOMPLETE_HINT = "Choose a model and data to see whether the run fits, and its command.";
 
-export function train(screen) {
-  const form = screen.watch(() => get("form"));
-  const options = () => applicable(form.value ?? [], typed);
-  const isComplete = () => Boolean(typed.model.trim() && typed.data.trim());
-  const preview = dryRun(screen);
-  const command = screen.watch(async () => {
-    if (!isComplete()) return null;
-    const wanted = options();
-    const answer = await post("command", { options: wanted });
-    preview.follow(wanted);
-    return answer;
-  });
+// Kept at module level, so that the form survives a visit to another view.
+const values = { model: "", data: "" };
+
+const hasModelAndData = () => Boolean(values.model.trim() && values.data.trim());
+
+export function trainView(screen) {
+  const form = screen.poll(() => get("form"));
+  const currentOptions = () => valuesToSend(form.value ?? [], values);
+  const dryRun = dryRunner(screen);
   let timer;
-  const set = (name, value) => {
-    typed[name] = value;
+
+  // The server validates the options, and returns the equivalent command line.
+  const command = screen.poll(async () => {
+    if (!hasModelAndData()) return null;
+    const options = currentOptions();
+    const response = await post("command", { options });
+    dryRun.schedule(options);
+    return response;
+  });
+
+  function setValue(name, value) {
+    values[name] = value;
     clearTimeout(timer);
-    preview.wait();
-    timer = setTimeout(command.again, TYPING_MILLISECONDS);
+    dryRun.cancelScheduled();
+    timer = setTimeout(command.refresh, DEBOUNCE_MILLISECONDS);
     screen.drawNow();
-  };
+  }
+
   const start = screen.action(async () => {
     clearTimeout(timer);
-    preview.forget();
-    const { path } = await post("train", { options: options() });
-    delete typed.output;
-    location.hash = address("run", { path });
+    dryRun.reset();
+    const { path } = await post("train", { options: currentOptions() });
+    delete values.output; // the next run needs its own folder
+    location.hash = viewUrl("run", { path });
   });
-  const models = modelPicker(screen, (name) => set("model", name));
-  const data = dataPicker(screen, (path) => set("data", path));
+  const drawModels = modelPicker(screen, (name) => setValue("model", name));
+  const drawData = dataPicker(screen, (path) => setValue("data", path));
+
+  function formColumn(job) {
+    const planned = { ...job?.result?.plan, output: command.value?.output };
+    return h(
+      "div.stack",
+      card("Model", drawModels(values.model)),
+      card("Data", drawData(values.data)),
+      card("Settings", settingsForm(form.value, values, setValue, planned)),
+    );
+  }
+
+  function previewColumn(job, isValid) {
+    const startButton = button(start.busy ? "Starting…" : "Start training", start.run, {
+      class: "primary large",
+      disabled: !isValid || Boolean(job?.error),
+    });
+    const summary = card(
+      "Before you start",
+      hasModelAndData() ? errorBox(command.error) : h("p.muted", INCOMPLETE_HINT),
+      isValid && dryRunResult(dryRun),
+      fieldShortcuts(form.value, command.error ?? job?.error),
+      isValid && command.value && codeBlock("The same in a terminal", command.value.command),
+      errorBox(start.error),
+      startButton,
+    );
+    const samples = job?.result?.samples;
+    return h("div.stack", summary, samples && card("Examples", sampleList(samples)));
+  }
 
   return () => {
-    const lead = heading("Train", "Choose a model and your data. The rest has sensible defaults.");
-    if (!form.value) return [lead, shown(form)];
-    const isReady = isComplete() && !command.error;
-    const job = isReady && preview.job();
-    return [
-      lead,
-      h(
-        "div.columns",
-        h(
-          "div.stack",
-          card("Model", models(typed.model)),
-          card("Data", data(typed.data)),
-          card(
-            "Settings",
-            settings(form.value, typed, set, {
-              ...job?.result?.plan,
-              output: command.value?.output,
-            }),
-          ),
-        ),
-        h(
-          "div.stack",
-          card(
-            "Before you start",
-            !isComplete() &&
-              h(
-                "p.quiet",
-                "With a model and data, this shows whether the run fits, and the command that does the same.",
-              ),
-            isComplete() && problem(command.error),
-            isReady && verdict(job, preview),
-            shortcuts(form.value, command.error ?? job?.error),
-            isReady && command.value && codeBlock("The same in a terminal", command.value.command),
-            problem(start.error),
-            button(start.busy ? "Starting…" : "Start training", start.run, {
-              class: "primary large",
-              disabled: !isReady || Boolean(job?.error),
-            }),
-          ),
-          job?.result?.samples && card("Examples", samples(job.result.samples)),
-        ),
-      ),
-    ];
+    const header = pageHeader(
+      "Train",
+      "Choose a model and your data. The rest has sensible defaults.",
+    );
+    if (!form.value) return [header, whenLoaded(form)];
+    const isValid = hasModelAndData() && !command.error;
+    const job = isValid ? dryRun.job() : null;
+    return [header, h("div.columns", formColumn(job), previewColumn(job, isValid))];
   };
 }
