@@ -83,6 +83,18 @@ def test_names_and_data_stay_text_from_the_form_to_the_history(trainer, browse):
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
 
 
+def test_the_preview_says_whether_the_run_fits(trainer, browse):  # noqa: F811
+    (trainer.folder / "rows.jsonl").write_text("{}\n")
+    with started(trainer, HF_HOME=str(trainer.folder / "hf")) as studio:
+        page = browse(studio, "train")
+        page.get_by_label("Model name").fill("owner/model")
+        page.get_by_role("button", name="rows.jsonl").click()
+        expect(page.locator(".gauge")).to_contain_text("It fits on CPU")
+        page.get_by_text("More settings").click()
+        page.locator("[name=max_memory]").fill("1GiB")
+        expect(page.locator(".gauge")).to_contain_text("It does not fit on CPU")
+
+
 def test_a_dropped_file_is_uploaded_and_chosen(studio, browse):
     page = browse(studio, "train")
     transfer = page.evaluate_handle("new DataTransfer()")

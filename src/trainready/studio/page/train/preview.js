@@ -65,11 +65,11 @@ export function dryRunResult(dryRun) {
   if (!job) return h("div.stack", loading(activity));
   if (job.running) return h("div.stack", jobProgress(job, activity));
 
-  const { plan } = job.result;
+  const { plan, fits } = job.result;
   const neededBytes = Object.values(plan.memory).reduce((sum, bytes) => sum + bytes, 0);
   const gauge = h(
     "div.gauge",
-    h("span", `It fits on ${plan.device_name}`),
+    h("span", `${fits ? "It fits" : "It does not fit"} on ${plan.device_name}`),
     h("b", `${memorySize(neededBytes)} of ${memorySize(plan.free_memory_bytes)} free`),
     progressBar("Memory", neededBytes / plan.free_memory_bytes),
   );
