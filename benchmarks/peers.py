@@ -39,7 +39,7 @@ def run_trainer(trainer: Any, watch: Stopwatch) -> dict[str, Any]:
     trainer.add_callback(Tick())
     watch.start()
     trainer.train()
-    return watch.figures() | {
+    return watch.metrics() | {
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line]
     }
 

@@ -130,7 +130,7 @@ class Folder(Struct, frozen=True):
         for folder in run_files.step_folders(self.path).values():
             checkpoints.discard(folder)
         for parent in (self.path, self.path / "checkpoints"):
-            shutil.rmtree(parent / run_files.DRAFT, ignore_errors=True)
+            shutil.rmtree(parent / run_files.STAGING, ignore_errors=True)
         ownership.remove(self.path)
 
     def open_logs(self) -> None:

@@ -63,7 +63,7 @@ class Stopwatch:
             self.held.append(torch.cuda.memory_allocated(self.device))
             self.peaks["peak_reserved_bytes"] = torch.cuda.max_memory_reserved(self.device)
 
-    def figures(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         seconds = statistics.median(end - start for start, end in pairwise(self.ends[WARM_STEPS - 1 :]))
         return {"seconds": seconds, **self.peaks, "losses": self.losses, "held_bytes": self.held}
 
@@ -119,7 +119,7 @@ def ours(
         )
         with suppress(_Done):
             train(steady, callbacks, hardware=Hardware(World.join(backend), unified, disabled))
-    return watch.figures() | callbacks.details
+    return watch.metrics() | callbacks.details
 
 
 def tokenised(settings: Settings) -> list[dict[str, list[int]]]:
@@ -183,7 +183,7 @@ def transformers_and_peft(
         optimizer.zero_grad()
         watch.step(float(total))
         progress(f"transformers and PEFT, step {step + 1} of {settings.max_steps}")
-    return watch.figures()
+    return watch.metrics()
 
 
 def limit(
@@ -227,4 +227,4 @@ def limit(
                 attended = attention(batch, Heads(layer, head_dim**-0.5), *qkv)
                 torch.autograd.grad(attended, qkv, inputs[hidden].view(attended.shape))
         watch.step()
-    return {"seconds": watch.figures()["seconds"]}
+    return {"seconds": watch.metrics()["seconds"]}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 CHECKPOINT_RECORD = "checkpoint.json"
 OPTIMIZER = "optimizer.pt"
-DRAFT = ".trainready-partial"  # the staging folder
+STAGING = ".trainready-partial"  # the folder for files that are still being written
 IN_THE_WAY_HINT = "rename it or move it out of the folder, then run it again"
 
 # Patterns for `matching`.

@@ -21,7 +21,7 @@ _LORA_A_KEY = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
-class Unusual(Exception):
+class NotStreamable(Exception):
     """The adapter cannot be merged tensor by tensor, so PEFT has to do it in RAM. The message says why."""
 
 
@@ -70,11 +70,11 @@ class Adapter:
 def read_adapter(folder: Path) -> Adapter:
     config: Any = PeftConfig.from_pretrained(str(folder))
     if config.peft_type != "LORA" or config.target_parameters or config.layer_replication:
-        raise Unusual("it is not a plain LoRA adapter")
+        raise NotStreamable("it is not a plain LoRA adapter")
     if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise Unusual(f"`{config.init_lora_weights}` changes the model's own weights")
+        raise NotStreamable(f"`{config.init_lora_weights}` changes the model's own weights")
     if not (folder / WEIGHTS).is_file():
-        raise Unusual("the adapter is not stored as safetensors")
+        raise NotStreamable("the adapter is not stored as safetensors")
     stored = {
         name.removeprefix("base_model.model.").replace(".base_layer.", "."): weight
         for name, weight in read_file(folder / WEIGHTS).items()
@@ -83,7 +83,7 @@ def read_adapter(folder: Path) -> Adapter:
     pairs = _take_pairs(stored, config)
     rows = _take_token_rows(stored, config)
     if unknown := [name for name in stored if "lora_" in name or "trainable_tokens" in name]:
-        raise Unusual(f"the adapter holds `{unknown[0]}`")
+        raise NotStreamable(f"the adapter holds `{unknown[0]}`")
     return Adapter(pairs, stored, rows)
 
 
@@ -123,11 +123,11 @@ def merge(weights: Weights, adapter: Adapter, transposed: set[str], tie: tuple[s
     def stored_key(name: str) -> str:
         if found := stored_name(name, weights):
             return found
-        raise Unusual(f"the model's files have no `{name}`")
+        raise NotStreamable(f"the model's files have no `{name}`")
 
     for name, rows in adapter.rows.items():
         if tie and name == tie[0]:
-            raise Unusual("the adapter trains rows of a tied head")
+            raise NotStreamable("the adapter trains rows of a tied head")
         weight = weights[stored_key(name)]
         weights[stored_key(name)] = replace(weight, load=partial(rows.put_into, weight))
         if tie and name == tie[1] and (head := stored_name(tie[0], weights)):  # stored twice, though tied
@@ -141,7 +141,7 @@ def merge(weights: Weights, adapter: Adapter, transposed: set[str], tie: tuple[s
         weight, is_transposed = weights[stored_key(name)], pair.embedding or name in transposed
         shape = weight.shape[::-1] if is_transposed else weight.shape
         if shape != (pair.b.shape[0], pair.a.shape[1]):
-            raise Unusual(f"the adapter of `{name}` has another shape than the model's weight")
+            raise NotStreamable(f"the adapter of `{name}` has another shape than the model's weight")
         weights[stored_key(name)] = replace(
             weight, load=partial(pair.added_to, weight, transposed=is_transposed)
         )

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.traits import thinking_is_off
 from trainready_runtime.export.gguf_file import require_f16
-from trainready_runtime.export.source_model import Trained
+from trainready_runtime.export.source_model import SourceModel
 from trainready_runtime.models.loading import PROCESSOR_FILES
 from trainready_runtime.models.weights import INDEX, SINGLE, Weights
 
@@ -26,7 +26,7 @@ SHARD_BYTES = 5 * 10**9
 _COPIED_FILES = ("tokenizer.model", "*.tiktoken", PROCESSOR_FILES, "LICENSE*")
 
 
-def write_adapter(trained: Trained, folder: Path) -> None:
+def write_adapter(trained: SourceModel, folder: Path) -> None:
     assert trained.adapter
     for path in trained.adapter.glob("adapter_model.*"):
         shutil.copyfile(path, folder / path.name)
@@ -37,7 +37,7 @@ def write_adapter(trained: Trained, folder: Path) -> None:
 
 
 def write_merged(
-    trained: Trained, folder: Path, dtype: torch.dtype | None, progress: Callable[[int, int], None]
+    trained: SourceModel, folder: Path, dtype: torch.dtype | None, progress: Callable[[int, int], None]
 ) -> None:
     """Writes the merged model. With `dtype` None, each weight keeps its own."""
     text_config, weights, loaded_model = trained.merge(in_fp32=dtype == torch.float32)
@@ -105,6 +105,6 @@ def _write_shards(
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _write_tokenizer(trained: Trained, folder: Path) -> None:
+def _write_tokenizer(trained: SourceModel, folder: Path) -> None:
     trained.tokenizer.save_pretrained(folder)
-    trained.generation.to_json_file(folder / "generation_config.json")
+    trained.generation_config.to_json_file(folder / "generation_config.json")

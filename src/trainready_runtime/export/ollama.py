@@ -5,24 +5,24 @@ from __future__ import annotations
 import json
 import re
 
-from trainready_runtime.export.source_model import Trained
+from trainready_runtime.export.source_model import SourceModel
 
 _PLACEHOLDER = "TRAINREADYMARK"
 
 
-def modelfile(trained: Trained, file: str) -> str:
+def modelfile(trained: SourceModel, file: str) -> str:
     lines = [f'FROM "./{file}"']
     if template := _template(trained):
         lines.append(f'TEMPLATE """{template}"""')
-    ends = (trained.tokenizer.decode([token]) for token in trained.generation.eos_token_id)
+    ends = (trained.tokenizer.decode([token]) for token in trained.generation_config.eos_token_id)
     lines += [f'PARAMETER stop "{end}"' for end in ends if re.fullmatch(r'[^"\n\r]+', end)]
     return "\n".join(lines) + "\n"
 
 
-def _template(trained: Trained) -> str | None:
+def _template(trained: SourceModel) -> str | None:
     def text_around(*roles: str) -> list[str]:
         """Returns the text before, between and after the messages, each as a Go action that prints it."""
-        text = trained.rendered([{"role": role, "content": _PLACEHOLDER} for role in roles]) or ""
+        text = trained.render_chat([{"role": role, "content": _PLACEHOLDER} for role in roles]) or ""
         if trained.vocabulary.adds_start:
             text = text.removeprefix(trained.tokenizer.bos_token)
         parts = ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in text.split(_PLACEHOLDER)]

@@ -6,7 +6,7 @@ import unicodedata
 from typing import Any
 
 from trainready_runtime.export import gguf_mapping
-from trainready_runtime.export.source_model import QUESTION, Trained
+from trainready_runtime.export.source_model import QUESTION, SourceModel
 
 TRICKY_TEXTS = (
     "The capital of France is Paris.",
@@ -32,7 +32,7 @@ _TURNS = [
 ANSWER_TOKENS = 16
 
 
-def questions(trained: Trained) -> dict[str, Any]:
+def questions(trained: SourceModel) -> dict[str, Any]:
     tokenizer, vocabulary, config = trained.tokenizer, trained.vocabulary, trained.config.get_text_config()
 
     def encode(text: str) -> list[int]:
@@ -43,7 +43,7 @@ def questions(trained: Trained) -> dict[str, Any]:
     texts = [prefix + text for text in (*TRICKY_TEXTS, f"a{end}b {end} c{end}\n")]
     if vocabulary.composes:  # llama.cpp does not normalize
         texts = [unicodedata.normalize("NFC", text) for text in texts]
-    chats = [text for text in map(trained.rendered, ([QUESTION], _TURNS)) if text]
+    chats = [text for text in map(trained.render_chat, ([QUESTION], _TURNS)) if text]
     context = gguf_mapping.ignored_window(config) or getattr(config, "max_position_embeddings", None) or 1024
     answer_tokens = min(ANSWER_TOKENS, context // 4)
     prompts = [*map(encode, chats), tokenizer.encode(_PROSE), tokenizer.encode(TRICKY_TEXTS[2])]
@@ -51,7 +51,7 @@ def questions(trained: Trained) -> dict[str, Any]:
         "texts": [(text, encode(text)) for text in texts],
         "exact": vocabulary.is_exact,
         "conversation": (_TURNS, encode(chats[1])) if len(chats) > 1 else None,
-        "ends": [(tokenizer.decode([token]), token) for token in trained.generation.eos_token_id],
+        "ends": [(tokenizer.decode([token]), token) for token in trained.generation_config.eos_token_id],
         "prompts": [prompt[-min(context - answer_tokens - 2, 128) :] for prompt in prompts],
         "answer_tokens": answer_tokens,
         "letter": encode("a")[-1],

@@ -35,7 +35,7 @@ from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.models.structure import structure_of
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.train import checkpoints
-from trainready_runtime.train.distributed import World, shard, whole
+from trainready_runtime.train.distributed import World, full_tensor, shard
 
 BackendName = Literal["engine", "patched", "generic"]
 
@@ -140,7 +140,7 @@ class ModelBuilder:
         dtype = self._stored_config().dtype if full and final else None
         values = {}
         for name in reversed(unique.values()):
-            tensor = whole(tensors[name])
+            tensor = full_tensor(tensors[name])
             if world.rank == 0:
                 values[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=not full)
         return values

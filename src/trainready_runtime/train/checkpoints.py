@@ -122,7 +122,7 @@ def _move_in(staging: Path, folder: Path, last: list[str]) -> None:
 
 def _staged(parent: Path, fill: Callable[[Path], None]) -> Path:
     """Returns a staging folder in `parent` that `fill` has written and that is flushed to disk."""
-    staging = parent / run_files.DRAFT
+    staging = parent / run_files.STAGING
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:

@@ -33,7 +33,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    neighbours: int = 1  # the number of ranks on this machine
+    local_size: int = 1  # the number of ranks on this machine
 
     @classmethod
     def join(cls, backend: Device) -> World:
@@ -122,7 +122,7 @@ def shard(backend: Any, compute: Compute, world: World) -> None:
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Returns the unsharded tensor. For a sharded one this is a collective, which all ranks must call."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered.detach()

@@ -48,13 +48,13 @@ def measure_budget(
             cuda_graphs=devices.allows_graphs(device) and not unified,
         )
         if not unified:
-            host = int(_HOST_SHARE * devices.free_host_memory_bytes() / world.neighbours)
+            host = int(_HOST_SHARE * devices.free_host_memory_bytes() / world.local_size)
             budget = replace(budget, name="VRAM", host=host, link=_link_rate(x))
     else:
         budget = replace(budget, flops=1e13, launch_seconds=_LAUNCH_SECONDS)
     free = int(_HEADROOM * devices.free_memory_bytes(device, unified=unified))
     if device.type == "cpu":  # the processes of a machine share its RAM
-        free //= world.neighbours
+        free //= world.local_size
     free = min(free, cap or free)
     budgets: list[DeviceBudget] = world.gather(replace(budget, free=free))
     return replace(

@@ -11,7 +11,7 @@ from trainready_runtime.core import run_files
 from trainready_runtime.train import checkpoints
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.distributed import shard_like, whole
+from trainready_runtime.train.distributed import full_tensor, shard_like
 from trainready_runtime.train.resuming import TOKENISATION, Inputs
 from trainready_runtime.train.setup import PreparedRun
 from trainready_runtime.train.trainer import Trainer
@@ -34,7 +34,7 @@ class Saver:
                 return {key: to_cpu(each) for key, each in value.items()}
             if not isinstance(value, torch.Tensor):
                 return value
-            gathered = whole(value)
+            gathered = full_tensor(value)
             return gathered.cpu() if self.world.rank == 0 else None
 
         def fill(folder: Path) -> None:

@@ -19,7 +19,7 @@ from trainready_runtime.models import lora
 from trainready_runtime.train import divergence
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
-from trainready_runtime.train.distributed import SharedFailure, whole
+from trainready_runtime.train.distributed import SharedFailure, full_tensor
 from trainready_runtime.train.fp8 import quantize_fp8
 from trainready_runtime.train.memory_planner import gibibytes
 from trainready_runtime.train.metrics import MetricsLogger
@@ -215,7 +215,7 @@ class Session(ExitStack):
 
     def _require_finite_weights(self, step: int) -> None:
         if self.settings.method == "grpo":  # its loss would need a round of generation
-            value = float(whole(torch.nn.utils.get_total_norm(self.trainer.parameters)))
+            value = float(full_tensor(torch.nn.utils.get_total_norm(self.trainer.parameters)))
         else:
             metrics, _ = self.trainer.evaluate(self.run.training.take(slice(1)))
             value = metrics["loss"]

@@ -89,6 +89,7 @@ def prepare_run(
     dry_run: bool,
     scratch: Path,
 ) -> PreparedRun:
+    """Reads the data, chooses how to train within the free memory, and builds the objective."""
     world = hardware.world
     rewards = load_rewards(settings.reward)
     model = _plan_model(settings, hardware, callbacks, resumed)

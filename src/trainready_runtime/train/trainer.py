@@ -21,7 +21,7 @@ from trainready_runtime.core.errors import Failure, is_out_of_memory
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import share
-from trainready_runtime.train.distributed import World, whole
+from trainready_runtime.train.distributed import World, full_tensor
 from trainready_runtime.train.objectives.base import LocalBatch, Objective
 from trainready_runtime.train.objectives.sft import SFT
 
@@ -163,7 +163,7 @@ class Trainer:
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if not self.sharded:
             self.world.sum_gradients(gradients)
-        norm = float(whole(torch.nn.utils.get_total_norm(gradients))) / self.scale
+        norm = float(full_tensor(torch.nn.utils.get_total_norm(gradients))) / self.scale
         max_norm = self.settings.max_grad_norm or math.inf
         factor = min(1.0, max_norm / (norm + 1e-6)) / self.scale
         if factor != 1 and math.isfinite(norm):
