@@ -6,7 +6,10 @@ from tests.runtime.jobs import Place, save_tiny_model
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """Tiny products gain nothing from threads, which spin while the other test worker holds a core."""
+    """Uses one thread.
+
+    Tiny matmuls gain nothing from more, which would spin on another test worker's core.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

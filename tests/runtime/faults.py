@@ -9,7 +9,7 @@ import sys
 
 
 def after_import(name, change):
-    """The runtime must be the first to import these libraries, so each is changed as it arrives."""
+    """Calls `change` on a module once it is imported. The runtime must be the first to import it."""
     if name in sys.modules:  # in a fork of warm.py
         change(sys.modules[name])
         return
@@ -28,7 +28,7 @@ def after_import(name, change):
 
 
 def wrap(module, path, wrapper):
-    """Have calls of `module.path` go to `wrapper(original, ...)`."""
+    """Redirects calls of `module.path` to `wrapper(original, ...)`."""
 
     def change(owner):
         *parents, name = path.split(".")
@@ -152,20 +152,20 @@ def attention_gives_zeros():
 
 
 def bf16_raises():
-    def product(real, a, b):
+    def matmul(real, a, b):
         if str(a.dtype) == "torch.bfloat16":
             raise RuntimeError("no bf16 product here")
         return real(a, b)
 
-    wrap("torch", "Tensor.__matmul__", product)
+    wrap("torch", "Tensor.__matmul__", matmul)
     wrap("trainready_runtime.core.devices", "has_bf16", lambda real, device: True)
 
 
 def four_bit_decodes_nan():
-    def product(real, x, *args, **options):
+    def matmul(real, x, *args, **options):
         return real(x, *args, **options) * (float("nan") if x.shape[-2] == 1 else 1)
 
-    wrap("bitsandbytes", "matmul_4bit", product)
+    wrap("bitsandbytes", "matmul_4bit", matmul)
 
 
 def noisy_library():

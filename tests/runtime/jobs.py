@@ -28,7 +28,7 @@ TEMPLATE = (
 
 
 def save_tiny_model(folder, kind="llama", **changes):
-    """A token is a byte."""
+    """Saves a random model with a tokenizer that has one token for each byte."""
     vocabulary = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     bytewise = Tokenizer(models.BPE({token: number for number, token in enumerate(vocabulary)}, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
@@ -43,13 +43,16 @@ def save_tiny_model(folder, kind="llama", **changes):
 
 
 def sums(count):
-    draw = random.Random(0)
+    """Yields rows that ask for the sum of a few digits."""
+    rng = random.Random(0)
     for _ in range(count):
-        numbers = [draw.randrange(10) for _ in range(draw.randrange(2, 9))]
+        numbers = [rng.randrange(10) for _ in range(rng.randrange(2, 9))]
         yield {"prompt": "+".join(map(str, numbers)), "completion": f"{'so ' * len(numbers)}{sum(numbers)}"}
 
 
 class Listener(Events):
+    """Collects events, as they would be after a trip through JSON."""
+
     def __init__(self, on_event):
         self.events, self.on_event = [], on_event
 
@@ -60,6 +63,8 @@ class Listener(Events):
 
 @dataclass
 class Place:
+    """A temporary folder and a model to train in it."""
+
     folder: Path
     model: Path
 
@@ -68,7 +73,7 @@ class Place:
         return str(self.folder / name)
 
     def job(self, output="out", *, resume=False, dry_run=False, disabled=(), **settings):
-        usual = {
+        defaults = {
             "model": str(self.model),
             "max_steps": 6,
             "learning_rate": 3e-3,
@@ -76,14 +81,14 @@ class Place:
             "rank": 4,
         }
         if "data" not in settings:
-            usual["data"] = self.data(sums(21))
+            defaults["data"] = self.data(sums(21))
         scratch = tempfile.mkdtemp(dir=self.folder)
         return {
             "format": 1,
             "device": DEVICE,
             "unified_memory": False,
             "disabled": dict(disabled),
-            "settings": asdict(Settings(output=str(self.folder / output), **usual | settings)),
+            "settings": asdict(Settings(output=str(self.folder / output), **defaults | settings)),
             "dry_run": dry_run,
             "resume": resume,
             "attempt": "ours",

@@ -1,4 +1,4 @@
-"""Starting the runtime as the manager does, and reading its events."""
+"""Starts the runtime as the manager does, and reads its events."""
 
 import json
 import os
@@ -80,7 +80,7 @@ def events_in(text):
 
 @contextmanager
 def warm_runtime(folder):
-    """A `run_runtime` that imports torch only once, for faults that come after the imports."""
+    """Yields a `run_runtime` that imports torch only once, for faults that come after the imports."""
 
     def run(*faults, **changes):
         for name, text in {"stdin": job(**changes), "stdout": "", "stderr": ""}.items():

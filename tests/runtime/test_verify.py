@@ -1,4 +1,4 @@
-"""The whole runtime, in a process of its own. `TRAINREADY_TEST_DEVICE=cuda` runs these on a GPU."""
+"""Verification, mostly in a child process. `TRAINREADY_TEST_DEVICE=cuda` runs these on a GPU."""
 
 import json
 import signal
@@ -7,11 +7,14 @@ import sys
 
 import pytest
 
-from tests.runtime.jobs import save_tiny_model
-from tests.runtime.running import COMMAND, DEVICE, job, run_runtime, warm_runtime
+from tests.runtime.jobs import Listener, save_tiny_model
+from tests.runtime.running import COMMAND, DEVICE, Run, job, run_runtime, warm_runtime
 from tests.support.llama import real_llama
 from tests.support.models import SMOL, real_model
 from trainready.llamacpp.server import running
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.verify.grading import Grader
+from trainready_runtime.verify.smoke import SmokeTest
 
 KERNELS = ["rms_norm", "rope", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]
@@ -199,10 +202,14 @@ def test_wrong_adapter_gradients_fail_the_run(run_warm):
     assert_failed(run, "adapter_gradients", "up_proj.lora_")
 
 
-def test_another_build_than_the_plans_is_named(run_warm):
+def test_another_build_than_the_plans_is_named(tmp_path):
     planned, name = ("cuda", "CUDA") if DEVICE == "rocm" else ("rocm", "ROCm")
-    run = run_warm(device=planned)
-    assert_failed(run, "device", f"the plan is for {name}, but torch")
+    listener = Listener(lambda event: None)
+    grader = Grader(listener, {}, abort=pytest.fail)
+    with pytest.raises(Failure, match=f"`device` failed: the plan is for {name}, but torch") as caught:
+        SmokeTest(json.loads(job(device=planned)), listener, grader, tmp_path).run()
+    run = Run(1, listener.events, "")
+    assert (caught.value.blame, run.with_status("failed")) == ("build", ["device"])
     assert "device" not in run.facts
 
 
