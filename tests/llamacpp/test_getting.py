@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 
 def kinds(result):
-    return [device.kind for device in result.proven.build.devices]
+    return [device.kind for device in result.verified.build.devices]
 
 
 def without_gpu_compilers(bench):
@@ -47,7 +47,7 @@ def test_a_prebuilt_is_verified_once_and_then_left_alone(bench):
     assert "Verifying llama.cpp" in bench.heard.text
     archive.unlink()
     assert bench.provide() == first and not bench.heard.lines
-    assert require_llama(bench.home, bench.heard) == first.proven.build
+    assert require_llama(bench.home, bench.heard) == first.verified.build
 
 
 def test_vulkan_replaces_a_build_that_would_silently_run_on_the_cpu(bench):
@@ -62,7 +62,7 @@ def test_vulkan_replaces_a_build_that_would_silently_run_on_the_cpu(bench):
 def test_a_build_that_computes_wrongly_does_not_count(bench):
     bench.publish("linux-cpu", programs(more="--rope-freq-base 2"))
     result = bench.provide()
-    assert not result.proven and "it computes wrongly" in result.failure.details
+    assert not result.verified and "it computes wrongly" in result.failure.details
 
 
 def test_the_cpu_comes_last_and_with_a_warning(bench):
@@ -80,14 +80,14 @@ def test_the_cpu_comes_last_and_with_a_warning(bench):
 def test_a_working_gpu_build_is_replaced_only_by_one_as_good(bench):
     bench.preset = "gfx1100-linux"
     bench.publish("linux-rocm", programs(RADEON))
-    old = bench.provide().proven
+    old = bench.provide().verified
     bench.manifests = replace(bench.manifests, llama=(replace(bench.manifests.llama[0], id="b20000"),))
     bench.publish("linux-rocm", programs(""))
     bench.publish("linux-vulkan", programs(VULKAN))
     bench.publish("linux-cpu", programs())
-    assert bench.provide(anew=True).proven.build == old.build
+    assert bench.provide(anew=True).verified.build == old.build
     bench.publish("linux-rocm", programs(RADEON))
-    assert bench.provide().proven.tag == "b20000"
+    assert bench.provide().verified.tag == "b20000"
 
 
 @pytest.mark.parametrize("environment_has_it", [True, False])
@@ -101,7 +101,7 @@ def test_the_runtime_archive_is_fetched_only_where_the_environments_cuda_will_no
     wheels = contents.site_packages(bench.home.current) / "nvidia/cu13/lib"
     wheels.mkdir(parents=True)
     (wheels / ("libcudart.so.13" if environment_has_it else "libcudart.so.12")).touch()
-    (library,) = bench.provide().proven.build.libraries
+    (library,) = bench.provide().verified.build.libraries
     assert (library == str(wheels)) == environment_has_it
     assert len(list(bench.home.llama.glob("builds/*"))) == (1 if environment_has_it else 2)
 
@@ -118,7 +118,7 @@ def test_the_runtime_archive_is_fetched_only_where_the_environments_cuda_will_no
 )
 def test_a_bad_archive_is_named_and_costs_nothing(bench, monkeypatch, fault, said):
     bench.publish("linux-cpu", programs())
-    old = bench.provide().proven
+    old = bench.provide().verified
     bench.manifests = replace(bench.manifests, llama=(replace(bench.manifests.llama[0], id="b20000"),))
     files = (
         {"README": ""} if fault == "empty" else programs() | ({"../../stray": ""} if fault == "path" else {})
@@ -131,7 +131,7 @@ def test_a_bad_archive_is_named_and_costs_nothing(bench, monkeypatch, fault, sai
     monkeypatch.setattr(download, "PAUSES", (0,))
     with serve(bench.mirror, cut_after=50 if fault == "cut" else None, ranges=False) as mirror:
         monkeypatch.setenv("TRAINREADY_MIRROR", mirror.url)
-        assert bench.provide().proven.build == old.build
+        assert bench.provide().verified.build == old.build
     assert said in bench.heard.text.partition("warning: ")[2]
     assert not list(bench.home.root.rglob("stray"))
     assert require_llama(bench.home, bench.heard) == old.build
@@ -141,7 +141,7 @@ def test_one_on_path_is_tried_before_compiling(bench, monkeypatch):
     assert local_llama(bench.home, bench.heard) is None
     assert bench.provide().deferred
     monkeypatch.setenv("PATH", os.pathsep.join([real_llama().folder, os.environ["PATH"]]))
-    assert bench.provide(may_compile=True).proven.build == real_llama()
+    assert bench.provide(may_compile=True).verified.build == real_llama()
 
 
 def test_an_export_that_goes_without_it_is_told_why(bench, tmp_path, monkeypatch):
@@ -153,7 +153,7 @@ def test_an_export_that_goes_without_it_is_told_why(bench, tmp_path, monkeypatch
     assert "libgomp.so.1" in bench.heard.text.partition("warning: ")[2]
 
     bench.publish("linux-cpu", programs())
-    bench.provide().proven.build.program("llama-server").unlink()
+    bench.provide().verified.build.program("llama-server").unlink()
     assert local_llama(bench.home, bench.heard) is None
     assert "warning: the installed llama.cpp cannot be used" in bench.heard.text
 
@@ -171,7 +171,7 @@ def test_a_smoke_test_without_its_gguf_is_not_blamed_on_llama_cpp(bench, monkeyp
 
 def test_a_given_build_that_fails_leaves_the_old_one(bench, tmp_path):
     bench.publish("linux-cpu", programs())
-    old = bench.provide().proven
+    old = bench.provide().verified
     folder = write_build(tmp_path / "mine")
     (folder / "llama-server").write_text(
         "#!/bin/sh\necho 'libgomp.so.1: cannot open shared object' >&2; exit 127"
@@ -183,18 +183,18 @@ def test_a_given_build_that_fails_leaves_the_old_one(bench, tmp_path):
 def test_a_named_back_end_that_cannot_be_had_leaves_the_old_one(bench):
     bench.preset = "gfx1100-linux"
     bench.publish("linux-rocm", programs(RADEON))
-    old = bench.provide().proven
+    old = bench.provide().verified
     bench.publish("linux-cpu", programs(), sha256="0" * 64)
     result = bench.provide("cpu", anew=True)
-    assert (result.proven, result.deferred, "the hash" in result.failure.details) == (old, False, True)
+    assert (result.verified, result.deferred, "the hash" in result.failure.details) == (old, False, True)
     assert (store.read(bench.home).wanted, store.read(bench.home).proven) == ("auto", old)
 
 
 def test_a_lost_library_is_noticed_wherever_the_archive_had_it(bench):
     bench.publish("linux-cpu", programs() | {"lib/libggml.so": "code"})
-    proven = bench.provide().proven
+    verified = bench.provide().verified
     next(bench.home.llama.rglob("libggml.so")).unlink()
-    assert store.damage(proven, active_generation(bench.home)).endswith("libggml.so is gone")
+    assert store.damage(verified, active_generation(bench.home)).endswith("libggml.so is gone")
 
 
 def test_leaving_it_out_is_remembered(bench):
@@ -229,11 +229,11 @@ def test_the_source_is_compiled_on_demand_with_a_log_and_only_once(bench):
     assert "main.cpp" in Path(failure.hint.split(" is in ")[1].split(";")[0]).read_text()
 
     bench.publish_source(project(f'return execv("{real_llama().program("llama-server")}", words);'))
-    built = bench.provide(may_compile=True).proven
+    built = bench.provide(may_compile=True).verified
     assert built.build.origin == "source" and "Compiling llama.cpp with" in bench.heard.text
     assert str(bench.home.llama / "tools") in (bench.home.llama / "source-cpu.log").read_text()
     (bench.home.llama / "llama.json").write_text("damaged")
-    assert bench.provide().proven.build == built.build and "Compiling" not in bench.heard.text
+    assert bench.provide().verified.build == built.build and "Compiling" not in bench.heard.text
 
 
 def codes(user, *arguments):
@@ -276,7 +276,7 @@ def test_an_archive_with_no_hash_on_record_is_checked_against_githubs(bench):
         assert cause in bench.provide("cpu").failure.details
     digest = f"sha256:{download.digest_of(archive).hexdigest()}"
     answer.write_text(json.dumps({"assets": [{"name": archive.name, "digest": digest}]}))
-    assert bench.provide().proven.build.origin == "prebuilt"
+    assert bench.provide().verified.build.origin == "prebuilt"
 
 
 def test_a_compute_node_verifies_what_the_login_node_has_unpacked(bench, monkeypatch):
