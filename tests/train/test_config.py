@@ -68,7 +68,11 @@ def test_template_options_keep_their_case_and_commas():
 @pytest.mark.parametrize("name", ["ansii", "base64"])
 def test_an_unknown_encoding_is_refused_before_anything_starts(name):
     [(message, _)] = conflicts(Settings(encoding=name), {})
-    assert message == f"`--encoding {name}` is no text encoding"
+    assert message == f"`--encoding {name}` is not a text encoding"
+
+
+def test_a_comma_after_a_leading_zero_is_decimal():
+    assert flags("--validation", "0,1") == {"validation": 0.1}
 
 
 def test_other_trainers_spellings_are_read():
@@ -82,6 +86,8 @@ def test_other_trainers_spellings_are_read():
         ("train", "--lora_r=8", "--rank"),
         ("train", "--per_device_train_batch_size", "--batch-size"),
         ("train", "--max_seq_length", "--max-length"),
+        ("train", "--gradient_checkpointing", "--recompute"),
+        ("train", "--gradient-accumulation-steps", "--batch-size"),
         ("train", "--confg", "--config"),
         ("doctor", "--fixx", "--fix"),
     ],
@@ -95,7 +101,7 @@ def test_help_names_every_option(capsys):
     assert app.run(["train", "--help"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert all(flag(name) in text for name in SPECS)
-    assert "Adapter: --rank N of each adapter Default: 16." in text
+    assert "LoRA adapter: --rank N The LoRA rank. Default: 16." in text
 
 
 @pytest.mark.parametrize(
@@ -105,7 +111,9 @@ def test_help_names_every_option(capsys):
         ("rank", "1.5", "a whole number"),
         ("learning_rate", "nan", "not `nan`"),
         ("epochs", "inf", "not `inf`"),
-        ("alpha", "1,000", "takes a number from"),
+        ("alpha", "1,000", "the comma in `1,000` is ambiguous"),
+        ("batch_size", "1,00", "the comma in `1,00` is ambiguous"),
+        ("max_memory", "1,5GiB", "the comma in `1,5GiB` is ambiguous"),
         ("validation", "100%", "a percentage from 0 to below 100"),
         ("max_memory", "6", "a size such as 6GiB"),
         ("max_memory", "6 gigs", "a size such as 6GiB"),

@@ -1,11 +1,11 @@
-"""What each option of `train` takes. Flags and config files both come through here, as text."""
+"""Parses and validates the values of `train`'s options. Flags and config files both arrive here as text."""
 
 from __future__ import annotations
 
 import difflib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -16,21 +16,40 @@ from trainready_runtime.core.settings import Option, Settings, Sources, option
 
 Raw = str | list[str] | dict[str, str]
 Values = dict[str, Any]
-"""Checked values by their options' names; only those that were given."""
+"""The validated values of the options that were given, by name."""
 
 HELP = "`trainready train --help` lists what it takes"
 ALIASES = {"lr": "learning_rate"}
-# Only ever suggested, since other trainers' options do not always mean quite the same.
-NAMES_ELSEWHERE = {
-    "r": "rank", "lora_r": "rank", "target_modules": "targets", "dataset": "data", "dataset_name": "data",
-    "train_file": "data", "lr_scheduler_type": "schedule", "load_in_4bit": "four_bit", "bf16": "precision",
-    "fp16": "precision", "gradient_checkpointing": "recompute", "save_steps": "save_every",
-    "eval_steps": "validate_every", "gradient_accumulation_steps": "batch_size",
-}  # fmt: skip
+# TRL's, PEFT's and Unsloth's names. They are suggested and not accepted, because meanings differ slightly.
+EXTERNAL_NAMES = {
+    "bf16": "precision",
+    "chat_template_kwargs": "template_option",
+    "dataset": "data",
+    "dataset_name": "data",
+    "dataset_text_field": "columns",
+    "dtype": "precision",
+    "eval_dataset": "validation_data",
+    "eval_steps": "validate_every",
+    "fp16": "precision",
+    "full_finetuning": "method",
+    "gradient_accumulation_steps": "batch_size",
+    "gradient_checkpointing": "recompute",
+    "load_in_4bit": "four_bit",
+    "lora_r": "rank",
+    "lr_scheduler_type": "schedule",
+    "max_completion_length": "max_new_tokens",
+    "r": "rank",
+    "random_state": "seed",
+    "save_steps": "save_every",
+    "target_modules": "targets",
+    "train_dataset": "data",
+    "train_file": "data",
+    "use_gradient_checkpointing": "recompute",
+}
 EMPTY_LISTS = {"targets": "all-linear", "report_to": "none"}  # as PEFT and transformers spell the default
 SOURCES = ("data", "validation_data")
 UNSPLIT = (*SOURCES, "reward", "template_option")  # a path, a pattern or a value may hold commas
-TRUTHS = {
+BOOLEANS = {
     "true": True,
     "yes": True,
     "on": True,
@@ -41,22 +60,26 @@ TRUTHS = {
     "0": False,
 }
 UNITS = {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
-} | {"": 1, "b": 1}
+    "": 1, "b": 1,
+    "k": 2**10, "ki": 2**10, "kib": 2**10, "kb": 10**3,
+    "m": 2**20, "mi": 2**20, "mib": 2**20, "mb": 10**6,
+    "g": 2**30, "gi": 2**30, "gib": 2**30, "gb": 10**9,
+    "t": 2**40, "ti": 2**40, "tib": 2**40, "tb": 10**12,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Mode:
     """The options that concern one command, and are not stored with the run."""
 
-    dry_run: bool = option(False, "this command", "show the examples and the expected memory; do not train")
-    resume: bool = option(False, "this command", "go on with the run in the output folder")
-    overwrite: bool = option(False, "this command", "replace the run in the output folder")
+    dry_run: bool = option(False, "this command", "Show sample rows and the memory plan; do not train.")
+    resume: bool = option(False, "this command", "Resume the run in the output folder.")
+    overwrite: bool = option(False, "this command", "Replace the run in the output folder.")
 
 
 class Spec(Struct, frozen=True):
+    """One option's type, default and limits, as read from its dataclass field."""
+
     name: str
     kind: type  # of one value: str, int, float or bool
     choices: tuple[str, ...]
@@ -86,24 +109,31 @@ def flag(name: str) -> str:
 
 
 def shown(value: object) -> str:
+    """Returns a value for an error message, shortened if it is long."""
     text = ",".join(value) if isinstance(value, tuple) else str(value)
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def _plain(key: str) -> str:
+def _normalized(key: str) -> str:
     name = re.sub(r"[-\s]", "_", key.strip().lower()).lstrip("_")
     return ALIASES.get(name, name)
 
 
 def nearest_option(key: str, others: Sequence[str] = ()) -> str | None:
-    name = _plain(key)
+    """Returns the option that an unknown key most likely means. `others` are further valid names."""
+    name = _normalized(key)
+    if name in EXTERNAL_NAMES:
+        return EXTERNAL_NAMES[name]
     contained = [known for known in SPECS if f"_{known}_" in f"_{name}_"]  # as in `lora_rank`
+    if contained:
+        return max(contained, key=len)
     close = difflib.get_close_matches(name[:100], [*SPECS, *others], 1)
-    return NAMES_ELSEWHERE.get(name) or max(contained, key=len, default=None) or next(iter(close), None)
+    return next(iter(close), None)
 
 
 def spec_of(key: str, where: str) -> Spec:
-    if spec := SPECS.get(_plain(key)):
+    """Returns the option for a config file's key, or raises an error that starts with `where`."""
+    if spec := SPECS.get(_normalized(key)):
         return spec
     nearest = nearest_option(key)
     hint = f"did you mean `{nearest}`?" if nearest else f"the keys are the flags, with no sections: {HELP}"
@@ -111,7 +141,7 @@ def spec_of(key: str, where: str) -> Spec:
 
 
 def checked(spec: Spec, raw: Raw, label: str) -> object:
-    """`label` names the value's place in an error: a flag, or a file's line and key."""
+    """Returns the parsed and validated value. Errors start with `label`: a flag, or a file's line and key."""
     try:
         if spec.many:
             items = _items(spec, raw)
@@ -119,10 +149,10 @@ def checked(spec: Spec, raw: Raw, label: str) -> object:
                 return _sources(spec, items)
             if [item.strip().lower().replace("_", "-") for item in items] == [EMPTY_LISTS.get(spec.name)]:
                 return ()
-            return tuple(dict.fromkeys(_one(spec, item) for item in items))
+            return tuple(dict.fromkeys(_parse_value(spec, item) for item in items))
         if not isinstance(raw, str):
             raise ValueError("takes a single value")
-        return _one(spec, raw)
+        return _parse_value(spec, raw)
     except ValueError as error:
         raise BadInput(f"{label} {error}", hint=HELP) from None
 
@@ -130,7 +160,7 @@ def checked(spec: Spec, raw: Raw, label: str) -> object:
 def _sources(spec: Spec, items: list[str]) -> Sources:
     if not items:
         raise ValueError("is empty")
-    sources = tuple(_one(spec, item) for item in items)
+    sources = tuple(_parse_value(spec, item) for item in items)
     return str(sources[0]) if len(sources) == 1 else tuple(map(str, sources))
 
 
@@ -145,7 +175,7 @@ def _items(spec: Spec, raw: Raw) -> list[str]:
     return [item for text in texts for item in text.split(",") if item.strip()]
 
 
-def _one(spec: Spec, text: str) -> object:
+def _parse_value(spec: Spec, text: str) -> object:
     text = text.strip()
     if not text:
         raise ValueError("is empty")
@@ -154,8 +184,9 @@ def _one(spec: Spec, text: str) -> object:
     if spec.kind in (int, float):
         return _number(spec, text)
     if spec.kind is bool or spec.choices:
-        known = {choice: choice for choice in spec.choices} or TRUTHS
-        if (word := text.lower().replace("_", "-")) not in known:
+        known = {choice: choice for choice in spec.choices} or BOOLEANS
+        word = text.lower().replace("_", "-")
+        if word not in known:
             raise ValueError(f"takes {' or '.join(spec.choices or ('true', 'false'))}, not `{shown(text)}`")
         return known[word]
     if "=" in (spec.option.metavar or ""):
@@ -167,27 +198,34 @@ def _one(spec: Spec, text: str) -> object:
 
 
 def _number(spec: Spec, text: str) -> float:
+    """Returns the number that the text spells, if it is within the option's limits."""
     least = -math.inf if spec.option.least is None else spec.option.least
     most = math.inf if spec.option.most is None else spec.option.most
-    is_size = spec.option.metavar == "SIZE"
-    is_percentage = spec.option.metavar == "SHARE" and text.endswith("%")
-    # A decimal comma, where it cannot be one between thousands.
-    plain = text.replace(",", ".") if re.match(r"0,|\d+,\d{1,2}(?!\d)", text) else text
+    parse: Callable[[str], float] = float
+    if spec.option.metavar == "SIZE":
+        parse, expected = _bytes, "a size such as 6GiB or 500MiB"
+    elif spec.option.metavar == "SHARE" and text.endswith("%"):
+        parse, expected = _percentage, "a percentage from 0 to below 100"
+    else:
+        kind = "a whole number" if spec.kind is int else "a number"
+        expected = f"{kind} from {least:.12g} to {most:.12g}"
+    if re.match(r"[1-9]\d*,\d", text):  # `0,1` can only be a decimal comma
+        raise ValueError(
+            f"takes {expected}, and the comma in `{shown(text)}` is ambiguous: "
+            "write a decimal point, and no thousands separator"
+        )
     try:
-        number = _bytes(plain) if is_size else _share(plain) if is_percentage else float(plain)
+        number = parse(text.replace("0,", "0.", 1) if text.startswith("0,") else text)
     except (ValueError, OverflowError):
         number = math.nan
-    if math.isfinite(number) and least <= number <= most and spec.kind(number) == number:
-        return int(number) if spec.kind is int else number
-    kind = "a whole number" if spec.kind is int else "a number"
-    wanted = "a size such as 6GiB or 500MiB" if is_size else f"{kind} from {least:.12g} to {most:.12g}"
-    wanted = "a percentage from 0 to below 100" if is_percentage else wanted
-    raise ValueError(f"takes {wanted}, not `{shown(text)}`")
+    if not (math.isfinite(number) and least <= number <= most and spec.kind(number) == number):
+        raise ValueError(f"takes {expected}, not `{shown(text)}`")
+    return int(number) if spec.kind is int else number
 
 
-def _share(percentage: str) -> float:
-    share = float(f"{percentage[:-1].strip()}e-2")  # exactly the number that `0.07` is
-    return share if share < 1 else math.nan  # from 1 up it would be a count
+def _percentage(text: str) -> float:
+    fraction = float(f"{text[:-1].strip()}e-2")  # dividing 7 by 100 would not give exactly 0.07
+    return fraction if fraction < 1 else math.nan  # from 1 up, it would be taken for a count
 
 
 def _bytes(text: str) -> float:

@@ -1,7 +1,7 @@
-"""The options of `train`, stated once: each is a flag, a key of `--config` and a field of `run.json`.
+"""Defines the options of `train`. Each is a flag, a key of `--config` and a field of `run.json`.
 
-Both worlds import this, so: standard library only. A default of None is chosen from the model, the data and
-the machine.
+The manager and the runtime both import this module, so it uses only the standard library. A default of None
+means that the value is chosen from the model, the data and the machine.
 """
 
 from __future__ import annotations
@@ -13,14 +13,21 @@ Method = Literal["lora", "qlora", "full", "dpo", "grpo"]
 Shape = Literal["messages", "alpaca", "completion", "text"]
 Sources = str | tuple[str, ...]  # one source is a string, also in `run.json`
 
-WHAT, DATA, ADAPTER, UPDATES, MEMORY, RECORDS, MACHINES, REWARDS = (
-    "what to train", "data", "adapter", "updates", "memory and precision", "records", "many GPUs",
-    "dpo and grpo",
-)  # fmt: skip
+# The groups in which the help and studio's form show the options.
+BASICS = "what to train"
+DATA = "data"
+ADAPTER = "LoRA adapter"
+OPTIMIZATION = "optimization"
+MEMORY = "memory and precision"
+LOGGING = "checkpoints and logging"
+DISTRIBUTED = "multi-GPU"
+RL = "DPO and GRPO"
 
 
 @dataclass(frozen=True)
 class Option:
+    """How a setting is shown and validated. `least` and `most` are inclusive limits."""
+
     group: str
     help: str
     metavar: str | None = None
@@ -31,6 +38,7 @@ class Option:
 
 
 def option(default: object, group: str, text: str, metavar: str | None = None, **more: Any) -> Any:
+    """Returns a dataclass field that carries an `Option`."""
     return field(default=default, metadata={"option": Option(group, text, metavar, **more)})
 
 
@@ -43,64 +51,64 @@ def each_source(sources: Sources | None) -> tuple[str, ...]:
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    model: str = option("", WHAT, "a Hub name or a folder", "NAME", fixed=True, local=True)
-    data: Sources = option("", WHAT, "a JSON, JSONL, CSV, TSV, Excel, Parquet or text file, a folder, or a Hub dataset", "FILE", local=True)
-    output: str = option("", WHAT, "the folder for the result, its checkpoints and its metrics", "DIR", local=True)
-    method: Method = option("lora", WHAT, "dpo and grpo train a LoRA adapter too", fixed=True)
-    trust_remote_code: bool = option(False, WHAT, "run the code that comes with the model", local=True)
-    seed: int = option(0, WHAT, "for the adapter's start and the data's order", "N", least=0, most=2**32 - 1, fixed=True)
+    model: str = option("", BASICS, "The base model: a Hub name or a folder.", "NAME", fixed=True, local=True)
+    data: Sources = option("", BASICS, "The training data: a JSON, JSONL, CSV, TSV, Excel, Parquet or text file, a folder, or a Hub dataset.", "FILE", local=True)
+    output: str = option("", BASICS, "The folder for the result, the checkpoints and the metrics.", "DIR", local=True)
+    method: Method = option("lora", BASICS, "The training method. dpo and grpo also train a LoRA adapter.", fixed=True)
+    trust_remote_code: bool = option(False, BASICS, "Run the code that comes with the model.", local=True)
+    seed: int = option(0, BASICS, "The seed for the adapter's initialization and the data order.", "N", least=0, most=2**32 - 1, fixed=True)
 
-    shape: Shape | None = option(None, DATA, "how to read a row; by default, by its columns", fixed=True)
-    columns: tuple[str, ...] = option((), DATA, "such as prompt=question,completion=answer; ignore=NAME leaves a column out", "ROLE=NAME", fixed=True)
-    split: str | None = option(None, DATA, "of a dataset, or a slice such as train[:1000]; by default train", "NAME", fixed=True)
-    subset: str | None = option(None, DATA, "of a dataset, or one sheet of a workbook", "NAME", fixed=True)
-    encoding: str | None = option(None, DATA, "of the data's text files, such as cp1252; by default UTF-8", "NAME", local=True)
-    chat_template: str | None = option(None, DATA, "a Jinja file to use in place of the model's", "FILE", local=True)
-    template_option: tuple[str, ...] = option((), DATA, "a variable for the chat template, such as enable_thinking=false", "NAME=VALUE", fixed=True)
-    max_length: int | None = option(None, DATA, "cut examples after so many tokens", "N", least=2, most=2**24, fixed=True)
-    skip_bad_rows: bool = option(False, DATA, "count and leave out the rows that cannot be read")
-    validation: float = option(0.0, DATA, "hold out this share of the rows, as 0.1 or 10%, or from 1 up, this many", "SHARE", least=0, most=10**9, fixed=True)
-    validation_data: Sources | None = option(None, DATA, "validate on this file", "FILE", local=True)
+    shape: Shape | None = option(None, DATA, "The format of a row. Default: detected from the columns.", fixed=True)
+    columns: tuple[str, ...] = option((), DATA, "Map columns to roles, such as prompt=question,completion=answer. ignore=NAME drops a column.", "ROLE=NAME", fixed=True)
+    split: str | None = option(None, DATA, "The dataset's split, or a slice such as train[:1000]. Default: train.", "NAME", fixed=True)
+    subset: str | None = option(None, DATA, "The dataset's subset, or one sheet of a workbook.", "NAME", fixed=True)
+    encoding: str | None = option(None, DATA, "The encoding of text files, such as cp1252. Default: UTF-8.", "NAME", local=True)
+    chat_template: str | None = option(None, DATA, "A Jinja file to use instead of the model's chat template.", "FILE", local=True)
+    template_option: tuple[str, ...] = option((), DATA, "A variable for the chat template, such as enable_thinking=false.", "NAME=VALUE", fixed=True)
+    max_length: int | None = option(None, DATA, "The maximum sequence length in tokens. Longer examples are truncated.", "N", least=2, most=2**24, fixed=True)
+    skip_bad_rows: bool = option(False, DATA, "Skip and count the rows that cannot be read, instead of failing.")
+    validation: float = option(0.0, DATA, "Hold out rows for validation: a fraction such as 0.1 or 10%, or a count from 1 up.", "SHARE", least=0, most=10**9, fixed=True)
+    validation_data: Sources | None = option(None, DATA, "A separate validation set.", "FILE", local=True)
 
-    rank: int = option(16, ADAPTER, "of each adapter", "N", least=1, most=4096, fixed=True)
-    alpha: float | None = option(None, ADAPTER, "by default twice the rank", "N", least=1e-6, most=10**6, fixed=True)
-    targets: tuple[str, ...] = option((), ADAPTER, "such as q_proj,v_proj; by default every linear layer", "NAME", fixed=True)
-    rslora: bool = option(False, ADAPTER, "scale by alpha over the root of the rank", fixed=True)
-    dropout: float = option(0.0, ADAPTER, "on the adapters' inputs", "SHARE", least=0, most=0.99, fixed=True)
+    rank: int = option(16, ADAPTER, "The LoRA rank.", "N", least=1, most=4096, fixed=True)
+    alpha: float | None = option(None, ADAPTER, "The LoRA alpha. Default: twice the rank.", "N", least=1e-6, most=10**6, fixed=True)
+    targets: tuple[str, ...] = option((), ADAPTER, "The target modules, such as q_proj,v_proj. Default: every linear layer.", "NAME", fixed=True)
+    rslora: bool = option(False, ADAPTER, "Use rank-stabilized LoRA, which scales by alpha / sqrt(rank).", fixed=True)
+    dropout: float = option(0.0, ADAPTER, "The LoRA dropout.", "SHARE", least=0, most=0.99, fixed=True)
 
-    epochs: float | None = option(None, UPDATES, "passes over the data", "N", least=1e-6, most=10**6)
-    max_steps: int | None = option(None, UPDATES, "train for this many steps", "N", least=1, most=10**9)
-    batch_size: int = option(8, UPDATES, "rows in a step, over all GPUs", "N", least=1, most=10**6, fixed=True)
-    learning_rate: float | None = option(None, UPDATES, "at its peak", "RATE", least=0, most=1e30)
-    schedule: Literal["cosine", "linear", "constant"] = option("cosine", UPDATES, "of the learning rate")
-    warmup: float = option(0.05, UPDATES, "this share of the steps, or from 1 up, this many", "SHARE", least=0, most=10**9)
-    optimizer: Literal["adamw", "adamw-8bit"] = option("adamw", UPDATES, "8 bits hold its state in a quarter of the memory", fixed=True)
-    weight_decay: float = option(0.0, UPDATES, "AdamW's", "RATE", least=0, most=1)
-    max_grad_norm: float = option(1.0, UPDATES, "clip the gradient to this norm; 0 does not", "NORM", least=0, most=1e30)
+    epochs: float | None = option(None, OPTIMIZATION, "The number of epochs. Default: chosen from the size of the data.", "N", least=1e-6, most=10**6)
+    max_steps: int | None = option(None, OPTIMIZATION, "Train for this many optimizer steps.", "N", least=1, most=10**9)
+    batch_size: int = option(8, OPTIMIZATION, "Rows per optimizer step, over all GPUs. Gradient accumulation is automatic.", "N", least=1, most=10**6, fixed=True)
+    learning_rate: float | None = option(None, OPTIMIZATION, "The peak learning rate. Default: chosen for the method.", "RATE", least=0, most=1e30)
+    schedule: Literal["cosine", "linear", "constant"] = option("cosine", OPTIMIZATION, "The learning rate schedule.")
+    warmup: float = option(0.05, OPTIMIZATION, "The warmup: a fraction of the steps, or a count from 1 up.", "SHARE", least=0, most=10**9)
+    optimizer: Literal["adamw", "adamw-8bit"] = option("adamw", OPTIMIZATION, "The optimizer. adamw-8bit needs a quarter of the memory for its state.", fixed=True)
+    weight_decay: float = option(0.0, OPTIMIZATION, "AdamW's weight decay.", "RATE", least=0, most=1)
+    max_grad_norm: float = option(1.0, OPTIMIZATION, "Clip gradients to this norm. 0 disables clipping.", "NORM", least=0, most=1e30)
 
-    precision: Literal["bf16", "fp16", "fp32"] | None = option(None, MEMORY, "by default the one that was verified")
-    four_bit: bool = option(False, MEMORY, "hold the frozen weights in NF4, as qlora does, for dpo or grpo", fixed=True)
-    fp8: bool = option(False, MEMORY, "multiply in FP8, where the GPU can: faster, and less exact")
-    max_memory: int | None = option(None, MEMORY, "a cap for each GPU, such as 6GiB", "SIZE", least=2**20, most=2**50, local=True)
-    micro_batch_tokens: int | None = option(None, MEMORY, "the most tokens to compute at a time", "N", least=1, most=2**24, local=True)
-    recompute: bool | None = option(None, MEMORY, "save memory by computing each layer twice", local=True)
+    precision: Literal["bf16", "fp16", "fp32"] | None = option(None, MEMORY, "The compute precision. Default: the one that passed verification.")
+    four_bit: bool = option(False, MEMORY, "With dpo or grpo: quantize the frozen weights to NF4, as qlora does.", fixed=True)
+    fp8: bool = option(False, MEMORY, "Run matmuls in FP8 on GPUs that support it: faster, and less precise.")
+    max_memory: int | None = option(None, MEMORY, "A VRAM limit for each GPU, such as 6GiB. Activations and weights are offloaded as needed.", "SIZE", least=2**20, most=2**50, local=True)
+    micro_batch_tokens: int | None = option(None, MEMORY, "The maximum tokens in one micro-batch of gradient accumulation. Default: what fits.", "N", least=1, most=2**24, local=True)
+    recompute: bool | None = option(None, MEMORY, "Force gradient checkpointing on or off. Default: only as much as is needed to fit.", local=True)
 
-    save_every: int | None = option(None, RECORDS, "steps between checkpoints; by default five minutes", "N", least=1, most=10**9)
-    validate_every: int | None = option(None, RECORDS, "steps between validations; by default a tenth of the run", "N", least=1, most=10**9)
-    report_to: tuple[Literal["tensorboard", "wandb"], ...] = option((), RECORDS, "also send the metrics there", local=True)
+    save_every: int | None = option(None, LOGGING, "Steps between checkpoints. Default: every five minutes.", "N", least=1, most=10**9)
+    validate_every: int | None = option(None, LOGGING, "Steps between validations. Default: a tenth of the run.", "N", least=1, most=10**9)
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = option((), LOGGING, "Also log the metrics there.", local=True)
 
-    processes: int | None = option(None, MACHINES, "on this machine; by default one for each GPU", "N", least=1, most=1024, local=True)
-    parallel: Literal["ddp", "fsdp"] | None = option(None, MACHINES, "by default fsdp only where one GPU cannot hold the model")
-    nodes: int = option(1, MACHINES, "how many machines run this command", "N", least=1, most=4096)
-    node_rank: int = option(0, MACHINES, "this machine's number; 0 writes the output", "N", least=0, most=4095, local=True)
-    rendezvous: str | None = option(None, MACHINES, "where machine 0 listens", "HOST:PORT", local=True)
+    processes: int | None = option(None, DISTRIBUTED, "The number of processes on this machine. Default: one for each GPU.", "N", least=1, most=1024, local=True)
+    parallel: Literal["ddp", "fsdp"] | None = option(None, DISTRIBUTED, "The kind of data parallelism. Default: fsdp only if the model does not fit on one GPU.")
+    nodes: int = option(1, DISTRIBUTED, "The number of machines that run this command.", "N", least=1, most=4096)
+    node_rank: int = option(0, DISTRIBUTED, "This machine's rank. Machine 0 writes the output.", "N", least=0, most=4095, local=True)
+    rendezvous: str | None = option(None, DISTRIBUTED, "The address on which machine 0 listens.", "HOST:PORT", local=True)
 
-    reward: tuple[str, ...] = option((), REWARDS, "for grpo: a built-in name, FILE.py or FILE.py:FUNCTION", "NAME")
-    generations: int = option(8, REWARDS, "answers that grpo draws for each prompt", "N", least=2, most=1024, fixed=True)
-    max_new_tokens: int = option(256, REWARDS, "the longest answer that grpo draws", "N", least=1, most=2**20)
-    temperature: float = option(1.0, REWARDS, "at which grpo draws", "T", least=0.01, most=100)
-    vllm: bool | None = option(None, REWARDS, "draw through vLLM; by default where it is installed and fits", local=True)
-    beta: float | None = option(None, REWARDS, "the pull to the base model; by default 0.1 for dpo, 0 for grpo", "N", least=0, most=100)
+    reward: tuple[str, ...] = option((), RL, "For grpo: a built-in reward's name, FILE.py or FILE.py:FUNCTION.", "NAME")
+    generations: int = option(8, RL, "For grpo: the completions to sample for each prompt.", "N", least=2, most=1024, fixed=True)
+    max_new_tokens: int = option(256, RL, "For grpo: the maximum length of a completion.", "N", least=1, most=2**20)
+    temperature: float = option(1.0, RL, "For grpo: the sampling temperature.", "T", least=0.01, most=100)
+    vllm: bool | None = option(None, RL, "For grpo: sample with vLLM. Default: if it is installed and fits.", local=True)
+    beta: float | None = option(None, RL, "The strength of the KL penalty against the base model. Default: 0.1 for dpo, 0 for grpo.", "N", least=0, most=100)
     # fmt: on
 
     @classmethod
