@@ -33,10 +33,14 @@ def given_options(context: Context) -> Values:
 
 def specs_by_group() -> dict[str, list[Spec]]:
     """Returns the settings in the order of the help, which starts with the most used groups."""
-    groups: dict[str, list[Spec]] = {SPECS[name].option.group: [] for name in ("model", "dry_run")}
+    groups: dict[str, list[Spec]] = {_group_title(SPECS[name]): [] for name in ("model", "dry_run")}
     for spec in SPECS.values():
-        groups.setdefault(spec.option.group, []).append(spec)
+        groups.setdefault(_group_title(spec), []).append(spec)
     return groups
+
+
+def _group_title(spec: Spec) -> str:
+    return spec.option.group[0].upper() + spec.option.group[1:]
 
 
 def metavar(spec: Spec) -> str:
@@ -56,14 +60,13 @@ def _option(spec: Spec) -> TyperOption:
         flags = [f"{flag(spec.name)}/{flag('no_' + spec.name)}"]
     else:
         flags = [flag(spec.name), *(flag(alias) for alias, name in ALIASES.items() if name == spec.name)]
-    group = spec.option.group
     return TyperOption(
         param_decls=[spec.name, *flags],
         is_flag=is_switch,
         multiple=spec.many,
         metavar=None if is_switch else metavar(spec),
         help=_help(spec),
-        rich_help_panel=group[0].upper() + group[1:],
+        rich_help_panel=_group_title(spec),
         autocompletion=_completer(spec.choices) if spec.choices else None,
         callback=_collect,
         expose_value=False,
