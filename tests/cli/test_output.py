@@ -18,15 +18,15 @@ CPU        AMD Ryzen 9 9950X 16-Core Processor, 16 cores, 123.4 GiB of memory
 GPU 0-1    AMD Radeon AI PRO R9700, gfx1201, 31.9 GiB, selected
 GPU 2      AMD Radeon Graphics, gfx1036, 61.7 GiB shared, not used
 ROCm       7.14.0 on the system; an environment brings its own
-Build      torch 2.15.0+rocm10.2.0 for ROCm 10.2, on Python 3.12 or another that suits
+Build      torch 2.15.0+rocm10.2.0 for ROCm 10.2, on Python 3.12 or another supported one
 Why        the newest torch that runs on 2 x gfx1201, with Triton and bitsandbytes
 With       Triton 3.9, bitsandbytes, transformers, PEFT
 Size       about 1.8 GB to download
 Sets       TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1
            HIP_VISIBLE_DEVICES=0,1
-Else       2.14.0+rocm10.1.0, 2.13.0+rocm10.0.0, 2.12.0+rocm7.14.0 and 3 more
+Fallbacks  2.14.0+rocm10.1.0, 2.13.0+rocm10.0.0, 2.12.0+rocm7.14.0 and 3 more
 llama.cpp  b11669: the ROCm prebuilt (on the environment's libraries), about 240 MB
-           else the ROCm prebuilt (on the system's libraries), the Vulkan prebuilt and 6 more
+           fallbacks: the ROCm prebuilt (on the system's libraries), the Vulkan prebuilt and 6 more
 
 info: the integrated gfx1036 is left out: it can crash work on the card [integrated-gpu-skipped]
   nothing to do

@@ -25,7 +25,7 @@ def torch_version(tiny_env):
 
 @pytest.fixture
 def shop(tiny_env, torch_version):
-    """A wheelhouse that also holds torches off the ladder, and packages that want them."""
+    """A wheelhouse that also holds torches that are not candidates, and packages that want them."""
     version = torch_version.partition("+")[0]
     packages = [
         torch("99.0", backend="cuda"),
@@ -73,7 +73,7 @@ def test_added_packages_survive_an_update_and_remove_undoes_add(shop):
 
     newer = shop.json("plan", "--offline")["torch_version"]
     torch(newer).write(shop.folder / "shop")
-    assert f"passed over torch {newer}" in (said := shop.run("install", "--force").stderr)
+    assert f"skipped torch {newer}" in (said := shop.run("install", "--force").stderr)
     assert "modest 1.0 needs torch==" in said
     assert names(shop) - before == {"modest", "helper", "tool"}
     assert shop.run("run", "tool").stdout == f"{shop.environment(3)}\n"
@@ -89,7 +89,7 @@ def test_a_package_that_breaks_training_is_not_activated(shop):
         "spoiler", "1.0", files={"spoiler.pth": "import sys; sys.modules['peft'] = None\n"}
     ).write(shop.folder)
     said = shop.run("add", wheel, status=1).stderr
-    assert "with that change the environment failed its smoke fine-tune" in said
+    assert "that change breaks the environment: it failed its smoke fine-tune" in said
     assert shop.active() == 1
 
 

@@ -13,7 +13,9 @@ def test_run_passes_on_arguments_and_the_exit_status(tiny_env):
     seen = json.loads(tiny_env.run("run", "--", "python", "-c", SHOW, "--json", "a b", "--", "$HOME").stdout)
     assert (seen["prefix"], seen["argv"]) == (str(tiny_env.environment()), ["--json", "a b", "--", "$HOME"])
     tiny_env.run("run", "python", "-c", "raise SystemExit(7)", status=7)
-    assert "no program of this environment" in tiny_env.run("run", "--", "no-such-program", status=2).stderr
+    assert (
+        "was not found in this environment" in tiny_env.run("run", "--", "no-such-program", status=2).stderr
+    )
 
 
 @pytest.mark.parametrize("shell", ["dash", "bash"])

@@ -91,12 +91,12 @@ BREAKAGES = {
     "another version of a locked package": (
         lambda user: install(user, library("idna", "3.999")),
         {"package-changed": "warning"},
-        "idna 3.999 has taken the place of",
+        "idna 3.999 has replaced",
     ),
     "too old a transformers": (
         lambda user: install(user, library("transformers", "3.0")),
         error("package-changed"),
-        "transformers 3.0 has taken the place of",
+        "transformers 3.0 has replaced",
     ),
     "a missing package": (
         lambda user: uv(user, "uninstall", "safetensors"),
@@ -266,5 +266,5 @@ def test_a_gpu_that_has_appeared_is_named_and_a_failed_repair_changes_nothing(ti
     assert "it is a cpu build, and" in messages(found)
     done = tiny_env.run("doctor", "--fix", status=1, command=command)
     assert "install the best build for this machine" in done.stderr
-    assert "error: no rocm build of torch could be had" in done.stderr
+    assert "error: no rocm build of torch is available" in done.stderr
     assert findings(tiny_env, status=0) == []

@@ -122,7 +122,7 @@ def test_a_ruined_environment_whose_lock_names_a_lost_wheel_is_planned_anew(tiny
 
     said, repaired = fix(tiny_env)
     assert repaired == {"torch-replaced", "files-missing", "files-changed", "python-missing", "state-damaged"}
-    assert f"{gone.filename} is gone); planning anew" in said
+    assert f"{gone.filename} is gone); planning again" in said
     assert not tiny_env.environment(1).exists()
     assert python(tiny_env, "import by_uv; print(by_uv.VALUE)") == "1"
 

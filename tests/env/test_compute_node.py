@@ -133,4 +133,4 @@ def test_the_login_node_keeps_a_gpu_build_up_to_date_and_cannot_use_it(user):
     evidence.write_text(json.dumps(json.loads(evidence.read_text()) | {"blame": "build"}))
     repeated = user.run("env", command=node, status=1).stderr
     assert "takes the next build" in repeated and "first use" not in repeated
-    assert "already holds" not in user.run("install", status=1).stderr  # the wheelhouse has no other
+    assert "already has" not in user.run("install", status=1).stderr  # the wheelhouse has no other

@@ -99,7 +99,7 @@ def test_kill_9_at_each_stage_costs_nothing_and_the_next_run_finishes(tiny_env):
     tiny_env.run("verify")
     assert tiny_env.active() == 1  # a cancelled install is not activated behind the user's back
     last = max(path.name for path in (tiny_env.home / "environments").iterdir())
-    assert f"Environment {last} already holds" in tiny_env.run("install", "--no-kernels").stderr
+    assert f"Environment {last} already has" in tiny_env.run("install", "--no-kernels").stderr
     assert sorted(path.name for path in (tiny_env.home / "environments").iterdir()) == ["1", last]
 
 
@@ -132,7 +132,7 @@ def test_an_unreachable_index_is_named(tiny_env):
         done = tiny_env.run(
             "install", "--force", status=1, TRAINREADY_MIRROR=mirror, PIP_FIND_LINKS=None, PIP_NO_INDEX=None
         )
-    assert f"error: no cpu build of torch could be had: cannot reach {address}" in done.stderr
+    assert f"error: no cpu build of torch is available: cannot reach {address}" in done.stderr
     assert "Environment 1 is still the active one." in done.stderr
     assert "secret" not in done.stderr + (tiny_env.home / "trainready.log").read_text()
 
@@ -154,7 +154,7 @@ def test_a_gpu_machine_never_settles_for_a_cpu_wheel(tmp_path, tiny_wheels):
     user = User.offline(tmp_path, tiny_wheels)
     command = inside(case("rx6900xt-linux-nixos"), user.folder / "machine")
     done = user.run("install", status=1, command=command)
-    assert "error: no rocm build of torch could be had" in done.stderr
+    assert "error: no rocm build of torch is available" in done.stderr
     assert user.json("list")["environments"] == []
 
 

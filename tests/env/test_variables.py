@@ -119,7 +119,7 @@ def test_explain_gives_a_reason_for_each_variable(snapshot, tmp_path):
 def test_a_plan_shows_the_users_value_where_that_will_apply(monkeypatch):
     plan = preset("gfx1100-wsl")
     monkeypatch.setenv(BLAS, "1")
-    shown = f"{BLAS}=1 (yours, in place of 0)"
+    shown = f"{BLAS}=1 (yours, instead of 0)"
     assert shown in dict(variable_rows(plan))
     assert shown in [line for _, line in plan_rows(plan)]
     # What an earlier `trainready env` has set is not the user's.

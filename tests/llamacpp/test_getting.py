@@ -255,7 +255,7 @@ def test_install_and_doctor_from_the_command_line(installed):
     refused = installed.run("install", "--llama-cpp", mine, status=1)
     assert "will not do: it does not start: status 3" in refused.stderr and installed.active() == 1
 
-    assert "does not serve" in installed.run("plan", "--offline", "--llama-cpp", "metal", status=3).stdout
+    assert "does not work on" in installed.run("plan", "--offline", "--llama-cpp", "metal", status=3).stdout
     assert "left out" in installed.run("install", "--without", "llama-cpp").stdout
     assert codes(installed) == []
     assert put_on_path(installed).json("install", "--with", "llama-cpp")["llama_cpp"]["origin"] == "path"

@@ -114,7 +114,10 @@ def test_the_plan_shows_it_and_the_flags_change_it(user):
         == "vulkan"
     )
     assert user.json("plan", *machine, "--without", "llama.cpp")["llama_cpp"]["candidates"] == []
-    assert "leads to no llama-server" in user.run("plan", *machine, "--llama-cpp", "nowhere", status=2).stderr
+    assert (
+        "does not lead to a llama-server"
+        in user.run("plan", *machine, "--llama-cpp", "nowhere", status=2).stderr
+    )
 
 
 CARD = Gpu("amd", "AMD Radeon RX 9070 XT", "gfx1201", 16 * GIB)

@@ -5,7 +5,7 @@ import pytest
 from tests.support import indexes
 from tests.support.fake_machine import inside, needs_bubblewrap
 from tests.support.planning import case
-from trainready.env.build.installer import MAX_DOWNLOADS
+from trainready.env.build.failed_candidates import MAX_DOWNLOADS
 from trainready.env.inspect import contents
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
@@ -29,9 +29,9 @@ def test_missing_unresolvable_and_wrongly_hashed_builds_lead_to_the_next(world):
     world.stock(sound, indexes.vendor_packages(sound)[:-1], hashes=True)  # one `rocm` serves both
 
     said = world.user.run("install", status=1, command=inside(case(machine), world.folder / "machine")).stderr
-    assert f"passed over torch {missing.version}: no linux-x86_64 wheel is in your own sources or at " in said
-    assert f"{unresolvable.title} will not do: its packages cannot be resolved" in said
-    assert f"{spoilt.title} will not do: {damaged.filename} arrived with the wrong" in said
+    assert f"skipped torch {missing.version}: no linux-x86_64 wheel is in your own sources or at " in said
+    assert f"{unresolvable.title} cannot be used: its packages cannot be resolved" in said
+    assert f"{spoilt.title} cannot be used: {damaged.filename} arrived with the wrong" in said
     assert "kept, unverified" in said
     assert contents.installed_versions(world.user.site_packages(1))["torch"] == sound.version
 
@@ -63,7 +63,7 @@ def test_a_broken_newer_torch_gives_way_to_the_real_one_and_is_not_fetched_again
     world.set(**offline_settings | {"PIP_NO_INDEX": None})
 
     first = world.user.run("install", "--backend", "cpu")
-    assert f"{newest.title} will not do: it failed its smoke fine-tune" in first.stderr
+    assert f"{newest.title} cannot be used: it failed its smoke fine-tune" in first.stderr
     assert f"(torch {real_lock.versions['torch']}) is active" in first.stdout
     world.vendors.sent.clear()
     second = world.user.json("install")

@@ -94,7 +94,7 @@ def test_another_tools_project_leaves_out_what_we_do_and_takes_no_namesake():
         (("--without", "llamacpp"), 2, "did you mean `llama-cpp`?"),
         (("--with", "ray", "--without", "RAY"), 2, "both asked for and left out"),
         (("--name", "../up"), 2, "is not a name"),
-        (("--with", "Flash_Attn, TRL"), 3, "flash-attn cannot be had here"),
+        (("--with", "Flash_Attn, TRL"), 3, "flash-attn is not available here"),
     ],
 )
 def test_names_as_users_type_them(user, words, status, told):

@@ -94,7 +94,7 @@ def test_at_a_terminal(user):
         os.write(keyboard, b"/clear\n/BYE\n")
         child.communicate(timeout=20)
     os.close(keyboard), os.close(terminal)
-    assert (child.returncode, said.count("/clear starts anew")) == (0, 2)
+    assert (child.returncode, said.count("/clear starts over")) == (0, 2)
     assert_no_server_is_left(user)
 
 

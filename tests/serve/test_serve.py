@@ -91,7 +91,7 @@ def test_flags_reach_the_server_and_its_death_is_explained(user):
         llama_server(user).kill()
         rest, said = server.child.communicate(timeout=20)
     assert (server.child.returncode, rest) == (1, "")
-    assert "warning: tiny takes 4,096 tokens of context, and not 8,192" in said
+    assert "warning: tiny takes 4,096 tokens of context, not 8,192" in said
     assert "error: llama-server was killed (SIGKILL), probably because memory ran out" in said
 
 

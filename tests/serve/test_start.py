@@ -137,7 +137,7 @@ def test_the_agent_goes_past_a_proxy(command, beside_a_server, monkeypatch):
 
 def test_what_is_missing_is_named(command, agents):
     assert "no model is named, and none is being served" in command("start", "claude", status=2).err
-    assert "`--json` goes with `--no-launch`" in command("start", "claude", "--json", status=2).err
+    assert "`--json` needs `--no-launch`" in command("start", "claude", "--json", status=2).err
     (agents / "codex").unlink()
     assert "hint: npm install -g @openai/codex" in command("start", "codex", "tiny.gguf", status=1).err
 

@@ -31,10 +31,10 @@ Method  lora, rank 16, training 4,000 of 135,000 parameters
 Trains  adapters on self_attn.q_proj
 Data    24 examples from 25 rows, read as alpaca; chat template: built-in
 Tokens  1,200, of which 300 are trained; the longest example has 90 of at most 90
-Rows    2 truncated, 1 with nothing to learn
-Steps   3, each on 8 rows; 1 epoch; learning rate 0.0002
+Rows    2 truncated, 1 with no tokens to train on
+Steps   3 with batch size 8; 1 epoch; learning rate 0.0002
 Device  CPU, fp32
-Memory  about 1.5 GiB of 8.0 GiB free; 2,048 tokens at a time; nothing is computed twice
+Memory  about 1.5 GiB of 8.0 GiB free; micro-batches of up to 2,048 tokens; nothing is computed twice
 """
 
 

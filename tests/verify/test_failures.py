@@ -59,7 +59,7 @@ def test_our_own_bug_stops_an_install_at_the_first_build(tiny_env, outcomes, mon
     error = json.loads(printed.out)["error"]
     assert error["message"] == "internal error: the smoke fine-tune failed: `training` failed"
     assert "doctor --report" in error["hint"]
-    assert "will not do" not in printed.err
+    assert "cannot be used" not in printed.err
     assert [path.name for path in (tiny_env.home / "environments").iterdir()] == ["1"]
 
 

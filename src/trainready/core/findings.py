@@ -1,4 +1,4 @@
-"""A diagnosis as a value. `plan`, `install` and `doctor` share it."""
+"""Defines findings: the problems and remarks that `plan`, `install` and `doctor` report."""
 
 from __future__ import annotations
 
@@ -33,31 +33,31 @@ CODES = {
     "gpu-unused": "a GPU that could train is left idle, because `--backend cpu` was asked for",
     "unified-memory-small": "a unified-memory GPU may use far less than the RAM; a setting would raise it",
     "multi-gpu-limited": "several GPUs are selected where no RCCL or NCCL exists (Windows)",
-    "probe-failed": "a vendor tool crashed, hung or printed nonsense, and other evidence was used",
+    "probe-failed": "a vendor tool crashed, hung or printed unreadable output, and other evidence was used",
     "translated-process": "the process runs under Rosetta or x64 emulation",
     "platform-unsupported": "no current torch exists for this system",
     "source-build": "no wheel fits, so a package is compiled on this machine from a pinned source",
     "request-unmet": "no build matches what `--backend`, `--gpu`, `--torch` or `--with` asked for",
     "profile-unavailable": "a profile has no build for this machine; the fix says what it needs",
-    "profile-missing": "a profile was asked for, and no environment holds it",
+    "profile-missing": "a profile was asked for, and no environment contains it",
     "profile-failed": "a profile is installed, and failed its check",
     "profile-container": "a profile is its makers' image, which the fix starts",
     "named-environment-broken": "a named environment is damaged or unverified; see `doctor --name`",
     "source-unreachable": "an index did not answer, or lacks the builds, so the plan was not confirmed there",
     "part-switched-off": "Triton, fused attention, bf16 or 4-bit failed verification, and has a fallback",
-    "not-installed": "the home holds no environment",
+    "not-installed": "no environment is installed",
     "state-damaged": "`state.json` is gone, unreadable, or names an environment that is gone",
     "record-damaged": "the environment's record, lock or variables are gone or unreadable",
     "link-broken": "the path that editors use does not lead to the active environment",
     "unverified": "the environment is installed, and has not passed the smoke fine-tune",
-    "variable-overridden": "a variable of the user's takes the place of the value that the plan sets",
+    "variable-overridden": "a variable of the user's overrides the value that the plan sets",
     "check-failed": "the smoke fine-tune passed, but a later check, such as the GGUF export, failed",
     "specimen-missing": "the smoke test's GGUF model, on which llama.cpp is verified, is missing",
     "verification-failed": "the last smoke fine-tune failed",
     "python-missing": "the environment's Python is gone, does not start, or is another version now",
     "python-bad": "torch cannot be imported on this patch release of Python",
-    "torch-missing": "an environment that is not ours has no torch",
-    "torch-replaced": "the planned torch is gone, or another has taken its place",
+    "torch-missing": "an external environment has no torch",
+    "torch-replaced": "the planned torch is gone, or another has replaced it",
     "torch-unsuited": "the installed torch is for another backend, GPU or driver than this machine's",
     "torch-unknown": "the manifests do not list the installed torch",
     "extension-mismatch": "torchvision, flash-attn or the like was compiled for another torch",
@@ -71,7 +71,7 @@ CODES = {
     "dependency-conflict": "a package's requirement is not met",
     "triton-conflict": "two Triton distributions have overwritten each other",
     "runtime-conflict": "NVIDIA's libraries for two CUDA majors share one folder",
-    "triton-cache-stale": "Triton's cache holds modules for another Python",
+    "triton-cache-stale": "Triton's cache contains modules for another Python",
     "compiler-missing": "Triton finds no C compiler",
     "python-headers-missing": "Triton finds no `Python.h`",
     "packages-shadowed": "`PYTHONPATH`, `PYTHONHOME` or the user's site folder comes before the environment",
@@ -79,8 +79,8 @@ CODES = {
     "installer-settings": "a pip or uv variable can redirect installs that trainready does not make",
     "disk-low": "under 1 GB is free beside the environment",
     "firmware-broken": "the installed `linux-firmware` is known to break this GPU",
-    "llama-cpp-missing": "no llama.cpp has been proven here yet; the first command that needs it gets one",
-    "llama-cpp-broken": "llama.cpp's files are gone or changed or, with `--deep`, it fails its proof",
+    "llama-cpp-missing": "no llama.cpp has been verified here yet; the first command that needs it gets one",
+    "llama-cpp-broken": "llama.cpp's files are gone or changed or, with `--deep`, it fails verification",
     "llama-cpp-on-cpu": "llama.cpp computes on the CPU, though a GPU trains",
     "path-too-long": "paths in the environment can pass Windows' limit of 260 characters",
     "vc-runtime-missing": "Windows lacks the Visual C++ runtime that torch needs",
@@ -128,7 +128,7 @@ class Finding(Struct, frozen=True):
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Also drops repeats, since eight like GPUs have one fault."""
+    """Sorts findings by severity and drops duplicates, such as the same fault on eight identical GPUs."""
     order = ("error", "warning", "info")
     return tuple(sorted(dict.fromkeys(findings), key=lambda finding: order.index(finding.severity)))
 

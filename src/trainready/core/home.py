@@ -1,4 +1,4 @@
-"""Where everything that trainready installs lies."""
+"""Names the files and folders of the home, where trainready keeps everything that it installs."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ SCRIPTS = "Scripts" if sys.platform == "win32" else "bin"
 
 class Home(Struct, frozen=True):
     root: Path
-    name: str | None = None  # a named environment has its own generations, and shares all else
+    name: str | None = None  # a named environment has its own generations, and shares everything else
 
     @classmethod
     def locate(cls, name: str | None = None) -> Home:
+        """Returns the home in TRAINREADY_HOME, or else in the user's data folder."""
         if named := os.environ.get("TRAINREADY_HOME"):
             return cls(Path(named).expanduser().absolute(), name)
         import platformdirs
@@ -24,6 +25,7 @@ class Home(Struct, frozen=True):
         return cls(platformdirs.user_data_path("trainready", appauthor=False), name)
 
     def under(self, name: str | None) -> Home:
+        """Returns the same home, for a named environment or, with None, for the main one."""
         return Home(self.root, name)
 
     @property
@@ -32,11 +34,12 @@ class Home(Struct, frozen=True):
 
     @property
     def place(self) -> Path:
+        """The folder of this environment's state and generations."""
         return self.named / self.name if self.name else self.root
 
     @property
     def marker(self) -> Path:
-        """Says that the folders below are ours to delete."""
+        """The file that marks this folder as a home, whose contents we may delete."""
         return self.root / ".trainready"
 
     @property
@@ -49,7 +52,7 @@ class Home(Struct, frozen=True):
 
     @property
     def contents(self) -> tuple[Path, ...]:
-        """What the manager itself makes here. Anything else is the user's, or the install scripts'."""
+        """The paths that the manager creates. Anything else belongs to the user or to the install scripts."""
         environments = self.state, self.current, self.environments, self.wheelhouse, self.scratch
         studio = (self.studio / name for name in ("packages", "jobs", "runs", "mcp.log"))
         return *environments, self.named, self.llama, self.models, self.serving, *studio
@@ -77,7 +80,7 @@ class Home(Struct, frozen=True):
 
     @property
     def cache(self) -> Path:
-        """uv's. On the environments' volume, so that uv links files and does not copy them."""
+        """uv's cache. It is on the same drive as the environments, so that uv can hard-link files."""
         return self.root / "uv-cache"
 
     @property
@@ -86,7 +89,7 @@ class Home(Struct, frozen=True):
 
     @property
     def scratch(self) -> Path:
-        """Not /tmp, which may be small and held in RAM."""
+        """The folder for temporary files, because /tmp may be small and in RAM."""
         return self.root / "scratch"
 
     @property
@@ -96,7 +99,7 @@ class Home(Struct, frozen=True):
 
     @property
     def models(self) -> Path:
-        """GGUF files that were fetched or converted for `chat` and `serve`, and can be had again."""
+        """GGUF files that were fetched or converted for `chat` and `serve`, which can be recreated."""
         return self.root / "models"
 
     @property
@@ -106,7 +109,7 @@ class Home(Struct, frozen=True):
 
     @property
     def studio(self) -> Path:
-        """Also holds what is the user's: conversations, uploads and `mcp.json`."""
+        """Studio's files, including the user's conversations, uploads and `mcp.json`."""
         return self.root / "studio"
 
     @property
@@ -115,7 +118,7 @@ class Home(Struct, frozen=True):
 
     @property
     def manifests(self) -> Path | None:
-        """The user's manifests, to lay over the built-in ones."""
+        """The user's manifests, which override the built-in ones."""
         if named := os.environ.get("TRAINREADY_MANIFESTS"):
             return Path(named).expanduser()
         folder = self.root / "manifests"

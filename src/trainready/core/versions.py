@@ -1,4 +1,4 @@
-"""Dotted numbers as drivers, kernels and runtimes write them, which PEP 440 does not cover."""
+"""Compares the versions of drivers, kernels and GPU runtimes, which do not follow PEP 440."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ import re
 from functools import cache
 
 Range = tuple[str, str]
-"""Both ends count, an empty end is open, and an end of `2.14` takes in `2.14.1`."""
+"""An inclusive range. An empty end is open, and an upper end of `2.14` includes `2.14.1`."""
 
 ANY: Range = ("", "")
 
 
 @cache
 def numbers(version: str) -> tuple[int, ...]:
-    """`6.17.0-35-generic` gives (6, 17, 0), so that 7.14 is newer than 7.2."""
+    """Returns the leading numbers of a version: (6, 17, 0) for `6.17.0-35-generic`."""
     leading = re.match(r"\d{1,9}(\.\d{1,9})*", version.strip(), re.ASCII)
     return tuple(map(int, leading[0].split("."))) if leading else ()
 
 
 def at_least(version: str, floor: str) -> bool:
-    return numbers(version) + (0,) * len(numbers(floor)) >= numbers(floor)
+    padding = (0,) * len(numbers(floor))  # so that 7 counts as 7.0
+    return numbers(version) + padding >= numbers(floor)
 
 
 def within(version: str, bounds: Range) -> bool:

@@ -203,7 +203,7 @@ def confirm_report_path(path: Path, confirm: Confirm) -> None:
         document = documents.read(path, dict[str, object], BadInput, "")
         if {"trainready", "findings", "log"} <= document.keys():
             return
-    confirm(Question(f"{path} is not a report of trainready's. Overwrite it?"))
+    confirm(Question(f"{path} is not a trainready report. Overwrite it?"))
 
 
 def write_report(path: Path, examination: Examination) -> None:

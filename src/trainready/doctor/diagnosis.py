@@ -1,4 +1,4 @@
-"""What a check is given, and what it answers."""
+"""Defines the input of a check (`Case`) and its output (`Diagnosis`)."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ Repair = Literal[
     "point",  # write the state and the links anew
     "clear-cache",
     "verify",
-    "llama",  # go down llama.cpp's ladder again
-    "restore",  # bring these packages back as they should be
+    "llama",  # reinstall llama.cpp
+    "restore",  # reinstall these packages
     "drop",  # leave these added packages out
     "replan",  # another build of torch is needed
 ]
@@ -28,6 +28,8 @@ REBUILDS = ("restore", "drop", "replan")  # the repairs that take a new generati
 
 
 class Diagnosis(Struct, frozen=True):
+    """A finding, with the repair that `--fix` would make and the packages that it concerns."""
+
     finding: Finding
     repair: Repair | None = None
     packages: tuple[str, ...] = ()
@@ -39,6 +41,8 @@ def packages_to(repair: Repair, diagnoses: Sequence[Diagnosis]) -> list[str]:
 
 
 class Case(Struct, frozen=True):
+    """What was observed of an environment, and what would be installed on this machine today."""
+
     seen: Observation
     plan: Plan
     manifests: Manifests
@@ -49,7 +53,7 @@ class Case(Struct, frozen=True):
 
     @property
     def candidate(self) -> Candidate | None:
-        """What an environment of ours was built from."""
+        """The candidate that the environment was built from, or None for an external environment."""
         stored = self.seen.stored
         return stored.record.candidate if stored and stored.record else None
 
@@ -66,7 +70,7 @@ class Case(Struct, frozen=True):
         """The `doctor` command for this environment."""
         return Command("doctor") if self.is_ours else Command("doctor", "--python", self.seen.path)
 
-    def mendable(
+    def repairable(
         self, code: str, severity: Severity, message: str, advice: str, repair: Repair, *packages: str
     ) -> Diagnosis:
         """Returns a diagnosis that `doctor --fix` can repair."""

@@ -1,4 +1,4 @@
-"""What the user's shell and system bring to an environment."""
+"""Observes the parts of the user's shell and system that affect an environment."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ FIRMWARE_QUERIES = (
 )
 
 
-def look_around(
+def observe_host(
     seen: Observation, env: Mapping[str, str], machine: Machine, manifests: Manifests
 ) -> Surroundings:
-    """`env` is what the environment runs with. The shadows are sought in the user's own variables."""
+    """Observes the host. `env` is what the environment runs with; shadowing is judged on the user's own."""
     user_site = seen.interpreter.user_site if seen.interpreter else None
     searched = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), user_site]))
     torch = seen.builds.get("torch")
     libraries = []
-    if torch and not machine.system.jetson:  # JetPack's torch stands on the system's libraries
+    if torch and not machine.system.jetson:  # JetPack's torch uses the system's libraries
         libraries = variables.shadowing_libraries(os.environ, torch.backend)
     at_risk = any(matches(gpu.arch, row.archs) for gpu in machine.gpus for row in manifests.firmware)
     remedy = None
@@ -70,13 +70,13 @@ def _overrides(seen: Observation, env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _outside(seen: Observation, folders: list[str]) -> tuple[str, ...]:
-    """An environment's own folders shadow nothing."""
+    """Returns the folders that are outside the environment."""
     own = os.path.realpath(seen.path)
     return tuple(each for each in folders if not Path(os.path.realpath(each)).is_relative_to(own))
 
 
 def _stale_cache(seen: Observation, env: Mapping[str, str]) -> str | None:
-    """A cache with a launcher module for another Python, and none for this one."""
+    """Returns Triton's cache if it has a launcher module for another Python, and none for this one."""
     if not seen.interpreter:
         return None
     usual = Path(seen.path, "cache/triton") if seen.stored else Path.home() / ".triton/cache"

@@ -1,4 +1,4 @@
-"""Imports, each in a child process of its own, since a wrong binary can end one without a word."""
+"""Tries imports, each in its own child process, because a mismatched binary can crash one silently."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trainready.core import process
 IMPORT_SECONDS = 180
 MARKER = "the import came back"
 # Importing NumPy beside the wrong torch only warns.
-BASE_TRIALS = {
+BASE_IMPORTS = {
     "numpy": "import torch; torch.from_numpy(torch.ones(2).numpy())",
     "transformers": "import transformers",
 }
@@ -34,14 +34,14 @@ def _failure(python: Path, env: Mapping[str, str], statement: str) -> str | None
 def failed_imports(
     python: Path, env: Mapping[str, str], names: Collection[str], modules: Mapping[str, str]
 ) -> dict[str, str]:
-    """Tries torch, and beside it those of the named packages that are basic or have a module given."""
-    known = BASE_TRIALS | {name: f"import torch, {module}" for name, module in modules.items()}
-    trials = {"torch": "import torch"} | {name: known[name] for name in names if name in known}
+    """Returns the error for each failed import: of torch, and of the `names` that have a known module."""
+    known = BASE_IMPORTS | {name: f"import torch, {module}" for name, module in modules.items()}
+    statements = {"torch": "import torch"} | {name: known[name] for name in names if name in known}
     with ThreadPoolExecutor(4) as pool:
-        results = pool.map(partial(_failure, python, env), trials.values())
-    failures = {name: failure for name, failure in zip(trials, results, strict=True) if failure}
+        results = pool.map(partial(_failure, python, env), statements.values())
+    failures = {name: failure for name, failure in zip(statements, results, strict=True) if failure}
     if "torch" not in failures:
         return failures
     # The others fail with torch. It can do without NumPy, but not with a broken one.
-    is_numpys = not _failure(python, env, "import sys; sys.modules['numpy'] = None; import torch")
-    return {"numpy" if is_numpys else "torch": failures["torch"]}
+    is_numpy_at_fault = not _failure(python, env, "import sys; sys.modules['numpy'] = None; import torch")
+    return {"numpy" if is_numpy_at_fault else "torch": failures["torch"]}

@@ -1,4 +1,4 @@
-"""The raw evidence of one environment. A bug report carries it, so that the checks replay anywhere."""
+"""Defines what `doctor` observes of an environment. Bug reports include it, so checks can be replayed."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ class Interpreter(Struct, frozen=True):
     version: str
     site: str
     has_headers: bool
-    user_site: str | None  # where it is in force
+    user_site: str | None  # None if it is disabled
     is_isolated: bool  # a venv or a conda environment, and so not the system's own
 
 
 class Stored(Struct, frozen=True, kw_only=True):
-    """What the home says of an environment of ours."""
+    """The state and the record that the home has for one of our environments."""
 
     number: int | None = None  # the one examined; None where nothing is installed
     is_active: bool = True  # else it only waits for verification
@@ -34,7 +34,7 @@ class Stored(Struct, frozen=True, kw_only=True):
 
 
 class Named(Struct, frozen=True):
-    """A named environment, at a glance from the main one."""
+    """A summary of a named environment, for the examination of the main one."""
 
     name: str
     profiles: tuple[str, ...] = ()
@@ -43,13 +43,15 @@ class Named(Struct, frozen=True):
 
 
 class Surroundings(Struct, frozen=True, kw_only=True):
+    """The parts of the user's shell and system that affect an environment."""
+
     module_shadows: tuple[str, ...] = ()
     library_shadows: tuple[str, ...] = ()
     python_home: str | None = None
     installer_variables: tuple[str, ...] = ()
     has_compiler: bool = True
     compiler_remedy: str | None = None  # on Windows, where it has none
-    overrides: dict[str, str] = {}  # the user's values that are in force in place of the plan's
+    overrides: dict[str, str] = {}  # the user's values that override the plan's
     free_bytes: int | None = None
     stale_triton_cache: str | None = None
     firmware: str | None = None
@@ -59,7 +61,7 @@ class Surroundings(Struct, frozen=True, kw_only=True):
 
 class Observation(Struct, frozen=True, kw_only=True):
     path: str
-    stored: Stored | None = None  # None for an environment that is not ours
+    stored: Stored | None = None  # None for an external environment
     is_deep: bool = False
     evidence: Evidence | None = None
     interpreter: Interpreter | None = None
@@ -69,7 +71,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     bitsandbytes_libraries: tuple[str, ...] = ()
     damage: Damage = Damage()
     surroundings: Surroundings = Surroundings()
-    failed_imports: dict[str, str] = {}  # by package; tried only where asked for or never proven
+    failed_imports: dict[str, str] = {}  # by package; tried only with `--deep`, or if not yet verified
     named: tuple[Named, ...] = ()
     llama: Condition | None = None  # None where it was left out, or is not ours to look at
 

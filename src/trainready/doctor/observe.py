@@ -1,4 +1,4 @@
-"""Looks at an environment from outside. It changes nothing, judges nothing, and imports no torch itself."""
+"""Collects the facts about an environment, without changing it or importing its torch into this process."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from trainready.core import process
 from trainready.core.errors import Damaged
 from trainready.core.home import SCRIPTS, Home
-from trainready.doctor.host_env import look_around
-from trainready.doctor.import_checks import BASE_TRIALS, failed_imports
+from trainready.doctor.host_env import observe_host
+from trainready.doctor.import_checks import BASE_IMPORTS, failed_imports
 from trainready.doctor.observation import Interpreter, Named, Observation, Stored
 from trainready.env import variables
 from trainready.env.inspect import contents
@@ -47,7 +47,7 @@ PYTHON_SECONDS = 30
 
 
 def examined_generation(home: Home) -> Generation | None:
-    """With the state and the proof both lost, what is left still holds the user's packages."""
+    """Returns the active generation, or else the newest one, which still has the user's packages."""
     if (number := state.recovered_state(home).active) is not None:
         return numbered(home, number)
     begun = [each for each in generations(home) if each.record_file.exists() or each.evidence_file.exists()]
@@ -57,7 +57,7 @@ def examined_generation(home: Home) -> Generation | None:
 def observe_ours(home: Home, machine: Machine, manifests: Manifests, *, deep: bool) -> Observation:
     generation = examined_generation(home)
     stored = _stored(home, generation)
-    others = () if home.name else tuple(_glance(each, deep=deep) for each in named.homes(home))
+    others = () if home.name else tuple(_observe_named(each, deep=deep) for each in named.homes(home))
     if generation is None:
         return Observation(path=str(home.place), stored=stored, named=others)
     venv, record = generation.venv, stored.record
@@ -76,32 +76,35 @@ def observe_ours(home: Home, machine: Machine, manifests: Manifests, *, deep: bo
         named=others,
         llama=None if home.name else condition(home, generation, deep=deep),
     )
-    proven_at = generation.evidence_file.stat().st_mtime if evidence and evidence.passed else 0
+    verified_at = generation.evidence_file.stat().st_mtime if evidence and evidence.passed else 0
     seen = _with_contents(seen, contents.site_packages(venv))
-    return _with_the_rest(seen, generation.python, env, machine, manifests, proven_at)
+    return _with_host_and_imports(seen, generation.python, env, machine, manifests, verified_at)
 
 
-def _glance(home: Home, *, deep: bool) -> Named:
-    """Starts no process, so that many cost little."""
+def _observe_named(home: Home, *, deep: bool) -> Named:
+    """Summarizes a named environment. It starts no process, because there may be many."""
     name, generation = str(home.name), examined_generation(home)
     stored = _stored(home, generation)
     if not generation or not stored.record:
         return Named(name, fault=stored.record_fault or "it was never finished")
     record, evidence = stored.record, generation.evidence()
-    versions = contents.installed_versions(site := contents.site_packages(generation.venv))
+    site = contents.site_packages(generation.venv)
+    versions = contents.installed_versions(site)
     damage = find_damage(site, hashed=versions if deep else ())
-    faults = [
-        stored.state_fault or stored.record_fault,
-        not generation.python.exists() and "its Python is gone",
-        not (evidence and evidence.passed and stored.is_active) and "it has not passed verification",
-        *(f"its check `{check.name}` failed" for check in (evidence.failed_checks if evidence else ())),
-        versions.get("torch") != record.installed.get("torch") and "its torch has been replaced",
-        *(f"it has lost {each}" for each in stored.locked if each not in versions),
-        *(f"files of {each} are gone or changed" for each in damage.names),
-    ]
-    failed = {trial.name: trial.cause for trial in evidence.failed_profiles} if evidence else {}
+    faults = [stored.state_fault, stored.record_fault]
+    if not generation.python.exists():
+        faults.append("its Python is gone")
+    if not (evidence and evidence.passed and stored.is_active):
+        faults.append("it has not passed verification")
+    if evidence:
+        faults += [f"its check `{check.name}` failed" for check in evidence.failed_checks]
+    if versions.get("torch") != record.installed.get("torch"):
+        faults.append("its torch has been replaced")
+    faults += [f"it has lost {package}" for package in stored.locked if package not in versions]
+    faults += [f"files of {package} are gone or changed" for package in damage.names]
+    failed = {check.name: check.cause for check in evidence.failed_profiles} if evidence else {}
     profiles = tuple(each.name for each in record.candidate.profiles)
-    return Named(name, profiles, next((each for each in faults if isinstance(each, str)), None), failed)
+    return Named(name, profiles, next(filter(None, faults), None), failed)
 
 
 def observe_external(python: Path, machine: Machine, manifests: Manifests, *, deep: bool) -> Observation:
@@ -111,7 +114,7 @@ def observe_external(python: Path, machine: Machine, manifests: Manifests, *, de
     seen = _with_contents(
         Observation(path=str(prefix), is_deep=deep, interpreter=interpreter, python_fault=fault), site
     )
-    return _with_the_rest(seen, python, os.environ, machine, manifests, float("inf"))
+    return _with_host_and_imports(seen, python, os.environ, machine, manifests, float("inf"))
 
 
 def _stored(home: Home, generation: Generation | None) -> Stored:
@@ -160,11 +163,12 @@ def _broken_links(home: Home, generation: Generation) -> tuple[str, ...]:
     broken = [link for link, to in wanted.items() if not links.leads_to(link, to)]
     if venv != generation.folder and not (config := venv.parents[1] / "pyvenv.cfg").exists():
         broken.append(config)
-    # On a drive without links there is nothing to mend. A folder that is gone says nothing of its drive.
+    # On a drive without links there is nothing to repair. A missing folder cannot be tested for that.
     return tuple(str(link) for link in broken if not link.parent.is_dir() or links.possible_in(link.parent))
 
 
 def _interpreter(python: Path) -> tuple[Interpreter | None, str | None]:
+    """Returns the interpreter's description, or the reason why it does not start."""
     if not python.exists():
         target = f", a link to {os.path.realpath(python)}," if python.is_symlink() else ""
         return None, f"{python}{target} is gone"
@@ -196,30 +200,34 @@ def _with_contents(seen: Observation, site: Path) -> Observation:
     )
 
 
-def _with_the_rest(
+def _with_host_and_imports(
     seen: Observation,
     python: Path,
     env: Mapping[str, str],
     machine: Machine,
     manifests: Manifests,
-    proven_at: float,
+    verified_at: float,
 ) -> Observation:
-    seen = replace(seen, surroundings=look_around(seen, env, machine, manifests))
+    seen = replace(seen, surroundings=observe_host(seen, env, machine, manifests))
     if not seen.interpreter or "torch" not in seen.versions:
         return seen
     modules = {name: module for row in manifests.extension for name, module in row.modules.items()}
-    names = list(seen.versions) if seen.is_deep else _unproven(seen, seen.interpreter, modules, proven_at)
+    names = (
+        list(seen.versions)
+        if seen.is_deep
+        else _unverified_imports(seen, seen.interpreter, modules, verified_at)
+    )
     return replace(seen, failed_imports=failed_imports(python, env, names, modules)) if names else seen
 
 
-def _unproven(
-    seen: Observation, interpreter: Interpreter, extensions: Collection[str], proven_at: float
+def _unverified_imports(
+    seen: Observation, interpreter: Interpreter, extensions: Collection[str], verified_at: float
 ) -> list[str]:
-    """What even a quick look imports: it came after the last proof, and no file tells its ABI."""
+    """Returns the packages to import even without `--deep`: new since verification, and of unknown ABI."""
     record = seen.stored and seen.stored.record
     changed = [
-        name for name in BASE_TRIALS if record and record.installed.get(name) != seen.versions.get(name)
+        name for name in BASE_IMPORTS if record and record.installed.get(name) != seen.versions.get(name)
     ]
     infos = contents.info_folders(Path(interpreter.site))
-    newer = (contents.identity(info)[0] for info in infos if info.stat().st_mtime > proven_at)
+    newer = (contents.identity(info)[0] for info in infos if info.stat().st_mtime > verified_at)
     return [name for name in newer if name in extensions or name in changed]

@@ -28,11 +28,11 @@ from trainready.resolve.request import Request
 
 
 def steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
-    """What `repair` will do, in the user's words."""
+    """Yields a description of each step that `repair` will take."""
     if _concerns_environment(diagnoses):
         yield from _environment_steps(case, diagnoses)
     if any(each.repair == "llama" for each in diagnoses):
-        yield "fetch and prove the best llama.cpp that needs no compiling"
+        yield "download and verify the best llama.cpp that needs no compiling"
 
 
 def repair(context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
@@ -49,7 +49,7 @@ def _concerns_environment(diagnoses: Sequence[Diagnosis]) -> bool:
 def _environment_steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
     repairs = {each.repair for each in diagnoses}
     if "point" in repairs:
-        yield "write the state and its links anew"
+        yield "rewrite the state and its links"
     if "clear-cache" in repairs:
         yield "clear this environment's Triton cache"
     if repairs.isdisjoint(REBUILDS):
@@ -60,7 +60,7 @@ def _environment_steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[s
     else:
         yield "build a new environment from the same lock or, if that no longer works, from a new one"
     if case.seen.packages:
-        yield "bring along the packages that you added, but no file that belongs to no package"
+        yield "reinstall the packages that you added; files that belong to no package are not copied"
     if dropped := packages_to("drop", diagnoses):
         yield f"leave out {listed(dropped)}"
     yield "run the smoke fine-tune, and switch over only if it passes"
@@ -73,17 +73,17 @@ def _repair_environment(context: InstallContext, case: Case, diagnoses: Sequence
         state.activate(home, old)
     if old and "clear-cache" in repairs:
         shutil.rmtree(old.venv / "cache", ignore_errors=True)
-    if old and repairs.isdisjoint(REBUILDS) and _is_sound(context, old):
+    if old and repairs.isdisjoint(REBUILDS) and _passes_verification(context, old):
         return
     causes = {each.finding.code for each in diagnoses if each.repair in REBUILDS}
-    if old and causes != {"torch-unsuited"}:  # else it is whole, and may suit the machine again
+    if old and causes != {"torch-unsuited"}:  # otherwise it is intact, and may suit the machine again
         for generation in (old, *_sharing_damage(home, old, case.seen.damage)):
             generation.mark_broken()
-    _build_anew(context, case, diagnoses, old)
+    _rebuild_or_replan(context, case, diagnoses, old)
 
 
 def _sharing_damage(home: Home, old: Generation, damage: Damage) -> Iterator[Generation]:
-    """Generations are hard links to the same files, so one that was altered in place is altered in all."""
+    """Yields the generations that share an altered file with `old` through a hard link."""
     site = contents.site_packages(old.venv)
     for other in generations(home):
         other_site = contents.site_packages(other.venv)
@@ -94,8 +94,8 @@ def _sharing_damage(home: Home, old: Generation, damage: Damage) -> Iterator[Gen
                     break
 
 
-def _is_sound(context: InstallContext, generation: Generation) -> bool:
-    """Activates it if so. Raises where the fault is the machine's, which no new generation would mend."""
+def _passes_verification(context: InstallContext, generation: Generation) -> bool:
+    """Verifies the generation, and activates it if it passes. Raises if a rebuild could not help."""
     evidence = context.verifier(generation, context.reporter)
     if evidence.passed:
         state.activate(context.home, generation)
@@ -110,7 +110,7 @@ def _is_sound(context: InstallContext, generation: Generation) -> bool:
     return evidence.passed and not evidence.failed_checks
 
 
-def _build_anew(
+def _rebuild_or_replan(
     context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis], old: Generation | None
 ) -> None:
     dropped = packages_to("drop", diagnoses)
@@ -121,7 +121,7 @@ def _build_anew(
             rebuild(context, old, request, additions, case.plan.findings)
             return
         except BuildFault as fault:
-            context.reporter.warn(f"the same lock will not do ({fault.message}); planning anew")
+            context.reporter.warn(f"the same lock no longer works ({fault.message}); planning again")
     if not case.plan.candidates:
         hint = next((finding.remedy for finding in case.plan.findings), Command("plan"))
         raise TrainreadyError(case.plan.reason, hint=hint)
@@ -139,11 +139,11 @@ def _request(request: Request, old: Generation | None, dropped: Sequence[str]) -
 def _additions(
     context: InstallContext, case: Case, diagnoses: Sequence[Diagnosis], old: Generation
 ) -> Additions:
-    # One that only lacks a dependency is whole.
-    harmed = packages_to(
+    # A package that only lacks a dependency is intact.
+    damaged = packages_to(
         "restore", [each for each in diagnoses if each.finding.code != "dependency-conflict"]
     )
-    additions = additions_of(old).without(packages_to("drop", diagnoses)).with_damaged(harmed)
+    additions = additions_of(old).without(packages_to("drop", diagnoses)).with_damaged(damaged)
     # An altered file may be a link into uv's cache, and would come back from there.
     if altered := [name for name in additions.names if name in case.seen.damage.changed]:
         context.uv.run("cache", "clean", "--force", *altered)

@@ -1,4 +1,4 @@
-"""Repairs, in place and with consent, an environment that we did not build. Only what is at fault changes."""
+"""Repairs an external environment in place, changing only the packages that are at fault."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from trainready.core.errors import BuildFault, Command, TrainreadyError
 from trainready.core.text import listed
-from trainready.doctor.checks.torch import rung_of
+from trainready.doctor.checks.torch import installed_candidate
 from trainready.doctor.diagnosis import Case, Diagnosis, packages_to
 from trainready.env.build.constraints import Conflict, ConstrainedInstaller, is_pinned, write_constraints
 from trainready.env.build.context import MAX_FAILED_LOCKS, InstallContext
@@ -38,20 +38,18 @@ def _siblings(case: Case) -> list[str]:
 
 
 def steps(case: Case, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
-    """What `repair` will do, in the user's words."""
+    """Yields a description of each step that `repair` will take."""
     if _needs_torch(diagnoses):
         yield f"replace torch, its Triton and runtime in {case.seen.path}, if possible at the same version"
     if others := [name for name in packages_to("restore", diagnoses) if not matches(name, TORCH_FAMILY)]:
-        yield f"install {listed(others)} anew, with torch held"
+        yield f"reinstall {listed(others)}, with torch pinned"
     for name in sorted(
         {*packages_to("drop", diagnoses), *(_siblings(case) if _needs_torch(diagnoses) else ())}
     ):
-        sibling = name in TORCH_SIBLINGS
-        yield (
-            f"replace {name} with the build for this torch, or else remove it"
-            if sibling
-            else f"remove {name}"
-        )
+        if name in TORCH_SIBLINGS:
+            yield f"replace {name} with the build for this torch, or else remove it"
+        else:
+            yield f"remove {name}"
     yield "check it again, with the smoke fine-tune if transformers and PEFT are installed"
 
 
@@ -62,7 +60,7 @@ def repair(context: InstallContext, python: Path, case: Case, diagnoses: Sequenc
         raise TrainreadyError(
             message, hint=(Command("install", "--venv", "PATH"), " makes an environment beside it")
         )
-    candidate = rung_of(case) or case.plan.candidates[0]
+    candidate = installed_candidate(case) or case.plan.candidates[0]
     siblings = [name for name in TORCH_SIBLINGS if name in packages_to("drop", diagnoses)]
     if _needs_torch(diagnoses):
         candidate, lock = _lock(context, case, ".".join(interpreter.version.split(".")[:2]))
@@ -72,15 +70,15 @@ def repair(context: InstallContext, python: Path, case: Case, diagnoses: Sequenc
     context.home.scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=context.home.scratch) as folder:
         write_constraints(Path(folder), contents.installed_versions(site), candidate)
-        holder = ConstrainedInstaller(context, python, Path(folder), candidate)
+        installer = ConstrainedInstaller(context, python, Path(folder), candidate)
         dropped = [name for name in packages_to("drop", diagnoses) if name not in TORCH_SIBLINGS]
         _uninstall(context, python, [*dropped, *siblings])
         for name in siblings:
             try:
-                holder.install_sibling(name)
+                installer.install_sibling(name)
             except Conflict as conflict:
                 context.reporter.warn(f"{name} stays removed: {conflict.message}")
-        _restore_others(holder, case, diagnoses)
+        _restore_others(installer, case, diagnoses)
 
 
 def _uninstall(context: InstallContext, python: Path, names: Sequence[str]) -> None:
@@ -89,7 +87,7 @@ def _uninstall(context: InstallContext, python: Path, names: Sequence[str]) -> N
 
 
 def _lock(context: InstallContext, case: Case, python: str) -> tuple[Candidate, Lock]:
-    """The build that disturbs the rest least: one that the other packages allow, of the same version."""
+    """Locks the least disruptive build: one that the other packages allow, preferably the same version."""
     seen, present = case.seen, case.seen.versions.get("torch", "").partition("+")[0]
     others = [package for package in seen.packages if package.name not in TORCH_SIBLINGS]
     fitting = [candidate for candidate in case.plan.candidates if python in candidate.pythons]
@@ -114,7 +112,7 @@ def _lock(context: InstallContext, case: Case, python: str) -> tuple[Candidate, 
     cause = faults[0].message if faults else f"none supports Python {python}"
     hint = faults[0].advice if faults else Command("install")
     raise TrainreadyError(
-        f"no build that suits this machine and the other packages could be had: {cause}",
+        f"no build that suits this machine and the other packages is available: {cause}",
         details="Nothing was changed.",
         hint=hint,
     )
@@ -134,7 +132,7 @@ def _replace_torch(
     context.reporter.say(f"Installing {candidate.title}")
     with context.fetching(files) as batches:  # all of it, before anything is removed
         files = tuple(file for batch in batches for file in batch)
-    # Rivals share folders, so each must be gone before any is installed.
+    # Clashing packages share folders, so all are removed before any is installed.
     old = dependencies.closure(["torch"], seen.packages, case.markers)
     others = [package.name for package in seen.packages if package.name not in old | set(at_fault)]
     needed = {
@@ -148,9 +146,9 @@ def _replace_torch(
     unpack(context, python, replace(lock, files=files), anew=True)
 
 
-def _restore_others(holder: ConstrainedInstaller, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
+def _restore_others(installer: ConstrainedInstaller, case: Case, diagnoses: Sequence[Diagnosis]) -> None:
     packages = {package.name: package for package in case.seen.packages}
-    wanted = ["torch"]  # naming it settles what a new one needs
+    wanted = ["torch"]  # naming it installs a new torch's dependencies
     bad = {row.package: row for row in case.manifests.bad_package}
     for diagnosis in (each for each in diagnoses if each.repair == "restore"):
         for name in (name for name in diagnosis.packages if not matches(name, TORCH_FAMILY)):
@@ -163,9 +161,9 @@ def _restore_others(holder: ConstrainedInstaller, case: Case, diagnoses: Sequenc
                 wanted.append(name)
             else:
                 try:
-                    holder.reinstall(packages[name].requirement, name)
+                    installer.reinstall(packages[name].requirement, name)
                 except Conflict:
-                    holder.context.reporter.warn(
-                        f"{name} is left as it is: {packages[name].requirement} cannot be had"
+                    installer.context.reporter.warn(
+                        f"{name} is left as it is: {packages[name].requirement} is not available"
                     )
-    holder.install(wanted)
+    installer.install(wanted)

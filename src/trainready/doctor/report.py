@@ -1,4 +1,4 @@
-"""A bug report: a snapshot that replays, with what `doctor` saw, and nothing that tells who or where."""
+"""Writes a bug report: the machine's snapshot and `doctor`'s observations, with identities removed."""
 
 from __future__ import annotations
 
@@ -50,11 +50,13 @@ class Report(Struct, frozen=True):
 
 def observation_in(path: Path) -> Observation | None:
     return documents.read(
-        path, Report, BadInput, "write the report anew: `trainready doctor --report FILE`"
+        path, Report, BadInput, "write the report again: `trainready doctor --report FILE`"
     ).environment
 
 
 class Anonymizer:
+    """Replaces user names, host names, secrets and serial numbers with placeholders."""
+
     def __init__(self, public_urls: Sequence[str]) -> None:
         self.public_hosts = {url.split("/")[2] for url in public_urls if "://" in url}
         self.serials: dict[str, int] = {}
@@ -72,18 +74,18 @@ class Anonymizer:
 
     def text(self, text: str, *, names: bool) -> str:
         text = TOKEN.sub("<secret>", redact(text))
-        for literal, stand_in in self.literals.items():
-            text = re.sub(rf"{re.escape(literal)}(?!\w)", stand_in, text)
+        for literal, placeholder in self.literals.items():
+            text = re.sub(rf"{re.escape(literal)}(?!\w)", placeholder, text)
         text = re.sub(r"(?<=://)[^/\s`'\")]+|(?<=cannot reach )[^\s:]+(:\d+)?", self._host, text)
         text = SERIAL.sub(self._serial, text)
-        for pattern, stand_in in OTHER_IDENTITIES:
-            text = re.sub(pattern, stand_in, text)
+        for pattern, placeholder in OTHER_IDENTITIES:
+            text = re.sub(pattern, placeholder, text)
         for word in sorted(filter(None, self.words), key=len, reverse=True) if names else ():
             text = re.sub(rf"(?<![\w<-]){re.escape(word)}(?![\w>-])", self.words[word], text)
         return text
 
     def log(self, text: str) -> str:
-        """Nothing replays a log, so names go in any case, and also as part of a name such as `alice-data`."""
+        """Anonymizes a log. It is never replayed, so names also go from words like `alice-data`."""
         text = self.text(text, names=False)
         for word in sorted(filter(None, self.words), key=len, reverse=True):
             pattern = rf"(?i)(?<![a-z0-9<]){re.escape(word)}(?![a-z0-9>])"
@@ -94,7 +96,7 @@ class Anonymizer:
         return found[0] if found[0] in self.public_hosts else "<host>"
 
     def _serial(self, found: re.Match[str]) -> str:
-        """One GPU gets one made-up id in every spelling, so that a mask still names it."""
+        """Replaces a GPU's id with the same made-up id in every spelling, so that masks still match it."""
         digits = f"{int(found[2]):016x}" if found[2] else found[0][4:].lower()
         if not digits.strip("0"):
             return found[0]

@@ -102,7 +102,7 @@ def install(
             external_venv.require_free(Path(plan.request.venv))
         wanted = wanted_llama(choices, home)
         if home.name and choices.llama_cpp is not None:
-            raise BadInput("llama.cpp belongs to no named environment", hint="leave out `--name`")
+            raise BadInput("llama.cpp is shared by all environments", hint="leave out `--name`")
         to_delete = profiles.confirm_side_effects(home, choices, plan.request, confirm)
 
         def consent(candidate: Candidate, lock: Lock, excluded: dict[str, str]) -> None:
@@ -171,5 +171,5 @@ def _warn_if_losing_training_stack(home: Home, candidate: Candidate, reporter: R
     old = named.record_of(home)
     if candidate.bare and old and not old.candidate.bare:
         reporter.warn(
-            f"`{home.name}` will hold only its profiles' packages, and no longer our training stack"
+            f"`{home.name}` will contain only its profiles' packages, and no longer our training stack"
         )

@@ -49,7 +49,7 @@ def install_llama(
     elif wanted == NONE:
         summary = "left out"
     else:
-        summary = "not installed; training needs none"
+        summary = "not installed; training does not need it"
     fails_install = failure is not None and explicit and wanted != AUTO
     return LlamaOutcome(summary, verified, failure, fails_install)
 

@@ -42,7 +42,7 @@ def _program_folder(given: str) -> Path:
         if given.strip() and shutil.which(folder / "llama-server"):
             return folder
     hint = f"name llama-server or its folder, or one of {listed(word for word in WORDS if word != NONE)}"
-    raise BadInput(f"`--llama-cpp {given}` leads to no llama-server that can be run", hint=hint)
+    raise BadInput(f"`--llama-cpp {given}` does not lead to a llama-server that can run", hint=hint)
 
 
 def llama_candidates(plan: Plan, wanted: str, manifests: Manifests) -> LlamaCandidates:

@@ -80,7 +80,7 @@ def write_lock(home: Home, request: OfflineRequest, reporter: Reporter, confirm:
     if path.is_dir():
         raise BadInput(f"{path} is a folder", hint=Command("lock", "--output", str(path / "pylock.toml")))
     if os.path.lexists(path) and not _is_our_lock(path):
-        confirm(Question(f"{path} is not a lock of trainready's. Overwrite it?"))
+        confirm(Question(f"{path} is not a trainready lock. Overwrite it?"))
     with _select_files(home, request, reporter, "lock") as (context, chosen, _):
         hashed = [file for file in chosen.lock.files if file.sha256]
         unhashed = [file for file in chosen.lock.files if not file.sha256]
@@ -151,7 +151,7 @@ def _select_files(
             reporter.warn(f"the {kind} does not include {missing}, which the plan compiles from source")
         if elsewhere := [each.name for each in plan.profiles if not chosen.candidate.profile(each.name)]:
             advice = "`--name` takes a named environment"
-            reporter.warn(f"the {kind} is of one environment, and so lacks {listed(elsewhere)}; {advice}")
+            reporter.warn(f"the {kind} covers one environment, and so lacks {listed(elsewhere)}; {advice}")
         yield context, chosen, plan
 
 

@@ -100,7 +100,7 @@ class ProfileInstaller:
     def _unavailable(self, placement: Placement) -> TrainreadyError:
         kind = TrainreadyError if placement.name in self.plan.apart else NoPlan
         hint = "; ".join(placement.notes) or Command("install", "--without", placement.name)
-        return kind(f"{placement.name} cannot be had here: {placement.reason}", hint=hint)
+        return kind(f"{placement.name} is not available here: {placement.reason}", hint=hint)
 
     def _install_separately(self, placement: Placement) -> ProfileOutcome:
         context = self.context.under(placement.name)
@@ -141,7 +141,7 @@ class ProfileInstaller:
 
 def _not_installed(placement: Placement, cause: TrainreadyError, home: Home) -> TrainreadyError:
     advice = hint_for_environment(cause.advice, home.name) if generations(home) else cause.advice
-    hint = (advice, "; ", Command("install", "--without", placement.name), " forgets it")
+    hint = (advice, "; ", Command("install", "--without", placement.name), " stops asking for it")
     message = f"{placement.name} was not installed: {cause.message}"
     error = TrainreadyError(message, details=cause.details, hint=hint)
     error.add_details(f"It is not in the main environment either: {placement.reason}")
@@ -161,5 +161,5 @@ def _check_result(placement: Placement, outcome: InstallOutcome, home: Home) -> 
         f"; or remove it with `--without {placement.name}`",
     )
     message = f"{placement.name} failed its check: {check.cause}"
-    details = f"Its output is in {home.log}. All else works."
+    details = f"Its output is in {home.log}. Everything else works."
     return ProfileOutcome(placement, check, TrainreadyError(message, details=details, hint=hint))

@@ -1,4 +1,4 @@
-"""What the page may ask for. A function's parameters are the query's, or else the JSON body's fields."""
+"""The endpoints that studio's page calls. A method's parameters come from the query or the JSON body."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ WeightType = Annotated[str, Meta(pattern=r"^[a-z0-9_]{0,20}\Z")]  # it becomes p
 
 
 class Api:
-    """`get_run_curves` answers GET /api/run/curves, and `post_...` likewise."""
+    """Routes by method name: `get_run_loss` answers GET /api/run/loss, and `post_train` POST /api/train."""
 
     def __init__(self, places: Places, tools_file: Path) -> None:
         self.places, self.jobs = places, Jobs(places)
@@ -44,11 +44,12 @@ class Api:
         self.chats = Chats(places, Tools(tools_file, places.own / "mcp.log"))
 
     def routes(self) -> list[tuple[str, str, Callable[..., object]]]:
-        names = (name.partition("_") for name in dir(self) if name.startswith(("get_", "post_")))
-        return [
-            (verb, f"/api/{rest.replace('_', '/')}", getattr(self, verb + _ + rest))
-            for verb, _, rest in names
-        ]
+        routes = []
+        for name in dir(self):
+            verb, _, path = name.partition("_")
+            if verb in ("get", "post"):
+                routes.append((verb, f"/api/{path.replace('_', '/')}", getattr(self, name)))
+        return routes
 
     def get_about(self) -> object:
         folders = list(map(str, self.places.folders))
@@ -92,8 +93,10 @@ class Api:
         models = catalog.search_hub(search) if search.strip() else self.catalog.models()
         evidence = self.get_environment()["evidence"]
         memory = evidence and self._training_memory(evidence.device)
-        width = 4 if evidence and evidence.device == "cpu" else 2
-        return [model | {"fit": catalog.fit(model["parameters"], memory, width)} for model in models]
+        bytes_per_weight = 4 if evidence and evidence.device == "cpu" else 2
+        return [
+            model | {"fit": catalog.fit(model["parameters"], memory, bytes_per_weight)} for model in models
+        ]
 
     def _training_memory(self, device: str) -> int | None:
         if device in ("cpu", "mps"):
@@ -105,30 +108,31 @@ class Api:
         return self.catalog.data()
 
     def post_upload_delete(self, name: str) -> None:
-        if not (file := next((each for each in self.places.uploads.iterdir() if each.name == name), None)):
+        file = next((each for each in self.places.uploads.iterdir() if each.name == name), None)
+        if file is None:
             raise Missing("there is no such upload", hint="reload the page")
         file.unlink()
 
     def post_command(self, options: dict[str, str]) -> object:
-        words, folder = self.orders.training(options)
-        return {"command": command_line(words), "output": self.places.short(folder)}
+        argv, folder = self.orders.training(options)
+        return {"command": command_line(argv), "output": self.places.short(folder)}
 
     def post_preview(self, options: dict[str, str]) -> object:
-        words = self.orders.preview(options)
-        self._make_room()
-        return self.jobs.state(self.jobs.start("preview", words))
+        argv = self.orders.preview(options)
+        self._free_memory()
+        return self.jobs.state(self.jobs.start("preview", argv))
 
-    def _make_room(self) -> None:
-        """A run plans with the memory that is free as it starts."""
+    def _free_memory(self) -> None:
+        """Stops previews and unloads chat models, because a run plans with the memory that is free."""
         for job in self.jobs.all("preview"):
             self.jobs.stop(job)
             self.jobs.forget(job)
         self.chats.engines.unload()
 
     def post_train(self, options: dict[str, str]) -> object:
-        words, folder = self.orders.training(options)
-        self._make_room()
-        return self.history.start(words, folder)
+        argv, folder = self.orders.training(options)
+        self._free_memory()
+        return self.history.start(argv, folder)
 
     def get_runs(self) -> object:
         return self.history.listing()
@@ -143,7 +147,7 @@ class Api:
         self.history.stop(path)
 
     def post_run_resume(self, path: str) -> object:
-        self._make_room()
+        self._free_memory()
         return self.history.resume(path)
 
     def post_run_dismiss(self, path: str) -> None:

@@ -38,7 +38,7 @@ def command(
 ) -> None:
     file = file or Path(f"trainready-bench-{documents.now().replace(':', '')}.json")
     if file.exists() or not file.parent.is_dir():
-        problem = "exists" if file.exists() else "is in no existing folder"
+        problem = "exists" if file.exists() else "is in a folder that does not exist"
         raise BadInput(f"{file} {problem}", hint="name a new file with `--output`")
     home, request = Home.locate(), VerifyRequest(VerifyOptions(bench=True), python, backend)
     evidence = verify(home, request, ConsoleReporter(None if python else home.log))
@@ -66,11 +66,11 @@ def _failure(home: Home, request: VerifyRequest, evidence: Evidence) -> Trainrea
 
 
 def _show(benchmark: Benchmark, evidence: Evidence) -> None:
-    batch = f"{benchmark.rows} rows of {benchmark.tokens:,} tokens a step"
+    batch = f"{benchmark.rows} rows of {benchmark.tokens:,} tokens per step"
     output.say(
         f"LoRA on the shape of {benchmark.shape}, {batch}, on {evidence.device_name} in {evidence.dtype}\n"
     )
-    rows = [("", "s a step", "tokens/s", "peak memory")]
+    rows = [("", "s/step", "tokens/s", "peak memory")]
     for name, result in benchmark.contenders.items():
         speed = benchmark.rows * benchmark.tokens / result.seconds
         memory = memory_size(result.peak_memory_bytes) if result.peak_memory_bytes else ""

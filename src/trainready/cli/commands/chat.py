@@ -110,7 +110,7 @@ def _read_stdin() -> str:
     finally:
         notice.cancel()
     if len(raw) > MAX_PROMPT_BYTES:
-        raise BadInput(f"stdin holds more than {MAX_PROMPT_BYTES // 2**20} MiB", hint="send a shorter text")
+        raise BadInput(f"stdin has more than {MAX_PROMPT_BYTES // 2**20} MiB", hint="send a shorter text")
     if b"\0" in raw:
         raise BadInput("stdin is not UTF-8 text: it contains NUL bytes", hint="save the file as UTF-8")
     return raw.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").rstrip("\n")

@@ -112,5 +112,5 @@ def _offer_path(home: Home, *, modify_path: bool, yes: bool) -> str:
     if not modify_path and not yes and not search_path.was_added(path.parent):
         modify_path = bool(ask(f"Add {path.parent} to your PATH, in {profile}?", default=False))
     if modify_path and search_path.add(path.parent):
-        output.say(f"Added {path.parent} to PATH in {profile}; it holds in new shells.", sys.stderr)
+        output.say(f"Added {path.parent} to PATH in {profile}; it takes effect in new shells.", sys.stderr)
     return launcher.quoted(path)

@@ -63,7 +63,7 @@ def command(
     hint = "fix the manifests or the evidence; if the loss is intended, run `python ci/support_table.py`"
     if records.has_stale_records(kernels_hash()):
         hint = "the kernels have changed: renew their evidence, as docs/dev/support-matrix.md describes"
-    output.show_error(TrainreadyError("the matrix has lost ground", details=details, hint=hint))
+    output.show_error(TrainreadyError("the support matrix has regressed", details=details, hint=hint))
     return 1
 
 

@@ -40,6 +40,6 @@ def command(
 def _not_a_program(argv: list[str]) -> BadInput:
     if Path(argv[0]).is_file():
         runner = "python" if argv[0].endswith(".py") else "sh"
-        return BadInput(f"{argv[0]} is a file, and no program", hint=Command("run", "--", runner, *argv))
+        return BadInput(f"{argv[0]} is not an executable file", hint=Command("run", "--", runner, *argv))
     hint = ("check the command's name; ", Command("add", "PACKAGE"), " installs one")
-    return BadInput(f"`{argv[0]}` is no program of this environment, nor on PATH", hint=hint)
+    return BadInput(f"`{argv[0]}` was not found in this environment or on PATH", hint=hint)

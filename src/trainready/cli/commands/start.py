@@ -64,7 +64,7 @@ def command(
     as_json: options.Json = False,
 ) -> int:
     if as_json and not no_launch:
-        raise BadInput("`--json` goes with `--no-launch`", hint="the agent's own flags come after `--`")
+        raise BadInput("`--json` needs `--no-launch`", hint="the agent's own flags come after `--`")
     home = ready_home()
     reporter = ConsoleReporter(home.log)
     agent = next(each for each in load_manifests(home.manifests).agent if each.id == agent_name)
@@ -87,7 +87,7 @@ def command(
                 serve = Command("serve", str(model_name), "--context", str(endpoint.context))
                 reporter.say(f"No server is left running. This set-up is for: {serve}")
         else:
-            which = " with so long a context" if context_length else ""
+            which = " with that context length" if context_length else ""
             message = f"no model is named, and none is being served{which}"
             raise BadInput(message, hint=Command("start", agent.id, "MODEL"))
         warn_if_context_reduced(context_length, endpoint, reporter)

@@ -51,7 +51,7 @@ def command(
     places = Places.given(home, folders or [])
     tools = Path(mcp or places.own / "mcp.json").expanduser().absolute()
     if mcp and not tools.is_file():
-        raise BadInput(f"`--mcp` names {tools}, which is no file", hint="check the path")
+        raise BadInput(f"`--mcp` names {tools}, which is not a file", hint="check the path")
     cloudflared = tunnel.find_program() if use_tunnel else None
     port = free_port(host, port)
     places.prepare()
@@ -81,7 +81,7 @@ def command(
             rows.append(("Tunnel", f"https://{name}/?token={door.token}"))
         output.table(rows)
         sys.stdout.flush()
-        output.say("Whoever has that address can act as you. Ctrl-C ends studio; runs go on.", sys.stderr)
+        output.say("Whoever has that address can act as you. Ctrl-C ends studio; runs continue.", sys.stderr)
         if not no_browser and _has_display():
             threading.Thread(target=webbrowser.open, args=[page], daemon=True).start()
         with suppress(KeyboardInterrupt):

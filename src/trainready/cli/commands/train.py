@@ -51,7 +51,7 @@ def command(
         outcome = training.train(request, home, watcher, context.obj)
     if request.is_done:
         done = f"The run in {request.settings.output} has finished its {outcome.steps} steps"
-        output.say(f"{done}; a larger `--max-steps` or `--epochs` goes on with it.", sys.stderr)
+        output.say(f"{done}; a larger `--max-steps` or `--epochs` continues it.", sys.stderr)
     if as_json:
         output.show_json(_document(request, outcome))
     elif outcome.status == "planned":

@@ -20,11 +20,11 @@ def show_package_change(change: PackageChange, *, as_json: bool) -> None:
         for name, version in packages.items():
             output.say(f"  {sign} {name} {version}")
     if not change.changed:
-        status = "has that already"
+        status = "already has that"
     elif change.generation.is_verified():
         status = "is verified and active"
     else:
-        status = "is verified on its first use on a node"
+        status = "will be verified on its first use on a node"
     output.say(f"Environment {change.generation.number} {status}.")
 
 

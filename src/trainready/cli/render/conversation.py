@@ -94,5 +94,5 @@ def _statistics(reply: Reply, dropped_turns: int) -> list[str]:
     if reply.finish in CUT:
         parts.append(CUT[reply.finish])
     if dropped_turns:
-        parts.append(f"to make room, the oldest {dropped_turns} of the earlier turns are forgotten")
+        parts.append(f"to fit the context, the oldest {dropped_turns} of the earlier turns were dropped")
     return parts

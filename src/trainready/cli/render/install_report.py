@@ -41,7 +41,9 @@ def show_install(result: InstallResult, program: str) -> None:
     rows += [("Use it", f"{program} run{name_flag} -- python"), ("In an editor", str(result.python))]
     output.table(rows)
     if result.python == generation.python:
-        output.say("\nThis drive holds no links, so the path for editors changes with each new environment.")
+        output.say(
+            "\nThis drive does not support links, so the path for editors changes with each new environment."
+        )
 
 
 def _profile_rows(profile: ProfileOutcome, program: str) -> Iterator[tuple[str, str]]:

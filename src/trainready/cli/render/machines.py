@@ -52,5 +52,5 @@ def _describe_gpu(gpu: Gpu) -> str:
     if gpu.hidden_by:
         parts.append(f"hidden by {gpu.hidden_by}")
     if gpu.fault:
-        parts.append(f"out of reach ({gpu.fault.code})")
+        parts.append(f"not accessible ({gpu.fault.code})")
     return joined(*parts)

@@ -53,7 +53,7 @@ def plan_rows(plan: Plan, lock: Lock | None = None) -> Iterator[Row]:
     for index, line in enumerate(variables):
         yield ("Sets" if index == 0 else ""), line
     if fallbacks := [candidate.version for candidate in plan.candidates[1:]]:
-        yield "Else", some(fallbacks)
+        yield "Fallbacks", some(fallbacks)
     for placement in plan.profiles:
         yield from _profile_rows(placement)
 
@@ -62,7 +62,7 @@ def _python(best: Candidate, lock: Lock | None) -> str:
     if lock:
         return lock.python
     preferred, *others = best.pythons
-    return f"{preferred} or another that suits" if others else preferred
+    return f"{preferred} or another supported one" if others else preferred
 
 
 def _companions(best: Candidate, lock: Lock | None) -> str:
@@ -88,7 +88,7 @@ def _assignment(name: str, value: str) -> str:
     is_planned_for = name == GFX_OVERRIDE or any(name in names for names in MASKS.values())
     if users_value == value or is_planned_for:
         return f"{name}={value}"
-    return f"{name}={users_value} (yours, in place of {value})"
+    return f"{name}={users_value} (yours, instead of {value})"
 
 
 def _profile_rows(placement: Placement) -> Iterator[Row]:
@@ -110,13 +110,13 @@ def _llama_rows(llama: LlamaCandidates) -> Iterator[Row]:
     if llama.wanted == NONE:
         yield "llama.cpp", "left out"
     elif llama.is_unmet:
-        yield "llama.cpp", f"none: `--llama-cpp {llama.wanted}` does not serve this machine, and `auto` does"
+        yield "llama.cpp", f"none: `--llama-cpp {llama.wanted}` does not work on this machine; use `auto`"
     elif llama.rungs:
         best, *fallbacks = dict.fromkeys(candidate.title for candidate in llama.rungs)
         size = llama.rungs[0].download_bytes
         yield "llama.cpp", (f"{llama.tag}: {best}, about {download_size(size)}" if size else best)
         if fallbacks:
-            yield "", f"else {some(fallbacks, 3)}"
+            yield "", f"fallbacks: {some(fallbacks, 3)}"
 
 
 def variable_rows(plan: Plan) -> Iterator[Row]:
@@ -137,9 +137,9 @@ def variable_rows(plan: Plan) -> Iterator[Row]:
 def show_explanation(plan: Plan, llama: LlamaCandidates) -> None:
     """Prints what `--explain` adds: the variables, every candidate, and why the others were rejected."""
     if plan.candidates:
-        output.say("\nVariables (a value of your own takes the place of the plan's):")
+        output.say("\nVariables (your own values override the plan's):")
         output.table((f"  {variable}", reason) for variable, reason in variable_rows(plan))
-        output.say("\nThe ladder, best first:")
+        output.say("\nCandidates, best first:")
         output.table(map(_candidate_row, plan.candidates))
     output.say("\nRejected:" if plan.rejected else "\nNo build for this backend and system was rejected.")
     output.table((f"  {each.torch_version}", each.reason) for each in plan.rejected)

@@ -1,4 +1,4 @@
-"""Progress on stderr: bars on a terminal, and plain lines in a log."""
+"""Shows progress on stderr: bars on a terminal, and plain lines in a log."""
 
 from __future__ import annotations
 
@@ -11,25 +11,27 @@ from trainready.cli.render import output
 from trainready.core.reporter import Advance, Reporter, redact
 from trainready.core.text import download_size
 
-OWN_BAR_BYTES = 20 * 10**6
+OWN_BAR_BYTES = 20 * 10**6  # a smaller file counts only in the total
 SECONDS_BETWEEN_LINES = 5
 
 
 class ConsoleReporter(Reporter):
+    """Prints on stderr, and also writes to the log."""
+
     def say(self, text: str) -> None:
         super().say(text)
         output.say(redact(text), sys.stderr)
 
     def warn(self, text: str) -> None:
         super().warn(text)
-        output.labelled("warning", redact(text), sys.stderr)
+        output.warn(redact(text))
 
     @contextmanager
     def working(self, text: str) -> Iterator[Callable[[str], None]]:
         self.say(text)
         if not sys.stderr.isatty():
-            lines = Lines()
-            yield lambda detail: lines.sometimes(lambda: detail)
+            lines = Throttle()
+            yield lambda detail: lines.print_if_due(lambda: detail)
             return
         from rich.console import Console
         from rich.text import Text
@@ -41,7 +43,8 @@ class ConsoleReporter(Reporter):
     def transfers(self, sizes: Mapping[str, int | None]) -> Iterator[Advance]:
         done = dict.fromkeys(sizes, 0)
         total = sum(size or 0 for size in sizes.values())
-        with (_bars if sys.stderr.isatty() and sizes else _rate_lines)(sizes, total) as draw:
+        display = _bars if sys.stderr.isatty() and sizes else _rate_lines
+        with display(sizes, total) as draw:
 
             def advance(name: str, count: int) -> None:
                 done[name] = count
@@ -50,25 +53,26 @@ class ConsoleReporter(Reporter):
             yield advance
 
 
-class Lines:
-    """One line every few seconds, however often it is asked."""
+class Throttle:
+    """Prints at most one line every few seconds."""
 
     def __init__(self) -> None:
         self.last = time.monotonic()
 
-    def sometimes(self, line: Callable[[], str]) -> None:
+    def print_if_due(self, line: Callable[[], str]) -> None:
         if time.monotonic() - self.last > SECONDS_BETWEEN_LINES:
             self.last = time.monotonic()
             output.say(f"  {line()}", sys.stderr)
 
 
 Draw = Callable[[str, int, int], None]
+"""Is called with a file's name, its downloaded bytes, and the downloaded bytes of all files."""
 
 
 @contextmanager
 def _rate_lines(sizes: Mapping[str, int | None], total: int) -> Iterator[Draw]:
-    lines, started = Lines(), time.monotonic()
-    resumed: dict[str, int] = {}  # what an earlier run fetched is no part of this run's rate
+    lines, started = Throttle(), time.monotonic()
+    resumed: dict[str, int] = {}  # bytes from an earlier run do not count towards the rate
 
     def line(done: int) -> str:
         rate = max(done - sum(resumed.values()), 1) / (time.monotonic() - started)
@@ -77,7 +81,7 @@ def _rate_lines(sizes: Mapping[str, int | None], total: int) -> Iterator[Draw]:
 
     def draw(name: str, count: int, done: int) -> None:
         resumed.setdefault(name, count)
-        lines.sometimes(lambda: line(done))
+        lines.print_if_due(lambda: line(done))
 
     yield draw
 
@@ -97,7 +101,7 @@ def _bars(sizes: Mapping[str, int | None], total: int) -> Iterator[Draw]:
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bars:
         large = {name: size for name, size in sizes.items() if size and size >= OWN_BAR_BYTES}
         tasks = {name: bars.add_task(name.partition("-")[0], total=size) for name, size in large.items()}
-        whole = bars.add_task("in all", total=total or None)
+        whole = bars.add_task("total", total=total or None)
 
         def draw(name: str, count: int, done: int) -> None:
             if name in tasks:

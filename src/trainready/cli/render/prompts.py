@@ -44,7 +44,7 @@ def confirmation(argv: Sequence[str], *, yes: bool) -> Confirm:
     def confirm(question: Question) -> None:
         answer = yes or ask(question.text, default=not question.destructive)
         if answer is None and question.destructive:
-            message = "this needs your consent, and there is no terminal to ask at"
+            message = "this needs your consent, and there is no terminal to ask on"
             raise BadInput(message, details=question.text, hint=command.plus("--yes"))
         if answer is False:
             raise TrainreadyError("nothing was changed", hint=(command, " asks again"))

@@ -21,4 +21,4 @@ def show_endpoint(endpoint: Endpoint, key: str) -> None:
 def warn_if_context_reduced(requested: int | None, endpoint: Endpoint, reporter: Reporter) -> None:
     """Warns if llama-server capped the context at the model's training length, which it only logs."""
     if requested and endpoint.context < requested:
-        reporter.warn(f"{endpoint.model} takes {endpoint.context:,} tokens of context, and not {requested:,}")
+        reporter.warn(f"{endpoint.model} takes {endpoint.context:,} tokens of context, not {requested:,}")

@@ -1,4 +1,4 @@
-"""What `train` prints before and after a run: the plan, the samples and the result."""
+"""Prints what `train` shows before and after a run: the plan, the samples and the result."""
 
 from __future__ import annotations
 
@@ -20,41 +20,55 @@ QUANTIZATION_CLASSES = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
-    data = plan["data"]
     yield "Model", f"{settings.model} ({plan['model_type']})"
     yield "Path", f"{plan['path']}: {plan['path_reason']}"
-    method = settings.method + (f", rank {settings.rank}" if settings.method != "full" else "")
+    method = "full" if settings.method == "full" else f"{settings.method}, rank {settings.rank}"
     yield "Method", f"{method}, training {plan['trained_parameters']:,} of {plan['parameters']:,} parameters"
     yield from _trained_rows(plan)
-    held_out = f" ({plan['validation_examples']:,} to validate on)" if plan["validation_examples"] else ""
-    rows = f"{plural(data['examples'], 'example')}{held_out} from {plural(data['rows'], 'row')}"
-    yield "Data", f"{rows}, read as {data['shape']}; chat template: {data['template']}"
+    yield from _data_rows(plan)
+    steps = f"{plan['steps']:,} with batch size {settings.batch_size:,}"
+    epochs = plural(round(plan["epochs"], 2), "epoch")
+    yield "Steps", f"{steps}; {epochs}; learning rate {plan['learning_rate']:g}"
+    yield "Device", _device(plan)
+    yield "Memory", _memory(settings, plan)
+
+
+def _data_rows(plan: RunPlan) -> Iterator[tuple[str, str]]:
+    data = plan["data"]
+    examples = plural(data["examples"], "example")
+    if plan["validation_examples"]:
+        examples += f" ({plan['validation_examples']:,} for validation)"
+    source = f"{plural(data['rows'], 'row')}, read as {data['shape']}"
+    yield "Data", f"{examples} from {source}; chat template: {data['template']}"
     longest = f"the longest example has {data['longest']:,} of at most {plan['max_length']:,}"
     yield "Tokens", f"{data['tokens']:,}, of which {data['trained_tokens']:,} are trained; {longest}"
-    flaws = {
+    problems = {
         "truncated": data["truncated"],
-        "with nothing to learn": data["nothing_to_learn"],
-        "bad": data["bad_rows"],
+        "with no tokens to train on": data["nothing_to_learn"],
+        "unreadable": data["bad_rows"],
     }
-    if any(flaws.values()):
-        yield "Rows", ", ".join(f"{count:,} {what}" for what, count in flaws.items() if count)
-    batches = f"{plan['steps']:,}, each on {plural(settings.batch_size, 'row')}"
-    yield (
-        "Steps",
-        f"{batches}; {plural(round(plan['epochs'], 2), 'epoch')}; learning rate {plan['learning_rate']:g}",
-    )
-    many = f", {plan['processes']} processes by {plan['parallel']}" if plan["processes"] > 1 else ""
-    quantized = ""
+    if any(problems.values()):
+        yield "Rows", ", ".join(f"{count:,} {what}" for what, count in problems.items() if count)
+
+
+def _device(plan: RunPlan) -> str:
+    parts = [plan["device_name"], plan["precision"]]
     if plan["four_bit"]:
-        quantized = (
-            f", 4-bit weights ({plan['quantized_parameters'] / plan['parameters']:.0%} of the model's)"
+        parts.append(
+            f"4-bit weights ({plan['quantized_parameters'] / plan['parameters']:.0%} of the model's)"
         )
-    yield "Device", f"{plan['device_name']}, {plan['precision']}{quantized}{many}"
-    limit = memory_size(plan["free_memory_bytes"])
-    capped = plan["free_memory_bytes"] == settings.max_memory
-    room = f"about {memory_size(sum(plan['memory'].values()))} of "
-    room += f"the {limit} that `--max-memory` allows" if capped else f"{limit} free"
-    yield "Memory", f"{room}; {plan['micro_batch_tokens']:,} tokens at a time; {plan['memory_strategy']}"
+    if plan["processes"] > 1:
+        parts.append(f"{plan['processes']} processes with {plan['parallel']}")
+    return ", ".join(parts)
+
+
+def _memory(settings: Settings, plan: RunPlan) -> str:
+    needed, limit = memory_size(sum(plan["memory"].values())), memory_size(plan["free_memory_bytes"])
+    if plan["free_memory_bytes"] == settings.max_memory:
+        usage = f"about {needed} of the {limit} that `--max-memory` allows"
+    else:
+        usage = f"about {needed} of {limit} free"
+    return f"{usage}; micro-batches of up to {plan['micro_batch_tokens']:,} tokens; {plan['memory_strategy']}"
 
 
 def _trained_rows(plan: RunPlan) -> Iterator[tuple[str, str]]:
@@ -64,7 +78,7 @@ def _trained_rows(plan: RunPlan) -> Iterator[tuple[str, str]]:
         shown = ", ".join(visible(token) for token in tokens[:SHOWN_TOKENS])
         if len(tokens) > SHOWN_TOKENS:
             shown += f" and {len(tokens) - SHOWN_TOKENS:,} more"
-        yield "", f"and the embedding and head rows of {shown}, which this model has never learnt"
+        yield "", f"and the embedding and head rows of {shown}, which are untrained in this model"
     if plan["frozen_modules"]:
         yield "Frozen", ", ".join(plan["frozen_modules"])
 
@@ -84,7 +98,7 @@ def show_dry_run(settings: Settings, outcome: RunOutcome) -> None:
 
 
 def visible(text: str) -> str:
-    """With escapes for whatever would move the cursor or hide itself, since that too becomes tokens."""
+    """Escapes unprintable characters. They become tokens too, so the user should see them."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
@@ -101,24 +115,26 @@ def _show_sample(sample: Sample) -> None:
 
 
 def text_plot(curve: Curve) -> list[str]:
+    """Returns the lines of an ASCII plot."""
     values = [value for _, value in thinned(curve, PLOT_COLUMNS)]
     low, high = min(values), max(values)
     heights = [round(share(value, low, high) * (PLOT_ROWS - 1)) for value in values]
-    cell = PLOT_COLUMNS // len(values)
+    point_width = PLOT_COLUMNS // len(values)
     labels = {0: f"{low:.4g}", PLOT_ROWS - 1: f"{high:.4g}"} if high > low else {heights[0]: f"{low:.4g}"}
-    rows = [
-        f"{labels.get(row, ''):>10} |" + "".join(("*" if each == row else "").ljust(cell) for each in heights)
-        for row in reversed(range(PLOT_ROWS))
-    ]
-    axis = f" steps {curve[0][0]} to {curve[-1][0]} ".center(cell * len(values), "-")
-    return [*map(str.rstrip, rows), f"{'':>10} +{axis}"]
+    lines = []
+    for row in reversed(range(PLOT_ROWS)):
+        points = "".join(("*" if height == row else "").ljust(point_width) for height in heights)
+        lines.append(f"{labels.get(row, ''):>10} |{points}".rstrip())
+    axis = f" steps {curve[0][0]} to {curve[-1][0]} ".center(point_width * len(values), "-")
+    return [*lines, f"{'':>10} +{axis}"]
 
 
 def loading_code(settings: Settings, plan: RunPlan) -> list[str]:
+    """Returns the lines of Python that load the run's result."""
     model_class = plan["model_class"]
     trust = ", trust_remote_code=True" if settings.trust_remote_code else ""
     imports = f"from transformers import {model_class}, AutoTokenizer"
-    # From the result, since its chat template may not be the base model's.
+    # The tokenizer comes from the result, because its chat template may not be the base model's.
     tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({settings.output!r}{trust})"
     if settings.method == "full":
         return [
@@ -126,27 +142,28 @@ def loading_code(settings: Settings, plan: RunPlan) -> list[str]:
             f"model = {model_class}.from_pretrained({settings.output!r}{trust})",
             tokenizer,
         ]
-    unpacked = ""
+    dequantize = ""
     if quantization := QUANTIZATION_CLASSES.get(plan.get("dequantized_from") or ""):
         imports += f", {quantization}"
-        unpacked = f", quantization_config={quantization}(dequantize=True)"
+        dequantize = f", quantization_config={quantization}(dequantize=True)"
     return [
         "from peft import PeftModel",
         imports,
-        f"base = {model_class}.from_pretrained({settings.model!r}{unpacked}{trust})",
+        f"base = {model_class}.from_pretrained({settings.model!r}{dequantize}{trust})",
         f"model = PeftModel.from_pretrained(base, {settings.output!r})",
         tokenizer,
     ]
 
 
-def show_result(order: TrainRequest, outcome: RunOutcome) -> None:
-    settings, trained = order.settings, f"Trained for {plural(outcome.steps, 'step')}"
-    if not order.folder:
+def show_result(request: TrainRequest, outcome: RunOutcome) -> None:
+    settings, trained = request.settings, f"Trained for {plural(outcome.steps, 'step')}"
+    if not request.folder:
         output.say(f"{trained}. The result is on machine 0.")
         return
-    curves = read_curves(order.folder.metrics)
+    curves = read_curves(request.folder.metrics)
     name = "reward" if "reward" in curves else "loss"  # grpo's loss stays near zero
-    if len(curve := curves.get(name, ())) > 1:
+    curve = curves.get(name, [])
+    if len(curve) > 1:
         output.say("\n".join(["", f"{name:>10}", *text_plot(curve)]))
         trained += f": the {name} went from {curve[0][1]:.4f} to {curve[-1][1]:.4f}"
     output.say(f"\n{trained}.")

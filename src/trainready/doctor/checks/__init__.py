@@ -1,4 +1,4 @@
-"""Pure checks of an observation, grouped by subject. A check neither prints nor repairs."""
+"""The checks, grouped by subject. Each is a pure function that yields nothing if all is well."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ CHECKS = (
     torch.imports,
     torch.bitsandbytes,
     packages.files,
-    packages.rivals,
+    packages.clashes,
     packages.drift,
     packages.conflicts,
     packages.known_bad,
@@ -24,7 +24,7 @@ CHECKS = (
     host_env.toolchain,
     host_env.triton_cache,
     host_env.system,
-    installation.proof,
+    installation.verification,
     profiles.asked_for,
     llamacpp.build,
 )
@@ -32,6 +32,7 @@ ONLY_FOR_A_PLAN = ("source-build", "gfx-override-needed")
 
 
 def diagnose(case: Case) -> list[Diagnosis]:
+    """Runs every check that applies, and returns the diagnoses with the most severe first."""
     left_out = set(ONLY_FOR_A_PLAN)
     if GFX_OVERRIDE in case.seen.surroundings.overrides:  # the plan's finding says that it is dropped
         left_out.add("gfx-override-harmful")

@@ -1,4 +1,4 @@
-"""What leaks in from the user's shell and system. Little of it is ours to repair."""
+"""Checks the user's shell and system. Most of these problems are the user's to fix."""
 
 from __future__ import annotations
 
@@ -15,42 +15,44 @@ from trainready.resolve.variables import override_is_harmful
 
 LOW_DISK_BYTES = 10**9
 WINDOWS_PATH_LIMIT = 260
-# Below the environment's folder. A licence in AMD's torch takes 197; a separator and the final NUL count too.
+# The longest path inside an environment: 197 for a licence in AMD's torch, plus a separator and a NUL.
 LONGEST_INNER_PATH = 199
 
 
 def shadows(case: Case) -> Iterator[Diagnosis]:
-    around = case.seen.surroundings
+    """Reports packages, libraries and settings that take precedence over the environment's own."""
+    host = case.seen.surroundings
     # `run` and `env` drop these, and an editor does not.
     also = ", except under `trainready run`" if case.is_ours else ""
-    if around.module_shadows:
+    if host.module_shadows:
         message = (
-            f"{listed(around.module_shadows)} holds packages that come before the environment's own{also}"
+            f"{listed(host.module_shadows)} contains packages that come before the environment's own{also}"
         )
         advice = "take it out of PYTHONPATH; for the user's site folder, set PYTHONNOUSERSITE=1"
         yield Diagnosis(Finding("packages-shadowed", "warning", message, advice))
-    if around.python_home:
-        message = f"PYTHONHOME={around.python_home} gives Python another standard library{also}"
+    if host.python_home:
+        message = f"PYTHONHOME={host.python_home} gives Python another standard library{also}"
         yield Diagnosis(Finding("packages-shadowed", "warning", message, "remove it", "unset PYTHONHOME"))
-    if around.library_shadows:
+    if host.library_shadows:
         message = (
-            f"{listed(around.library_shadows)} holds libraries that load in place of the wheels' own{also}"
+            f"{listed(host.library_shadows)} contains libraries that load in place of the wheels' own{also}"
         )
         yield Diagnosis(Finding("libraries-shadowed", "warning", message, "take it out of LD_LIBRARY_PATH"))
-    if around.installer_variables:
-        message = f"{listed(around.installer_variables)} can make pip or uv choose another torch, or fail"
-        advice = "trainready's own installs are not swayed; unset it for yours"
+    if host.installer_variables:
+        message = f"{listed(host.installer_variables)} can make pip or uv choose another torch, or fail"
+        advice = "trainready's own installs ignore it; unset it for yours"
         yield Diagnosis(Finding("installer-settings", "info", message, advice))
 
 
 def overrides(case: Case) -> Iterator[Diagnosis]:
-    """The user's variables stay as they are, so this says where one may do harm."""
-    if (candidate := case.candidate) is None:
+    """Reports the user's variables that may be harmful. trainready never changes them."""
+    candidate = case.candidate
+    if candidate is None:
         return
     machine = case.plan.machine
     for name, value in case.seen.surroundings.overrides.items():
         if name != GFX_OVERRIDE:
-            message = f"your {name}={value} takes the place of the plan's {candidate.env[name]}"
+            message = f"your {name}={value} overrides the plan's {candidate.env[name]}"
             if reason := candidate.env_reasons.get(name):
                 message += f", which is set because {reason}"
             advice = "unset it, unless you chose it for this GPU"
@@ -94,25 +96,25 @@ def toolchain(case: Case) -> Iterator[Diagnosis]:
 
 def triton_cache(case: Case) -> Iterator[Diagnosis]:
     if cache := case.seen.surroundings.stale_triton_cache:
-        message = f"Triton's cache in {cache} holds modules that were built for another Python"
+        message = f"Triton's cache in {cache} contains modules that were built for another Python"
         if case.is_ours and Path(cache).is_relative_to(case.seen.path):
-            yield case.mendable("triton-cache-stale", "warning", message, "clear it", "clear-cache")
+            yield case.repairable("triton-cache-stale", "warning", message, "clear it", "clear-cache")
         else:  # that cache serves other environments too
             advice = "if Triton fails to load, give this environment its own TRITON_CACHE_DIR"
             yield Diagnosis(Finding("triton-cache-stale", "info", message, advice))
 
 
 def system(case: Case) -> Iterator[Diagnosis]:
-    around, machine = case.seen.surroundings, case.plan.machine
-    if around.free_bytes is not None and around.free_bytes < LOW_DISK_BYTES:
-        message = f"only {download_size(around.free_bytes)} is free on the drive of {case.seen.path}"
+    host, machine = case.seen.surroundings, case.plan.machine
+    if host.free_bytes is not None and host.free_bytes < LOW_DISK_BYTES:
+        message = f"only {download_size(host.free_bytes)} is free on the drive of {case.seen.path}"
         yield Diagnosis(Finding("disk-low", "warning", message, "free some space", Command("clean")))
     for row in case.manifests.firmware:
-        if row.id == around.firmware and any(matches(gpu.arch, row.archs) for gpu in case.plan.gpus):
+        if row.id == host.firmware and any(matches(gpu.arch, row.archs) for gpu in case.plan.gpus):
             message = f"linux-firmware {row.id} stops {case.plan.gpus[0].title} from computing"
             advice = "install another version of that package, rebuild the initramfs and restart"
             yield Diagnosis(Finding("firmware-broken", "error", message, advice))
-    if around.long_paths is False and len(case.seen.path) + LONGEST_INNER_PATH > WINDOWS_PATH_LIMIT:
+    if host.long_paths is False and len(case.seen.path) + LONGEST_INNER_PATH > WINDOWS_PATH_LIMIT:
         message = f"paths under {case.seen.path} can pass Windows' limit of {WINDOWS_PATH_LIMIT} characters"
         command = (
             r"reg add HKLM\SYSTEM\CurrentControlSet\Control\FileSystem /v LongPathsEnabled /t REG_DWORD /d 1"
@@ -122,7 +124,7 @@ def system(case: Case) -> Iterator[Diagnosis]:
                 "path-too-long", "warning", message, "use a shorter folder or, as an administrator", command
             )
         )
-    if around.has_vc_runtime is False:
+    if host.has_vc_runtime is False:
         flavour = "arm64" if machine.system.arch == "aarch64" else "x64"
         advice = f"install https://aka.ms/vs/17/release/vc_redist.{flavour}.exe"
         yield Diagnosis(

@@ -1,4 +1,4 @@
-"""The home's own files, the interpreter, and whether the environment was ever proven."""
+"""Checks the home's own files, the interpreter, and the result of the last verification."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from trainready.core.errors import REPORT_IT, Command
 from trainready.core.findings import Finding
 from trainready.core.text import listed
 from trainready.doctor.diagnosis import Case, Diagnosis, Repair
+from trainready.env.store.evidence import Evidence
 
 
 def home(case: Case) -> Iterator[Diagnosis]:
-    if (stored := case.seen.stored) is None:
+    stored = case.seen.stored
+    if stored is None:
         return
     if stored.number is None:
         message = stored.state_fault or f"no environment is installed in {case.seen.path}"
@@ -20,17 +22,19 @@ def home(case: Case) -> Iterator[Diagnosis]:
         )
         return
     if stored.state_fault:
-        repair: Repair = "point" if stored.is_active else "verify"  # nothing unproven is made active
+        repair: Repair = "point" if stored.is_active else "verify"  # only a verified one is activated
         advice = f"point to environment {stored.number}"
-        yield case.mendable("state-damaged", "error", stored.state_fault, advice, repair)
+        yield case.repairable("state-damaged", "error", stored.state_fault, advice, repair)
     elif stored.broken_links:
         message = f"{listed(stored.broken_links)}, which editors use, does not lead to the active environment"
-        yield case.mendable("link-broken", "warning", message, "make the link anew", "point")
+        yield case.repairable("link-broken", "warning", message, "recreate the link", "point")
     if stored.record_fault:
-        yield case.mendable("record-damaged", "error", stored.record_fault, "plan and install anew", "replan")
+        yield case.repairable(
+            "record-damaged", "error", stored.record_fault, "plan and install again", "replan"
+        )
     elif stored.lost_files:
         message = f"the environment has lost {listed(stored.lost_files)}"
-        yield case.mendable("record-damaged", "error", message, "rebuild it from its lock", "restore")
+        yield case.repairable("record-damaged", "error", message, "rebuild it from its lock", "restore")
 
 
 def python(case: Case) -> Iterator[Diagnosis]:
@@ -41,15 +45,15 @@ def python(case: Case) -> Iterator[Diagnosis]:
     elif interpreter and interpreter.version in case.manifests.base.bad_pythons:
         fault, code = f"torch cannot be imported on Python {interpreter.version}", "python-bad"
     if fault and case.is_ours:
-        yield case.mendable(
+        yield case.repairable(
             code, "error", fault, "rebuild it from its lock, on a Python that works", "restore"
         )
     elif fault:
-        advice = "put that Python back, make the environment anew, or have one of trainready's"
+        advice = "put that Python back, recreate the environment, or use one of trainready's"
         yield Diagnosis(Finding(code, "error", fault, advice, Command("install")))
 
 
-def proof(case: Case) -> Iterator[Diagnosis]:
+def verification(case: Case) -> Iterator[Diagnosis]:
     stored, evidence = case.seen.stored, case.seen.evidence
     if evidence and evidence.passed:
         for finding in evidence.findings():
@@ -57,23 +61,23 @@ def proof(case: Case) -> Iterator[Diagnosis]:
         if stored and stored.lacks_specimen and not evidence.failed_checks:
             message = "the smoke test's GGUF model is missing, so llama.cpp cannot be verified"
             advice = "`chat`, `serve` and the check of `export` need it; write it again"
-            yield case.mendable("specimen-missing", "error", message, advice, "verify")
+            yield case.repairable("specimen-missing", "error", message, advice, "verify")
     elif evidence:
-        message = f"the smoke fine-tune failed: {evidence.cause}"
-        # The stored command does not name the environment.
-        repeat = Command("verify") if stored and case.plan.request.name else evidence.command
-        if stored and evidence.blame == "build":
-            yield case.mendable(
-                "verification-failed", "error", message, "rebuild it from its lock", "restore"
-            )
-        elif evidence.blame == "internal":
-            message = f"internal error: {message}"
-            advice = f"{REPORT_IT}. After an update"
-            yield Diagnosis(Finding("verification-failed", "error", message, advice, repeat), "verify")
-        else:
-            advice = f"{evidence.hint or 'mend that cause'}; then"
-            yield Diagnosis(Finding("verification-failed", "error", message, advice, repeat), "verify")
+        yield _failed_verification(case, evidence)
     if stored and (not evidence or (evidence.passed and not stored.is_active)):
         lack = "is not active yet" if evidence else "has not passed verification"
         message = f"environment {stored.number} {lack}"
-        yield Diagnosis(Finding("unverified", "error", message, "prove it", Command("verify")), "verify")
+        yield Diagnosis(Finding("unverified", "error", message, "verify it", Command("verify")), "verify")
+
+
+def _failed_verification(case: Case, evidence: Evidence) -> Diagnosis:
+    code, message = "verification-failed", f"the smoke fine-tune failed: {evidence.cause}"
+    if case.is_ours and evidence.blame == "build":
+        return case.repairable(code, "error", message, "rebuild it from its lock", "restore")
+    if evidence.blame == "internal":
+        message, advice = f"internal error: {message}", f"{REPORT_IT}. After an update"
+    else:
+        advice = f"{evidence.hint or 'fix that'}; then"
+    # The stored command does not name the environment.
+    repeat = Command("verify") if case.is_ours and case.plan.request.name else evidence.command
+    return Diagnosis(Finding(code, "error", message, advice, repeat), "verify")

@@ -1,4 +1,4 @@
-"""llama.cpp. Training does without it, so nothing here is an error."""
+"""Checks llama.cpp. Training does not need it, so no finding here is an error."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from trainready.doctor.diagnosis import Case, Diagnosis
 
 
 def build(case: Case) -> Iterator[Diagnosis]:
-    if not (seen := case.seen.llama):
+    seen = case.seen.llama
+    if not seen:
         return
     reasons = f" ({'; '.join(seen.passed_over)})" if seen.passed_over else ""
     if not seen.title:
@@ -21,10 +22,10 @@ def build(case: Case) -> Iterator[Diagnosis]:
         )
     elif seen.fault:
         message = f"llama.cpp ({seen.title}) is broken: {seen.fault}"
-        yield case.mendable("llama-cpp-broken", "warning", message, "get and prove it again", "llama")
+        yield case.repairable("llama-cpp-broken", "warning", message, "reinstall and verify it", "llama")
     elif case.plan.gpus and not seen.on_gpu and seen.wanted != "cpu":
         message = f"llama.cpp runs on the CPU, and leaves the {case.plan.gpus[0].name} idle{reasons}"
-        advice = "mend that cause and try the GPU builds again, or accept it with `--llama-cpp cpu`"
+        advice = "fix that and try the GPU builds again, or accept it with `--llama-cpp cpu`"
         yield Diagnosis(
             Finding("llama-cpp-on-cpu", "warning", message, advice, Command("install", "--llama-cpp", "auto"))
         )

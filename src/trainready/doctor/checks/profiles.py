@@ -1,4 +1,4 @@
-"""Whether each profile is where it should be, and how the named environments stand."""
+"""Checks that each requested profile is installed, and that the named environments work."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from trainready.doctor.diagnosis import Case, Diagnosis
 
 
 def asked_for(case: Case) -> Iterator[Diagnosis]:
-    held = {each.name for each in case.seen.named if each.name in each.profiles or each.fault}
-    for placed in case.plan.profiles if case.candidate else ():
-        if placed.name in held or (case.candidate and case.candidate.profile(placed.name)):
+    if not case.candidate:
+        return
+    in_own_environment = {each.name for each in case.seen.named if each.name in each.profiles or each.fault}
+    for placed in case.plan.profiles:
+        if placed.name in in_own_environment or case.candidate.profile(placed.name):
             continue
         if placed.place == "container":
             message = f"{placed.name} is the image {placed.image}, which trainready neither pulls nor checks"
@@ -33,4 +35,4 @@ def named(case: Case) -> Iterator[Diagnosis]:
         for profile, cause in each.failed_checks.items():
             message = f"{profile} failed its check in the environment `{each.name}`: {cause}"
             command = Command("verify", "--name", each.name)
-            yield Diagnosis(Finding("profile-failed", "error", message, "mend that; then", command))
+            yield Diagnosis(Finding("profile-failed", "error", message, "fix that; then", command))

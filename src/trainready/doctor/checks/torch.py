@@ -1,10 +1,11 @@
-"""Whether torch is the planned one, suits the machine, and agrees with what was compiled against it."""
+"""Checks that torch is the planned build, suits the machine, and matches its compiled extensions."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 
+from trainready.core.errors import Command
 from trainready.core.findings import Finding
 from trainready.core.text import listed
 from trainready.core.versions import numbers
@@ -17,6 +18,7 @@ from trainready.resolve.torch_siblings import is_paired
 
 
 def replacement(case: Case) -> str | None:
+    """Returns how the installed torch differs from the planned one, if it does."""
     seen = case.seen
     versions = [package.version for package in seen.packages if package.name == "torch"]
     if len(versions) > 1:
@@ -28,13 +30,13 @@ def replacement(case: Case) -> str | None:
 
 def replaced(case: Case) -> Iterator[Diagnosis]:
     if difference := replacement(case):
-        yield case.mendable(
+        yield case.repairable(
             "torch-replaced", "error", difference, "put the planned build back", "restore", "torch"
         )
 
 
-def rung_of(case: Case) -> Candidate | None:
-    """The candidate of today's plan that the installed torch is."""
+def installed_candidate(case: Case) -> Candidate | None:
+    """Returns the candidate in today's plan that matches the installed torch."""
     build = case.seen.builds.get("torch")
     version = case.candidate.version if case.candidate else build and build.version
     for candidate in case.plan.candidates:
@@ -44,51 +46,47 @@ def rung_of(case: Case) -> Candidate | None:
 
 
 def suits_machine(case: Case) -> Iterator[Diagnosis]:
-    plan, seen = case.plan, case.seen
-    if (
-        not plan.candidates
-        or (case.is_ours and not case.candidate)
-        or (not case.is_ours and not seen.interpreter)
-    ):
+    is_examinable = case.candidate if case.is_ours else case.seen.interpreter
+    if not case.plan.candidates or not is_examinable:
         return
-    built = case.candidate or seen.builds.get("torch")
-    best, gpus = plan.candidates[0], listed(gpu.title for gpu in plan.gpus)
+    built = case.candidate or case.seen.builds.get("torch")
     if built is None:
-        yield case.mendable(
+        yield case.repairable(
             "torch-missing", "error", "torch is not installed", "install the right build", "replan"
         )
-        return
-    rung = rung_of(case)
-    rejection = next((each for each in plan.rejected if each.torch_version == built.version), None)
-    fault = None
-    if not plan.gpus:  # any build computes on a CPU
-        if case.is_ours and built.backend != "cpu":
-            fault = f"it was installed for a {built.backend} GPU, and none is here now"
-    elif built.backend != best.backend and (built.backend, best.backend) != ("cpu", "mps"):
-        fault = f"it is a {built.backend} build, and {gpus} needs one for {best.backend}"
-    elif rung and (lacking := [name for name in rung.device_packages if name not in seen.versions]):
-        fault = f"it lacks {listed(lacking)}, the code for {gpus}"
-    elif (
-        rung
-        and case.candidate
-        and _gpu_choice(rung) != _gpu_choice(case.candidate)
-        and not _masks_differ(case)
-    ):
-        fault = "the GPUs have changed since it was installed"
-    elif not rung and rejection:
-        fault = rejection.reason
-    elif not rung:
+    elif reason := _why_unsuited(case, built):
+        message = f"torch {built.version} does not suit this machine: {reason}"
+        yield case.repairable("torch-unsuited", "error", message, "install a build that does", "replan")
+    elif case.plan.gpus and not installed_candidate(case):
+        gpus = listed(gpu.title for gpu in case.plan.gpus)
         message = (
             f"the manifests do not know torch {built.version}, so only a run can tell if it suits {gpus}"
         )
         yield Diagnosis(Finding("torch-unknown", "info", message, "try it", case.command.plus("--deep")))
-    if fault:
-        message = f"torch {built.version} does not suit this machine: {fault}"
-        yield case.mendable("torch-unsuited", "error", message, "install a build that does", "replan")
+
+
+def _why_unsuited(case: Case, built: Candidate | contents.Build) -> str | None:
+    """Returns why the installed torch does not suit this machine, or None if nothing is known against it."""
+    plan = case.plan
+    if not plan.gpus:  # any build runs on a CPU
+        if case.is_ours and built.backend != "cpu":
+            return f"it was installed for a {built.backend} GPU, and none is here now"
+        return None
+    needed, gpus = plan.candidates[0].backend, listed(gpu.title for gpu in plan.gpus)
+    if built.backend != needed and (built.backend, needed) != ("cpu", "mps"):
+        return f"it is a {built.backend} build, and {gpus} needs one for {needed}"
+    candidate = installed_candidate(case)
+    if candidate is None:
+        return next((each.reason for each in plan.rejected if each.torch_version == built.version), None)
+    if lacking := [name for name in candidate.device_packages if name not in case.seen.versions]:
+        return f"it lacks {listed(lacking)}, the code for {gpus}"
+    if case.candidate and _gpu_choice(candidate) != _gpu_choice(case.candidate) and not _masks_differ(case):
+        return "the GPUs have changed since it was installed"
+    return None
 
 
 def _gpu_choice(candidate: Candidate) -> tuple[dict[str, str], str | None]:
-    """The variables that follow from the GPUs. The others change with the manifests too."""
+    """Returns the variables that depend only on the GPUs, and not on the manifests' version."""
     return masks_in(candidate.env), candidate.env.get(GFX_OVERRIDE)
 
 
@@ -98,6 +96,7 @@ def _masks_differ(case: Case) -> bool:
 
 
 def _mismatch(case: Case, name: str) -> str | None:
+    """Returns why an extension does not match the installed torch, judging by its metadata."""
     seen, torch = case.seen, case.seen.builds["torch"]
     package = next(package for package in seen.packages if package.name == name)
     version = case.candidate.version if case.candidate else seen.versions.get("torch", torch.version)
@@ -112,15 +111,13 @@ def _mismatch(case: Case, name: str) -> str | None:
         if not is_paired(package.version, releases):
             return f"{package.title} was compiled for another torch (this one takes {releases[0]})"
     made_for = re.search(r"torch(\d+\.\d+)", theirs)
-    return (
-        f"{package.title} was compiled for torch {made_for[1]}"
-        if made_for and numbers(made_for[1]) != numbers(version)[:2]
-        else None
-    )
+    if made_for and numbers(made_for[1]) != numbers(version)[:2]:
+        return f"{package.title} was compiled for torch {made_for[1]}"
+    return None
 
 
 def _names_its_torch(package: contents.Package) -> bool:
-    """AMD's torchvision asks for torch of any version."""
+    """Whether the package requires a particular torch version. AMD's torchvision accepts any."""
     needs = dependencies.requirements_of(package, {})
     return any(need.name == "torch" and need.specifier for need in needs)
 
@@ -149,11 +146,12 @@ def extensions(case: Case) -> Iterator[Diagnosis]:
         if name in case.locked:
             advice = "put the planned build back"
         elif name in TORCH_SIBLINGS and case.is_ours:
-            advice = f"remove it (`trainready add {name}` then brings the build for this torch)"
+            add = Command("add", name).for_environment(case.plan.request.name)
+            advice = f"remove it (`{add}` then installs the build for this torch)"
         elif name in TORCH_SIBLINGS:
             advice = "replace it with the build for this torch, or else remove it"
         repair: Repair = "restore" if name in case.locked else "drop"
-        yield case.mendable("extension-mismatch", "error", message, advice, repair, name)
+        yield case.repairable("extension-mismatch", "error", message, advice, repair, name)
 
 
 def imports(case: Case) -> Iterator[Diagnosis]:
@@ -164,11 +162,14 @@ def imports(case: Case) -> Iterator[Diagnosis]:
         if name not in compiled:
             what = "NumPy does not work with torch" if name == "numpy" else f"{name} cannot be imported"
             message = f"{what}: {why}"
-            yield case.mendable("import-failed", "error", message, "install it anew", "restore", name)
+            yield case.repairable("import-failed", "error", message, "reinstall it", "restore", name)
 
 
 def bitsandbytes(case: Case) -> Iterator[Diagnosis]:
-    """It loads the nearest library of the runtime's major, and on ROCm a newer one crashes."""
+    """Checks that bitsandbytes has a library for torch's runtime.
+
+    It loads the nearest library of the same major version, and on ROCm a newer one crashes.
+    """
     torch, version = case.seen.builds.get("torch"), case.seen.versions.get("bitsandbytes")
     if (
         not torch
@@ -184,4 +185,4 @@ def bitsandbytes(case: Case) -> Iterator[Diagnosis]:
     if not minors or (torch.backend == "rocm" and min(minors) > minor):
         message = f"bitsandbytes {version} has no library for {torch.backend} {major}.{minor}: no QLoRA"
         advice = "install one that has, or train without 4-bit"
-        yield case.mendable("bitsandbytes-unsuited", "warning", message, advice, "restore", "bitsandbytes")
+        yield case.repairable("bitsandbytes-unsuited", "warning", message, advice, "restore", "bitsandbytes")

@@ -74,7 +74,7 @@ def node_machine(node: Node, here: Machine, manifests: Manifests) -> Machine:
     if theirs.platform != ours.platform:
         raise NoPlan(
             f"{node.title} is {theirs.platform}, and this machine builds for {ours.platform}",
-            hint="`trainready bundle`, with the same option, gathers all that an install there needs",
+            hint="`trainready bundle`, with the same option, collects everything that an install there needs",
         )
     # The wheels must suit both machines: uv installs only those that this one can load.
     known = [system for system in (theirs, ours) if system.abi_version]

@@ -40,7 +40,7 @@ def verify(home: Home, request: VerifyRequest, reporter: Reporter) -> Evidence:
         return _verify_external(home, request.python, request, reporter)
     if request.backend:
         hint = Command("install", "--backend", request.backend)
-        raise BadInput("`--backend` goes with `--python`", hint=hint)
+        raise BadInput("`--backend` needs `--python`", hint=hint)
     evidence = _verify_pending(home, request.options, reporter)
     return evidence or _verify_installed(home, request.options, reporter)
 

@@ -56,5 +56,5 @@ class FailedCandidates:
             cause, hint = network_failure.message, network_failure.advice
         elif self.faults:
             hint = self.faults[0][1].advice
-        message = f"no {backend} build of torch could be had: {cause}"
+        message = f"no {backend} build of torch is available: {cause}"
         return TrainreadyError(message, details="\n".join(self.unavailable_lines()), hint=hint)

@@ -113,7 +113,7 @@ class Installer:
         self.reporter.log(f"{candidate.title}: {fault.message}\n{fault.details}")
         if not isinstance(fault, NotOffered):
             environment = f" for `{self.home.name}`" if self.home.name else ""
-            self.reporter.warn(f"{candidate.title} will not do{environment}: {fault.message}")
+            self.reporter.warn(f"{candidate.title} cannot be used{environment}: {fault.message}")
 
     def _can_reuse(self, generation: Generation, candidate: Candidate) -> bool:
         return not self.force and self.wanted.is_met_by(generation, candidate)
@@ -159,7 +159,7 @@ class Installer:
         if suspects:
             self.reporter.warn(f"trying again without {listed(suspects)}: {fault.message}")
             advice = f"; {fault.hint}" if isinstance(fault, NotCompiled) else ""
-            return dict.fromkeys(suspects, f"beside the rest, {fault.message}{advice}")
+            return dict.fromkeys(suspects, f"together with the other packages, {fault.message}{advice}")
         if isinstance(fault, Regression) and not self.guard.is_upgrade(candidate):
             # Not a BuildFault: the remaining candidates would downgrade torch.
             raise TrainreadyError(fault.message, hint=fault.advice) from None
@@ -170,7 +170,7 @@ class Installer:
         waiting = state.waiting_generation(self.home)
         if not waiting or not self._can_reuse(waiting, candidate):
             return None
-        self.reporter.say(f"Environment {waiting.number} already holds {candidate.title}")
+        self.reporter.say(f"Environment {waiting.number} already has {candidate.title}")
         return waiting
 
     def _lock(self, candidate: Candidate) -> LockedCandidate:
@@ -198,7 +198,7 @@ class Installer:
         candidate, lock = locked.candidate, self.context.sized(locked.lock)
         if not self.failures.downloaded:  # say it once
             for line in self.failures.unavailable_lines():
-                self.reporter.warn(f"passed over {line}")
+                self.reporter.warn(f"skipped {line}")
         self._report_untested_versions(candidate, lock)
         self.consent(candidate, lock, self.excluded_profiles | excluded)
         self.failures.downloaded.add(candidate.version)
@@ -224,10 +224,10 @@ class Installer:
         if not untested:
             return
         if candidate.profiles:
-            self.reporter.say(f"To suit the profiles, this takes {listed(untested)}")
+            self.reporter.say(f"For the profiles, this installs {listed(untested)}")
         else:
             reinstall = Command("install", "--force").for_environment(self.home.name)
             self.reporter.warn(
-                f"taking {listed(untested)}, since no source has the tested version for this machine; "
+                f"installing {listed(untested)}, since no source has the tested version for this machine; "
                 f"if a mirror lacks it, update that, then run `{reinstall}`"
             )

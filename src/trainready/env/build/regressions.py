@@ -42,7 +42,7 @@ class RegressionGuard:
         ]
         if lost and self.is_upgrade(candidate):
             hint = (Command("install", "--without", lost[0]), " updates without it")
-            raise NotOffered(f"it does not suit {listed(lost)}", hint=hint)
+            raise NotOffered(f"it is not compatible with {listed(lost)}", hint=hint)
 
     def require_packages(self, candidate: Candidate, additions: Additions | None) -> None:
         """Rejects a torch that an added package does not allow, if that package allows the active torch."""
