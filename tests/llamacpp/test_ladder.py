@@ -15,7 +15,7 @@ from trainready.hardware.manifests import load_manifests
 from trainready.hardware.snapshot import read_snapshot
 from trainready.llamacpp import devices
 from trainready.packages.sources.releases import DOWNLOADS
-from trainready.resolve.llamacpp import ladder
+from trainready.resolve.llamacpp import rank_llama_builds
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
 
@@ -28,12 +28,12 @@ def ladder_of(preset, wanted="auto", *, libc=None, **changes):
     if libc:
         machine = replace(machine, system=replace(machine.system, libc=f"glibc {libc}"))
     plan = resolve(machine, Request(), MANIFESTS)
-    return ladder(machine, plan.gpus, plan.candidates[0], wanted, MANIFESTS)
+    return rank_llama_builds(machine, plan.gpus, plan.candidates[0], wanted, MANIFESTS)
 
 
 def ids(steps):
     return " ".join(
-        rung.id + {"own": "", "environment": "*", "system": "+"}[rung.libraries] for rung in steps.rungs
+        rung.id + {"own": "", "environment": "*", "system": "+"}[rung.libraries] for rung in steps.candidates
     )
 
 
@@ -69,18 +69,18 @@ def test_ptx_needs_a_driver_as_new_as_the_toolkit_and_machine_code_does_not():
     assert "linux-cuda13" not in ladder_of("sm_89-linux", cuda_version="13.0").rejected
     hopper = ladder_of("sm_90-linux", cuda_version="13.0")
     assert hopper.rejected == {"linux-cuda13": "on this GPU it needs a driver for CUDA 13.4, not 13.0"}
-    assert hopper.rungs[0].id == "linux-cuda12"
+    assert hopper.candidates[0].id == "linux-cuda12"
 
 
 def test_borrowed_libraries_save_the_runtime_archive():
-    borrowing, whole = ladder_of("sm_89-linux").rungs[:2]
+    borrowing, whole = ladder_of("sm_89-linux").candidates[:2]
     assert whole.downloads[:1] == borrowing.downloads
     assert "cudart-llama-b11669" in whole.downloads[1].url
     assert ids(ladder_of("gfx1100-linux", rocm_version="7.2.1")).startswith("linux-rocm* linux-rocm+ ")
 
 
 def test_a_source_build_fetches_no_web_page_of_its_own():
-    assert "-DLLAMA_USE_PREBUILT_UI=OFF" in ladder_of("cpu", "source").rungs[0].flags
+    assert "-DLLAMA_USE_PREBUILT_UI=OFF" in ladder_of("cpu", "source").candidates[0].flags
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_source_build_fetches_no_web_page_of_its_own():
     [("gfx942-linux", "-DGPU_TARGETS=gfx942"), ("sm_120-linux", "-DCMAKE_CUDA_ARCHITECTURES=120")],
 )
 def test_a_source_build_is_for_these_gpus(preset, flag):
-    assert flag in ladder_of(preset, "source").rungs[0].flags
+    assert flag in ladder_of(preset, "source").candidates[0].flags
 
 
 def test_every_recorded_machine_has_checkable_candidates_that_end_on_the_cpu():
@@ -96,7 +96,9 @@ def test_every_recorded_machine_has_checkable_candidates_that_end_on_the_cpu():
     for path in MACHINES.glob("*/*.json"):
         plan = resolve(detect(read_snapshot(path), MANIFESTS), Request(), MANIFESTS)
         if plan.candidates:
-            rungs = ladder(plan.machine, plan.gpus, plan.candidates[0], "auto", MANIFESTS).rungs
+            rungs = rank_llama_builds(
+                plan.machine, plan.gpus, plan.candidates[0], "auto", MANIFESTS
+            ).candidates
             on_cpu = [rung.backend == "cpu" for rung in rungs]
             assert on_cpu == sorted(on_cpu) and on_cpu[-1] and on_cpu[0] != bool(plan.gpus), path
             downloads = [download for rung in rungs for download in rung.downloads]

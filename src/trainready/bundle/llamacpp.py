@@ -14,7 +14,7 @@ def prebuilts(context: InstallContext, ranking: LlamaCandidates) -> list[Path]:
     found = fetch_prebuilts(context, ranking)
     if not found and ranking.wanted != NONE:
         cause = "no prebuilt is planned for that machine"
-        if any(candidate.origin == "prebuilt" for candidate in ranking.rungs):
+        if any(candidate.origin == "prebuilt" for candidate in ranking.candidates):
             cause = "no prebuilt could be fetched"
         advice = "training needs none, and `--llama-cpp PATH` adopts a build there"
         context.reporter.warn(f"the bundle holds no llama.cpp, as {cause}; {advice}")

@@ -10,7 +10,7 @@ from trainready.core.home import Home
 from trainready.core.text import listed
 from trainready.env.api.choices import LLAMA_CPP, Choices
 from trainready.hardware.manifests import Manifests
-from trainready.resolve.llamacpp import AUTO, NONE, WORDS, LlamaCandidates, ladder
+from trainready.resolve.llamacpp import AUTO, KEYWORDS, NONE, LlamaCandidates, rank_llama_builds
 from trainready.resolve.plan import Plan
 
 PROGRAM_FOLDERS = ("", "bin", "build/bin", "build/bin/Release")
@@ -25,7 +25,7 @@ def wanted_llama(choices: Choices, home: Home, *, use_stored: bool = True) -> st
         return NONE
     if choices.llama_cpp is not None:
         keyword = choices.llama_cpp.strip().lower()
-        return keyword if keyword in WORDS else str(_program_folder(choices.llama_cpp))
+        return keyword if keyword in KEYWORDS else str(_program_folder(choices.llama_cpp))
     if not use_stored or not home.llama.exists():
         return AUTO
     from trainready.llamacpp import store  # slow to import
@@ -41,7 +41,7 @@ def _program_folder(given: str) -> Path:
     for folder in folders:
         if given.strip() and shutil.which(folder / "llama-server"):
             return folder
-    hint = f"name llama-server or its folder, or one of {listed(word for word in WORDS if word != NONE)}"
+    hint = f"name llama-server or its folder, or one of {listed(word for word in KEYWORDS if word != NONE)}"
     raise BadInput(f"`--llama-cpp {given}` does not lead to a llama-server that can run", hint=hint)
 
 
@@ -49,4 +49,4 @@ def llama_candidates(plan: Plan, wanted: str, manifests: Manifests) -> LlamaCand
     """Returns the llama.cpp builds that suit the plan's best torch, best first."""
     if not plan.candidates:
         return LlamaCandidates(manifests.llama[0].id, wanted)
-    return ladder(plan.machine, plan.gpus, plan.candidates[0], wanted, manifests)
+    return rank_llama_builds(plan.machine, plan.gpus, plan.candidates[0], wanted, manifests)

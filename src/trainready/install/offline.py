@@ -32,7 +32,7 @@ from trainready.hardware.manifests import load_manifests
 from trainready.install.llamacpp_choice import wanted_llama
 from trainready.install.plan import request_for
 from trainready.packages.lock import lockfile
-from trainready.resolve.llamacpp import NONE, ladder
+from trainready.resolve.llamacpp import NONE, rank_llama_builds
 from trainready.resolve.plan import Plan
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
@@ -102,7 +102,9 @@ def write_bundle(home: Home, request: OfflineRequest, reporter: Reporter) -> tup
         wanted = (
             NONE if home.name else wanted_llama(request.choices, home, use_stored=request.source.is_local)
         )
-        llama = ladder(plan.machine, plan.gpus, chosen.candidate, wanted, load_manifests(home.manifests))
+        llama = rank_llama_builds(
+            plan.machine, plan.gpus, chosen.candidate, wanted, load_manifests(home.manifests)
+        )
         label = create.make(context, chosen, path, prebuilts(context, llama))
     if not label.python_included:
         reporter.warn(

@@ -90,7 +90,7 @@ def _published_hash(context: InstallContext, download: Download) -> str:
 def fetch_prebuilts(context: InstallContext, ranking: LlamaCandidates) -> list[LlamaCandidate]:
     """Downloads the best prebuilt of each backend, since only the target machine can tell which works."""
     found: dict[str, LlamaCandidate] = {}
-    for candidate in ranking.rungs:
+    for candidate in ranking.candidates:
         if candidate.origin == "prebuilt" and candidate.backend not in found:
             try:
                 for download in candidate.downloads:

@@ -26,7 +26,7 @@ from trainready.hardware.manifests import Manifests
 from trainready.llamacpp import archives, devices, smoke_test, source, store
 from trainready.llamacpp.build import EXE, PROGRAMS, LlamaCpp
 from trainready.llamacpp.store import Stored, VerifiedBuild
-from trainready.resolve.llamacpp import LlamaCandidate, ladder
+from trainready.resolve.llamacpp import LlamaCandidate, rank_llama_builds
 from trainready.resolve.plan import Plan
 
 SERVER = PROGRAMS[0] + EXE
@@ -68,7 +68,7 @@ class LlamaCppInstaller:
         self.home = context.home
         self.generation = state.active_generation(self.home)
         self.torch = self.generation.record().candidate
-        self.ranking = ladder(plan.machine, plan.gpus, self.torch, wanted, manifests)
+        self.ranking = rank_llama_builds(plan.machine, plan.gpus, self.torch, wanted, manifests)
         self.faults: list[tuple[LlamaCandidate, TrainreadyError]] = []
         self.deferred: LlamaCandidate | None = None
 
@@ -86,7 +86,7 @@ class LlamaCppInstaller:
                 return prebuilts and self._is_unpacked(candidate)
             return candidate.origin != "source"
 
-        self.ranking = replace(self.ranking, rungs=tuple(filter(is_local, self.ranking.rungs)))
+        self.ranking = replace(self.ranking, candidates=tuple(filter(is_local, self.ranking.candidates)))
 
     def best(self, old: Stored, *, may_compile: bool) -> Stored:
         """Finds the best build that works, and returns the state to store.
@@ -95,7 +95,7 @@ class LlamaCppInstaller:
         """
         wanted = self.ranking.wanted
         best = self._verify_again(old.proven) if old.proven and old.wanted == wanted else None
-        for candidate in self.ranking.rungs:
+        for candidate in self.ranking.candidates:
             if best and not self._may_replace(candidate, best):
                 continue
             try:
@@ -152,11 +152,13 @@ class LlamaCppInstaller:
         """Deletes all builds except the one in use, the release's source, and what was compiled from it."""
         machine = self.plan.machine
         kept = self._folders_of(in_use.build)
-        for candidate in ladder(machine, self.plan.gpus, self.torch, "source", self.manifests).rungs:
+        for candidate in rank_llama_builds(
+            machine, self.plan.gpus, self.torch, "source", self.manifests
+        ).candidates:
             kept.add(source.folder_of(candidate, self.home))
             kept.add(archives.folder_of(candidate.downloads[0], self.home))
         if self.generation.node_file.exists():  # the login node runs the CPU prebuilt
-            for candidate in ladder(machine, (), self.torch, "cpu", self.manifests).rungs:
+            for candidate in rank_llama_builds(machine, (), self.torch, "cpu", self.manifests).candidates:
                 kept |= {archives.folder_of(download, self.home) for download in candidate.downloads}
         self._delete(set(self.home.llama.glob("builds/*")) - kept)
 

@@ -22,7 +22,7 @@ from trainready.llamacpp import archives, smoke_test, store
 from trainready.llamacpp.build import LlamaCpp
 from trainready.llamacpp.installer import SERVER, LlamaCppInstaller
 from trainready.llamacpp.store import Stored, VerifiedBuild, llama_lock
-from trainready.resolve.llamacpp import AUTO, NONE, SOURCE, WORDS, why_empty
+from trainready.resolve.llamacpp import AUTO, KEYWORDS, NONE, SOURCE, why_empty
 from trainready.resolve.plan import Plan
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
@@ -91,7 +91,7 @@ def _failure(installer: LlamaCppInstaller, stored: Stored, *, deferred: bool) ->
     ranking = installer.ranking
     auto = Command("install", "--llama-cpp", AUTO)
     ruled_out = [f"the prebuilt {name}: {reason}" for name, reason in ranking.rejected.items()]
-    if not ranking.rungs:
+    if not ranking.candidates:
         return TrainreadyError(
             why_empty(ranking, installer.plan.gpus), details="\n".join(ruled_out), hint=auto
         )
@@ -104,7 +104,7 @@ def _failure(installer: LlamaCppInstaller, stored: Stored, *, deferred: bool) ->
         when = "the first command that needs it compiles it, or now " if deferred else "to compile one, run "
         hint = (when, Command("install", "--llama-cpp", SOURCE))
         return TrainreadyError("no prebuilt llama.cpp works here", details=details, hint=hint)
-    if last and ranking.rungs[0].origin == "given":
+    if last and ranking.candidates[0].origin == "given":
         message = f"the llama.cpp in {stored.wanted} will not do: {last.message}"
         return TrainreadyError(message, details=last.details, hint=("name another build, or run ", auto))
     hint = OWN_BUILD
@@ -197,7 +197,7 @@ def _login_node_installer(home: Home, stored: Stored, reporter: Reporter) -> Lla
         return None
     plan = resolve(machine, Request(backend="cpu"), manifests)
     wanted = (
-        AUTO if stored.wanted in WORDS else stored.wanted
+        AUTO if stored.wanted in KEYWORDS else stored.wanted
     )  # a choice of backend is meant for the compute node
     return LlamaCppInstaller(InstallContext(home, machine, reporter), plan, manifests, wanted)
 

@@ -16,7 +16,7 @@ from trainready.resolve.drivers import beyond_cuda, needed_driver
 from trainready.resolve.plan import Candidate
 
 AUTO, NONE, SOURCE = "auto", "none", "source"
-WORDS = (AUTO, NONE, SOURCE, *get_args(LlamaBackend))
+KEYWORDS = (AUTO, NONE, SOURCE, *get_args(LlamaBackend))
 """The keywords of `--llama-cpp`. Any other value is the path of the user's own build."""
 NATIVE: dict[Vendor, LlamaBackend] = {"amd": "rocm", "nvidia": "cuda", "intel": "sycl", "apple": "metal"}
 NAMES = {"rocm": "ROCm", "cuda": "CUDA", "metal": "Metal", "sycl": "SYCL", "vulkan": "Vulkan", "cpu": "CPU"}
@@ -56,24 +56,24 @@ class LlamaCandidate(Struct, frozen=True, kw_only=True):
 class LlamaCandidates(Struct, frozen=True):
     tag: str
     wanted: str
-    rungs: tuple[LlamaCandidate, ...] = ()
+    candidates: tuple[LlamaCandidate, ...] = ()
     rejected: dict[str, str] = {}  # by the asset's id
 
     @property
     def is_unmet(self) -> bool:
-        return not self.rungs and self.wanted not in (AUTO, NONE)
+        return not self.candidates and self.wanted not in (AUTO, NONE)
 
     def document(self) -> dict[str, object]:
         rejected = [{"id": name, "reason": reason} for name, reason in self.rejected.items()]
         return {
             "tag": self.tag,
             "wanted": self.wanted,
-            "candidates": to_builtins(self.rungs),
+            "candidates": to_builtins(self.candidates),
             "rejected": rejected,
         }
 
 
-def ladder(
+def rank_llama_builds(
     machine: Machine, gpus: Sequence[Gpu], torch: Candidate, wanted: str, manifests: Manifests
 ) -> LlamaCandidates:
     """Returns the candidates, best first: for the GPU and then for the CPU, a prebuilt, one on PATH, or
@@ -83,7 +83,7 @@ def ladder(
     backends: list[LlamaBackend] = [NATIVE[gpus[0].vendor], "vulkan"] if gpus else []
     if wanted == NONE:
         return LlamaCandidates(release.id, wanted)
-    if wanted not in WORDS:
+    if wanted not in KEYWORDS:
         # The user's own build is tried on the GPU first, and then on the CPU.
         to_try: list[LlamaBackend] = [*backends[:1], "cpu"]
         given = (LlamaCandidate(id="given", origin="given", backend=each, path=wanted) for each in to_try)

@@ -111,9 +111,9 @@ def _llama_rows(llama: LlamaCandidates) -> Iterator[Row]:
         yield "llama.cpp", "left out"
     elif llama.is_unmet:
         yield "llama.cpp", f"none: `--llama-cpp {llama.wanted}` does not work on this machine; use `auto`"
-    elif llama.rungs:
-        best, *fallbacks = dict.fromkeys(candidate.title for candidate in llama.rungs)
-        size = llama.rungs[0].download_bytes
+    elif llama.candidates:
+        best, *fallbacks = dict.fromkeys(candidate.title for candidate in llama.candidates)
+        size = llama.candidates[0].download_bytes
         yield "llama.cpp", (f"{llama.tag}: {best}, about {download_size(size)}" if size else best)
         if fallbacks:
             yield "", f"fallbacks: {some(fallbacks, 3)}"
@@ -143,9 +143,9 @@ def show_explanation(plan: Plan, llama: LlamaCandidates) -> None:
         output.table(map(_candidate_row, plan.candidates))
     output.say("\nRejected:" if plan.rejected else "\nNo build for this backend and system was rejected.")
     output.table((f"  {each.torch_version}", each.reason) for each in plan.rejected)
-    if llama.rungs or llama.rejected:
+    if llama.candidates or llama.rejected:
         output.say(f"\nllama.cpp {llama.tag}, best first:")
-        rows = [(f"  {candidate.id}", candidate.title) for candidate in llama.rungs]
+        rows = [(f"  {candidate.id}", candidate.title) for candidate in llama.candidates]
         rows += [(f"  {name}", f"rejected: {reason}") for name, reason in llama.rejected.items()]
         output.table(rows)
 
