@@ -19,7 +19,7 @@ from trainready.core.home import Home
 from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
 from trainready.llamacpp.server import client_for, explain
-from trainready.serve.hosting import being_served, lasting_key
+from trainready.serve.hosting import being_served, stored_api_key
 from trainready.serve.limits import fitting_arguments
 from trainready_runtime.core.host_limits import HostLimits, read_host_limits
 
@@ -38,7 +38,7 @@ def test_it_listens_on_loopback_alone_and_keeps_the_key_private(hello):
     assert [f"http://{ip}:{port}" for ip, port in listening] == [hello.url]
     assert hello.url.startswith("http://127.0.0.1:")
     assert hello.api_key not in " ".join(process.cmdline()) + Path(hello.log).read_text()
-    assert lasting_key(Home(hello.user.home), Reporter()) == hello.api_key
+    assert stored_api_key(Home(hello.user.home), Reporter()) == hello.api_key
     assert stat.S_IMODE((hello.user.home / "serving/key.json").stat().st_mode) == 0o600
 
 

@@ -13,7 +13,7 @@ from tests.studio.running import until
 from trainready.core.home import Home
 from trainready.serve.models import Model
 from trainready.studio import chats
-from trainready.studio.allowed_folders import Places
+from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.conversations import Setup
 from trainready.studio.tools import Tools
 
@@ -133,7 +133,7 @@ def test_the_base_model_answers_beside_the_tuned_one(studio, monkeypatch):
     base = Model("base", write_model(studio.work / "base.gguf", says="Before", template=None))
     tuned = write_model(studio.work / "tuned.gguf", says="After")
     monkeypatch.setattr(chats, "find_base", lambda *_: base)  # converting a run is covered by export's tests
-    places = Places.given(Home(studio.user.home), [str(studio.work)])
+    places = AllowedFolders.given(Home(studio.user.home), [str(studio.work)])
     with closing(chats.Chats(places, Tools(Path("none"), Path("none")))) as both:
         chat = both.ask(None, "Hi", Setup(model=str(tuned), compare=True))
         (turn,) = until(lambda: both.view(chat), lambda view: not view["version"])["turns"]

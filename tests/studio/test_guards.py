@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from trainready.core.home import Home
 from trainready.studio import uploads
-from trainready.studio.allowed_folders import Places
+from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.api import Api
 
 pytestmark = pytest.mark.linux
@@ -38,7 +38,7 @@ def test_it_listens_on_loopback_alone(studio):
 
 
 def test_everything_under_api_needs_the_token(studio, tmp_path):
-    routes = Api(Places.given(Home(tmp_path), [str(tmp_path)]), tmp_path / "mcp.json").routes()
+    routes = Api(AllowedFolders.given(Home(tmp_path), [str(tmp_path)]), tmp_path / "mcp.json").routes()
     asked = [(verb, path) for verb, path, _ in routes]
     assert ("post", "/api/train") in asked
     wrong = ["", "Bearer", f"Bearer {studio.token[:-1]}", f"Bearer {studio.token}0", f"Basic {studio.token}"]

@@ -45,7 +45,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     arguments: tuple[str, ...] = ()  # before the user's
     default_arguments: tuple[str, ...] = ()  # where the user gives none
     files: dict[Path, Tree] = {}
-    of_this_port: tuple[Path, ...] = ()  # the files to delete when the server stops
+    temporary_files: tuple[Path, ...] = ()  # the files to delete when the server stops
 
 
 def _max_output_tokens(endpoint: Endpoint) -> int:
@@ -79,7 +79,7 @@ def claude(endpoint: Endpoint, key: str, folder: Path) -> Setup:
         env=env | {"CLAUDE_CONFIG_DIR": str(folder)},  # as it starts, it may rewrite the settings there
         arguments=("--settings", str(file)),
         files={file: {"env": env}},
-        of_this_port=(file,),
+        temporary_files=(file,),
     )
 
 
@@ -160,7 +160,7 @@ def openclaw(endpoint: Endpoint, key: str, folder: Path) -> Setup:
 SETUPS = {setup.__name__: setup for setup in (claude, codex, opencode, hermes, openclaw)}
 
 
-def past_proxies(endpoint: Endpoint, env: Mapping[str, str]) -> dict[str, str]:
+def no_proxy_variables(endpoint: Endpoint, env: Mapping[str, str]) -> dict[str, str]:
     """Returns NO_PROXY with our server added, so that the key and the user's code never go to a proxy."""
     if not any(name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY") for name in env):
         return {}

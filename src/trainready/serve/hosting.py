@@ -53,7 +53,7 @@ def private_folder(home: Home, name: str = "") -> Path:
     return home.serving / name
 
 
-def lasting_key(home: Home, reporter: Reporter) -> str:
+def stored_api_key(home: Home, reporter: Reporter) -> str:
     """Returns the API key, creating it on first use. It never changes, so clients are set up only once."""
     file = private_folder(home) / "key.json"
     with locked(file.with_suffix(".lock"), reporter.say, "making the API key"):
@@ -89,7 +89,7 @@ def hosted(
     if chat.thinking_is_off and not {"-rea", "--reasoning"} & set(arguments):
         own += ["--reasoning", "off"]  # llama-server's own default is on; a request can still ask for it
     device = ", ".join(each.name for each in llama.devices) or "CPU"
-    log, key = _new_log(home), lasting_key(home, reporter)
+    log, key = _new_log(home), stored_api_key(home, reporter)
     has_own_template = any(word.startswith("--chat-template") for word in arguments)
     with ExitStack() as stack:
         with reporter.working(f"Loading {model.name} on {device}"), TemporaryDirectory() as folder:

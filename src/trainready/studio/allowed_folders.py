@@ -23,7 +23,7 @@ class Missing(BadInput):
     pass
 
 
-class Places(Struct, frozen=True):
+class AllowedFolders(Struct, frozen=True):
     """The folders that studio may read and write."""
 
     home: Home
@@ -31,7 +31,7 @@ class Places(Struct, frozen=True):
     with_earlier_runs: bool = False  # also allow the runs that `train` has recorded, wherever they are
 
     @classmethod
-    def given(cls, home: Home, names: Sequence[str]) -> Places:
+    def given(cls, home: Home, names: Sequence[str]) -> AllowedFolders:
         folders = [Path(os.path.realpath(os.path.expanduser(name))) for name in names or ["."]]  # noqa: PTH111 - it never raises
         for folder in folders:
             if not os.path.isdir(folder):  # noqa: PTH112

@@ -20,7 +20,7 @@ from trainready.export.request import Format
 from trainready.hardware.manifests import load_manifests
 from trainready.install.plan import make_plan
 from trainready.studio import catalog, train_form, uploads
-from trainready.studio.allowed_folders import Missing, Places
+from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.chats import Chats
 from trainready.studio.conversations import Setup
 from trainready.studio.history import History
@@ -36,11 +36,11 @@ WeightType = Annotated[str, Meta(pattern=r"^[a-z0-9_]{0,20}\Z")]  # it becomes p
 class Api:
     """Routes by method name: `get_run_loss` answers GET /api/run/loss, and `post_train` POST /api/train."""
 
-    def __init__(self, places: Places, tools_file: Path) -> None:
+    def __init__(self, places: AllowedFolders, tools_file: Path) -> None:
         self.places, self.jobs = places, Jobs(places)
         self.load = Load(load_manifests(places.home.manifests))
-        self.catalog, self.orders = catalog.Catalog(places), train_form.Orders(places)
-        self.history = History(places, self.catalog, self.jobs, self.orders)
+        self.catalog, self.form = catalog.Catalog(places), train_form.TrainForm(places)
+        self.history = History(places, self.catalog, self.jobs, self.form)
         self.chats = Chats(places, Tools(tools_file, places.own / "mcp.log"))
 
     def routes(self) -> list[tuple[str, str, Callable[..., object]]]:
@@ -53,7 +53,7 @@ class Api:
 
     def get_about(self) -> object:
         folders = list(map(str, self.places.folders))
-        return {"version": __version__, "folders": folders, "upload_limit": uploads.MOST_BYTES}
+        return {"version": __version__, "folders": folders, "upload_limit": uploads.MAX_BYTES}
 
     def get_load(self) -> object:
         return self.load.read()
@@ -114,11 +114,11 @@ class Api:
         file.unlink()
 
     def post_command(self, options: dict[str, str]) -> object:
-        argv, folder = self.orders.training(options)
+        argv, folder = self.form.training(options)
         return {"command": command_line(argv), "output": self.places.short(folder)}
 
     def post_preview(self, options: dict[str, str]) -> object:
-        argv = self.orders.preview(options)
+        argv = self.form.preview(options)
         self._free_memory()
         return self.jobs.state(self.jobs.start("preview", argv))
 
@@ -130,7 +130,7 @@ class Api:
         self.chats.engines.unload()
 
     def post_train(self, options: dict[str, str]) -> object:
-        argv, folder = self.orders.training(options)
+        argv, folder = self.form.training(options)
         self._free_memory()
         return self.history.start(argv, folder)
 

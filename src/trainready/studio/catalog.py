@@ -15,7 +15,7 @@ from typing import Any
 
 from trainready.core.errors import BadInput
 from trainready.serve.gguf_files import models_among
-from trainready.studio.allowed_folders import Places
+from trainready.studio.allowed_folders import AllowedFolders
 
 DATA_FILE = re.compile(
     r"\.((jsonl?|ndjson|[ct]sv|tab|te?xt|md)(\.gz)?|parquet|pq|xls[xmb]?|ods)$", re.IGNORECASE
@@ -82,7 +82,7 @@ def _cached_models() -> list[dict[str, Any]]:
 
 
 class Catalog:
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: AllowedFolders) -> None:
         self.places = places
         self._found: Found | None = None
 

@@ -15,7 +15,7 @@ from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.core.reporter import Reporter, redact
 from trainready.serve.models import find_base, find_model
 from trainready.studio import markdown
-from trainready.studio.allowed_folders import Places
+from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.chat_side import ChatSide
 from trainready.studio.conversations import Call, Chat, Conversations, Setup, Turn
 from trainready.studio.engines import Engines
@@ -33,7 +33,7 @@ class Stopped(Exception):
 class Answering(Reporter):
     """The answer in progress. The page waits on `updates` for its `version` to change."""
 
-    def __init__(self, chat: Chat, places: Places) -> None:
+    def __init__(self, chat: Chat, places: AllowedFolders) -> None:
         super().__init__(places.home.log)
         self.chat, self.updates = chat, threading.Condition()
         self.version, self.stage = 1, "Starting"
@@ -77,7 +77,7 @@ class Answering(Reporter):
 
 
 class Chats:
-    def __init__(self, places: Places, tools: Tools) -> None:
+    def __init__(self, places: AllowedFolders, tools: Tools) -> None:
         self.places, self.tools = places, tools
         self.saved, self.engines = Conversations(places.own / "conversations"), Engines(places.home)
         self._lock = threading.Lock()

@@ -30,14 +30,14 @@ PRINTED = "open the address that `trainready studio` printed"
 
 
 @dataclass
-class Door:
+class AccessPolicy:
     """The token and the host names that studio accepts."""
 
     token: str
     names: set[str]
 
     @classmethod
-    def new(cls, host: str) -> Door:
+    def new(cls, host: str) -> AccessPolicy:
         own = socket.gethostname().lower()
         names = [] if ipaddress.ip_address(host).is_loopback else [own, f"{own.partition('.')[0]}.local"]
         return cls(secrets.token_hex(24), {"localhost", *names})
@@ -74,7 +74,7 @@ def _is_api(path: str) -> bool:
 @dataclass
 class Guard:
     app: ASGIApp
-    door: Door
+    policy: AccessPolicy
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def with_headers(message: Message) -> None:
@@ -84,7 +84,7 @@ class Guard:
             await send(message)
 
         app = self.app
-        if refusal := self.door.refusal(scope["path"], Headers(scope=scope)):
+        if refusal := self.policy.refusal(scope["path"], Headers(scope=scope)):
             status, message = refusal
             error = {"error": {"message": message, "details": "", "hint": PRINTED}}
             app = JSONResponse(error, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trainready.core.errors import BadInput, Command, TrainreadyError
-from trainready.studio.allowed_folders import Missing, Places
+from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.catalog import Catalog
 from trainready.studio.jobs import Job, Jobs, is_lock_held, problem
 from trainready.studio.metrics import CHARTED, Metrics, last_line
-from trainready.studio.train_form import Orders, unused
+from trainready.studio.train_form import TrainForm, unused
 from trainready.train import index
 from trainready.train.folder import LOCK, Folder, RunRecord
 
@@ -34,8 +34,8 @@ def status_of(record: RunRecord | None, job: dict[str, Any] | None, *, locked: b
 
 
 class History:
-    def __init__(self, places: Places, catalog: Catalog, jobs: Jobs, orders: Orders) -> None:
-        self.places, self.catalog, self.jobs, self.orders = places, catalog, jobs, orders
+    def __init__(self, places: AllowedFolders, catalog: Catalog, jobs: Jobs, form: TrainForm) -> None:
+        self.places, self.catalog, self.jobs, self.form = places, catalog, jobs, form
         self._metrics = lru_cache(12)(Metrics)
 
     def listing(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class History:
         argv = ["train", "--output", str(path), "--resume"]
         self.places.inside(Folder(path).record_file)
         try:
-            self.orders.order({"output": str(path), "resume": True})
+            self.form.request({"output": str(path), "resume": True})
         except BadInput as error:
             hint = (error.advice, f"; or in a terminal: {Command(*argv)}")
             raise type(error)(error.message, hint=hint, details=error.details) from None

@@ -21,7 +21,7 @@ from trainready.core.errors import Damaged, TrainreadyError
 from trainready.core.reporter import redact
 from trainready.core.storage import is_locked
 from trainready.core.text import command_line
-from trainready.studio.allowed_folders import Missing, Places
+from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
@@ -48,7 +48,7 @@ def problem(error: TrainreadyError) -> dict[str, str]:
 
 
 class Jobs:
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: AllowedFolders) -> None:
         self.root = places.own / "jobs"
         self.env = os.environ | {"TRAINREADY_HOME": str(places.home.root)}
         self.lock = threading.RLock()  # callers also take it, to check for a job and then start one

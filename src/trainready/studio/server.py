@@ -22,9 +22,9 @@ from starlette.staticfiles import StaticFiles
 
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.studio import uploads
-from trainready.studio.allowed_folders import Forbidden, Missing, Places
+from trainready.studio.allowed_folders import AllowedFolders, Forbidden, Missing
 from trainready.studio.api import Api
-from trainready.studio.guard import Door, Guard
+from trainready.studio.guard import AccessPolicy, Guard
 from trainready.studio.jobs import problem
 
 PAGE = Path(__file__).with_name("page")
@@ -81,7 +81,7 @@ def _error_response(_: Request, error: Exception) -> Response:
     return _json({"error": problem(error)}, status)
 
 
-def application(api: Api, door: Door) -> Guard:
+def application(api: Api, policy: AccessPolicy) -> Guard:
     async def upload(request: Request) -> Response:
         return _json({"path": api.places.short(await uploads.receive(request, api.places.uploads))})
 
@@ -92,10 +92,10 @@ def application(api: Api, door: Door) -> Guard:
     routes.append(Route("/api/upload", upload, methods=["POST"]))
     failures = dict.fromkeys((TrainreadyError, OSError, ClientDisconnect), _error_response)
     page = Mount("/", StaticFiles(directory=PAGE, html=True, follow_symlink=True))  # uv may link its files
-    return Guard(Starlette(routes=[*routes, page], exception_handlers=failures), door)
+    return Guard(Starlette(routes=[*routes, page], exception_handlers=failures), policy)
 
 
-def serve(listener: socket.socket, door: Door, places: Places, tools_file: Path) -> None:
+def serve(listener: socket.socket, policy: AccessPolicy, places: AllowedFolders, tools_file: Path) -> None:
     """Serves studio until Ctrl-C."""
     api = Api(places, tools_file)
     # asyncio sets this only on sockets of its own. Without it, every answer waits 40 ms for an ACK.
@@ -107,7 +107,7 @@ def serve(listener: socket.socket, door: Door, places: Places, tools_file: Path)
             super().handle_exit(sig, frame)
 
     config = uvicorn.Config(
-        application(api, door),
+        application(api, policy),
         lifespan="off",
         ws="none",
         log_level="error",

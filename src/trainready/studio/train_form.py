@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from trainready.studio.allowed_folders import Places
+from trainready.studio.allowed_folders import AllowedFolders
 from trainready.train import paths as run_places
 from trainready.train.conflicts import METHODS_OF
 from trainready.train.options import SPECS, Mode, Values, checked, flag, spec_of
@@ -62,8 +62,8 @@ def _lines(text: str) -> list[str]:
     return [line for line in text.split("\n") if line.strip()]
 
 
-class Orders:
-    def __init__(self, places: Places) -> None:
+class TrainForm:
+    def __init__(self, places: AllowedFolders) -> None:
         self.places = places
 
     def values(self, typed: Mapping[str, str]) -> Values:
@@ -75,21 +75,21 @@ class Orders:
             if spec.name not in asdict(Mode())  # the page overwrites no run
         }
 
-    def order(self, values: Values) -> TrainRequest:
+    def request(self, values: Values) -> TrainRequest:
         """Validates the values and their paths, and returns `train`'s request."""
         for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
             for text in values[name] if isinstance(values[name], tuple) else [values[name]]:
                 self.places.inside(text)
-        order = make_request(values)
-        outputs = [Path(order.settings.output)] if order.settings.output else []
-        for path in run_places.local_inputs(order.settings) + outputs:
+        request = make_request(values)
+        outputs = [Path(request.settings.output)] if request.settings.output else []
+        for path in run_places.local_inputs(request.settings) + outputs:
             self.places.whole(path)
-        return order
+        return request
 
     def preview(self, typed: Mapping[str, str]) -> list[str]:
         """Returns the arguments of a dry run."""
         values = self.values({**typed, "output": ""}) | {"dry_run": True}
-        self.order(values)
+        self.request(values)
         return argv_of(values)
 
     def training(self, typed: Mapping[str, str]) -> tuple[list[str], Path]:
@@ -102,8 +102,8 @@ class Orders:
                 self.places.folders[0] / "runs", re.sub(r"[^\w.-]+", "-", stem.lower())[:80].strip("-.")
             )
             values["output"] = self.places.short(folder)
-        order = self.order(values)
-        if folder_of_run := order.folder:
-            require_ours(order, folder_of_run)
-            require_free(order, folder_of_run)
-        return argv_of(values), Path(order.settings.output)
+        request = self.request(values)
+        if folder_of_run := request.folder:
+            require_ours(request, folder_of_run)
+            require_free(request, folder_of_run)
+        return argv_of(values), Path(request.settings.output)

@@ -15,7 +15,7 @@ from trainready.core.errors import BadInput
 from trainready.studio.catalog import DATA_FILE
 from trainready.studio.train_form import unused
 
-MOST_BYTES = 2 * 2**30
+MAX_BYTES = 2 * 2**30
 
 
 class TooLarge(BadInput):
@@ -33,7 +33,7 @@ def safe_name(name: str) -> tuple[str, str]:
     return stem.encode(errors="replace")[:150].decode(errors="ignore") or "data", ending[0]
 
 
-async def receive(request: Request, folder: Path, limit: int = MOST_BYTES) -> Path:
+async def receive(request: Request, folder: Path, limit: int = MAX_BYTES) -> Path:
     hint = "copy it into one of studio's folders, and choose it there"
     too_large = TooLarge(f"an upload may have at most {limit / 2**30:g} GiB", hint=hint)
     if (declared_size := int(request.headers.get("content-length", 0))) > limit:

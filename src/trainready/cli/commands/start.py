@@ -94,16 +94,16 @@ def command(
         _warn_if_unsuitable(agent, endpoint, reporter)
 
         folder = hosting.private_folder(home, agent.id)
-        setup = agents.SETUPS[agent.id](endpoint, hosting.lasting_key(home, reporter), folder)
+        setup = agents.SETUPS[agent.id](endpoint, hosting.stored_api_key(home, reporter), folder)
         for path, settings in setup.files.items():
             agents.write_settings(path, settings)
-        env = setup.env | agents.past_proxies(endpoint, os.environ)
+        env = setup.env | agents.no_proxy_variables(endpoint, os.environ)
         argv = [program, *setup.arguments, *(passed_on(context) or setup.default_arguments)]
         if no_launch:
             _show_setup(argv, env, list(map(str, setup.files)), as_json=as_json)
             return 0
         if server:
-            for path in setup.of_this_port:
+            for path in setup.temporary_files:
                 stack.callback(path.unlink, missing_ok=True)
         status = process.run_in_foreground(argv, {**os.environ, **env})
         if server and server.ended():

@@ -23,7 +23,7 @@ from trainready.core.errors import BadInput
 from trainready.core.home import Home
 from trainready.llamacpp.server import LOOPBACK, free_port, url_of
 from trainready.studio import packages, tunnel
-from trainready.studio.allowed_folders import Places
+from trainready.studio.allowed_folders import AllowedFolders
 
 DEFAULT_PORT = 8642
 FOLDERS_HELP = (
@@ -48,7 +48,7 @@ def command(
     ] = None,
 ) -> None:
     home = Home.locate()
-    places = Places.given(home, folders or [])
+    places = AllowedFolders.given(home, folders or [])
     tools = Path(mcp or places.own / "mcp.json").expanduser().absolute()
     if mcp and not tools.is_file():
         raise BadInput(f"`--mcp` names {tools}, which is not a file", hint="check the path")
@@ -59,7 +59,7 @@ def command(
     packages.provide(home, places.own / "packages", reporter)
 
     # These need the packages that were just installed.
-    from trainready.studio.guard import Door
+    from trainready.studio.guard import AccessPolicy
     from trainready.studio.server import serve
 
     if not ipaddress.ip_address(host).is_loopback:
@@ -67,25 +67,25 @@ def command(
             f"other machines can reach studio on {host}, and the token and all text travel unencrypted; "
             "beyond a network that you trust, use the SSH line or `--tunnel`"
         )
-    door, url = Door.new(host), url_of(host, port)
+    policy, url = AccessPolicy.new(host), url_of(host, port)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server((host, port), family=family))
-        page = f"{url}/?token={door.token}"
+        page = f"{url}/?token={policy.token}"
         rows = [("Studio", page), *(("Folder", str(each)) for each in places.folders)]
         rows.append(("Over SSH", _ssh_command(port, url)))
         if cloudflared:
             with reporter.working("Opening a tunnel through Cloudflare"):
                 name = stack.enter_context(tunnel.opened(cloudflared, url, reporter))
-            door.names.add(name)
-            rows.append(("Tunnel", f"https://{name}/?token={door.token}"))
+            policy.names.add(name)
+            rows.append(("Tunnel", f"https://{name}/?token={policy.token}"))
         output.table(rows)
         sys.stdout.flush()
         output.say("Whoever has that address can act as you. Ctrl-C ends studio; runs continue.", sys.stderr)
         if not no_browser and _has_display():
             threading.Thread(target=webbrowser.open, args=[page], daemon=True).start()
         with suppress(KeyboardInterrupt):
-            serve(listener, door, places, tools)
+            serve(listener, policy, places, tools)
 
 
 def _ssh_command(port: int, url: str) -> str:

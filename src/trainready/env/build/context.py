@@ -19,7 +19,7 @@ from trainready.packages.sources.download import Wheelhouse
 from trainready.packages.sources.files import File
 from trainready.packages.sources.listing import Listings
 from trainready.packages.sources.network import open_client
-from trainready.packages.sources.parallel_download import SIDE_BY_SIDE, arrivals
+from trainready.packages.sources.parallel_download import PARALLEL_DOWNLOADS, download_in_batches
 from trainready.packages.sources.pythons import Pythons
 from trainready.packages.sources.settings import IndexSettings, read_settings
 from trainready.packages.sources.uv import Uv
@@ -59,7 +59,7 @@ class InstallContext:
 
     def sized(self, lock: Lock) -> Lock:
         """Returns the lock with the download size of each file."""
-        with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             return replace(lock, files=tuple(pool.map(self.wheelhouse.with_size, lock.files)))
 
     def fetched(self, files: Sequence[File]) -> tuple[File, ...]:
@@ -73,6 +73,6 @@ class InstallContext:
         sizes = {file.filename: file.size for file in files if not self.wheelhouse.path_of(file).is_file()}
         with (
             self.reporter.transfers(sizes) as advance,
-            closing(arrivals(self.wheelhouse, files, advance)) as batches,
+            closing(download_in_batches(self.wheelhouse, files, advance)) as batches,
         ):
             yield batches

@@ -27,8 +27,8 @@ from trainready.packages.lock.vendor import VendorFiles
 from trainready.packages.sources.download import Wheelhouse
 from trainready.packages.sources.files import File, without_login
 from trainready.packages.sources.listing import Listings, file_at
-from trainready.packages.sources.parallel_download import SIDE_BY_SIDE
-from trainready.packages.sources.reachability import Reach
+from trainready.packages.sources.parallel_download import PARALLEL_DOWNLOADS
+from trainready.packages.sources.reachability import Reachability
 from trainready.packages.sources.settings import IndexSettings, Source
 from trainready.packages.sources.uv import IndexUnreachable, Uv
 from trainready.resolve.plan import TORCH_SIBLINGS, Candidate
@@ -49,7 +49,7 @@ class NotOffered(BuildFault):
 class Locker:
     def __init__(self, uv: Uv, listings: Listings, system: System, scratch: Path) -> None:
         self.uv, self.listings, self.system, self.scratch = uv, listings, system, scratch
-        self.reach = Reach(listings, uv.reporter)
+        self.reach = Reachability(listings, uv.reporter)
 
     def lock(
         self,
@@ -305,7 +305,7 @@ class Locker:
             offers = (resolver.target.best(self.listings.offered(each, name, pins[name])) for each in sources)
             return next((file for file in offers if file and file.is_wheel), None)
 
-        with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             return {file.name: file for file in pool.map(wheel_of, pins) if file}
 
 

@@ -11,12 +11,12 @@ from trainready.core.reporter import Advance
 from trainready.packages.sources.download import Wheelhouse
 from trainready.packages.sources.files import File
 
-SIDE_BY_SIDE = 8
+PARALLEL_DOWNLOADS = 8
 PARALLEL_LARGE_DOWNLOADS = 3
 LARGE_BYTES = 100 * 10**6
 
 
-def arrivals(
+def download_in_batches(
     wheelhouse: Wheelhouse, files: Sequence[File], advance: Advance
 ) -> Generator[list[File], None, None]:
     """Downloads the files, yielding each time a batch of those that have finished since the last."""
@@ -54,7 +54,7 @@ def arrivals(
 
     start(present, PARALLEL_LARGE_DOWNLOADS)
     # The small files come last, to keep the connection busy while the large ones are unpacked.
-    start(missing[len(large) :], SIDE_BY_SIDE, after=start(large, PARALLEL_LARGE_DOWNLOADS))
+    start(missing[len(large) :], PARALLEL_DOWNLOADS, after=start(large, PARALLEL_LARGE_DOWNLOADS))
     pending, being_hashed = {file.name for file in files}, {file.name for file in present}
     try:
         while pending:

@@ -13,7 +13,7 @@ from trainready.packages.sources.settings import IndexSettings, Source
 UNNAMED = "the default index"  # its key among the failures, where only uv knows its address
 
 
-class Reach:
+class Reachability:
     def __init__(self, listings: Listings, reporter: Reporter) -> None:
         self.listings, self.reporter = listings, reporter
         self._warned: set[str] = set()
