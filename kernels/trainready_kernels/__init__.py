@@ -31,9 +31,10 @@ class LinearCrossEntropy(Protocol):
 
 @dataclass(frozen=True)
 class InplaceOps:
-    """For a backward pass written by hand: no autograd, no checks, and results go into the caller's matrices.
+    """The operations for a handwritten backward pass: no autograd and no argument checks.
 
-    Those may be columns of wider ones. `trainready_kernels.reference_passes` defines what each computes.
+    Results go into the caller's matrices, which may be columns of wider ones.
+    `trainready_kernels.reference_passes` defines what each operation computes.
     """
 
     norm: Callable[[Tensor, Tensor, float, Tensor, Tensor | None], Tensor]
@@ -58,7 +59,7 @@ class Operations:
 
 
 def reference_operations() -> Operations:
-    """Plain PyTorch, for any device."""
+    """Returns the operations in plain PyTorch, which run on any device."""
     from trainready_kernels import reference_passes as plain
     from trainready_kernels.reference import linear_cross_entropy, rms_norm, rope, swiglu
 
@@ -67,7 +68,7 @@ def reference_operations() -> Operations:
 
 
 def triton_operations() -> Operations:
-    """The Triton kernels. They take CPU tensors if TRITON_INTERPRET=1 was set before Triton was imported."""
+    """Returns the Triton kernels. They take CPU tensors if Triton was imported with TRITON_INTERPRET=1."""
     from trainready_kernels.copy import copy
     from trainready_kernels.cross_entropy import linear_cross_entropy
     from trainready_kernels.four_bit import dequantize

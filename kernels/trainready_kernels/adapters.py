@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from trainready_kernels import Activation, InplaceOps
-from trainready_kernels.products import add_product
+from trainready_kernels.matmul import add_matmul
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class LoraOps:
         """Writes grad·B into the padding of `grad`, and adds to B's gradient."""
         torch.mm(grad[:, : len(adapters.b)], adapters.b, out=adapters.grad_xa(grad))
         for total, rows, columns in adapters.b_grads:
-            add_product(total, grad[:, rows].T, xa[:, columns])
+            add_matmul(total, grad[:, rows].T, xa[:, columns])
 
     def lora_down_backward(self, adapters: Adapters, grad: Tensor, x: Tensor) -> None:
         """Adds to A's gradient. `grad` must have been through `lora_up_backward`."""
@@ -81,10 +81,10 @@ class LoraOps:
         grad_xa = adapters.grad_xa(grad)[:, :ranks].T
         if isinstance(adapters.scale, Tensor):
             unscaled = torch.zeros_like(adapters.a_grad)
-            add_product(unscaled, grad_xa, x)
+            add_matmul(unscaled, grad_xa, x)
             adapters.a_grad.addcmul_(unscaled, adapters.scale)
         else:
-            add_product(adapters.a_grad, grad_xa, x, adapters.scale)
+            add_matmul(adapters.a_grad, grad_xa, x, adapters.scale)
 
     def glu_lora_backward(
         self,

@@ -1,4 +1,4 @@
-"""What each operation accepts. A kernel trusts its shapes, so a wrong one would read stray memory."""
+"""Checks each operation's arguments. A kernel trusts its shapes, so a wrong one reads stray memory."""
 
 from typing import get_args
 

@@ -1,7 +1,7 @@
 """A linear layer and its cross-entropy, a chunk of rows at a time, so that the full logits never exist.
 
-The gradients are made in the forward pass, while a chunk's logits are at hand; the backward pass only scales
-them. Every matrix product writes through `out=` or in place, which autocast leaves alone.
+The gradients are computed in the forward pass, while a chunk's logits exist; the backward pass only scales
+them. Every matmul writes through `out=` or in place, which autocast leaves alone.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainready_kernels.arguments import check_linear_cross_entropy
-from trainready_kernels.products import add_product, adds_into_fp32
+from trainready_kernels.matmul import add_matmul, adds_into_fp32
 
 IGNORED_LABEL = -100
 LOGITS_BUDGET_BYTES = 256 * 2**20
@@ -20,7 +20,7 @@ LOGITS_BUDGET_BYTES = 256 * 2**20
 SCRATCH_BUDGET_BYTES = 64 * 2**20
 
 # Probabilities over a large vocabulary are subnormal in fp16, and the caller's loss scale arrives only after
-# they are stored. This lifts them, and cannot overflow the hidden gradient while weights stay under 127.
+# they are stored. This scales them up, and cannot overflow the hidden gradient while weights stay under 127.
 _FP16_GRADIENT_SCALE = 256.0
 
 # (logits, labels, softcap, gradient_scale) -> each row's fp32 loss, 0 where its label is ignored.
@@ -38,9 +38,9 @@ def chunked_loss(
     per_row: bool = False,
     chunk_rows: int | None = None,
 ) -> Tensor:
-    """The fp32 sum of the cross-entropies of hidden[N, D] @ weight[V, D].T against labels[N].
+    """Returns the fp32 sum of the cross-entropies of hidden[N, D] @ weight[V, D].T against labels[N].
 
-    A label of -100 is ignored; any other outside the vocabulary makes the result NaN. The products run in
+    A label of -100 is ignored; any other outside the vocabulary makes the result NaN. The matmuls run in
     autocast's dtype, else in the weight's. `softcap` bounds the logits with a tanh, as Gemma 2 does.
     `per_row` leaves the losses unsummed. `chunk_rows` overrides how many rows of logits exist at a time.
     """
@@ -49,7 +49,7 @@ def chunked_loss(
         hidden, weight = hidden.detach(), weight.detach()
     if per_row and weight.requires_grad:
         raise ValueError("per_row needs a frozen weight, whose gradient would be summed over the rows")
-    dtype = _product_dtype(weight)
+    dtype = _matmul_dtype(weight)
     vocabulary = len(weight)
     chunk_rows = chunk_rows or rows_within(LOGITS_BUDGET_BYTES, vocabulary * dtype.itemsize)
     known = (labels >= 0) & (labels < vocabulary)
@@ -61,7 +61,7 @@ def chunked_loss(
 
 
 def scratch_rows(width: int) -> int:
-    """How many fp32 rows of this width a temporary may have."""
+    """Returns how many fp32 rows of this width a temporary may have."""
     return rows_within(SCRATCH_BUDGET_BYTES, width * torch.float32.itemsize)
 
 
@@ -103,27 +103,30 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        # With dimensions the factor promotes the product to fp32; as a scalar it would be rounded to 16 bits.
+        # As a matrix the factor promotes the result to fp32; as a scalar it would be rounded to 16 bits.
         factor = (grad_loss / ctx.gradient_scale).reshape(-1, 1)
-        grad_hidden, grad_weight = (
-            None if saved is None else torch.mul(saved, factor, out=torch.empty_like(saved, dtype=dtype))
-            for saved, dtype in zip(ctx.saved_tensors, ctx.input_dtypes, strict=True)
-        )
-        return grad_hidden, grad_weight, *[None] * 6
+
+        def scaled(saved: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+            if saved is None:
+                return None
+            return torch.mul(saved, factor, out=torch.empty_like(saved, dtype=dtype))
+
+        grad_hidden, grad_weight = map(scaled, ctx.saved_tensors, ctx.input_dtypes)
+        return grad_hidden, grad_weight, None, None, None, None, None, None
 
 
 def _add_weight_gradient(total: Tensor, grad_logits: Tensor, hidden: Tensor) -> None:
     if adds_into_fp32(hidden.device, hidden.dtype):
-        add_product(total, grad_logits.T, hidden)
+        add_matmul(total, grad_logits.T, hidden)
         return
     # A sum over rows can overflow fp16, whatever the loss scale.
     hidden = hidden.float() if hidden.dtype == torch.float16 else hidden
     step = scratch_rows(max(hidden.shape))
     for part, grad_part in zip(torch.split(total, step), torch.split(grad_logits.T, step), strict=True):
-        add_product(part, grad_part.to(hidden.dtype), hidden)
+        add_matmul(part, grad_part.to(hidden.dtype), hidden)
 
 
-def _product_dtype(weight: Tensor) -> torch.dtype:
+def _matmul_dtype(weight: Tensor) -> torch.dtype:
     device_type = weight.device.type
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
@@ -131,5 +134,5 @@ def _product_dtype(weight: Tensor) -> torch.dtype:
 
 
 def rows_within(budget_bytes: int, row_bytes: int) -> int:
-    """A power of two, which fills the tiles of a matrix product."""
+    """Returns how many rows fit in the budget, rounded down to a power of two to fill a matmul's tiles."""
     return 1 << (max(1, budget_bytes // row_bytes).bit_length() - 1)

@@ -1,4 +1,4 @@
-"""Copying into columns of a wider matrix, which torch does an element at a time."""
+"""Copies into columns of a wider matrix with vector loads. torch copies such slices element by element."""
 
 # mypy: allow-untyped-decorators
 
@@ -16,9 +16,8 @@ def _copy(
 ) -> None:  # fmt: skip
     rows, columns = own_tile(width, ROWS, COLUMNS)
     inside = (rows < row_count) & (columns < width)
-    tl.store(
-        out_ptr + rows * out_stride + columns, tl.load(x_ptr + rows * x_stride + columns, inside), inside
-    )
+    x = tl.load(x_ptr + rows * x_stride + columns, inside)
+    tl.store(out_ptr + rows * out_stride + columns, x, inside)
 
 
 def copy(x: Tensor, out: Tensor) -> None:

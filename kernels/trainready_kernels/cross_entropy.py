@@ -26,7 +26,7 @@ def _cross_entropy_rows(
     row_ptrs = logits_ptr + rows * VOCABULARY
     target = _load_capped(row_ptrs + labels, counted, SOFTCAP)
 
-    # One pass finds the largest logit and the sum of exponentials, rescaling the sum as the former grows.
+    # One pass finds the largest logit and the sum of exponentials, rescaling the sum as the maximum grows.
     largest = target
     total = tl.zeros((ROWS, 1), tl.float32)
     for start in range(0, VOCABULARY, COLUMNS):

@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit weights, unpacked into columns of a wider matrix."""
+"""Dequantises bitsandbytes' 4-bit weights into columns of a wider matrix."""
 
 # mypy: allow-untyped-decorators
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from trainready_kernels import reference_passes
 from trainready_kernels.launch import TILE_ELEMENTS, Tile, ceil_div, launch
 
-_TILES = 4  # of the usual size in one, since a thread's load is only four bytes
+_TILES = 4  # a program takes this many usual tiles, since each thread loads only four bytes
 
 
 @triton.jit
@@ -19,7 +19,7 @@ def _dequantize(
     block_count: tl.tensor, out_stride: tl.tensor,
     BLOCKS_ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row of the tile is one block, and a word holds the eight weights that a thread stores at once."""
+    """Dequantises one quantisation block in each row of the tile. A 32-bit word holds eight weights."""
     blocks = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
     words, places = tl.arange(0, COLUMNS // 8)[None, :, None], tl.arange(0, 8)[None, None, :]
     live = blocks < block_count

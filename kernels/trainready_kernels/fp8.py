@@ -1,4 +1,4 @@
-"""Rows narrowed to FP8, each by a scale of its own."""
+"""Quantises rows to FP8, each with a scale of its own."""
 
 # mypy: allow-untyped-decorators
 

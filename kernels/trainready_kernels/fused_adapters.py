@@ -1,6 +1,6 @@
-"""The thin products, taken while a tile is in registers for other work, so that a matrix is read only once.
+"""LoRA's low-rank matmuls, fused into the kernels that already read the activations.
 
-Backward, programs add their shares with atomics, as fused attention does: the last bits vary from run to run.
+The backward kernels accumulate with atomics, as fused attention does, so the last bits vary from run to run.
 """
 
 # mypy: allow-untyped-decorators
@@ -19,9 +19,9 @@ from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_byte
 from trainready_kernels.swiglu import value_and_slope
 
 MAX_RANK = 32  # beyond it the sums no longer fit in registers
-_STRIP_COLUMNS, _STRIP_ROWS = 512, 256  # that a program works through, forward and backward
-_ROOMY_BYTES = 160 * 2**10
-# Modest tiles, and those for a low rank on a GPU with much shared memory, which were tuned on Hopper.
+_STRIP_COLUMNS, _STRIP_ROWS = 512, 256  # a program's share of a matrix, forward and backward
+_LARGE_SHARED_MEMORY = 160 * 2**10
+# Each pair is a default tile, and one tuned on Hopper for a low rank and much shared memory.
 _FORWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
 _BACKWARD = Tile(32, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
 _GLU_BACKWARD = Tile(32, 32, warps=4, stages=1), Tile(64, 64, warps=4, stages=3)
@@ -29,15 +29,15 @@ _GLU_BACKWARD = Tile(32, 32, warps=4, stages=1), Tile(64, 64, warps=4, stages=3)
 
 @triton.jit(do_not_specialize=["row_count"])
 def _fill_and_lora_down(
-    source_ptr: tl.tensor, a_ptr: tl.tensor, x_ptr: tl.tensor, shares_ptr: tl.tensor,
+    source_ptr: tl.tensor, a_ptr: tl.tensor, x_ptr: tl.tensor, partials_ptr: tl.tensor,
     row_count: tl.tensor, source_stride: tl.tensor, a_stride: tl.tensor,
-    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPARE: tl.constexpr, LANES: tl.constexpr,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, PADDING: tl.constexpr, LANES: tl.constexpr,
     STRIPS: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without an activation it copies the source. Each strip of columns leaves its share of x·Aᵀ."""
+    """Fills x with the GLU of the source, or with a copy. Each strip of columns stores a partial x·Aᵀ."""
     rows = (tl.program_id(0) // STRIPS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     strip, live, lanes = tl.program_id(0) % STRIPS, rows < row_count, tl.arange(0, LANES)[None, :]
-    source_ptr, x_ptr = source_ptr + rows * source_stride, x_ptr + rows * (WIDTH + SPARE)
+    source_ptr, x_ptr = source_ptr + rows * source_stride, x_ptr + rows * (WIDTH + PADDING)
     xa = tl.zeros((ROWS, LANES), tl.float32)
     for tile in range(TILES):
         columns = (strip * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
@@ -46,26 +46,26 @@ def _fill_and_lora_down(
         a = tl.load(a_ptr + lanes * a_stride + columns[:, None], (columns < WIDTH)[:, None], 0.0)
         if ACTIVATION is not None:
             gate, up = x.to(tl.float32), tl.load(source_ptr + WIDTH + columns[None, :], inside, 0.0)
-            activated, _ = value_and_slope(_once(gate, live), ACTIVATION)
+            activated, _ = value_and_slope(_pin(gate, live), ACTIVATION)
             x = (activated * up.to(tl.float32)).to(a.dtype)
         tl.store(x_ptr + columns[None, :], x, inside)
         xa = tl.dot(x, a, xa)
-    tl.store(shares_ptr + (rows * STRIPS + strip) * LANES + lanes, xa, live)
+    tl.store(partials_ptr + (rows * STRIPS + strip) * LANES + lanes, xa, live)
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _add_shares(
-    shares_ptr: tl.tensor, xa_ptr: tl.tensor, spare_ptr: tl.tensor, row_count: tl.tensor,
+def _add_partials(
+    partials_ptr: tl.tensor, xa_ptr: tl.tensor, padding_ptr: tl.tensor, row_count: tl.tensor,
     x_stride: tl.tensor, STRIPS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """In a fixed order, so that a forward pass always gives the same bits."""
+    """Sums the strips' partial x·Aᵀ in a fixed order, so that a forward pass always gives the same bits."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     in_xa, xa = (rows < row_count) & (columns < LANES), tl.zeros((ROWS, COLUMNS), tl.float32)
     for strip in tl.range(STRIPS, loop_unroll_factor=8):
-        xa += tl.load(shares_ptr + (rows * STRIPS + strip) * LANES + columns, in_xa, 0.0)
+        xa += tl.load(partials_ptr + (rows * STRIPS + strip) * LANES + columns, in_xa, 0.0)
     tl.store(xa_ptr + rows * LANES + columns, xa, in_xa)
-    tl.store(spare_ptr + rows * x_stride + columns, xa, rows < row_count)
+    tl.store(padding_ptr + rows * x_stride + columns, xa, rows < row_count)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -76,7 +76,7 @@ def _lora_up_backward(
     DIVISOR: tl.constexpr,
     RANK: tl.constexpr, LANES: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`DIVISOR` divides the width and the strides of `grad` and `b`."""
+    """Computes grad·B and B's gradient. `DIVISOR` divides the width and the strides of `grad` and `b`."""
     if DIVISOR < 16:
         # Triton notices only multiples of 16. Otherwise it loads element by element, which spills on RDNA 3.
         width = width // DIVISOR * DIVISOR
@@ -100,10 +100,10 @@ def _glu_lora_backward(
     gate_ptr: tl.tensor, grad_ptr: tl.tensor, xa_ptr: tl.tensor, grad_xa_ptr: tl.tensor, b_ptr: tl.tensor,
     gate_b_grad_ptr: tl.tensor, up_b_grad_ptr: tl.tensor, a_grad_ptr: tl.tensor, sums_ptr: tl.tensor,
     row_count: tl.tensor, gate_stride: tl.tensor, grad_xa_stride: tl.tensor, b_stride: tl.tensor,
-    scale: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPARE: tl.constexpr,
+    scale: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, PADDING: tl.constexpr,
     RANK: tl.constexpr, LANES: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """In each matrix, up's part follows gate's."""
+    """Does `LoraOps.glu_lora_backward` in one pass. In each matrix, up's part follows gate's."""
     columns, lanes = _strip_columns(WIDTH, COLUMNS), tl.arange(0, LANES)[None, :]
     in_b, b_ptr = (columns < WIDTH)[:, None] & (lanes < RANK), b_ptr + columns[:, None] * b_stride + lanes
     gate_b, up_b = tl.load(b_ptr, in_b, 0.0), tl.load(b_ptr + WIDTH * b_stride + RANK, in_b, 0.0)
@@ -113,15 +113,15 @@ def _glu_lora_backward(
         rows = _strip_rows(tile, WIDTH, TILES, ROWS, COLUMNS)
         live = rows < row_count
         inside, in_xa = live & (columns < WIDTH)[None, :], live & (lanes < RANK)
-        gates, in_spare = gate_ptr + rows * gate_stride + columns[None, :], rows * SPARE + lanes
+        gates, in_padded = gate_ptr + rows * gate_stride + columns[None, :], rows * PADDING + lanes
         gate = tl.load(gates, inside, 0.0).to(tl.float32)
         up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
         grad = tl.load(grad_ptr + rows * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
-        gate_xa = tl.load(xa_ptr + in_spare, in_xa, 0.0)
-        up_xa = tl.load(xa_ptr + RANK + in_spare, in_xa, 0.0)
+        gate_xa = tl.load(xa_ptr + in_padded, in_xa, 0.0)
+        up_xa = tl.load(xa_ptr + RANK + in_padded, in_xa, 0.0)
         grad_xa = tl.load(grad_xa_ptr + rows * grad_xa_stride + lanes, in_xa, 0.0)
 
-        activated, slope = value_and_slope(_once(gate, live), ACTIVATION)
+        activated, slope = value_and_slope(_pin(gate, live), ACTIVATION)
         grad_gate = (grad * up * slope).to(up_b.dtype)
         grad_up, mixed = (grad * activated).to(up_b.dtype), (activated * up).to(up_b.dtype)
         tl.store(gates, grad_gate, inside)
@@ -129,17 +129,17 @@ def _glu_lora_backward(
 
         up_b_grad = tl.dot(tl.trans(grad_up), up_xa, up_b_grad)
         a_grad = tl.dot(tl.trans(mixed), grad_xa, a_grad)
-        tl.atomic_add(sums_ptr + RANK + in_spare, tl.dot(grad_up, up_b), in_xa, sem="relaxed")
+        tl.atomic_add(sums_ptr + RANK + in_padded, tl.dot(grad_up, up_b), in_xa, sem="relaxed")
         gate_b_grad = tl.dot(tl.trans(grad_gate), gate_xa, gate_b_grad)
-        tl.atomic_add(sums_ptr + in_spare, tl.dot(grad_gate, gate_b), in_xa, sem="relaxed")
+        tl.atomic_add(sums_ptr + in_padded, tl.dot(grad_gate, gate_b), in_xa, sem="relaxed")
     tl.atomic_add(gate_b_grad_ptr + columns[:, None] * RANK + lanes, gate_b_grad, in_b, sem="relaxed")
     tl.atomic_add(up_b_grad_ptr + columns[:, None] * RANK + lanes, up_b_grad, in_b, sem="relaxed")
     tl.atomic_add(a_grad_ptr + lanes * WIDTH + columns[:, None], a_grad * scale, in_b, sem="relaxed")
 
 
 @triton.jit
-def _once(x: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Changes no value. Without it Triton computes all that follows anew for each product, and spills."""
+def _pin(x: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Returns x unchanged. Without this, Triton recomputes what follows for each matmul, and spills."""
     return tl.where(live, x, 0.0)
 
 
@@ -152,21 +152,23 @@ def _strip_columns(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 def _strip_rows(
     tile: tl.tensor, width: tl.tensor, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """Neighbours start at different tiles, so that their atomics meet less."""
+    """Returns a tile's rows. Neighbouring programs start at different tiles, so atomics collide less."""
     first = (tl.program_id(0) // ((width - 1) // COLUMNS + 1)).to(tl.int64) * TILES
     return (first + (tile + tl.program_id(0)) % TILES) * ROWS + tl.arange(0, ROWS)[:, None]
 
 
 def can_fuse(architecture: str, dtype: torch.dtype, rank: int, widths: Iterable[int]) -> bool:
-    """The kernels want matrix units, and rows that can be loaded as vectors."""
-    units = architecture.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")) or (
-        architecture.startswith("sm_") and int(architecture[3:]) >= 80
-    )
-    return units and dtype.itemsize == 2 and rank <= MAX_RANK and all(n % 8 == 0 for n in (rank, *widths))
+    """Whether the kernels can run: they need matrix units, and rows that can be loaded as vectors."""
+    if architecture.startswith("sm_"):
+        has_matrix_units = int(architecture[3:]) >= 80
+    else:
+        has_matrix_units = architecture.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+    aligned = all(size % 8 == 0 for size in (rank, *widths))
+    return has_matrix_units and aligned and dtype.itemsize == 2 and rank <= MAX_RANK
 
 
 class FusedLoraOps(LoraOps):
-    """A linear layer without an adapter goes the plain way."""
+    """The fused operations. Layers without an adapter fall back to the unfused ones."""
 
     fused = True
 
@@ -191,9 +193,15 @@ class FusedLoraOps(LoraOps):
         self.passes.copy(sums, adapters.grad_xa(grad))
 
     def glu_lora_backward(
-        self, gate_up: Tensor, activation: Activation, grad: Tensor,
-        in_proj: Adapters, xa: Tensor, out_proj: Adapters, grad_out: Tensor,
-    ) -> None:  # fmt: skip
+        self,
+        gate_up: Tensor,
+        activation: Activation,
+        grad: Tensor,
+        in_proj: Adapters,
+        xa: Tensor,
+        out_proj: Adapters,
+        grad_out: Tensor,
+    ) -> None:
         ranks = [total.shape[1] for total, _, _ in (*in_proj.b_grads, *out_proj.b_grads)]
         if len(ranks) != 3 or len(set(ranks)) > 1:  # the kernel takes gate, up and down, all of one rank
             super().glu_lora_backward(gate_up, activation, grad, in_proj, xa, out_proj, grad_out)
@@ -204,22 +212,22 @@ class FusedLoraOps(LoraOps):
             _glu_lora_backward, _GLU_BACKWARD, gate_total,
             gate_up, grad, xa, grad_xa, in_proj.b, gate_total, up_total, out_proj.a_grad, sums,
             len(grad), gate_up.stride(0), grad_xa.stride(0), in_proj.b.stride(0), float(out_proj.scale),
-            ACTIVATION=activation, WIDTH=grad.shape[1], SPARE=xa.shape[1],
+            ACTIVATION=activation, WIDTH=grad.shape[1], PADDING=xa.shape[1],
         )  # fmt: skip
         self.passes.copy(sums, in_proj.grad_xa(gate_up))
 
 
 def _lora_down(source: Tensor, activation: Activation | None, adapters: Adapters, x: Tensor) -> Tensor:
-    (spare, width), lanes = adapters.a.shape, _lanes(len(adapters.a_grad))
-    tile, rows, strips = _fitting(_FORWARD, x, lanes), len(x), ceil_div(width, _STRIP_COLUMNS)
-    shares, xa = x.new_empty(rows, strips, lanes, dtype=torch.float32), x.new_empty(rows, lanes)
+    (padding, width), lanes = adapters.a.shape, _lanes(len(adapters.a_grad))
+    tile, rows, strips = _choose_tile(_FORWARD, x, lanes), len(x), ceil_div(width, _STRIP_COLUMNS)
+    partials, xa = x.new_empty(rows, strips, lanes, dtype=torch.float32), x.new_empty(rows, lanes)
     launch(
         _fill_and_lora_down, strips * ceil_div(rows, tile.rows), tile,
-        source, adapters.a, x, shares, rows, source.stride(0), adapters.a.stride(0), ACTIVATION=activation,
-        WIDTH=width, SPARE=spare, LANES=lanes, STRIPS=strips, TILES=_STRIP_COLUMNS // tile.columns,
+        source, adapters.a, x, partials, rows, source.stride(0), adapters.a.stride(0), ACTIVATION=activation,
+        WIDTH=width, PADDING=padding, LANES=lanes, STRIPS=strips, TILES=_STRIP_COLUMNS // tile.columns,
     )  # fmt: skip
-    tile, arguments = Tile(8, spare, warps=4), (shares, xa, adapters.xa(x), rows, x.stride(0))
-    launch(_add_shares, ceil_div(rows, tile.rows), tile, *arguments, STRIPS=strips, LANES=lanes)
+    tile, arguments = Tile(8, padding, warps=4), (partials, xa, adapters.xa(x), rows, x.stride(0))
+    launch(_add_partials, ceil_div(rows, tile.rows), tile, *arguments, STRIPS=strips, LANES=lanes)
     return xa
 
 
@@ -231,17 +239,19 @@ def _over_strips(
     *rest: object,
     **constants: object,
 ) -> None:
+    """Launches a backward kernel with one program for each strip of rows and tile of columns."""
     width, rank = b_grad.shape
-    tile = _fitting(tiles, first, rank)
+    tile = _choose_tile(tiles, first, rank)
     programs = ceil_div(len(first), _STRIP_ROWS) * ceil_div(width, tile.columns)
     sizes = {"RANK": rank, "LANES": _lanes(rank), "TILES": _STRIP_ROWS // tile.rows}
     launch(kernel, programs, tile, first, *rest, **sizes, **constants)
 
 
-def _fitting(tiles: tuple[Tile, Tile], tensor: Tensor, rank: int) -> Tile:
-    return tiles[rank <= 16 and shared_memory_bytes(tensor.device) > _ROOMY_BYTES]
+def _choose_tile(tiles: tuple[Tile, Tile], tensor: Tensor, rank: int) -> Tile:
+    default, tuned = tiles
+    return tuned if rank <= 16 and shared_memory_bytes(tensor.device) > _LARGE_SHARED_MEMORY else default
 
 
 def _lanes(rank: int) -> int:
-    """What the matrix units take."""
+    """Rounds a rank up to a size that the matrix units take."""
     return max(16, 1 << (rank - 1).bit_length())

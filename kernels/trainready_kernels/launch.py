@@ -1,4 +1,4 @@
-"""How a matrix is cut into programs, and how a kernel is started on its tensors' device."""
+"""Divides a matrix into tiles, and launches a kernel on its tensors' device."""
 
 # mypy: allow-untyped-decorators
 
@@ -23,12 +23,12 @@ NARROW_COLUMNS = 512
 
 @dataclass(frozen=True)
 class Tile:
-    """What a program holds at a time. It follows the width alone, so a new row count compiles nothing."""
+    """The block that one program works on. It depends only on the width, so new row counts never compile."""
 
     rows: int
     columns: int
     warps: int | None = None  # or as many as make THREADS
-    stages: int | None = None  # of a loop's loads that are under way at once
+    stages: int | None = None  # Triton's `num_stages`
 
     @classmethod
     @functools.cache
@@ -42,7 +42,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def as_rows(tensor: Tensor) -> Tensor:
-    """The tensor as a matrix whose columns are adjacent in memory, copied only if its strides demand it."""
+    """Returns the tensor as a matrix with contiguous rows. It copies only if the strides demand that."""
     matrix = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
@@ -59,11 +59,13 @@ def launch(
         _refuse_cpu(device)
     # Triton launches on the current GPU, wherever the tensors are.
     gpus = None if device.index is None else getattr(torch, device.type)
-    with gpus.device(device) if gpus and gpus.current_device() != device.index else nullcontext():
+    switch = gpus.device(device) if gpus and gpus.current_device() != device.index else nullcontext()
+    with switch:
         options: dict[str, int] = {}
         if compiled:  # Triton 3.9 warns unless told whether to fuse multiplications with additions
             options = {"num_warps": tile.warps or THREADS // _warp_size(device), "enable_fp_fusion": True}
-            options |= {"num_stages": tile.stages} if tile.stages else {}
+            if tile.stages:
+                options["num_stages"] = tile.stages
         kernel[(programs,)](first, *arguments, ROWS=tile.rows, COLUMNS=tile.columns, **constants, **options)
 
 
@@ -75,7 +77,7 @@ def _refuse_cpu(device: torch.device) -> None:
 
 
 def launch_over_tiles(kernel: Any, *matrices: Tensor, **constants: object) -> None:
-    """For a kernel that takes matrices of one shape, that shape, and their strides, and calls `own_tile`."""
+    """Launches an elementwise kernel, whose arguments are the matrices, their common shape and strides."""
     row_count, width = matrices[0].shape
     tile = Tile.for_width(width, NARROW_COLUMNS)
     programs = ceil_div(row_count, tile.rows) * ceil_div(width, tile.columns)
@@ -85,6 +87,7 @@ def launch_over_tiles(kernel: Any, *matrices: Tensor, **constants: object) -> No
 
 @triton.jit
 def own_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the row and column indices of this program's tile, for a kernel of `launch_over_tiles`."""
     tiles_across = (width - 1) // COLUMNS + 1
     rows = (tl.program_id(0) // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = (tl.program_id(0) % tiles_across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
@@ -93,7 +96,7 @@ def own_tile(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tup
 
 @functools.cache
 def shared_memory_bytes(device: torch.device) -> int:
-    """The most that one program may have."""
+    """Returns the most shared memory that one program may use."""
     if device.type == "cpu":
         return 0
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"])
@@ -101,5 +104,5 @@ def shared_memory_bytes(device: torch.device) -> int:
 
 @functools.cache
 def _warp_size(current_device: torch.device) -> int:
-    """The argument only keys the cache: Triton answers for the current device."""
+    """Returns the current device's warp size. The argument only keys the cache."""
     return int(triton.runtime.driver.active.get_current_target().warp_size)

@@ -1,4 +1,4 @@
-"""Matrix products that add up in fp32."""
+"""Matmuls that accumulate into an fp32 tensor."""
 
 import functools
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
-    """Where the device cannot add 16-bit products into fp32, each is rounded before it is added."""
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
+    """Adds `factor * left @ right` to `total`. Some devices round the matmul to 16 bits first."""
     if left.dtype == torch.float32:
         total.addmm_(left, right, alpha=factor)
     elif adds_into_fp32(left.device, left.dtype):
@@ -18,7 +18,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0)
 
 @functools.cache
 def adds_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """That depends on torch, its BLAS and the GPU."""
+    """Tests whether a matmul in `dtype` can accumulate into fp32. It depends on torch, BLAS and the GPU."""
     if dtype == torch.float32 or device.type != "cuda":
         return dtype == torch.float32
     ones = torch.ones(16, 16, dtype=dtype, device=device)

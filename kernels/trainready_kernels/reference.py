@@ -11,7 +11,7 @@ from trainready_kernels.chunked_loss import IGNORED_LABEL, chunked_loss, scratch
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Llama's RMSNorm of x[..., D]: normalised in fp32, rounded to x's dtype, then scaled by weight[D]."""
+    """Normalises x[..., D] in fp32, rounds to x's dtype, and then scales by weight[D], as Llama does."""
     check_rms_norm(x, weight)
     wide = x.float()
     normalised = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)

@@ -1,5 +1,8 @@
-"""The passes in plain PyTorch. A backward pass leaves the forward's result where the gradient came in:
-the adapters' gradients need it, and so it need not be kept."""
+"""The in-place operations in plain PyTorch.
+
+Each backward operation also overwrites its incoming gradient with the recomputed forward result. The
+adapters' gradients need that result, and this way it does not have to be saved.
+"""
 
 import torch
 from torch import Tensor
@@ -19,7 +22,7 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tenso
 
 
 def norm_backward(x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, total: Tensor) -> None:
-    """Adds the gradient of x to `total`."""
+    """Adds the gradient of x to `total`, and overwrites `grad` with the norm's output."""
     normalised, scaled = x.float() * inverse_rms[:, None], grad.float() * weight
     along_x = (scaled * normalised).mean(1, keepdim=True)
     total.add_(scaled.addcmul_(normalised, along_x, value=-1).mul_(inverse_rms[:, None]))
@@ -31,9 +34,10 @@ def glu(gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
 
 
 def glu_backward(gate: Tensor, up: Tensor, activation: Activation, grad: Tensor) -> None:
-    """Replaces `gate` and `up` with their gradients."""
+    """Overwrites `gate` and `up` with their gradients, and `grad` with `activation(gate) * up`."""
+    leaf = gate.detach().requires_grad_()
     with torch.enable_grad():
-        activated = activate(leaf := gate.detach().requires_grad_(), activation)
+        activated = activate(leaf, activation)
     (grad_gate,) = torch.autograd.grad(activated, leaf, grad * up)
     gate.copy_(grad_gate)
     grad_up = grad * activated.detach()
@@ -42,7 +46,7 @@ def glu_backward(gate: Tensor, up: Tensor, activation: Activation, grad: Tensor)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, backward: bool) -> None:
-    """RoPE on x[N, heads * D], by tables [1, N, D]. `out` may be x."""
+    """Applies RoPE, or its transpose, to x[N, heads * D] with tables [1, N, D]. `out` may be x."""
     first, second = torch.unflatten(x, 1, (-1, cos.shape[2])).float().chunk(2, 2)
     (cos1, cos2), (sin1, sin2) = (table[0, :, None].chunk(2, 2) for table in (cos, sin))
     if backward:
@@ -55,7 +59,10 @@ def copy(x: Tensor, out: Tensor) -> None:
 
 
 def dequantize(packed: Tensor, scales: Tensor, code: Tensor, out: Tensor) -> None:
-    """bitsandbytes' layout: two indexes into code[16] a byte, the high one first, and a scale a block."""
+    """Unpacks bitsandbytes' 4-bit layout into `out`.
+
+    Each byte holds two indices into code[16], the high nibble first, and each block has one scale.
+    """
     every_byte = torch.cartesian_prod(code, code)
     values = every_byte.index_select(0, packed.flatten().int()).view(len(scales), -1)
     out.copy_(values.mul_(scales[:, None]).view(out.shape))

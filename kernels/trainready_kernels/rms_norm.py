@@ -52,7 +52,7 @@ def _rms_norm_input_gradient(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, inverse_rms_ptr: tl.tensor, grad_ptr: tl.tensor,
     grad_x_ptr: tl.tensor, row_count: tl.tensor, x_stride: tl.tensor, grad_stride: tl.tensor,
     grad_x_stride: tl.tensor,
-    AS_PASS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    IN_PLACE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = rows < row_count
@@ -66,7 +66,7 @@ def _rms_norm_input_gradient(
         grad = tl.load(grad_ptr + rows * grad_stride + columns, inside, 0.0).to(tl.float32)
         weight = tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32)
         products += grad * weight * x
-    # Stretching x changes nothing, so the part of the gradient that points along x is taken out.
+    # Scaling x does not change the output, so the gradient's component along x is removed.
     along_x = tl.sum(products, 1)[:, None] * inverse_rms * inverse_rms / WIDTH
 
     for tile in range((WIDTH - 1) // COLUMNS, -1, -1):  # backwards: the last tile is still in the cache
@@ -77,7 +77,7 @@ def _rms_norm_input_gradient(
         grad = tl.load(grad_ptr + rows * grad_stride + columns, inside, 0.0).to(tl.float32)
         weight = tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32)
         grad_x = (grad * weight - along_x * x) * inverse_rms
-        if AS_PASS:
+        if IN_PLACE:
             normalised = (x * inverse_rms).to(x_ptr.dtype.element_ty).to(tl.float32)
             tl.store(grad_ptr + rows * grad_stride + columns, normalised * weight, inside)
             grad_x += tl.load(grad_x_ptr + rows * grad_x_stride + columns, inside, 0.0).to(tl.float32)
@@ -90,7 +90,7 @@ def _rms_norm_weight_gradient(
     row_count: tl.tensor, x_stride: tl.tensor, grad_stride: tl.tensor,
     WIDTH: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each group of rows gets its own sum: atomic additions would make the result differ from run to run."""
+    """Sums each group of rows separately, since atomic additions would differ from run to run."""
     tiles_across = (WIDTH + COLUMNS - 1) // COLUMNS
     group = (tl.program_id(0) // tiles_across).to(tl.int64)
     columns = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -115,14 +115,14 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tenso
 
 
 def norm_backward(
-    x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, total: Tensor, *, as_pass: bool = True
+    x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, total: Tensor, *, in_place: bool = True
 ) -> None:
-    """For autograd it is no pass: it only writes the gradient into `total`."""
+    """Does what `reference_passes.norm_backward` does. Without `in_place`, it only writes x's gradient."""
     row_count, width = x.shape
     tile = Tile.for_width(width)
     arguments = x, weight, inverse_rms, grad, total, row_count, x.stride(0), grad.stride(0), total.stride(0)
     programs = ceil_div(row_count, tile.rows)
-    launch(_rms_norm_input_gradient, programs, tile, *arguments, AS_PASS=as_pass, WIDTH=width)
+    launch(_rms_norm_input_gradient, programs, tile, *arguments, IN_PLACE=in_place, WIDTH=width)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -141,7 +141,7 @@ class _RmsNorm(torch.autograd.Function):
         grad_rows, grad_x = as_rows(grad), None
         if wants_x:
             grad_x = x.new_empty(grad.shape)
-            norm_backward(x, weight, inverse_rms, grad_rows, as_rows(grad_x), as_pass=False)
+            norm_backward(x, weight, inverse_rms, grad_rows, as_rows(grad_x), in_place=False)
         grad_weight = _weight_gradient(x, inverse_rms, grad_rows).to(weight.dtype) if wants_weight else None
         return grad_x, grad_weight, None
 

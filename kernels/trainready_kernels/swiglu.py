@@ -1,4 +1,4 @@
-"""SwiGLU in Triton, and Gemma's GeGLU. It keeps only its inputs for the backward pass."""
+"""SwiGLU in Triton, and Gemma's GeGLU. It saves only its inputs for the backward pass."""
 
 # mypy: allow-untyped-decorators
 
@@ -34,7 +34,7 @@ def _swiglu_backward(
     gate_ptr: tl.tensor, up_ptr: tl.tensor, grad_ptr: tl.tensor, grad_gate_ptr: tl.tensor,
     grad_up_ptr: tl.tensor, row_count: tl.tensor, width: tl.tensor, gate_stride: tl.tensor,
     up_stride: tl.tensor, grad_stride: tl.tensor, grad_gate_stride: tl.tensor, grad_up_stride: tl.tensor,
-    ACTIVATION: tl.constexpr, REBUILD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr, RECOMPUTE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = own_tile(width, ROWS, COLUMNS)
     inside = (rows < row_count) & (columns < width)
@@ -44,13 +44,13 @@ def _swiglu_backward(
     activated, slope = value_and_slope(gate, ACTIVATION)
     tl.store(grad_gate_ptr + rows * grad_gate_stride + columns, grad * up * slope, inside)
     tl.store(grad_up_ptr + rows * grad_up_stride + columns, grad * activated, inside)
-    if REBUILD:
+    if RECOMPUTE:
         tl.store(grad_ptr + rows * grad_stride + columns, activated * up, inside)
 
 
 @triton.jit
 def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each activation lets through a share of x. `rise` is x times that share's derivative."""
+    """Returns the activation, `x * share(x)`, and its derivative. `rise` is x times share's derivative."""
     if ACTIVATION == "silu":
         share = _sigmoid(x)
         rise = x * share * (1 - share)
@@ -65,7 +65,7 @@ def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, 
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    """`tl.sigmoid` divides, which makes the fused backward pass a fifth slower."""
+    """Computes a sigmoid without division. With `tl.sigmoid` the fused backward pass is a fifth slower."""
     root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
     return root * root
 
@@ -75,7 +75,7 @@ def glu(gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
 
 
 def glu_backward(gate: Tensor, up: Tensor, activation: Activation, grad: Tensor) -> None:
-    launch_over_tiles(_swiglu_backward, gate, up, grad, gate, up, ACTIVATION=activation, REBUILD=True)
+    launch_over_tiles(_swiglu_backward, gate, up, grad, gate, up, ACTIVATION=activation, RECOMPUTE=True)
 
 
 class _SwiGlu(torch.autograd.Function):
@@ -93,7 +93,7 @@ class _SwiGlu(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         gradients = gate.new_empty(gate.shape), up.new_empty(up.shape)
         matrices = map(as_rows, (gate, up, grad, *gradients))
-        launch_over_tiles(_swiglu_backward, *matrices, ACTIVATION=ctx.activation, REBUILD=False)
+        launch_over_tiles(_swiglu_backward, *matrices, ACTIVATION=ctx.activation, RECOMPUTE=False)
         return *gradients, None
 
 

@@ -21,7 +21,7 @@ KERNELS = {
     "_copy",
     "_dequantize",
 }
-FUSED = {"_fill_and_lora_down", "_add_shares", "_lora_up_backward", "_glu_lora_backward"}
+FUSED = {"_fill_and_lora_down", "_add_partials", "_lora_up_backward", "_glu_lora_backward"}
 
 
 def compile_kernels(*arguments, prelude=""):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.runtime.architectures import load_named, logits, merged, run_printed_code, save_architecture
 from tests.runtime.jobs import save_tiny_model
-from tests.runtime.test_memory import fitting
+from tests.runtime.test_memory import planner
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.hub import find_model
@@ -70,8 +70,8 @@ def test_a_format_that_cannot_train_offers_no_other_method(place, method):
 
 @pytest.mark.parametrize("obstacle", [{"stored_quantized": True}, {"has_bitsandbytes": False}])
 def test_qlora_is_not_advised_where_it_would_be_refused(obstacle):
-    assert "--method qlora" in fitting(12, engine=False).refusal().hint
-    assert "qlora" not in fitting(12, engine=False, **obstacle).refusal().hint
+    assert "--method qlora" in planner(12, engine=False).refusal().hint
+    assert "qlora" not in planner(12, engine=False, **obstacle).refusal().hint
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_qlora_is_not_advised_where_it_would_be_refused(obstacle):
     ],
 )
 def test_advice_takes_back_the_options_that_it_conflicts_with(asked, advised):
-    assert advised in fitting(12, engine=False, asked=asked).refusal().hint
+    assert advised in planner(12, engine=False, asked=asked).refusal().hint
 
 
 def test_a_resumed_run_is_advised_nothing_that_is_fixed():
-    assert "--method" not in replace(fitting(12, engine=False), resumed=True).refusal().hint
+    assert "--method" not in replace(planner(12, engine=False), resumed=True).refusal().hint
 
 
 @pytest.mark.parametrize(

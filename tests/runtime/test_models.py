@@ -115,7 +115,7 @@ def users_model(tmp_path):
         hub.ModelFiles("mine", tmp_path, None), tiny_llama(tmp_path).rows, learning_rate=1e-3
     )
     compute = Compute(torch.device("cpu"), torch.float32, fused_attention=True)
-    return fine_tune.FineTune(subject, compute, reference_operations(), channel=None)
+    return fine_tune.FineTune(subject, compute, reference_operations(), events=None)
 
 
 def test_weights_that_are_cut_short_are_bad_input(users_model, tmp_path):

@@ -75,6 +75,6 @@ def test_many_rows_that_memory_cannot_hold_stop_the_run(roomy):
     assert "--max-length" in caught.value.hint
 
 
-@pytest.mark.parametrize(("room", "limit"), [(100, None), (128, 128), (1000, 896), (9999, 4992)])
-def test_the_longest_limit_that_fits(room, limit):
-    assert longest_that_fits(5000, lambda tokens: tokens <= room) == limit
+@pytest.mark.parametrize(("budget", "limit"), [(100, None), (128, 128), (1000, 896), (9999, 4992)])
+def test_the_longest_limit_that_fits(budget, limit):
+    assert longest_that_fits(5000, lambda tokens: tokens <= budget) == limit

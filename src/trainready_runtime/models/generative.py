@@ -1,4 +1,4 @@
-"""Tells from a model's small files whether it generates text, and refuses it by what it is if not."""
+"""Tells from a model's small files whether it generates text, and if not, says what it is instead."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _HEADS = {
 
 
 def require_generative(name: str, folder: Path, config: dict[str, Any]) -> None:
-    """`config` is the content of `config.json`."""
+    """Refuses a model that does not generate text. `config` is the content of `config.json`."""
     if kind := _other_kind(folder, config):
         cause = f"`{name}` is {kind}, and only generative (causal) language models can be trained"
         raise Failure(cause, blame="input", hint=_HINT)
 
 
 def require_causal(name: str, text_config: Any) -> None:
-    """A decoder that attends both ways, as PaliGemma's does, would see the token that it must predict."""
+    """Refuses a bidirectional decoder, such as PaliGemma's, which would see the token it must predict."""
     if getattr(text_config, "use_bidirectional_attention", None) in (True, "all"):
         cause = f"`{name}` attends to later tokens too, and only causal language models can be trained"
         raise Failure(cause, blame="input", hint=_HINT)
@@ -43,27 +43,28 @@ def is_language_model(model_type: str) -> bool:
         return True
     if model_type not in auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
         return False
-    named = getattr(transformers, auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[model_type])
-    return "input_ids" in inspect.signature(named.forward).parameters
+    model_class = getattr(transformers, auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[model_type])
+    return "input_ids" in inspect.signature(model_class.forward).parameters
 
 
 def _other_kind(folder: Path, config: dict[str, Any]) -> str | None:
+    """Returns a phrase for what the model is, if it is not a causal language model."""
     # An embedding model may name the causal class that it was made from, but it lists a pooling step.
     modules = folder / "modules.json"
     if modules.is_file() and b"Pooling" in modules.read_bytes():
         return "an embedding model (sentence-transformers)"
-    named = str((config.get("architectures") or [""])[0])
+    class_name = str((config.get("architectures") or [""])[0])
     for pattern, kind in _HEADS.items():
-        if re.search(pattern, named):
-            return f"{kind} (`{named}`)"
+        if re.search(pattern, class_name):
+            return f"{kind} (`{class_name}`)"
     if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         return None
     model_type = str(config.get("model_type"))
     if config.get("is_encoder_decoder"):
-        return f"an encoder-decoder (`{named or model_type}`)"
+        return f"an encoder-decoder (`{class_name or model_type}`)"
     is_decoder = config.get("is_decoder") or config.get("causal")
     if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder:
-        return f"an encoder (`{named or model_type}`)"
-    if named.endswith("Model") and named in auto.MODEL_MAPPING_NAMES.values():
-        return f"an embedding model or a backbone with no language-model head (`{named}`)"
+        return f"an encoder (`{class_name or model_type}`)"
+    if class_name.endswith("Model") and class_name in auto.MODEL_MAPPING_NAMES.values():
+        return f"an embedding model or a backbone with no language-model head (`{class_name}`)"
     return None

@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, or on the Hugging Face Hub."""
+"""Finds a model's files in a folder, or downloads them from the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -41,21 +41,24 @@ def find_model(
     revision: str | None = None,
     already_trained: bool = False,
 ) -> ModelFiles:
-    """Without the weights, so that a mistake is found before gigabytes are fetched.
+    """Fetches and checks a model's small files, so that mistakes show before gigabytes are downloaded.
 
-    What a run has `already_trained` on needs only to load, whatever it was made for.
+    A model that a run has `already_trained` on only has to load, even if it was not made to generate text.
     """
-    if (folder := Path(name).expanduser()).is_dir():
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         files = ModelFiles(name, folder, None)
     else:
-        folder = _download(name, [*_SMALL_FILES, *["*.py"] * trust_remote_code], revision, progress)
+        patterns = [*_SMALL_FILES, "*.py"] if trust_remote_code else _SMALL_FILES
+        folder = _download(name, patterns, revision, progress)
         files = ModelFiles(name, folder, folder.name)
     _require_trainable(name, folder, trust_remote_code, already_trained)
     return files
 
 
 def fetch_weights(files: ModelFiles, progress: Callable[[str], None]) -> None:
-    if not files.revision and any(files.folder.glob("*.index.json")):  # which may name its shards freely
+    """Downloads the weights of a Hub model, or checks that a folder has some."""
+    if not files.revision and any(files.folder.glob("*.index.json")):  # an index may name its shards freely
         return
     for pattern in _WEIGHTS:
         if files.revision:
@@ -117,7 +120,7 @@ def _download(name: str, patterns: list[str], revision: str | None, progress: Ca
 
 
 def _reporting_bar(name: str, progress: Callable[[str], None]) -> Any:
-    """A progress bar that draws nothing, and reports only when bytes have arrived."""
+    """Returns a tqdm class that draws nothing, and calls `progress` when bytes have arrived."""
     reported_at = 0.0  # shared, because the Hub's client counts the same bytes on more than one bar
 
     class Bar(tqdm):  # type: ignore[misc]
@@ -139,6 +142,7 @@ def _reporting_bar(name: str, progress: Callable[[str], None]) -> Any:
 
 
 def _explain(name: str, error: Exception) -> Failure:
+    """Turns an error of the Hub's client into a message with a hint."""
     if isinstance(error, errors.GatedRepoError):
         hint = f"accept its terms on its Hub page, then {_LOGIN_HINT}"
         return Failure(f"`{name}` is gated", blame="input", hint=hint)

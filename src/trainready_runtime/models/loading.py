@@ -1,4 +1,4 @@
-"""Loading a language model and its tokenizer from a folder, as the class that its checkpoint names."""
+"""Loads a language model and its tokenizer from a folder, as the class that its checkpoint names."""
 
 from __future__ import annotations
 
@@ -36,15 +36,15 @@ PROCESSOR_FILES = "*processor_config.json"
 def load_config(
     folder: Path, *, layers: int | None = None, trust_remote_code: bool = False
 ) -> PreTrainedConfig:
-    """With `layers`, the configuration of the model cut off after so many, where it can be cut."""
+    """Loads the configuration with dropout off. `layers` limits the depth, if the model allows that."""
     config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    config._attn_implementation = None  # PyTorch's own, though its file may ask for flash-attn
+    config._attn_implementation = None  # use PyTorch's attention, even if the file asks for flash-attn
     text = config.get_text_config()
     if layers is not None and getattr(text, "num_hidden_layers", 0) > layers and not _depth_is_fixed(text):
         text.num_hidden_layers = layers
         if kinds := getattr(text, "layer_types", None):
             text.layer_types = kinds[:layers]
-    # The model's own dropout would make the loss depend on how a step is divided.
+    # The model's own dropout would make the loss depend on the micro-batch size.
     for name, value in vars(text).items():
         if isinstance(value, float) and name.endswith(("dropout", "pdrop", "dropout_prob", "layerdrop")):
             setattr(text, name, 0.0)
@@ -105,13 +105,13 @@ def needs_text_class(config: Any, folder: Path) -> bool:
 
 
 def class_name(model: Any) -> str:
-    """The name to import from transformers to load this model."""
+    """Returns the name to import from transformers to load this model."""
     built_in = type(model).__module__.startswith("transformers.")
     return type(model).__name__ if built_in and structure_of(model).towers else "AutoModelForCausalLM"
 
 
 def meta_model(config: PreTrainedConfig, *, text_only: bool = False, trust_remote_code: bool = False) -> Any:
-    """The model's modules, with no memory behind their weights."""
+    """Builds the model on the meta device, where its weights take no memory."""
     auto = auto_class(config, text_only=text_only)
     with torch.device("meta"):
         return auto.from_config(config, trust_remote_code=trust_remote_code)
@@ -127,9 +127,10 @@ def load_model(
     text_only: bool = False,
     trust_remote_code: bool = False,
 ) -> Any:
-    """`as_stored` leaves it on the CPU in its own dtype, where the weights stay mapped from their files.
+    """Loads the model onto the device, in the compute dtype.
 
-    `layers` keeps only the first so many. `text_only` takes the class without towers, where there is one.
+    `as_stored` leaves it on the CPU in its own dtype instead, with the weights mapped from their files.
+    `layers` limits its depth. `text_only` takes the class without towers, where there is one.
     """
     config = load_config(folder, layers=layers, trust_remote_code=trust_remote_code)
     options: dict[str, Any] = {}
@@ -157,7 +158,7 @@ def load_model(
         output_loading_info=True,
         **options,
     )
-    if missing := report["missing_keys"]:  # which transformers has filled with random numbers
+    if missing := report["missing_keys"]:  # transformers has filled these with random numbers
         raise ValueError(f"its files lack {len(missing)} of its weights, such as `{min(missing)}`")
     if dequantized:  # transformers 5.17 would undo the unpacking when it saves the model
         model._weight_conversions = None
@@ -170,13 +171,13 @@ def load_model(
         model.to("cpu" if as_stored else compute.device)
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False  # it would repack the weights for inference, for good
+            module.support_avx512bf16_for_cpu = False  # it would repack the weights for inference only
     return model
 
 
 @contextmanager
 def model_load_errors(name: str) -> Iterator[None]:
-    """A `RuntimeError` comes from torch and the device; the others, from what is in the model's files."""
+    """Blames errors on the model's files, except for a `RuntimeError`, which comes from torch or the GPU."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""LoRA adapters, in PEFT's format."""
+"""Adds, saves and loads LoRA adapters, in PEFT's format."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _new_config(model: Any, settings: Settings, token_rows: Sequence[int]) -> Lo
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
-        lora_alpha=_whole(settings.alpha or 2 * settings.rank),
+        lora_alpha=_int_if_whole(settings.alpha or 2 * settings.rank),
         lora_dropout=settings.dropout,
         use_rslora=settings.rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in parts.linears.values()),
@@ -54,12 +54,13 @@ def _new_config(model: Any, settings: Settings, token_rows: Sequence[int]) -> Lo
     )
 
 
-def _whole(number: float) -> Any:
-    return int(number) if number == int(number) else number  # other tools read an alpha of 32.0 as a mistake
+def _int_if_whole(number: float) -> Any:
+    """Turns 32.0 into 32, since other tools reject an alpha that is a float."""
+    return int(number) if number == int(number) else number
 
 
 def _token_tables(model: Any, parts: Structure, tokens: list[int]) -> dict[str, list[int]]:
-    """PEFT gives a tied head the embedding's rows by itself."""
+    """Returns PEFT's `trainable_token_indices`. PEFT handles a tied head by itself."""
     if parts.head is None or getattr(model.config, "tie_word_embeddings", False):
         return {parts.embedding: tokens}
     return {parts.embedding: tokens, parts.head: tokens}
@@ -73,14 +74,14 @@ def _fill_blank_rows(layer: Any) -> None:
 
 
 def stored_config(folder: Path) -> LoraConfig:
-    """The configuration of a checkpoint's adapter, to go on training it."""
+    """Reads the configuration of a checkpoint's adapter, set up for further training."""
     values = LoraConfig.from_json_file(str(folder / "adapter_config.json"))
     config: LoraConfig = LoraConfig.from_peft_type(**values | {"inference_mode": False})
     return config
 
 
 def token_rows_of(config: Any) -> tuple[int, ...]:
-    """The tokens whose rows an adapter of ours trains."""
+    """Returns the tokens whose embedding rows an adapter of ours trains."""
     tables = config and config.trainable_token_indices
     return tuple(next(iter(tables.values()))) if tables else ()
 
@@ -122,10 +123,9 @@ def save_adapters(
     model: Any, values: Mapping[str, Tensor], folder: Path, base: str, revision: str | None
 ) -> None:
     config = model.peft_config["default"]
-    replace(config, base_model_name_or_path=base, revision=revision, inference_mode=True).save_pretrained(
-        folder
-    )
-    # Left to decide about the embeddings, PEFT asks the Hub whether they were resized.
+    config = replace(config, base_model_name_or_path=base, revision=revision, inference_mode=True)
+    config.save_pretrained(folder)
+    # Without `save_embedding_layers`, PEFT asks the Hub whether the embeddings were resized.
     tensors = get_peft_model_state_dict(model, dict(values), save_embedding_layers=False)
     safetensors.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
 
@@ -133,8 +133,8 @@ def save_adapters(
 def load_adapters(model: Any, folder: Path) -> None:
     stored = safetensors.load_file(folder / WEIGHTS)
     wanted = get_peft_model_state_dict(model, trained_parameters(model), save_embedding_layers=False)
-    if strays := stored.keys() - wanted.keys():
-        raise ValueError(f"the model has no place for `{min(strays)}`")
-    if missing := wanted.keys() - stored.keys():  # PEFT would leave them as they start
+    if unexpected := stored.keys() - wanted.keys():
+        raise ValueError(f"the model has no place for `{min(unexpected)}`")
+    if missing := wanted.keys() - stored.keys():  # PEFT would silently keep their initial values
         raise ValueError(f"it lacks `{min(missing)}`")
     set_peft_model_state_dict(model, stored)

@@ -1,4 +1,4 @@
-"""Quantised weights: which checkpoints can be trained, and which layers bitsandbytes holds in 4 bits."""
+"""Quantised weights: which checkpoints can be trained, and which layers bitsandbytes quantises."""
 
 from __future__ import annotations
 
@@ -31,15 +31,15 @@ def stored_quantization(config: Any) -> str | None:
 
 
 def choose_four_bit(settings: Settings, config: Any, disabled: Mapping[Feature, str]) -> bool:
-    """Whether the frozen weights are held in 4 bits. Refuses what the checkpoint or the machine cannot do."""
+    """Decides whether the frozen weights are in 4 bits. Refuses what the checkpoint or machine cannot do."""
     stored = stored_quantization(config)
     asked = settings.four_bit or settings.method == "qlora"
     in_bitsandbytes = stored in ("4-bit", "bitsandbytes")
     if "four_bit" in disabled and (asked or in_bitsandbytes or settings.optimizer == "adamw-8bit"):
-        ways = [_without_four_bit(settings)] if asked else []
+        flags = [_without_four_bit(settings)] if asked else []
         if settings.optimizer == "adamw-8bit":
-            ways.append("--optimizer adamw")
-        other = _ORIGINAL if in_bitsandbytes else f"`{' '.join(ways)}` needs none"
+            flags.append("--optimizer adamw")
+        other = _ORIGINAL if in_bitsandbytes else f"`{' '.join(flags)}` needs none"
         raise Failure(
             f"this run needs bitsandbytes, which does not work here: {disabled['four_bit']}",
             blame="machine",
@@ -57,6 +57,7 @@ def choose_four_bit(settings: Settings, config: Any, disabled: Mapping[Feature, 
 
 
 def _without_four_bit(settings: Settings) -> str:
+    """Returns the flags that turn this run into plain LoRA."""
     flags = ["--method lora"] if settings.method in ("qlora", "full") else []
     if settings.four_bit:
         flags.append("--no-four-bit")
@@ -77,7 +78,7 @@ def _require_backward_pass(name: str, config: Any, stored: str) -> None:
 
 
 def skipped_modules(meta_model: Any) -> list[str]:
-    """The linear layers that stay in 16 bits: the head, the routers, and those that are read directly."""
+    """Lists the linear layers that stay in 16 bits: the head, the routers, and those read directly."""
     if stored_quantization(meta_model.config):
         stored = meta_model.config.quantization_config
         stored = stored if isinstance(stored, dict) else stored.to_dict()
@@ -87,7 +88,7 @@ def skipped_modules(meta_model: Any) -> list[str]:
 
 
 def quantizable_parameters(meta_model: Any) -> int:
-    """bitsandbytes replaces only plain linear layers, so not embeddings or stacked experts."""
+    """Counts the weights that bitsandbytes quantises: linear layers, but no embeddings or stacked experts."""
     skipped = skipped_modules(meta_model)
     return sum(
         module.weight.numel()

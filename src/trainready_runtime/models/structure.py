@@ -1,6 +1,7 @@
 """Finds the parts of a transformers model from its modules: the language model, its experts, its routers.
 
-Nothing here depends on `model_type`, and all of it works on the meta device.
+This serves models that have no family file, so it goes by conventions and never by `model_type`. All of it
+works on the meta device.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ LINEAR = (Linear, Conv1D)
 
 @dataclass(frozen=True)
 class Structure:
-    """Every name is a full one, as `named_modules` and `named_parameters` give it."""
+    """The parts of any model, by the full names that `named_modules` and `named_parameters` give."""
 
     embedding: str
     head: str | None
@@ -30,7 +31,7 @@ class Structure:
 
 
 def structure_of(model: Any) -> Structure:
-    """`model` has no adapters yet."""
+    """Finds the parts of a model that has no adapters yet."""
     modules: dict[str, Module] = dict(model.named_modules())
     embedding = name_of(model, model.get_input_embeddings())
     output = model.get_output_embeddings()
@@ -68,7 +69,7 @@ def is_within(name: str, parents: Iterable[str]) -> bool:
 
 
 def decoder_of(model: Any) -> Any:
-    """The text decoder, without the head: the module that holds the token embedding and the layers."""
+    """Returns the text decoder without the head: the module that holds the token embedding and the layers."""
     embedding = model.get_input_embeddings()
     while hasattr(model, "get_decoder"):
         inner = model.get_decoder()
@@ -80,6 +81,7 @@ def decoder_of(model: Any) -> Any:
 
 
 def _towers(model: Any, modules: dict[str, Module], head: str | None) -> list[str]:
+    """Lists the outermost modules with weights that text never passes through."""
     if not model.config.sub_configs:
         return []
     decoder = name_of(model, decoder_of(model))
@@ -108,7 +110,7 @@ def _is_other_model(module: Module, text_config: type) -> bool:
 
 
 def _routers_in(block: Module) -> list[str]:
-    """The children of a mixture-of-experts block that decide how much each expert counts."""
+    """Lists the children of a mixture-of-experts block that decide how much each expert counts."""
     children = dict(block.named_children())
     if not any("expert" in f"{name} {type(child).__name__}".lower() for name, child in children.items()):
         return []
@@ -122,7 +124,7 @@ def _routers_in(block: Module) -> list[str]:
 
 
 def _read_directly(mixer: Module) -> list[str]:
-    """A Mamba mixer hands these weights to its scan."""
+    """Lists the layers of a Mamba mixer whose weights go straight into its scan kernel."""
     if not (hasattr(mixer, "A_log") and hasattr(mixer, "D")):
         return []
     return [name for name in ("dt_proj", "out_proj") if hasattr(mixer, name)]

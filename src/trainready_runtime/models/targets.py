@@ -1,4 +1,4 @@
-"""Chooses the weights that get LoRA adapters, and spells that choice as PEFT's options.
+"""Chooses the weights that get LoRA adapters, and turns that choice into PEFT's options.
 
 By default a known family adapts what its spec lists, and any other model every linear layer of its language
 model and its experts. Routers and towers never get an adapter.
@@ -46,7 +46,7 @@ def choose_targets(model: Any, parts: Structure, targets: Sequence[str]) -> set[
 
 
 def refuse_dropout_on_experts(parts: Structure, chosen: Collection[str]) -> None:
-    """PEFT adds an expert's adapter to its weight, so there is no separate input to drop from."""
+    """Refuses dropout on experts. PEFT adds their adapters to the weights, so no input can be dropped."""
     if not any(name in parts.experts for name in chosen):
         return
     names = dict.fromkeys(_short(name) for name in parts.linears)
@@ -59,7 +59,7 @@ def refuse_dropout_on_experts(parts: Structure, chosen: Collection[str]) -> None
 
 
 def peft_options(model: Any, parts: Structure, chosen: Collection[str]) -> dict[str, Any]:
-    """Short names, which also match on a class that nests the language model differently."""
+    """Returns PEFT's target options. They use short names, so that they also match a text-only class."""
     # Beside experts, PEFT would take a bare `down_proj` to mean theirs too, and change their rank.
     ambiguous = ("gate_proj", "up_proj", "down_proj", "gate_up_proj") if parts.experts else ()
     modules = {
@@ -85,7 +85,7 @@ def _selected(target: str, names: Iterable[str]) -> list[str]:
 
 
 def _ending(name: str, words: int) -> str:
-    """The last words of a name, and more where the first of them would be a layer's number."""
+    """Returns the last `words` components of a name, or more if the first would be a layer's number."""
     parts = name.split(".")
     while words < len(parts) and parts[-words].isdigit():
         words += 1

@@ -42,7 +42,7 @@ def usage_of(rows: Iterable[Row], added: Collection[int], vocabulary: int) -> Us
 
 
 def find_untrained(embedding: Tensor, head: Tensor, usage: Usage, spare: Collection[int]) -> tuple[int, ...]:
-    """The tokens whose rows need training. `spare` are the rows that may be unused, to compare with.
+    """Returns the tokens whose rows need training. `spare` are rows that may be unused, to compare with.
 
     An instruct model also has tokens that it only ever reads, such as the start of a turn, and fine-tuning
     barely moves those. So mere similarity is evidence only for a token that the model must write.
@@ -54,17 +54,18 @@ def find_untrained(embedding: Tensor, head: Tensor, usage: Usage, spare: Collect
 
 
 def is_blank(rows: Tensor, table: Tensor) -> Tensor:
-    """For each of `rows`, whether it is as good as zero beside the ordinary rows of `table`."""
+    """Tells for each of `rows` whether it is nearly zero, compared with the ordinary rows of `table`."""
     blank: Tensor = rows.float().norm(dim=1) < _BLANK * sample(table).norm(dim=1).median()
     return blank
 
 
 def sample(table: Tensor) -> Tensor:
+    """Returns a few thousand evenly spaced rows, in fp32."""
     return table[:: max(1, len(table) // _SAMPLED_ROWS)].float()
 
 
 def _distances(table: Tensor, tokens: Collection[int], spare: Collection[int]) -> dict[int, float]:
-    """From each token's row to the nearest of: another spare row, the mean row, and zero."""
+    """Returns each token's distance to the nearest of: another spare row, the mean row, and zero."""
     if not tokens:
         return {}
     ordinary = sample(table)

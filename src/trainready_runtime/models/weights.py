@@ -1,4 +1,4 @@
-"""A model's weights, each read only when it is wanted, so that memory holds one at a time."""
+"""Reads a model's weights lazily, so that only one at a time has to be in memory."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 @dataclass(frozen=True)
 class Weight:
+    """A tensor that is read only when `load` is called."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype  # as it is stored; `load` may give a finer one
     load: Callable[[], Tensor]
@@ -33,13 +35,16 @@ Weights = dict[str, Weight]
 
 
 def held(tensor: Tensor) -> Weight:
+    """Wraps a tensor that is already in memory."""
     return Weight(tuple(tensor.shape), tensor.dtype, lambda: tensor)
 
 
 def read_model(folder: Path) -> Weights:
-    """Empty where the model is not stored as safetensors."""
-    shards = [SINGLE] * (folder / SINGLE).is_file()
-    if not shards and (folder / INDEX).is_file():
+    """Lists a model's weights, with 4-bit ones dequantised. It finds none unless they are safetensors."""
+    shards = []
+    if (folder / SINGLE).is_file():
+        shards = [SINGLE]
+    elif (folder / INDEX).is_file():
         shards = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
     weights = {name: weight for shard in shards for name, weight in read_file(folder / shard).items()}
     for state in [name for name in weights if ".quant_state.bitsandbytes__" in name]:
@@ -53,7 +58,7 @@ def read_model(folder: Path) -> Weights:
 
 
 def _unpacked(packed: Weight, parts: Weights) -> Tensor:
-    """The values that a 4-bit checkpoint computes with."""
+    """Dequantises a weight of a 4-bit checkpoint."""
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
     state = QuantState.from_dict({name: part.load() for name, part in parts.items()}, torch.device("cpu"))
@@ -71,27 +76,29 @@ def read_file(path: Path) -> Weights:
 
 
 def _load(path: Path, name: str) -> Tensor:
-    """Through a mapping of its own, whose pages go when the tensor does."""
+    """Reads one tensor through a memory map of its own, whose pages are freed with the tensor."""
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(name)
     return tensor
 
 
 def stored_name(name: str, stored: Iterable[str]) -> str | None:
-    """transformers renames as it loads: GPT-2's `h.0` is `transformer.h.0`, and Gemma 3's prefixes swap.
+    """Finds the name under which a checkpoint stores the model's weight `name`.
 
-    So this is the name that ends alike for longest, and differs only in the words of a prefix.
+    transformers renames as it loads: GPT-2's `h.0` becomes `transformer.h.0`, and Gemma 3's prefixes swap.
+    So this takes the name with the longest common ending, among those that differ only in a prefix.
     """
     if name in stored:
         return name
     words, ending = name.split("."), ".".join(name.split(".")[-2:])
 
-    def likeness(other: str) -> int:
+    def common_ending(other: str) -> int:
         others = other.split(".")
         pairs = zip(reversed(words), reversed(others), strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         mine, theirs = set(words[:-shared]), set(others[:-shared])
-        return shared * ((mine <= theirs or theirs <= mine) and not any(map(str.isdigit, mine | theirs)))
+        only_prefixes_differ = (mine <= theirs or theirs <= mine) and not any(map(str.isdigit, mine | theirs))
+        return shared if only_prefixes_differ else 0
 
-    best = max((other for other in stored if other.endswith(ending)), key=likeness, default=None)
-    return best if best and likeness(best) > 1 else None
+    best = max((other for other in stored if other.endswith(ending)), key=common_ending, default=None)
+    return best if best and common_ending(best) > 1 else None

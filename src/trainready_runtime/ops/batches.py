@@ -1,4 +1,4 @@
-"""What is computed at a time, and how a step's rows are divided into that."""
+"""Packs examples into batches, and divides a step's rows into micro-batches."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _LEAST_FILL = 0.7
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples end to end, with no padding. Each stops where it has nothing more to predict."""
+    """Examples packed end to end, with no padding. Each is cut after the last token that has a target."""
 
     tokens: Tensor
     positions: Tensor  # within each example
     boundaries: Tensor  # int32: where each example starts, and the last one ends
-    predicting: Tensor  # the places whose next token is trained
+    predicting: Tensor  # the indices whose next token is trained
     targets: Tensor  # those tokens
     lengths: tuple[int, ...]
     target_counts: tuple[int, ...]
@@ -53,45 +53,46 @@ def pack(examples: Sequence[Example]) -> Batch:
     )
 
 
-def continued(prompt: Sequence[int], answer: Sequence[int]) -> Example:
-    return Example(
-        np.array([*prompt, *answer], np.int64), np.arange(len(prompt) + len(answer)) >= len(prompt)
-    )
+def continued(prompt: Sequence[int], completion: Sequence[int]) -> Example:
+    """Returns the example that trains on `completion` after `prompt`."""
+    tokens = np.array([*prompt, *completion], np.int64)
+    return Example(tokens, np.arange(len(tokens)) >= len(prompt))
 
 
 def size(row: Row) -> int:
+    """Counts the tokens of a row's examples."""
     return sum(map(len, row.examples))
 
 
 def packed_groups(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
-    """First fit, longest first. A row is never divided: one that is too long stands alone."""
+    """Packs rows into micro-batches of up to `tokens`, first fit and longest first. No row is split."""
     groups: list[list[Row]] = []
-    room: list[int] = []
+    free: list[int] = []
     for row in sorted(rows, key=size, reverse=True):
         length = size(row)
-        place = next((place for place, left in enumerate(room) if left >= length), len(groups))
-        if place == len(groups):
+        index = next((index for index, left in enumerate(free) if left >= length), len(groups))
+        if index == len(groups):
             groups.append([])
-            room.append(tokens)
-        groups[place].append(row)
-        room[place] -= length
+            free.append(tokens)
+        groups[index].append(row)
+        free[index] -= length
     return groups
 
 
 def padded_groups(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
-    """Rows of like length, within `tokens` once they are padded to the longest."""
+    """Groups rows of similar length, so that each group has at most `tokens` once it is padded."""
 
-    def width(row: Row) -> int:
+    def longest(row: Row) -> int:
         return max(map(len, row.examples))
 
+    def fits(row: Row, group: list[Row]) -> bool:
+        padded_length = longest(group[0])
+        padded_tokens = (len(group) + 1) * len(row.examples) * padded_length
+        return longest(row) >= _LEAST_FILL * padded_length and padded_tokens <= tokens
+
     groups: list[list[Row]] = []
-    for row in sorted(rows, key=width, reverse=True):
-        widest = width(groups[-1][0]) if groups else 0
-        if (
-            groups
-            and width(row) >= _LEAST_FILL * widest
-            and (len(groups[-1]) + 1) * len(row.examples) * widest <= tokens
-        ):
+    for row in sorted(rows, key=longest, reverse=True):
+        if groups and fits(row, groups[-1]):
             groups[-1].append(row)
         else:
             groups.append([row])
@@ -99,7 +100,7 @@ def padded_groups(rows: Sequence[Row], tokens: int) -> list[list[Row]]:
 
 
 def share(rows: Sequence[Row], rank: int, processes: int) -> list[Row]:
-    """One process's rows. Each works this out alike, and all get about as many tokens."""
+    """Returns one process's share of the rows. All processes get about the same number of tokens."""
     loads, own = [0] * processes, []
     for row in sorted(rows, key=size, reverse=True):
         lightest = loads.index(min(loads))

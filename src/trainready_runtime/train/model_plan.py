@@ -1,4 +1,4 @@
-"""What a run will do with its model, settled on the meta device: the class, the adapters and the sizes."""
+"""Decides on the meta device what a run does with its model: its class, its spec and its adapters."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ from trainready_runtime.train.memory_planner import describe_model, gibibytes
 
 @dataclass(frozen=True)
 class ModelPlan:
+    """What is known about the model before its weights are loaded."""
+
     files: ModelFiles
     settings: Settings
     config: Any
@@ -61,7 +63,7 @@ class ModelPlan:
 
     @property
     def frozen_modules(self) -> list[str]:
-        """What one might expect to train, and does not: the towers and, beside adapters, the routers."""
+        """Lists what one might expect to train but does not: the towers and, with adapters, the routers."""
         names = [name.rpartition(".")[2] for name in self.structure.towers]
         names = ["cross_attn" if name.isdigit() else name for name in names]
         if self.trained_modules:
@@ -72,7 +74,7 @@ class ModelPlan:
         return list(dict.fromkeys(names))
 
     def notices(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
-        """What the user would not expect of this model. Refuses data with a token that it cannot read."""
+        """Lists what may surprise the user. Refuses data with a token that the model cannot read."""
         notices = self._check_vocabulary(tokenizer, corpora)
         experts = sum(weight.numel() for weight in self.structure.experts.values())
         if self.four_bit and experts:
@@ -97,7 +99,8 @@ class ModelPlan:
             f"({len(tokenizer):,} tokens against {size:,} rows)"
         )
         for row in _rows(*corpora):
-            if (largest := max(int(example.tokens.max()) for example in row.examples)) >= size:
+            largest = max(int(example.tokens.max()) for example in row.examples)
+            if largest >= size:
                 raise Failure(
                     f"{mismatch}, and the data uses `{tokenizer.convert_ids_to_tokens(largest)}`, "
                     "which has no row",
@@ -113,7 +116,7 @@ class ModelPlan:
     def with_untrained_tokens(
         self, tokenizer: Any, corpus: Corpus, notice: Callable[[str], None]
     ) -> ModelPlan:
-        """Also trains the rows of the data's tokens that the model never learnt."""
+        """Returns a plan that also trains the rows of the data's tokens that the model never learnt."""
         tables = (self.structure.embedding, self.structure.head or "")
         has_lora = any(name.rpartition(".")[2] in self.trained_modules for name in tables)
         if self.settings.method == "full" or has_lora:  # these reach the rows already
@@ -121,7 +124,7 @@ class ModelPlan:
         tokens = self._untrained_tokens(tokenizer, corpus)
         if not tokens:
             return self
-        if self.settings.method in ("dpo", "grpo"):  # they only weigh answers that the model can write
+        if self.settings.method in ("dpo", "grpo"):  # they only rank completions that the model can write
             notice(
                 f"`{self.files.name}` has never learnt `{tokenizer.convert_ids_to_tokens(tokens[-1])}`, and "
                 f"{self.settings.method} cannot teach it; start from an instruct model, or from the merged "
@@ -136,7 +139,7 @@ class ModelPlan:
         return replace(self, token_rows=tokens, sizes=sizes)
 
     def _untrained_tokens(self, tokenizer: Any, corpus: Corpus) -> tuple[int, ...]:
-        """Empty where the weights are not at hand as safetensors."""
+        """Finds the untrained tokens, if the weights are on disk as safetensors."""
         try:
             weights = read_model(self.files.folder)
         except (OSError, SafetensorError):  # a dry run downloads no weights, and loading reports damaged ones
@@ -167,7 +170,7 @@ def _rows(*corpora: Corpus) -> Iterator[Row]:
 def plan_model(
     files: ModelFiles, settings: Settings, disabled: Mapping[Feature, str], checkpoint: Path | None
 ) -> ModelPlan:
-    """A resumed run keeps the class and the adapters that its `checkpoint` has."""
+    """Plans the model. A resumed run keeps the class and the adapters of its `checkpoint`."""
     trust, full = settings.trust_remote_code, settings.method == "full"
     with model_load_errors(files.name):
         config = load_config(files.folder, trust_remote_code=trust)

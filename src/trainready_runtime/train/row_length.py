@@ -1,4 +1,4 @@
-"""How many tokens a row may have: by default all that the model and the memory allow."""
+"""Chooses how many tokens a row may have: by default, all that the model and the memory allow."""
 
 from __future__ import annotations
 
@@ -38,14 +38,14 @@ def choose_max_length(settings: Settings, config: Any, resumed: Checkpoint | Non
 
 
 def longest_that_fits(longest_row: int, fits: Callable[[int], bool]) -> int | None:
-    """The largest limit below `longest_row` at which the run fits in memory, if there is one."""
+    """Returns the largest limit below `longest_row` at which the run fits in memory, if there is one."""
     limits = range(_STRIDE, longest_row, _STRIDE)
     fitting = bisect_left(limits, True, key=lambda limit: not fits(limit))
     return limits[fitting - 1] if fitting else None
 
 
-def require_most_rows_whole(corpora: list[Corpus], max_length: int, limited_by: str, ways: str) -> None:
-    """Refuses data of which more than a twentieth would be cut or left out. `ways` starts the hint."""
+def require_most_rows_whole(corpora: list[Corpus], max_length: int, limited_by: str, advice: str) -> None:
+    """Refuses data of which more than a twentieth would be cut or left out. `advice` starts the hint."""
     for corpus in corpora:
         rows = corpus.report["rows"]
         if corpus.too_long > MOST_CUT * rows:
@@ -53,5 +53,5 @@ def require_most_rows_whole(corpora: list[Corpus], max_length: int, limited_by: 
                 f"{corpus.too_long:,} of {rows:,} rows would be cut or left out: {limited_by} "
                 f"{max_length:,} tokens, and the longest row has {corpus.longest_row:,}"
             )
-            hint = f"{ways}; or accept the loss with `--max-length {max_length}`"
+            hint = f"{advice}; or accept the loss with `--max-length {max_length}`"
             raise Failure(cause, blame="input", hint=hint)

@@ -1,4 +1,4 @@
-"""What a run's rows ask of memory."""
+"""Describes a run's data and settings for the memory planner."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trainready_runtime.train.rows import Data, share_of_longest
 
 
 def row_tokens(settings: Settings, max_length: int) -> int:
-    """The most tokens of a stored row: a pair holds two examples, and a prompt leaves room to answer."""
+    """Returns a row's token limit. A pair has two examples, and a prompt leaves space for its completion."""
     if settings.method == "dpo":
         return 2 * max_length
     if settings.method == "grpo":
@@ -32,10 +32,10 @@ def describe_workload(
     step_tokens = int(np.sort(lengths)[-rows:].sum())
     usual = min(step_tokens, int(rows * lengths.mean() + rows**0.5 * lengths.std()))
     if settings.method == "grpo":
-        answers = rows * settings.max_new_tokens
+        completions = rows * settings.max_new_tokens
         longest += settings.max_new_tokens
-        step_tokens = settings.generations * (step_tokens + answers)
-        usual = settings.generations * (usual + answers)
+        step_tokens = settings.generations * (step_tokens + completions)
+        usual = settings.generations * (usual + completions)
         sizes = sizes | {"generated_length": longest, "generated_rows": rows * settings.generations}
     return Workload(
         **sizes,
