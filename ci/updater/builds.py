@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from trainready.core.versions import at_least, numbers, within
 from trainready.hardware.manifests import Build, Manifests, Platform, Range, Release
 from trainready.packages.sources.files import without_login
-from updater.drafts import draft, guesses_targets, is_kin, nearest, runtime_of, same_arch
+from updater.proposals import draft, guesses_targets, is_kin, nearest, runtime_of, same_arch
 from updater.survey import Offer, Survey
 
 RECENT_MINORS = 3  # what older ones leave out, they leave out on purpose
