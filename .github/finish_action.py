@@ -1,6 +1,6 @@
-"""What action.yml does after the install, on any system: adds packages, verifies, and tells later steps.
+"""Finishes action.yml on any system: adds packages, verifies, and sets variables for later steps.
 
-The manager's Python runs it.
+The manager's Python runs it, after the install.
 """
 
 from __future__ import annotations
@@ -33,7 +33,10 @@ def assign(file: str, values: Mapping[str, object]) -> None:
 
 
 def job_variables(wanted: Mapping[str, str], unset: Iterable[str]) -> dict[str, str]:
-    """A step cannot unset a variable of its job, and an empty CUDA_VISIBLE_DEVICES would hide every GPU."""
+    """Returns the variables to set for later steps.
+
+    A step cannot unset a variable of its job, and an empty CUDA_VISIBLE_DEVICES would hide every GPU.
+    """
     variables = {name: value for name, value in wanted.items() if name != "PATH"}
     for name in unset:
         if name in EMPTY_MEANS_UNSET:
@@ -45,13 +48,15 @@ def job_variables(wanted: Mapping[str, str], unset: Iterable[str]) -> dict[str, 
 
 
 def main() -> None:
-    if packages := [line.strip() for line in os.environ["INPUT_PACKAGES"].splitlines() if line.strip()]:
+    packages = [line.strip() for line in os.environ["INPUT_PACKAGES"].splitlines() if line.strip()]
+    if packages:
         subprocess.run([*TRAINREADY, "add", "--", *packages], check=True)
 
     # Always anew: a home that was kept holds evidence of another day, or of another machine.
     evidence = Path(tempfile.mkdtemp(prefix="trainready-", dir=os.environ["RUNNER_TEMP"]), "evidence.json")
     assign("GITHUB_OUTPUT", {"evidence": evidence})
-    model = [f"--model={name}"] if (name := os.environ["INPUT_MODEL"]) else []
+    name = os.environ["INPUT_MODEL"]
+    model = [f"--model={name}"] if name else []
     with evidence.open("wb") as file:
         subprocess.run([*TRAINREADY, "verify", "--json", *model], stdout=file, check=True)
 

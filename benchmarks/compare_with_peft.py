@@ -22,7 +22,23 @@ from trainready_runtime.train.schedule import Schedule, hold_out
 TOLERANCE = 0.01
 
 
+def accumulate_gradients(model: Any, examples: list[Any], dtype: torch.dtype) -> float:
+    """Runs each example forward and backward, and returns the mean loss of the trained tokens."""
+    trained_tokens = sum(int(example.trained.sum()) for example in examples)
+    total = 0.0
+    for example in examples:
+        tokens = torch.tensor(example.tokens, device=model.device)[None]
+        trained = torch.tensor(example.trained, device=model.device)[None]
+        labels = tokens.masked_fill(~trained, IGNORED_LABEL)
+        with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+            loss = model(input_ids=tokens, labels=labels, num_items_in_batch=trained_tokens).loss
+        loss.backward()
+        total += loss.item()
+    return total
+
+
 def compare(run: Path, scratch: Path) -> float:
+    """Returns the largest relative difference between the run's loss and PEFT's, over all steps."""
     record = json.loads((run / "run.json").read_bytes())
     settings, plan = Settings.from_json(record["settings"]), record["plan"]
     dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == plan["precision"])
@@ -30,25 +46,16 @@ def compare(run: Path, scratch: Path) -> float:
     tokenizer: Any = AutoTokenizer.from_pretrained(run)
     corpus = prepare(settings.data, tokenizer, settings, plan["max_length"], scratch, print)
     rows = hold_out(settings, len(corpus))[0]
-    model = add_adapters(AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype), settings).to(
-        device
-    )
+    base = AutoModelForCausalLM.from_pretrained(settings.model, dtype=dtype)
+    model = add_adapters(base, settings).to(device)
     parameters = list(trained_parameters(model).values())
-    optimizer, worst = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay), 0.0
+    optimizer = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay)
 
+    worst = 0.0
     for ours in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
-        places = Schedule(settings, len(rows), model.config.hidden_size).indexes(ours["step"])
-        examples = [corpus[index].examples[0] for index in rows[places]]
-        count, total = sum(int(example.trained.sum()) for example in examples), 0.0
-        for example in examples:
-            tokens, trained = (
-                torch.tensor(x, device=device)[None] for x in (example.tokens, example.trained)
-            )
-            labels = tokens.masked_fill(~trained, IGNORED_LABEL)
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = model(input_ids=tokens, labels=labels, num_items_in_batch=count).loss
-            loss.backward()
-            total += loss.item()
+        batch = Schedule(settings, len(rows), model.config.hidden_size).indexes(ours["step"])
+        examples = [corpus[index].examples[0] for index in rows[batch]]
+        total = accumulate_gradients(model, examples, dtype)
         torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or torch.inf)
         optimizer.param_groups[0]["lr"] = ours["learning_rate"]
         optimizer.step()

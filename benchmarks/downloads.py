@@ -33,17 +33,20 @@ NAME, MEGABYTES = "large-1.0-py3-none-any.whl", 200
 
 
 def write_wheel(path: Path) -> str:
-    chance = random.Random(1)
+    """Writes a wheel of random bytes, and returns its SHA-256."""
+    generator = random.Random(1)
     with zipfile.ZipFile(path, "w") as wheel:
         for number in range(MEGABYTES // 10):
-            wheel.writestr(f"large/{number}.bin", chance.randbytes(10**7))
+            wheel.writestr(f"large/{number}.bin", generator.randbytes(10**7))
         wheel.writestr("large-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: large\nVersion: 1.0\n")
         wheel.writestr("large-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr("large-1.0.dist-info/RECORD", "")
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-class Race:
+class Comparison:
+    """Installs the wheel both ways, into a virtual environment that is made anew each time."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.home = folder, Home(folder / "home")
         self.sha256, self.size = write_wheel(folder / NAME), (folder / NAME).stat().st_size
@@ -56,23 +59,24 @@ class Race:
         subprocess.run([*self.uv, "venv", "--python", "3", str(self.venv)], check=True)
 
     def lock(self, url: str) -> lockfile.Lock:
-        version = (
-            subprocess.check_output([python_in(self.venv), "-V"], text=True).split()[1].rpartition(".")[0]
-        )
+        banner = subprocess.check_output([python_in(self.venv), "-V"], text=True)  # Python 3.12.1
+        version = banner.split()[1].rpartition(".")[0]
         return lockfile.Lock(version, (File("large", "1.0", f"{url}/{NAME}", self.sha256, self.size),))
 
     def ours(self, lock: lockfile.Lock) -> None:
         unpack(InstallContext(self.home, self.machine, Reporter()), python_in(self.venv), lock)
 
     def theirs(self, lock: lockfile.Lock) -> bool:
+        """Installs with bare uv, and returns whether that succeeded."""
         (self.folder / "pylock.toml").write_text(lockfile.dumps(lock))
         command = [*self.uv, "pip", "sync", "--python", str(self.venv), str(self.folder / "pylock.toml")]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
-    def on_a_line_that_drops(self) -> None:
+    def with_dropped_connections(self) -> None:
         with serve(self.folder, cut_after=2 * 10**6) as server:
             self.reset()
-            self.ours(lock := self.lock(server.url))
+            lock = self.lock(server.url)
+            self.ours(lock)
             fetched = server.sent.pop(NAME) / self.size
             self.reset()
             theirs = "finished" if self.theirs(lock) else "gave up"
@@ -84,12 +88,12 @@ class Race:
                 "x",
             )
 
-    def on_a_clean_line(self, title: str, rounds: int, **habits: Any) -> None:
-        with serve(self.folder, **habits) as server:
+    def with_a_stable_connection(self, title: str, rounds: int, **behaviour: Any) -> None:
+        with serve(self.folder, **behaviour) as server:
             self.reset()
             lock = self.lock(server.url)
             if not self.theirs(lock):
-                raise SystemExit("uv failed on a clean line")
+                raise SystemExit("uv failed on a stable connection")
             ours, theirs = medians(
                 rounds, lambda: self.ours(lock), lambda: self.theirs(lock), between=self.reset
             )
@@ -103,9 +107,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as temporary:
-        race = Race(Path(temporary))
-        race.on_a_line_that_drops()
-        race.on_a_clean_line(
+        comparison = Comparison(Path(temporary))
+        comparison.with_dropped_connections()
+        comparison.with_a_stable_connection(
             f"{LINE_BITS_PER_SECOND / 1e6:.0f} Mbit/s", rounds, bytes_per_second=LINE_BITS_PER_SECOND / 8
         )
-        race.on_a_clean_line("unthrottled", rounds)
+        comparison.with_a_stable_connection("unthrottled", rounds)

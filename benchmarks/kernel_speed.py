@@ -59,7 +59,10 @@ def full_logits_loss(hidden: Tensor, weight: Tensor, labels: Tensor, **options: 
 
 
 def milliseconds(step: Step, operations: Operations) -> float:
-    """The GPU's time. As in training, it is busy while the host queues the work, which hides the launches."""
+    """Returns the GPU's time for one call.
+
+    As in training, the launches are hidden: a large matmul keeps the GPU busy while the host queues them.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     torch.linalg.matrix_power(random(16384, 16384, scale=0.01), 3)
     torch.cuda.reset_peak_memory_stats()
@@ -72,7 +75,7 @@ def milliseconds(step: Step, operations: Operations) -> float:
 
 
 def measure(step: Step, operations: Operations) -> str:
-    """The median time, and the peak of allocated memory above the inputs."""
+    """Returns the median time, and the peak of allocated memory above the inputs."""
     try:
         for _ in range(WARM_UPS):
             step(operations)

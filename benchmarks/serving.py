@@ -1,9 +1,9 @@
-"""What `serve` and `chat` cost beside a bare llama-server of the same build, in one run.
+"""Measures what `serve` and `chat` cost beside a bare llama-server of the same build, in one run.
 
     python -m benchmarks.serving MODEL [--rounds N] [--tokens N]
 
-It uses the install in TRAINREADY_HOME. Each round has the three write the same greedy answer, in a rotating
-order, and times them from its first token to its last.
+It uses the install in TRAINREADY_HOME. In each round all three generate the same greedy answer, in a rotating
+order. Each is timed from its first token to its last.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ TARGET_PERCENT = 3
 
 @contextmanager
 def bare(llama: LlamaCpp, file: Path) -> Iterator[httpx.Client]:
-    """With its own defaults, on the same device."""
+    """Runs llama-server with its own defaults, on the same device."""
     port, key = free_port(), new_key()
     devices = ",".join(device.id for device in llama.devices) or "none"
     command = [str(llama.program("llama-server")), "-m", str(file), "--device", devices, "--port", str(port)]
@@ -72,14 +72,14 @@ def served(file: Path) -> Iterator[httpx.Client]:
 
 
 def servers_rate(client: httpx.Client, tokens: int) -> float:
-    """By its own clock, and not streamed, so that no client takes a core from it."""
+    """Returns tokens a second by the server's own clock. Nothing is streamed, so the client takes no core."""
     body = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": tokens}
     timings = client.post("/v1/chat/completions", json=body).raise_for_status().json()["timings"]
     return float((timings["predicted_n"] - 1) / timings["predicted_ms"] * 1000)
 
 
 def chats_rate(file: Path, tokens: int, costs: list[float]) -> float:
-    """By when its words arrive. `costs` gets the CPU seconds that its own process took for a token."""
+    """Returns tokens a second as `chat` prints them, and adds its own CPU seconds a token to `costs`."""
     command = [*TRAINREADY, "chat", str(file), PROMPT, "--temperature", "0", "--max-tokens", str(tokens)]
     pipe = subprocess.PIPE
     with psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True) as chat:
@@ -93,7 +93,8 @@ def chats_rate(file: Path, tokens: int, costs: list[float]) -> float:
     sys.exit("`trainready chat` gave no answer")
 
 
-def race(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def take_turns(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Returns each contender's rate in each round."""
     names = list(contenders)
     rates: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds + 1):
@@ -108,7 +109,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--tokens", type=int, default=256)
     arguments = parser.parse_args()
-    home, tokens, costs = Home.locate(), arguments.tokens, list[float]()
+    home, tokens = Home.locate(), arguments.tokens
+    costs: list[float] = []
     file, llama = find_model(arguments.model, home, Reporter()).file, require_llama(home, Reporter())
     with bare(llama, file) as theirs, served(file) as ours:
         contenders: dict[str, Callable[[], float]] = {
@@ -116,13 +118,13 @@ def main() -> None:
             "serve": partial(servers_rate, ours, tokens),
             "chat": partial(chats_rate, file, tokens, costs),
         }
-        rates = race(contenders, arguments.rounds)
+        rates = take_turns(contenders, arguments.rounds)
     print(f"bare llama-server: {statistics.median(rates['bare']):.1f} tokens a second")
     for name in ("serve", "chat"):
         shares = [100 * (1 - own / peer) for own, peer in zip(rates[name], rates["bare"], strict=True)]
         low, median, high = statistics.quantiles(shares, n=4)
-        figure = f"{statistics.median(rates[name]):.1f} tokens a second; quartiles {low:.1f}% and {high:.1f}%"
-        report(f"{name}'s share", figure, median, TARGET_PERCENT, "%")
+        detail = f"{statistics.median(rates[name]):.1f} tokens a second; quartiles {low:.1f}% and {high:.1f}%"
+        report(f"{name}'s share", detail, median, TARGET_PERCENT, "%")
     print(f"chat's own process: {statistics.mean(costs) * 1000:.2f} ms of CPU a token")
 
 

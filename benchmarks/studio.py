@@ -31,11 +31,14 @@ FLAGS = [
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
     "--disable-component-update", "--disable-sync",
 ]  # fmt: skip
-# What each view is opened for. It is there only once the server has answered.
+# For each view, an element that appears only once the server has answered.
 USABLE = {
-    "machine": ".facts", "train": "[name=method]", "runs": ".history", "run?path=long": ".curve",
+    "machine": ".facts",
+    "train": "[name=method]",
+    "runs": ".history",
+    "run?path=long": ".curve",
     "chat": ".composer, .empty",
-}  # fmt: skip
+}
 PAINTED = """window.usable = new Promise((done) => {
   const look = () => document.querySelector(%s)
     ? requestAnimationFrame(() => done(performance.now())) : requestAnimationFrame(look);
@@ -67,7 +70,7 @@ def studio(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
 
 @contextmanager
 def tab(browser: Browser) -> Iterator[Page]:
-    """With nothing cached."""
+    """Opens a tab with nothing cached."""
     with browser.new_context(viewport={"width": 1280, "height": 860}) as context:
         context.set_default_timeout(600_000)
         yield context.new_page()
@@ -77,7 +80,8 @@ def browser_processes() -> list[psutil.Process]:
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            found += [process] if "chrom" in process.name().lower() else []
+            if "chrom" in process.name().lower():
+                found.append(process)
     return found
 
 
@@ -112,7 +116,7 @@ def begin_run(page: Page, address: str, folder: Path, model: str) -> None:
 
 
 def cost_to_training(browser: Browser, folder: Path, model: str, rounds: int, seconds: float) -> None:
-    """One run, in turns watched and with studio and the browser frozen."""
+    """Times the steps of one run, by turns while studio shows it and while studio is suspended."""
     with studio(folder) as (address, server), tab(browser) as page:
         begin_run(page, address, folder, model)
         browsers = browser_processes()
@@ -147,20 +151,24 @@ def cost_to_training(browser: Browser, folder: Path, model: str, rounds: int, se
 
 
 def make_long_run(folder: Path) -> None:
-    """The real run's record and fields, with made-up figures."""
-    (long := folder / "long").mkdir()
+    """Writes a copy of the real run that has `LONG_STEPS` lines of random metrics."""
+    long = folder / "long"
+    long.mkdir()
     record, line = json.loads((folder / "real/run.json").read_text()), metrics_of(folder / "real")[-1]
     record["plan"]["steps"] = record["step"] = LONG_STEPS
     (long / "run.json").write_text(json.dumps(record))
-    draw = random.Random(0)
+    generator = random.Random(0)
     with (long / "metrics.jsonl").open("w") as file:
         for step in range(1, LONG_STEPS + 1):
-            noisy = {name: line[name] * draw.uniform(0.7, 1.3) for name in ("grad_norm", "tokens_per_second")}
-            loss = (1 + 2 * math.exp(-step / 9000)) * draw.uniform(0.8, 1.2)
+            noisy = {
+                name: line[name] * generator.uniform(0.7, 1.3) for name in ("grad_norm", "tokens_per_second")
+            }
+            loss = (1 + 2 * math.exp(-step / 9000)) * generator.uniform(0.8, 1.2)
             print(json.dumps(line | noisy | {"step": step, "loss": loss}), file=file)
 
 
 def time_to_use(browser: Browser, folder: Path, rounds: int) -> None:
+    """Times each view from navigation until its content is painted."""
     for view, selector in USABLE.items():
         times, work = [], []
         for _ in range(rounds):
@@ -178,6 +186,7 @@ def time_to_use(browser: Browser, folder: Path, rounds: int) -> None:
 
 
 def smoothness(browser: Browser, folder: Path, frames: int = 600) -> None:
+    """Times the frames while the pointer sweeps over the long run's plot."""
     with studio(folder) as (address, _), tab(browser) as page:
         page.goto(f"{address}#/run?path=long")
         page.locator(".curve").first.wait_for()
@@ -185,11 +194,13 @@ def smoothness(browser: Browser, folder: Path, frames: int = 600) -> None:
         session.send("Performance.enable", {"timeDomain": "threadTicks"})
 
         def busy() -> float:
-            figures = session.send("Performance.getMetrics")["metrics"]
-            return float(next(each["value"] for each in figures if each["name"] == "TaskDuration"))
+            metrics = session.send("Performance.getMetrics")["metrics"]
+            return float(next(each["value"] for each in metrics if each["name"] == "TaskDuration"))
 
-        before, gaps = busy(), page.evaluate(SWEEP, frames)
-        work, slow = (busy() - before) / frames * 1000, quantiles(gaps, n=20)[-1]
+        before = busy()
+        gaps = page.evaluate(SWEEP, frames)
+        work = (busy() - before) / frames * 1000
+    slow = quantiles(gaps, n=20)[-1]
     print(f"the pointer over {LONG_STEPS:,} steps: {work:.1f} ms of the page's CPU time a frame")
     print(f"frames come every {median(gaps):.1f} ms, and 95% within {slow:.1f}")
 

@@ -3,7 +3,7 @@
     python -m benchmarks.training default qlora      # on a GPU, where the peers are installed
     python -m benchmarks.training cpu                # transformers + PEFT alone
 
-docs/reference/benchmarks.md has the method and the figures.
+docs/reference/benchmarks.md has the method and the results.
 """
 
 from __future__ import annotations
@@ -14,28 +14,35 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 GIB = 2**30
-AT_PEERS_PEAK = {"max_memory": "peer"}
+AT_PEERS_PEAK = {"max_memory": "peer"}  # limits VRAM to the peak that the table's first contender reached
+SETUP_TIMEOUT = 600  # seconds to write a random model and its data
+COLUMNS = ("contender", "s a step", "speed", "GiB allocated", "GiB reserved", "s to the first step", "how")
+
+Json = dict[str, Any]
+Entry = tuple[str, Json]
+"""A kind of contender that peers.py knows, and its options."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Table:
-    """Contenders on the same model and tokens. The first is the peer that the others are measured by."""
+    """Contenders that train the same model on the same tokens. The others are compared with the first."""
 
     shape: str
-    data: str
-    rows: int
-    tokens: int
-    contenders: dict[str, tuple[str, dict[str, Any]]]
+    data: str = "text"
+    rows: int = 8
+    tokens: int = 2048  # in each row
     steps: int = 6
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Json = field(default_factory=dict)
+    contenders: dict[str, Entry]
 
 
-def against_unsloth(micro_batch: int) -> dict[str, tuple[str, dict[str, Any]]]:
+def against_unsloth(micro_batch: int) -> dict[str, Entry]:
     return {
         "Unsloth": ("unsloth", {"micro_batch": micro_batch}),
         "ours, at its peak": ("ours", AT_PEERS_PEAK),
@@ -44,47 +51,69 @@ def against_unsloth(micro_batch: int) -> dict[str, tuple[str, dict[str, Any]]]:
 
 LARGE, SMALL = "Llama-3.1-8B", "Llama-3.2-1B"
 TABLES = {
-    "default": Table(LARGE, "text", 8, 2048, {
-        "Unsloth": ("unsloth", {"micro_batch": 2}),
-        "ours": ("ours", {}),  # like its peer, the first of its side to fill Triton's cache
-        "ours, again": ("ours", {}),
-        "ours, at its peak": ("ours", AT_PEERS_PEAK),
-        "ours, in 6 GiB": ("ours", {"max_memory": 6 * GIB}),
-        "ours, in FP8": ("ours", {"fp8": True}),
-        "Unsloth, no checkpointing": ("unsloth", {"micro_batch": 2, "checkpointing": False}),
-        "Liger-Kernel": ("liger", {"micro_batch": 2, "checkpointing": True}),
-        "transformers + PEFT": ("peft", {"micro_batch": 2, "checkpointing": True}),
-        "the limit": ("limit", {}),
-    }),
-    "qlora": Table(LARGE, "text", 8, 2048, against_unsloth(2) | {
-        "ours, in 3 GiB": ("ours", {"max_memory": 3 * GIB}),
-    }, settings={"method": "qlora"}),
-    "1b": Table(SMALL, "text", 8, 2048, against_unsloth(2) | {"ours": ("ours", {})}),
-    "32k": Table(LARGE, "text", 1, 32768, against_unsloth(1), steps=4),
-    "mixed": Table(LARGE, "chat", 32, 512, against_unsloth(4), steps=5),
-    "grpo": Table(SMALL, "prompts", 8, 128, {
-        "TRL": ("trl", {}), "ours, at its peak": ("ours", AT_PEERS_PEAK), "ours": ("ours", {}),
-    }, steps=4, settings={"method": "grpo", "max_new_tokens": 128}),
-    "cpu": Table("SmolLM2-135M", "chat", 8, 96, {
-        "transformers + PEFT": ("peft", {"micro_batch": 8, "checkpointing": False}),
-        "the same, 2 rows at a time": ("peft", {"micro_batch": 2, "checkpointing": False}),
-        "the same, 1 row at a time": ("peft", {"micro_batch": 1, "checkpointing": False}),
-        "ours": ("ours", {}),
-    }, steps=8),
-}  # fmt: skip
+    "default": Table(
+        shape=LARGE,
+        contenders={
+            "Unsloth": ("unsloth", {"micro_batch": 2}),
+            "ours": ("ours", {}),  # starts with an empty Triton cache, as Unsloth does
+            "ours, again": ("ours", {}),
+            "ours, at its peak": ("ours", AT_PEERS_PEAK),
+            "ours, in 6 GiB": ("ours", {"max_memory": 6 * GIB}),
+            "ours, in FP8": ("ours", {"fp8": True}),
+            "Unsloth, no checkpointing": ("unsloth", {"micro_batch": 2, "checkpointing": False}),
+            "Liger-Kernel": ("liger", {"micro_batch": 2, "checkpointing": True}),
+            "transformers + PEFT": ("peft", {"micro_batch": 2, "checkpointing": True}),
+            "the limit": ("limit", {}),
+        },
+    ),
+    "qlora": Table(
+        shape=LARGE,
+        settings={"method": "qlora"},
+        contenders=against_unsloth(2) | {"ours, in 3 GiB": ("ours", {"max_memory": 3 * GIB})},
+    ),
+    "1b": Table(shape=SMALL, contenders=against_unsloth(2) | {"ours": ("ours", {})}),
+    "32k": Table(shape=LARGE, rows=1, tokens=32768, steps=4, contenders=against_unsloth(1)),
+    "mixed": Table(shape=LARGE, data="chat", rows=32, tokens=512, steps=5, contenders=against_unsloth(4)),
+    "grpo": Table(
+        shape=SMALL,
+        data="prompts",
+        tokens=128,
+        steps=4,
+        settings={"method": "grpo", "max_new_tokens": 128},
+        contenders={"TRL": ("trl", {}), "ours, at its peak": ("ours", AT_PEERS_PEAK), "ours": ("ours", {})},
+    ),
+    "cpu": Table(
+        shape="SmolLM2-135M",
+        data="chat",
+        tokens=96,
+        steps=8,
+        contenders={
+            "transformers + PEFT": ("peft", {"micro_batch": 8, "checkpointing": False}),
+            "the same, 2 rows at a time": ("peft", {"micro_batch": 2, "checkpointing": False}),
+            "the same, 1 row at a time": ("peft", {"micro_batch": 1, "checkpointing": False}),
+            "ours": ("ours", {}),
+        },
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One contender of one table."""
+
+    table: str
+    name: str
+    kind: str
+    options: Json
+    backend: str
 
 
 class Contender:
-    """Its process imports its libraries, and then waits for its order."""
+    """A process of peers.py. It imports its libraries at once, and then waits for its request."""
 
     def __init__(self, kind: str, backend: str) -> None:
-        command = [
-            sys.executable,
-            str(Path(__file__).with_name("peers.py")),
-            kind,
-            backend,
-            repr(time.time()),
-        ]
+        script = Path(__file__).with_name("peers.py")
+        command = [sys.executable, str(script), kind, backend, repr(time.time())]
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.folder = tempfile.TemporaryDirectory()  # Unsloth writes its compiled code where it runs
         self.child = subprocess.Popen(
@@ -96,30 +125,33 @@ class Contender:
             cwd=self.folder.name,
         )
 
-    def run(self, order: dict[str, Any], patience: float) -> dict[str, Any]:
+    def run(self, request: Json, timeout: float) -> Json:
+        """Returns the contender's metrics, or under "failed" the end of its log."""
         with self.log, self.folder:
             try:
-                result: dict[str, Any] = json.loads(self.child.communicate(json.dumps(order), patience)[0])
+                output, _ = self.child.communicate(json.dumps(request), timeout)
+                result: Json = json.loads(output)
             except subprocess.TimeoutExpired:
-                return self.dismiss(f"{self.log_tail()}\nno result after {patience:g} s; raise `--patience`")
+                return self.fail(f"{self.log_tail()}\nno result after {timeout:g} s; raise `--timeout`")
             except ValueError:
-                return self.dismiss(self.log_tail())
+                return self.fail(self.log_tail())
         return result
 
     def log_tail(self) -> str:
         self.log.seek(0)
         return self.log.read()[-2500:]
 
-    def dismiss(self, why: str) -> dict[str, Any]:
+    def fail(self, reason: str) -> Json:
         self.child.kill()
-        return {"failed": why}
+        return {"failed": reason}
 
 
 def last_line(log: str) -> str:
     return log.strip().rpartition("\n")[2][:200]
 
 
-def line(name: str, result: dict[str, Any], peer: dict[str, Any]) -> str:
+def table_row(name: str, result: Json, peer: Json) -> str:
+    """Returns the result as a row of a Markdown table."""
     if "failed" in result:
         return f"| {name} | failed: {last_line(result['failed'])} |"
     memory = [
@@ -132,7 +164,28 @@ def line(name: str, result: dict[str, Any], peer: dict[str, Any]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def main() -> int:
+def prepare_request(turn: Turn, folder: Path) -> Json:
+    """Returns what peers.py needs to know of the table, after writing its model and data if they are new."""
+    table, data_file = TABLES[turn.table], folder / f"{turn.table}.jsonl"
+    request = vars(table) | {"contenders": None, "model": str(folder / table.shape), "file": str(data_file)}
+    if not data_file.exists():
+        made = Contender("make", turn.backend).run(request, SETUP_TIMEOUT)
+        if "failed" in made:
+            hint = "" if turn.backend == "cpu" else "; without a GPU, ask for the table `cpu`"
+            sys.exit(f"no model could be made for {turn.backend}: {last_line(made['failed'])}{hint}")
+    return request
+
+
+def take_turn(turn: Turn, contender: Contender, request: Json, peer: Json, timeout: float) -> Json:
+    options = turn.options
+    if options == AT_PEERS_PEAK:
+        if peer.get("peak_memory_bytes") is None:
+            return contender.fail("its peer gave no peak to keep within")
+        options = {"max_memory": peer["peak_memory_bytes"]}
+    return contender.run(request | {"options": options}, timeout)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -143,63 +196,51 @@ def main() -> int:
     parser.add_argument(
         "--json", type=argparse.FileType("a"), help="adds a line for each contender to this file"
     )
-    parser.add_argument("--ahead", type=int, default=0, help="so many contenders import while one runs")
-    parser.add_argument("--patience", type=float, default=600, help="seconds for each contender")
-    options = parser.parse_args()
+    parser.add_argument("--ahead", type=int, default=0, help="how many contenders import while one runs")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for each contender")
+    arguments = parser.parse_args()
 
-    if options.ahead < 0:
+    if arguments.ahead < 0:
         parser.error("--ahead cannot be negative")
-    if not 0 < options.patience < 10**6:
-        parser.error("--patience must be a positive number of seconds, under a million")
-    names = {name: None for key in options.tables for name in TABLES[key].contenders}
-    if unknown := set(options.only or ()) - set(names):
+    if not 0 < arguments.timeout < 10**6:
+        parser.error("--timeout must be a positive number of seconds, under a million")
+    names = dict.fromkeys(name for table in arguments.tables for name in TABLES[table].contenders)
+    unknown = set(arguments.only or ()) - set(names)
+    if unknown:
         parser.error(f"there is no `{min(unknown)}` among: {'; '.join(names)}")
+    return arguments
 
-    turns = [
-        (key, name, kind, own)
-        for key in options.tables
-        for name, (kind, own) in TABLES[key].contenders.items()
-        if name in (options.only or [name])
-    ]
-    backends = {key: "cpu" if key == "cpu" else options.backend for key in options.tables}
-    waiting: list[Contender] = []
-    peers: dict[str, dict[str, Any]] = {}
-    failures = 0
-    print(
-        "| contender | s a step | speed | GiB allocated | GiB reserved | s to the first step | how |\n"
-        + "|---" * 7
-        + "|"
-    )
+
+def chosen_turns(arguments: argparse.Namespace) -> Iterator[Turn]:
+    for table in arguments.tables:
+        backend = "cpu" if table == "cpu" else arguments.backend
+        for name, (kind, options) in TABLES[table].contenders.items():
+            if not arguments.only or name in arguments.only:
+                yield Turn(table, name, kind, options, backend)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    turns = list(chosen_turns(arguments))
+    started: list[Contender] = []
+    peers: dict[str, Json] = {}  # the result of each table's first contender
+    failed = False
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     with tempfile.TemporaryDirectory() as scratch:
-        for place, (key, name, _, own) in enumerate(turns):
-            waiting += [
-                Contender(each[2], backends[each[0]])
-                for each in turns[len(waiting) : place + 1 + options.ahead]
-            ]
-            table, folder = TABLES[key], (options.folder or Path(scratch)).resolve()
-            order: dict[str, Any] = {
-                **vars(table),
-                "contenders": None,
-                "model": str(folder / table.shape),
-                "file": str(folder / f"{key}.jsonl"),
-            }
-            if not Path(order["file"]).exists() and "failed" in (
-                made := Contender("make", backends[key]).run(order, 600)
-            ):
-                other = "; without a GPU, ask for the table `cpu`" * (key != "cpu")
-                sys.exit(f"no model could be made for {backends[key]}: {last_line(made['failed'])}{other}")
-            cap = {"max_memory": peers.get(key, {}).get("peak_memory_bytes")} if own == AT_PEERS_PEAK else {}
-            if None in cap.values():
-                result = waiting[place].dismiss("its peer gave no peak to keep within")
-            else:
-                result = waiting[place].run(order | {"options": own | cap}, options.patience)
-            if name == next(iter(table.contenders)):
-                peers[key] = result
-            failures += "failed" in result
-            print(line(f"{key}: {name}", result, peers.get(key, {})), flush=True)
-            if options.json:
-                print(json.dumps({"table": key, "contender": name, **result}), file=options.json, flush=True)
-    return int(failures > 0)
+        folder = (arguments.folder or Path(scratch)).resolve()
+        for index, turn in enumerate(turns):
+            for upcoming in turns[len(started) : index + 1 + arguments.ahead]:
+                started.append(Contender(upcoming.kind, upcoming.backend))
+            request = prepare_request(turn, folder)
+            result = take_turn(turn, started[index], request, peers.get(turn.table, {}), arguments.timeout)
+            if turn.name == next(iter(TABLES[turn.table].contenders)):
+                peers[turn.table] = result
+            failed |= "failed" in result
+            print(table_row(f"{turn.table}: {turn.name}", result, peers.get(turn.table, {})), flush=True)
+            if arguments.json:
+                line = {"table": turn.table, "contender": turn.name, **result}
+                print(json.dumps(line), file=arguments.json, flush=True)
+    return int(failed)
 
 
 if __name__ == "__main__":

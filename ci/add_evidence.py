@@ -1,4 +1,4 @@
-"""Validates a record and files it in ci/evidence/. Filing never takes a level from another row.
+"""Validates a record and files it in ci/evidence/. This never lowers another row's support level.
 
 trainready verify --json > run.json                     # verified, with its profiles
 python ci/compile_kernels.py --json TARGET... > c.json  # compiled
@@ -72,20 +72,21 @@ class MatrixOutput(Struct):
 
 
 def compilation(path: Path, filed: Records) -> tuple[str, Compilation]:
+    """Returns the file name and the record, merged with the targets already filed for these kernels."""
     new = documents.read(path, CompileOutput, BadInput, "give the output of `ci/compile_kernels.py --json`")
     if not new.complete:
         raise BadInput(f"{path} covers only some models or types", hint="compile without --model and --dtype")
     if new.kernels != kernels_hash():
         raise BadInput(f"{path} is of other kernels than these", hint="run ci/compile_kernels.py again")
-    if failed := [name for name, target in new.targets.items() if not target.passed]:
+    failed = [name for name, target in new.targets.items() if not target.passed]
+    if failed:
         raise BadInput(
-            f"in {path}, {failed[0]} did not compile cleanly", hint="mend the kernel, or leave it out"
+            f"in {path}, {failed[0]} did not compile cleanly", hint="fix the kernel, or leave it out"
         )
     same = (old for old in filed.compiled if (old.triton, old.kernels) == (new.triton, new.kernels))
     targets = dict.fromkeys([*(target for old in same for target in old.targets), *new.targets])
-    return f"compiled/triton-{new.triton}.json", Compilation(
-        new.triton, new.kernels, documents.now(), (*targets,)
-    )
+    record = Compilation(new.triton, new.kernels, documents.now(), tuple(targets))
+    return f"compiled/triton-{new.triton}.json", record
 
 
 def gpu_emulation(path: Path) -> tuple[str, GpuEmulation]:
@@ -93,7 +94,7 @@ def gpu_emulation(path: Path) -> tuple[str, GpuEmulation]:
     if new.kernels != kernels_hash():
         raise BadInput(f"{path} is of other kernels than these", hint="run ci/emulate_planned.py again")
     if not new.passed:
-        raise BadInput(f"in {path}, {new.target} did not pass", hint="mend the kernel or the emulator")
+        raise BadInput(f"in {path}, {new.target} did not pass", hint="fix the kernel or the emulator")
     record = GpuEmulation(new.triton, new.kernels, documents.now(), new.target)
     return f"emulated/gpus/{new.target}-triton-{new.triton}.json", record
 
@@ -116,25 +117,27 @@ def resolutions(path: Path) -> tuple[str, Resolutions]:
     }
     if not builds:
         raise BadInput(f"no row of {path} was resolved", hint="run `trainready matrix --json` with a network")
-    # Named by its rows, so that a run which reached fewer indexes lies beside the earlier one.
+    # The name depends on the rows, so a run that reached fewer indexes does not replace an earlier one.
     name = content_hash(dict.fromkeys(builds, b""))
     return f"resolved/{name}.json", Resolutions(documents.now(), builds)
 
 
 def key_for(record: Evidence | ProfileCheck, path: Path, filed: Records) -> Key:
+    """Returns the record's row of the matrix. Fails if there is none, or if the row has a newer record."""
     key = evidence_files.key_of(record)
-    if not any(
-        row.key == key and row.build for row in offline_rows(load_manifests(), filed, "", [key.profile])
-    ):
+    rows = offline_rows(load_manifests(), filed, "", [key.profile])
+    if not any(row.key == key and row.build for row in rows):
         raise BadInput(
             f"the matrix has no row {key.name} with a build", hint="add that to the manifests first"
         )
-    if (old := (filed.verified | filed.trials).get(key.name)) and old.created > record.created:
+    old = (filed.verified | filed.trials).get(key.name)
+    if old and old.created > record.created:
         raise BadInput(f"a newer record than {path} is filed for {key.name}", hint="nothing needs doing")
     return key
 
 
 def verifications(path: Path, filed: Records) -> Iterator[tuple[str, object]]:
+    """Yields a file name and a record for each profile that passed, and for the smoke fine-tune."""
     whole = documents.read(path, Evidence, BadInput, evidence_files.HINT)
     trials = [evidence_files.require_proof(trial, path) for trial in whole.profiles if trial.passed]
     for trial in trials:
@@ -146,7 +149,7 @@ def verifications(path: Path, filed: Records) -> Iterator[tuple[str, object]]:
 
 
 def for_filing(evidence: Evidence) -> Evidence:
-    """Without the profiles, and without the path of its machine that the command may hold."""
+    """Returns the evidence without its profiles, and without any local path in its command."""
     command, option, _ = evidence.command.partition(" --python ")
     return replace(evidence, profiles=(), command=f"{command}{option}PATH" if option else command)
 

@@ -36,7 +36,7 @@ TRITONS, RECORDS = ROOT / ".test/tritons", ROOT / ".test/evidence"
 
 
 def planned(targets: list[str]) -> dict[tuple[str, str], list[str]]:
-    """The targets' architectures, by their Triton and their dtype."""
+    """Groups the targets' architectures by the Triton release and the dtype of their plans."""
     manifests = load_manifests()
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for target in targets:
@@ -49,7 +49,7 @@ def planned(targets: list[str]) -> dict[tuple[str, str], list[str]]:
 
 
 def install_triton(release: str) -> Path:
-    """Gives a folder that holds that release, for PYTHONPATH."""
+    """Installs that release of Triton, and returns its folder, for PYTHONPATH."""
     folder = TRITONS / release
     install = ["pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", str(folder)]
     subprocess.run([find_uv_bin(), *install, f"triton=={release}.*"], check=True)
@@ -76,7 +76,8 @@ def main() -> int:
         help="compile every dtype, by default for more targets, and write records into .test/evidence",
     )
     options = parser.parse_args()
-    groups = planned(options.targets or (TARGETS + RELATIVES if options.record else TARGETS))
+    default_targets = TARGETS + RELATIVES if options.record else TARGETS
+    groups = planned(options.targets or default_targets)
     return max(compile_with(*key, targets, record=options.record) for key, targets in groups.items())
 
 

@@ -25,6 +25,7 @@ COMPUTE = "import torch; x = torch.ones(2, requires_grad=True); (x @ x).backward
 
 
 def require(*arguments: str) -> None:
+    """Runs trainready, and exits if it fails."""
     done = subprocess.run(
         [*TRAINREADY, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False
     )
@@ -33,12 +34,15 @@ def require(*arguments: str) -> None:
 
 
 def damage(home: Path) -> None:
-    """Something for `doctor` to repair that leaves torch working, so that a kill's own harm would show."""
+    """Gives `doctor` something to repair. torch goes on working, so any failure comes from the kill."""
     next(home.glob("current/lib/*/site-packages/torch/include/ATen/ATen.h")).unlink()
 
 
 def kill_after(job: str, seconds: float, *, with_children: bool) -> bool:
-    """Whether it was still running. Killing the manager alone leaves uv or the runtime at work."""
+    """Starts the job and kills it after `seconds`. Returns False if it had already finished.
+
+    Killing the manager without its children leaves uv or the runtime at work.
+    """
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         [*TRAINREADY, *JOBS[job]], stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
@@ -47,12 +51,13 @@ def kill_after(job: str, seconds: float, *, with_children: bool) -> bool:
             if child.wait(seconds):
                 sys.exit(f"the {job} failed by itself")
             return False
-        (os.killpg if with_children else os.kill)(child.pid, signal.SIGKILL)
+        kill = os.killpg if with_children else os.kill
+        kill(child.pid, signal.SIGKILL)
     return True
 
 
 def main(home: Path, rounds: int, seed: int) -> None:
-    chance = random.Random(seed)
+    generator = random.Random(seed)
     os.environ["TRAINREADY_HOME"] = str(home)
     require(*FINISH["install"])
     started = time.monotonic()
@@ -62,9 +67,9 @@ def main(home: Path, rounds: int, seed: int) -> None:
         job = list(JOBS)[killed % 2]
         if job == "repair":
             damage(home)
-        # More often early, where files are written, than during the smoke test.
-        moment = duration * chance.random() ** 1.5
-        if not kill_after(job, moment, with_children=chance.random() < 0.5):
+        # Kill more often early, when files are written, than during the smoke test.
+        moment = duration * generator.random() ** 1.5
+        if not kill_after(job, moment, with_children=generator.random() < 0.5):
             duration = moment
             continue
         killed += 1

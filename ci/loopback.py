@@ -1,4 +1,4 @@
-"""A loopback file server with the habits of vendors' hosts and of bad networks, for tests and benchmarks."""
+"""A loopback file server that can act like a vendor's host or a bad network, for tests and benchmarks."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ BLOCK_BYTES = 2**19
 
 @dataclass
 class Served:
+    """How the server behaves, and what it has been asked for."""
+
     root: Path
     url: str = ""
     missing_status: int = 403  # as S3 answers
@@ -45,7 +47,8 @@ class Server(ThreadingHTTPServer):
             context.load_cert_chain(served.certificate)
             self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
 
-    def wait_for_the_line(self, count: int) -> None:
+    def throttle(self, count: int) -> None:
+        """Sleeps until the bandwidth limit allows `count` more bytes."""
         if self.served.bytes_per_second:
             with self.lock:
                 self.busy_until = max(self.busy_until, time.monotonic() - 0.05)
@@ -66,7 +69,8 @@ class Handler(BaseHTTPRequestHandler):
         served.requests.append((self.command, self.path, self.headers["Range"]))
         url = urlsplit(self.path)
         path = served.root / (url.netloc if served.proxy else "") / unquote(url.path).lstrip("/")
-        path = path / "index.html" if path.is_dir() else path
+        if path.is_dir():
+            path /= "index.html"
         token = base64.b64encode((served.credentials or "").encode()).decode()
         header, refusal = ("Proxy-Authorization", 407) if served.proxy else ("Authorization", 401)
         if served.credentials and self.headers[header] != f"Basic {token}":
@@ -76,7 +80,7 @@ class Handler(BaseHTTPRequestHandler):
         elif not path.is_file():
             self.refuse(served.missing_status)
         else:
-            self.offer(path)
+            self.send_file(path)
 
     def do_HEAD(self) -> None:
         self.do_GET()
@@ -92,7 +96,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", "0")
         self.end_headers()
 
-    def offer(self, path: Path) -> None:
+    def send_file(self, path: Path) -> None:
         served, size = self.server.served, path.stat().st_size
         start, end = 0, size
         asked = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "") if served.ranges else None
@@ -123,7 +127,7 @@ class Handler(BaseHTTPRequestHandler):
         with path.open("rb") as file, suppress(OSError):
             for offset in range(start, end, BLOCK_BYTES):
                 count = min(BLOCK_BYTES, end - offset)
-                self.server.wait_for_the_line(count)
+                self.server.throttle(count)
                 sent[path.name] = sent.get(path.name, 0) + count
                 self.connection.sendfile(file, offset, count)
 
@@ -137,8 +141,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve(root: Path, **habits: Any) -> Iterator[Served]:
-    with Server(Served(Path(root), **habits)) as server:
+def serve(root: Path, **behaviour: Any) -> Iterator[Served]:
+    """Serves `root` on a free port. The keywords are fields of `Served`."""
+    with Server(Served(Path(root), **behaviour)) as server:
         scheme = "https" if server.served.certificate else "http"
         server.served.url = f"{scheme}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

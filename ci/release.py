@@ -15,7 +15,7 @@ from uv import find_uv_bin
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 SCRIPTS = ("install.sh", "install.ps1")
-# What is allowed, not what is forbidden: PowerShell also ends a string at a typographic quote.
+# An allowlist, because a denylist is easy to get wrong: PowerShell ends strings at curly quotes.
 PLAIN_URL = re.compile(r"https?://[A-Za-z0-9.-]+(:[0-9]+)?(/[A-Za-z0-9._~%+-]*)*")
 
 
@@ -41,10 +41,12 @@ def build_wheel() -> tuple[str, bytes]:
 
 
 def stamped(script: Path, url: str, sha256: str) -> bytes:
+    """Returns the install script with the wheel's URL and hash filled in."""
     content = script.read_bytes()  # as bytes, so that Windows adds no carriage returns
     for name, value in (("RELEASE_URL", url), ("RELEASE_SHA256", sha256)):
         blank = f"{name}=''".encode()
-        if (count := content.count(blank)) != 1:
+        count = content.count(blank)
+        if count != 1:
             raise ReleaseError(f"{script.name} cannot be stamped: it has {name}='' {count} times, not once")
         content = content.replace(blank, f"{name}='{value}'".encode())
     return content
@@ -61,7 +63,9 @@ def release_files(url: str) -> dict[str, bytes]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--base-url", required=True, type=base_url, metavar="URL", help="where they will lie")
+    parser.add_argument(
+        "--base-url", required=True, type=base_url, metavar="URL", help="where they are served"
+    )
     parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--tag", help="refuse to build unless this is `v` and the version")
     arguments = parser.parse_args()
@@ -70,7 +74,7 @@ def main() -> int:
     if arguments.tag not in (None, f"v{version}"):
         parser.error(f"the tag is {arguments.tag!r}, but the version is {version}: tag it v{version}")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        parser.error(f"{output} is not an empty folder")  # what lay there would be published too
+        parser.error(f"{output} is not an empty folder")  # its other files would be published too
     try:
         files = release_files(arguments.base_url)
         output.mkdir(parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ def current_rows(root: Path) -> list[Row]:
 
 
 def generated(root: Path) -> dict[Path, str]:
+    """Returns the text that each generated file should have."""
     rows = current_rows(root)
     ran = "".join(
         f"- {row.key.preset}: {row.note}\n" for row in rows if row.level == "verified" and not row.placed

@@ -23,6 +23,8 @@ from trainready_runtime.core.storage import replace_file
 
 @dataclass
 class Proposal:
+    """A manifest's text before and after, and what could not be checked or is missing from an index."""
+
     path: Path
     before: str
     after: str

@@ -1,34 +1,36 @@
-"""Brings the `build` rows up to what is served. Rows are widened or added, and never narrowed."""
+"""Updates the `build` rows to what the indexes serve. Rows are widened or added, and never narrowed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from datetime import date
-from itertools import count
+from itertools import chain, count
 
 from msgspec.structs import replace
 
 from trainready.core.versions import at_least, numbers, within
 from trainready.hardware.manifests import Build, Manifests, Platform, Range, Release
 from trainready.packages.sources.files import without_login
-from updater.proposals import draft, guesses_targets, is_kin, nearest, runtime_of, same_arch
+from updater.proposals import guesses_targets, is_related, nearest, propose_row, runtime_of, same_arch
 from updater.survey import Offer, Survey
 
-RECENT_MINORS = 3  # what older ones leave out, they leave out on purpose
+RECENT_MINORS = 3  # the manifests leave out builds of older releases on purpose
 
 
 def with_new(known: Manifests, releases: Sequence[Release], survey: Survey, today: date) -> list[Build]:
+    """Returns the rows, widened or extended to cover every offer of a recent release."""
     rows = list(known.build)
     floor = sorted({numbers(release.id)[:2] for release in known.release})[-RECENT_MINORS:][0]
     for release in sorted(releases, key=lambda release: numbers(release.id)):
         if numbers(release.id) >= floor:
-            for model, new in _drafts(release, rows, known.build, survey, today):
+            for template_id, new in _new_rows(release, rows, known.build, survey, today):
                 if not any(_widen(rows, row, new, releases, survey) for row in tuple(rows)):
-                    _insert(rows, model, new)
+                    _insert(rows, template_id, new)
     return rows
 
 
 def lacking(rows: Sequence[Build], releases: Sequence[Release], survey: Survey) -> Iterator[str]:
+    """Yields a sentence for each build that a row lists and its index does not serve."""
     for row in rows:
         if without_login(row.index) not in survey.unchecked:
             absent = [offer for offer in _claims(row, releases) if offer not in survey.offers]
@@ -38,30 +40,36 @@ def lacking(rows: Sequence[Build], releases: Sequence[Release], survey: Survey) 
 
 
 def _claims(row: Build, releases: Sequence[Release]) -> list[Offer]:
+    """Returns the offers that the row says exist."""
     versions = [release.id for release in releases if within(release.id, row.torch)]
     return [Offer(row.index, row.label, torch, platform) for torch in versions for platform in row.platforms]
 
 
 def _facts(row: Build) -> tuple[object, ...]:
-    """What two rows must share to become one."""
+    """Returns what two rows must share to become one."""
     return row.backend, row.index, row.label, row.python, row.triton, frozenset(row.targets)
 
 
-def _drafts(
+def _new_rows(
     release: Release, rows: Sequence[Build], known: Sequence[Build], survey: Survey, today: date
 ) -> list[tuple[str, Build]]:
-    """For what no row covers: the id of its model, and one draft for all the platforms that agree."""
-    drafts: dict[tuple[object, ...], tuple[str, Build]] = {}
+    """Returns a template's id and a new row for each build that no row covers. Platforms share a row."""
+    proposed: dict[tuple[object, ...], tuple[str, Build]] = {}
     offers = (offer for offer in survey.offers if offer.torch == release.id)
     for offer in sorted(offers, key=lambda o: (numbers(runtime_of(o.label) or ""), o.label, o.platform)):
-        for backend in dict.fromkeys(row.backend for row in known if is_kin(row, offer)):
+        for backend in dict.fromkeys(row.backend for row in known if is_related(row, offer)):
             if any(row.backend == backend and offer in _claims(row, [release]) for row in rows):
                 continue
-            model = nearest([row for row in known if row.backend == backend and is_kin(row, offer)], offer)
-            if new := draft(offer, model, release, known, survey, today):
-                key = model.id, *_facts(new)
-                drafts[key] = model.id, _with_platforms(drafts[key][1], new) if key in drafts else new
-    return list(drafts.values())
+            related = [row for row in known if row.backend == backend and is_related(row, offer)]
+            template = nearest(related, offer)
+            new = propose_row(offer, template, release, known, survey, today)
+            if not new:
+                continue
+            key = template.id, *_facts(new)
+            if key in proposed:
+                new = _with_platforms(proposed[key][1], new)
+            proposed[key] = template.id, new
+    return list(proposed.values())
 
 
 def _with_platforms(row: Build, new: Build) -> Build:
@@ -70,7 +78,7 @@ def _with_platforms(row: Build, new: Build) -> Build:
 
 
 def _wider(row: Build, new: Build) -> Iterator[Build]:
-    """The ways in which the row could take in the draft."""
+    """Yields the ways to widen `row` so that it also covers `new`."""
     torch, (low, high) = new.torch[0], row.torch
     if within(torch, row.torch):
         if all(same_arch(row, platform) for platform in new.platforms) or not row.targets:
@@ -79,12 +87,16 @@ def _wider(row: Build, new: Build) -> Iterator[Build]:
         if not at_least(torch, low):
             yield replace(row, torch=(torch, high), default_index=_pinned(row))
             return
-        for end in (torch.rpartition(".")[0], torch) if high.count(".") == 1 else (torch,):
-            yield replace(row, torch=(low, end), default_index=_pinned(row))
+        if high.count(".") == 1:  # the range ends at a whole minor release, so try to keep it that way
+            yield replace(row, torch=(low, torch.rpartition(".")[0]), default_index=_pinned(row))
+        yield replace(row, torch=(low, torch), default_index=_pinned(row))
 
 
 def _pinned(row: Build) -> dict[Platform, Range]:
-    """An open end would claim that the default index's torch has the same CUDA in the added releases."""
+    """Returns the row's `default_index` with closed ranges.
+
+    An open end would claim that the default index's torch has the same CUDA in the added releases.
+    """
     if row.backend != "cuda":
         return row.default_index
     return {
@@ -93,8 +105,9 @@ def _pinned(row: Build) -> dict[Platform, Range]:
 
 
 def _widen(rows: list[Build], row: Build, new: Build, releases: Sequence[Release], survey: Survey) -> bool:
+    """Widens `row` within `rows` to cover `new`, if all that this adds is served. Returns whether it does."""
     if set(_claims(new, releases)) <= set(_claims(row, releases)) and row.backend == new.backend:
-        return True  # an earlier draft's widening has taken this one in
+        return True  # an earlier widening covers it already
     if _facts(row) != _facts(new):
         return False
     for wider in _wider(row, new):
@@ -110,17 +123,34 @@ def _widen(rows: list[Build], row: Build, new: Build, releases: Sequence[Release
     return False
 
 
-def _insert(rows: list[Build], model_id: str, new: Build) -> None:
-    place, model = next((place, row) for place, row in enumerate(rows) if row.id == model_id)
-    stem = model.id
-    if new.label != model.label:
-        arm = "-arm" * all(platform.endswith("aarch64") for platform in new.platforms)
-        stem = f"amd-rocm{new.runtime}" if new.per_device else f"{new.label}{arm}"
+def _insert(rows: list[Build], template_id: str, new: Build) -> None:
+    """Adds the row after its template, or for a newer ROCm from AMD before all older ones."""
+    position = next(index for index, row in enumerate(rows) if row.id == template_id)
+    template, rocm = rows[position], _rocm_version(new)
+    if new.per_device and rocm > _rocm_version(template):
+        # Of two builds that rank alike the plan takes the earlier row, and the newer ROCm should win.
+        older = (i for i, row in enumerate(rows) if row.index == new.index and _rocm_version(row) < rocm)
+        position = next(older)
+    else:
+        position += 1
+    rows.insert(position, replace(new, id=_free_id(rows, template, new)))
+
+
+def _rocm_version(row: Build) -> tuple[int, ...]:
+    return numbers(row.label.removeprefix("rocm")) if row.per_device else ()
+
+
+def _free_id(rows: Sequence[Build], template: Build, new: Build) -> str:
+    """Returns the first of `cu130`, `cu130-2.15.0`, `cu130-2.15.0-2` and so on that no row has."""
+    if new.label == template.label:
+        stem = template.id
+    elif new.per_device:
+        stem = f"amd-rocm{new.runtime}"
+    elif all(platform.endswith("aarch64") for platform in new.platforms):
+        stem = f"{new.label}-arm"
+    else:
+        stem = new.label
+    dated = f"{stem}-{new.torch[0]}"
+    names = chain([stem, dated], (f"{dated}-{number}" for number in count(2)))
     taken = {row.id for row in rows}
-    names = (f"{stem}-{new.torch[0]}{f'-{n}' * (n > 1)}" if n else stem for n in count())
-    # Of two builds that rank alike the plan takes the earlier row, and AMD's newer ROCm should win.
-    ahead = new.per_device and numbers(new.label[4:]) > numbers(model.label[4:])
-    if ahead:
-        newer = (p for p, row in enumerate(rows) if row.index == new.index and p <= place)
-        place = next(p for p in newer if numbers(rows[p].label[4:]) < numbers(new.label[4:]))
-    rows.insert(place + (not ahead), replace(new, id=next(name for name in names if name not in taken)))
+    return next(name for name in names if name not in taken)

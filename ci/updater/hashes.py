@@ -18,7 +18,7 @@ HASH_OF = {"file": "sha256", "runtime_file": "runtime_sha256"}
 def filled_in(
     known: Manifests, settings: IndexSettings, today: date
 ) -> tuple[list[LlamaAsset], dict[str, str]]:
-    """The rows, and what could not be confirmed. A hash that is on record is never replaced."""
+    """Returns the rows, and what could not be confirmed. A hash that is on record is never replaced."""
     tag = known.llama[0].id
     try:
         with open_client(settings) as client:
@@ -29,7 +29,8 @@ def filled_in(
     for row in known.llama_asset:
         found = {}
         for file_field, hash_field in HASH_OF.items():
-            if not (pattern := getattr(row, file_field)):
+            pattern = getattr(row, file_field)
+            if not pattern:
                 continue
             name, recorded = pattern.replace("{tag}", tag), getattr(row, hash_field)
             if name not in published:

@@ -23,15 +23,14 @@ SYSTEM = System(os="linux", arch="x86_64", name="Linux", release="")
 
 
 def with_new(known: Manifests, settings: IndexSettings, today: date) -> tuple[list[Tested], dict[str, str]]:
-    """Also returns, by row, why it could not be checked."""
+    """Returns the updated rows, and for each row that could not be checked the reason."""
     rows, unchecked = [], {}
     for row in known.tested:
         try:
             newest = _newest(row, known, settings)
         except TrainreadyError as error:
-            unchecked[f"the tested versions `{row.id}`"] = " ".join(
-                f"{error.message} {error.details}".split()
-            )
+            one_line = " ".join(f"{error.message} {error.details}".split())
+            unchecked[f"the tested versions `{row.id}`"] = one_line
             newest = row.versions
         packages = tuple(f"{name}=={newest[name]}" for name in row.versions)
         rows.append(row if packages == row.packages else replace(row, packages=packages, checked=today))
@@ -39,7 +38,7 @@ def with_new(known: Manifests, settings: IndexSettings, today: date) -> tuple[li
 
 
 def _newest(row: Tested, known: Manifests, settings: IndexSettings) -> dict[str, str]:
-    """The newest releases within the supported ranges that resolve together on the row's oldest Python."""
+    """Returns the newest supported releases that resolve together on the row's oldest Python."""
     python = min((each for each in known.base.pythons if within(each, row.python)), key=numbers)
     floors = [f"{name}>={version}" for name, version in row.versions.items()]
     with tempfile.TemporaryDirectory() as folder:

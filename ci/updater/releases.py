@@ -1,4 +1,4 @@
-"""The `release` rows for versions of torch that the manifests do not know."""
+"""Adds `release` rows for versions of torch that the manifests do not know."""
 
 from __future__ import annotations
 
@@ -24,22 +24,26 @@ def with_new(known: Sequence[Release], survey: Survey, today: date) -> list[Rele
 
 
 def span(versions: Iterable[str]) -> tuple[str, str]:
+    """Returns the oldest and the newest of the versions."""
     ordered = sorted(versions, key=numbers)
     return ordered[0], ordered[-1]
 
 
 def _release(torch: str, previous: Release, survey: Survey, today: date) -> Release | None:
+    """Returns the row for a new version, or None if its wheel's metadata cannot be read."""
     offers = {offer: wheels for offer, wheels in survey.offers.items() if offer.torch == torch}
     # The CUDA build for Linux pins the release's own Triton; other vendors may take a later one.
-    telling = max(offers, key=lambda o: (o.platform == "linux-x86_64", o.label[:2] == "cu", o.label != "cpu"))
-    if not (metadata := survey.metadata(telling)):
+    sample = max(offers, key=lambda o: (o.platform == "linux-x86_64", o.label[:2] == "cu", o.label != "cpu"))
+    metadata = survey.metadata(sample)
+    if not metadata:
         return None
     pythons = {python for wheels in offers.values() for python in wheels.pythons}
     tags = (re.search(r"macosx_(\d+)", wheels.sample.filename) for wheels in offers.values())
+    supported = [python for python in pythons if at_least(python, metadata.oldest_python)]
     borrowed = "the floor for MPS" if metadata.triton else "Triton and the floor for MPS"
     return Release(
         id=torch,
-        python=span([python for python in pythons if at_least(python, metadata.oldest_python)] or pythons),
+        python=span(supported or pythons),
         triton=metadata.triton or previous.triton,
         macos=max([previous.macos, *(tag[1] for tag in tags if tag)], key=numbers),
         status="confirmed" if metadata.triton else "inferred",

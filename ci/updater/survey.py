@@ -1,4 +1,4 @@
-"""Which builds of torch the vendors' indexes serve."""
+"""Finds out which builds of torch the vendors' indexes serve."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ class Offer:
 
 @dataclass
 class Wheels:
+    """The wheels of one offer: any one of them, and the Pythons of all."""
+
     sample: File
     pythons: set[str] = field(default_factory=set)
 
@@ -56,6 +58,8 @@ class Metadata:
 
 
 class Survey:
+    """The offers of the indexes that the manifests name, and of their siblings for newer CUDA or ROCm."""
+
     def __init__(self, listings: Listings, builds: Sequence[Build]) -> None:
         self.listings = listings
         self.offers: dict[Offer, Wheels] = {}
@@ -63,7 +67,7 @@ class Survey:
         self._metadata: dict[File, Metadata | None] = {}
         known = dict.fromkeys(build.index for build in builds)
         for index in known:
-            # A firewall's 403 looks like an empty page, so that proves no absence.
+            # A firewall's 403 looks like an empty page, so an empty page proves nothing.
             if not self._read(index):
                 self.unchecked.setdefault(without_login(index), "it lists no torch")
         for root in dict.fromkeys(parent(b.index) for b in builds if b.index.endswith(f"/{b.label}")):
@@ -82,6 +86,7 @@ class Survey:
         return self._metadata[file]
 
     def _read(self, index: str) -> bool:
+        """Records the index's offers, and returns whether it lists any torch."""
         try:
             files = self.listings.files(Source(self.listings.settings.mirrored(index)), "torch")
         except Unreachable as failure:
@@ -93,6 +98,7 @@ class Survey:
         return bool(files)
 
     def _variants(self, root: str) -> list[str]:
+        """Returns the indexes under `root` that are named like `cu130` or `rocm7.1`."""
         url = without_login(self.listings.settings.mirrored(f"{root}/"))
         try:
             if path := local_path(url):
@@ -112,6 +118,7 @@ def parent(index: str) -> str:
 
 
 def _offers(index: str, file: File) -> Iterator[tuple[Offer, str]]:
+    """Yields each offer that the wheel belongs to, with the wheel's Python."""
     torch, _, label = file.version.partition("+")
     if not file.is_wheel or not re.fullmatch(r"\d+\.\d+\.\d+", torch):
         return
@@ -124,7 +131,7 @@ def _offers(index: str, file: File) -> Iterator[tuple[Offer, str]]:
 
 def _parsed(content: bytes) -> Metadata | None:
     fields, triton = parse_email(content)[0], None
-    if fields.get("name") != "torch":  # some proxy's page
+    if fields.get("name") != "torch":  # a proxy's error page
         return None
     for line in fields.get("requires_dist", ()):
         with suppress(InvalidRequirement):

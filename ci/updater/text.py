@@ -21,7 +21,7 @@ UNREADABLE = (OSError, ValueError, msgspec.ValidationError)
 
 
 def read(path: Path, *tables: str) -> tuple[str, Manifests]:
-    """The file must have a row in each of the `tables`."""
+    """Returns the manifest's text and rows. It must have a row in each of the `tables`."""
     hint = "correct that file, or name another folder in --manifests"
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -35,6 +35,7 @@ def read(path: Path, *tables: str) -> tuple[str, Manifests]:
 
 
 def rewritten(text: str, **tables: Sequence[Row]) -> str:
+    """Returns the text edited so that each of the tables holds exactly those rows."""
     try:
         known = _loaded(text)
         for table, rows in tables.items():
@@ -56,11 +57,11 @@ def _loaded(text: str) -> Manifests:
 
 def _table(text: str, table: str, before: Sequence[Row], after: Sequence[Row]) -> str:
     old = {row.id: row for row in before}
-    for place, row in enumerate(after):
+    for index, row in enumerate(after):
         if row.id not in old:
             block = f"[[{table}]]\n" + "".join(f"{_line(*pair)}\n" for pair in _fields(row).items())
-            if place:
-                end = _find(text, table, after[place - 1].id).end()
+            if index:
+                end = _find(text, table, after[index - 1].id).end()
                 text = f"{text[:end].rstrip()}\n\n{block}{text[end:]}"
             else:
                 start = _find(text, table, before[0].id).start()
@@ -72,7 +73,7 @@ def _table(text: str, table: str, before: Sequence[Row], after: Sequence[Row]) -
 
 
 def _find(text: str, table: str, name: str) -> re.Match[str]:
-    """A row, with the comment that stands directly over it."""
+    """Finds a row, together with the comment directly above it."""
     if found := re.search(rf'(?m)^(#.*\n)*\[\[{table}\]\]\nid = "{re.escape(name)}".*\n(.+\n?)*', text):
         return found
     raise ValueError(f"the `{table}` row {name} is not laid out as the others are")
@@ -90,7 +91,7 @@ def _edited(block: str, old: Row, new: Row) -> str:
 
 
 def _fields(row: Row) -> dict[str, object]:
-    """Without those that have their default."""
+    """Returns the row's fields in the order to write them, without those that have their default."""
     fields = sorted(msgspec.structs.fields(row), key=lambda field: field.name in LAST)
     defaults = {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields}
     return {name: getattr(row, name) for name, default in defaults.items() if getattr(row, name) != default}

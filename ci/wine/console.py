@@ -38,13 +38,13 @@ class Console:
 
     @property
     def text(self) -> str:
-        """All that the program has shown so far, as plain text."""
+        """Returns all that the program has shown so far, as plain text."""
         text = self._received.decode(errors="replace")
         text = CURSOR_FORWARD.sub(lambda move: " " * int(move[1] or 1), text)
         return OTHER_CONTROLS.sub("", text)
 
     def expect(self, pattern: str) -> re.Match[str]:
-        """Waits until the program has shown that."""
+        """Waits until the output matches the pattern."""
         while not (found := re.search(pattern, self.text)):
             if not self._read():
                 raise RuntimeError(f"the program ended without showing {pattern!r}:\n{self.text}")
@@ -54,7 +54,7 @@ class Console:
         os.write(self._terminal, b"\x03")
 
     def wait(self) -> int:
-        """Returns the exit status."""
+        """Waits for the program to end, and returns its exit status."""
         while self._read():
             pass
         os.close(self._terminal)

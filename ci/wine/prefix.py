@@ -34,11 +34,11 @@ class Prefix:
         return self.folder / "drive_c"
 
     def host_path(self, path: str | PureWindowsPath) -> Path:
-        """Where a path on drive C lies on this machine."""
+        """Returns the host's path for a path on drive C."""
         return self.drive_c.joinpath(*PureWindowsPath(path).parts[1:])
 
     def variables(self) -> dict[str, str]:
-        """The whole environment of a Windows program: none of the caller's settings reach it."""
+        """Returns all variables for a Windows program. None of the caller's settings are among them."""
         return {
             "PATH": os.environ["PATH"],
             "HOME": str(self.folder),
@@ -71,7 +71,7 @@ class Prefix:
         )
 
     def version(self) -> str:
-        """Such as `Wine 8.0`."""
+        """Returns a name such as `Wine 8.0`."""
         output = self.run("--version").stdout
         return "Wine " + output.split()[0].removeprefix("wine-")
 
@@ -92,7 +92,7 @@ class Prefix:
         self._without_pipes("wineserver", "--wait")
 
     def _without_pipes(self, *command: str) -> subprocess.CompletedProcess[bytes]:
-        """Wine's services outlive the command that starts them, and would hold its pipes open."""
+        """Runs a command with no pipes, which the Wine services that it starts would hold open."""
         return subprocess.run(
             command,
             env=self.variables(),

@@ -21,7 +21,7 @@ DEBUGGER_KEY = r"HKLM\Software\Microsoft\Windows NT\CurrentVersion\AeDebug"
 
 
 def provision(prefix: Prefix) -> None:
-    """Does nothing where the prefix was finished by this very recipe and this Wine."""
+    """Makes the prefix anew, unless the same code and the same Wine have already finished it."""
     missing = [f"{tool} ({how})" for tool, how in TOOLS.items() if not shutil.which(tool)]
     if missing:
         raise RuntimeError(f"the tests under Wine need {', '.join(missing)}")

@@ -7,7 +7,7 @@ from benchmarks import training
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--patience", "nan"], ["--patience", "0"], ["--json", "no/such/folder.jsonl"]]
+    "arguments", [["--timeout", "nan"], ["--timeout", "0"], ["--json", "no/such/folder.jsonl"]]
 )
 def test_bad_arguments_are_refused_before_anything_runs(arguments, tmp_path):
     command = [sys.executable, training.__file__, "cpu", *arguments]
@@ -16,6 +16,6 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, tmp_path):
     assert arguments[0] in result.stderr.splitlines()[-1]
 
 
-def test_a_contender_that_is_late_is_called_so():
+def test_a_contender_that_times_out_is_reported():
     result = training.Contender("ours", "cpu").run({}, 0.01)
-    assert "failed: no result after 0.01 s; raise `--patience`" in training.line("ours", result, {})
+    assert "failed: no result after 0.01 s; raise `--timeout`" in training.table_row("ours", result, {})

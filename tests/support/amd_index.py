@@ -1,4 +1,4 @@
-"""Stand-ins for AMD's index and for vLLM's ROCm index, with the habits of the real ones.
+"""Stand-ins for AMD's index and for vLLM's ROCm index, which behave like the real ones.
 
 AMD's pages lie in a folder for each product, to which the index redirects. A link is a bare file name with
 `+` as `%2B`, and has no hash and no `.metadata`. The server serves ranges, and 403 for a missing name.
@@ -36,7 +36,7 @@ if sys.argv[1:] == ["path", "--root"]:
 
 
 def packages(candidate, devices=DEVICES):
-    """Linux's torch first, and the `rocm` source distribution last."""
+    """Returns the candidate's packages: Linux's torch first, and the `rocm` source distribution last."""
     version, release = candidate.version, f"{candidate.runtime}.0"
     triton = Package("triton", f"{candidate.triton}.0+git1.{candidate.label}", tag=LINUX)
     requires = [f"rocm[libraries]=={release}"]
@@ -68,7 +68,7 @@ def packages(candidate, devices=DEVICES):
 
 
 def siblings(candidate, devices=DEVICES):
-    """torchaudio, and every torchvision of the candidate's label with its device packages."""
+    """Returns torchaudio, and every torchvision of the candidate's label with its device packages."""
     found = [Package("torchaudio", f"{TORCHAUDIO}+{candidate.label}", ["torch"])]
     for number in TORCHVISIONS[candidate.label]:
         version = f"{number}+{candidate.label}"
@@ -79,7 +79,7 @@ def siblings(candidate, devices=DEVICES):
 
 
 def devel(candidate):
-    """The headers and the compiler, in an archive that `rocm-sdk` expands."""
+    """Returns the wheel of the headers and the compiler, which `rocm-sdk` expands."""
     archive = indexes.tar({"_rocm_sdk_devel/include/thrust/complex.h": b"from the wheel"})
     files = {"rocm_sdk_devel/__init__.py": "", "rocm_sdk_devel/_devel.tar": archive}
     return Package("rocm-sdk-devel", f"{candidate.runtime}.0", files=files)
@@ -91,7 +91,7 @@ def folder_of(index, name):
 
 
 def publish(index, published):
-    """The server redirects from a link to a folder."""
+    """Adds the packages to the index, with a link for each that the server turns into a redirect."""
     index.mkdir(parents=True, exist_ok=True)
     for package in published:
         folder = folder_of(index, package.name)
@@ -101,8 +101,9 @@ def publish(index, published):
 
 
 def publish_vllm(mirror, candidate, devices, *, pins_siblings):
-    """vLLM builds its own Triton, and republishes AMD's torch under the same file name to ask for it.
+    """Publishes vLLM's index.
 
+    vLLM builds its own Triton, and republishes AMD's torch under the same file name to ask for it.
     Its index links to AMD's other files, but leaves out the packages that a group of devices shares.
     """
     profile = candidate.profile("vllm")

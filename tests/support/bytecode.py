@@ -1,4 +1,4 @@
-"""Compiling torch and transformers takes longer than a smoke fine-tune, so the tests do it once."""
+"""Shares bytecode between real environments, since compiling torch takes longer than a smoke fine-tune."""
 
 import filecmp
 import os
@@ -12,7 +12,7 @@ from trainready.env.inspect.contents import site_packages
 
 
 def leave_bytecode_in_cache(site, cache):
-    """uv links all that lies in an unpacked wheel, so later installs need not compile it again."""
+    """Links the bytecode into uv's unpacked wheels, from where uv links it into every later install."""
     for metadata in cache.glob("archive-*/*/*.dist-info/METADATA"):
         wheel = metadata.parents[1]
         with suppress(OSError):  # not one of this environment's
@@ -21,7 +21,10 @@ def leave_bytecode_in_cache(site, cache):
 
 
 def lend_bytecode(donor, site):
-    """For sources with the same bytes. They take the donor's times too, by which Python judges bytecode."""
+    """Links the donor's bytecode into `site`, for each source file that is the same in both.
+
+    The source also gets the donor's modification time, which Python compares with the bytecode's.
+    """
     for folder, _, names in os.walk(donor):
         if not folder.endswith("__pycache__"):
             continue
@@ -39,18 +42,19 @@ def lend_bytecode(donor, site):
 
 @contextmanager
 def lending_bytecode(donor, home):
-    """To each environment that is built in that home meanwhile, for wheels that uv unpacks anew."""
-    over, served = threading.Event(), set()
+    """Lends bytecode to each environment that is built in `home` meanwhile, for wheels not in uv's cache."""
+    done, served = threading.Event(), set()
 
     def watch():
-        while not over.wait(0.05):
+        while not done.wait(0.05):
             for record in set(home.glob("environments/*/environment.json")) - served:
                 served.add(record)
                 lend_bytecode(donor, site_packages(record.parent))
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     try:
         yield
     finally:
-        over.set()
+        done.set()
         watcher.join()

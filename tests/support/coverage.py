@@ -1,11 +1,11 @@
-"""Whether a candidate has code for a GPU, worked out apart from the resolver."""
+"""Checks that a candidate has code for a GPU, independently of the resolver."""
 
 
 def assert_covered(candidate, archs, system):
     for arch in filter(None, archs):
         if candidate["backend"] == "rocm":
-            posed = candidate["env"].get("HSA_OVERRIDE_GFX_VERSION") if system != "windows" else None
-            wanted = "gfx{}{:x}{:x}".format(*map(int, posed.split("."))) if posed else arch
+            override = candidate["env"].get("HSA_OVERRIDE_GFX_VERSION") if system != "windows" else None
+            wanted = "gfx{}{:x}{:x}".format(*map(int, override.split("."))) if override else arch
             assert wanted in candidate["targets"], candidate
         elif candidate["backend"] == "cuda":
             gpu, runtime = int(arch[3:]), tuple(map(int, candidate["runtime_version"].split(".")))

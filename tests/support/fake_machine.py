@@ -10,7 +10,7 @@ needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs b
 
 
 def inside(snapshot, folder):
-    """The command line that runs trainready there."""
+    """Returns the command line that runs trainready on the snapshot's machine."""
     (folder / "sys").mkdir(parents=True)
     for path, text in snapshot["files"].items():
         if path.startswith("/sys/"):

@@ -16,19 +16,20 @@ from trainready.llamacpp.build import PROGRAMS, LlamaCpp
 
 def real_llama():
     server = shutil.which("llama-server", path=REPOSITORY / ".test/llama-server/bin")
-    if not (server := server or shutil.which("llama-server")):
+    server = server or shutil.which("llama-server")
+    if not server:
         pytest.skip("needs llama.cpp: put `llama-server` on PATH, or run .ci/run")
     return LlamaCpp(folder=str(Path(server).parent), origin="path")
 
 
 def put_on_path(user):
-    """The first command that needs llama.cpp then proves and adopts it."""
+    """Puts llama.cpp on the user's PATH, so the first command that needs it verifies and adopts it."""
     user.env["PATH"] = os.pathsep.join([real_llama().folder, user.env["PATH"]])
     return user
 
 
 def publish_as_prebuilt(user):
-    """Its programs as the CPU archive on the user's mirror, with an overlay that gives the hash."""
+    """Puts llama.cpp on the user's mirror as the CPU archive, and its hash into the user's manifests."""
     manifests, real = load_manifests(), real_llama()
     release, asset = manifests.llama[0], next(row for row in manifests.llama_asset if row.id == "linux-cpu")
     url = f"{release.assets}/{asset.file}".replace("{tag}", release.id)
@@ -41,4 +42,4 @@ def publish_as_prebuilt(user):
     row = {name: value for name, value in row.items() if value is not None}
     (user.home / "manifests").mkdir()
     (user.home / "manifests/llama.toml").write_bytes(msgspec.toml.encode({"format": 1, "llama_asset": [row]}))
-    user.env["LD_LIBRARY_PATH"] = str(Path(real.folder).with_name("lib"))  # conda's lie apart, and are large
+    user.env["LD_LIBRARY_PATH"] = str(Path(real.folder).with_name("lib"))  # too large for the archive

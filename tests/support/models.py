@@ -17,7 +17,7 @@ UNAVAILABLE = (errors.HfHubHTTPError, errors.LocalEntryNotFoundError)
 
 
 def real_model(name):
-    """What to give `--model`: the name, or a folder where a mirror serves the files but cannot list them."""
+    """Returns a value for `--model`: the name, or a folder if the Hub's mirror cannot list the files."""
     try:
         paths = [hf_hub_download(name, file) for file in FILES]
     except UNAVAILABLE as error:

@@ -1,4 +1,4 @@
-"""Plans for snapshots, without a process."""
+"""Makes plans for recorded machines, in this process."""
 
 import json
 from functools import cache
@@ -15,6 +15,7 @@ manifests = cache(load_manifests)
 
 
 def case(name, **changes):
+    """Returns the snapshot of that name in tests/machines, as a dict."""
     return json.loads(machine_file(name).read_text()) | changes
 
 

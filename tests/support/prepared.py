@@ -1,4 +1,4 @@
-"""The environment that `ci/test.sh` installs, and the steps by which it lets the tests build on it."""
+"""The paths of the environment that `ci/test.sh` installs, and two steps of that script."""
 
 import compileall
 import os
@@ -23,25 +23,26 @@ OFTEN_IMPORTED = "import setuptools.build_meta, torch.utils.cpp_extension"
 
 
 def wheels():
-    """A folder with every wheel of the environment. It stays, so that uv's cache knows them again."""
+    """Returns a folder with every wheel of the environment. Its path is fixed, so uv's cache knows them."""
     folder = FOLDER / f"wheels-{(HOME / 'current').resolve().name}"
     folder.mkdir(exist_ok=True)
     for file in lockfile.read(LOCK).files:
-        if not os.path.lexists(link := folder / file.filename):
+        link = folder / file.filename
+        if not os.path.lexists(link):
             with suppress(FileExistsError):
                 link.symlink_to(local_path(file.url) or HOME / "wheelhouse" / file.filename)
     return folder
 
 
 def write_lock():
-    """For .venv. With the wheels where the tests find them, uv unpacks each once for both."""
+    """Writes the lock for .venv. It names the same paths as the tests do, so uv unpacks each wheel once."""
     lock, folder = lockfile.read(LOCK), wheels()
     files = tuple(replace(file, url=(folder / file.filename).as_uri()) for file in lock.files)
     VENV_LOCK.write_text(lockfile.dumps(replace(lock, files=files)))
 
 
 def spread_bytecode():
-    """From the first smoke fine-tune to .venv, and from there to whatever uv's cache is linked into."""
+    """Links the first smoke fine-tune's bytecode into .venv, and from there into uv's cache."""
     lend_bytecode(site_packages(HOME / "current"), SITE)
     compileall.compile_dir(SITE / "pip", quiet=1)
     subprocess.run([sys.executable, "-c", OFTEN_IMPORTED], capture_output=True, check=False)

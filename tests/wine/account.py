@@ -51,7 +51,7 @@ class Account:
         return Console(self.prefix, program, *arguments, cwd=self.work, env=self.env | variables)
 
     def powershell(self, *arguments, status=0, **variables):
-        """Returns what it showed."""
+        """Runs PowerShell on a console, and returns its output."""
         console = self.start("-NoProfile", *arguments, program="pwsh", **variables)
         assert console.wait() == status, console.text
         return console.text
@@ -62,7 +62,7 @@ class Account:
         return self.powershell("-File", "install.ps1", "-Yes", *options, TRAINREADY_SOURCE=source)
 
     def stored_path(self):
-        """The account's PATH, as the registry holds it."""
+        """Returns the account's PATH, as the registry holds it."""
         script = (
             "import json, winreg\n"
             "key = winreg.OpenKey(winreg.HKEY_CURRENT_USER, 'Environment')\n"
