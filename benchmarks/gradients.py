@@ -14,7 +14,8 @@ from trainready_kernels import reference_operations, triton_operations
 from trainready_runtime.backends.engine.autotune import choose_lora_ops
 from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.memory import MemoryPlan, Workload
-from trainready_runtime.bench.subjects import SHAPES, write_model
+from trainready_runtime.bench.shapes import SHAPES
+from trainready_runtime.bench.subjects import write_model
 from trainready_runtime.core.devices import Compute, torch_device
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import families
@@ -63,7 +64,7 @@ if __name__ == "__main__":
     device, shape = torch_device(options.backend), SHAPES[options.shape]
     with tempfile.TemporaryDirectory() as scratch:
         write_model(shape, Path(scratch), device)
-        given = Path(scratch), torch.randint(shape.vocabulary, (options.tokens,)).tolist()
+        given = Path(scratch), torch.randint(shape.config().vocab_size, (options.tokens,)).tolist()
         exact = gradient(*given, Compute(device, torch.float32, True), ours=False)
         for name in "PEFT", "ours":
             rounded = gradient(*given, Compute(device, torch.bfloat16, True), ours=name == "ours")

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 REWARD = (
     "def varied(completions, **columns):\n    return [hash(str(each)) % 100 / 100 for each in completions]\n"
 )
+# The last three are those of Qwen3.5's DeltaNet layers.
+UNSLOTH_TARGETS = [
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("in_proj_qkv", "in_proj_z", "out_proj"),
+]
 FIRST_IMPORTS = {
     "unsloth": ("unsloth", "trl.trainer.sft_trainer"),
     "liger": ("liger_kernel.transformers",),
@@ -60,7 +65,6 @@ def unsloth(
     import torch
 
     from trainready_runtime.bench.contenders import tokenised
-    from trainready_runtime.models.targets import PROJECTIONS
 
     package, trl, datasets = map(importlib.import_module, ("unsloth", "trl", "datasets"))
     mode = {"use_gradient_checkpointing": checkpointing and "unsloth"}
@@ -76,7 +80,7 @@ def unsloth(
         r=settings.rank,
         lora_alpha=2 * settings.rank,
         lora_dropout=0,
-        target_modules=list(PROJECTIONS),
+        target_modules=UNSLOTH_TARGETS,
         **mode,
     )
     data, results, first_ends = datasets.Dataset.from_list(tokenised(settings)), {}, []
@@ -130,14 +134,12 @@ def trl_grpo(settings: Settings, watch: Stopwatch) -> dict[str, Any]:
 def contend(kind: str, backend: Any, order: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
     import torch
 
-    from trainready_runtime.bench import contenders, subjects
+    from trainready_runtime.bench import contenders, shapes, subjects
     from trainready_runtime.core import devices
-    from trainready_runtime.ops.attention import HeadShape
-    from trainready_runtime.ops.attention_autotune import choose_attention
 
     device, shape, options = (
         devices.torch_device(backend),
-        subjects.SHAPES[order["shape"]],
+        shapes.SHAPES[order["shape"]],
         order.get("options", {}),
     )
     compute = devices.Compute(device, torch.bfloat16 if devices.has_bf16(device) else torch.float32, True)
@@ -164,9 +166,7 @@ def contend(kind: str, backend: Any, order: dict[str, Any]) -> tuple[dict[str, A
             replace(settings, **options), watch, backend, {}, unified=False, progress=print
         )
     elif kind == "limit":
-        heads = HeadShape(shape.heads, shape.kv_heads, shape.hidden // shape.heads)
-        attention = choose_attention(compute, [heads], order["tokens"])
-        result = contenders.limit(shape, order["rows"], order["tokens"], order["steps"], compute, attention)
+        result = contenders.limit(shape, order["rows"], order["tokens"], order["steps"], compute)
     elif kind in ("peft", "liger"):
         if kind == "liger":
             importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()

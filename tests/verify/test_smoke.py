@@ -101,8 +101,8 @@ def test_what_is_no_python_fails_with_a_message(user):
 
 @pytest.mark.slow
 def test_bench_times_three_contenders_and_writes_evidence(installed):
-    shapes = installed.site_packages() / "trainready_runtime/bench/subjects.py"
-    smaller = "SHAPES['SmolLM2-135M'] = Shape(2, 192, 512, 3, 1, 2048, tied=True)"  # the whole takes minutes
+    shapes = installed.site_packages() / "trainready_runtime/bench/shapes.py"
+    smaller = "SHAPES['SmolLM2-135M'] = llama(2, 192, 512, 3, 1, 2048, tied=True)"  # the whole takes minutes
     overwrite(shapes, f"{shapes.read_text()}\n{smaller}\n")
     shown = installed.run("bench", "--output", "timed.json").stdout
     evidence = evidence_files.read_evidence(installed.folder / "timed.json")

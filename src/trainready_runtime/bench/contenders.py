@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from trainready_kernels.chunked_loss import IGNORED_LABEL
-from trainready_runtime.bench.subjects import Shape
+from trainready_runtime.bench.shapes import Shape
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.protocol import Device, Feature, RunPlan, Sample
@@ -27,7 +27,8 @@ from trainready_runtime.data.corpus import prepare
 from trainready_runtime.models.hub import find_model
 from trainready_runtime.models.loading import load_tokenizer
 from trainready_runtime.models.lora import add_adapters, trained_parameters
-from trainready_runtime.ops.attention import Attention, Heads
+from trainready_runtime.ops.attention import Heads, HeadShape
+from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.ops.batches import continued, pack
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.distributed import World
@@ -129,6 +130,9 @@ def tokenised(settings: Settings) -> list[dict[str, list[int]]]:
         corpus = prepare(
             settings.data, tokenizer, settings, settings.max_length or 2**17, Path(folder), print
         )
+        if len(corpus) != settings.batch_size:
+            # The baselines train on all rows in each step, so they would do more work than we do.
+            raise ValueError(f"the benchmark's data has {len(corpus)} rows, not {settings.batch_size}")
         examples = sorted((corpus[index].examples[0] for index in range(len(corpus))), key=len)
         labels = [
             torch.tensor(each.tokens).masked_fill(~torch.tensor(each.trained), IGNORED_LABEL)
@@ -186,10 +190,8 @@ def transformers_and_peft(
     return watch.metrics()
 
 
-def limit(
-    shape: Shape, rows: int, tokens: int, steps: int, compute: Compute, attention: Attention
-) -> dict[str, Any]:
-    """Times only the frozen weights' matmuls and attention, which no exact method can avoid.
+def limit(shape: Shape, rows: int, tokens: int, steps: int, compute: Compute) -> dict[str, Any]:
+    """Times only a Llama's frozen matmuls and attention, which no exact method can avoid.
 
     The inputs are random, since zeros would run faster.
     """
@@ -197,21 +199,21 @@ def limit(
     def random_tensor(*size: int) -> Tensor:
         return torch.randn(size, device=compute.device, dtype=compute.dtype)
 
-    hidden, head_dim = shape.hidden, shape.hidden // shape.heads
+    config = shape.config()
+    hidden, head_dim = config.hidden_size, config.head_dim
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    attention = choose_attention(compute, [HeadShape(heads, kv_heads, head_dim)], tokens)
     sizes = [
-        (hidden + 2 * shape.kv_heads * head_dim, hidden),
+        (hidden + 2 * kv_heads * head_dim, hidden),
         (hidden, hidden),
-        (2 * shape.intermediate, hidden),
-        (hidden, shape.intermediate),
+        (2 * config.intermediate_size, hidden),
+        (hidden, config.intermediate_size),
     ]
     # Three layers take turns, because a single one would stay in the cache.
     layers = [[0.02 * random_tensor(*size) for size in sizes] for _ in range(3)]
-    head = 0.02 * random_tensor(shape.vocabulary, hidden)
+    head = 0.02 * random_tensor(config.vocab_size, hidden)
     inputs = {count: random_tensor(tokens, count) for size in (*sizes, head.shape) for count in size}
-    qkv = [
-        random_tensor(tokens, count, head_dim).requires_grad_()
-        for count in (shape.heads, shape.kv_heads, shape.kv_heads)
-    ]
+    qkv = [random_tensor(tokens, count, head_dim).requires_grad_() for count in (heads, kv_heads, kv_heads)]
     batch, watch = pack([continued([0], [0] * tokens)]).to(compute.device), Stopwatch(compute.device)
 
     def forward_and_backward(weight: Tensor) -> None:
@@ -221,7 +223,7 @@ def limit(
     for _ in range(steps):
         for _ in range(rows):
             forward_and_backward(head)
-            for layer in range(shape.layers):
+            for layer in range(config.num_hidden_layers):
                 for weight in layers[layer % len(layers)]:
                     forward_and_backward(weight)
                 attended = attention(batch, Heads(layer, head_dim**-0.5), *qkv)

@@ -11,13 +11,12 @@ import torch
 
 from trainready_runtime.bench import contenders
 from trainready_runtime.bench.contenders import Stopwatch
-from trainready_runtime.bench.subjects import SHAPES, write_data, write_model
+from trainready_runtime.bench.shapes import SHAPES
+from trainready_runtime.bench.subjects import write_data, write_model
 from trainready_runtime.core.devices import Compute, free_memory_bytes
 from trainready_runtime.core.errors import is_out_of_memory
 from trainready_runtime.core.protocol import Device, Feature
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.ops.attention import HeadShape
-from trainready_runtime.ops.attention_autotune import choose_attention
 
 STEPS = 5
 _VRAM_FOR_1B = 10 * 2**30  # what transformers and PEFT need
@@ -47,8 +46,6 @@ def benchmark(
         gc.collect()
         return Stopwatch(compute.device)
 
-    heads = HeadShape(shape.heads, shape.kv_heads, shape.hidden // shape.heads)
-    attention = choose_attention(compute, [heads], tokens)
     results = {
         "trainready": contenders.ours(
             settings, watch(), device_kind, disabled, unified=unified, progress=progress
@@ -63,7 +60,7 @@ def benchmark(
             raise
         results["trainready"]["notices"].append("transformers + PEFT ran out of memory, and is left out")
     gc.collect()
-    results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute, attention)
+    results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute)
     return {"shape": name, "rows": rows, "tokens": tokens, "contenders": results}
 
 
