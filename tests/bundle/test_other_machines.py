@@ -24,6 +24,8 @@ from trainready.core.errors import NoPlan, TrainreadyError
 from trainready.core.reporter import Reporter
 from trainready.env.build.context import InstallContext
 
+pytestmark = pytest.mark.slow
+
 LINUX = "strix-halo-linux-no-rocm-default-gtt"
 WINDOWS = "strix-halo-windows-adrenalin-only"
 OWN_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -19,7 +19,7 @@ from trainready.core.errors import BadInput
 from trainready.packages.lock import lockfile
 from trainready.packages.sources.files import File
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 TORCH = "wheels/torch-2.13.0+cpu-py3-none-any.whl"
 

@@ -10,6 +10,8 @@ from tests.serve.conftest import served, serving_user
 from tests.serve.test_clients import claude, gpt
 from tests.serve.tiny import write_model
 
+pytestmark = pytest.mark.slow
+
 ASKED = [{"role": "user", "content": "Weather?"}]
 
 

@@ -21,7 +21,7 @@ from tests.probe.stand_ins import PWSH, needs_pwsh, tool
 from tests.support.cli import REPOSITORY
 
 # ruff: noqa: F811 (the imported fixtures are named as arguments)
-pytestmark = [pytest.mark.linux, needs_pwsh]
+pytestmark = [pytest.mark.slow, pytest.mark.linux, needs_pwsh]
 
 SCRIPT = REPOSITORY / "install.ps1"
 AS_FILE = [PWSH, "-NoProfile", "-File"]
@@ -185,7 +185,6 @@ def test_with_no_uv_the_archive_must_have_its_hash_and_the_stores_python_is_not_
     assert not (echoing.folder / "store").exists()
 
 
-@pytest.mark.slow
 def test_with_no_uv_it_comes_through_pip(echoing):
     echoing.run(SCRIPT, command=AS_FILE, status=3, PATH=path_with_pip_and_no_uv(echoing), PIP_NO_INDEX=None)
     assert (echoing.home / "bootstrap-uv/uv").exists()
@@ -215,14 +214,12 @@ def test_a_bundle_is_checked_before_anything_changes(echoing, bundle, harm, word
     assert not echoing.home.exists()
 
 
-@pytest.mark.slow
 def test_from_a_clone_somebody_elses_command_is_not_overwritten(newcomer):
     mine = Path(tool(newcomer.folder / "bin", "trainready", "mine"))
     assert "is not trainready's launcher" in newcomer.run(SCRIPT, *NO_GPU, command=AS_FILE, status=2).stderr
     assert mine.read_text().endswith("mine\n")
 
 
-@pytest.mark.slow
 def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, tmp_path):
     site = tmp_path / "site"
     (site / "releases.test").mkdir(parents=True)

@@ -19,7 +19,7 @@ from tests.support.cli import REPOSITORY
 from trainready.bundle.layout import SCRIPTS
 from trainready.env.inspect.contents import site_packages
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 SCRIPT = REPOSITORY / "install.sh"
 NO_GPU = ("--backend", "mps")  # the manager is installed, and its plan is refused at once
@@ -119,7 +119,6 @@ def test_the_manager_comes_from_pips_wheelhouse_alone_and_gets_the_arguments(new
     assert not index.requests
 
 
-@pytest.mark.slow
 def test_a_refused_home_is_left_as_it_was(newcomer, wheel):
     (newcomer.home / "environments").mkdir(parents=True)
     newcomer.env |= {"TRAINREADY_SOURCE": str(wheel), "UV_CACHE_DIR": None, "PIP_NO_INDEX": None}
@@ -132,7 +131,6 @@ def test_piped_without_a_release_it_never_installs_by_name(newcomer):
         assert "names no release" in newcomer.run(command=["dash"], stdin=script, status=2).stderr
 
 
-@pytest.mark.slow
 def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, real_wheels, tmp_path):
     """The script is stamped as in a release. The real torch comes from a stand-in for its vendor's index."""
     site = tmp_path / "site"
@@ -190,7 +188,6 @@ def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, rea
     assert (newcomer.folder / ".bashrc").read_text() == "alias l=ls\n"
 
 
-@pytest.mark.slow
 def test_the_wheel_holds_the_three_packages(wheel):
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.partition("/")[0] for name in names if "dist-info" not in name} == {
@@ -200,7 +197,6 @@ def test_the_wheel_holds_the_three_packages(wheel):
     }
 
 
-@pytest.mark.slow
 def test_a_git_url_installs_and_the_same_command_updates(newcomer, tmp_path):
     clone = tmp_path / "origin"
     clone.mkdir()
@@ -218,7 +214,6 @@ def test_a_git_url_installs_and_the_same_command_updates(newcomer, tmp_path):
     assert newcomer.run("--version", command=trainready(newcomer)).stdout == "trainready 99.0\n"
 
 
-@pytest.mark.slow
 def test_with_no_uv_it_comes_through_pip(newcomer, wheel):
     newcomer.run(
         SCRIPT,
@@ -232,7 +227,6 @@ def test_with_no_uv_it_comes_through_pip(newcomer, wheel):
     assert (newcomer.home / "bootstrap-uv/uv").exists()
 
 
-@pytest.mark.slow
 def test_with_no_pip_the_archive_must_have_its_pinned_hash(newcomer, wheel):
     (newcomer.folder / "tools/uv").unlink()  # and PIP_NO_INDEX keeps pip from finding one
     target = f"uv-{os.uname().machine}-unknown-linux-musl"
@@ -256,7 +250,6 @@ def test_with_no_pip_the_archive_must_have_its_pinned_hash(newcomer, wheel):
     assert newcomer.run("--version", command=trainready(newcomer)).stdout.startswith("trainready ")
 
 
-@pytest.mark.slow
 def test_somebody_elses_command_is_not_overwritten(newcomer, wheel):
     (newcomer.folder / "bin").mkdir()
     (newcomer.folder / "bin/trainready").write_text("mine")

@@ -13,6 +13,8 @@ from trainready.llamacpp.server import running
 from trainready_runtime.export import adapters, gguf_mapping, vocabulary
 from trainready_runtime.export.parity_prompts import TRICKY_TEXTS
 
+pytestmark = pytest.mark.slow
+
 SLIDING = {
     "num_hidden_layers": 3,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],

@@ -15,6 +15,8 @@ from trainready.core.reporter import Reporter
 from trainready.env.store import clean
 from trainready.export.cache import gguf_of
 
+pytestmark = pytest.mark.slow
+
 STORED_EXPORT = Path(__file__).parents[1] / "stored/format-1/merged"
 
 

@@ -14,7 +14,7 @@ from tests.support import amd_index, indexes
 from trainready.env.inspect import contents
 from trainready.packages.formats import render
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 PYTHON = "{}.{}".format(*sys.version_info)
 FAMILIES = {

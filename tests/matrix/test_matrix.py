@@ -14,6 +14,8 @@ from trainready.hardware.detect.presets import preset_machine
 from trainready.resolve.request import Request
 from trainready.resolve.resolver import resolve
 
+pytestmark = pytest.mark.slow
+
 H100 = "evidence/sm_90-linux-x86_64.json"
 
 

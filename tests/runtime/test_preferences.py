@@ -16,6 +16,8 @@ from trainready_runtime.train.objectives.dpo import DPO
 from trainready_runtime.train.objectives.grpo import GRPO
 from trainready_runtime.train.objectives.rewards import load_rewards
 
+pytestmark = pytest.mark.slow
+
 DIGITS = "def digits(completions, **columns):\n    return [sum(map(str.isdigit, c)) for c in completions]\n"
 
 

@@ -26,6 +26,8 @@ from trainready_runtime.train.schedule import Schedule, hold_out
 from trainready_runtime.train.setup import Hardware
 from trainready_runtime.train.trainer import Diverged, Trainer
 
+pytestmark = pytest.mark.slow
+
 WAYS = {
     "lora": {},
     "qlora": {"method": "qlora"},

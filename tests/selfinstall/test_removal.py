@@ -15,6 +15,8 @@ from trainready.packages.lock import lockfile
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.sources.files import File
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).parents[1] / "stored/format-1"
 SITE = "lib/python3.11/site-packages"
 MODEL = b"GGUF from the Hub"

@@ -20,7 +20,7 @@ from trainready.core.reporter import Reporter
 from trainready.packages.sources.settings import read_settings
 from trainready.studio import catalog, packages
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 
 def with_cloudflared(user, script):

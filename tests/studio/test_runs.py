@@ -7,7 +7,7 @@ import pytest
 from tests.studio.running import started, until
 from tests.train.conftest import trainer  # noqa: F401
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 OPTIONS = {"model": "owner/model", "data": "data.jsonl", "max_steps": "4"}
 

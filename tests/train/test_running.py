@@ -21,7 +21,7 @@ from trainready.env.store.evidence import Check
 from trainready.train.crashes import explain, first_worker_failure
 from trainready_runtime.core import ownership
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 TRAIN = ("train", "--model", "some/model", "--data", "data.jsonl", "--output", "runs/out")
 PLAN = """\
@@ -181,7 +181,6 @@ def test_a_signal_before_training_ends_it_and_leaves_nothing(trainer):
     assert not (trainer.folder / "runs").exists() and not is_alive(trainer)
 
 
-@pytest.mark.slow
 def test_a_second_signal_ends_torchrun_and_all_its_workers(trainer):
     with trainer.start(*TRAIN, "--processes", "2", FAULT="stuck", OMP_NUM_THREADS=None) as manager:
         read_until(manager, "step 1/3")
