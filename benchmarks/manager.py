@@ -46,8 +46,8 @@ from trainready.env.store.generation import Generation
 from trainready.packages.lock import lockfile
 from trainready.hardware.probe import take_snapshot
 
-model, home = Generation(Path(sys.argv[1])), Home.locate()
-record = model.record()
+original, home = Generation(Path(sys.argv[1])), Home.locate()
+record = original.record()
 with state.exclusive(home):
     context = InstallContext(home, detect(take_snapshot(), load_manifests()), ConsoleReporter(home.log))
     python = context.pythons.choose([record.python], record.candidate)
@@ -71,7 +71,7 @@ def run(command: Command, **variables: str | Path) -> str:
 def medians(
     rounds: int, *actions: Callable[[], object], between: Callable[[], object] = tuple
 ) -> list[float]:
-    """Takes turns, so that a change in the machine's load or the network falls on all alike."""
+    """Returns each action's median seconds. They take turns, so a change in load affects all alike."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(rounds):
         for action, taken in zip(actions, times, strict=True):
@@ -82,23 +82,21 @@ def medians(
     return [statistics.median(taken) for taken in times]
 
 
-def report(what: str, figure: str, value: float, target: float, unit: str) -> None:
+def report(what: str, detail: str, value: float, target: float, unit: str) -> None:
     verdict = "met" if value <= target else "MISSED"
-    print(f"{what:<34}{value:6.2f}{unit:<4} target {target:g}{unit:<4} {verdict:<7}{figure}", flush=True)
+    print(f"{what:<34}{value:6.2f}{unit:<4} target {target:g}{unit:<4} {verdict:<7}{detail}", flush=True)
 
 
 def many_gpus(count: int, folder: Path) -> Path:
+    """Writes the snapshot of a machine with `count` copies of one Radeon, and returns its path."""
     snapshot = json.loads((REPOSITORY / "tests/machines/amd/rx6900xt-linux-nixos.json").read_text())
     files = snapshot["files"]
+    gpu_files = {path: text for path, text in files.items() if "/nodes/1/" in path or "0000:2f:00.0" in path}
     for number in range(2, count + 1):
-        for path, text in [
-            (path, text) for path, text in files.items() if "/nodes/1/" in path or ":2f:00.0" in path
-        ]:
+        for path, text in gpu_files.items():
             copy = path.replace("/nodes/1/", f"/nodes/{number}/").replace("0000:2f:", f"{number:04x}:2f:")
-            if "0000:" in path or "/nodes/" in path:
-                files[copy] = text.replace("domain 0", f"domain {number}").replace(
-                    "unique_id 181", f"unique_id {number}"
-                )
+            moved = text.replace("domain 0", f"domain {number}")
+            files[copy] = moved.replace("unique_id 181", f"unique_id {number}")
     (folder / f"{count}.json").write_text(json.dumps(snapshot))
     return folder / f"{count}.json"
 
@@ -133,9 +131,8 @@ def benchmark(folder: Path, rounds: int) -> None:
     compare_installs("from its own sources", lock, python, environment, rounds)
     (folder / "served").mkdir()
     for file in lock.files:
-        (folder / "served" / file.filename).symlink_to(
-            local_path(file.url) or home / "wheelhouse" / file.filename
-        )
+        wheel = local_path(file.url) or home / "wheelhouse" / file.filename
+        (folder / "served" / file.filename).symlink_to(wheel)
     with serve(folder / "served", bytes_per_second=LINE_BITS_PER_SECOND / 8) as server:
         files = tuple(replace(file, url=f"{server.url}/{quote(file.filename)}") for file in lock.files)
         line = f"at {LINE_BITS_PER_SECOND / 1e6:.0f} Mbit/s"
@@ -143,6 +140,7 @@ def benchmark(folder: Path, rounds: int) -> None:
 
 
 def compare_installs(title: str, lock: Lock, python: Path, environment: Path, rounds: int) -> None:
+    """Times an install of the lock into an empty home, by trainready and by bare uv."""
     fresh, lock_file = environment.parents[2] / "fresh", environment.parents[2] / "pylock.toml"
     lock_file.write_text(lockfile.dumps(lock))
     peaks: list[int] = []
