@@ -139,7 +139,7 @@ def key_for(record: Evidence | ProfileCheck, path: Path, filed: Records) -> Key:
 def verifications(path: Path, filed: Records) -> Iterator[tuple[str, object]]:
     """Yields a file name and a record for each profile that passed, and for the smoke fine-tune."""
     whole = documents.read(path, Evidence, BadInput, evidence_files.HINT)
-    trials = [evidence_files.require_proof(trial, path) for trial in whole.profiles if trial.passed]
+    trials = [evidence_files.require_passed(trial, path) for trial in whole.profiles if trial.passed]
     for trial in trials:
         yield f"profiles/{key_for(trial, path, filed).preset}-{trial.name}.json", trial
     if trials and not whole.losses:  # a profile's own environment has no smoke fine-tune
@@ -156,7 +156,7 @@ def for_filing(evidence: Evidence) -> Evidence:
 
 def add(paths: list[Path], folder: Path) -> None:
     for path in paths:
-        filed = evidence_files.read_proofs(folder) if folder.exists() else Records()
+        filed = evidence_files.read_records(folder) if folder.exists() else Records()
         document = documents.read(path, dict[str, Any], BadInput, evidence_files.HINT)
         records: list[tuple[str, object]]
         if "verification" in document:

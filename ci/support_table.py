@@ -21,7 +21,7 @@ TABLE = re.compile(r"(?<=<!-- support table: ci/support_table.py -->\n).*?(?=<!-
 
 
 def current_rows(root: Path) -> list[Row]:
-    return offline_rows(load_manifests(), evidence_files.read_proofs(root / "ci/evidence"), kernels_hash())
+    return offline_rows(load_manifests(), evidence_files.read_records(root / "ci/evidence"), kernels_hash())
 
 
 def generated(root: Path) -> dict[Path, str]:

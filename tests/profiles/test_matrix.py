@@ -11,14 +11,14 @@ from tests.profiles.test_placing import ALL, placed
 from tests.support.cli import REPOSITORY
 from tests.support.planning import manifests
 from trainready.core.errors import BadInput
-from trainready.matrix.evidence_files import read_proofs
+from trainready.matrix.evidence_files import read_records
 from trainready.matrix.rows import offline_rows
 
 EVIDENCE = REPOSITORY / "ci/evidence"
 
 
 def levels(*only, folder=EVIDENCE, known=None):
-    rows = offline_rows(known or manifests(), read_proofs(folder), "", only)
+    rows = offline_rows(known or manifests(), read_records(folder), "", only)
     return {row.key.name: row.level for row in rows}
 
 

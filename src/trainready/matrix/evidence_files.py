@@ -140,7 +140,7 @@ def objection(evidence: Evidence) -> str | None:
     return _why_unidentified(evidence)
 
 
-def require_proof(trial: ProfileCheck, path: Path) -> ProfileCheck:
+def require_passed(trial: ProfileCheck, path: Path) -> ProfileCheck:
     reason = _why_unidentified(trial) if trial.passed and trial.detail else "it did not pass"
     if reason:
         raise BadInput(f"{path} is no evidence for {trial.name}: {reason}", hint=HINT)
@@ -172,7 +172,7 @@ def read_system_emulation(path: Path) -> SystemEmulation:
     return emulation
 
 
-def read_proofs(folder: Path) -> Records:
+def read_records(folder: Path) -> Records:
     def read_all(name: str, kind: type[T]) -> tuple[T, ...]:
         return tuple(
             documents.read(path, kind, BadInput, HINT) for path in sorted(folder.glob(f"{name}/*.json"))
@@ -184,7 +184,7 @@ def read_proofs(folder: Path) -> Records:
         )
     runs = sorted(map(read_evidence, folder.glob("*.json")), key=lambda evidence: evidence.created)
     verified = {key_of(evidence).name: evidence for evidence in runs}
-    checked = (require_proof(trial, folder / "profiles") for trial in read_all("profiles", ProfileCheck))
+    checked = (require_passed(trial, folder / "profiles") for trial in read_all("profiles", ProfileCheck))
     trials = {key_of(trial).name: trial for trial in checked}
     systems = map(read_system_emulation, sorted(folder.glob("emulated/systems/*.json")))
     return Records(

@@ -45,7 +45,7 @@ def command(
     as_json: options.Json = False,
     output_format: Annotated[Format, typer.Option("--format", help="The output format.")] = "table",
 ) -> int:
-    records = evidence_files.read_proofs(evidence or evidence_files.default_folder())
+    records = evidence_files.read_records(evidence or evidence_files.default_folder())
     manifests, only = load_manifests(Home.locate().manifests), set(profile_names(profiles))
     require_known(sorted(only), matrix_rows.profile_names(manifests), "--profile")
     rows = matrix_rows.offline_rows(manifests, records, kernels_hash(), only)
