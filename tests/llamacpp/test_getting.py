@@ -85,7 +85,7 @@ def test_a_working_gpu_build_is_replaced_only_by_one_as_good(bench):
     bench.publish("linux-rocm", programs(""))
     bench.publish("linux-vulkan", programs(VULKAN))
     bench.publish("linux-cpu", programs())
-    assert bench.provide(anew=True).verified.build == old.build
+    assert bench.provide(reverify=True).verified.build == old.build
     bench.publish("linux-rocm", programs(RADEON))
     assert bench.provide().verified.tag == "b20000"
 
@@ -185,7 +185,7 @@ def test_a_named_back_end_that_cannot_be_had_leaves_the_old_one(bench):
     bench.publish("linux-rocm", programs(RADEON))
     old = bench.provide().verified
     bench.publish("linux-cpu", programs(), sha256="0" * 64)
-    result = bench.provide("cpu", anew=True)
+    result = bench.provide("cpu", reverify=True)
     assert (result.verified, result.deferred, "the hash" in result.failure.details) == (old, False, True)
     assert (store.read(bench.home).wanted, store.read(bench.home).proven) == ("auto", old)
 

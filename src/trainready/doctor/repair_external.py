@@ -143,7 +143,7 @@ def _replace_torch(
     }
     leftovers = {name for name in old - needed if matches(name, TORCH_FAMILY)}
     _uninstall(context, python, sorted({*leftovers, *at_fault, *seen.damage.triton_owners}))
-    unpack(context, python, replace(lock, files=files), anew=True)
+    unpack(context, python, replace(lock, files=files), reinstall=True)
 
 
 def _restore_others(installer: ConstrainedInstaller, case: Case, diagnoses: Sequence[Diagnosis]) -> None:

@@ -39,7 +39,9 @@ def install_llama(
     """Installs and verifies llama.cpp. `explicit` says that this command passed `--llama-cpp`."""
     try:
         may_compile = explicit and wanted == SOURCE
-        result = provide(context, plan, manifests, wanted, may_compile=may_compile, anew=explicit or force)
+        result = provide(
+            context, plan, manifests, wanted, may_compile=may_compile, reverify=explicit or force
+        )
         verified, failure = result.verified, result.failure
     except OSError as error:
         hint = ("fix that, then run ", Command("install"), " again")

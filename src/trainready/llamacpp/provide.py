@@ -45,11 +45,11 @@ def provide(
     wanted: str,
     *,
     may_compile: bool,
-    anew: bool = False,
+    reverify: bool = False,
 ) -> LlamaCppResult:
     """Gets and verifies the best build for `wanted`, the value of `--llama-cpp`, and stores the result.
 
-    A stored build is left alone while nothing better could work, unless `anew` is set.
+    A stored build is left alone while nothing better could work, unless `reverify` is set.
     """
     home, reporter = context.home, context.reporter
     with llama_lock(home, reporter):
@@ -58,7 +58,7 @@ def provide(
             store.write(home, Stored(NONE))
             return LlamaCppResult()
         installer = LlamaCppInstaller(context, plan, manifests, wanted)
-        is_up_to_date = not anew and old.settled == installer.identity
+        is_up_to_date = not reverify and old.settled == installer.identity
         if old.proven and is_up_to_date and not store.damage(old.proven, installer.generation):
             return LlamaCppResult(old.proven)
         # `auto` starts from the build of an earlier explicit choice, so that a worse one never replaces it.
@@ -116,7 +116,7 @@ def _failure(installer: LlamaCppInstaller, stored: Stored, *, deferred: bool) ->
 def repair(context: InstallContext, plan: Plan, manifests: Manifests) -> None:
     """Verifies the stored build again, and replaces it if it fails. A failure is only a warning."""
     wanted = store.read(context.home).wanted
-    failure = provide(context, plan, manifests, wanted, may_compile=False, anew=True).failure
+    failure = provide(context, plan, manifests, wanted, may_compile=False, reverify=True).failure
     if failure:
         context.reporter.warn("\n  ".join([failure.message, *failure.details.splitlines(), failure.hint]))
 

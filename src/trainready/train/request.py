@@ -87,7 +87,7 @@ def make_request(given: Values) -> TrainRequest:
     if folder and earlier and continues:
         changes = changes_to_fixed(_fixed_settings(earlier, settings), settings)
         if changes:
-            hint = "leave that out to go on; or start anew with `--overwrite`, or in another folder"
+            hint = "leave that out to go on; or start again with `--overwrite`, or in another folder"
             raise BadInput(f"a resumed run cannot change this: {listed(changes)}", hint=hint)
         if mode.dry_run:  # a real run checks this under the lock
             _require_checkpoint(earlier, folder)
@@ -181,7 +181,7 @@ def _require_checkpoint(earlier: RunRecord, folder: Folder) -> None:
     raise BadInput(
         f"the run in {folder.path} {problem}, so it cannot be resumed",
         details="Training those steps again would replace what the folder holds.",
-        hint="put its `checkpoints` folder back; or start anew in another folder, or with `--overwrite`",
+        hint="put its `checkpoints` folder back; or start again in another folder, or with `--overwrite`",
     )
 
 

@@ -57,7 +57,7 @@ def assemble(
         site = contents.site_packages(venv)
         # uv links files from its cache, so damage done to an older generation shows in this one too.
         damaged = find_damage(site, hashed=reused).names if reused else []
-        unpack(context, generation.python, _only(lock, damaged), anew=True)
+        unpack(context, generation.python, _only(lock, damaged), reinstall=True)
         difference = contents.wrong_torch(site, candidate)
         if difference:
             raise BuildFault(difference, hint="see that no mirror or wheelhouse holds a mislabelled torch")

@@ -19,15 +19,15 @@ from trainready.packages.sources.uv import UvFailed, index_variables
 
 
 def unpack(
-    context: InstallContext, python: Path, lock: Lock, also: Sequence[File] = (), *, anew: bool = False
+    context: InstallContext, python: Path, lock: Lock, also: Sequence[File] = (), *, reinstall: bool = False
 ) -> Lock:
     """Installs the lock and the files in `also`, and returns the lock with every hash.
 
-    `anew` reinstalls the packages, and clears them from uv's cache first.
+    `reinstall` replaces installed packages, and clears them from uv's cache first.
     """
-    if anew and lock.files:
+    if reinstall and lock.files:
         context.uv.run("cache", "clean", "--force", *lock.versions)
-    options = ["--reinstall"] if anew else []
+    options = ["--reinstall"] if reinstall else []
     arrived: list[File] = []
     with context.fetching(lock.files) as batches:
         for batch in batches:
