@@ -22,7 +22,16 @@ from typing import Any
 GIB = 2**30
 AT_PEERS_PEAK = {"max_memory": "peer"}  # limits VRAM to the peak that the table's first contender reached
 SETUP_TIMEOUT = 600  # seconds to write a random model and its data
-COLUMNS = ("contender", "s a step", "speed", "GiB allocated", "GiB reserved", "s to the first step", "how")
+COLUMNS = (
+    "contender",
+    "s a step",
+    "speed",
+    "GiB allocated",
+    "GiB reserved",
+    "GiB planned",
+    "s to the first step",
+    "how",
+)
 
 Json = dict[str, Any]
 Entry = tuple[str, Json]
@@ -47,6 +56,12 @@ def against_unsloth(micro_batch: int) -> dict[str, Entry]:
         "Unsloth": ("unsloth", {"micro_batch": micro_batch}),
         "ours, at its peak": ("ours", AT_PEERS_PEAK),
     }
+
+
+def with_cap(gib: int, micro_batch: int = 2) -> dict[str, Entry]:
+    """Returns Unsloth, and ours at Unsloth's peak, with default settings and within `gib` of VRAM."""
+    capped = {"max_memory": gib * GIB}
+    return against_unsloth(micro_batch) | {"ours": ("ours", {}), f"ours, in {gib} GiB": ("ours", capped)}
 
 
 LARGE, SMALL = "Llama-3.1-8B", "Llama-3.2-1B"
@@ -82,6 +97,19 @@ TABLES = {
         settings={"method": "grpo", "max_new_tokens": 128},
         contenders={"TRL": ("trl", {}), "ours, at its peak": ("ours", AT_PEERS_PEAK), "ours": ("ours", {})},
     ),
+    "qwen3.5": Table(shape="Qwen3.5-9B", contenders=with_cap(6)),
+    "qwen3.5-2b": Table(shape="Qwen3.5-2B", contenders=with_cap(3)),
+    "gemma4": Table(shape="Gemma-4-12B", contenders=with_cap(8)),
+    "gemma4-16k": Table(
+        shape="Gemma-4-12B",
+        rows=1,
+        tokens=16384,
+        steps=4,
+        settings={"method": "qlora"},
+        contenders=with_cap(8, micro_batch=1),
+    ),
+    "gemma4-e2b": Table(shape="Gemma-4-E2B", contenders=with_cap(4)),
+    "moe": Table(shape="Qwen3-30B-A3B-12-layers", contenders=against_unsloth(2) | {"ours": ("ours", {})}),
     "cpu": Table(
         shape="SmolLM2-135M",
         data="chat",
@@ -156,7 +184,7 @@ def table_row(name: str, result: Json, peer: Json) -> str:
         return f"| {name} | failed: {last_line(result['failed'])} |"
     memory = [
         f"{result[key] / GIB:.1f}" if key in result else ""
-        for key in ("peak_memory_bytes", "peak_reserved_bytes")
+        for key in ("peak_memory_bytes", "peak_reserved_bytes", "expected_memory_bytes")
     ]
     ratio = f"{peer['seconds'] / result['seconds']:.2f}x" if "seconds" in peer else ""
     start = f"{result['start_seconds']:.0f}" if "start_seconds" in result else ""
