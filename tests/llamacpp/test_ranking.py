@@ -23,7 +23,7 @@ MANIFESTS = load_manifests()
 GIB = 2**30
 
 
-def ladder_of(preset, wanted="auto", *, libc=None, **changes):
+def ranking_for(preset, wanted="auto", *, libc=None, **changes):
     machine = replace(preset_machine(preset, MANIFESTS), **changes)
     if libc:
         machine = replace(machine, system=replace(machine.system, libc=f"glibc {libc}"))
@@ -33,7 +33,7 @@ def ladder_of(preset, wanted="auto", *, libc=None, **changes):
 
 def ids(steps):
     return " ".join(
-        rung.id + {"own": "", "environment": "*", "system": "+"}[rung.libraries] for rung in steps.candidates
+        each.id + {"own": "", "environment": "*", "system": "+"}[each.libraries] for each in steps.candidates
     )
 
 
@@ -55,32 +55,32 @@ def ids(steps):
     ],
 )
 def test_the_order_of_the_candidates(preset, expected):
-    assert ids(ladder_of(preset)).startswith(expected)
+    assert ids(ranking_for(preset)).startswith(expected)
 
 
 def test_an_old_glibc_rules_out_the_prebuilts_above_it():
-    steps = ladder_of("sm_89-linux", libc="2.35")
+    steps = ranking_for("sm_89-linux", libc="2.35")
     assert ids(steps).startswith("linux-vulkan path source-cuda")
     assert steps.rejected["linux-cuda12"] == "it needs glibc 2.38, and this is 2.35"
-    assert ids(ladder_of("cpu-linux", libc="2.31")) == "path source-cpu"
+    assert ids(ranking_for("cpu-linux", libc="2.31")) == "path source-cpu"
 
 
 def test_ptx_needs_a_driver_as_new_as_the_toolkit_and_machine_code_does_not():
-    assert "linux-cuda13" not in ladder_of("sm_89-linux", cuda_version="13.0").rejected
-    hopper = ladder_of("sm_90-linux", cuda_version="13.0")
+    assert "linux-cuda13" not in ranking_for("sm_89-linux", cuda_version="13.0").rejected
+    hopper = ranking_for("sm_90-linux", cuda_version="13.0")
     assert hopper.rejected == {"linux-cuda13": "on this GPU it needs a driver for CUDA 13.4, not 13.0"}
     assert hopper.candidates[0].id == "linux-cuda12"
 
 
 def test_borrowed_libraries_save_the_runtime_archive():
-    borrowing, whole = ladder_of("sm_89-linux").candidates[:2]
+    borrowing, whole = ranking_for("sm_89-linux").candidates[:2]
     assert whole.downloads[:1] == borrowing.downloads
     assert "cudart-llama-b11669" in whole.downloads[1].url
-    assert ids(ladder_of("gfx1100-linux", rocm_version="7.2.1")).startswith("linux-rocm* linux-rocm+ ")
+    assert ids(ranking_for("gfx1100-linux", rocm_version="7.2.1")).startswith("linux-rocm* linux-rocm+ ")
 
 
 def test_a_source_build_fetches_no_web_page_of_its_own():
-    assert "-DLLAMA_USE_PREBUILT_UI=OFF" in ladder_of("cpu", "source").candidates[0].flags
+    assert "-DLLAMA_USE_PREBUILT_UI=OFF" in ranking_for("cpu", "source").candidates[0].flags
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_source_build_fetches_no_web_page_of_its_own():
     [("gfx942-linux", "-DGPU_TARGETS=gfx942"), ("sm_120-linux", "-DCMAKE_CUDA_ARCHITECTURES=120")],
 )
 def test_a_source_build_is_for_these_gpus(preset, flag):
-    assert flag in ladder_of(preset, "source").candidates[0].flags
+    assert flag in ranking_for(preset, "source").candidates[0].flags
 
 
 def test_every_recorded_machine_has_checkable_candidates_that_end_on_the_cpu():
@@ -96,12 +96,12 @@ def test_every_recorded_machine_has_checkable_candidates_that_end_on_the_cpu():
     for path in MACHINES.glob("*/*.json"):
         plan = resolve(detect(read_snapshot(path), MANIFESTS), Request(), MANIFESTS)
         if plan.candidates:
-            rungs = rank_llama_builds(
+            candidates = rank_llama_builds(
                 plan.machine, plan.gpus, plan.candidates[0], "auto", MANIFESTS
             ).candidates
-            on_cpu = [rung.backend == "cpu" for rung in rungs]
+            on_cpu = [each.backend == "cpu" for each in candidates]
             assert on_cpu == sorted(on_cpu) and on_cpu[-1] and on_cpu[0] != bool(plan.gpus), path
-            downloads = [download for rung in rungs for download in rung.downloads]
+            downloads = [download for each in candidates for download in each.downloads]
             assert all(each.url.startswith("https://github.com/") for each in downloads), path
             assert all(each.sha256 or re.match(DOWNLOADS, each.url) for each in downloads), path
             seen += 1
