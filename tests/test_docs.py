@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 from tests.support.cli import REPOSITORY
 from trainready.cli.app import load_command
+from trainready.cli.train_flags import given_options
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")])
 SHELL_OPERATORS = {"|", ">", "<", "&&", ";", ")"}
@@ -77,4 +78,5 @@ def test_commands_parse():
     assert ["train", "--output", "my-run", "--resume"] in all_commands
     for argv in all_commands:
         if not argv[0].startswith("-"):
-            load_command(argv[0]).make_context(argv[0], argv[1:])  # raises on a usage error
+            context = load_command(argv[0]).make_context(argv[0], argv[1:])  # raises on a usage error
+            given_options(context)  # validates the values of `train`'s options
