@@ -15,7 +15,7 @@ from tests.runtime.tiny import (
     lean_plan,
     model_of,
 )
-from trainready_runtime.backends.engine import offload
+from trainready_runtime.backends import offload
 from trainready_runtime.backends.engine.planner import plan_engine
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
 from trainready_runtime.core.settings import Settings

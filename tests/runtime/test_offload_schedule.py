@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainready_runtime.backends.engine import schedule
+from trainready_runtime.backends import schedule
 
 
 def test_the_blocks_that_save_the_most_are_checkpointed_first_and_evenly():

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from trainready_runtime.backends import memory
-from trainready_runtime.backends.engine import schedule
+from trainready_runtime.backends import memory, schedule
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 

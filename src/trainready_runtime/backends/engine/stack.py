@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainready_runtime.backends.engine import schedule
-from trainready_runtime.backends.engine.offload import CopyStreams, OffloadedTensors
+from trainready_runtime.backends import schedule
 from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.backends.offload import CopyStreams, OffloadedTensors
 from trainready_runtime.models.blocks.base import Block, Saved
 from trainready_runtime.models.blocks.parts import Loader, Part
 from trainready_runtime.models.blocks.projection import Projection
