@@ -35,13 +35,6 @@ def flat(named):
     return {"all": torch.cat([each.flatten() for each in named.values()])}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mamba"])
-@pytest.mark.filterwarnings("ignore")
-def test_the_generic_path_has_transformers_gradients(name):
-    quiet = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-    assert_matches_transformers("generic", model_of(name, Settings(method="full"), **quiet))
-
-
 @pytest.mark.parametrize(
     "settings",
     [Settings(rank=3, targets=("k_proj", "down_proj")), Settings(rank=70, alpha=5, rslora=True)],

@@ -17,7 +17,7 @@ from trainready_runtime.core.devices import Compute, torch_device
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models.families import all_families, describe
-from trainready_runtime.models.loading import auto_class
+from trainready_runtime.models.loading import auto_class, turn_dropout_off
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.models.spec import TINY
 from trainready_runtime.ops.attention_autotune import choose_attention
@@ -42,7 +42,9 @@ def config_of(name, **changes):
     """Returns the configuration of a name in `MODELS`, or of any `model_type` at the usual tiny sizes."""
     model_type, values = copy.deepcopy(MODELS.get(name, (name, TINY)))
     values.get("text_config", values).update(changes)
-    return AutoConfig.for_model(model_type, **values)
+    config = AutoConfig.for_model(model_type, **values)
+    turn_dropout_off(config.get_text_config())
+    return config
 
 
 def model_of(name, settings=Settings(rank=4, alpha=6), **changes):  # noqa: B008
@@ -61,7 +63,7 @@ def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), **options):
     own = copy.deepcopy(model)
     operations = reference_operations() if DEVICE == "cpu" else triton_operations()
     if backend_name == "generic":
-        backend = HFBackend(own.to(compute.device), compute)
+        backend = HFBackend(own.to(compute.device), compute, operations)
     else:
         spec = describe(own.get_base_model() if isinstance(own, PeftModel) else own)
         attention = choose_attention(compute, spec.head_shapes)
@@ -70,6 +72,8 @@ def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), **options):
         else:
             backend = Engine(own, compute, operations, attention, plan, **options)
     backend.arrange(plan)
+    if backend_name == "generic":
+        backend.probe()
     return backend, trained_parameters(own)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -46,21 +46,33 @@ class Backend(Protocol):
         """Samples one completion for each prompt, from the weights that are being trained."""
 
 
+class Head(NamedTuple):
+    """The logits are `softcap * tanh(scale * hidden @ weight.T / softcap)`."""
+
+    weight: Tensor
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Head:
+        return cls(spec.head.weight, spec.logit_scale, spec.logit_softcap)
+
+
 def head_losses(
-    spec: ModelSpec,
+    head: Head,
     operations: Operations,
     hidden: Tensor,
     targets: Tensor,
     *,
     per_token: bool,
     temperature: float,
-    chunk_rows: int | None,
+    chunk_rows: int | None = None,
 ) -> Tensor:
     """Applies the head and the loss to normalised hidden states, a chunk of logits at a time."""
     # The logits never exist whole, so their scale and the temperature are applied to the head's input.
-    if spec.logit_scale != temperature:
-        hidden = hidden / (temperature / spec.logit_scale)
-    softcap = spec.logit_softcap / temperature if spec.logit_softcap else None
+    if head.scale != temperature:
+        hidden = hidden / (temperature / head.scale)
+    softcap = head.softcap / temperature if head.softcap else None
     return operations.linear_cross_entropy(
-        hidden, spec.head.weight, targets, softcap=softcap, per_row=per_token, chunk_rows=chunk_rows
+        hidden, head.weight, targets, softcap=softcap, per_row=per_token, chunk_rows=chunk_rows
     )

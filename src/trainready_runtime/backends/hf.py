@@ -17,35 +17,81 @@ from transformers import GenerationConfig
 
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
-from trainready_runtime.backends.base import Sampling, head_losses
+from trainready_runtime.backends.base import Head, Sampling, head_losses
 from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.backends.opaque_head import OpaqueHead, probe_head
+from trainready_runtime.backends.opaque_layers import OpaqueLayers, WeightUsedOutsideItsLayer
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import families
 from trainready_runtime.models.blocks.base import Block
+from trainready_runtime.models.structure import structure_of
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.batches import Batch, packed_groups, padded_groups
 from trainready_runtime.ops.context import Context
 
+_PROBE_TOKENS = 8
+
 
 class HFBackend(torch.nn.Module):
-    """Runs any causal model through its own forward pass.
+    """Runs any causal model through its own forward pass, with our chunked loss.
 
     Not every model can keep packed examples apart, so rows of similar length are padded instead.
     """
 
-    def __init__(self, model: Any, compute: Compute) -> None:
+    def __init__(self, model: Any, compute: Compute, operations: Operations) -> None:
         super().__init__()
-        self.model, self.compute, self.plan = model.train(), compute, MemoryPlan()
+        self.model, self.compute, self.operations, self.plan = (
+            model.train(),
+            compute,
+            operations,
+            MemoryPlan(),
+        )
+        self.layers = OpaqueLayers(self.base, self._decoder_layers(), compute.device)
+        self.head: OpaqueHead | None = None  # until `probe` has found it, the logits are computed whole
+        self._can_offload_weights = True
 
     @property
     def base(self) -> Any:
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     def arrange(self, plan: MemoryPlan) -> None:
-        if plan.checkpointed_blocks and not self.plan.checkpointed_blocks:
+        if not self._can_offload_weights:
+            plan = replace(plan, offloaded_layers=frozenset())
+        if plan.checkpointed_blocks and not self.plan.checkpointed_blocks and not self.layers.layers:
             self.base.gradient_checkpointing_enable({"use_reentrant": False})
+        self.layers.arrange(plan)
         self.plan = plan
+
+    def probe(self) -> list[str]:
+        """Runs a few tokens, to learn what the model does around its layers and its head.
+
+        Returns a notice for each way in which the run will take more memory than was planned.
+        """
+        rows = torch.arange(_PROBE_TOKENS, device=self.compute.device)[None]
+        find_head = partial(probe_head, self.base.get_output_embeddings(), self._logits, rows)
+
+        def guarded() -> OpaqueHead | None:
+            with self.layers.guarding_weights():
+                return find_head()
+
+        notices = []
+        with torch.no_grad(), self._autocast():
+            try:
+                self.head = self(guarded)
+            except WeightUsedOutsideItsLayer:
+                if self.plan.offloaded_layers:
+                    notices.append(
+                        "this model uses weights outside of their layer, so they cannot be offloaded"
+                    )
+                self._can_offload_weights = False
+                self.arrange(self.plan)
+                self.head = self(find_head)
+        if not self.head:
+            notices.append(
+                "this model computes its logits in an unusual way, so they take more memory than planned"
+            )
+        return notices
 
     def updated(self) -> None:
         """Does nothing, since this backend keeps no copies of the parameters."""
@@ -57,18 +103,14 @@ class HFBackend(torch.nn.Module):
         self, batch: Batch, *, per_token: bool = False, adapters: bool = True, temperature: float = 1.0
     ) -> Tensor:
         with self._autocast(), nullcontext() if adapters else self.model.disable_adapter():
-            # Through `__call__`, which FSDP hooks.
-            losses: Tensor = self(batch.to(self.compute.device), per_token, temperature)
+            losses: Tensor = self(
+                partial(self._losses, batch.to(self.compute.device), per_token, temperature)
+            )
         return losses
 
-    def forward(self, batch: Batch, per_token: bool, temperature: float) -> Tensor:
-        # The padding follows the tokens, so a causal model needs no mask to hide it.
-        rows = pad_sequence(list(torch.split(batch.tokens, list(batch.lengths))), batch_first=True)
-        logits = self.model(input_ids=rows, use_cache=False).logits
-        example = torch.bucketize(batch.predicting, batch.boundaries[1:].long(), right=True)
-        chosen = logits[example, batch.positions[batch.predicting]].float()
-        chosen = chosen if temperature == 1 else chosen / temperature
-        return cross_entropy(chosen, batch.targets, reduction="none" if per_token else "sum")
+    def forward(self, work: Callable[[], Any]) -> Any:
+        """Runs `work`. Whatever uses the weights goes through this module's call, which FSDP hooks."""
+        return work()
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
         def padded(rows: list[Tensor]) -> Tensor:
@@ -95,6 +137,26 @@ class HFBackend(torch.nn.Module):
             self.base.train().generation_config = original
         return [sampling.cut(row) for row in sampled[:, inputs.shape[1] :].tolist()]
 
+    def _decoder_layers(self) -> list[Any]:
+        return [self.base.get_submodule(name) for name in structure_of(self.base).layers]
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        logits: Tensor = self.model(input_ids=rows, use_cache=False).logits
+        return logits
+
+    def _losses(self, batch: Batch, per_token: bool, temperature: float) -> Tensor:
+        # The padding follows the tokens, so a causal model needs no mask to hide it.
+        rows = pad_sequence(list(torch.split(batch.tokens, list(batch.lengths))), batch_first=True)
+        example = torch.bucketize(batch.predicting, batch.boundaries[1:].long(), right=True)
+        predicting = example, batch.positions[batch.predicting]
+        if not self.head:
+            logits = self._logits(rows)[predicting].float() / temperature
+            return cross_entropy(logits, batch.targets, reduction="none" if per_token else "sum")
+        hidden = self.head.inputs(self._logits, rows)[predicting]
+        return self.head.losses(
+            self.operations, hidden, batch.targets, per_token=per_token, temperature=temperature
+        )
+
     def _autocast(self) -> torch.autocast:
         dtype = self.compute.dtype
         return torch.autocast(self.compute.device.type, dtype, enabled=dtype != torch.float32)
@@ -104,20 +166,25 @@ class PatchedHFBackend(HFBackend):
     """Computes a known family's blocks with our kernels on packed examples, under autograd.
 
     It serves what the engine cannot: full fine-tuning, dropout, FSDP and trained token rows. Each decoder
-    layer is still called as a module, so transformers' gradient checkpointing and FSDP's hooks apply.
+    layer is still called as a module, so checkpointing, offloading and FSDP's hooks apply.
     """
 
     def __init__(self, model: Any, compute: Compute, operations: Operations, attention: Attention) -> None:
-        super().__init__(model, compute)
-        self.operations, self.attention = operations, attention
-        self.spec = families.describe(self.base)
-        for layer in self.spec.layers:
-            layer.module.forward = partial(_layer_forward, layer.module)
+        self.spec = families.describe(model.get_base_model() if isinstance(model, PeftModel) else model)
+        super().__init__(model, compute, operations)
+        self.attention = attention
+
+    def probe(self) -> list[str]:
+        """Does nothing, since the spec says it all."""
+        return []
 
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
         return packed_groups(rows, self.plan.tokens)
 
-    def forward(self, batch: Batch, per_token: bool, temperature: float) -> Tensor:
+    def _decoder_layers(self) -> list[Any]:
+        return [layer.module for layer in self.spec.layers]
+
+    def _losses(self, batch: Batch, per_token: bool, temperature: float) -> Tensor:
         spec, operations = self.spec, self.operations
         embeds = spec.embedding(batch.tokens)
         rope = spec.rope_tables(batch.positions, embeds)
@@ -126,10 +193,10 @@ class PatchedHFBackend(HFBackend):
         )
         hidden = spec.first_hidden(batch.tokens, embeds, context)
         for layer in spec.layers:
-            hidden, side = layer.module(hidden, run_blocks=partial(_run_blocks, layer.blocks, context))
+            hidden, side = layer.module(hidden, run_instead=partial(_run_blocks, layer.blocks, context))
             context = replace(context, side=side)
         return head_losses(
-            spec,
+            Head.of(spec),
             operations,
             spec.norm(hidden[batch.predicting], context),
             batch.targets,
@@ -137,14 +204,6 @@ class PatchedHFBackend(HFBackend):
             temperature=temperature,
             chunk_rows=self.plan.loss_rows,
         )
-
-
-def _layer_forward(
-    layer: Any, *args: Any, run_blocks: Callable[..., Any] | None = None, **kwargs: Any
-) -> Any:
-    if run_blocks is None:  # generation is left to transformers
-        return type(layer).forward(layer, *args, **kwargs)
-    return run_blocks(*args)
 
 
 def _run_blocks(

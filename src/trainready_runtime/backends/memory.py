@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from trainready_kernels.chunked_loss import LOGITS_BUDGET_BYTES, SCRATCH_BUDGET_BYTES, rows_within
+from trainready_runtime.backends import schedule
 from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.ops.matrices import FOUR_BIT_BYTES
 
 ENOUGH_TOKENS = 4096  # larger micro-batches are hardly faster
+STREAMED_LAYERS = 2  # in VRAM at a time under autograd: the one that runs, and the next
 _LIBRARY_WORKSPACE = 160 * 2**20
 
 
@@ -36,6 +38,7 @@ class Workload:
     optimizer_bytes: int = 8  # for each trained parameter
     triton: bool = False
     can_checkpoint: bool = True  # whether transformers' model supports gradient checkpointing
+    layer_parameters: tuple[int, ...] = ()  # of each decoder layer that autograd's backends can offload
     shards: int = 1
     repetitive: bool = False  # nearly all micro-batches have one shape
     generated_length: int = 0  # of a prompt with its completion
@@ -89,6 +92,7 @@ class MemoryPlan:
     generated_rows: int = 1  # at a time
     loss_rows: int | None = None  # of logits at a time
     cuda_graphs: bool = False
+    host_bytes: int = 0  # that offloading takes
     parts: dict[str, int] = field(default_factory=dict)  # the expected bytes, by what takes them
 
     @property
@@ -147,14 +151,40 @@ def plan_autograd(
         choices = [False]
     sizes = token_counts(work, most_tokens or ENOUGH_TOKENS)[::-1]
     plans = [_autograd_plan(work, budget, tokens, choice) for choice in choices for tokens in sizes]
-    return next((plan for plan in plans if plan.bytes <= budget.free), plans[-1])
+    if True in choices and budget.link and work.layer_parameters and work.shards == 1:
+        plans += [_autograd_plan(work, budget, tokens, True, offloaded_layers=0) for tokens in sizes]
+        # Trained weights cannot be offloaded, and each generated token would stream all offloaded ones again.
+        if work.trained_parameters and not work.generated_rows:
+            counts = range(STREAMED_LAYERS + 1, len(work.layer_parameters) + 1)
+            plans += [
+                _autograd_plan(work, budget, tokens, True, count) for tokens in sizes for count in counts
+            ]
+    fitting = (plan for plan in plans if plan.bytes <= budget.free)
+    return next(fitting, None) or min(plans, key=lambda plan: plan.bytes)
 
 
-def _autograd_plan(work: Workload, budget: DeviceBudget, tokens: int, checkpointing: bool) -> MemoryPlan:
+def _autograd_plan(
+    work: Workload,
+    budget: DeviceBudget,
+    tokens: int,
+    checkpointing: bool,
+    offloaded_layers: int | None = None,
+) -> MemoryPlan:
+    """`offloaded_layers=None` offloads nothing. With any number, the checkpoints are offloaded too."""
     saved = _saved_bytes(work, tokens, checkpointing)
     working = _working_bytes(work, tokens, checkpointing)
+    weights, host_bytes = _weight_bytes(work), 0
+    layers: frozenset[int] = frozenset()
+    if offloaded_layers is not None:
+        layers = schedule.offloaded_layers(len(work.layer_parameters), offloaded_layers)
+        sizes = sorted(_layer_bytes(work, layer) for layer in layers)
+        checkpoints = _checkpoint_bytes(work, tokens)
+        saved -= checkpoints
+        host_bytes = sum(sizes) + checkpoints
+        weights -= sum(sizes[:-STREAMED_LAYERS])
+        weights += max(host_bytes - budget.host, 0)  # what the host cannot take counts as VRAM
     parts = {
-        "weights": int(_weight_bytes(work) / work.shards),
+        "weights": int(weights / work.shards),
         "gradients and optimizer": work.updated_parameters * (4 + work.optimizer_bytes) // work.shards,
         "activations": saved,
         "working space": working + reserve_bytes(budget, saved + working),
@@ -164,9 +194,26 @@ def _autograd_plan(work: Workload, budget: DeviceBudget, tokens: int, checkpoint
     return MemoryPlan(
         tokens=tokens,
         checkpointed_blocks=frozenset(range(work.blocks) if checkpointing else ()),
+        offloaded_layers=layers,
+        activation_budget=None if offloaded_layers is None else 0,
         generated_rows=generated_rows(work, cache_bytes, available // 2),
+        host_bytes=host_bytes,
         parts=parts,
     )
+
+
+def _layer_bytes(work: Workload, layer: int) -> int:
+    """Estimates what offloading a layer frees. The scales of 4-bit weights stay in VRAM."""
+    in_layers, bytes_each = sum(work.layer_parameters), float(work.itemsize)
+    if work.four_bit:
+        quantized = min(1.0, (work.quantizable_parameters or in_layers) / in_layers)
+        bytes_each = quantized * 0.5 + (1 - quantized) * work.itemsize
+    return int(work.layer_parameters[layer] * bytes_each)
+
+
+def _checkpoint_bytes(work: Workload, tokens: int) -> int:
+    """Estimates the layers' saved inputs. They may be in fp32."""
+    return tokens * work.layers * 4 * work.hidden
 
 
 def _weight_bytes(work: Workload) -> float:
@@ -191,14 +238,13 @@ def _saved_bytes(work: Workload, tokens: int, checkpointing: bool) -> int:
     if not work.spec:  # a model's own code keeps fp32 copies that our operations do not
         layer *= 2
     if checkpointing:
-        return tokens * (work.layers * 4 * work.hidden + 2 * layer) + _expert_copy_bytes(work)
+        return _checkpoint_bytes(work, tokens) + 2 * tokens * layer + _expert_copy_bytes(work)
     return tokens * (work.layers + 1) * layer + work.layers * _expert_copy_bytes(work)
 
 
 def _working_bytes(work: Workload, tokens: int, checkpointing: bool) -> int:
     """Estimates the peak of the temporaries."""
-    working = loss_bytes(work, tokens, loss_rows(work)) if work.spec else 14 * tokens * work.vocabulary
-    working += 2 * _expert_copy_bytes(work)
+    working = loss_bytes(work, tokens, loss_rows(work)) + 2 * _expert_copy_bytes(work)
     table = work.vocabulary * work.hidden
     if work.trains_token_rows:  # PEFT copies both tables to put the rows in, and the copies get gradients
         working += table * (2 * work.itemsize + 8)

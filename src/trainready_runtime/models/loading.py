@@ -44,13 +44,17 @@ def load_config(
         text.num_hidden_layers = layers
         if kinds := getattr(text, "layer_types", None):
             text.layer_types = kinds[:layers]
-    # The model's own dropout would make the loss depend on the micro-batch size.
-    for name, value in vars(text).items():
-        if isinstance(value, float) and name.endswith(("dropout", "pdrop", "dropout_prob", "layerdrop")):
-            setattr(text, name, 0.0)
+    turn_dropout_off(text)
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False  # only for a load-balancing loss, which we do not add
     return config
+
+
+def turn_dropout_off(text_config: Any) -> None:
+    """Zeroes the model's own dropout, which would make the loss depend on the micro-batch size."""
+    for name, value in vars(text_config).items():
+        if isinstance(value, float) and name.endswith(("dropout", "pdrop", "dropout_prob", "layerdrop")):
+            setattr(text_config, name, 0.0)
 
 
 def _depth_is_fixed(text_config: Any) -> bool:

@@ -50,7 +50,7 @@ class SideInputs(ABC):
 
     @abstractmethod
     def cost(self, sizing: Sizing) -> Cost:
-        """Returns its `weight_bytes` on the device, and its `resident_bytes`."""
+        """Returns its `weight_bytes` in VRAM, its `host_bytes` and its `resident_bytes`."""
 
     @abstractmethod
     def compute(self, tokens: Tensor, embeds: Tensor, context: Context) -> dict[str, Tensor]:

@@ -6,11 +6,13 @@ works on the meta device.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.nn import Embedding, Linear, Module, ModuleList, Parameter
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 LINEAR = (Linear, Conv1D)
@@ -28,6 +30,7 @@ class Structure:
     routers: list[str]
     read_directly: list[str]  # layers whose weight is used without a call, so an adapter would be ignored
     towers: list[str]  # what text never passes through: vision and audio encoders, and their projectors
+    layers: list[str]  # the decoder layers, if the model declares that they can be checkpointed
 
 
 def structure_of(model: Any) -> Structure:
@@ -55,7 +58,8 @@ def structure_of(model: Any) -> Structure:
         if isinstance(module, LINEAR) and not is_within(name, left_alone)
     }
     embeddings = [name for name, module in text.items() if isinstance(module, Embedding)]
-    return Structure(embedding, head, linears, embeddings, experts, routers, read_directly, towers)
+    layers = _layers(model, text) if model.supports_gradient_checkpointing else []
+    return Structure(embedding, head, linears, embeddings, experts, routers, read_directly, towers, layers)
 
 
 def name_of(model: Any, module: Module) -> str:
@@ -78,6 +82,23 @@ def decoder_of(model: Any) -> Any:
             break
         model = inner
     return model
+
+
+def unshared_parameters(model: Module, layers: Sequence[Module]) -> list[list[Parameter]]:
+    """Lists each layer's parameters, except those that are also used elsewhere in the model."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    return [[each for each in layer.parameters() if uses[id(each)] == 1] for layer in layers]
+
+
+def _layers(model: Any, text: dict[str, Module]) -> list[str]:
+    """Lists the outermost modules that sit in a list, and that transformers treats as layers."""
+    layers: list[str] = []
+    classes = model._no_split_modules or ()
+    for name, module in text.items():
+        is_layer = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in classes
+        if is_layer and name.rpartition(".")[2].isdigit() and not is_within(name, layers):
+            layers.append(name)
+    return layers
 
 
 def _towers(model: Any, modules: dict[str, Module], head: str | None) -> list[str]:

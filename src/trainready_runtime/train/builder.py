@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -77,15 +78,20 @@ class ModelBuilder:
     def precision(self) -> str:
         return "fp8" if self.settings.fp8 else DTYPE_NAMES[self.compute.dtype]
 
-    def load(self, checkpoint: Path | None = None, layers: int | None = None) -> Any:
-        """Loads the model with its adapters, from `checkpoint` if given. `layers` limits its depth."""
+    def load(
+        self, checkpoint: Path | None = None, layers: int | None = None, *, on_host: bool = False
+    ) -> Any:
+        """Loads the model with its adapters, from `checkpoint` if given.
+
+        `layers` limits its depth. `on_host` leaves it on the CPU, for a plan that offloads weights.
+        """
         settings, full = self.settings, self.settings.method == "full"
         as_stored = self.backend_name == "engine" or self.sharded or full
         with model_load_errors(str(checkpoint) if full and checkpoint else self.files.name):
             config = load_config(self.files.folder, trust_remote_code=settings.trust_remote_code)
             model = load_model(
                 checkpoint if full and checkpoint else self.files.folder,
-                self.compute,
+                replace(self.compute, device=torch.device("cpu")) if on_host else self.compute,
                 as_stored=as_stored,
                 four_bit=self.four_bit and not as_stored,
                 layers=layers,
@@ -107,7 +113,9 @@ class ModelBuilder:
             raise checkpoints.damaged(checkpoint, error) from error
         return model
 
-    def build_backend(self, model: Any, plan: MemoryPlan, world: World) -> Backend:
+    def build_backend(
+        self, model: Any, plan: MemoryPlan, world: World, notice: Callable[[str], None] = lambda _: None
+    ) -> Backend:
         """Wraps a loaded model in its backend."""
         backend: Backend
         if self.backend_name == "engine":
@@ -124,10 +132,13 @@ class ModelBuilder:
         elif self.backend_name == "patched":
             backend = PatchedHFBackend(model, self.compute, self.operations, self.attention)
         else:
-            backend = HFBackend(model, self.compute)
+            backend = HFBackend(model, self.compute, self.operations)
         backend.arrange(plan)
         if self.sharded:
             shard(backend, self.compute, world)
+        if isinstance(backend, HFBackend):
+            for text in backend.probe():
+                notice(text)
         gc.collect()
         release_memory(self.compute.device)
         return backend

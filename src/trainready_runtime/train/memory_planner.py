@@ -16,7 +16,7 @@ from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.quantization import quantizable_parameters
-from trainready_runtime.models.structure import structure_of
+from trainready_runtime.models.structure import structure_of, unshared_parameters
 from trainready_runtime.train.distributed import World
 
 _LAUNCH_SECONDS = 2e-3  # for a block, measured on a server; a desktop's processor is faster
@@ -86,6 +86,7 @@ def describe_model(meta_model: Any, trained_parameters: int) -> dict[str, Any]:
         width = min(weight[0].numel() for weight in experts) // hidden
         visited = _number(config, "num_experts_per_tok", _number(config, "top_k_experts", 2))
         intermediate = max(intermediate, visited * (width + hidden))
+    in_layers = unshared_parameters(meta_model, [meta_model.get_submodule(name) for name in parts.layers])
     towers = [meta_model.get_submodule(name) for name in parts.towers]
     return {
         "layers": layers,
@@ -101,6 +102,7 @@ def describe_model(meta_model: Any, trained_parameters: int) -> dict[str, Any]:
         "tower_parameters": sum(each.numel() for tower in towers for each in tower.parameters()),
         "expert_parameters": sum(weight.numel() for weight in experts),
         "expert_rank_parameters": sum(len(weight) * sum(weight.shape[1:]) for weight in experts),
+        "layer_parameters": tuple(sum(each.numel() for each in own) for own in in_layers),
         "can_checkpoint": meta_model.supports_gradient_checkpointing,
     }
 

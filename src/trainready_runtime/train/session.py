@@ -44,8 +44,9 @@ class Session(ExitStack):
         super().__init__()
         self.run, self.callbacks, self._claim_output = run, callbacks, claim_output
         self.builder, self.settings, self.world = run.builder, run.settings, run.world
-        model = self.builder.load(run.resumed.folder(Path(self.settings.output)) if run.resumed else None)
-        backend = self.builder.build_backend(model, run.memory, self.world)
+        checkpoint = run.resumed.folder(Path(self.settings.output)) if run.resumed else None
+        model = self.builder.load(checkpoint, on_host=bool(run.memory.offloaded_layers))
+        backend = self.builder.build_backend(model, run.memory, self.world, callbacks.on_notice)
         self.trainer = Trainer(
             backend=backend,
             parameters=list(lora.trained_parameters(model).values()),

@@ -94,7 +94,7 @@ class FineTune:
         self._model = self.builder.load()
         self._trained = self._backend(self._model)
         if self.compute.device.type != "cpu" and self.builder.backend_name == "generic":
-            self.events.facts(kernels="reference")  # the Triton kernels have no part in this training
+            self.events.facts(kernels="reference")  # only the loss runs on a Triton kernel
         if self._model.config._attn_implementation == "eager":
             self.events.facts(attention="math")
         with torch.no_grad():

@@ -12,7 +12,7 @@ from torch.nn import Embedding
 
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
-from trainready_runtime.backends.base import Sampling, head_losses
+from trainready_runtime.backends.base import Head, Sampling, head_losses
 from trainready_runtime.backends.engine import generation
 from trainready_runtime.backends.engine.cuda_graphs import CapturedPass, GraphCache
 from trainready_runtime.backends.engine.stack import Stack
@@ -107,7 +107,7 @@ class Engine:
             hidden = hidden.index_select(0, batch.predicting)
         hidden = self.spec.norm(hidden, context)
         return head_losses(
-            self.spec,
+            Head.of(self.spec),
             self.operations,
             hidden,
             batch.targets,

@@ -164,6 +164,11 @@ class _CostModel:
             on_device = min(saved, max(available, 2 * largest, saved - host_left))
         parts["activations"] = on_device
         parts["working space"] += int(_ACTIVATION_OVERHEAD * on_device)
+        host_bytes = self.total.host_bytes + streaming.offloaded_bytes + saved - on_device
+        if on_device < saved:  # one more block's activations are on their way
+            host_bytes += largest
+        if embedding_on_host:
+            host_bytes += table_bytes
         return MemoryPlan(
             tokens=tokens,
             checkpointed_blocks=checkpointing.blocks,
@@ -174,6 +179,7 @@ class _CostModel:
             generated_rows=memory.generated_rows(work, self.total.cache_bytes, available + working // 2),
             loss_rows=loss_rows,
             cuda_graphs=graphs,
+            host_bytes=host_bytes,
             parts=parts,
         )
 
