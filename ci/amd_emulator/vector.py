@@ -17,12 +17,26 @@ from .state import HALVES, PARTS, Waves
 _PART_MODIFIERS = {"src0_sel", "src1_sel", "dst_sel", "dst_unused", "op_sel"}
 
 
-@executes(f"v_{ANY_FORMULA}", _PART_MODIFIERS | DPP_MODIFIERS)
+@executes(f"v_{ANY_FORMULA}", _PART_MODIFIERS | DPP_MODIFIERS | {"clamp"})
 def formula(waves: Waves, instruction: Instruction) -> None:
     result, *operands = instruction.operands
     if instruction.operation == "fmac":
         operands.append(result)
-    _compute(waves, instruction, formula_of(instruction.name), operands)
+    how = _saturating(instruction) if "clamp" in instruction.modifiers else formula_of(instruction.name)
+    _compute(waves, instruction, how, operands)
+
+
+def _saturating(instruction: Instruction) -> Formula:
+    """Returns the formula of an integer sum or difference that stops at its type's limits."""
+    how = formula_of(instruction.name)
+    if instruction.operation not in ("add", "sub", "subrev") or how.result.kind == "f":
+        raise Unsupported(f"the modifier `clamp` of `{instruction.name}`")
+    limits = np.iinfo(how.result)
+
+    def saturated(a: Array, b: Array) -> Array:
+        return how.function(a.astype(I64), b.astype(I64)).clip(limits.min, limits.max)
+
+    return Formula(how.result, how.sources, saturated)
 
 
 @executes("v_cndmask_b(16|32)", _PART_MODIFIERS | DPP_MODIFIERS)
