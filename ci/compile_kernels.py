@@ -21,6 +21,8 @@ from unittest import mock
 import torch
 
 from trainready_kernels import Activation, triton_operations
+from trainready_kernels.delta_net import DeltaHeads, Packing
+from trainready_kernels.delta_net.layer import DeltaNetLayer
 from trainready_runtime.backends.engine.autotune import Mlp
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.ops.matrices import ALIGNMENT
@@ -54,6 +56,7 @@ class Model:
     fused_ranks: tuple[int, ...]
     activation: Activation = "silu"
     softcap: float | None = None
+    delta_net_head: int | None = None  # the size of a head, if Gated DeltaNet is compiled for this model
 
 
 MODELS = {
@@ -64,6 +67,7 @@ MODELS = {
         vocabulary=128256,
         fused_widths=(4096, 14336),
         fused_ranks=(16, 32),
+        delta_net_head=128,  # as in every Qwen3.5, whose rows are all aligned
     ),
     # Unaligned rows cannot be loaded as vectors, which costs the most registers. So do Gemma's formulas.
     "unaligned": Model(
@@ -143,6 +147,22 @@ def run_operations(model: Model, dtype: torch.dtype, length: int, target: str) -
         operations.linear_cross_entropy(hidden, head, labels, softcap=model.softcap)
         run_passes(model, dtype, length, fp8_of(target))
         run_fused_products(model, dtype, length, target)
+        if model.delta_net_head:
+            run_delta_net(model.delta_net_head, dtype, length)
+
+
+def run_delta_net(dim: int, dtype: torch.dtype, length: int) -> None:
+    def empty(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    decays = empty(32, dtype=torch.float32)
+    heads = DeltaHeads(16, dim, dim, decays, decays)
+    channels, values = sum(heads.widths), heads.widths[2]
+    layer = DeltaNetLayer(triton_operations().delta_net, heads, empty(4, channels), empty(dim), 1e-6)
+    projected, out = empty(length, channels + values + 2 * heads.value_heads), empty(length, values)
+    positions, packing = empty(length, dtype=torch.int64), Packing([length], empty(2, dtype=torch.int32))
+    layer.recur(layer.convolve(layer.split(projected)[0], positions), projected, packing, out)
+    layer.backward(projected, positions, packing, out)
 
 
 def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype | None) -> None:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Literal, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from trainready_kernels.delta_net import DeltaNetOps
+
 Activation = Literal["silu", "gelu", "gelu_pytorch_tanh"]
 
 
@@ -56,21 +58,24 @@ class Operations:
     swiglu: Glu
     linear_cross_entropy: LinearCrossEntropy
     passes: InplaceOps
+    delta_net: DeltaNetOps
 
 
 def reference_operations() -> Operations:
     """Returns the operations in plain PyTorch, which run on any device."""
     from trainready_kernels import reference_passes as plain
+    from trainready_kernels.delta_net import reference_delta_net
     from trainready_kernels.reference import linear_cross_entropy, rms_norm, rope, swiglu
 
     passes = InplaceOps(*(getattr(plain, each.name) for each in fields(InplaceOps)))
-    return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes)
+    return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes, reference_delta_net())
 
 
 def triton_operations() -> Operations:
     """Returns the Triton kernels. They take CPU tensors if Triton was imported with TRITON_INTERPRET=1."""
     from trainready_kernels.copy import copy
     from trainready_kernels.cross_entropy import linear_cross_entropy
+    from trainready_kernels.delta_net import triton_delta_net
     from trainready_kernels.four_bit import dequantize
     from trainready_kernels.fp8 import quantize
     from trainready_kernels.rms_norm import norm, norm_backward, rms_norm
@@ -78,4 +83,4 @@ def triton_operations() -> Operations:
     from trainready_kernels.swiglu import glu, glu_backward, swiglu
 
     passes = InplaceOps(norm, norm_backward, glu, glu_backward, rotate, copy, dequantize, quantize)
-    return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes)
+    return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes, triton_delta_net())

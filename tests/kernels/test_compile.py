@@ -22,6 +22,17 @@ KERNELS = {
     "_dequantize",
 }
 FUSED = {"_fill_and_lora_down", "_add_partials", "_lora_up_backward", "_glu_lora_backward"}
+DELTA_NET = {
+    "_conv",
+    "_conv_transposed",
+    "_gated_norm",
+    "_prepare_chunks",
+    "_scan",
+    "_scan_backward",
+    "_pair_gradients",
+    "_query_key_gradients",
+    "_gate_gradients",
+}
 
 
 def compile_kernels(*arguments, prelude=""):
@@ -39,8 +50,8 @@ def test_no_kernel_is_left_out():
     assert status == 0
     for name, target in targets.items():
         fp8 = set() if name == "gfx1100" else {"_quantize_rows"}
-        assert {kernel["name"] for kernel in target["kernels"]} == KERNELS | FUSED | fp8
-        assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] not in FUSED} == {512}
+        assert {kernel["name"] for kernel in target["kernels"]} == KERNELS | FUSED | DELTA_NET | fp8
+        assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in KERNELS | fp8} == {512}
 
 
 def test_exceeded_limits_and_an_unknown_target_fail():

@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from tests.kernels import test_adapters, test_rms_norm
+from tests.kernels import test_adapters, test_delta_net, test_rms_norm
+from tests.kernels.exact import TOLERANCE
 from tests.kernels.mode import EMULATED_GPU
 
 pytestmark = pytest.mark.skipif(not EMULATED_GPU, reason="ci/emulate_planned.py runs these")
@@ -27,10 +28,18 @@ def fused_products(kernels):
     test_adapters.test_all_between_an_mlps_large_products(FusedLoraOps(kernels.passes), *case)
 
 
+def delta_rule(kernels):
+    heads = test_delta_net.make_heads()
+    inputs = test_delta_net.rule_inputs(heads, [34], torch.bfloat16)
+    test_delta_net.assert_rule_matches(kernels, *inputs, heads, [34], TOLERANCE[torch.bfloat16])
+
+
 # The test, a pattern in the assembly with its replacement, and the error's words if the emulator must object.
 FAULTS = {
     "no barrier in a reduction": (norm, r"\ts_barrier.*", "", None),
     "no barrier in a product": (fused_products, r"\ts_barrier.*", "", None),
+    "no barrier in the delta rule": (delta_rule, r"\ts_barrier.*", "", None),
+    "a wrong logarithm in the delta rule": (delta_rule, "v_log_f32", "v_sqrt_f32", None),
     "a wrong shift between lanes": (norm_in_fp32, "row_shr:4", "row_shr:3", None),
     "a wrong function": (norm, r"(v_(s_)?)rsq_f32", r"\1rcp_f32", None),
     "swapped factors": (fused_products, r"(v_(?:wmma|mfma)\w+ \S+) (\S+) (\S+)", r"\1 \3 \2", None),
@@ -60,7 +69,7 @@ def test_the_fault_is_caught(kernels, emulated_gpu, fault):
     assert any(planted)
 
 
-@pytest.mark.parametrize("test", [norm, norm_in_fp32, fused_products])
+@pytest.mark.parametrize("test", [norm, norm_in_fp32, fused_products, delta_rule])
 def test_the_same_tests_pass_without_a_fault(kernels, emulated_gpu, test):
     emulated_gpu.fault = lambda assembly: assembly
     test(kernels)
