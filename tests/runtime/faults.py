@@ -89,6 +89,17 @@ def loss_kernel_counts_ignored_tokens():
     wrap_operation("triton", "linear_cross_entropy", loss)
 
 
+def delta_rule_forgets_the_state():
+    def delta_rule(real, *args):
+        saved = real(*args)
+        if saved:
+            _pairs, _log_decay, chunk_states, _updates = saved
+            chunk_states.zero_()
+        return saved
+
+    wrap("trainready_kernels.delta_net.rule", "delta_rule", delta_rule)
+
+
 def kernel_cannot_compile():
     wrap_operation("triton", "rope", raising(RuntimeError("ptxas does not know this GPU")))
 

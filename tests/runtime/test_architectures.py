@@ -28,6 +28,8 @@ from trainready_runtime.train import builder, model_plan
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.smoke_model import real_model
 
+pytestmark = pytest.mark.slow
+
 TOWER = re.compile(r"vis(ual|ion)|audio|projector|connector")
 ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)\.")
 MIXTURES = ["qwen3.5-moe", "gemma4-moe", "qwen3-moe", "glm4-moe", "gpt-oss", "granite-moe"]

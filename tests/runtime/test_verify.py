@@ -16,6 +16,8 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.verify.grading import Grader
 from trainready_runtime.verify.smoke import SmokeTest
 
+pytestmark = pytest.mark.slow
+
 KERNELS = ["rms_norm", "rope", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]
 # On the CPU, the test of install.sh verifies the second.
@@ -71,6 +73,7 @@ def test_a_working_environment_passes_every_check(passing_run):
     assert set(passing_run.with_status("passed")) | {"bf16"} == {
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
         *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export", "generation"],
+        "delta_net",
     }
     assert passing_run.switched_off == {}
     losses = [step["loss"] for step in passing_run.of_kind("step")]
@@ -98,6 +101,7 @@ def test_each_check_is_announced_with_its_feature(passing_run):
         **dict.fromkeys(["triton_import", *KERNELS], "triton"),
         **dict.fromkeys(FOUR_BIT, "four_bit"),
         "attention": "fused_attention",
+        "delta_net": "delta_net",
     }
 
 
@@ -229,7 +233,7 @@ def test_packages_with_a_fallback_may_be_broken(tmp_path):
     run = run_runtime("broken:triton", "broken:bitsandbytes", "missing:gguf", specimen=str(tmp_path))
     assert run.with_status("failed") == ["gguf_export"]
     assert "No module named 'gguf'" in run.checks["gguf_export"]["detail"]
-    assert_passed_without(run, "triton", "libtriton.so", ["triton_import", *KERNELS])
+    assert_passed_without(run, "triton", "libtriton.so", ["triton_import", *KERNELS, "delta_net"])
     assert_passed_without(run, "four_bit", "libbitsandbytes.so", FOUR_BIT)
     assert run.facts["kernels"] == "reference"
     assert not run.facts["versions"].keys() & {"triton", "bitsandbytes"}
@@ -245,13 +249,19 @@ def test_features_that_raise_or_are_wrong_use_their_fallbacks(run_warm):
     assert run.facts["dtype"] == ("fp32" if DEVICE == "cpu" else "fp16")
 
 
+def test_a_wrong_delta_rule_switches_off_only_its_own_kernels(run_warm):
+    run = run_warm("delta_rule_forgets_the_state", disabled={"four_bit": "not wanted"})
+    assert_passed_without(run, "delta_net", "is off by", ["delta_net"])
+    assert run.switched_off.keys() == {"delta_net"}
+
+
 def test_disabled_features_are_not_tried():
     disabled = {part: f"{part} crashed" for part in ("triton", "fused_attention", "bf16", "four_bit")}
     run = run_runtime("broken:triton", "broken:bitsandbytes", "attention_gives_zeros", disabled=disabled)
     assert run.outcome["passed"], run.outcome
     assert run.switched_off == {}
     assert {name: run.checks[name]["detail"] for name in run.with_status("skipped")} == {
-        **dict.fromkeys(["triton_import", *KERNELS], "triton crashed"),
+        **dict.fromkeys(["triton_import", *KERNELS, "delta_net"], "triton crashed"),
         **dict.fromkeys(FOUR_BIT, "four_bit crashed"),
         "attention": "fused_attention crashed",
         "bf16": "bf16 crashed",
@@ -266,7 +276,6 @@ def test_a_feature_that_ruins_the_device_asks_for_a_new_process(run_warm):
     assert "illegal memory access" in run.switched_off["triton"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_a_real_model_passes(name):
     model = real_model(name)

@@ -18,12 +18,14 @@ FEATURE_NAMES: dict[Feature, str] = {
     "fused_attention": "fused attention",
     "bf16": "bf16",
     "four_bit": "4-bit",
+    "delta_net": "Triton for Gated DeltaNet",
 }
 FEATURE_COSTS: dict[Feature, str] = {
     "triton": "PyTorch's own operations train, more slowly and in more memory",
     "fused_attention": "attention takes memory that grows with the square of the length",
     "bf16": "a GPU trains in fp16 with loss scaling, a CPU in fp32",
     "four_bit": "QLoRA is not available, so models take four times the memory",
+    "delta_net": "Qwen3.5 trains more slowly, and other models are unaffected",
 }
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from trainready_kernels import reference_operations, triton_operations
 from trainready_runtime.backends.base import Sampling
 from trainready_runtime.backends.engine.autotune import choose_lora_ops
 from trainready_runtime.backends.memory import MemoryPlan
@@ -22,6 +21,7 @@ from trainready_runtime.models.hub import fetch_weights, find_model
 from trainready_runtime.models.loading import load_tokenizer
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
+from trainready_runtime.ops.operations import choose_operations
 from trainready_runtime.train import row_length
 from trainready_runtime.train.builder import BackendName, ModelBuilder, choose_backend
 from trainready_runtime.train.callbacks import Callbacks
@@ -257,7 +257,7 @@ def _make_builder(
     strategies: _Strategies, backend: BackendName, planner: MemoryPlanner, callbacks: Callbacks
 ) -> ModelBuilder:
     settings, model, compute = strategies.settings, strategies.model, strategies.compute
-    operations = triton_operations() if strategies.hardware.has_triton else reference_operations()
+    operations = choose_operations(compute.device, strategies.hardware.disabled)
     if settings.fp8:
         require_fp8(compute, operations, backend, four_bit=model.four_bit)
         if compute.device.type == "cpu":

@@ -48,15 +48,15 @@ class Grader:
     def __init__(self, events: Events, disabled: dict[Feature, str], *, abort: Callable[[], None]) -> None:
         self._events = events
         self._abort = abort
-        self._disabled = dict(disabled)
+        self.disabled = dict(disabled)
         self.device_works: Callable[[], bool] = lambda: True
 
     def is_on(self, feature: Feature) -> bool:
-        return feature not in self._disabled
+        return feature not in self.disabled
 
     def disable(self, feature: Feature, reason: str) -> None:
         """Turns off a feature that this hardware lacks, without a warning."""
-        self._disabled.setdefault(feature, reason)
+        self.disabled.setdefault(feature, reason)
 
     def announce(self, name: str, feature: Feature | None = None) -> None:
         """Reports that a check starts, so that the manager can attribute a crash or a hang to it."""
@@ -74,7 +74,7 @@ class Grader:
             self._run(name, check, feature, hint, wrong_is_fatal=wrong_is_fatal)
         else:
             self.announce(name)
-            self._finish(name, "skipped", self._disabled[feature])
+            self._finish(name, "skipped", self.disabled[feature])
 
     def record(self, name: str, check: Check) -> None:
         """Runs a check of something that training does not need. The run continues if it fails."""
@@ -109,7 +109,7 @@ class Grader:
         self._finish(name, "skipped", failure.cause, deviation)
 
     def _switch_off(self, feature: Feature, reason: str) -> None:
-        self._disabled[feature] = reason
+        self.disabled[feature] = reason
         self._events.send({"event": "switched_off", "feature": feature, "reason": reason})
         if not self.device_works():
             # After a fault such as an illegal address, only a new process can use the GPU. A crash during

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 import torch
 
-from trainready_kernels import Operations, reference_operations, triton_operations
+from trainready_kernels import Operations
 from trainready_runtime.core import imports
 from trainready_runtime.core.devices import (
     DTYPE_NAMES,
@@ -21,10 +20,12 @@ from trainready_runtime.core.devices import (
     torch_device,
 )
 from trainready_runtime.core.events import Events
-from trainready_runtime.core.protocol import Feature, VerifyJob
+from trainready_runtime.core.protocol import VerifyJob
+from trainready_runtime.ops.operations import choose_operations
 from trainready_runtime.verify import device as device_checks
 from trainready_runtime.verify import four_bit, kernels
 from trainready_runtime.verify.attention import check_attention
+from trainready_runtime.verify.delta_net import check_delta_net
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.grading import Deviation, Grader
 from trainready_runtime.verify.smoke_model import BUILT_IN, SmokeModel, real_model, tiny_llama
@@ -82,9 +83,7 @@ class SmokeTest:
     def _benchmark(self, compute: Compute) -> None:
         from trainready_runtime.bench.short import benchmark
 
-        disabled: dict[Feature, str] = {
-            feature: "" for feature in get_args(Feature) if not self.grader.is_on(feature)
-        }
+        disabled = self.grader.disabled
         results = benchmark(self.job["device"], compute, disabled, self.scratch, self.events.progress)
         self.events.facts(benchmark=results)
 
@@ -130,7 +129,9 @@ class SmokeTest:
             self.grader.attempt(name, "triton", check, wrong_is_fatal=True, hint=NO_KERNELS_HINT)
         if not self.grader.is_on("triton"):
             self.events.facts(kernels="reference")
-        return triton_operations() if self._trains_with_triton() else reference_operations()
+            self.grader.disable("delta_net", self.grader.disabled["triton"])
+        self.grader.attempt("delta_net", "delta_net", partial(check_delta_net, self.device, dtype))
+        return choose_operations(self.device, self.grader.disabled)
 
     def _trains_with_triton(self) -> bool:
         return self.device.type != "cpu" and self.grader.is_on("triton")
