@@ -20,8 +20,8 @@ CLI_INTRODUCTION = f"""\
 
 {app.EXIT_STATUSES}
 
-For tab completion in bash, zsh, fish or PowerShell, run `trainready --install-completion`, which edits your
-shell's startup file. `trainready --show-completion` only prints the script.
+`trainready --show-completion` prints a tab completion script for the current shell: bash, zsh, fish or
+PowerShell. In bash, add `eval "$(trainready --show-completion)"` to `~/.bashrc`.
 """
 OPTIONS_INTRODUCTION = """\
 Each option of `trainready train` is a flag, and also a key of the YAML or TOML file that `--config` names:

@@ -124,7 +124,7 @@ def test_a_repair_takes_a_fork_from_its_origin_and_keeps_the_way_back(shop):
 def test_a_version_that_breaks_a_check_is_refused(tiny_env):
     broken = Package("gguf", "0.99", files={"gguf/__init__.py": "raise ValueError('no writer here')"})
     said = tiny_env.run("add", broken.write(tiny_env.folder), status=1).stderr
-    assert "with that change the environment failed the check `gguf_export`" in said
+    assert "that change breaks the environment: it failed the check `gguf_export`" in said
     assert tiny_env.active() == 1
 
 

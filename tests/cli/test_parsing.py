@@ -93,3 +93,10 @@ def test_colour_follows_the_stream_and_text_is_never_markup(user, variables):
     stderr = user.run("[red]x[/red]", status=2, NO_COLOR=None, **variables).stderr
     assert "there is no command `[red]x[/red]`" in stderr
     assert ("\x1b[" in stderr) == bool(variables["FORCE_COLOR"])
+
+
+def test_completion_is_printed_and_never_installed(capsys):
+    assert app.run(["--help"]) == 0
+    assert "--show-completion" in capsys.readouterr().out
+    with pytest.raises(BadInput, match="--install-completion"):
+        app.run(["--install-completion"])

@@ -114,3 +114,9 @@ def test_packages_are_installed_once_on_first_use(user, monkeypatch):
     del sys.path[0]
     provide()
     assert importlib.import_module("studio_probe").ANSWER == 42
+
+
+def test_the_page_gets_the_same_plan_and_findings_as_the_terminal(user):
+    with started(user) as studio:
+        assert studio.get("plan") == user.json("plan", "--offline")
+        assert studio.get("doctor") == user.json("doctor", status=1)

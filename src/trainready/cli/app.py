@@ -119,6 +119,8 @@ def _global_options(
 def run(argv: list[str]) -> int | None:
     """Parses the arguments and runs the command. The commands find `argv` in their context's `obj`."""
     group = typer.main.get_command(app)
+    # It would rewrite the shell's startup file, and on Windows set the execution policy to Unrestricted.
+    group.params = [param for param in group.params if "--install-completion" not in param.opts]
     if os.environ.get(COMPLETION_VARIABLE):
         group.main([], PROGRAM, COMPLETION_VARIABLE)  # prints the completions, and exits
     # Not `group.main`, which would handle Ctrl-C and broken pipes before `guarded` sees them.

@@ -110,6 +110,8 @@ class Installer:
         self.failures.add(candidate, fault)
         if isinstance(fault, FailedSmokeTest):
             self.failed_builds.append(candidate.version)
+            if self.home.name and not self.plan.request.for_profile:  # the runtime's hints lack the name
+                fault.add_details(f"Commands for this environment take `--name {self.home.name}`.")
         self.reporter.log(f"{candidate.title}: {fault.message}\n{fault.details}")
         if not isinstance(fault, NotOffered):
             environment = f" for `{self.home.name}`" if self.home.name else ""
