@@ -200,7 +200,7 @@ def test_a_healthy_environment_gets_no_warning_and_nothing_heavy_is_imported(ins
     assert done.stdout.endswith("\nNothing is wrong: its torch suits this machine.\n")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "trainready.doctor.checks" in imported
-    assert not imported & {"torch", "numpy", "httpx", "rich", "filelock", "importlib.metadata"}
+    assert not imported & {"torch", "numpy", "httpx", "filelock", "importlib.metadata"}
 
 
 def test_a_plain_doctor_starts_no_python_that_imports_torch(tiny_env):

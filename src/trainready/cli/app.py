@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from trainready import __version__
-from trainready.cli.subcommand import Subcommand, usage_error
+from trainready.cli.subcommand import CONTEXT_SETTINGS, Subcommand, usage_error
 
 if TYPE_CHECKING:
     from typer._click import Command, Context, HelpFormatter
@@ -96,7 +96,7 @@ app = typer.Typer(
     help=DESCRIPTION,
     epilog=EXIT_STATUSES,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    context_settings=CONTEXT_SETTINGS,
 )
 
 

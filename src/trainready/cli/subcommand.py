@@ -15,6 +15,7 @@ from trainready.core.errors import BadInput, Command, TrainreadyError, hint_for_
 if TYPE_CHECKING:
     from typer._click import Context, HelpFormatter
 
+CONTEXT_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 PASSED_ON = "trainready.passed_on"  # the key in the context's `meta`
 
 
@@ -151,7 +152,8 @@ def subcommand(
 
     def decorate(function: Callable[..., int | None]) -> Subcommand:
         app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        app.command(cls=Subcommand, context_settings={"allow_interspersed_args": not options_first})(function)
+        settings = CONTEXT_SETTINGS | {"allow_interspersed_args": not options_first}
+        app.command(cls=Subcommand, context_settings=settings)(function)
         command = typer.main.get_command(app)
         assert isinstance(command, Subcommand)
         command.usage, command.exclusive, command.passes_on = usage, exclusive, passes_on

@@ -241,5 +241,5 @@ def own_request(main: Request, name: str, stored: Request | None = None) -> Requ
 def findings(placements: Sequence[Placement]) -> Iterator[Finding]:
     for each in placements:
         if each.place == "unavailable":
-            message = f"{each.name} cannot be had here: {each.reason}"
+            message = f"{each.name} is not available here: {each.reason}"
             yield Finding("profile-unavailable", "warning", message, "; ".join(each.notes) or "do without it")
