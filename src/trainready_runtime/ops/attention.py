@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.sliced_attention import sliced_attention
 
-FORMULA_QUERIES = 512  # the unfused formula holds the scores of this many queries at a time
+MAX_FUSED_DIM = 256  # for larger heads, PyTorch's fused attention is missing, or far slower than slices
+
+Method = Literal["packed", "by example", "sliced"]
 
 
 class HeadShape(NamedTuple):
@@ -32,59 +35,81 @@ class Heads:
     window: int | None = None  # how many tokens a token sees, itself included
     softcap: float | None = None
 
+    def window_within(self, length: int) -> int | None:
+        """Returns the window, if it hides anything in an example of this length."""
+        return self.window if self.window and self.window < length else None
+
 
 @dataclass(frozen=True)
 class AttentionKernels:
     """Computes attention with the best of the kernels that its fields allow."""
 
     fused: bool = True  # PyTorch's scaled_dot_product_attention
+    longest_fused: int | None = None  # a limit for devices on which that may keep all scores
     packed: bool = False  # FlashAttention over all examples of a batch at once
     packed_windows: bool = False  # the same, with a sliding window
+    packed_sinks: bool = False  # the same, with sinks
     cudnn_length: int | None = None  # cuDNN compiles for each length, so it serves only the commonest
 
-    def __call__(self, batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def method(self, heads: Heads, head_dim: int, longest: int, *, sinks: bool) -> Method:
+        """Chooses how to attend in a batch whose longest example has `longest` tokens."""
+        if not self.fused or heads.softcap or head_dim > MAX_FUSED_DIM:
+            return "sliced"
+        window = heads.window_within(longest)
+        if self.packed and (self.packed_windows or not window) and (self.packed_sinks or not sinks):
+            return "packed"
+        if window or sinks or longest > (self.longest_fused or longest):
+            return "sliced"
+        return "by example"
+
+    def __call__(
+        self, batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         longest = max(batch.lengths)
-        window = heads.window if heads.window and heads.window < longest else None
-        fused = self.fused and not heads.softcap
-        stackable = fused and not window and min(batch.lengths) == longest
+        method = self.method(heads, q.shape[2], longest, sinks=sinks is not None)
+        if method == "sliced":
+            return sliced_attention(batch, heads, q, k, v, sinks)
+        if sinks is not None:
+            out: Tensor = _PackedWithSinks.apply(q, k, v, sinks, batch, heads)  # type: ignore[no-untyped-call]
+            return out
+        stackable = min(batch.lengths) == longest and not heads.window_within(longest)
         if stackable and longest == self.cudnn_length:
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
                 return _stacked(q, k, v, longest, heads.scale, gqa=True)
-        if fused and (self.packed_windows if window else self.packed):
-            return _packed(q, k, v, batch, heads.scale, window)
+        if method == "packed":
+            return _packed(q, k, v, batch, heads)[0]
         # On a GPU without FlashAttention, no fused kernel supports grouped-query attention.
         gqa = q.device.type == "cpu"
         if stackable:
             return _stacked(q, k, v, longest, heads.scale, gqa=gqa)
-
-        def one_example(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if fused and len(q) <= (window or longest):
-                return _stacked(q, k, v, len(q), heads.scale, gqa=gqa)
-            return formula(q, k, v, heads)
-
-        queries, keys, values = (torch.split(x, list(batch.lengths)) for x in (q, k, v))
-        return torch.cat(list(map(one_example, queries, keys, values)))
+        examples = zip(*(torch.split(x, list(batch.lengths)) for x in (q, k, v)), strict=True)
+        return torch.cat([_stacked(*qkv, len(qkv[0]), heads.scale, gqa=gqa) for qkv in examples])
 
 
 @dataclass(frozen=True)
 class Attention:
     """Computes attention with the kernels that `attention_autotune` chose for each shape of heads."""
 
-    fused: bool = True
-    tuned: Mapping[tuple[int, int, int], AttentionKernels] = field(default_factory=dict)  # by `HeadShape`
+    default: AttentionKernels = AttentionKernels()
+    tuned: Mapping[HeadShape, AttentionKernels] = field(default_factory=dict)
 
     @property
     def packed(self) -> bool:
-        """Whether every shape has a kernel that takes a whole packed batch."""
-        return bool(self.tuned) and all(kernels.packed for kernels in self.tuned.values())
+        """Whether some shape has a kernel that takes a whole packed batch."""
+        return any(kernels.packed for kernels in self.tuned.values())
 
     @property
     def uses_cudnn(self) -> bool:
         return any(kernels.cudnn_length for kernels in self.tuned.values())
 
-    def __call__(self, batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        kernels = self.tuned.get((q.shape[1], k.shape[1], q.shape[2])) or AttentionKernels(self.fused)
-        return kernels(batch, heads, q, k, v)
+    def kernels(self, shape: HeadShape) -> AttentionKernels:
+        return self.tuned.get(shape, self.default)
+
+    def __call__(
+        self, batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        """`sinks` has a score for each query head, which joins every softmax but has no value."""
+        return self.kernels(HeadShape(q.shape[1], k.shape[1], q.shape[2]))(batch, heads, q, k, v, sinks)
 
 
 def _stacked(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float, *, gqa: bool) -> Tensor:
@@ -96,43 +121,59 @@ def _stacked(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float, *, gqa:
     return out.transpose(1, 2).flatten(0, 1)
 
 
-def _packed(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None) -> Tensor:
-    """Calls the kernel behind `torch.nn.attention.varlen`, since older releases lack that module."""
-    longest, boundaries = max(batch.lengths), batch.boundaries
-    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    out: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, boundaries, boundaries, longest, longest, 0.0, True, False, scale=scale, **sides
-    )[0]
-    return out
+def _packed(q: Tensor, k: Tensor, v: Tensor, batch: Batch, heads: Heads) -> tuple[Tensor, ...]:
+    """Returns the output, the scores' log-sum-exp, and two tensors of dropout's state.
 
-
-def formula(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
-    """Attends within one example in plain PyTorch, a slice of queries at a time.
-
-    Each slice is checkpointed, so the whole matrix of scores never exists.
+    This is the kernel behind `torch.nn.attention.varlen`, a module that older releases lack.
     """
-    parts = []
-    for start in range(0, len(q), FORMULA_QUERIES):
-        end = start + FORMULA_QUERIES
-        seen = slice(max(0, start - heads.window) if heads.window else 0, end)
-        inputs = q[start:end], k[seen], v[seen], heads
-        parts.append(checkpoint(_last_queries, *inputs, use_reentrant=False, preserve_rng_state=False))
-    return torch.cat(parts)
+    results: tuple[Tensor, ...] = torch.ops.aten._flash_attention_forward(
+        q, k, v, *_causal_examples(batch), False, **_flash_options(batch, heads)
+    )
+    return results[:4]
 
 
-def _last_queries(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
-    """Attends for queries that belong to the last `len(q)` of the keys' tokens."""
-    positions = torch.arange(len(k), device=q.device)
-    distance = positions[-len(q) :, None] - positions
-    visible = (distance >= 0) & (distance < (heads.window or len(k)))
-    grouped = q.view(len(q), k.shape[1], -1, q.shape[2]).permute(1, 2, 0, 3)
-    out = masked(grouped, k.transpose(0, 1)[:, None], v.transpose(0, 1)[:, None], visible, heads)
-    return out.permute(2, 0, 1, 3).flatten(1, 2)
+def _causal_examples(batch: Batch) -> tuple[Any, ...]:
+    """Returns FlashAttention's boundaries and longest lengths of queries and keys, dropout, and causality."""
+    longest = max(batch.lengths)
+    return batch.boundaries, batch.boundaries, longest, longest, 0.0, True
 
 
-def masked(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:
-    """Computes attention by its definition, on [..., tokens, head_dim]."""
-    scores = (q * heads.scale @ k.mT).float()
-    if heads.softcap:
-        scores = torch.tanh(scores / heads.softcap) * heads.softcap
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+def _flash_options(batch: Batch, heads: Heads) -> dict[str, Any]:
+    window = heads.window_within(max(batch.lengths))
+    sides = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return {"scale": heads.scale, **sides}
+
+
+class _PackedWithSinks(torch.autograd.Function):
+    """Adds sinks to FlashAttention, which knows nothing of them.
+
+    A sink only enlarges the softmax's denominator. So the output is scaled down afterwards, and the backward
+    kernel, which derives the probabilities from the log-sum-exp, is given the enlarged one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, batch: Batch, heads: Heads
+    ) -> Tensor:
+        out, log_sum, *ctx.dropout_state = _packed(q, k, v, batch, heads)
+        if log_sum.shape != (q.shape[1], len(q)):
+            raise RuntimeError("this FlashAttention returns its log-sum-exp in another layout")
+        with_sinks = torch.logaddexp(log_sum, sinks.float()[:, None])
+        out *= (log_sum - with_sinks).exp_().T[..., None]
+        ctx.save_for_backward(q, k, v, sinks, out, with_sinks)
+        ctx.batch, ctx.heads = batch, heads
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, log_sum = ctx.saved_tensors
+        arguments = *_causal_examples(ctx.batch), *ctx.dropout_state
+        grads = torch.ops.aten._flash_attention_backward(
+            grad.contiguous(), q, k, v, out, log_sum, *arguments, **_flash_options(ctx.batch, ctx.heads)
+        )
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            sink_probabilities = (sinks.float()[:, None] - log_sum).exp_()
+            grad_sinks = -(sink_probabilities.T * (grad.float() * out).sum(2)).sum(0).to(sinks.dtype)
+        return *grads, grad_sinks, None, None

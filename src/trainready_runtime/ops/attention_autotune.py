@@ -4,37 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from warnings import catch_warnings, simplefilter
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainready_runtime.core.devices import Compute, seconds_of
-from trainready_runtime.ops.attention import Attention, AttentionKernels, Heads, HeadShape
+from trainready_runtime.ops.attention import MAX_FUSED_DIM, Attention, AttentionKernels, Heads, HeadShape
 from trainready_runtime.ops.batches import continued, pack
 
 _TOLERANCE = 2.0**-5  # both sides round to 16 bits; attention to a wrong token is off by over 0.1
 _CHECKED_LENGTHS, _CHECKED_WINDOW = (77, 3, 150), 20
 _TIMED_TOKENS = 4096
+_LONGEST_UNCHECKED = 2048  # where PyTorch's attention may keep all scores, as it does on Metal
 
 
 def choose_attention(
     compute: Compute, shapes: Iterable[HeadShape], common_length: int | None = None
 ) -> Attention:
     """Autotunes each distinct shape of heads. `common_length` is the length that most examples have."""
-    if not compute.fused_attention or compute.device.type != "cuda" or compute.dtype == torch.float32:
-        return Attention(compute.fused_attention)
-    return Attention(tuned={shape: _choose_kernels(compute, shape, common_length) for shape in set(shapes)})
+    if not compute.fused_attention or compute.device.type == "cpu":
+        return Attention(AttentionKernels(compute.fused_attention))
+    if compute.device.type != "cuda" or compute.dtype == torch.float32:
+        return Attention(AttentionKernels(longest_fused=_LONGEST_UNCHECKED))
+    fusable = {shape for shape in shapes if shape.dim <= MAX_FUSED_DIM}
+    return Attention(tuned={shape: _choose_kernels(compute, shape, common_length) for shape in fusable})
 
 
 def _choose_kernels(compute: Compute, shape: HeadShape, common_length: int | None) -> AttentionKernels:
-    chosen, formula = AttentionKernels(), AttentionKernels(fused=False)
-    packed = replace(chosen, packed=True)
-    if _Case(compute, shape, _CHECKED_LENGTHS).agrees(packed, formula):
-        chosen = packed
-        windowed = replace(chosen, packed_windows=True)
-        if _Case(compute, shape, _CHECKED_LENGTHS, _CHECKED_WINDOW).agrees(windowed, formula):
+    def is_right(kernels: AttentionKernels, window: int | None = None, sinks: bool = False) -> bool:
+        case = _Case(compute, shape, _CHECKED_LENGTHS, window, sinks=sinks)
+        return case.agrees(kernels, AttentionKernels(fused=False))
+
+    chosen = AttentionKernels(packed=True)
+    if is_right(chosen):
+        if is_right(windowed := replace(chosen, packed_windows=True), _CHECKED_WINDOW):
             chosen = windowed
-    if common_length and not torch.version.hip:
+        window = _CHECKED_WINDOW if chosen.packed_windows else None
+        if is_right(with_sinks := replace(chosen, packed_sinks=True), window, sinks=True):
+            chosen = with_sinks
+    else:
+        # Without a fused kernel for this head size, PyTorch would silently keep all scores.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]), catch_warnings():
+            simplefilter("ignore")  # it warns of each kernel that it cannot use
+            chosen = AttentionKernels(fused=is_right(AttentionKernels()))
+    if common_length and chosen.fused and not torch.version.hip:
         length = min(common_length, _TIMED_TOKENS)
         case, cudnn = _Case(compute, shape, [length]), replace(chosen, cudnn_length=length)
         if case.agrees(cudnn, chosen) and case.seconds(cudnn) < case.seconds(chosen):
@@ -46,7 +61,13 @@ class _Case:
     """Random inputs on which kernels are compared and timed."""
 
     def __init__(
-        self, compute: Compute, shape: HeadShape, lengths: Sequence[int], window: int | None = None
+        self,
+        compute: Compute,
+        shape: HeadShape,
+        lengths: Sequence[int],
+        window: int | None = None,
+        *,
+        sinks: bool = False,
     ) -> None:
         generator = torch.Generator(compute.device).manual_seed(0)
 
@@ -60,6 +81,8 @@ class _Case:
         qkv = noise(sum(counts))  # one tensor, so that the strides are those of training
         self.inputs = [x.requires_grad_() for x in torch.split(qkv, counts, 1)]
         self.grad_out = noise(shape.query_heads)
+        if sinks:  # about as large as all of a query's other scores together
+            self.inputs.append((3 + noise(shape.query_heads)[0, :, 0]).requires_grad_())
 
     def run(self, kernels: AttentionKernels) -> list[Tensor]:
         out = kernels(self.batch, self.heads, *self.inputs)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainready_runtime.ops.attention import Heads, masked
+from trainready_runtime.ops.attention import MAX_FUSED_DIM, Heads
+from trainready_runtime.ops.sliced_attention import probabilities_of, scores_of
 
 _MASK_ALIGNMENT = 16
 
@@ -59,7 +60,9 @@ class Cache:
         keys[rows, :, positions], values[rows, :, positions] = k, v
         return keys, values
 
-    def attend(self, heads: Heads, q: Tensor, keys: Tensor, values: Tensor, *, fused: bool) -> Tensor:
+    def attend(
+        self, heads: Heads, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, *, fused: bool
+    ) -> Tensor:
         """Attends from each row's current token to what `store` returned."""
         if heads.window not in self._masks:
             distance = self.positions[:, None, None, None] - self.all_positions
@@ -67,6 +70,11 @@ class Cache:
         visible = self._masks[heads.window]
         # The query heads that share a KV head are treated as that many query tokens.
         grouped = q.reshape(len(q), keys.shape[1], -1, q.shape[2])
-        if heads.softcap or not fused:
-            return masked(grouped, keys, values, visible, heads).flatten(1, 2)
-        return scaled_dot_product_attention(grouped, keys, values, visible, scale=heads.scale).flatten(1, 2)
+        if fused and not heads.softcap and sinks is None and q.shape[2] <= MAX_FUSED_DIM:
+            out = scaled_dot_product_attention(grouped, keys, values, visible, scale=heads.scale)
+            return out.flatten(1, 2)
+        scores = scores_of(grouped.flatten(0, 1) * heads.scale, keys.flatten(0, 1), heads.softcap)
+        scores = scores.view(*grouped.shape[:3], -1).masked_fill_(~visible, -torch.inf)
+        if sinks is not None:
+            sinks = sinks.view(keys.shape[1], -1, 1)
+        return (probabilities_of(scores, sinks).to(values.dtype) @ values).flatten(1, 2)

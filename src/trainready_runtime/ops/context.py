@@ -34,14 +34,14 @@ class Context:
     side: dict[str, Tensor] = field(default_factory=dict)  # tensors that blocks pass on by name
     side_grads: dict[str, Tensor] = field(default_factory=dict)  # summed over the blocks that consume them
 
-    def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Computes causal attention in any of the three kinds of pass, and keeps the KV cache up to date."""
         if self.cache:
             keys, values = self.cache.store(heads, k, v)
             if not self.batch:
-                return self.cache.attend(heads, q, keys, values, fused=self.attention.fused)
+                return self.cache.attend(heads, q, keys, values, sinks, fused=self.attention.default.fused)
         assert self.batch
-        return self.attention(self.batch, heads, q, k, v)
+        return self.attention(self.batch, heads, q, k, v, sinks)
 
     def shared_tensors(self) -> list[Tensor]:
         """Lists what several blocks read, and so must not be offloaded with one block's activations."""

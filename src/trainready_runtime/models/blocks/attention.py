@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.mixer import Mixer, split_projected
-from trainready_runtime.models.blocks.parts import Norm
+from trainready_runtime.models.blocks.parts import Norm, Weight
 from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.ops.attention import Heads, HeadShape
 from trainready_runtime.ops.context import Context
@@ -33,13 +33,15 @@ class SelfAttention(Mixer):
         rope: str | None = DEFAULT_ROPE,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        sinks: Weight | None = None,
     ) -> None:
         super().__init__(in_proj, out_proj)
         self.shape, self.heads, self.rope, self.q_norm, self.k_norm = shape, heads, rope, q_norm, k_norm
         self.dims = [count * shape.dim for count in (shape.query_heads, shape.kv_heads, shape.kv_heads)]
         self.head_shapes = [shape]
-        self.parts = [norm for norm in (q_norm, k_norm) if norm]
-        self.rotates_in_place = not self.parts
+        self.sinks = sinks
+        self.parts = [part for part in (q_norm, k_norm, sinks) if part]
+        self.rotates_in_place = not (q_norm or k_norm)
 
     def cost(self, sizing: Sizing) -> Cost:
         queries, keys = self.shape.query_heads * self.shape.dim, self.shape.kv_heads * self.shape.dim
@@ -91,7 +93,8 @@ class SelfAttention(Mixer):
 
     def attend(self, context: Context, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Attends with rotated q and k, and returns [tokens, heads * head_dim]."""
-        return context.attend(self.heads, q, k, v).flatten(1)
+        sinks = self.sinks.tensor if self.sinks else None
+        return context.attend(self.heads, q, k, v, sinks).flatten(1)
 
 
 def _rope(context: Context, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
