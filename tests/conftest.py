@@ -23,6 +23,9 @@ from tests.support.cli import User
 from tests.support.homes import copy_home
 from trainready.packages.lock import lockfile
 
+# These helpers assert too, and their failures should show the values.
+pytest.register_assert_rewrite("tests.runtime.tiny", "tests.runtime.architectures", "tests.kernels.exact")
+
 pytest_plugins = ["tests.support.skips"]
 collect_ignore = ["wine"]  # run only when named, as .ci/run does
 
