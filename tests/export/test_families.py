@@ -18,6 +18,8 @@ def save_tuned(folder, name):
     text = config_of(name).get_text_config()
     # Some of llama.cpp's architectures assume that the heads together are as wide as the hidden states.
     changes = {"num_hidden_layers": text.num_hidden_layers, "hidden_size": 128, "head_dim": 32}
+    if "short_factor" in text.rope_parameters:  # LongRoPE has a factor for each pair of a head's dimensions
+        changes |= {"hidden_size": text.hidden_size, "head_dim": text.head_dim}
     if getattr(text, "sliding_window", None):
         changes["sliding_window"] = 64  # where llama.cpp ignores the window, the prompts must fit in it
     base = save_model(folder / "base", name, **changes)

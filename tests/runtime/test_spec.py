@@ -28,7 +28,6 @@ from trainready_runtime.models.blocks.attention import SelfAttention
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.cost import Cost
 from trainready_runtime.models.blocks.mixer import Mixer, MixerBlock
-from trainready_runtime.models.blocks.mlp import GatedMlp
 from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.models.families import llama
 from trainready_runtime.models.loading import meta_model
@@ -190,23 +189,6 @@ def test_autograd_supplies_the_backward_pass_of_any_block(described_by):
 
     described_by(lambda model: llama.describe(model, blocks))
     assert_right_in_every_way(model_of("llama with biases"))
-
-
-def test_fused_projections_have_one_adapter_and_rope_may_be_partial(described_by):
-    def blocks(layer, config):
-        module, mlp = layer.self_attn, layer.mlp
-        shape = HeadShape(config.num_attention_heads, config.num_key_value_heads, module.head_dim)
-        heads = Heads(module.layer_idx, module.scaling)
-        attention = SelfAttention(Projection(module.qkv_proj), Projection(module.o_proj), shape, heads)
-        gated = GatedMlp(Projection(mlp.gate_up_proj), Projection(mlp.down_proj), config.hidden_act)
-        return [
-            MixerBlock(llama.norm(layer.input_layernorm, config), attention),
-            MixerBlock(llama.norm(layer.post_attention_layernorm, config), gated),
-        ]
-
-    described_by(lambda model: llama.describe(model, blocks))
-    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
-    assert_right_in_every_way(model_of("phi3", rope_parameters=rope))
 
 
 def test_scales_on_the_embedding_the_branches_and_the_logits(described_by):

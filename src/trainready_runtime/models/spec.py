@@ -41,6 +41,10 @@ class Rope:
             return {DEFAULT_ROPE: self.module(like, positions[None])}
         return {kind: self.module(like, positions[None], kind) for kind in self.kinds}
 
+    def for_generation(self, length: int) -> Rope:
+        """Returns the RoPE for sequences that grow to at most `length` tokens."""
+        return self
+
 
 class SideInputs(ABC):
     """Computes side tensors ahead of the first block, such as per-layer embeddings. Autograd traces it."""

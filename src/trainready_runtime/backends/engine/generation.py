@@ -11,7 +11,7 @@ from torch import Tensor
 from trainready_runtime.backends.base import Sampling
 from trainready_runtime.backends.engine.cuda_graphs import capture
 from trainready_runtime.core.devices import allows_graphs
-from trainready_runtime.ops.batches import continued, pack
+from trainready_runtime.ops.batches import Batch, continued, pack
 from trainready_runtime.ops.cache import Cache, Prefill
 from trainready_runtime.ops.context import Context
 
@@ -55,8 +55,12 @@ class _Decoder:
     def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]], sampling: Sampling) -> None:
         self.engine, self.temperature, device = engine, sampling.temperature, engine.compute.device
         longest = max(map(len, prompts))
-        self.cache = Cache([len(prompt) - 1 for prompt in prompts], longest + sampling.max_new_tokens, device)
-        self.rope = engine.rope_tables(self.cache.all_positions)
+        length = longest + sampling.max_new_tokens
+        self.cache = Cache([len(prompt) - 1 for prompt in prompts], length, device)
+        self.rope = {}  # for every position of the cache
+        if engine.spec.rope:
+            like = torch.empty(0, dtype=engine.compute.dtype, device=device)
+            self.rope = engine.spec.rope.for_generation(length).tables(self.cache.all_positions, like)
         self.tokens = torch.tensor([prompt[-1] for prompt in prompts], device=device)
 
         # Rows with the same prompt read it once.
@@ -75,9 +79,7 @@ class _Decoder:
 
     def step(self) -> None:
         """Samples the next token of every row."""
-        spec, positions = self.engine.spec, self.cache.positions
-        rope = {kind: (cos[:, positions], sin[:, positions]) for kind, (cos, sin) in self.rope.items()}
-        context = self.engine.context(None, positions, rope)
+        spec, context = self.engine.spec, self._context(None, self.cache.positions)
         hidden = spec.norm(self._run(self.tokens, context), context)
         logits = (hidden @ spec.head.weight.T).float()
         if spec.logit_scale != 1:
@@ -103,10 +105,14 @@ class _Decoder:
                 tokens += [(row, position, starts[example] + position) for position in range(len(prompt) - 1)]
         self.cache.prefill = Prefill(*torch.tensor(rows).T.to(device), *torch.tensor(tokens).T.to(device))
         batch = batch.to(device)
-        rope = self.engine.rope_tables(batch.positions)
-        self._run(batch.tokens, self.engine.context(batch, batch.positions, rope))
+        self._run(batch.tokens, self._context(batch, batch.positions))
+
+    def _context(self, batch: Batch | None, positions: Tensor) -> Context:
+        rope = {kind: (cos[:, positions], sin[:, positions]) for kind, (cos, sin) in self.rope.items()}
+        context = self.engine.context(batch, positions, rope)
+        context.cache = self.cache
+        return context
 
     def _run(self, tokens: Tensor, context: Context) -> Tensor:
-        context.cache = self.cache
         hidden = self.engine.spec.first_hidden(tokens, self.engine.embed(tokens), context)
         return self.engine.stack.infer(hidden, context)

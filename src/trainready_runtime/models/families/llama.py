@@ -12,6 +12,7 @@ from trainready_runtime.models.blocks.mlp import GatedMlp
 from trainready_runtime.models.blocks.parts import Norm, Unsupported
 from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.models.gguf import GgufMapping
+from trainready_runtime.models.long_rope import LongRope
 from trainready_runtime.models.spec import TINY, Family, Layer, ModelSpec, Rope
 from trainready_runtime.ops.attention import Heads, HeadShape
 
@@ -67,8 +68,14 @@ def describe(
         layers=[Layer(layer, blocks_of(layer, decoder.config)) for layer in decoder.layers],
         norm=norm_of(decoder.norm, decoder.config),
         head=model.lm_head,
-        rope=Rope(decoder.rotary_emb),
+        rope=_rope(decoder.rotary_emb, decoder.config),
     )
+
+
+def _rope(module: Any, config: Any) -> Rope:
+    if config.rope_parameters.get("rope_type") == "longrope":
+        return LongRope(module, original_length=config.rope_parameters["original_max_position_embeddings"])
+    return Rope(module)
 
 
 FAMILY = Family(
