@@ -217,7 +217,9 @@ def test_a_stored_run_goes_on_with_its_own_class_and_targets(place, checkpoint_o
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4-moe"])
 def test_qlora_plans_the_bytes_that_the_weights_take(place, checkpoint_of, name, monkeypatch):
     place.model, loaded, load = checkpoint_of(name), [], builder.ModelBuilder.load
-    monkeypatch.setattr(builder.ModelBuilder, "load", lambda *a: loaded.append(load(*a)) or loaded[0])
+    monkeypatch.setattr(
+        builder.ModelBuilder, "load", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[0]
+    )
     run = place.train(method="qlora", precision="bf16", **QUICK)
     weights = list(loaded[0].parameters())
     states = [weight.quant_state for weight in weights if hasattr(weight, "quant_state")]

@@ -17,6 +17,7 @@ from tests.runtime.tiny import (
 )
 from trainready_runtime.backends import offload
 from trainready_runtime.backends.engine.planner import plan_engine
+from trainready_runtime.backends.family_check import find_mismatch
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.blocks.mlp import GatedMlp
@@ -65,6 +66,11 @@ def test_checkpointing_and_offloading_change_nothing(name, monkeypatch):
     everything_offloaded = MemoryPlan(offloaded_layers=lean.offloaded_layers | {0}, activation_budget=0)
     for plan in lean, everything_offloaded, replace(lean, checkpointed_blocks=blocks, activation_budget=None):
         assert_matches_transformers("engine", model, plan=plan)
+
+
+@each_model
+def test_the_check_at_start_up_passes(name):
+    assert find_mismatch(config_of(name)) is None
 
 
 @each_model

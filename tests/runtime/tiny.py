@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoConfig
 
 from tests.runtime.running import DEVICE
 from trainready_kernels import reference_operations, triton_operations
@@ -16,8 +15,8 @@ from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute, torch_device
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
+from trainready_runtime.models import tiny
 from trainready_runtime.models.families import all_families, describe
-from trainready_runtime.models.loading import auto_class, turn_dropout_off
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.models.spec import TINY
 from trainready_runtime.ops.attention_autotune import choose_attention
@@ -40,21 +39,14 @@ BATCH = batch_of(ROWS)
 
 def config_of(name, **changes):
     """Returns the configuration of a name in `MODELS`, or of any `model_type` at the usual tiny sizes."""
-    model_type, values = copy.deepcopy(MODELS.get(name, (name, TINY)))
-    values.get("text_config", values).update(changes)
-    config = AutoConfig.for_model(model_type, **values)
-    turn_dropout_off(config.get_text_config())
-    return config
+    return tiny.tiny_config(*MODELS.get(name, (name, TINY)), changes)
 
 
-def model_of(name, settings=Settings(rank=4, alpha=6), **changes):  # noqa: B008
-    config = config_of(name, **changes)
+def model_of(name, settings=Settings(rank=4, alpha=6), token_rows=(), **changes):  # noqa: B008
     torch.manual_seed(0)
-    model = auto_class(config).from_config(config, attn_implementation="eager")
-    model = model if settings.method == "full" else add_adapters(model, settings)
-    for label, parameter in model.named_parameters():
-        mean = parameter.mean().item() if "norm" in label else 0.0  # a norm starts as ones, or as zeros
-        torch.nn.init.normal_(parameter, mean=mean, std=0.15)
+    model = tiny.build(config_of(name, **changes))
+    model = model if settings.method == "full" else add_adapters(model, settings, token_rows)
+    tiny.randomize(model)
     return model
 
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import SafetensorError
 
+from trainready_runtime.backends.family_check import CannotCheck, find_mismatch
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
@@ -44,6 +46,7 @@ class ModelPlan:
     structure: Structure
     spec: ModelSpec | None  # of the model on the meta device; None on the generic path
     why_generic: str | None
+    check_notice: str | None  # what the family's check against transformers found, if anything
     four_bit: bool
     trained_modules: list[str]  # empty where the whole language model trains
     sizes: dict[str, Any]  # fields of a `Workload`
@@ -76,6 +79,8 @@ class ModelPlan:
     def notices(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
         """Lists what may surprise the user. Refuses data with a token that the model cannot read."""
         notices = self._check_vocabulary(tokenizer, corpora)
+        if self.check_notice:
+            notices.append(self.check_notice)
         experts = sum(weight.numel() for weight in self.structure.experts.values())
         if self.four_bit and experts:
             notices.append(
@@ -167,6 +172,22 @@ def _rows(*corpora: Corpus) -> Iterator[Row]:
             yield corpus[index]
 
 
+def _checked_spec(model: Any) -> tuple[ModelSpec | None, str | None, str | None]:
+    """Returns what `find_spec` does, and a notice. A family that disagrees with transformers is not used."""
+    spec, why_generic = find_spec(model)
+    try:
+        mismatch = find_mismatch(model.config) if spec else None
+    except CannotCheck as reason:
+        return spec, None, f"the fast path could not be checked against transformers: {reason}"
+    if not mismatch:
+        return spec, why_generic, None
+    notice = (
+        f"`{model.config.model_type}` trains on the slower generic path, because {mismatch}; "
+        f"please report this, with transformers' version: {transformers.__version__}"
+    )
+    return None, mismatch, notice
+
+
 def plan_model(
     files: ModelFiles, settings: Settings, disabled: Mapping[Feature, str], checkpoint: Path | None
 ) -> ModelPlan:
@@ -194,7 +215,7 @@ def plan_model(
         "stored_quantized": bool(stored_quantization(config)),
     }
     model_class = class_name(model)
-    spec, why_generic = find_spec(model)
+    spec, why_generic, check_notice = _checked_spec(model)
     trained_modules: list[str] = []
     if not full:
         fast_targets = spec.lora_targets(model) if spec else []
@@ -216,6 +237,7 @@ def plan_model(
         structure=structure,
         spec=spec,
         why_generic=why_generic,
+        check_notice=check_notice,
         four_bit=four_bit,
         trained_modules=trained_modules,
         sizes=sizes,
