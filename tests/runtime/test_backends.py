@@ -180,3 +180,34 @@ def test_fp8_is_near_and_follows_the_adapters(plan):
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_cuda_graphs_follow_new_tokens_new_adapters_and_other_shapes(name, plan, quantize):
     assert_graphs_change_nothing(model_of(name), plan, quantize=quantize)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama with biases", "gemma2"], ids=["untied", "tied", "capped"])
+def test_token_rows_train_in_the_engine(name):
+    # 0 pads, 1 is only read, 3 and 7 are read and written, 54 is only written, and 60 never occurs.
+    model = model_of(name, token_rows=(0, 1, 3, 7, 54, 60))
+    assert any("trainable_tokens" in each for each in trained_parameters(model))
+    assert_matches_transformers("engine", model)
+    assert_matches_transformers("engine", model, plan=LEAN)
+    assert_generates_as_transformers("engine", model)
+    engine, _ = network_of("engine", model)
+    with torch.no_grad(), model.disable_adapter():
+        engine.losses(BATCH)
+        assert engine.losses(BATCH, adapters=False).item() == pytest.approx(transformers_loss(model).item())
+
+
+def test_in_bf16_token_rows_are_as_close_to_fp32_as_under_autograd():
+    model = model_of("llama", token_rows=(3, 7, 60))
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+
+    def of_rows(named):
+        return flat({name: grad for name, grad in named.items() if "trainable_tokens" in name})
+
+    def error(backend_name):
+        backend, parameters = network_of(backend_name, model, replace(FP32, dtype=torch.bfloat16))
+        return worst_error(of_rows(gradients(backend.losses(BATCH), parameters)), exact)
+
+    reference = copy.deepcopy(model)
+    exact = of_rows(gradients(transformers_loss(reference), trained_parameters(reference)))
+    assert error("engine") < 1.5 * error("patched")

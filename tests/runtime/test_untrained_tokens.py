@@ -35,12 +35,12 @@ def use_base_model(place, kind="llama", *, tied=True, untrained=True):
     return {"data": place.data([{"messages": CHAT}] * 2), "batch_size": 2, "learning_rate": 1e-2}
 
 
-@pytest.mark.parametrize(("kind", "tied"), [("llama", True), ("llama", False), ("phi3", True)])
+@pytest.mark.parametrize(("kind", "tied"), [("llama", True), ("llama", False), ("olmo2", True)])
 def test_the_model_learns_to_stop_and_its_exports_agree(place, kind, tied):
     changes = use_base_model(place, kind, tied=tied)
     plan, output = place.train(max_steps=30, **changes).plan, place.folder / "out"
     assert plan["trained_token_rows"] == ["<turn>", "<end>"]
-    assert ("token rows" in plan["path_reason"]) == (kind == "llama")
+    assert ("our own backward pass" in plan["path_reason"]) == (kind == "llama")
     stored = load_file(output / "adapter_model.safetensors")
     assert sum(weight.numel() for weight in stored.values()) == plan["trained_parameters"]
 
@@ -87,7 +87,6 @@ def test_dpo_says_that_it_cannot_teach_them(place):
 def test_a_model_that_knows_its_tokens_trains_no_rows(place):
     plan = place.train(dry_run=True, **use_base_model(place, untrained=False)).plan
     assert not plan["trained_token_rows"]
-    assert "token rows" not in plan["path_reason"]
 
 
 @pytest.mark.parametrize(

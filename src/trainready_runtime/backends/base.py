@@ -57,6 +57,12 @@ class Head(NamedTuple):
     def of(cls, spec: ModelSpec) -> Head:
         return cls(spec.head.weight, spec.logit_scale, spec.logit_softcap)
 
+    def fold_scale(self, hidden: Tensor, temperature: float) -> tuple[Tensor, float | None]:
+        """Returns the input and the cap that give the logits over `temperature` with no further scaling."""
+        if self.scale != temperature:
+            hidden = hidden / (temperature / self.scale)
+        return hidden, self.softcap / temperature if self.softcap else None
+
 
 def head_losses(
     head: Head,
@@ -69,10 +75,7 @@ def head_losses(
     chunk_rows: int | None = None,
 ) -> Tensor:
     """Applies the head and the loss to normalised hidden states, a chunk of logits at a time."""
-    # The logits never exist whole, so their scale and the temperature are applied to the head's input.
-    if head.scale != temperature:
-        hidden = hidden / (temperature / head.scale)
-    softcap = head.softcap / temperature if head.softcap else None
+    hidden, softcap = head.fold_scale(hidden, temperature)
     return operations.linear_cross_entropy(
         hidden, head.weight, targets, softcap=softcap, per_row=per_token, chunk_rows=chunk_rows
     )

@@ -165,7 +165,7 @@ class HFBackend(torch.nn.Module):
 class PatchedHFBackend(HFBackend):
     """Computes a known family's blocks with our kernels on packed examples, under autograd.
 
-    It serves what the engine cannot: full fine-tuning, dropout, FSDP and trained token rows. Each decoder
+    It serves what the engine cannot: full fine-tuning, dropout, FSDP and Apple's GPUs. Each decoder
     layer is still called as a module, so checkpointing, offloading and FSDP's hooks apply.
     """
 

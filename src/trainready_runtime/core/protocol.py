@@ -251,6 +251,7 @@ class RunPlan(TypedDict):
     micro_batch_tokens: int
     memory_strategy: str  # a phrase
     memory: dict[str, int]  # the bytes expected on each device, by what takes them
+    host_memory_bytes: int  # that each process takes for offloading; 0 without it
     free_memory_bytes: int
 
 

@@ -47,13 +47,11 @@ def choose_backend(
     device: torch.device,
     *,
     sharded: bool = False,
-    token_rows: bool = False,
 ) -> BackendName:
     """Chooses the engine wherever it can do the job."""
     if not spec:
         return "generic"
-    # The engine computes gradients only for adapters, so not for rows of the embedding or the head.
-    if settings.method == "full" or token_rows or settings.dropout or sharded:
+    if settings.method == "full" or settings.dropout or sharded:
         return "patched"
     # Metal has had bugs in writing to a slice of a matrix, which the engine does all the time.
     return "patched" if device.type == "mps" else "engine"

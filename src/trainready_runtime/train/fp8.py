@@ -42,7 +42,7 @@ def _unmet_requirement(compute: Compute, backend: BackendName, four_bit: bool) -
     if backend == "generic":
         return "a model with a fast path, and this one has none"
     if backend == "patched":
-        return "our own backward pass, which FSDP, Apple's GPUs and trained token rows do without"
+        return "our own backward pass, which FSDP and Apple's GPUs do without"
     if four_bit:
         return "16-bit weights, and this model's are in 4 bits"
     if compute.dtype != torch.bfloat16:

@@ -44,6 +44,7 @@ def summarize(run: PreparedRun) -> RunPlan:
         micro_batch_tokens=run.memory.tokens,
         memory_strategy=run.memory.describe(work),
         memory=run.memory.parts,
+        host_memory_bytes=run.memory.host_bytes,
         free_memory_bytes=run.planner.budget.free,
     )
 
@@ -68,6 +69,4 @@ def _describe_extras(run: PreparedRun) -> list[str]:
         extras.append("fused LoRA matmuls")
     if run.vllm:
         extras.append("vLLM generates the completions")
-    if builder.backend_name == "patched" and run.model.token_rows:
-        extras.append("slower than our own backward pass, which cannot train token rows")
     return extras

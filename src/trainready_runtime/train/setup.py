@@ -195,9 +195,7 @@ class _Strategies:
 
     def _strategy(self, max_length: int, *, shards: int) -> tuple[BackendName, MemoryPlanner]:
         model, settings = self.model, self.settings
-        backend = choose_backend(
-            model.spec, settings, self.world.device, sharded=shards > 1, token_rows=bool(model.token_rows)
-        )
+        backend = choose_backend(model.spec, settings, self.world.device, sharded=shards > 1)
         sizes = model.sizes | {
             "itemsize": self.compute.dtype.itemsize,
             "four_bit": model.four_bit,

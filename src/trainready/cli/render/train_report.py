@@ -68,6 +68,8 @@ def _memory(settings: Settings, plan: RunPlan) -> str:
         usage = f"about {needed} of the {limit} that `--max-memory` allows"
     else:
         usage = f"about {needed} of {limit} free"
+    if host_bytes := plan.get("host_memory_bytes"):  # older runs do not record it
+        usage += f", and {memory_size(host_bytes)} of host memory"
     return f"{usage}; micro-batches of up to {plan['micro_batch_tokens']:,} tokens; {plan['memory_strategy']}"
 
 

@@ -16,6 +16,7 @@ from trainready_runtime.backends.base import Head, Sampling, head_losses
 from trainready_runtime.backends.engine import generation
 from trainready_runtime.backends.engine.cuda_graphs import CapturedPass, GraphCache
 from trainready_runtime.backends.engine.stack import Stack
+from trainready_runtime.backends.engine.token_rows import TokenRows
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
@@ -42,7 +43,9 @@ class Engine:
     ) -> None:
         self.compute, self.operations, self.attention = compute, operations, attention
         self.lora_ops = lora_ops or LoraOps(operations.passes)
-        self.spec = spec = families.describe(model.get_base_model())
+        spec = families.describe(model.get_base_model())
+        self.token_rows = TokenRows(spec, compute.device) if TokenRows.are_trained(spec) else None
+        self.spec = spec = self.token_rows.spec if self.token_rows else spec
         self.stack = Stack(compute.device, plan)
         self.graphs = GraphCache(self.stack)
 
@@ -87,10 +90,12 @@ class Engine:
     ) -> Tensor:
         """`inputs_embeds` [tokens, dim] replaces the embedding's output, and gets a gradient if it asks."""
         tokens = batch.tokens
-        # A copy, because the stack may offload its input.
-        embeds = (
-            self.embed(tokens) if inputs_embeds is None else inputs_embeds.to(self.compute.dtype, copy=True)
-        )
+        if self.token_rows:
+            self.token_rows.write_head(adapters=adapters)
+        if inputs_embeds is None:
+            embeds = self.embed(tokens, adapters=adapters)
+        else:
+            embeds = inputs_embeds.to(self.compute.dtype, copy=True)  # the stack may offload its input
         batch = batch.to(self.compute.device)
         context = self.context(batch, batch.positions, self.rope_tables(batch.positions))
         context.adapters = adapters
@@ -106,20 +111,28 @@ class Engine:
         if len(batch.predicting) < len(hidden):
             hidden = hidden.index_select(0, batch.predicting)
         hidden = self.spec.norm(hidden, context)
-        return head_losses(
-            Head.of(self.spec),
+        head = Head.of(self.spec)
+        token_rows = self.token_rows if adapters and torch.is_grad_enabled() else None
+        losses = head_losses(
+            head,
             self.operations,
             hidden,
             batch.targets,
-            per_token=per_token,
+            per_token=per_token or token_rows is not None,
             temperature=temperature,
             chunk_rows=self.plan.loss_rows,
         )
+        if not token_rows:
+            return losses
+        losses = token_rows.attach_gradient(losses, head, hidden, batch.targets, temperature)
+        return losses if per_token else losses.sum()
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
+        if self.token_rows:
+            self.token_rows.write_head()
         return generation.generate(self, prompts, sampling)
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, *, adapters: bool = True) -> Tensor:
         """Looks the tokens up, wherever the table is, and returns their embeddings on the device."""
         embedding, device = self.spec.embedding, self.compute.device
         table = embedding.weight.data
@@ -129,7 +142,8 @@ class Engine:
             torch.index_select(table, 0, tokens.cpu(), out=embeds)
         else:
             embeds = embedding(tokens.to(table.device, non_blocking=table.is_cuda))
-        return embeds.to(device, self.compute.dtype, non_blocking=device.type == "cuda")
+        embeds = embeds.to(device, self.compute.dtype, non_blocking=device.type == "cuda")
+        return self.token_rows.embed(tokens, embeds) if self.token_rows and adapters else embeds
 
     def rope_tables(self, positions: Tensor) -> dict[str, RopeTables]:
         like = torch.empty(0, dtype=self.compute.dtype, device=self.compute.device)

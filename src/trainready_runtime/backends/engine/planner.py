@@ -206,6 +206,8 @@ class _CostModel:
         )
         in_block += 2 * self.work.itemsize * self.work.hidden * tokens
         in_loss = memory.loss_bytes(self.work, tokens, loss_rows)
+        if self.work.trains_token_rows:  # their gradient saves the head's input in fp32
+            in_loss += 4 * self.work.hidden * tokens
         return in_block + in_loss if graphs else max(in_block, in_loss)  # a graph's memory is not shared
 
     def _pass_seconds(
