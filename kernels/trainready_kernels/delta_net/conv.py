@@ -81,6 +81,6 @@ def _launch_by_heads(
 ) -> None:
     tile = replace(TILE, columns=triton.next_power_of_2(heads.key_dim))
     programs = ceil_div(len(x), tile.rows) * ceil_div(x.shape[1], heads.key_dim)
-    tensors = x, weight.contiguous(), positions, out
+    tensors = weight.contiguous(), positions, out
     sizes = *x.shape, x.stride(0), out.stride(0), 2 * heads.widths[0]
-    launch(_conv, programs, tile, *tensors, *sizes, BACKWARD=backward, DIM=heads.key_dim, TAPS=len(weight))
+    launch(_conv, programs, tile, x, *tensors, *sizes, BACKWARD=backward, DIM=heads.key_dim, TAPS=len(weight))
