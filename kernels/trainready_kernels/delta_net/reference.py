@@ -9,7 +9,7 @@ from torch.nn.functional import pad, silu, softplus
 from trainready_kernels.delta_net import L2_EPS, DeltaHeads, Packing
 
 CHUNK = 64  # tokens whose updates of the state become a few matmuls
-SEGMENT = 8 * CHUNK  # tokens whose temporaries exist at once
+SEGMENT = 4 * CHUNK  # tokens whose temporaries exist at once
 # A smaller decay counts as zero. It is far below fp32's precision, and CPUs are slow on subnormal numbers.
 _LEAST_LOG_DECAY = -30.0
 
