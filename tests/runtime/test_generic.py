@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.runtime.test_memory import CARD, GIB, LLAMA_8B, planner
 from tests.runtime.tiny import (
     BATCH,
     FP32,
@@ -169,22 +168,6 @@ def test_checkpointing_saves_only_the_layers_inputs_and_offloading_frees_those(b
     assert alive_after_forward(MemoryPlan()) == (5, 5, 6)
     assert alive_after_forward(CHECKPOINTED) == (5, 0, 6)
     assert alive_after_forward(replace(OFFLOADED, offloaded_layers=frozenset(range(6)))) == (0, 0, 1)
-
-
-@pytest.mark.parametrize(("four_bit", "card"), [(False, 8), (True, 6)])
-def test_a_model_without_a_family_fits_a_small_card_by_offloading(four_bit, card):
-    def plan(free, **changes):
-        return planner(free, engine=False, spec=None, four_bit=four_bit, **changes).plan()
-
-    roomy, small = plan(79), plan(card)
-    assert (roomy.offloaded_layers, roomy.activation_budget, roomy.host_bytes) == (set(), None, 0)
-    assert small.bytes <= card * GIB and small.offloaded_layers
-    assert small.parts["weights"] + small.host_bytes > roomy.parts["weights"]
-    assert not plan(6, trained_parameters=0).offloaded_layers
-    no_host = MemoryPlanner(
-        replace(LLAMA_8B, spec=None), replace(CARD, free=6 * GIB, host=GIB), Settings(), False
-    )
-    assert not no_host.fits()
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora"])

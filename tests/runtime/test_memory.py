@@ -79,6 +79,28 @@ def test_a_plan_keeps_within_the_device_and_the_host(free, host, linked, four_bi
         assert replace(chosen, budget=replace(chosen.budget, free=2 * chosen.budget.free)).fits()
 
 
+@pytest.mark.parametrize(("four_bit", "card"), [(False, 8), (True, 6)])
+def test_a_model_without_a_family_fits_a_small_card_by_offloading(four_bit, card):
+    def plan(free, **changes):
+        return planner(free, engine=False, spec=None, four_bit=four_bit, **changes).plan()
+
+    roomy, small = plan(79), plan(card)
+    assert (roomy.offloaded_layers, roomy.activation_budget, roomy.host_bytes) == (set(), None, 0)
+    assert small.bytes <= card * GIB and small.offloaded_layers
+    assert small.parts["weights"] + small.host_bytes > roomy.parts["weights"]
+    assert not plan(6, trained_parameters=0).offloaded_layers
+    no_host = MemoryPlanner(
+        replace(LLAMA_8B, spec=None), replace(CARD, free=6 * GIB, host=GIB), Settings(), False
+    )
+    assert not no_host.fits()
+
+
+def test_the_plan_counts_the_host_memory_that_offloading_takes():
+    resident, small = planner(76).plan(), planner(6).plan()
+    assert resident.host_bytes == 2 * 128256 * 4096  # only the embedding table
+    assert len(small.offloaded_layers) * 0.4 * GIB < small.host_bytes - resident.host_bytes < CARD.host
+
+
 def test_advice_names_only_what_would_fit():
     unified = replace(CARD, link=0.0, host=0)
     assert planner(12, budget=unified).refusal().hint == "this would fit: `--method qlora`"
