@@ -1,4 +1,4 @@
-"""Starts and supervises child processes. No other module of the manager does.
+"""Starts and supervises child processes. No other code in the manager's process does.
 
 - `run` waits for a short command and captures its output.
 - `stream` passes on the output of a long command, line by line.
