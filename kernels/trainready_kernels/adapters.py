@@ -40,6 +40,7 @@ class Adapters:
 
 
 def halves(gate_up: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Returns the gate and the up columns of a fused projection's output, without its padding."""
     return gate_up[:, :dim], gate_up[:, dim : 2 * dim]
 
 

@@ -62,6 +62,7 @@ def _load_capped(pointers: tl.tensor, inside: tl.tensor, SOFTCAP: tl.constexpr) 
 def _row_losses(
     logits: Tensor, labels: Tensor, softcap: float | None, gradient_scale: float | None
 ) -> Tensor:
+    """Returns each row's loss. With a `gradient_scale`, also overwrites the logits with their gradient."""
     row_count, vocabulary = logits.shape
     losses = logits.new_empty(row_count, dtype=torch.float32)
     tile = Tile.for_width(vocabulary)

@@ -24,12 +24,14 @@ def _dequantize(
     words, places = tl.arange(0, COLUMNS // 8)[None, :, None], tl.arange(0, 8)[None, None, :]
     live = blocks < block_count
     word = tl.load(packed_ptr + blocks.to(tl.int64) * (COLUMNS // 8) + words, live, 0)
+    # `places ^ 1`, because the first weight of each byte is its high nibble.
     values = tl.load(code_ptr + ((word >> ((places ^ 1) * 4)) & 15)) * tl.load(scales_ptr + blocks, live, 0.0)
     starts = (blocks // BLOCKS_ACROSS).to(tl.int64) * out_stride + blocks % BLOCKS_ACROSS * COLUMNS
     tl.store(out_ptr + starts + words * 8 + places, values, live)
 
 
 def dequantize(packed: Tensor, scales: Tensor, code: Tensor, out: Tensor) -> None:
+    """Computes `reference_passes.dequantize`, with the kernel if each row is a whole number of blocks."""
     block = out.numel() // len(scales)
     if out.shape[1] % block:  # a block runs on into the next row
         reference_passes.dequantize(packed, scales, code, out)

@@ -34,6 +34,7 @@ def _quantize_rows(
 
 
 def quantize(x: Tensor, out: Tensor) -> Tensor:
+    """Writes x into `out` in FP8, and returns each row's scale, as `reference_passes.quantize` does."""
     row_count, width = x.shape
     scales = x.new_empty(row_count, dtype=torch.float32)
     tile = Tile.for_width(width)

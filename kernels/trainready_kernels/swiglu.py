@@ -50,7 +50,10 @@ def _swiglu_backward(
 
 @triton.jit
 def value_and_slope(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the activation, `x * share(x)`, and its derivative. `rise` is x times share's derivative."""
+    """Returns the activation and its derivative.
+
+    Each activation is x times a CDF, called `share` here. `rise` is x times that CDF's derivative.
+    """
     if ACTIVATION == "silu":
         share = _sigmoid(x)
         rise = x * share * (1 - share)

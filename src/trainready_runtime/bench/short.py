@@ -29,13 +29,16 @@ def benchmark(
     scratch: Path,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
+    """Times trainready, transformers with PEFT, and the hardware's limit, on one random model."""
     unified = _shares_memory(compute.device)
     fits_1b = device_kind != "cpu" and free_memory_bytes(compute.device, unified=unified) >= _VRAM_FOR_1B
     name = "Llama-3.2-1B" if fits_1b else "SmolLM2-135M"
     if device_kind == "cpu":
         rows, tokens = 2, 128
+    elif fits_1b:
+        rows, tokens = 8, 2048
     else:
-        rows, tokens = 8, 2048 if fits_1b else 1024
+        rows, tokens = 8, 1024
     shape, folder, data = SHAPES[name], scratch / "timed", scratch / "timed.jsonl"
     progress(f"writing a model of the shape of {name}")
     write_model(shape, folder, compute.device)

@@ -30,16 +30,10 @@ def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
     sizes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if config.tie_word_embeddings:
         del sizes["lm_head.weight"]
-    index = {
-        name: f"model-{name.split('.')[2] if '.layers.' in name else 'ends'}.safetensors" for name in sizes
-    }
+    index = {name: _file_of(name) for name in sizes}
     torch.manual_seed(0)
     for file in dict.fromkeys(index.values()):
-        weights = {
-            name: (0.02 * torch.randn(size, device=device) + (len(size) == 1)).bfloat16().cpu()
-            for name, size in sizes.items()
-            if index[name] == file
-        }
+        weights = {name: _random_weight(size, device) for name, size in sizes.items() if index[name] == file}
         save_file(weights, folder / file, metadata={"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
@@ -50,6 +44,16 @@ def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
     PreTrainedTokenizerFast(
         tokenizer_object=word_tokenizer, chat_template=_TEMPLATE, **special
     ).save_pretrained(folder)
+
+
+def _file_of(weight_name: str) -> str:
+    part = weight_name.split(".")[2] if ".layers." in weight_name else "ends"
+    return f"model-{part}.safetensors"
+
+
+def _random_weight(size: torch.Size, device: torch.device) -> torch.Tensor:
+    mean = 1.0 if len(size) == 1 else 0.0  # the vectors are mostly norms' weights
+    return (0.02 * torch.randn(size, device=device) + mean).bfloat16().cpu()
 
 
 def write_data(shape: Shape, file: Path, kind: str, rows: int, tokens: int) -> None:

@@ -48,8 +48,9 @@ def is_reasoning_mode(value: object) -> bool:
 
 
 def parse_label(value: object, *, named: bool) -> bool | None:
-    """Parses a label as a boolean, or returns None. 0 and 1 may be classes, so they count only where
-    `--columns` has `named` the label.
+    """Parses a label as a boolean, or returns None.
+
+    0 and 1 may be classes, so they count only where `--columns` has `named` the label.
     """
     return (_LOOSE_BOOLEANS if named else _BOOLEANS).get(str(value).strip().lower())
 
@@ -195,7 +196,8 @@ class _RoleAssigner:
         """
         has_prompt = self._layout.required.keys() & {"prompt", "messages"}
         found = False
-        for role in ("messages",) if has_prompt else ("chosen", "rejected"):
+        roles = ("messages",) if has_prompt else ("chosen", "rejected")
+        for role in roles:
             if messages := read_transcript(self.cells.get(role)):
                 self.cells[role], found = messages, True
         return found

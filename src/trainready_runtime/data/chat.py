@@ -82,6 +82,7 @@ class ChatFormat:
         return sides
 
     def prompt(self, chat: Chat) -> MarkedText:
+        """Returns the text that prompts the next answer. None of it is trained."""
         if self._formatted.is_prompt(chat):
             return MarkedText(self._formatted.started(chat.messages[0]["content"]), [])
         renderer, messages = self._prepare(chat, [])
@@ -179,16 +180,13 @@ class ChatFormat:
 
     def _continues(self, piece: MarkedText, turn: Turn) -> bool:
         """Returns whether the turn's prompt starts with the piece's tokens."""
-        return turn.prompt.startswith(piece.text[: piece.spans[-1][1]]) and not self._boundaries.split_point(
-            piece
-        )
+        _, answer_end = piece.spans[-1]
+        return turn.prompt.startswith(piece.text[:answer_end]) and not self._boundaries.split_point(piece)
 
     def _turns(
         self, renderer: TurnRenderer, messages: list[Message], trained: list[int], limit: int | None
     ) -> Iterator[Turn]:
-        """Yields each trained turn up to the token limit, and then the last, which gives the row's full
-        length.
-        """
+        """Yields each trained turn up to the token limit, and then the last one, for the row's length."""
         surely_fits = limit or 0  # characters
         for index in trained:
             turn = renderer.last_turn(messages[: index + 1])

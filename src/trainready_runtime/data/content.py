@@ -54,7 +54,8 @@ def read_content(value: Any, role: str, where: str) -> Content:
     if role == "tool" and not is_parts(value):  # a tool's result is any JSON
         return Content(as_text(value))
     content = Content()
-    for part in value if isinstance(value, list) else [value]:
+    parts = value if isinstance(value, list) else [value]
+    for part in parts:
         if not isinstance(part, dict):
             raise BadRow(f"{where}'s content is a list of something other than parts", _PARTS_HINT)
         # Parquet gives each part the keys of all, with null for those that it lacks.

@@ -11,6 +11,8 @@ from trainready_runtime.data.turns import common_prefix
 
 
 class FormattedText:
+    """Recognises one chat template's role headers and end tokens in text."""
+
     def __init__(self, traits: TemplateTraits, bos: str) -> None:
         self._traits = traits
         self._bos = bos if traits.generation_prompt.startswith(bos) else ""
@@ -43,9 +45,8 @@ class FormattedText:
     def is_conversation(self, text: str) -> bool:
         """Returns whether text starts as the template does and has an assistant turn."""
         start = text.lstrip()
-        starts_like_template = (self._bos and start.startswith(self._bos)) or start.startswith(
-            self._first_words
-        )
+        starts_with_bos = self._bos and start.startswith(self._bos)
+        starts_like_template = starts_with_bos or start.startswith(self._first_words)
         return bool(starts_like_template and self._header.search(text))
 
     def started(self, text: str) -> str:

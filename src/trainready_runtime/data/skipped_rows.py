@@ -1,4 +1,4 @@
-"""Counts the rows that were truncated, skipped or changed, and words the warnings about them."""
+"""Counts the rows that were truncated, skipped or changed, and writes the warnings about them."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _NOTICES: dict[RowIssue, str] = {
 
 
 class IssueCounts:
+    """Counts the rows with each issue, and remembers where the first few are."""
+
     def __init__(self) -> None:
         self.counts: Counter[RowIssue] = Counter()
         self._places: defaultdict[RowIssue, list[str]] = defaultdict(list)

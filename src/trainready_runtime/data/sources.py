@@ -263,7 +263,8 @@ def _source_errors(name: str, *, local: bool) -> Iterator[None]:
 
 
 def _as_source_error(name: str, error: Exception, *, local: bool) -> Failure:
-    if (failure := as_failure(error)).blame == "machine":
+    failure = as_failure(error)
+    if failure.blame == "machine":
         return failure
     if isinstance(error, ValueError) and re.search("Config name is missing|BuilderConfig", str(error)):
         listed = re.findall(r"\[(.*?)\]", str(error))[-1:]

@@ -125,9 +125,8 @@ class TurnRenderer:
         """Returns the text after the assistant's header, when the message answers a placeholder question."""
         generation_prompt = self.prompt([PROBE_QUESTION]).rpartition(PROBE_QUESTION["content"])[2]
         header = self.traits.tags.without_ending(generation_prompt)
-        turn = self.template.render([PROBE_QUESTION, message], self.tools).partition(
-            PROBE_QUESTION["content"]
-        )[2]
+        exchange = self.template.render([PROBE_QUESTION, message], self.tools)
+        _, _, turn = exchange.partition(PROBE_QUESTION["content"])
         return turn[len(common_prefix(header, turn)) :]
 
     def _text_is_missing(self, message: Message) -> bool:

@@ -35,7 +35,8 @@ def open_sheets(path: Path, name: str, read_options: ReadOptions, only: str | No
         raise input_error(f"{name} has no sheet `{only}`", f"give `--subset` one of: {', '.join(titles)}")
 
     parts, errors = {}, []
-    for title in [only] if only else titles:
+    wanted = [only] if only else titles
+    for title in wanted:
         place = f"{name}, sheet `{title}`"
         if title in hidden and not only:
             read_options.notice(f"{place} was skipped, because it is hidden")

@@ -16,7 +16,7 @@ HEAD_DIM = 64
 def _check_attention(
     what: str, attend: Callable[[Tensor, Tensor, Tensor], Tensor], device: torch.device
 ) -> str:
-    """`attend` computes causal attention on tensors of shape (batch, position, head, head_dim)."""
+    """Compares `attend` with plain causal attention, on tensors of (batch, position, head, head_dim)."""
     dtype, tolerance = (torch.float32, 1e-4) if device.type == "cpu" else (torch.float16, 2.0**-8)
     q, k, v = torch.randn(3, 1, 96, 4, HEAD_DIM, generator=torch.Generator().manual_seed(0)).to(dtype)
     scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) / HEAD_DIM**0.5

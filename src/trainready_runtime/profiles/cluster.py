@@ -25,7 +25,9 @@ def _keep_local() -> None:
 
 
 def _run_as_task(task: Callable[..., Any], device: torch.device, *arguments: object) -> Any:
-    ray, gpus = import_module("ray"), int(device.type in ("cuda", "xpu"))
+    """Starts a local Ray cluster, and returns the result of running `task` on it."""
+    ray = import_module("ray")
+    gpus = 1 if device.type in ("cuda", "xpu") else 0
     # Ray counts GPUs with the vendors' system tools, which may not be installed.
     ray.init("local", num_cpus=1, num_gpus=gpus, include_dashboard=False, object_store_memory=2**27)
     try:

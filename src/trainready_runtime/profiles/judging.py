@@ -19,6 +19,7 @@ LOSS_RATIO = 0.8
 
 
 def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float) -> str:
+    """Raises unless `actual` is within the relative tolerance. Returns a summary for the user."""
     error = relative_error(actual, expected)
     if not error <= tolerance:
         raise Failure(f"{what} is off by {error:.2g}, and the limit is {tolerance:.2g}")
@@ -26,6 +27,7 @@ def require_close(what: str, actual: Tensor, expected: Tensor, tolerance: float)
 
 
 def require_falling_loss(what: str, losses: Sequence[float]) -> str:
+    """Raises unless the loss has fallen to `LOSS_RATIO` of its first value. Returns a summary."""
     summary = f"{what} took the loss from {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps"
     if not 0 < losses[-1] <= LOSS_RATIO * losses[0]:
         raise Failure(f"{summary}, which is not a fifth less")

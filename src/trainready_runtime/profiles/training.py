@@ -35,6 +35,7 @@ def unsloth(device: torch.device) -> str:
 def _fine_tune(
     what: str, device: torch.device, model: Any, half: str | None = None, **trainer_options: Any
 ) -> str:
+    """Trains with TRL's SFTTrainer, and checks the device and the loss. `half` is `bf16` or `fp16`."""
     library = import_module("trl")
     rows = import_module("datasets").Dataset.from_dict({"text": [" ".join(WORDS)] * 64})
     settings = library.SFTConfig(
@@ -55,7 +56,8 @@ def _fine_tune(
     settings._n_gpu = min(settings.n_gpu, 1)  # else several GPUs would each get a copy
     trainer = library.SFTTrainer(model=model, args=settings, train_dataset=rows, **trainer_options)
     trainer.train()
-    if (found := next(trainer.model.parameters()).device.type) != device.type:
+    found = next(trainer.model.parameters()).device.type
+    if found != device.type:
         raise Failure(f"{what} trained on {found}, and not on {device.type}")
     return require_falling_loss(what, [line["loss"] for line in trainer.state.log_history if "loss" in line])
 

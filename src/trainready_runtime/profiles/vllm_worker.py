@@ -25,7 +25,10 @@ def open_engine(**options: Any) -> Any:
 
 
 def _generate(engine: Any, request: dict[str, Any], number: int) -> list[list[int]]:
-    """`number` must be new each time, since vLLM caches the adapter and the prompts' prefixes under it."""
+    """Returns a completion for each of the request's prompts, from the request's adapter.
+
+    `number` must be new each time, since vLLM caches the adapter and the prompts' prefixes under it.
+    """
     adapter = import_module("vllm.lora.request").LoRARequest(f"step-{number}", number, request["adapter"])
     sampling = import_module("vllm").SamplingParams
     results = engine.generate(
@@ -41,6 +44,7 @@ def _generate(engine: Any, request: dict[str, Any], number: int) -> list[list[in
 
 
 def _listen(requests: queue.SimpleQueue[str]) -> None:
+    """Queues each line of stdin, and exits the process when stdin closes."""
     with open(os.dup(0), encoding="utf-8") as lines:  # noqa: PTH123 (sys.stdin's lock would hang a fork)
         for line in lines:
             requests.put(line)

@@ -37,6 +37,7 @@ class Checkpoint:
 
 
 def newest(output: Path) -> Checkpoint | None:
+    """Reads the record of the run's latest checkpoint, or returns None if it has none."""
     steps = run_files.saved_steps(output)
     if not steps:
         return None
@@ -54,6 +55,7 @@ def newest(output: Path) -> Checkpoint | None:
 
 
 def damaged(folder: Path, error: Exception) -> Failure:
+    """Returns the error for a checkpoint that cannot be loaded."""
     hint = "restore it from a copy, or start a new run with `--overwrite` or in another folder"
     if len(run_files.saved_steps(folder.parent.parent)) > 1:
         hint = "delete that folder, and `--resume` continues from the checkpoint before it"
@@ -94,6 +96,7 @@ def require_replaceable(folder: Path, names: Iterable[str]) -> None:
 
 
 def prune(output: Path, keep: int) -> None:
+    """Deletes the checkpoints that are older than the newest `keep`."""
     kept = run_files.saved_steps(output)[-keep:]
     for step, folder in run_files.step_folders(output).items():
         if kept and step < kept[0]:

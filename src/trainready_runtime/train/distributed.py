@@ -61,13 +61,13 @@ class World:
         """Runs `work`, and raises on all ranks if it fails on any. `work` must not use collectives."""
         if self.size == 1:
             return work()
-        own = None
+        own_failure = None
         try:
             result = work()
         except Exception as error:
             traceback.print_exc()
-            own = as_failure(error)
-        for rank, failure in enumerate(self.gather(own)):
+            own_failure = as_failure(error)
+        for rank, failure in enumerate(self.gather(own_failure)):
             if failure:
                 raise SharedFailure(
                     f"in process {rank}, {failure.cause}", blame=failure.blame, hint=failure.hint

@@ -17,7 +17,7 @@ from trainready_runtime.ops.matrices import Fp8Matrix, Matrix
 from trainready_runtime.train.builder import BackendName
 from trainready_runtime.train.objectives.base import batch_of
 
-_TOLERANCE = 0.08  # rounding both sides to three bits is off by 0.04
+_TOLERANCE = 0.08  # rounding both operands to FP8's three mantissa bits gives an error of 0.04
 
 
 def require_fp8(compute: Compute, operations: Operations, backend: BackendName, *, four_bit: bool) -> None:

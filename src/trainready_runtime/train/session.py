@@ -97,6 +97,7 @@ class Session(ExitStack):
         return True
 
     def _train_step(self, step: int) -> dict[str, float]:
+        """Trains one step, validates if that is due, and logs and returns the metrics."""
         schedule = self.run.schedule
         has_validation = len(self.run.validation) > 0
         baseline = self._validate() if has_validation and step == 1 else {}
@@ -120,6 +121,7 @@ class Session(ExitStack):
         return metrics
 
     def _validate(self) -> dict[str, float]:
+        """Returns the validation metrics: losses averaged over their terms, and the rest over rows."""
         sums: dict[str, float] = defaultdict(float)
         weights: dict[str, int] = defaultdict(int)
         for start in range(0, len(self.run.validation), _VALIDATION_CHUNK_ROWS):
@@ -215,6 +217,7 @@ class Session(ExitStack):
             )
 
     def _require_finite_weights(self, step: int) -> None:
+        """Raises Diverged if the update of `step` has left NaN or infinite weights or losses."""
         if self.settings.method == "grpo":  # its loss would need a round of generation
             value = float(full_tensor(torch.nn.utils.get_total_norm(self.trainer.parameters)))
         else:

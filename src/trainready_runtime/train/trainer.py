@@ -139,7 +139,7 @@ class Trainer:
         if loss_scale:
             self.optimizer.zero_grad(set_to_none=self.sharded)
         micro_batches = self.backend.groups(batch.rows)
-        counted = len(micro_batches) if batch.count else 0
+        weighted = len(micro_batches) if batch.count else 0  # how many of the passes count
         if self.sharded:  # all ranks must make the same number of passes, so pad with passes of weight 0
             missing = max(self.world.gather(len(micro_batches))) - len(micro_batches)
             micro_batches += micro_batches[-1:] * missing
@@ -147,7 +147,7 @@ class Trainer:
         totals: dict[str, Tensor] = {}
         for index, rows in enumerate(micro_batches):
             # Dividing by the global count weighs every token the same, however the step is split.
-            weight = 1 / count if index < counted else 0.0
+            weight = 1 / count if index < weighted else 0.0
             sums = self.objective.sums(self.backend, rows)
             if loss_scale:
                 torch.autograd.backward(sums["loss"] * (weight * loss_scale * undo_mean))
@@ -186,6 +186,7 @@ class Trainer:
         return with_retries() if self.sharded else self.world.together(with_retries)
 
     def _retry_on_oom(self, number: int, work: Callable[[], T]) -> T:
+        """Runs `work`, and repeats it with a smaller memory plan each time that memory runs out."""
         while True:
             # Seeded by the step, so that a retry and a resumed run get the same dropout and samples.
             torch.manual_seed(hash((self.settings.seed, number, self.world.rank)) % 2**63)

@@ -153,11 +153,12 @@ class FineTune:
         return Deviation(error, RELOAD_TOLERANCE, "the output of the saved and reloaded adapter")
 
     def check_four_bit_steps(self) -> None:
+        """Trains a few QLoRA steps, and checks that the loss falls."""
         builder = replace(self.builder, four_bit=True)
-        model, losses = builder.load(), []
-        for step in self._train(
-            model, builder.build_backend(model, MemoryPlan(), self.world), FOUR_BIT_STEPS
-        ):
+        model = builder.load()
+        backend = builder.build_backend(model, MemoryPlan(), self.world)
+        losses = []
+        for step in self._train(model, backend, FOUR_BIT_STEPS):
             losses.append(step["loss"])
             self.events.progress(f"4-bit step {step['step']} of {FOUR_BIT_STEPS}")
         if losses[0] == self._first_loss:
@@ -173,11 +174,11 @@ class FineTune:
         return self.builder.build_backend(model, MemoryPlan(), self.world)
 
     def _require_ram(self, what: str, bytes_per_parameter: int, layers: int | None) -> None:
-        needed = (
-            bytes_per_parameter
-            * meta_model(load_config(self.smoke_model.files.folder, layers=layers)).num_parameters()
-        )
-        if needed > (free := free_host_memory_bytes()):
+        """Raises if RAM is too short: Skip for a model cut to `layers`, and Failure for the whole model."""
+        config = load_config(self.smoke_model.files.folder, layers=layers)
+        needed = bytes_per_parameter * meta_model(config).num_parameters()
+        free = free_host_memory_bytes()
+        if needed > free:
             cause = f"{what} needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free"
             raise Skip(cause) if layers else Failure(cause, blame="machine", hint="try a smaller model")
 
