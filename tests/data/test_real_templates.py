@@ -156,6 +156,7 @@ def check(name, messages, tools, tokenizer):
         assert turn.count("<think>") <= turn.count("</think>") <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_answer_is_trained_after_its_prompt_and_up_to_its_stop(name):
     tokenizer = tokenizer_for(name)

@@ -15,6 +15,8 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.run_files import saved_steps
 from trainready_runtime.train.trainer import Diverged, Trainer
 
+pytestmark = pytest.mark.slow
+
 
 def change_base(place, value):
     place.model = shutil.copytree(place.model, place.folder / "changed")

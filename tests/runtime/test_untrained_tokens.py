@@ -11,6 +11,8 @@ from tests.runtime.jobs import save_tiny_model
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.models.untrained_tokens import Usage, find_untrained
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<turn>a:{% endif %}"
