@@ -20,8 +20,7 @@ CLI_INTRODUCTION = f"""\
 
 {app.EXIT_STATUSES}
 
-`trainready --show-completion` prints a tab completion script for the current shell: bash, zsh, fish or
-PowerShell. In bash, add `eval "$(trainready --show-completion)"` to `~/.bashrc`.
+`trainready --show-completion SHELL` prints a [tab completion](../start/install.md#shell-completion) script.
 """
 OPTIONS_INTRODUCTION = """\
 Each option of `trainready train` is a flag, and also a key of the YAML or TOML file that `--config` names:

@@ -34,8 +34,12 @@ def test_every_command_module_is_listed_and_has_help(capsys):
         (["plan", "--for", "H100", "--machine=m.json"], "`--machine` cannot be combined with `--for`"),
         (["matrix", "--format", "junit", "--json"], "`--json` cannot be combined with `--format`"),
         (["install", "--forc"], "there is no option --forc"),
-        (["export"], "Missing argument"),
-        (["list", "extra"], "extra"),
+        (["export"], "DIR is missing"),
+        (["plan", "--backend", "cdua"], "`--backend`: 'cdua' is not one of 'auto', "),
+        (["lock", "-yo", "--json"], "`-o` needs a value"),
+        (["lock", "-yq"], "there is no option -yq"),
+        (["list", "extra"], "unexpected argument `extra`"),
+        (["chat", "my-run", "two", "words"], "`words`; the usage is `chat MODEL [PROMPT] [OPTIONS]`"),
     ],
 )
 def test_a_usage_error_names_the_commands_help(arguments, message):
@@ -43,6 +47,48 @@ def test_a_usage_error_names_the_commands_help(arguments, message):
         parse(*arguments)
     assert message in caught.value.message
     assert f"`trainready {arguments[0]} --help`" in caught.value.hint
+
+
+@pytest.mark.parametrize("arguments", [["-y", "-o", "x.toml"], ["-yo", "x.toml"], ["-yox.toml"]])
+def test_short_options_can_be_joined(arguments):
+    assert parse("lock", *arguments).params == parse("lock", "--yes", "--output=x.toml").params
+
+
+def test_no_arguments_print_the_help_as_an_error(capsys):
+    with pytest.raises(BadInput, match="no command"):
+        app.run([])
+    printed = capsys.readouterr()
+    assert "Train and use models:" in printed.err and not printed.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--json", "plan"], "`--json` must come after `plan`"),
+        (["-V"], "there is no option -V"),
+        (["sft"], "did you mean `train`?"),
+        (["--show-completion"], "needs a shell"),
+        (["add", "-r", "requirements.txt"], "`trainready run -- pip install -r PATH`"),
+    ],
+)
+def test_a_habit_from_another_tool_gets_the_right_command(arguments, expected):
+    with pytest.raises(BadInput) as caught:
+        app.run(arguments)
+    assert expected in f"{caught.value.message} {caught.value.hint}"
+
+
+@pytest.mark.parametrize(
+    ("shell", "registration"),
+    [
+        ("bash", "complete -o default"),
+        ("zsh", "compdef"),
+        ("fish", "complete --command trainready"),
+        ("powershell", "Register-ArgumentCompleter"),
+    ],
+)
+def test_the_completion_script_is_for_the_shell_that_was_named(capsys, shell, registration):
+    assert app.run(["--show-completion", shell]) == 0
+    assert registration in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("dashes", [[], ["--"]])

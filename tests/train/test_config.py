@@ -1,5 +1,6 @@
 """Options as people type them, in flags and in config files."""
 
+import re
 from contextlib import suppress
 
 import msgspec
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from trainready.cli import app
 from trainready.cli.train_flags import given_options
 from trainready.core.errors import BadInput
+from trainready.train import external_names
 from trainready.train.config import parse_config
 from trainready.train.conflicts import conflicts
 from trainready.train.options import SPECS, checked, flag
@@ -84,10 +86,10 @@ def test_other_trainers_spellings_are_read():
     ("command", "unknown", "meant"),
     [
         ("train", "--lora_r=8", "--rank"),
-        ("train", "--per_device_train_batch_size", "--batch-size"),
+        ("train", "--dataset_config", "--subset"),
         ("train", "--max_seq_length", "--max-length"),
         ("train", "--gradient_checkpointing", "--recompute"),
-        ("train", "--gradient-accumulation-steps", "--batch-size"),
+        ("train", "--learning_rate", "--learning-rate"),
         ("train", "--confg", "--config"),
         ("doctor", "--fixx", "--fix"),
     ],
@@ -97,11 +99,32 @@ def test_an_unknown_flag_gets_the_nearest_and_its_commands_help(command, unknown
     assert f"{unknown} | did you mean `{meant}`? `trainready {command} --help`" in said
 
 
+@pytest.mark.parametrize(
+    "name", ["deepspeed", "local_rank", "neftune_noise_alpha", "load_best_model_at_end", "eos_token"]
+)
+def test_another_trainers_option_is_not_taken_for_a_misspelling(name):
+    assert "did you mean" not in refusal(app.run, ["train", f"--{name}"])
+
+
+@pytest.mark.parametrize("name", ["per_device_train_batch_size", "gradient_accumulation_steps"])
+def test_a_part_of_the_batch_size_is_explained_in_flags_and_files(name):
+    assert "the effective batch size" in refusal(app.run, ["train", flag(name), "2"])
+    assert "the effective batch size" in refusal(parse_config, f"{name}: 2".encode(), "c.yaml")
+
+
+def test_advice_on_other_trainers_options_names_only_options_that_exist():
+    assert set(external_names.RENAMED.values()) <= set(SPECS)
+    assert not {*external_names.RENAMED, *external_names.ADVICE} & set(SPECS)
+    advised = set(re.findall(r"`(--[a-z-]+)", " ".join(external_names.ADVICE.values())))
+    assert advised and advised <= set(map(flag, SPECS))
+
+
 def test_help_names_every_option(capsys):
     assert app.run(["train", "--help"]) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert all(flag(name) in text for name in SPECS)
     assert "LoRA adapter: --rank N The LoRA rank. Default: 16." in text
+    assert "--no-recompute" in text and "--no-dry-run" not in text
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import os
+import sys
 from difflib import get_close_matches
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from typer._click.exceptions import NoSuchOption
+from typer._completion_classes import completion_init
+from typer._completion_shared import get_completion_script
 from typer.core import TyperGroup
 
 from trainready import __version__
 from trainready.cli.subcommand import CONTEXT_SETTINGS, Subcommand, usage_error
+from trainready.core.errors import BadInput, Command
 
 if TYPE_CHECKING:
-    from typer._click import Command, Context, HelpFormatter
+    from typer._click import Command as ClickCommand
+    from typer._click import Context, HelpFormatter
 
 PROGRAM = "trainready"
 COMPLETION_VARIABLE = "_TRAINREADY_COMPLETE"  # set by the shell's completion script
@@ -61,6 +67,18 @@ SUBJECTS = {
     },
 }
 SUMMARIES = {name: summary for commands in SUBJECTS.values() for name, summary in commands.items()}
+# What users of other tools type. These are suggested, and not accepted.
+SYNONYMS = {
+    "sft": "train",
+    "finetune": "train",
+    "dpo": "train --method dpo",
+    "grpo": "train --method grpo",
+    "merge": "export --format merged",
+    "update": "install",
+    "upgrade": "install",
+    "help": "COMMAND --help",
+    "version": "--version",
+}
 
 
 def load_command(name: str) -> Subcommand:
@@ -73,13 +91,32 @@ class LazyGroup(TyperGroup):
     def list_commands(self, ctx: Context) -> list[str]:
         return list(SUMMARIES)
 
-    def get_command(self, ctx: Context, cmd_name: str) -> Command | None:
+    def get_command(self, ctx: Context, cmd_name: str) -> ClickCommand | None:
         return load_command(cmd_name) if cmd_name in SUMMARIES else None
 
-    def resolve_command(self, ctx: Context, args: list[str]) -> tuple[str | None, Command | None, list[str]]:
+    def parse_args(self, ctx: Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # the shell is asking for completions
+            return super().parse_args(ctx, args)
+        if not args:
+            print(f"{ctx.get_help()}\n", file=sys.stderr)
+            raise BadInput("no command was given", hint=Command("COMMAND", "--help"))
+        if args == ["--show-completion"]:
+            hint = Command("--show-completion", "bash")
+            raise BadInput("`--show-completion` needs a shell: bash, zsh, fish or powershell", hint=hint)
+        try:
+            return super().parse_args(ctx, list(args))
+        except NoSuchOption as error:
+            command = next((argument for argument in args if argument in SUMMARIES), None)
+            if command:
+                raise usage_error(f"`{error.option_name}` must come after `{command}`", command) from None
+            raise usage_error(f"there is no option {error.option_name}") from None
+
+    def resolve_command(
+        self, ctx: Context, args: list[str]
+    ) -> tuple[str | None, ClickCommand | None, list[str]]:
         name = args[0]
         if name not in SUMMARIES and not ctx.resilient_parsing:
-            guess = next(iter(get_close_matches(name[:100], SUMMARIES, 1)), None)
+            guess = SYNONYMS.get(name) or next(iter(get_close_matches(name[:100], SUMMARIES, 1)), None)
             raise usage_error(f"there is no command `{name}`", guess=guess)
         return super().resolve_command(ctx, args)
 
@@ -96,6 +133,8 @@ app = typer.Typer(
     help=DESCRIPTION,
     epilog=EXIT_STATUSES,
     rich_markup_mode=None,
+    # typer's installer would rewrite the shell's startup file, and on Windows lift the execution policy.
+    add_completion=False,
     context_settings=CONTEXT_SETTINGS,
 )
 
@@ -106,12 +145,27 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _print_completion(shell: str | None) -> None:
+    if shell:
+        print(get_completion_script(prog_name=PROGRAM, complete_var=COMPLETION_VARIABLE, shell=shell))
+        raise typer.Exit
+
+
 @app.callback()
 def _global_options(
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
     ] = False,
+    show_completion: Annotated[
+        Literal["bash", "zsh", "fish", "powershell"] | None,
+        typer.Option(
+            "--show-completion",
+            callback=_print_completion,
+            is_eager=True,
+            help="Print that shell's tab completion script and exit.",
+        ),
+    ] = None,
 ) -> None:
     pass
 
@@ -119,9 +173,8 @@ def _global_options(
 def run(argv: list[str]) -> int | None:
     """Parses the arguments and runs the command. The commands find `argv` in their context's `obj`."""
     group = typer.main.get_command(app)
-    # It would rewrite the shell's startup file, and on Windows set the execution policy to Unrestricted.
-    group.params = [param for param in group.params if "--install-completion" not in param.opts]
     if os.environ.get(COMPLETION_VARIABLE):
+        completion_init()
         group.main([], PROGRAM, COMPLETION_VARIABLE)  # prints the completions, and exits
     # Not `group.main`, which would handle Ctrl-C and broken pipes before `guarded` sees them.
     try:

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 import typer
+from typer._click.exceptions import MissingParameter
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from trainready.core.errors import BadInput, Command, TrainreadyError, hint_for_environment
@@ -21,7 +22,19 @@ PASSED_ON = "trainready.passed_on"  # the key in the context's `meta`
 
 def usage_error(message: str, *subcommand: str, guess: str | None = None) -> BadInput:
     question = f"did you mean `{guess}`? " if guess else ""
-    return BadInput(message, hint=(question, Command(*subcommand, "--help"), " lists what it takes"))
+    contents = "options" if subcommand else "commands"
+    return BadInput(message, hint=(question, Command(*subcommand, "--help"), f" lists the {contents}"))
+
+
+def _describe(error: typer.TyperException) -> str:
+    """Returns the message for one of typer's errors, worded like our own."""
+    if not isinstance(error, typer.BadParameter) or error.param is None:
+        return error.format_message()
+    param = error.param
+    name = param.metavar if isinstance(param, TyperArgument) else f"`{max(param.opts, key=len)}`"
+    if isinstance(error, MissingParameter):
+        return f"{name} is missing"
+    return f"{name}: {error.message.removesuffix('.')}"
 
 
 def passed_on(context: typer.Context) -> list[str]:
@@ -40,7 +53,9 @@ class Subcommand(TyperCommand):
     usage = "[OPTIONS]"
     exclusive: Sequence[tuple[str, str]] = ()
     passes_on = False
+    # For an unknown flag: the flag that was probably meant, or a whole hint, which takes precedence.
     suggest_flag: Callable[[str], str | None] | None = None
+    explain_flag: Callable[[str], str | None] | None = None
 
     def parse_args(self, ctx: Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # the shell is asking for completions
@@ -51,7 +66,7 @@ class Subcommand(TyperCommand):
         try:
             return super().parse_args(ctx, self._checked(ctx, args))
         except typer.TyperException as error:
-            raise self.usage_error(error.format_message()) from None
+            raise self.usage_error(_describe(error)) from None
 
     def _checked(self, ctx: Context, args: list[str]) -> list[str]:
         """Checks the options, and returns the arguments with the positional ones after a `--`.
@@ -77,23 +92,43 @@ class Subcommand(TyperCommand):
         for first, second in self.exclusive:
             if first in given and second in given:
                 raise self.usage_error(f"`{first}` cannot be combined with `{second}`")
+        self._refuse_extra(positionals)
         return [*flags, "--", *positionals]
+
+    def _refuse_extra(self, positionals: list[str]) -> None:
+        counts = [param.nargs for param in self.params if isinstance(param, TyperArgument)]
+        takes_any_number = -1 in counts
+        if not takes_any_number and len(positionals) > len(counts):
+            extra = positionals[len(counts)]
+            raise self.usage_error(f"unexpected argument `{extra}`; the usage is `{self.name} {self.usage}`")
 
     def _with_value(
         self, argument: str, remaining: Iterator[str], options: dict[str, TyperOption]
     ) -> list[str]:
+        """Returns an option, followed by its value if that is the next argument."""
         flag, has_value, _ = argument.partition("=")
-        if flag not in options and flag[:2] not in options:  # the second allows `-oFILE`
-            guess = next(iter(get_close_matches(flag[:100], options, 1, 0.75)), None)
-            if self.suggest_flag:
-                guess = self.suggest_flag(flag)
-            raise self.usage_error(f"there is no option {argument}", guess)
-        if has_value or flag not in options or options[flag].is_flag:
+        # Short options can be joined, as in `-yo FILE` and `-oFILE`.
+        while flag not in options and flag[:2] in options:
+            if not options[flag[:2]].is_flag:
+                return [argument]
+            flag = f"-{flag[2:]}"
+        if flag not in options:
+            raise self._unknown_option(argument, options)
+        if has_value or options[flag].is_flag:
             return [argument]
         value = next(remaining, None)
         if value is None or _is_flag(value):
             raise self.usage_error(f"`{flag}` needs a value")
         return [argument, value]
+
+    def _unknown_option(self, argument: str, options: dict[str, TyperOption]) -> BadInput:
+        flag = argument.partition("=")[0]
+        message = f"there is no option {argument}"
+        if self.explain_flag and (hint := self.explain_flag(flag)):
+            return BadInput(message, hint=hint)
+        if self.suggest_flag:
+            return self.usage_error(message, self.suggest_flag(flag))
+        return self.usage_error(message, next(iter(get_close_matches(flag[:100], options, 1, 0.75)), None))
 
     def usage_error(self, message: str, guess: str | None = None) -> BadInput:
         return usage_error(message, str(self.name), guess=guess)

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Any
 from typer.core import TyperOption
 
 from trainready.cli.subcommand import Subcommand
-from trainready.train.options import ALIASES, SPECS, Spec, Values, checked, flag, nearest_option
+from trainready.train.options import (
+    ALIASES,
+    SPECS,
+    Spec,
+    Values,
+    checked,
+    external_advice,
+    flag,
+    nearest_option,
+)
 
 if TYPE_CHECKING:
     from typer._click import Context, Parameter
@@ -19,6 +28,7 @@ def with_training_options(command: Subcommand) -> Subcommand:
     """Adds a flag for each setting. The command reads their values with `given_options`."""
     command.params[:0] = [_option(spec) for specs in specs_by_group().values() for spec in specs]
     command.suggest_flag = _nearest_flag
+    command.explain_flag = external_advice
     return command
 
 
@@ -54,13 +64,21 @@ def default_text(spec: Spec) -> str:
     return f"{spec.default:g}" if isinstance(spec.default, float) else str(spec.default)
 
 
+class _OffByDefault(TyperOption):
+    """A switch whose help leaves out the `--no-` form, which only serves to override a config file."""
+
+    def get_help_record(self, ctx: Context) -> tuple[str, str]:
+        return self.opts[0], self.help or ""
+
+
 def _option(spec: Spec) -> TyperOption:
     is_switch = spec.kind is bool
     if is_switch:
         flags = [f"{flag(spec.name)}/{flag('no_' + spec.name)}"]
     else:
         flags = [flag(spec.name), *(flag(alias) for alias, name in ALIASES.items() if name == spec.name)]
-    return TyperOption(
+    option_class = _OffByDefault if spec.default is False else TyperOption
+    return option_class(
         param_decls=[spec.name, *flags],
         is_flag=is_switch,
         multiple=spec.many,

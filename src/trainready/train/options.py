@@ -12,40 +12,15 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from msgspec import Struct
 
 from trainready.core.errors import BadInput
+from trainready.train import external_names
 from trainready_runtime.core.settings import Option, Settings, Sources, option
 
 Raw = str | list[str] | dict[str, str]
 Values = dict[str, Any]
 """The validated values of the options that were given, by name."""
 
-HELP = "`trainready train --help` lists what it takes"
+HELP = "`trainready train --help` lists the options"
 ALIASES = {"lr": "learning_rate"}
-# TRL's, PEFT's and Unsloth's names. They are suggested and not accepted, because meanings differ slightly.
-EXTERNAL_NAMES = {
-    "bf16": "precision",
-    "chat_template_kwargs": "template_option",
-    "dataset": "data",
-    "dataset_name": "data",
-    "dataset_text_field": "columns",
-    "dtype": "precision",
-    "eval_dataset": "validation_data",
-    "eval_steps": "validate_every",
-    "fp16": "precision",
-    "full_finetuning": "method",
-    "gradient_accumulation_steps": "batch_size",
-    "gradient_checkpointing": "recompute",
-    "load_in_4bit": "four_bit",
-    "lora_r": "rank",
-    "lr_scheduler_type": "schedule",
-    "max_completion_length": "max_new_tokens",
-    "r": "rank",
-    "random_state": "seed",
-    "save_steps": "save_every",
-    "target_modules": "targets",
-    "train_dataset": "data",
-    "train_file": "data",
-    "use_gradient_checkpointing": "recompute",
-}
 EMPTY_LISTS = {"targets": "all-linear", "report_to": "none"}  # as PEFT and transformers spell the default
 SOURCES = ("data", "validation_data")
 UNSPLIT = (*SOURCES, "reward", "template_option")  # a path, a pattern or a value may hold commas
@@ -72,9 +47,9 @@ UNITS = {
 class Mode:
     """The options that concern one command, and are not stored with the run."""
 
-    dry_run: bool = option(False, "this command", "Show sample rows and the memory plan; do not train.")
-    resume: bool = option(False, "this command", "Resume the run in the output folder.")
-    overwrite: bool = option(False, "this command", "Replace the run in the output folder.")
+    dry_run: bool = option(False, "Preview and resume", "Show sample rows and the memory plan; do not train.")
+    resume: bool = option(False, "Preview and resume", "Resume the run in the output folder.")
+    overwrite: bool = option(False, "Preview and resume", "Replace the run in the output folder.")
 
 
 class Spec(Struct, frozen=True):
@@ -120,23 +95,30 @@ def _normalized(key: str) -> str:
 
 
 def nearest_option(key: str, others: Sequence[str] = ()) -> str | None:
-    """Returns the option that an unknown key most likely means. `others` are further valid names."""
+    """Returns the option that an unknown key misspells or is another name for. `others` are valid too."""
     name = _normalized(key)
-    if name in EXTERNAL_NAMES:
-        return EXTERNAL_NAMES[name]
-    contained = [known for known in SPECS if f"_{known}_" in f"_{name}_"]  # as in `lora_rank`
-    if contained:
-        return max(contained, key=len)
-    close = difflib.get_close_matches(name[:100], [*SPECS, *others], 1)
+    if name in external_names.RENAMED:
+        return external_names.RENAMED[name]
+    # A looser match would offer `seed` for `deepspeed`.
+    close = difflib.get_close_matches(name[:100], [*SPECS, *others], n=1, cutoff=0.75)
     return next(iter(close), None)
+
+
+def external_advice(key: str) -> str | None:
+    """Returns what to do instead of passing another trainer's option, if ours works differently."""
+    return external_names.ADVICE.get(_normalized(key))
 
 
 def spec_of(key: str, where: str) -> Spec:
     """Returns the option for a config file's key, or raises an error that starts with `where`."""
     if spec := SPECS.get(_normalized(key)):
         return spec
-    nearest = nearest_option(key)
-    hint = f"did you mean `{nearest}`?" if nearest else f"the keys are the flags, with no sections: {HELP}"
+    if advice := external_advice(key):
+        hint = advice
+    elif nearest := nearest_option(key):
+        hint = f"did you mean `{nearest}`?"
+    else:
+        hint = f"the keys are the flags, with no sections: {HELP}"
     raise BadInput(f"{where}: there is no option `{shown(key)}`", hint=hint)
 
 
@@ -204,7 +186,7 @@ def _number(spec: Spec, text: str) -> float:
     parse: Callable[[str], float] = float
     if spec.option.metavar == "SIZE":
         parse, expected = _bytes, "a size such as 6GiB or 500MiB"
-    elif spec.option.metavar == "SHARE" and text.endswith("%"):
+    elif spec.option.metavar == "FRACTION" and text.endswith("%"):
         parse, expected = _percentage, "a percentage from 0 to below 100"
     else:
         kind = "a whole number" if spec.kind is int else "a number"

@@ -15,3 +15,12 @@ def command(packages: options.Packages, *, name: options.Name = None, as_json: o
     """The change is made in a new environment, which becomes active only if it passes verification."""
     home = Home.locate(name)
     show_package_change(add(home, packages, ConsoleReporter(home.log)), as_json=as_json)
+
+
+def _explain_flag(flag: str) -> str | None:
+    if flag in ("-r", "--requirement", "-e", "--editable"):
+        return f"use pip, which keeps torch pinned too: `trainready run -- pip install {flag} PATH`"
+    return None
+
+
+command.explain_flag = _explain_flag

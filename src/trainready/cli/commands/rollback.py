@@ -16,7 +16,8 @@ from trainready.env.api.generations import rollback, summarize
 @subcommand("[NUMBER] [OPTIONS]")
 def command(
     number: Annotated[
-        int | None, typer.Argument(metavar="NUMBER", help="Another environment, by its number in `list`.")
+        int | None,
+        typer.Argument(metavar="NUMBER", help="The environment to switch to, as `list` numbers it."),
     ] = None,
     *,
     name: options.Name = None,
