@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from trainready_kernels.delta_net import DeltaNetOps
+    from trainready_kernels.experts import ExpertOps
 
 Activation = Literal["silu", "gelu", "gelu_pytorch_tanh"]
 
@@ -59,20 +60,25 @@ class Operations:
     linear_cross_entropy: LinearCrossEntropy
     passes: InplaceOps
     delta_net: DeltaNetOps
+    experts: ExpertOps
 
 
 def reference_operations() -> Operations:
     """Returns the operations in plain PyTorch, which run on any device."""
+    from trainready_kernels import reference_experts
     from trainready_kernels import reference_passes as plain
     from trainready_kernels.delta_net import reference_delta_net
     from trainready_kernels.reference import linear_cross_entropy, rms_norm, rope, swiglu
 
     passes = InplaceOps(*(getattr(plain, each.name) for each in fields(InplaceOps)))
-    return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes, reference_delta_net())
+    return Operations(
+        rms_norm, rope, swiglu, linear_cross_entropy, passes, reference_delta_net(), reference_experts.OPS
+    )
 
 
 def triton_operations() -> Operations:
     """Returns the Triton kernels. They take CPU tensors if Triton was imported with TRITON_INTERPRET=1."""
+    from trainready_kernels import grouped_matmul
     from trainready_kernels.copy import copy
     from trainready_kernels.cross_entropy import linear_cross_entropy
     from trainready_kernels.delta_net import triton_delta_net
@@ -83,4 +89,6 @@ def triton_operations() -> Operations:
     from trainready_kernels.swiglu import glu, glu_backward, swiglu
 
     passes = InplaceOps(norm, norm_backward, glu, glu_backward, rotate, copy, dequantize, quantize)
-    return Operations(rms_norm, rope, swiglu, linear_cross_entropy, passes, triton_delta_net())
+    return Operations(
+        rms_norm, rope, swiglu, linear_cross_entropy, passes, triton_delta_net(), grouped_matmul.OPS
+    )

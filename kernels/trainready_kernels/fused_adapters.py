@@ -16,6 +16,7 @@ from torch import Tensor
 from trainready_kernels import Activation
 from trainready_kernels.adapters import Adapters, LoraOps
 from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_bytes
+from trainready_kernels.matmul import has_matrix_units
 from trainready_kernels.swiglu import value_and_slope
 
 MAX_RANK = 32  # beyond it the sums no longer fit in registers
@@ -159,12 +160,8 @@ def _strip_rows(
 
 def can_fuse(architecture: str, dtype: torch.dtype, rank: int, widths: Iterable[int]) -> bool:
     """Whether the kernels can run: they need matrix units, and rows that can be loaded as vectors."""
-    if architecture.startswith("sm_"):
-        has_matrix_units = int(architecture[3:]) >= 80
-    else:
-        has_matrix_units = architecture.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
     aligned = all(size % 8 == 0 for size in (rank, *widths))
-    return has_matrix_units and aligned and dtype.itemsize == 2 and rank <= MAX_RANK
+    return has_matrix_units(architecture) and aligned and dtype.itemsize == 2 and rank <= MAX_RANK
 
 
 class FusedLoraOps(LoraOps):

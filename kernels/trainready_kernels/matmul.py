@@ -1,4 +1,4 @@
-"""Matmuls that accumulate into an fp32 tensor."""
+"""Matmuls that accumulate into an fp32 tensor, and which GPUs have matrix units for Triton's."""
 
 import functools
 
@@ -28,3 +28,10 @@ def adds_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     except (TypeError, RuntimeError):
         return False
     return bool((total == 33).all())
+
+
+def has_matrix_units(architecture: str) -> bool:
+    """Whether Triton multiplies 16-bit tiles with matrix instructions on this kind of GPU."""
+    if architecture.startswith("sm_"):
+        return int(architecture[3:]) >= 80
+    return architecture.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
