@@ -214,7 +214,7 @@ def test_a_stored_run_goes_on_with_its_own_class_and_targets(place, checkpoint_o
     assert_same_towers(whole, load_named(place.model, name))
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["glm4-moe", "gemma4", "gemma4-moe"])
 def test_qlora_plans_the_bytes_that_the_weights_take(place, checkpoint_of, name, monkeypatch):
     place.model, loaded, load = checkpoint_of(name), [], builder.ModelBuilder.load
     monkeypatch.setattr(

@@ -21,7 +21,7 @@ def to_mxfp4(weights):
         experts, inputs, outputs = weights.pop(name).shape
         blocks = (experts, outputs, inputs // 32)
         weights[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
-        weights[f"{name}_scales"] = torch.full(blocks, 120, dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.randint(118, 122, blocks, dtype=torch.uint8)
     return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 
 
@@ -38,21 +38,27 @@ def edit_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-@pytest.mark.parametrize(("name", "quantize"), [("gpt-oss", to_mxfp4), ("ministral3", to_fp8)])
-def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, quantize):
-    place.model = folder = save_architecture(place.folder / "model", name)
-    shapes = {key: weight.shape for key, weight in load_named(folder, name).state_dict().items()}
+def quantize_checkpoint(folder, quantize):
     weights = load_file(folder / "model.safetensors")
     edit_config(folder, quantization_config=quantize(weights))
     (folder / "model.safetensors").unlink()  # it is still mapped
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("gpt-oss", to_mxfp4), ("ministral3", to_fp8)])
+def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, quantize):
+    place.model = folder = save_architecture(place.folder / "model", name)
+    shapes = {key: weight.shape for key, weight in load_named(folder, name).state_dict().items()}
+    quantize_checkpoint(folder, quantize)
 
     with pytest.raises(Failure, match="already quantised") as caught:
         place.train(method="qlora")
     assert "`--method lora`" in caught.value.hint
     run = place.train(method="lora", max_steps=4)
     assert place.losses()[-1] < place.losses()[0]
-    assert any("unpacked to 16 bits" in notice["message"] for notice in run.of_kind("notice"))
+    unpacked = any("unpacked to 16 bits" in notice["message"] for notice in run.of_kind("notice"))
+    assert unpacked == (quantize is to_fp8)
+    assert (run.plan["quantized_parameters"] == 0) == unpacked
     whole = load_named(merged(place, folder, place.folder / "out"), name)
     assert {key: weight.shape for key, weight in whole.state_dict().items()} == shapes
     printed = run_printed_code(place, run.plan)["model"].float()

@@ -236,7 +236,7 @@ class RunPlan(TypedDict):
     trained_parameters: int
     quantized_parameters: int  # held in 4 bits
     model_class: str  # the class of transformers that loads the result
-    dequantized_from: str | None  # the checkpoint's format, where it is unpacked to 16 bits to train
+    dequantized_from: str | None  # the checkpoint's format, where transformers must unpack it to 16 bits
     trained_modules: list[str]  # with adapters, by their names within a layer; empty for `full`
     frozen_modules: list[str]  # vision and audio towers, and the routers beside adapted experts
     trained_token_rows: list[str]  # untrained tokens whose embedding and LM head rows are trained too

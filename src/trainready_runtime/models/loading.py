@@ -15,18 +15,21 @@ from transformers import (
     AutoModelForMultimodalLM,
     AutoTokenizer,
     BitsAndBytesConfig,
+    GenerationConfig,
     PreTrainedConfig,
 )
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure, as_failure, describe
 from trainready_runtime.models.hub import TRUST_HINT, ModelFiles
 from trainready_runtime.models.lora import WEIGHTS
 from trainready_runtime.models.quantization import DEQUANTIZED, skipped_modules, stored_quantization
+from trainready_runtime.models.stored_experts import SplitCheckpoint, split_checkpoint
 from trainready_runtime.models.structure import decoder_of, name_of, structure_of
 from trainready_runtime.models.weights import read_file, read_model
 
@@ -126,6 +129,7 @@ def load_model(
     compute: Compute,
     *,
     as_stored: bool = False,
+    lazy_experts: bool = False,
     four_bit: bool = False,
     layers: int | None = None,
     text_only: bool = False,
@@ -134,11 +138,15 @@ def load_model(
     """Loads the model onto the device, in the compute dtype.
 
     `as_stored` leaves it on the CPU in its own dtype instead, with the weights mapped from their files.
+    With `lazy_experts` too, experts that cannot be mapped stay in their files, for the engine to read.
     `layers` limits its depth. `text_only` takes the class without towers, where there is one.
     """
     config = load_config(folder, layers=layers, trust_remote_code=trust_remote_code)
     options: dict[str, Any] = {}
-    dequantized = stored_quantization(config) in DEQUANTIZED
+    split = None
+    if lazy_experts and stored_quantization(config) in (None, "mxfp4"):
+        split = split_checkpoint(folder, config.dtype)
+    dequantized = stored_quantization(config) in DEQUANTIZED and not split
     if dequantized:
         config.quantization_config["dequantize"] = True
     elif four_bit and not stored_quantization(config):
@@ -151,17 +159,22 @@ def load_model(
             ),
         )
     cut_later = layers is not None and _depth_is_fixed(config.get_text_config())
-    model, report = auto_class(config, text_only=text_only).from_pretrained(
-        folder,
-        config=config,
-        dtype="auto" if as_stored else compute.dtype,
-        device_map={"": "cpu" if as_stored or cut_later else compute.device},
-        attn_implementation=None if compute.fused_attention else "eager",
-        trust_remote_code=trust_remote_code,
-        use_kernels=False,  # or transformers fetches its own from the Hub
-        output_loading_info=True,
-        **options,
-    )
+    options |= {
+        "device_map": {"": "cpu" if as_stored or cut_later else compute.device},
+        "attn_implementation": None if compute.fused_attention else "eager",
+        "use_kernels": False,  # or transformers fetches its own from the Hub
+        "output_loading_info": True,
+    }
+    if split:
+        model, report = _load_split(folder, config, split, text_only, options)
+    else:
+        model, report = auto_class(config, text_only=text_only).from_pretrained(
+            folder,
+            config=config,
+            dtype="auto" if as_stored else compute.dtype,
+            trust_remote_code=trust_remote_code,
+            **options,
+        )
     if missing := report["missing_keys"]:  # transformers has filled these with random numbers
         raise ValueError(f"its files lack {len(missing)} of its weights, such as `{min(missing)}`")
     if dequantized:  # transformers 5.17 would undo the unpacking when it saves the model
@@ -177,6 +190,23 @@ def load_model(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # it would repack the weights for inference only
     return model
+
+
+def _load_split(
+    folder: Path, config: Any, split: SplitCheckpoint, text_only: bool, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Like `from_pretrained`, but with placeholders for the experts."""
+    quantization = vars(config).pop("quantization_config", None)  # or transformers would look for MXFP4
+    empty = meta_model(config, text_only=text_only)
+    model, report = type(empty).from_pretrained(
+        None, config=empty.config, state_dict=split.tensors, dtype=split.dtype, **options
+    )
+    split.attach(model)
+    if quantization:
+        model.config.quantization_config = quantization
+    if (folder / GENERATION_CONFIG_NAME).is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model, report
 
 
 @contextmanager

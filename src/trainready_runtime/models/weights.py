@@ -39,14 +39,19 @@ def held(tensor: Tensor) -> Weight:
     return Weight(tuple(tensor.shape), tensor.dtype, lambda: tensor)
 
 
+def shard_files(folder: Path) -> list[Path]:
+    """Lists the files of a model's weights. It finds none unless they are safetensors."""
+    if (folder / SINGLE).is_file():
+        return [folder / SINGLE]
+    if not (folder / INDEX).is_file():
+        return []
+    shards = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    return [folder / shard for shard in sorted(shards)]
+
+
 def read_model(folder: Path) -> Weights:
     """Lists a model's weights, with 4-bit ones dequantised. It finds none unless they are safetensors."""
-    shards = []
-    if (folder / SINGLE).is_file():
-        shards = [SINGLE]
-    elif (folder / INDEX).is_file():
-        shards = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-    weights = {name: weight for shard in shards for name, weight in read_file(folder / shard).items()}
+    weights = {name: weight for path in shard_files(folder) for name, weight in read_file(path).items()}
     for state in [name for name in weights if ".quant_state.bitsandbytes__" in name]:
         name = state.partition(".quant_state.")[0]
         parts = {key: weights.pop(key) for key in list(weights) if key.startswith(f"{name}.")}
@@ -66,12 +71,16 @@ def _unpacked(packed: Weight, parts: Weights) -> Tensor:
     return tensor
 
 
-def read_file(path: Path) -> Weights:
+def map_file(path: Path) -> dict[str, Tensor]:
+    """Returns a file's tensors, mapped from it rather than read."""
     with safe_open(path, "pt") as file:
-        mapped = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+
+
+def read_file(path: Path) -> Weights:
     return {
         name: Weight(tuple(tensor.shape), tensor.dtype, partial(_load, path, name), path.name)
-        for name, tensor in mapped.items()
+        for name, tensor in map_file(path).items()
     }
 
 

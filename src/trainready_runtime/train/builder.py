@@ -91,6 +91,7 @@ class ModelBuilder:
                 checkpoint if full and checkpoint else self.files.folder,
                 replace(self.compute, device=torch.device("cpu")) if on_host else self.compute,
                 as_stored=as_stored,
+                lazy_experts=self.backend_name == "engine",
                 four_bit=self.four_bit and not as_stored,
                 layers=layers,
                 text_only=checkpoint is not None and needs_text_class(config, checkpoint),

@@ -55,14 +55,20 @@ class ModelPlan:
     padding_token: int | None
     token_rows: tuple[int, ...] = ()  # tokens whose rows in the embedding and the head train too
 
+    def quantized_parameters(self, *, engine: bool) -> int:
+        """Counts the weights that are held in 4 bits. Only the engine holds experts so."""
+        experts = self.sizes["expert_parameters"] if engine else 0
+        if self.four_bit:
+            return int(self.sizes["quantizable_parameters"] + experts)
+        return int(experts) if self._stored == "mxfp4" else 0
+
     @property
-    def quantized_parameters(self) -> int:
-        return int(self.sizes["quantizable_parameters"]) if self.four_bit else 0
+    def _stored(self) -> str | None:
+        return stored_quantization(self.config)
 
     @property
     def dequantized_from(self) -> str | None:
-        stored = stored_quantization(self.config)
-        return stored if stored in quantization.DEQUANTIZED else None
+        return self._stored if self._stored in quantization.DEQUANTIZED else None
 
     @property
     def frozen_modules(self) -> list[str]:
@@ -81,16 +87,20 @@ class ModelPlan:
         notices = self._check_vocabulary(tokenizer, corpora)
         if self.check_notice:
             notices.append(self.check_notice)
-        experts = sum(weight.numel() for weight in self.structure.experts.values())
-        if self.four_bit and experts:
+        return notices
+
+    def weight_notices(self, *, engine: bool) -> list[str]:
+        """Lists the weights that take more memory than one would expect of a quantised model."""
+        notices, experts = [], self.sizes["expert_parameters"]
+        if self.four_bit and experts and not engine:
             notices.append(
                 f"bitsandbytes does not quantise experts: {experts / self.sizes['parameters']:.0%} of the "
                 f"weights stay in 16 bits, where they take {gibibytes(2 * experts)}"
             )
-        if stored := self.dequantized_from:
+        if self.dequantized_from and not engine:
             notices.append(
-                f"`{self.files.name}` is stored in {stored}, which has no backward pass, so it is unpacked "
-                f"to 16 bits, where it takes {gibibytes(2 * self.sizes['parameters'])}"
+                f"`{self.files.name}` is stored in {self._stored}, which transformers cannot train, so it is "
+                f"unpacked to 16 bits, where it takes {gibibytes(2 * self.sizes['parameters'])}"
             )
         return notices
 

@@ -27,7 +27,7 @@ def summarize(run: PreparedRun) -> RunPlan:
         four_bit=builder.four_bit,
         parameters=work.parameters,
         trained_parameters=work.updated_parameters,
-        quantized_parameters=model.quantized_parameters,
+        quantized_parameters=model.quantized_parameters(engine=builder.backend_name == "engine"),
         model_class=model.model_class,
         dequantized_from=model.dequantized_from,
         trained_modules=model.trained_modules,

@@ -125,6 +125,8 @@ def prepare_run(
             callbacks.on_notice(notice)
 
     backend, planner = strategies.choose(max_length)
+    for notice in model.weight_notices(engine=backend == "engine"):
+        callbacks.on_notice(notice)
     vllm, planner = plan_vllm(
         planner, model.files.folder, strategies.compute, world.size, callbacks.on_notice
     )

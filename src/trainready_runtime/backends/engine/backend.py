@@ -22,6 +22,7 @@ from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import families
 from trainready_runtime.models.blocks.parts import Loader
+from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.batches import Batch, packed_groups
 from trainready_runtime.ops.context import Context, RopeTables
@@ -49,7 +50,9 @@ class Engine:
         self.stack = Stack(compute.device, plan)
         self.graphs = GraphCache(self.stack)
 
-        loader = Loader(compute, operations.passes, quantize)
+        # A checkpoint that bitsandbytes quantised has its experts in 16 bits.
+        quantize_experts = quantize or stored_quantization(model.config) == "4-bit"
+        loader = Loader(compute, operations.passes, quantize, quantize_experts, operations.experts)
         for layer in spec.layers:
             self.stack.add_layer(layer.blocks, loader)
         for part in spec.outer_parts:

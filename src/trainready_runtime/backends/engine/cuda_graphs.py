@@ -107,8 +107,9 @@ class GraphCache:
 
     @property
     def possible(self) -> bool:
-        """A graph cannot copy from pageable memory."""
-        return self.stack.activation_streams.pinned and self.stack.weight_streams.pinned
+        """A graph cannot copy from pageable memory, nor wait for the GPU."""
+        pinned = self.stack.activation_streams.pinned and self.stack.weight_streams.pinned
+        return pinned and all(block.capturable for block in self.stack.blocks)
 
     def runner(self, shape: Hashable, hidden: Tensor, context: Context) -> Stack | CapturedPass:
         """Returns what should run this micro-batch."""

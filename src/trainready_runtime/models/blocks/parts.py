@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from trainready_kernels import InplaceOps
+from trainready_kernels import InplaceOps, reference_experts
+from trainready_kernels.experts import ExpertOps
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.ops.context import Context
 
@@ -26,6 +27,8 @@ class Loader:
     compute: Compute
     passes: InplaceOps
     quantize: bool = False  # to 4 bits, as they are loaded
+    quantize_experts: bool = False
+    experts: ExpertOps = reference_experts.OPS
 
 
 class Part(ABC):

@@ -10,6 +10,7 @@ import pkgutil
 from functools import cache
 from typing import Any
 
+from trainready_runtime.models.blocks.experts import Experts
 from trainready_runtime.models.blocks.parts import Unsupported
 from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.spec import Family, ModelSpec
@@ -53,7 +54,8 @@ def find_spec(model: Any) -> tuple[ModelSpec | None, str | None]:
     except AttributeError as error:
         return None, f"this release of transformers builds the model differently ({error})"
     stored = stored_quantization(model.config)
-    if stored not in (None, "4-bit"):
+    keeps_mxfp4 = any(isinstance(part, Experts) and part.mxfp4 for part in spec.parts)
+    if stored not in (None, "4-bit") and not keeps_mxfp4:
         return None, f"its weights are quantised with {stored}"
     claimed, towers = spec.parameters(), structure_of(model).towers
     for name, parameter in model.named_parameters():

@@ -1,0 +1,55 @@
+"""Granite's mixtures of experts: Llama's attention, routed experts, and constant scales throughout."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from trainready_runtime.models.blocks.base import Block
+from trainready_runtime.models.blocks.experts import Experts, Router
+from trainready_runtime.models.blocks.mixer import MixerBlock
+from trainready_runtime.models.blocks.mixture import MixtureBlock
+from trainready_runtime.models.families import llama
+from trainready_runtime.models.spec import TINY, Family, ModelSpec
+
+
+def blocks(layer: Any, config: Any) -> list[Block]:
+    mixture, top_k, scale = layer.block_sparse_moe, config.num_experts_per_tok, config.residual_multiplier
+    return [
+        MixerBlock(
+            llama.norm(layer.input_layernorm, config), llama.attention(layer.self_attn), branch_scale=scale
+        ),
+        MixtureBlock(
+            llama.norm(layer.post_attention_layernorm, config),
+            Router(mixture.router, top_k),
+            Experts(mixture.experts, top_k, config.hidden_act),
+            branch_scale=scale,
+        ),
+    ]
+
+
+def describe(model: Any) -> ModelSpec:
+    return replace(
+        llama.describe(model, blocks),
+        embedding_scale=model.config.embedding_multiplier,
+        logit_scale=1 / model.config.logits_scaling,
+    )
+
+
+FAMILY = Family(
+    title="Granite 3 (mixture of experts)",
+    describe=describe,
+    tiny={
+        "granitemoe": TINY
+        | {
+            "intermediate_size": 48,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 3,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 2.0,
+            "tie_word_embeddings": True,
+        }
+    },
+)
