@@ -71,7 +71,7 @@ def test_the_sums_must_be_whole(refusal, folder):
     sums.write_text(f"{text}nonsense\n")
     assert "SHA256SUMS is damaged" in refusal(folder, 1)
     sums.unlink()
-    assert "is no bundle" in refusal(folder, 2)
+    assert "is not a bundle" in refusal(folder, 2)
 
 
 @pytest.mark.parametrize("name", ["cut.tar.gz", "cut.zip"])

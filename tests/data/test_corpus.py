@@ -52,11 +52,11 @@ def test_truncated_and_skipped_rows_are_counted_and_named(load):
         "fingerprint": "",
     }  # fmt: skip
     assert corpus.notices == [
-        "1 row was cut at 24 tokens (d.jsonl, line 2); `--max-length` raises the limit",
-        "1 row was left out, with nothing to learn in the first 24 tokens (d.jsonl, line 3); "
+        "1 row was truncated at 24 tokens (d.jsonl, line 2); `--max-length` raises the limit",
+        "1 row was left out, with no answer in the first 24 tokens (d.jsonl, line 3); "
         "`--max-length` raises the limit",
-        "2 rows were left out, with nothing to learn (d.jsonl, line 4; d.jsonl, line 5); "
-        "`--columns` names another column",
+        "2 rows were left out, with no answer (d.jsonl, line 4; d.jsonl, line 5); "
+        "check the data, or choose another column with `--columns`",
     ]
 
 

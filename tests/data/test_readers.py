@@ -111,7 +111,11 @@ def test_a_bad_row_stops_the_run_or_is_counted(load, refused, line, problem):
         ("d.csv", CSV + 'a,"b\nc,d\n', "d.csv, line 5: a quote is left open or stray"),
         ("d.csv", CSV.encode("cp1252"), "d.csv, line 2: the text is not valid UTF-8"),
         ("d.csv", CSV.encode("utf-16-le"), "d.csv, line 1: the text holds a NUL"),
-        ("d.csv", "Title\nfoo;bar\nx;text\n", "d.csv, line 2: the columns `foo`, `bar` fit no known shape"),
+        (
+            "d.csv",
+            "Title\nfoo;bar\nx;text\n",
+            "d.csv, line 2: the columns `foo`, `bar` match no known row format",
+        ),
         ("d.csv", "prompt,answer,Answer\nq,a,b\n", "d.csv, line 1: there are two columns named `answer`"),
         ("d.csv", 'messages\n"[{""role"": ""x""}]"\n', "d.csv, line 2: message 1 has the role `x`"),
         ("d.json", f"[\n{GOOD},\n", "d.json, line 4: the file ends before its closing `]`"),
@@ -189,6 +193,6 @@ def test_rows_wrapped_in_one_object_are_read(load, refused):
     assert shown(load(json.dumps({"version": 2, "data": ROWS}, indent=2), "d.json")) == shown(load(ROWS))
     said = refused([{"data": [*ROWS, 7]}])
     assert said.startswith("d.jsonl, line 1, row 3 of `data`: the row is not a JSON")
-    assert "the columns `a`, `b` fit no known shape" in refused([{"data": [{"a": "q", "b": "r"}]}])
+    assert "the columns `a`, `b` match no known row format" in refused([{"data": [{"a": "q", "b": "r"}]}])
     assert "several lists: `train`, `test` | save each" in refused([{"train": ROWS, "test": ROWS}])
-    assert "the columns `turns` fit no known shape" in refused([{"turns": [{"text": "a"}]}] * 2)
+    assert "the columns `turns` match no known row format" in refused([{"turns": [{"text": "a"}]}] * 2)

@@ -42,10 +42,11 @@ def test_every_visible_sheet_with_rows_is_read(load, refused, save):
     assert corpus.notices == [
         "d.XLSX, sheet `May`: 1 line above the header skipped, starting `Our data`",
         "d.XLSX, sheet `Old` was skipped, because it is hidden",
-        "d.XLSX, sheet `Notes`, row 2: the columns `by`, `us` fit no known shape, so that sheet was skipped",
+        "d.XLSX, sheet `Notes`, row 2: the columns `by`, `us` match no known row format, "
+        "so that sheet was skipped",
     ]
     assert learnt(load(path, subset="Old")) == ["old<|e|>"]
-    assert "fit no known shape | name them with" in refused(path, subset="Notes")
+    assert "match no known row format | name them with" in refused(path, subset="Notes")
     assert refused(path, subset="July").startswith("d.XLSX has no sheet `July`")
 
 

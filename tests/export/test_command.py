@@ -178,7 +178,7 @@ def test_bad_input(tuned, tmp_path):
         (lambda: make_request(source, "gguf", "IQ2_XS"), "only with an importance matrix"),
         (lambda: make_request(source, "gguf", "4bit"), "has no type '4bit'"),
         (lambda: make_request(source, output='a"\nSYSTEM x.gguf'), "a quote or a line break"),
-        (lambda: make_request(source, repository="a/b/c"), "is no Hub name"),
+        (lambda: make_request(source, repository="a/b/c"), "is not a Hub name"),
     ):
         with pytest.raises(BadInput, match=words):
             attempt()

@@ -44,17 +44,17 @@ def test_raw_text_is_still_split_into_moderate_examples(roomy):
 @pytest.mark.parametrize("source", ["data", "validation_data"])
 def test_more_than_a_twentieth_beyond_the_models_limit_stops_the_run(place, source):
     data = {source: place.data([*sums(18), *long_rows(2, 3000)], "long.jsonl")}
-    with pytest.raises(Failure, match="2 of 20 rows would be cut") as caught:
+    with pytest.raises(Failure, match="2 of 20 rows would be truncated") as caught:
         place.train(**data, dry_run=True)
     assert caught.value.blame == "input"
     assert "`--max-length 2048`" in caught.value.hint
-    assert "2 rows were cut" in notices(place.train(**data, max_length=2048, dry_run=True))
+    assert "2 rows were truncated" in notices(place.train(**data, max_length=2048, dry_run=True))
 
 
 def test_a_twentieth_is_cut_with_a_notice(place):
     run = place.train(data=place.data([*sums(19), *long_rows(1, 3000)]), dry_run=True)
     assert planned(run)["data"]["truncated"] == 1
-    assert "1 row was cut" in notices(run)
+    assert "1 row was truncated" in notices(run)
 
 
 def test_an_outlier_that_memory_cannot_hold_is_cut_and_a_resumed_run_keeps_that_limit(roomy):
@@ -63,7 +63,7 @@ def test_an_outlier_that_memory_cannot_hold_is_cut_and_a_resumed_run_keeps_that_
     plan = planned(run)
     assert 128 <= plan["data"]["longest"] == plan["max_length"] < 100_000
     assert sum(plan["memory"].values()) <= plan["free_memory_bytes"]
-    assert notices(run).count("1 row was cut") == 1
+    assert notices(run).count("1 row was truncated") == 1
     resumed = roomy.train(data=data, max_steps=2, batch_size=1, resume=True, dry_run=True)
     assert planned(resumed)["max_length"] == plan["max_length"]
 

@@ -14,7 +14,7 @@ from tests.serve.tiny import write_model
 from trainready.llamacpp.server import Server, client_for
 from trainready.serve.conversation import Conversation, Rejected
 
-SPEEDS = r"\[prompt: (\d+) tokens, [1-9][\d,]* a second; answer: (\d+) tokens, [\d,]+\.\d a second"
+SPEEDS = r"\[prompt: (\d+) tokens at [1-9][\d,]* tokens/s; answer: (\d+) tokens at [\d,]+\.\d tokens/s"
 
 
 def pipe(monkeypatch, content):
@@ -120,13 +120,13 @@ def test_compare_sets_the_base_beside_the_tuned(command, user, monkeypatch):
     ("words", "message"),
     [
         (["tiny.gguf"], "there is no prompt to answer"),
-        (["tiny.gguf", "Hi", "--compare"], "is no run, so it has no base model"),
+        (["tiny.gguf", "Hi", "--compare"], "is not a run, so it has no base model"),
         (["tiny.gguf", "Hi", "--temperature", "nan"], "not a temperature"),
-        (["models/typo.gguf", "Hi"], "is no file, no folder and no Hub name"),
-        (["x" * 5000, "Hi"], "is no file, no folder and no Hub name"),
-        (["", "Hi"], "is no file, no folder and no Hub name"),
+        (["models/typo.gguf", "Hi"], "is not a file, a folder or a Hub name"),
+        (["x" * 5000, "Hi"], "is not a file, a folder or a Hub name"),
+        (["", "Hi"], "is not a file, a folder or a Hub name"),
         (["mirror", "Hi"], "holds no run and no model"),
-        (["notes.txt", "Hi"], "is no GGUF file"),
+        (["notes.txt", "Hi"], "is not a GGUF file"),
         ([".", "Hi"], "holds several models"),
         (["big-00002-of-00002.gguf", "Hi"], "big-00001-of-00002.gguf"),
     ],

@@ -126,7 +126,7 @@ def test_an_upload_lands_in_one_folder_and_replaces_nothing(studio, name, stored
 
 
 def test_an_upload_that_is_no_data_is_refused(studio):
-    assert "no kind of file" in studio.upload("reward.py", b"x", 400)["message"]
+    assert "not a kind of file" in studio.upload("reward.py", b"x", 400)["message"]
     assert "is empty" in studio.upload("none.csv", b"", 400)["message"]
 
 

@@ -88,6 +88,11 @@ def test_what_cannot_work_is_refused(given, words):
     assert words in caught.value.message
 
 
+def test_resume_asks_only_for_the_runs_folder():
+    with pytest.raises(BadInput, match=r"^`--resume` needs `--output`"):
+        make_request({"resume": True})
+
+
 def test_a_folder_of_the_users_is_never_ours():
     request = make_request(BASICS | {"output": ".", "overwrite": True})
     with pytest.raises(BadInput, match="is not empty, and holds no run"):

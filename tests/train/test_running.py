@@ -122,7 +122,7 @@ def test_overwriting_takes_a_flag_and_a_step_and_spares_the_users_files(trainer)
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(content)
     before = contents(out)
-    assert "`--resume` to go on with it or `--overwrite`" in trainer.run(*TRAIN, status=2).stderr
+    assert "`--resume` to continue it or `--overwrite`" in trainer.run(*TRAIN, status=2).stderr
     trainer.run(*TRAIN, "--overwrite", FAULT="bad row", status=2)
     for fault, status in ("no memory", 1), ("bad reward", 2):
         assert (
@@ -135,7 +135,7 @@ def test_overwriting_takes_a_flag_and_a_step_and_spares_the_users_files(trainer)
         read_until(manager, "is untouched")
         manager.wait()
     inside = trainer.run(*TRAIN, "--overwrite", "--data", out / "README.md", status=2)
-    assert "README.md lies in the folder that would be overwritten" in inside.stderr
+    assert "README.md is inside the folder that would be overwritten" in inside.stderr
     assert contents(out) == before
     trainer.run(*TRAIN, "--overwrite", "--seed", "7", "--max-steps", "2")
     after = contents(out)

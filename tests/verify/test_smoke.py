@@ -45,7 +45,7 @@ def test_a_crash_in_triton_switches_it_off_with_a_warning(installed):
     plant_in_rope(installed, "os.kill(os.getpid(), 11)")
     done = installed.run("verify")
     assert "warning: Triton is switched off: the runtime crashed (SIGSEGV) in the check `rope`" in done.stdout
-    assert "Kernels   PyTorch references\n" in done.stdout
+    assert "Kernels   PyTorch operations\n" in done.stdout
 
 
 def test_a_crash_with_no_fallback_fails(tiny_env):

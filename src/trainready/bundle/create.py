@@ -96,7 +96,7 @@ def _resolve_tools(
         with context.reporter.working(f"Resolving what {purpose} needs"):
             files = context.locker.companions(python, requirements)
     except BuildFault as fault:
-        message = f"what {purpose} needs cannot be had for {context.machine.system.platform}"
+        message = f"the packages that {purpose} needs are not available for {context.machine.system.platform}"
         raise TrainreadyError(message, details=fault.details, hint=fault.advice) from None
     return list(context.sized(lockfile.Lock(python, tuple(files))).files)
 

@@ -49,7 +49,7 @@ def opened(path: Path, home: Home) -> Iterator[Bundle]:
 
 def _read(folder: Path, given: Path) -> Bundle:
     if not (folder / SUMS).is_file():
-        raise BadInput(f"{given} is no bundle: it has no {SUMS}", hint=AGAIN)
+        raise BadInput(f"{given} is not a bundle: it has no {SUMS}", hint=AGAIN)
     sums = _checked_sums(folder)
     for name in (LABEL, LOCK):
         if name not in sums:

@@ -118,7 +118,7 @@ def of_plan(
     candidate = checked.candidates[0]
     if candidate.version != plan.candidates[0].version:
         reason = checked.rejected[0].reason
-        context.reporter.warn(f"passed over {plan.candidates[0].title} for {candidate.title}: {reason}")
+        context.reporter.warn(f"using {candidate.title} instead of {plan.candidates[0].title}: {reason}")
     return Selection(candidate, lock, tuple(gpu.arch for gpu in plan.gpus if gpu.arch), plan.request.added)
 
 

@@ -13,7 +13,7 @@ from trainready.core.errors import Command, Hint, hint_text
 Severity = Literal["error", "warning", "info"]
 
 CODES = {
-    "no-gpu": "no GPU of any vendor that could train is present",
+    "no-gpu": "no GPU that is suitable for training was found",
     "driver-missing": "a GPU is present, and its compute driver is not bound or not installed",
     "driver-too-old": "the driver, kernel or macOS is older than the best build for this GPU needs",
     "driver-mismatch": "the loaded kernel module and its user-space library differ",
@@ -30,7 +30,7 @@ CODES = {
     "mixed-vendors": "trainable GPUs of two vendors are present, and the plan chose one",
     "mixed-archs": "trainable discrete GPUs of one vendor differ in architecture",
     "gpus-hidden": "a `*_VISIBLE_DEVICES` variable hides some or all GPUs",
-    "gpu-unused": "a GPU that could train is left idle, because `--backend cpu` was asked for",
+    "gpu-unused": "a usable GPU is left idle, because you chose `--backend cpu`",
     "unified-memory-small": "a unified-memory GPU may use far less than the RAM; a setting would raise it",
     "multi-gpu-limited": "several GPUs are selected where no RCCL or NCCL exists (Windows)",
     "probe-failed": "a vendor tool crashed, hung or printed unreadable output, and other evidence was used",

@@ -59,7 +59,7 @@ def make_request(
     if repository is not None:
         repository = repository.strip().removeprefix("https://huggingface.co/").rstrip("/")
         if not HUB_NAME.fullmatch(repository) or len(repository) > 190:
-            raise BadInput(f"{repository[:200]!r} is no Hub name", hint="give `--push-to-hub OWNER/NAME`")
+            raise BadInput(f"{repository[:200]!r} is not a Hub name", hint="give `--push-to-hub OWNER/NAME`")
     elif public:
         raise BadInput("`--public` is for a push", hint="give `--push-to-hub OWNER/NAME`")
     kind = _type(format, kind)

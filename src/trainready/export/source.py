@@ -36,7 +36,9 @@ class SourceModel(Struct, frozen=True):
     def untrained(self) -> SourceModel:
         """Returns the base model, with this model's tokenizer and chat template."""
         if not self.base:
-            message = f"{self.folder or self.parts['model']} is no run or adapter, so it has no base model"
+            message = (
+                f"{self.folder or self.parts['model']} is not a run or an adapter, so it has no base model"
+            )
             raise BadInput(message, hint=SOURCE_HINT)
         if self.folder and not self.parts["adapter"]:  # an adapter's base was checked as it was found
             base_model.require_unchanged(self.base, self.base_fingerprint, self.folder, is_adapter=False)

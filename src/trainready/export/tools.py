@@ -63,7 +63,7 @@ class Converter:
         try:
             self._tree = pinned_source(home, reporter)
         except TrainreadyError as error:
-            message = f"llama.cpp's converter cannot be had: {error.message}"
+            message = f"llama.cpp's converter is not available: {error.message}"
             raise TrainreadyError(
                 message, details=error.details, hint=(error.advice, f"; {MERGED_HINT}")
             ) from None

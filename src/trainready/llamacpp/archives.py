@@ -56,7 +56,7 @@ def fetch(context: InstallContext, download: Download) -> Path:
     is_here = wheelhouse.path_of(file).is_file()
     is_offline = context.settings.no_index and not context.settings.mirror
     if not is_here and local_path(file.url):
-        raise NotFetched(f"the mirror does not hold {file.filename}", hint=ELSEWHERE)
+        raise NotFetched(f"the mirror does not have {file.filename}", hint=ELSEWHERE)
     if not is_here and is_offline:
         raise NotFetched(f"{file.filename} is not here, and this install is offline", hint=ELSEWHERE)
     if not file.sha256 and not is_offline:  # an offline file came from a bundle, whose SHA256SUMS covers it
@@ -80,7 +80,7 @@ def _published_hash(context: InstallContext, download: Download) -> str:
         hashes = published_hashes(context.wheelhouse.client, context.settings, release)
     except Unreachable as failure:
         raise NotFetched(
-            f"the hash of {name} cannot be had: {failure.message}", hint=failure.advice
+            f"the hash of {name} is not available: {failure.message}", hint=failure.advice
         ) from None
     if name not in hashes:
         raise NotFetched(f"no hash is published for {name}, so it cannot be checked", hint=ELSEWHERE)

@@ -151,7 +151,7 @@ def being_served(home: Home) -> Iterator[Endpoint]:
     """Yields the running servers, newest first, and deletes the records of dead ones."""
     for record in reversed(_own_files(home.serving / "servers", ".json")):
         if is_locked(record.with_suffix(".lock")):
-            yield documents.read(record, Endpoint, Damaged, "start that `trainready serve` anew")
+            yield documents.read(record, Endpoint, Damaged, "restart that `trainready serve`")
         else:
             _forget(record)
 

@@ -58,7 +58,7 @@ def find_model(source: str, home: Home, reporter: Reporter) -> Model:
         raise BadInput(f"{source} holds no run and no model", hint=WHAT_TO_NAME)
     named = HUB_NAME.fullmatch(source.strip())
     if not named or (named[1].lower().endswith(".gguf") and not named[2]):
-        raise BadInput(f"`{source[:200]}` is no file, no folder and no Hub name", hint=WHAT_TO_NAME)
+        raise BadInput(f"`{source[:200]}` is not a file, a folder or a Hub name", hint=WHAT_TO_NAME)
     state.active_generation(home)  # fail before the download if nothing is installed
     from trainready.serve.hub import fetch_gguf
 
@@ -70,7 +70,7 @@ def find_model(source: str, home: Home, reporter: Reporter) -> Model:
 def find_base(source: str, home: Home, reporter: Reporter) -> Model:
     """Returns the base model of a training run, as a GGUF file."""
     if not any(os.path.isfile(_local(source) / name) for name in CONVERTIBLE[:2]):  # noqa: PTH113
-        message = f"`{source[:200]}` is no run, so it has no base model to compare with"
+        message = f"`{source[:200]}` is not a run, so it has no base model to compare with"
         raise BadInput(message, hint="name the folder that `train --output` wrote, or leave out `--compare`")
     return _converted(str(_local(source)), "base", home, reporter, base=True)
 
@@ -89,10 +89,10 @@ def _gguf(path: Path) -> Model:
     """Checks that a file is a complete GGUF model, and returns it."""
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
-            raise BadInput(f"{path} is no GGUF file", hint=WHAT_TO_NAME)
+            raise BadInput(f"{path} is not a GGUF file", hint=WHAT_TO_NAME)
     if "adapter.type" in read_metadata(path):
         hint = "name its run, or `trainready serve BASE.gguf -- --lora FILE`"
-        raise BadInput(f"{path} is a LoRA adapter, and no whole model", hint=hint)
+        raise BadInput(f"{path} is a LoRA adapter, not a whole model", hint=hint)
     shards = shards_of(path.name)
     if missing := [name for name in shards if not path.with_name(name).is_file()]:
         raise BadInput(f"{path} is a part of a model, and {some(missing)} is not beside it", hint="fetch all")

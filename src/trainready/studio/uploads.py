@@ -27,7 +27,7 @@ def safe_name(name: str) -> tuple[str, str]:
     name = re.split(r"[/\\]", name.strip())[-1]
     if not (ending := DATA_FILE.search(name)):
         hint = "give a JSON, JSONL, CSV, TSV, Excel, Parquet or text file"
-        raise BadInput(f"`{name[:100]}` is no kind of file that `train` reads", hint=hint)
+        raise BadInput(f"`{name[:100]}` is not a kind of file that `train` reads", hint=hint)
     stem = re.sub(r'[\x00-\x1f\x7f<>:"|?*]', "_", name[: ending.start()]).strip(". ")
     stem = re.sub(r"(?i)^(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", r"\1_", stem)
     return stem.encode(errors="replace")[:150].decode(errors="ignore") or "data", ending[0]

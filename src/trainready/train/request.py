@@ -132,6 +132,9 @@ def _require_utf8(settings: Settings) -> None:
 
 
 def _require_basics(values: Values, mode: Mode, without_run: Folder | None) -> None:
+    if mode.resume and not mode.dry_run and not values.get("output"):
+        hint = Command("train", "--output", "DIR", "--resume")
+        raise BadInput("`--resume` needs `--output`, the folder of the run", hint=hint)
     needed = ("model", "data") if mode.dry_run else ("model", "data", "output")
     if missing := [f"`{flag(name)}`" for name in needed if not values.get(name)]:
         why = f"{without_run.path} holds no run to resume, so " if mode.resume and without_run else ""
@@ -187,8 +190,8 @@ def _require_checkpoint(earlier: RunRecord, folder: Folder) -> None:
 
 def _require_overwritable(request: TrainRequest, earlier: RunRecord, folder: Folder) -> None:
     if folder.holds_work(earlier) and not request.mode.overwrite:
-        hint = f"add `--resume` to go on with it or `--overwrite` to replace it, or {ANOTHER_FOLDER}"
+        hint = f"add `--resume` to continue it or `--overwrite` to replace it, or {ANOTHER_FOLDER}"
         raise BadInput(f"{folder.path} already holds a run", hint=hint)
     for path in paths.local_inputs(request.settings):
         if path.is_relative_to(folder.path) or path.resolve().is_relative_to(folder.path):
-            raise BadInput(f"{path} lies in the folder that would be overwritten", hint=ANOTHER_FOLDER)
+            raise BadInput(f"{path} is inside the folder that would be overwritten", hint=ANOTHER_FOLDER)

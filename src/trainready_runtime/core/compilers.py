@@ -49,7 +49,7 @@ def remedy(site: Path, env: Mapping[str, str]) -> str | None:
         return None if any(shutil.which(each, path=path) for each in compilers) else FOR_INTEL
     if compiler := env.get("CC"):
         found = Path(compiler).is_file() or shutil.which(compiler, path=path)
-        return None if found else f"correct or unset CC, since `{compiler}` is no program"
+        return None if found else f"correct or unset CC, since `{compiler}` is not a program"
     if triton_variables(site, env):
         return f"set CC to {site / TINY_CC}, or install {BUILD_TOOLS}"
     return None if has_msvc(env) or (site / TINY_CC).exists() else f"install {BUILD_TOOLS}"

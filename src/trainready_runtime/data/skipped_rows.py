@@ -14,12 +14,13 @@ LEFT_OUT: tuple[RowIssue, ...] = ("answer cut off", "long prompt", "no answer", 
 
 _MAX_PLACES = 3
 _NOTICES: dict[RowIssue, str] = {
-    "cut": "{rows} cut at {limit} tokens ({places}); `--max-length` raises the limit",
-    "answer cut off": "{rows} left out, with nothing to learn in the first {limit} tokens ({places}); "
+    "cut": "{rows} truncated at {limit} tokens ({places}); `--max-length` raises the limit",
+    "answer cut off": "{rows} left out, with no answer in the first {limit} tokens ({places}); "
     "`--max-length` raises the limit",
     "long prompt": "{rows} left out, with a prompt of more than {limit} tokens ({places}); "
     "raise `--max-length` or lower `--max-new-tokens`",
-    "no answer": "{rows} left out, with nothing to learn ({places}); `--columns` names another column",
+    "no answer": "{rows} left out, with no answer ({places}); "
+    "check the data, or choose another column with `--columns`",
     "same answers": "{rows} left out, with the same answer chosen and rejected ({places})",
     "undesirable": "{rows} left out, with a label that marks the answer as undesirable ({places}); "
     "`--columns ignore=NAME` leaves the label's column out",

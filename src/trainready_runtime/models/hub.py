@@ -74,8 +74,8 @@ def _require_trainable(name: str, folder: Path, trust_remote_code: bool, already
 
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
-            raise refusal("is an adapter, and no whole model", _base_model_hint(folder))
-        raise refusal("has no `config.json`, so it is no transformers model")
+            raise refusal("is an adapter, not a whole model", _base_model_hint(folder))
+        raise refusal("has no `config.json`, so it is not a transformers model")
     try:
         config, _ = PreTrainedConfig.get_config_dict(folder)
     except (OSError, TypeError, ValueError) as error:
@@ -158,7 +158,7 @@ def _explain(name: str, error: Exception) -> Failure:
         hint = f'save it with `trainready run -- python -c "{save}"`, and give `--model {folder}`'
         return Failure(cause, blame="machine", hint=hint)
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        cause = f"`{name}` is no folder, and the Hub does not have it or refuses it (HTTP {status})"
+        cause = f"`{name}` is not a folder, and the Hub does not have it or refuses it (HTTP {status})"
         return Failure(cause, blame="input", hint=f"check the name; for a private model, {_LOGIN_HINT}")
     if fault := proxies.first_unusable(os.environ):  # the Hub's client does not start with one
         return Failure(f"`{name}` could not be downloaded: {fault}", blame="input", hint=proxies.HINT)

@@ -51,7 +51,7 @@ def summarize(run: PreparedRun) -> RunPlan:
 
 def _describe_backend(run: PreparedRun) -> str:
     if run.builder.backend_name == "generic":
-        return f"transformers' own code, as {run.model.why_generic}"
+        return f"transformers' own code, because {run.model.why_generic}"
     uses_triton = run.builder.operations != reference_operations()
     kernels = "our Triton kernels" if uses_triton else "our PyTorch operations"
     if run.builder.backend_name == "engine":

@@ -45,12 +45,12 @@ def longest_that_fits(longest_row: int, fits: Callable[[int], bool]) -> int | No
 
 
 def require_most_rows_whole(corpora: list[Corpus], max_length: int, limited_by: str, advice: str) -> None:
-    """Refuses data of which more than a twentieth would be cut or left out. `advice` starts the hint."""
+    """Refuses data of which more than 5% would be truncated or left out. `advice` starts the hint."""
     for corpus in corpora:
         rows = corpus.report["rows"]
         if corpus.too_long > MOST_CUT * rows:
             cause = (
-                f"{corpus.too_long:,} of {rows:,} rows would be cut or left out: {limited_by} "
+                f"{corpus.too_long:,} of {rows:,} rows would be truncated or left out: {limited_by} "
                 f"{max_length:,} tokens, and the longest row has {corpus.longest_row:,}"
             )
             hint = f"{advice}; or accept the loss with `--max-length {max_length}`"

@@ -79,8 +79,8 @@ def command(
 def _show(exported: Exported) -> None:
     check = exported.check
     output.say(f"Exported {exported.output} ({download_size(exported.bytes)})")
-    tokens = f"{check.same_tokens} of {check.positions} tokens are the trained model's"
-    logits = f"its logits are off by {check.deviation:.2g}, where {check.tolerance} is allowed"
+    tokens = f"{check.same_tokens} of {check.positions} top tokens match the trained model's"
+    logits = f"the logits' deviation is {check.deviation:.2g} (limit {check.tolerance})"
     output.say(f"  {LOADERS.get(check.loaded_by, 'transformers loaded it')}: {tokens}, and {logits}")
     if exported.url:
         output.say(f"  It is on the Hub, at {exported.url}")

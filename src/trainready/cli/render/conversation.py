@@ -86,9 +86,9 @@ class _ReplyPrinter:
 
 
 def _statistics(reply: Reply, dropped_turns: int) -> list[str]:
-    parts = [f"prompt: {reply.prompt_tokens:,} tokens, {reply.prompt_tokens_per_second or 0:,.0f} a second"]
+    parts = [f"prompt: {reply.prompt_tokens:,} tokens at {reply.prompt_tokens_per_second or 0:,.0f} tokens/s"]
     if speed := reply.generated_tokens_per_second:
-        parts.append(f"answer: {reply.generated_tokens:,} tokens, {speed:,.1f} a second")
+        parts.append(f"answer: {reply.generated_tokens:,} tokens at {speed:,.1f} tokens/s")
     else:
         parts.append("answer: too short to time")
     if reply.finish in CUT:

@@ -9,8 +9,8 @@ from trainready.core.text import joined, listed, memory_size
 from trainready.env.store.evidence import Check, Evidence
 
 KERNELS = {
-    "interpreter": "PyTorch references; Triton's checked in its interpreter",
-    "reference": "PyTorch references",
+    "interpreter": "PyTorch operations; our Triton kernels were checked in Triton's interpreter",
+    "reference": "PyTorch operations",
 }
 
 
@@ -33,7 +33,7 @@ def show_evidence(evidence: Evidence, environment: str | None = None) -> None:
 def _detail(check: Check) -> str:
     if check.error is None or check.tolerance is None:
         return joined(check.detail)
-    return joined(f"{check.error:.2g} (limit {check.tolerance:.3g})", check.detail)
+    return joined(f"error {check.error:.2g} (limit {check.tolerance:.3g})", check.detail)
 
 
 def _summary_rows(evidence: Evidence) -> Iterator[tuple[str, str]]:

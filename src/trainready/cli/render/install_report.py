@@ -38,6 +38,8 @@ def show_install(result: InstallResult, program: str) -> None:
         output.say(f"{title} is {'active' if outcome.changed else 'unchanged'}.\n")
     else:
         output.say(f"{title} is up to date; it was verified on {evidence.created[:10]}.\n")
+    if not name:  # `train` always uses the main environment
+        rows.append(("Fine-tune", f"{program} train --model NAME --data FILE --output DIR"))
     rows += [("Use it", f"{program} run{name_flag} -- python"), ("In an editor", str(result.python))]
     output.table(rows)
     if result.python == generation.python:

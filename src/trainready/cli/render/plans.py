@@ -40,7 +40,7 @@ def plan_rows(plan: Plan, lock: Lock | None = None) -> Iterator[Row]:
     runtime = f"{RUNTIME_NAMES[best.backend]} {best.runtime or ''}".strip()
     yield "Build", f"{best.title} for {runtime}, on Python {_python(best, lock)}"
     yield "Why", plan.reason
-    yield "With", _companions(best, lock)
+    yield "With", _main_packages(best, lock)
     if lock:
         yield "Size", f"{download_size(lock.download_bytes)} in {len(lock.files)} files"
     else:
@@ -65,7 +65,7 @@ def _python(best: Candidate, lock: Lock | None) -> str:
     return f"{preferred} or another supported one" if others else preferred
 
 
-def _companions(best: Candidate, lock: Lock | None) -> str:
+def _main_packages(best: Candidate, lock: Lock | None) -> str:
     """Returns the main packages that are installed with torch."""
     has_triton = best.triton and "triton" not in best.disabled  # it may be installed and stay unused
     if lock:

@@ -80,7 +80,8 @@ def remove(
                 raise BadInput(f"{name} is a profile", hint=Command("install", "--without", name))
             if name not in additions.names:
                 removable = listed(sorted({*requested, *additions.roots}))
-                raise BadInput(f"{name} is not a package that you added", hint=f"you added {removable}")
+                hint = f"only packages that you added can be removed, and you added {removable}"
+                raise BadInput(f"{name} is not a package that you added", hint=hint)
             if dependents := [each for each in additions.needing(name) if each not in names]:
                 raise BadInput(f"{listed(dependents)} needs {name}", hint=Command("remove", *dependents))
         added = tuple(line for name, line in requested.items() if name not in names)

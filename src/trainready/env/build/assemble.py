@@ -60,7 +60,7 @@ def assemble(
         unpack(context, generation.python, _only(lock, damaged), reinstall=True)
         difference = contents.wrong_torch(site, candidate)
         if difference:
-            raise BuildFault(difference, hint="see that no mirror or wheelhouse holds a mislabelled torch")
+            raise BuildFault(difference, hint="check your mirrors and wheelhouses for a mislabelled torch")
         built = tuple(source_build.wheels(context, generation, candidate, lock))
         built = unpack(context, generation.python, Lock(lock.python, built)).files
         lock = replace(lock, files=lock.files + built)

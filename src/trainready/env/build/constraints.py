@@ -89,7 +89,7 @@ class ConstrainedInstaller:
                     return f"{name}=={version}"
         raise Conflict(
             f"no source has {name} for {candidate.title}, and another build would not load",
-            hint=f"see that {candidate.index} can be reached, or put its wheel in PIP_FIND_LINKS",
+            hint=f"check that {candidate.index} can be reached, or put its wheel in PIP_FIND_LINKS",
         )
 
     def _run(self, requirements: Sequence[str], *options: str, indexes: Sequence[str] = ()) -> str:
@@ -114,11 +114,13 @@ class ConstrainedInstaller:
         if re.search(r"\b(torch(vision|audio)?|triton)[<>=~!]", details):
             hint = ("try another version of it, or another torch: ", Command("install", "--torch", "VERSION"))
             return Conflict(
-                f"that cannot be installed beside {self.candidate.title}", details=details, hint=hint
+                f"a package cannot be installed beside {self.candidate.title}", details=details, hint=hint
             )
         hint = (
             f"check its name, or try another version; training needs {', '.join(self.candidate.requirements)}"
         )
         return Conflict(
-            "that cannot be had, or conflicts with the environment's packages", details=details, hint=hint
+            "a package was not found, or conflicts with the environment's packages",
+            details=details,
+            hint=hint,
         )

@@ -84,7 +84,7 @@ def _source_findings(
     context: InstallContext, problems: Sequence[BuildFault | Unreachable], *, locked: bool
 ) -> list[Finding]:
     """Returns a warning for each index that failed, or else for the main reason that nothing locked."""
-    outcome = "its builds were passed over" if locked else "no build of this plan could be confirmed"
+    outcome = "its builds were skipped" if locked else "no build of this plan could be confirmed"
     hints = {failure.message: failure.hint for failure in context.listings.failures.values()}
     if not hints and not locked and problems:
         # A build that failed says more than one that is not offered.

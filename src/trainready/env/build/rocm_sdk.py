@@ -35,7 +35,7 @@ def install(context: InstallContext, python: Path, candidate: Candidate, lock: L
         # Asking for the root expands the files.
         done = process.run([sdk_python, "-I", "-X", "utf8", "-m", "rocm_sdk", "path", "--root"])
     if not done.ok or not done.stdout.strip():
-        hint = f"see that the drive of {folder} has several GB free"
+        hint = f"check that the drive of {folder} has several GB free"
         raise BuildFault("`rocm[devel]` could not be expanded", details=done.output[-2000:], hint=hint)
     return Path(done.stdout.strip().splitlines()[-1])
 

@@ -117,5 +117,5 @@ def adapters_unlisted(snapshot: Snapshot) -> Finding | None:
         return None
     cause = f" ({snapshot.adapters_error})" if snapshot.adapters_error else ""
     message = f"Windows' list of adapters was not read{cause}, so this CPU build may overlook a GPU"
-    advice = "see that `powershell.exe` runs here, or in a container `nvidia-smi` or `rocminfo`; then run"
+    advice = "check that `powershell.exe` runs here, or in a container `nvidia-smi` or `rocminfo`; then run"
     return Finding("probe-failed", "warning", message, advice, Command("install"))

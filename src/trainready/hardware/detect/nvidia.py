@@ -184,7 +184,7 @@ def failures(snapshot: Snapshot, system: System, gpus: Sequence[Gpu]) -> Iterato
     elif not nvml.gpus:
         message = "NVIDIA's driver answers and lists no GPU, so torch will find none; other evidence was used"
         if system.os != "linux":
-            yield Finding("probe-failed", "warning", message, "see that Device Manager has the GPU enabled")
+            yield Finding("probe-failed", "warning", message, "enable the GPU in Device Manager")
             return
         advice = (
             "unless a container or a job scheduler withholds it, the driver could not start it "

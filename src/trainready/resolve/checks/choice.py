@@ -21,12 +21,12 @@ def untrainable(plan: Plan, rankings: Rankings) -> Iterator[Finding]:
     # An old Intel iGPU is in most laptops, and nobody bought it to train on.
     present = [gpu for gpu in plan.machine.gpus if not (gpu.vendor == "intel" and gpu.legacy)]
     if not present and not plan.machine.gpu_suspected:
-        advice = "if there is one, see that the system lists it, and that a container or VM is given it"
+        advice = "if there is one, check that the system detects it, and pass it in to any container or VM"
         if plan.machine.system.os == "wsl":
             advice = "if there is one, update its driver on Windows, and give any container the GPU"
         elif plan.machine.system.os == "linux":
             advice += "; on a cluster's login node, `trainready install --for NAME` builds for a compute node"
-        yield Finding("no-gpu", "info", "no GPU that could train was found, so this is a CPU build", advice)
+        yield Finding("no-gpu", "info", "no suitable GPU was found, so this is a CPU build", advice)
     for gpu in present:
         if not rankings.trainable(gpu) and not (plan.selected and gpu.unified_memory):
             outcome = "it is left out" if plan.selected else "this is a CPU build"
