@@ -36,15 +36,16 @@ class Tiles:
         return self.prepare.rows
 
 
-# The fastest of those measured on an H100, with chunks of 64 tokens and of 32.
+# On an H100, Qwen3.5-9B's layers take 98 ms with these for 16,384 tokens, forward and backward.
 HOPPER_TILES = Tiles(
     prepare=Tile(64, 128, warps=4, stages=1),
     scan=Tile(64, 32, warps=4, stages=3),
     scan_backward=Tile(64, 32, warps=4, stages=3),
     pairs=Tile(64, 64, warps=4, stages=2),
     query_key=Tile(64, 32, warps=4, stages=3),
-    values=32,
+    values=64,
 )
+# These fit the shared memory of every GPU since Ampere. They take 124 ms on an H100.
 NVIDIA_TILES = Tiles(
     prepare=Tile(32, 128, warps=2, stages=1),
     scan=Tile(32, 32, warps=4, stages=3),
@@ -84,14 +85,15 @@ def _is_interpreted() -> bool:
     return not isinstance(_scan, triton.JITFunction)
 
 
-def has_kernels(dtype: torch.dtype, heads: DeltaHeads) -> bool:
-    """Says whether the kernels take this case. The reference takes the others.
-
-    On a GPU, fp32 would need twice the registers, and few matrix units multiply it exactly.
-    Triton's interpreter cannot multiply bf16 matrices.
-    """
-    takes_dtype = dtype != (torch.bfloat16 if _is_interpreted() else torch.float32)
-    return takes_dtype and heads.key_dim in HEAD_DIMS and heads.value_dim in HEAD_DIMS
+def has_kernels(qkv: Tensor, heads: DeltaHeads) -> bool:
+    """Says whether the kernels take this case. The reference takes the others."""
+    if _is_interpreted():  # Triton's interpreter cannot multiply bf16 matrices
+        dtypes = [torch.float16, torch.float32]
+    elif tiles_for(qkv.device) is NO_MATRIX_UNITS_TILES:  # these GPUs emulate bf16, and would spill registers
+        dtypes = [torch.float16]
+    else:  # fp32 would need twice the registers, and few matrix units multiply it exactly
+        dtypes = [torch.float16, torch.bfloat16]
+    return qkv.dtype in dtypes and heads.key_dim in HEAD_DIMS and heads.value_dim in HEAD_DIMS
 
 
 def delta_rule(
@@ -103,7 +105,7 @@ def delta_rule(
     states: Tensor | None,
     for_backward: bool,
 ) -> list[Tensor]:
-    if not has_kernels(qkv.dtype, heads):
+    if not has_kernels(qkv, heads):
         return reference.delta_rule(qkv, gates, heads, packing, out, states, for_backward)
     tiles = tiles_for(qkv.device)
     examples = len(packing.lengths)
@@ -133,7 +135,7 @@ def delta_rule(
 def delta_rule_backward(
     qkv: Tensor, gates: Tensor, heads: DeltaHeads, packing: Packing, saved: list[Tensor], grad: Tensor
 ) -> None:
-    if not has_kernels(qkv.dtype, heads):
+    if not has_kernels(qkv, heads):
         reference.delta_rule_backward(qkv, gates, heads, packing, saved, grad)
         return
     tiles = tiles_for(qkv.device)
@@ -142,10 +144,8 @@ def delta_rule_backward(
     pairs, log_decay, chunk_states, updates = saved
     query_key = _at_most(tiles.query_key, heads.key_dim)
     shares = 1 + heads.key_dim // query_key.columns
-    grad_states, sums = (
-        torch.empty_like(chunk_states),
-        log_decay.new_empty(len(pairs), shares, 2, tiles.chunk),
-    )
+    grad_states = torch.empty_like(chunk_states)
+    sums = log_decay.new_empty(len(pairs), shares, 2, tiles.chunk)
     _launch_scan(
         _scan_backward, tiles.scan_backward, qkv, heads, packing,
         pairs, log_decay, grad, grad_states, packing.boundaries, grad.stride(0),
