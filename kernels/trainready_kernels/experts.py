@@ -65,6 +65,7 @@ class ExpertOps:
 
     matmul: GroupedMatmul
     factor_gradient: Callable[[Tensor, Rows, Tensor], Tensor]
+    copy_factor: Callable[[Tensor, Tensor], None]
     glu: Callable[[Tensor, Tensor, Activation | ClampedGlu], Tensor]
     glu_backward: Callable[[Tensor, Tensor, Activation | ClampedGlu, Tensor], Tensor]
     waits: bool = False  # whether the host waits for the groups' sizes, which rules out CUDA graphs
@@ -163,18 +164,37 @@ class _GroupedLinear:
         self._matmul(grad, grad_x, low_rank, transposed=True)
         return low_rank.rows if low_rank else None
 
-    def factor_gradient(self, narrow: Tensor | None, wide: Rows) -> Tensor | None:
-        """Returns A's gradient from grad·B and x, or B's from x·Aᵀ and grad."""
-        if narrow is None or not self.linear.adapter:
-            return None
-        rank = self.linear.adapter.a.shape[1]
-        return self.ops.factor_gradient(narrow, wide, self.routing.starts)[:, :rank]
+    def adapter_gradients(
+        self, x: Rows, xa: Tensor | None, grad: Rows, grad_xa: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the gradients of A and B. `xa` comes from `forward`, and `grad_xa` from `backward`."""
+        adapter = self.linear.adapter
+        if not adapter or xa is None or grad_xa is None:
+            return None, None
+        return self._factor_gradient(adapter.a, grad_xa, x), self._factor_gradient(adapter.b, xa, grad)
+
+    def _factor_gradient(self, factor: Tensor, narrow: Tensor, wide: Rows) -> Tensor:
+        gradient = self.ops.factor_gradient(narrow, wide, self.routing.starts)[:, : factor.shape[1]]
+        if factor.is_contiguous():
+            return gradient
+        in_its_layout = torch.empty_like(factor)
+        self.ops.copy_factor(gradient, in_its_layout)
+        return in_its_layout
 
     def _low_rank(self, x: Rows, first: Tensor, second: Tensor, scale: float) -> LowRank:
-        first, in_order = _padded(first, x.matrix.dtype), self.routing.in_order
+        first, in_order = self._padded(first, x.matrix), self.routing.in_order
         rows = x.matrix.new_empty(len(in_order), first.shape[1])
         self.ops.matmul(x, first, self.routing.starts, Rows(rows, in_order), scale=scale)
-        return LowRank(rows, _padded(second, x.matrix.dtype))
+        return LowRank(rows, self._padded(second, x.matrix))
+
+    def _padded(self, factor: Tensor, like: Tensor) -> Tensor:
+        """Returns a contiguous copy of A or B in the dtype of `like`, with its rank padded by zeros."""
+        experts, rank, dim = factor.shape
+        padding = -rank % RANK_STEP
+        allocate = like.new_zeros if padding else like.new_empty
+        padded = allocate(experts, rank + padding, dim)
+        self.ops.copy_factor(factor, padded[:, :rank])
+        return padded
 
     def _matmul(self, x: Rows, out: Rows, low_rank: LowRank | None, *, transposed: bool) -> None:
         first = 0
@@ -189,14 +209,6 @@ class _GroupedLinear:
                 bias=None if transposed or self.bias is None else self.bias[experts],
             )
             first = experts.stop
-
-
-def _padded(factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns a contiguous copy of an adapter's A or B, with zeros up to the next `RANK_STEP`."""
-    rank = factor.shape[1]
-    if rank % RANK_STEP:
-        factor = torch.nn.functional.pad(factor, (0, 0, 0, -rank % RANK_STEP))
-    return torch.empty(factor.shape, dtype=dtype, device=factor.device).copy_(factor)
 
 
 class _RoutedExperts(torch.autograd.Function):
@@ -239,7 +251,7 @@ class _RoutedExperts(torch.autograd.Function):
         grad_xa = down.backward(grad_out, mixed)
         # `projected` becomes its own gradient, and the gradient in `mixed` becomes the GLU's output.
         grad_sorted_scores = ops.glu_backward(projected, sorted_scores, activation, mixed.matrix)
-        down_grads = down.factor_gradient(grad_xa, mixed), down.factor_gradient(down_xa, grad_out)
+        down_grads = down.adapter_gradients(mixed, down_xa, grad_out, grad_xa)
         del mixed
 
         grad_projected = Rows(projected, in_order)
@@ -247,9 +259,8 @@ class _RoutedExperts(torch.autograd.Function):
         grad_xa = gate_up.backward(grad_projected, Rows(grad_pairs, routing.slots))
         grad_x = grad_pairs.view(*ctx.scores_shape, x.shape[1]).sum(1)
         del grad_pairs
-        gate_up_grads = (
-            gate_up.factor_gradient(grad_xa, Rows(x, routing.tokens)),
-            gate_up.factor_gradient(gate_up_xa, grad_projected),
+        gate_up_grads = gate_up.adapter_gradients(
+            Rows(x, routing.tokens), gate_up_xa, grad_projected, grad_xa
         )
         grad_scores = torch.empty_like(sorted_scores).scatter_(0, routing.slots, grad_sorted_scores)
         grads = grad_x, grad_scores.view(ctx.scores_shape), *gate_up_grads, *down_grads

@@ -34,12 +34,13 @@ MODEST = Tiles(
     low_rank=MatmulTile(Tile(64, RANK_STEP, warps=4, stages=2), 64),
     factor_gradient=Tile(32, 64, warps=4, stages=2),
 )
-# For 16-bit numbers on a GPU with much shared memory. Tuned on Hopper.
+# For 16-bit numbers on a GPU with much shared memory: the fastest of ten each on an H100.
 LARGE = Tiles(
-    frozen=MatmulTile(Tile(128, 256, warps=8, stages=3), 64),
-    low_rank=MatmulTile(Tile(64, RANK_STEP, warps=4, stages=3), 128),
-    factor_gradient=Tile(64, 128, warps=4, stages=3),
+    frozen=MatmulTile(Tile(128, 256, warps=8, stages=4), 64),
+    low_rank=MatmulTile(Tile(32, RANK_STEP, warps=2, stages=4), 128),
+    factor_gradient=Tile(128, 64, warps=4, stages=3),
 )
+_COPY = Tile(32, 64, warps=4)
 _LARGE_SHARED_BYTES = 200 * 2**10
 
 
@@ -121,6 +122,23 @@ def _factor_gradient(
     tl.store(out_ptr + ranks * dim + columns[:, None], total, (columns < dim)[:, None])
 
 
+@triton.jit
+def _copy_factor(
+    source_ptr: tl.tensor, target_ptr: tl.tensor, experts: tl.tensor, dim: tl.tensor,
+    source_expert_stride: tl.tensor, source_rank_stride: tl.tensor, source_stride: tl.tensor,
+    target_expert_stride: tl.tensor, target_rank_stride: tl.tensor, target_stride: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile spans experts and columns, so that both layouts are accessed in whole cache lines."""
+    tiles_across, tiles_down = (dim - 1) // COLUMNS + 1, (experts - 1) // ROWS + 1
+    columns = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    each = tl.program_id(0) // tiles_across % tiles_down * ROWS + tl.arange(0, ROWS)[:, None]
+    rank, inside = tl.program_id(0) // tiles_across // tiles_down, (each < experts) & (columns < dim)
+    source_ptr += each * source_expert_stride + rank * source_rank_stride + columns * source_stride
+    target_ptr += each * target_expert_stride + rank * target_rank_stride + columns * target_stride
+    tl.store(target_ptr, tl.load(source_ptr, inside, 0.0), inside)
+
+
 def matmul(
     x: Rows,
     weight: Tensor,
@@ -163,10 +181,19 @@ def factor_gradient(narrow: Tensor, wide: Rows, starts: Tensor) -> Tensor:
     return out
 
 
+def copy_factor(source: Tensor, target: Tensor) -> None:
+    if source.stride(2) == target.stride(2):
+        target.copy_(source)
+        return
+    experts, rank, dim = source.shape
+    programs = rank * ceil_div(experts, _COPY.rows) * ceil_div(dim, _COPY.columns)
+    launch(_copy_factor, programs, _COPY, source, target, experts, dim, *source.stride(), *target.stride())
+
+
 def _tiles(like: Tensor) -> Tiles:
     if like.itemsize == 2 and shared_memory_bytes(like.device) > _LARGE_SHARED_BYTES:
         return LARGE
     return MODEST
 
 
-OPS = ExpertOps(matmul, factor_gradient, expert_glu.glu, expert_glu.glu_backward)
+OPS = ExpertOps(matmul, factor_gradient, copy_factor, expert_glu.glu, expert_glu.glu_backward)

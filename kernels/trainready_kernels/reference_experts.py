@@ -46,6 +46,11 @@ def factor_gradient(narrow: Tensor, wide: Rows, starts: Tensor) -> Tensor:
     return result
 
 
+def copy_factor(source: Tensor, target: Tensor) -> None:
+    """Copies [experts, rank, dim] into another dtype or layout. In PEFT's B the experts are adjacent."""
+    target.copy_(source)
+
+
 def glu(gate_up: Tensor, scores: Tensor, activation: Activation | ClampedGlu) -> Tensor:
     """Returns the GLU of each row, multiplied by that row's score."""
     out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
@@ -89,4 +94,4 @@ def _slices(matrix: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(matrix), step)]
 
 
-OPS = ExpertOps(matmul, factor_gradient, glu, glu_backward, waits=True)
+OPS = ExpertOps(matmul, factor_gradient, copy_factor, glu, glu_backward, waits=True)
