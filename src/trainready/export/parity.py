@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from trainready.core.errors import TrainreadyError
 from trainready.export.request import BITS
 from trainready.llamacpp.build import LlamaCpp
-from trainready.llamacpp.server import running
+from trainready.llamacpp.server import ChatTemplateError, running
 from trainready_runtime.core.protocol import MERGED_HINT, Comparison, Reply
 
 # In units of the spread of the trained model's logits; docs/guides/export.md has the measurements.
@@ -78,9 +77,7 @@ def query_server(
         warnings = []
         try:
             server = stack.enter_context(running(llama, arguments))
-        except TrainreadyError as error:
-            if not re.search("chat.template", error.message):
-                raise
+        except ChatTemplateError:
             server = stack.enter_context(running(llama, [*arguments, "--chat-template", "chatml"]))
             questions = questions | {"conversation": None}
             warnings.append(

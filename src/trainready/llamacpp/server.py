@@ -25,6 +25,7 @@ from trainready.llamacpp.build import LlamaCpp
 LOOPBACK = "127.0.0.1"
 LOADING_SECONDS = 900  # since the last line in the log; reading weights from a slow disk prints nothing
 LESS_MEMORY = "choose a smaller model, a smaller quant or a shorter `--context`"
+_BAD_TEMPLATE = "export the model again, with a chat template that llama.cpp can read"
 # The hint for each pattern in the log. The first pattern that matches a line wins.
 CAUSES: dict[str, Hint] = {
     "unknown (model architecture|pre-tokenizer)": (
@@ -36,9 +37,13 @@ CAUSES: dict[str, Hint] = {
     "error while handling argument|error: invalid argument": "`llama-server --help` lists what it takes",
     "failed to open GGUF file": "check that path",
     r"error loading model|gguf_init\w*: ": "the file is damaged or is no whole model: get it again",
-    "chat template": "export the model again, with a chat template that llama.cpp can read",
+    "chat template": _BAD_TEMPLATE,
     "error|GGML_ASSERT": Command("doctor", "--deep", "--fix"),
 }
+
+
+class ChatTemplateError(TrainreadyError):
+    """llama-server cannot parse the model's chat template."""
 
 
 @dataclass
@@ -63,7 +68,8 @@ class Server:
         """Returns the error that explains why the server does not answer."""
         what, hint = explain(self._program.exit(timeout=2))
         details = f"Its log is {self._log}." if self._log else ""
-        return TrainreadyError(f"llama-server {what}", hint=hint, details=details)
+        error = ChatTemplateError if hint is _BAD_TEMPLATE else TrainreadyError
+        return error(f"llama-server {what}", hint=hint, details=details)
 
 
 def explain(ended: Exit) -> tuple[str, Hint]:
