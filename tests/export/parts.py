@@ -20,10 +20,13 @@ from tokenizers import (
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.data import tiny
-from tests.runtime.tiny import model_of
+from tests.runtime.tiny import config_of, model_of
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.export.gguf_mapping import find_mapping
 from trainready_runtime.export.parity_prompts import TRICKY_TEXTS
 from trainready_runtime.export.vocabulary import SPLITTERS
+from trainready_runtime.models.loading import auto_class
+from trainready_runtime.models.lora import add_adapters, trained_parameters
 
 SPECIAL = ["<unk>", "<bos>", "<eos>", "<|s|>", "<|e|>"]
 TEMPLATES = tiny.TEMPLATES | {
@@ -51,7 +54,10 @@ def _byte_level(kind):
     core.train_from_iterator([*TRICKY_TEXTS, "12 23 34 45 56 67 20 24 14 15 59"], trainer)
     core.model.ignore_merges = whole_words
     core.pre_tokenizer = last if kind == "gpt-2" else pre_tokenizers.Sequence([first, last])
-    core.normalizer, core.decoder = normalizers.NFC() if kind == "qwen2" else None, decoders.ByteLevel()
+    core.normalizer, core.decoder = (
+        normalizers.NFC() if kind.startswith("qwen") else None,
+        decoders.ByteLevel(),
+    )
     return core.to_str()
 
 
@@ -80,7 +86,7 @@ def _pieces(kind):
 def tokenizer_of(kind="gpt-2", template="chatml"):
     core = Tokenizer.from_str(_byte_level(kind) if kind in SPLITTERS.values() else _pieces(kind))
     core.add_special_tokens(SPECIAL)
-    if kind not in ("gpt-2", "smollm", "qwen2"):
+    if kind not in ("gpt-2", "smollm", "qwen2", "qwen35", "gpt-4o"):
         start = [("<bos>", core.token_to_id("<bos>"))]
         core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=start)
     return PreTrainedTokenizerFast(
@@ -111,6 +117,35 @@ def save_adapter(folder, base, *, strength=0.05, tokens=None, **options):
             parameter.data += strength * torch.randn_like(parameter)
     model.save_pretrained(folder, save_embedding_layers=bool(tokens))
     return folder
+
+
+def save_tuned(folder, name, tokenizer=(), **changes):
+    """Saves a family's tiny model as `base`, and beside it an adapter on its default targets."""
+    text = config_of(name).get_text_config()
+    base = save_model(folder / "base", name, tokenizer, **_fitted_to_llama_cpp(text) | changes)
+    model = add_adapters(auto_class(config_of(name)).from_pretrained(base), Settings(rank=4, alpha=6))
+    for parameter in trained_parameters(model).values():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder / "tuned")
+    return folder / "tuned"
+
+
+def _fitted_to_llama_cpp(text):
+    """Returns the changes that a tiny configuration needs, where llama.cpp assumes what real models have."""
+    # Some architectures assume that the heads together are as wide as the hidden states.
+    changes = {"num_hidden_layers": text.num_hidden_layers, "hidden_size": 128}
+    mapping = find_mapping(text)
+    if mapping and mapping.ignored_window(text):
+        changes["sliding_window"] = 64  # the prompts must fit in it
+    if hasattr(text, "linear_key_head_dim"):
+        changes["linear_value_head_dim"] = text.linear_key_head_dim
+    rope = text.rope_parameters
+    if rope.get("rope_type") == "longrope":
+        # llama.cpp chooses the factors by the size of its context, and transformers by the prompt's length.
+        head_dim = text.head_dim
+        changes |= {"head_dim": head_dim, "hidden_size": head_dim * text.num_attention_heads}
+        changes |= {"original_max_position_embeddings": 512, "max_position_embeddings": 4096}
+    return changes
 
 
 @torch.no_grad()

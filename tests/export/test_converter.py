@@ -37,7 +37,7 @@ def test_it_gets_the_merged_model_and_its_file_is_checked(exported, tree, home, 
     base = save_model(tmp_path / "base")
     tuned = save_adapter(tmp_path / "tuned", base)
     exported(tuned, output=str(tree / "prepared.gguf"))
-    monkeypatch.setattr(gguf_mapping, "why_foreign", lambda _: "it is said to be foreign")
+    monkeypatch.setattr(gguf_mapping, "why_needs_converter", lambda *_: "the test says so")
 
     result = exported(tuned)
     assert result.check.loaded_by == "llama.cpp"

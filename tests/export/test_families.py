@@ -1,41 +1,69 @@
-"""Every family exports, as the product's own parity check judges it. A new family joins by itself."""
+"""Every family exports, and computes what transformers and PEFT do. A new family joins by itself."""
 
 import pytest
 import torch
+from peft import PeftModel
+from safetensors.torch import load_file
 
-from tests.export.parts import save_model
+from tests.export.parts import save_tuned
 from tests.runtime.tiny import MODELS, config_of
-from trainready_runtime.core.settings import Settings
+from trainready.export import parity
+from trainready.llamacpp import provide
+from trainready_runtime.export import merging
 from trainready_runtime.models.families import family_of
 from trainready_runtime.models.loading import auto_class
-from trainready_runtime.models.lora import add_adapters, trained_parameters
 
 pytestmark = pytest.mark.slow
 
-
-def save_tuned(folder, name):
-    """Saves the tiny model, and beside it an adapter on its default targets."""
-    text = config_of(name).get_text_config()
-    # Some of llama.cpp's architectures assume that the heads together are as wide as the hidden states.
-    changes = {"num_hidden_layers": text.num_hidden_layers, "hidden_size": 128, "head_dim": 32}
-    if "short_factor" in text.rope_parameters:  # LongRoPE has a factor for each pair of a head's dimensions
-        changes |= {"hidden_size": text.hidden_size, "head_dim": text.head_dim}
-    if getattr(text, "sliding_window", None):
-        changes["sliding_window"] = 64  # where llama.cpp ignores the window, the prompts must fit in it
-    base = save_model(folder / "base", name, **changes)
-    model = add_adapters(auto_class(config_of(name)).from_pretrained(base), Settings(rank=4, alpha=6))
-    for parameter in trained_parameters(model).values():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder / "tuned")
-    return folder / "tuned"
+TOKENS = torch.arange(5, 25)[None]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_merged_model_answers_as_the_adapter_does(name, exported, tmp_path):
-    assert exported(save_tuned(tmp_path, name), "merged").check.deviation < 0.01
+@pytest.fixture(scope="module", params=MODELS)
+def name(request):
+    return request.param
 
 
-@pytest.mark.parametrize("name", [name for name, (kind, _) in MODELS.items() if family_of(kind).gguf])
-def test_llama_cpp_computes_the_gguf_as_transformers_does(name, exported, tmp_path):
-    check = exported(save_tuned(tmp_path, name), "gguf", "f32").check
-    assert check.loaded_by == "llama.cpp" and check.deviation < 0.01
+@pytest.fixture(scope="module")
+def tuned(name, tmp_path_factory):
+    return save_tuned(tmp_path_factory.mktemp("family"), name)
+
+
+@pytest.fixture
+def native_gguf(name):
+    if not family_of(MODELS[name][0]).gguf:
+        pytest.skip("llama.cpp's converter writes this family")
+
+
+@pytest.fixture(autouse=True)
+def never_in_memory(monkeypatch):
+    monkeypatch.delattr(merging, "_merge_in_memory")
+
+
+@torch.no_grad()
+def test_the_merged_model_loads_in_transformers_and_answers_as_peft_does(name, tuned, exported):
+    base, result = tuned.with_name("base"), exported(tuned, "merged")
+    load = auto_class(config_of(name)).from_pretrained
+    expected = PeftModel.from_pretrained(load(base), tuned)(input_ids=TOKENS).logits
+    torch.testing.assert_close(load(result.output)(input_ids=TOKENS).logits, expected, atol=2e-3, rtol=0)
+    assert result.check.deviation < 0.001
+    # Towers stay, and experts stay stacked or apart, as other programs expect of this architecture.
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (base, result.output))
+    assert {key: each.shape for key, each in after.items()} == {
+        key: each.shape for key, each in before.items()
+    }
+
+
+def test_llama_cpp_computes_the_gguf_as_transformers_does(native_gguf, tuned, exported, monkeypatch):
+    # Without the rounding of an f16 cache, the tolerance can be tight enough to show any wrong tensor.
+    running, precise = parity.running, ["-ctk", "f32", "-ctv", "f32", "--flash-attn", "off"]
+    monkeypatch.setattr(parity, "running", lambda llama, argv: running(llama, [*argv, *precise]))
+    check = exported(tuned, "gguf", "f32").check
+    assert check.loaded_by == "llama.cpp"
+    assert check.deviation < 0.002
+
+
+def test_the_gguf_is_read_back_without_llama_cpp(native_gguf, tuned, exported, monkeypatch):
+    monkeypatch.setattr(provide, "local_llama", lambda *_: None)
+    check = exported(tuned, "gguf", "f32").check
+    assert check.loaded_by == "gguf"
+    assert check.deviation < 0.001

@@ -14,7 +14,6 @@ from tests.export.parts import VOCABULARY, edit_json, listing, logits, save_adap
 from trainready.core.errors import BadInput
 from trainready.llamacpp import provide
 from trainready_runtime.export import adapters, folders
-from trainready_runtime.models import weights
 
 ADAPTERS = {
     "rsLoRA and patterns": {
@@ -150,21 +149,3 @@ def test_a_prompt_has_no_weights_to_merge_into(exported, base, tmp_path):
     with pytest.raises(BadInput, match="cannot be merged"):
         exported(tmp_path / "tuned", "merged")
     assert exported(tmp_path / "tuned", "adapter").check.deviation == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "found"),
-    [
-        ("model.language_model.layers.1.mlp.up.weight", "language_model.model.layers.1.mlp.up.weight"),
-        ("model.vision_tower.layers.1.mlp.up.weight", "vision_tower.layers.1.mlp.up.weight"),
-        ("model.language_model.layers.11.mlp.up.weight", None),
-        ("lm_head.weight", None),
-    ],
-)
-def test_stored_names(name, found):
-    stored = [
-        "vision_tower.layers.1.mlp.up.weight",
-        "language_model.model.layers.1.mlp.up.weight",
-        "a.weight",
-    ]
-    assert weights.stored_name(name, stored) == found

@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import pytest
 from gguf import GGUFReader
+from tokenizers import AddedToken
 
-from tests.export.parts import edit_json, listing, save_adapter, save_model, tokenizer_of
+from tests.export.parts import edit_json, listing, save_adapter, save_model, save_tuned, tokenizer_of
+from tests.runtime.tiny import config_of
 from tests.support.llama import real_llama
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.llamacpp import provide
 from trainready.llamacpp.server import running
 from trainready_runtime.export import adapters, gguf_mapping, vocabulary
 from trainready_runtime.export.parity_prompts import TRICKY_TEXTS
+from trainready_runtime.models.gguf import GgufMapping
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +27,13 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 GEMMA3 = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+MINISTRAL3 = SHORT | {
+    "rope_type": "yarn",
+    "factor": 8.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
 }
 FAMILIES = {
     "Llama 2": ("llama", ("llama 2", "chatml"), {}),
@@ -46,11 +56,22 @@ FAMILIES = {
         ("smaug-bpe", "chatml"),
         {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]},
     ),
+    "Qwen3.5": ("qwen3_5", ("qwen35", "chatml"), {"num_hidden_layers": 3, "linear_value_head_dim": 32}),
+    "Ministral 3": ("ministral3", ("tekken", "mistral"), {"rope_parameters": MINISTRAL3}),
+    "Phi-4-mini": ("phi3", ("gpt-4o", "chatml"), {"hidden_size": 128, "sliding_window": None}),
+    # Every prompt is longer than its original context, so both programs take the long factors.
+    "Phi-3 128k": (
+        "phi3 with longrope",
+        ("first", "chatml"),
+        {"head_dim": 16, "original_max_position_embeddings": 4},
+    ),
 }
-# llama.cpp's own: it has no window for these, and its Tekken ends a word at a combining mark.
+# llama.cpp's own: it has no window for these, and its Tekken and o200k end a word at a combining mark.
 LIMITS = {
     "Qwen 2": ["context is set to the 64"],
     "Mistral Nemo": ["context is set to the 64", "splits 2 of 11"],
+    "Ministral 3": ["splits 2 of 11"],
+    "Phi-4-mini": ["splits 2 of 11"],
 }
 
 
@@ -69,7 +90,7 @@ def adapter(tmp_path_factory, base):
 def test_llama_cpp_computes_each_family_as_transformers_does(name, exported, tmp_path):
     family, tokenizer, changes = FAMILIES[name]
     model = save_model(tmp_path / "base", family, tokenizer, **changes)
-    targets = r"(?!.*vision).*_proj"
+    targets = r"(?!.*vis(ion|ual)).*_proj"
     result = exported(save_adapter(tmp_path / "tuned", model, target_modules=targets), "gguf", "f32")
     assert result.check.loaded_by == "llama.cpp"
     assert result.check.deviation < 0.01
@@ -109,6 +130,38 @@ def test_the_adapter_alone(exported, base, tmp_path):
     assert (result.check.loaded_by, result.warnings) == ("llama.cpp", [])
 
 
+@pytest.mark.parametrize("name", ["qwen3_5"])
+def test_the_adapter_alone_follows_the_layout_of_its_family(name, exported, tmp_path):
+    result = exported(save_tuned(tmp_path, name), "gguf-adapter")
+    assert (result.check.loaded_by, result.warnings) == ("llama.cpp", [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "names", "reason"),
+    [
+        ({}, [], "keys and values of different sizes"),
+        ({"layer_types": ["full_attention", "linear_attention", "full_attention"]}, [], "not evenly spaced"),
+        ({"linear_value_head_dim": 32}, ["model.layers.0.mlp.new.weight"], "`model.layers.0.mlp.new.weight`"),
+    ],
+)
+def test_what_a_mapping_cannot_describe_goes_to_the_converter(changes, names, reason):
+    assert reason in gguf_mapping.why_needs_converter(config_of("qwen3_5_text", **changes), names)
+
+
+def test_the_name_does_not_change_how_llama_cpp_tokenizes(exported, tmp_path):
+    assert exported(save_model(tmp_path / "like-phi3")).warnings == []
+
+    phi3 = save_model(tmp_path / "plain", tokenizer=("first", "chatml"))
+    tokenizer = tokenizer_of("first")
+    stripping = [AddedToken(text, rstrip=True, special=True) for text in ("</s>", "<|user|>")]
+    tokenizer.add_tokens(["<s>", "<|endoftext|>", *stripping], special_tokens=True)
+    tokenizer.save_pretrained(phi3)
+    text = "<|user|>\nThe"
+    with running(real_llama(), ["--model", exported(phi3).output]) as server:
+        tokens = server.client.post("/tokenize", json={"content": text}).json()["tokens"]
+    assert tokens == tokenizer.encode(text, add_special_tokens=False)
+
+
 def test_what_a_gguf_adapter_cannot_hold_is_refused(exported, base, tmp_path):
     with pytest.raises(BadInput, match=r"changes `lm_head\.weight`"):
         exported(save_adapter(tmp_path / "tuned", base, modules_to_save=["lm_head"]), "gguf-adapter")
@@ -139,13 +192,13 @@ def test_without_llama_cpp_the_file_is_read_back(family, exported, tmp_path, mon
     result = exported(tuned)
     assert result.check.loaded_by == "gguf"
     assert "llama.cpp has not loaded this file" in result.warnings[0]
-    monkeypatch.setattr(adapters.Pair, "added_to", lambda _, weight, transposed: 2 * weight.load())
+    monkeypatch.setattr(adapters.Pair, "added_to", lambda _, weight: 2 * weight.load())
     with pytest.raises(TrainreadyError, match="does not answer like"):
         exported(tuned, overwrite=True)
 
 
 def unpermuted(monkeypatch):
-    monkeypatch.setattr(gguf_mapping, "rearranged", lambda config, name, weight: weight)
+    monkeypatch.setattr(GgufMapping, "transforms", lambda *_: [])
 
 
 def adapter_left_out(monkeypatch):

@@ -180,7 +180,7 @@ class _Export:
         assert self.type
         adapter_only = self.request.format == "gguf-adapter"
         needs_quantize = self.type not in BITS
-        needs_converter = bool(self.model["foreign"])
+        needs_converter = bool(self.model["why_converter"])
         if adapter_only:
             model_file, model_type = self.work / "whole.gguf", "q8_0"
         elif needs_quantize:
@@ -228,7 +228,7 @@ class _Export:
             steps.write_gguf(model_file, kind, name, base=adapter_only)
 
     def _write_with_converter(self, model_file: Path, kind: str, *, adapter_only: bool) -> None:
-        self.reporter.say(f"This takes llama.cpp's own converter, as {self.model['foreign']}")
+        self.reporter.say(f"This takes llama.cpp's own converter, as {self.model['why_converter']}")
         converter = tools.Converter(self.home, self.runtime, self.reporter, self.model["model_type"])
         converter.require_support(self.model["folder"], self.work)
         merged = self.work / "merged"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,14 +10,15 @@ from typing import Any
 
 import torch
 from peft import PeftConfig
-from peft.utils.other import get_pattern_key
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
 from trainready_runtime.models.lora import WEIGHTS
-from trainready_runtime.models.weights import Weight, Weights, read_file, stored_name
+from trainready_runtime.models.weights import Weight, Weights, read_file
 
-_LORA_A_KEY = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
+_LORA_MATRIX = re.compile(r".+\.lora_([AB]\.weight|embedding_[AB])")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_DEFAULT = "default"  # PEFT's name for a model's only adapter
 
 
 class NotStreamable(Exception):
@@ -27,17 +27,31 @@ class NotStreamable(Exception):
 
 @dataclass(frozen=True)
 class Pair:
-    """One layer's LoRA matrices. Merging adds `scale * b @ a` to its weight of shape [outputs, inputs]."""
+    """One weight's LoRA matrices. Merging adds `scale * b @ a`, of shape [outputs, inputs].
 
-    a: Weight
-    b: Weight
+    For stacked experts, the weight and both matrices have the experts as their first dimension.
+    """
+
+    a: Tensor
+    b: Tensor
     scale: float
-    embedding: bool
+    transposed: bool  # whether the weight is [inputs, outputs] instead
 
-    def added_to(self, weight: Weight, *, transposed: bool) -> Tensor:
-        a, b = self.a.load().float(), self.b.load().float()
-        left, right = (a.T, b.T) if transposed else (b, a)
-        return weight.load().to(a.dtype, copy=True).addmm_(left, right, alpha=self.scale)
+    @property
+    def rank(self) -> int:
+        return self.b.shape[-1]
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        *experts, outputs, _ = self.b.shape
+        inputs = self.a.shape[-1]
+        return (*experts, inputs, outputs) if self.transposed else (*experts, outputs, inputs)
+
+    def added_to(self, weight: Weight) -> Tensor:
+        left, right = (self.a.mT, self.b.mT) if self.transposed else (self.b, self.a)
+        merged = weight.load().to(torch.float32, copy=True)
+        add_matmul = merged.baddbmm_ if merged.ndim == 3 else merged.addmm_
+        return add_matmul(left, right, alpha=self.scale)
 
 
 @dataclass(frozen=True)
@@ -55,9 +69,11 @@ class TokenRows:
 
 @dataclass(frozen=True)
 class Adapter:
-    pairs: dict[str, Pair]  # by the name of the layer's weight
+    """What an adapter changes, by the names of the model's weights."""
+
+    pairs: dict[str, Pair]
     whole: Weights  # tensors that it replaces: `modules_to_save`, biases and resized embeddings
-    rows: dict[str, TokenRows]  # by the name of the table's weight
+    rows: dict[str, TokenRows]
 
     def touches(self, names: tuple[str, ...] | None) -> bool:
         """Returns whether it changes any of these weights.
@@ -67,37 +83,60 @@ class Adapter:
         return any(name in self.pairs or name in self.whole for name in names or ())
 
 
-def read_adapter(folder: Path) -> Adapter:
+def why_not_plain_lora(folder: Path) -> str | None:
+    """Says why the adapter is more than matrices to add and tensors to replace, if it is."""
     config: Any = PeftConfig.from_pretrained(str(folder))
-    if config.peft_type != "LORA" or config.target_parameters or config.layer_replication:
-        raise NotStreamable("it is not a plain LoRA adapter")
+    if config.peft_type != "LORA" or config.layer_replication or config.alora_invocation_tokens:
+        return "it is not a plain LoRA adapter"
     if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise NotStreamable(f"`{config.init_lora_weights}` changes the model's own weights")
+        return f"`{config.init_lora_weights}` changes the model's own weights"
     if not (folder / WEIGHTS).is_file():
-        raise NotStreamable("the adapter is not stored as safetensors")
-    stored = {
+        return "the adapter is not stored as safetensors"
+    for name, weight in _read_tensors(folder).items():
+        is_matrix = _LORA_MATRIX.fullmatch(name) and len(weight.shape) == 2
+        if "lora_" in name and not is_matrix:
+            return f"the adapter holds `{name}`"
+    return None
+
+
+def read_adapter(folder: Path, tuned: Any) -> Adapter:
+    """Describes the adapter in `folder`. `tuned` is the PEFT model that has loaded it."""
+    if reason := why_not_plain_lora(folder):
+        raise NotStreamable(reason)
+    whole = {name: weight for name, weight in _read_tensors(folder).items() if "lora_" not in name}
+    rows = _take_token_rows(whole, tuned.peft_config[_DEFAULT])
+    if unknown := [name for name in whole if "trainable_tokens" in name]:
+        raise NotStreamable(f"the adapter holds `{unknown[0]}`")
+
+    # PEFT has already worked out each layer's scale, and which of the experts' weights a pair belongs to.
+    pairs = {}
+    for name, layer in tuned.get_base_model().named_modules():
+        if isinstance(layer, LoraLayer):
+            own_name = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
+            pairs[f"{name.replace('.base_layer', '')}.{own_name}"] = _pair_of(layer)
+    return Adapter(pairs, whole, rows)
+
+
+def _read_tensors(folder: Path) -> Weights:
+    return {
         name.removeprefix("base_model.model.").replace(".base_layer.", "."): weight
         for name, weight in read_file(folder / WEIGHTS).items()
         if not re.search(r"\.(modules_to_save|original_module)\.", name)  # duplicates of other keys
     }
-    pairs = _take_pairs(stored, config)
-    rows = _take_token_rows(stored, config)
-    if unknown := [name for name in stored if "lora_" in name or "trainable_tokens" in name]:
-        raise NotStreamable(f"the adapter holds `{unknown[0]}`")
-    return Adapter(pairs, stored, rows)
 
 
-def _take_pairs(stored: Weights, config: Any) -> dict[str, Pair]:
-    """Removes the LoRA matrices from `stored`, and returns them by the name of their layer's weight."""
-    pairs = {}
-    for match in filter(None, map(_LORA_A_KEY.fullmatch, list(stored))):
-        layer, kind = match.groups()
-        a, b = stored.pop(match[0]), stored.pop(f"{layer}.lora_{kind.replace('A', 'B')}")
-        alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, layer), config.lora_alpha)
-        rank = a.shape[0]
-        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
-        pairs[f"{layer}.weight"] = Pair(a, b, scale, embedding=kind == "embedding_A")
-    return pairs
+def _pair_of(layer: Any) -> Pair:
+    scale = layer.scaling[_DEFAULT]
+    if _DEFAULT in layer.lora_embedding_A:
+        a, b = layer.lora_embedding_A[_DEFAULT], layer.lora_embedding_B[_DEFAULT]
+        return Pair(a.detach().float(), b.detach().float(), scale, transposed=True)
+    a, b = (each[_DEFAULT].weight.detach().float() for each in (layer.lora_A, layer.lora_B))
+    if not hasattr(layer, "num_experts") or layer.get_param().ndim == 2:
+        return Pair(a, b, scale, transposed=layer.fan_in_fan_out)
+    # PEFT stores the experts' A as [experts * rank, inputs], and their B as [outputs, rank * experts].
+    a = a.unflatten(0, (layer.num_experts, -1))
+    b = b.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1)
+    return Pair(a, b, scale, transposed=getattr(layer.get_base_layer(), "is_transposed", False))
 
 
 def _take_token_rows(stored: Weights, config: Any) -> dict[str, TokenRows]:
@@ -112,37 +151,32 @@ def _take_token_rows(stored: Weights, config: Any) -> dict[str, TokenRows]:
     return rows
 
 
-def merge(weights: Weights, adapter: Adapter, transposed: set[str], tie: tuple[str, str] | None) -> Weights:
+def merge(weights: Weights, adapter: Adapter, tie: tuple[str, str] | None) -> Weights:
     """Returns the merged weights, each computed only when it is loaded.
 
-    `transposed` names the weights that are stored as [inputs, outputs]. `tie` names a head and the embedding
-    that it is tied to. LoRA on one of those leaves the other unchanged, so merging unties them.
+    `tie` names a head and the embedding that it is tied to. LoRA on one of those leaves the other
+    unchanged, so merging unties them.
     """
     weights = dict(weights)
 
-    def stored_key(name: str) -> str:
-        if found := stored_name(name, weights):
-            return found
-        raise NotStreamable(f"the model's files have no `{name}`")
+    def base(name: str) -> Weight:
+        if name not in weights:
+            raise NotStreamable(f"the model's files have no `{name}`")
+        return weights[name]
 
     for name, rows in adapter.rows.items():
         if tie and name == tie[0]:
             raise NotStreamable("the adapter trains rows of a tied head")
-        weight = weights[stored_key(name)]
-        weights[stored_key(name)] = replace(weight, load=partial(rows.put_into, weight))
-        if tie and name == tie[1] and (head := stored_name(tie[0], weights)):  # stored twice, though tied
-            weights[head] = replace(weights[stored_key(name)], shard=weights[head].shard)
+        weights[name] = base(name).computed_by(partial(rows.put_into, base(name)))
+        if tie and name == tie[1] and tie[0] in weights:  # stored twice, though tied
+            weights[tie[0]] = replace(weights[name], shard=weights[tie[0]].shard)
     if tie and adapter.touches(tie):
         head, embedding = tie
-        weights[stored_name(head, weights) or head] = weights[stored_key(embedding)]
+        weights[head] = base(embedding)
     for name, weight in adapter.whole.items():
-        weights[stored_key(name)] = replace(weights[stored_key(name)], shape=weight.shape, load=weight.load)
+        weights[name] = base(name).computed_by(weight.load, weight.shape)
     for name, pair in adapter.pairs.items():
-        weight, is_transposed = weights[stored_key(name)], pair.embedding or name in transposed
-        shape = weight.shape[::-1] if is_transposed else weight.shape
-        if shape != (pair.b.shape[0], pair.a.shape[1]):
+        if base(name).shape != pair.weight_shape:
             raise NotStreamable(f"the adapter of `{name}` has another shape than the model's weight")
-        weights[stored_key(name)] = replace(
-            weight, load=partial(pair.added_to, weight, transposed=is_transposed)
-        )
+        weights[name] = base(name).computed_by(partial(pair.added_to, base(name)))
     return weights

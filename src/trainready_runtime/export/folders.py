@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.data.traits import thinking_is_off
 from trainready_runtime.export.gguf_file import require_f16
+from trainready_runtime.export.merging import merge
 from trainready_runtime.export.source_model import SourceModel
 from trainready_runtime.models.loading import PROCESSOR_FILES
 from trainready_runtime.models.weights import INDEX, SINGLE, Weights
@@ -40,20 +41,19 @@ def write_merged(
     trained: SourceModel, folder: Path, dtype: torch.dtype | None, progress: Callable[[int, int], None]
 ) -> None:
     """Writes the merged model. With `dtype` None, each weight keeps its own."""
-    text_config, weights, loaded_model = trained.merge(in_fp32=dtype == torch.float32)
-    if loaded_model:
-        if dtype:
-            loaded_model = loaded_model.to(dtype)
-        loaded_model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+    merged = merge(trained, in_fp32=dtype == torch.float32)
+    if merged.is_in_memory:
+        model = merged.model.to(dtype) if dtype else merged.model
+        model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
     else:
-        _write_shards(weights, folder, dtype, progress)
+        _write_shards(trained.checkpoint.as_stored(merged.weights), folder, dtype, progress)
 
     # Edit the original file, since other programs may not read what this version of transformers writes.
     config = json.loads((trained.files.folder / "config.json").read_bytes())
     config.pop("quantization_config", None)
-    config.get("text_config", config)["vocab_size"] = text_config.vocab_size
+    config.get("text_config", config)["vocab_size"] = merged.config.vocab_size
     for part in config, config.get("text_config", {}):
-        part["tie_word_embeddings"] = text_config.tie_word_embeddings
+        part["tie_word_embeddings"] = merged.config.tie_word_embeddings
         if dtype:
             part["dtype"] = part["torch_dtype"] = str(dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -84,18 +84,21 @@ def _write_shards(
     }
     sizes = {name: weights[name].count * dtypes[name].itemsize for name in weights}
     shards: list[list[str]] = []
+    shard_bytes = 0
     for name in sorted(weights, key=lambda name: weights[name].shard):
         same_base_shard = shards and weights[shards[-1][0]].shard == weights[name].shard
-        if not same_base_shard or sum(sizes[each] for each in [*shards[-1], name]) > SHARD_BYTES:
+        if not same_base_shard or shard_bytes + sizes[name] > SHARD_BYTES:
             shards.append([])
+            shard_bytes = 0
         shards[-1].append(name)
+        shard_bytes += sizes[name]
 
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE
         tensors: dict[str, Any] = {}
         for name in names:
-            tensors[name], files[name] = weights[name].load().to(dtypes[name]), file
+            tensors[name], files[name] = weights[name].load().to(dtypes[name]).contiguous(), file
             if dtypes[name] == torch.float16:
                 require_f16(name, tensors[name])
             progress(len(files), len(weights))

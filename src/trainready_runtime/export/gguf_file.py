@@ -23,6 +23,8 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.models.weights import Weight, Weights
 
 _VALUES_AT_ONCE = 2**22  # quantising makes several copies
+# llama.cpp requires f32 for vectors, biases and convolutions. Rounding a router would change its choices.
+_ALWAYS_F32 = (".bias", "ssm_conv1d.weight", "ffn_gate_inp.weight")
 
 
 def write(
@@ -31,7 +33,7 @@ def write(
     """Writes the writer's metadata and the tensors. `kind` is f32, f16, bf16 or q8_0."""
     writer.add_file_type(LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    types = {name: _type_of(weight, kind) for name, weight in tensors.items()}
+    types = {name: _type_of(name, weight, kind) for name, weight in tensors.items()}
     for name, weight in tensors.items():
         block, size = GGML_QUANT_SIZES[types[name]]
         writer.add_tensor_info(name, weight.shape, np.dtype("f4"), weight.count // block * size, types[name])
@@ -46,8 +48,8 @@ def write(
         writer.close()
 
 
-def _type_of(weight: Weight, kind: str) -> GGMLQuantizationType:
-    if len(weight.shape) == 1:  # llama.cpp requires f32 for norms and biases
+def _type_of(name: str, weight: Weight, kind: str) -> GGMLQuantizationType:
+    if len(weight.shape) == 1 or name.endswith(_ALWAYS_F32):
         return GGMLQuantizationType.F32
     wanted = GGMLQuantizationType[kind.upper()]
     block_size, _ = GGML_QUANT_SIZES[wanted]
@@ -63,12 +65,16 @@ def require_f16(name: str, tensor: torch.Tensor) -> None:
 
 
 def _encoded(name: str, weight: Weight, kind: GGMLQuantizationType) -> Any:
-    parts = []
-    for rows in torch.split(weight.load(), max(1, _VALUES_AT_ONCE // weight.shape[-1])):
+    row_length = weight.shape[-1]
+    rows = weight.load().reshape(-1, row_length)
+    encoded = np.empty(quants.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    step = max(1, _VALUES_AT_ONCE // row_length)
+    for start in range(0, len(rows), step):
+        chunk = rows[start : start + step].float().contiguous()
         if kind == GGMLQuantizationType.F16:
-            require_f16(name, rows)
-        parts.append(quants.quantize(rows.float().numpy(), kind))
-    return np.concatenate(parts)
+            require_f16(name, chunk)
+        encoded[start : start + step] = quants.quantize(chunk.numpy(), kind).view(np.uint8)
+    return encoded
 
 
 def read(path: Path) -> Weights:

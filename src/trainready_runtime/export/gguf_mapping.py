@@ -1,70 +1,113 @@
 """Turns a model's settings, weights and adapters into GGUF's, by the mapping in its family's file.
 
-Except in `why_foreign`, every `config` is the text model's.
+Weights come under the names that they have in transformers' model, without those of its towers.
+Unless it is called `whole_config`, a configuration is the text model's.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from gguf import GGUFType, GGUFWriter, Keys
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from torch import Tensor
 
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import MERGED_HINT
 from trainready_runtime.export.adapters import Adapter
 from trainready_runtime.models.families import family_of
-from trainready_runtime.models.gguf import GgufMapping
-from trainready_runtime.models.weights import Weight, Weights, held
+from trainready_runtime.models.gguf import GateAndUp, GgufMapping, Transform
+from trainready_runtime.models.weights import Weight, Weights, in_memory
 
 WHOLE_HINT = "`--format gguf` writes the model with the adapter merged in"
-_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
+_WEIGHT_NAME = re.compile(r"(?:model\.)?(?:language_model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<name>.+)")
 
 
-def why_foreign(config: Any) -> str | None:
-    """Says why the model needs llama.cpp's own converter, if it does. `config` is the whole model's."""
-    text = config.get_text_config()
-    if not _find_mapping(config) or not _find_mapping(text):
-        return f"trainready does not write `{config.model_type}` itself"
-    if "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+@dataclass(frozen=True)
+class Target:
+    """The GGUF tensors that one weight becomes."""
+
+    names: Sequence[str]
+    transforms: Sequence[Transform]
+    fused: GateAndUp | None  # how the weight is split, if there are two
+
+    def convert(self, tensor: Tensor) -> Sequence[Tensor]:
+        for transform in self.transforms:
+            tensor = transform.apply(tensor.float())
+        return self.split(tensor)
+
+    def split(self, tensor: Tensor) -> Sequence[Tensor]:
+        return self.fused.split(tensor) if self.fused else [tensor]
+
+    def restore(self, tensors: Weights) -> Tensor:
+        """Returns the weight, given a GGUF file's tensors."""
+        parts = [tensors[name].load() for name in self.names]
+        tensor = self.fused.join(parts) if self.fused else parts[0]
+        for transform in reversed(self.transforms):
+            tensor = transform.undo(tensor)
+        return tensor.contiguous()
+
+
+def find_mapping(config: Any) -> GgufMapping | None:
+    """Returns the family's mapping. A text model that exists only inside another has that one's family."""
+    family = family_of(config.model_type) or family_of(config.model_type.removesuffix("_text"))
+    return family.gguf if family else None
+
+
+def why_needs_converter(whole_config: Any, weight_names: Iterable[str]) -> str | None:
+    """Says why the model needs llama.cpp's own converter, if it does."""
+    config = whole_config.get_text_config()
+    if not find_mapping(whole_config) or not find_mapping(config):
+        return f"trainready does not write `{whole_config.model_type}` itself"
+    if "AutoModelForCausalLM" in getattr(whole_config, "auto_map", {}):
         return "the model brings code of its own"
-    kind = _mapping(text).rope_parameters(text)["rope_type"]
-    return None if kind in _ROPE_TYPES else f"its RoPE is of type `{kind}`"
+    if reason := _mapping(config).why_unsupported(config):
+        return reason
+    unknown = [name for name in weight_names if not _find_target(config, name)]
+    return f"trainready has no GGUF name for its weight `{unknown[0]}`" if unknown else None
 
 
 def ignored_window(config: Any) -> int | None:
     """Returns the sliding window that llama.cpp ignores, if any. Its results are exact only within it."""
-    mapping = _find_mapping(config)
+    mapping = find_mapping(config)
     return mapping.context_limit(config) if mapping else None
 
 
-def describe(config: Any) -> GGUFWriter:
+def describe(whole_config: Any) -> GGUFWriter:
     """Returns a writer that holds the model's settings."""
+    config = whole_config.get_text_config()
     mapping = _mapping(config)
     writer = GGUFWriter(None, mapping.architecture)
     mapping.write_settings(writer, config)
+    if whole_config is not config:
+        mapping.write_tower_settings(writer, whole_config)
     return writer
 
 
 def tensors(config: Any, weights: Weights) -> Weights:
     """Returns the model's weights under GGUF's names and in its layout."""
+
+    def load(target: Target, weight: Weight, index: int) -> Tensor:
+        return target.convert(weight.load())[index]
+
     mapping, converted = _mapping(config), {}
-    for stored, weight in weights.items():
-        if name := mapping.name_of(stored):
-            converted[name] = rearranged(config, name, weight)
+    for name, weight in weights.items():
+        target = target_of(config, name)
+        for index, part in enumerate(target.convert(torch.empty(weight.shape, device="meta"))):
+            converted[target.names[index]] = weight.computed_by(
+                partial(load, target, weight, index), tuple(part.shape)
+            )
     if config.tie_word_embeddings:
-        converted.pop("output.weight", None)
+        converted.pop(HEAD, None)
     elif mapping.needs_tied_head:
         cause = f"llama.cpp has no `{config.model_type}` whose head differs from its embedding"
         raise Failure(cause, blame="input", hint=MERGED_HINT)
-    rope = mapping.rope_parameters(config)
-    if rope["rope_type"] == "llama3":  # llama.cpp divides each frequency by a factor of its own
-        dim = mapping.head_dim(config)
-        unscaled = rope["rope_theta"] ** -(torch.arange(0, dim, 2) / dim)
-        converted["rope_freqs.weight"] = held(unscaled / ROPE_INIT_FUNCTIONS["llama3"](config)[0])
-    return converted
+    return converted | {name: in_memory(tensor) for name, tensor in mapping.extra_tensors(config).items()}
 
 
 def adapter_tensors(config: Any, adapter: Adapter) -> tuple[GGUFWriter, Weights]:
@@ -72,44 +115,64 @@ def adapter_tensors(config: Any, adapter: Adapter) -> tuple[GGUFWriter, Weights]
 
     llama.cpp scales each pair by one common alpha over the pair's rank, so any other scale is folded into B.
     """
-    tied = ("embed_tokens.weight", "lm_head.weight") if config.tie_word_embeddings else ()
-    unsupported = [*adapter.whole, *adapter.rows, *(name for name in adapter.pairs if name.endswith(tied))]
-    if unsupported:
-        cause = f"the adapter changes `{unsupported[0]}` in a way that a GGUF adapter cannot hold"
-        raise Failure(cause, blame="input", hint=WHOLE_HINT)
-    alpha = next(pair.scale * pair.a.shape[0] for pair in adapter.pairs.values())
+    _require_gguf_can_hold(config, adapter)
+    alpha = next(pair.scale * pair.rank for pair in adapter.pairs.values())
     writer, converted = GGUFWriter(None, _mapping(config).architecture), {}
     writer.add_type(GGUFType.ADAPTER)
     writer.add_string(Keys.Adapter.TYPE, "lora")
     writer.add_float32(Keys.Adapter.LORA_ALPHA, alpha)
-    for stored, pair in adapter.pairs.items():
-        if name := name_of(config, stored):
-            a = pair.a.load().T.contiguous() if pair.embedding else pair.a.load()
-            b = pair.b.load().float() * (pair.scale * pair.a.shape[0] / alpha)
-            converted[f"{name}.lora_a"] = held(a)
-            converted[f"{name}.lora_b"] = rearranged(config, name, held(b))
+    for name, pair in adapter.pairs.items():
+        target = target_of(config, name)
+        a = pair.a.T if target.names[0] == _EMBEDDING else pair.a
+        b = pair.b * (pair.scale * pair.rank / alpha)
+        for transform in target.transforms:
+            if transform.lora_matrix == "a":
+                a = transform.apply(a)
+            elif transform.lora_matrix == "b":
+                b = transform.apply(b)
+        for gguf_name, part in zip(target.names, target.split(b), strict=True):
+            converted[f"{gguf_name}.lora_a"] = in_memory(a)
+            converted[f"{gguf_name}.lora_b"] = in_memory(part)
     return writer, converted
 
 
-def name_of(config: Any, stored: str) -> str | None:
-    """Returns a weight's GGUF name, or None for what the text model does not read."""
-    return _mapping(config).name_of(stored)
+def _require_gguf_can_hold(config: Any, adapter: Adapter) -> None:
+    ignored = _mapping(config).ignores_adapter_on
+    if config.tie_word_embeddings:
+        ignored += ("embed_tokens.weight", "lm_head.weight")
+    unsupported = [*adapter.whole, *adapter.rows, *(name for name in adapter.pairs if name.endswith(ignored))]
+    if unsupported:
+        cause = f"the adapter changes `{unsupported[0]}` in a way that a GGUF adapter cannot hold"
+        raise Failure(cause, blame="input", hint=WHOLE_HINT)
 
 
-def rearranged(config: Any, name: str, weight: Weight, *, back: bool = False) -> Weight:
-    """Converts a weight into the GGUF tensor `name`, or `back` from it."""
-    convert = _mapping(config).conversion(config, name, back=back)
-    if convert is None:
-        return weight
-    return replace(weight, load=lambda: convert(weight.load().float()))
+def target_of(config: Any, full_name: str) -> Target:
+    """Returns what a weight becomes in GGUF. Raises if the family's mapping does not know it."""
+    target = _find_target(config, full_name)
+    if not target:
+        raise Failure(f"trainready has no GGUF name for `{full_name}`", blame="input", hint=MERGED_HINT)
+    return target
 
 
-def _find_mapping(config: Any) -> GgufMapping | None:
-    family = family_of(config.model_type)
-    return family.gguf if family else None
+def _find_target(config: Any, full_name: str) -> Target | None:
+    mapping, match = _mapping(config), _WEIGHT_NAME.fullmatch(full_name)
+    assert match
+    name, fused = match["name"], None
+    module, _, kind = name.rpartition(".")
+    entry = mapping.names.get(name)
+    if isinstance(entry, GateAndUp):
+        names, fused = list(entry.names), entry
+    elif entry:
+        names = [entry]
+    elif module in mapping.names and kind in ("weight", "bias"):
+        names = [f"{mapping.names[module]}.{kind}"]
+    else:
+        return None
+    prefix = f"blk.{match['layer']}." if match["layer"] else ""
+    return Target([prefix + each for each in names], mapping.transforms(config, name), fused)
 
 
 def _mapping(config: Any) -> GgufMapping:
-    mapping = _find_mapping(config)
-    assert mapping, "`why_foreign` comes first"
+    mapping = find_mapping(config)
+    assert mapping, "`why_needs_converter` comes first"
     return mapping

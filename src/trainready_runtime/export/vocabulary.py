@@ -11,16 +11,23 @@ from gguf import GGUFWriter, TokenType
 
 from trainready_runtime.data.tokens import added_bos
 from trainready_runtime.data.traits import thinking_is_off
+from trainready_runtime.models.gguf import GgufMapping
 
 _GPT2, _DIGITS = "ByteLevel's own", "each digit"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = (
     r"[^\r\n\p{L}\p{N}]?",
     r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
     r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
 )
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|" + _REST.replace("n]*", "n/]*")
+_LOWER_WORD, _UPPER_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_REST_WITH_SLASH = _REST.replace("n]*", "n/]*")
+_TEKKEN = rf"{_LOWER_WORD}|{_UPPER_WORD}|\p{{N}}|{_REST_WITH_SLASH}"
+_O200K = rf"{_LOWER_WORD}{_CONTRACTION}?|{_UPPER_WORD}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_REST_WITH_SLASH}"
+# Qwen3.5 counts combining marks as letters.
+_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}|" + _REST.replace(r"\p{L}", r"\p{L}\p{M}")
 # llama.cpp's names for pre-tokenizers, by their splitting rules and the tokenizer's `ignore_merges`.
 SPLITTERS = {
     ((_GPT2,), False): "gpt-2",
@@ -29,13 +36,21 @@ SPLITTERS = {
     ((rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}",), True): "llama-bpe",
     ((rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}",), False): "smaug-bpe",
     ((_TEKKEN,), True): "tekken",
+    ((_QWEN35,), False): "qwen35",
+    ((_O200K,), True): "gpt-4o",
+    ((_O200K,), False): "gpt-4o",
 }
+_APPROXIMATED = ("sentencepiece", "gemma4", "tekken", "gpt-4o")  # llama.cpp may split rare texts differently
+_PHI3_NAME = re.compile("(phi)-?3", re.IGNORECASE)
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, rendered_chat: str | None) -> None:
-        """`opening` is any conversation, rendered with the chat template."""
+    def __init__(self, tokenizer: Any, rendered_chat: str | None, mapping: GgufMapping | None = None) -> None:
+        """`rendered_chat` is any conversation, rendered with the chat template."""
         self._tokenizer, self._rendered_chat = tokenizer, rendered_chat
+        self._sentencepiece_kind = mapping.sentencepiece_kind if mapping else "sentencepiece"
+        self._visible_tokens = mapping.visible_tokens if mapping else ()
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._json: Any = json.loads(backend.to_str()) if backend else {"model": {"type": None}}
         self._model = self._json["model"]
@@ -43,11 +58,11 @@ class Vocabulary:
 
     @cached_property
     def kind(self) -> str | None:
-        """`sentencepiece`, one of SPLITTERS, or None for one that is not known."""
+        """`sentencepiece`, `gemma4`, one of SPLITTERS, or None for one that is not known."""
         if self._model["type"] != "BPE":
             return None
         if not self._has("ByteLevel"):
-            return "sentencepiece" if self._model["byte_fallback"] else None
+            return self._sentencepiece_kind if self._model["byte_fallback"] else None
         splits = tuple(filter(None, map(_split_of, self._steps)))
         return SPLITTERS.get((splits, self._model["ignore_merges"]))
 
@@ -58,7 +73,7 @@ class Vocabulary:
         It only approximates the other kinds.
         """
         strips = any(token["lstrip"] or token["rstrip"] for token in self._json.get("added_tokens", ()))
-        return self.kind not in (None, "sentencepiece", "tekken") and not strips
+        return self.kind not in (None, *_APPROXIMATED) and not strips
 
     @property
     def composes(self) -> bool:
@@ -86,11 +101,20 @@ class Vocabulary:
             added
         )
 
-    def write(self, writer: GGUFWriter, size: int, ends: list[int]) -> None:
-        """Adds the tokenizer's metadata.
+    def model_name(self, name: str) -> str:
+        """Returns `name`, changed where llama.cpp would draw a wrong conclusion from it.
 
-        `size` is the embedding's row count, and `ends` starts with the tokenizer's EOS.
+        If and only if the name contains `phi3`, llama.cpp strips the spaces after special tokens, as Phi 3's
+        tokenizer does. It then refuses a vocabulary that lacks Phi 3's tokens.
         """
+        added = self._json["added_tokens"]
+        has_phi3_tokens = {token["content"] for token in added} >= _PHI3_TOKENS
+        if has_phi3_tokens and any(token["rstrip"] for token in added):
+            return name if _PHI3_NAME.search(name) else f"{name} (phi3)"
+        return _PHI3_NAME.sub(r"\1 3", name)
+
+    def write(self, writer: GGUFWriter, size: int, generation_config: Any) -> None:
+        """Adds the tokenizer's metadata. `size` is the embedding's row count."""
         tokens, types = self._tokens(size)
         merges = self._model["merges"]
         writer.add_token_list(tokens)
@@ -103,13 +127,19 @@ class Vocabulary:
             writer.add_tokenizer_model("llama")
             writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
             writer.add_add_space_prefix(spaced and not self.drops_first_space)
+        elif self.kind == "gemma4":
+            writer.add_tokenizer_model("gemma4")
+            writer.add_token_merges([" ".join(pair) for pair in merges])
+            writer.add_add_space_prefix(False)
         else:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(str(self.kind))
             # llama.cpp requires at least one merge. This one never applies: no byte maps to this character.
             writer.add_token_merges([" ".join(pair) for pair in merges] or ["▁ ▁"])
 
-        self._write_special_tokens(writer, size, ends)
+        self._write_special_tokens(writer, size, generation_config.eos_token_id)
+        if generation_config.suppress_tokens:  # such as the placeholders of images
+            writer.add_array("tokenizer.ggml.suppress_tokens", generation_config.suppress_tokens)
         self._write_chat_template(writer)
 
     def _write_special_tokens(self, writer: GGUFWriter, size: int, ends: list[int]) -> None:
@@ -138,7 +168,7 @@ class Vocabulary:
                 writer.add_bool("trainready.thinking_is_off", True)
 
     def _tokens(self, size: int) -> tuple[list[str], list[TokenType]]:
-        is_sentencepiece = self.kind == "sentencepiece"
+        is_sentencepiece = self.kind == self._sentencepiece_kind
         known = {
             number: (
                 text,
@@ -147,10 +177,10 @@ class Vocabulary:
             for text, number in self._model["vocab"].items()
         }
         for token in self._json["added_tokens"]:
-            text, kind = token["content"], TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
-            if is_sentencepiece and set(text) == {
-                "▁"
-            }:  # Gemma's runs of spaces: llama.cpp matches these literally
+            text = token["content"]
+            is_hidden = token["special"] and text not in self._visible_tokens
+            kind = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
+            if is_sentencepiece and set(text) == {"▁"}:  # llama.cpp matches Gemma's runs of spaces literally
                 if not token["normalized"]:  # then spaces become this token only through merges
                     continue
                 text = " " * len(text)

@@ -26,7 +26,8 @@ def write_smoke_gguf(smoke_model: SmokeModel, adapter: Path, folder: Path) -> No
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "smoke.json").unlink(missing_ok=True)
     base = LlamaForCausalLM.from_pretrained(smoke_model.files.folder, dtype=torch.float32)
-    prompt, expected = _choose_prompt(PeftModel.from_pretrained(base, str(adapter), torch_device="cpu"))
+    tuned = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu")
+    prompt, expected = _choose_prompt(tuned)
 
     writer = gguf_mapping.describe(base.config)
     # Each token is text by itself, since llama-server holds back half a UTF-8 character.
@@ -35,7 +36,7 @@ def write_smoke_gguf(smoke_model: SmokeModel, adapter: Path, folder: Path) -> No
     writer.add_tokenizer_model("llama")
     writer.add_token_list(texts)
     writer.add_token_types([TokenType.BYTE if len(text) > 1 else TokenType.NORMAL for text in texts])
-    merged = adapters.merge(read_model(smoke_model.files.folder), adapters.read_adapter(adapter), set(), None)
+    merged = adapters.merge(read_model(smoke_model.files.folder), adapters.read_adapter(adapter, tuned), None)
     gguf_file.write(
         writer, gguf_mapping.tensors(base.config, merged), "f32", folder / "smoke.gguf", lambda *_: None
     )

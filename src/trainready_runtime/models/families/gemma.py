@@ -8,7 +8,7 @@ from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.mixer import MixerBlock
 from trainready_runtime.models.blocks.parts import Norm
 from trainready_runtime.models.families import llama
-from trainready_runtime.models.gguf import Conversion, GgufMapping
+from trainready_runtime.models.gguf import GgufMapping, Transform, shifted
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
 
 
@@ -30,18 +30,8 @@ def describe(model: Any) -> ModelSpec:
 class Gguf(GgufMapping):
     needs_tied_head = True
 
-    def conversion(self, config: Any, name: str, *, back: bool) -> Conversion | None:
-        offset = 1.0 if name.endswith("norm.weight") else 0.0  # llama.cpp stores `1 + weight`
-        factor = self.factor(config, name)
-        if offset == 0 and factor == 1:
-            return None
-        if back:
-            return lambda tensor: tensor / factor - offset
-        return lambda tensor: (tensor + offset) * factor
-
-    def factor(self, config: Any, name: str) -> float:
-        """Returns the number by which the GGUF tensor `name` is multiplied."""
-        return 1.0
+    def transforms(self, config: Any, name: str) -> list[Transform]:
+        return [shifted(1)] if name.endswith("norm.weight") else []  # llama.cpp stores `1 + weight`
 
 
 FAMILY = Family(

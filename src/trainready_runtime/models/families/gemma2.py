@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.mixer import Mixer, MixerBlock
 from trainready_runtime.models.families import gemma, llama
+from trainready_runtime.models.gguf import Names, Transform, scaled
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
 
 if TYPE_CHECKING:
@@ -44,14 +44,14 @@ def describe(model: Any) -> ModelSpec:
 
 
 class Gguf(gemma.Gguf):
-    names: ClassVar[Mapping[str, str]] = {
+    names: ClassVar[Names] = {
         **gemma.Gguf.names,
         "post_attention_layernorm": "post_attention_norm",
         "pre_feedforward_layernorm": "ffn_norm",
         "post_feedforward_layernorm": "post_ffw_norm",
     }
     layers_of_27b = 46
-    last_query_weight = "attn_q.weight"  # the last weight that the queries pass through
+    last_query_weight = "self_attn.q_proj.weight"  # the last weight that the queries pass through
     caps_scores = True
 
     def write_settings(self, writer: GGUFWriter, config: Any) -> None:
@@ -65,10 +65,14 @@ class Gguf(gemma.Gguf):
         if config.final_logit_softcapping:
             writer.add_final_logit_softcapping(config.final_logit_softcapping)
 
-    def factor(self, config: Any, name: str) -> float:
+    def transforms(self, config: Any, name: str) -> list[Transform]:
+        transforms = super().transforms(config, name)
+        if name == self.last_query_weight:
+            transforms.append(scaled(self.query_factor(config)))
+        return transforms
+
+    def query_factor(self, config: Any) -> float:
         """Corrects the attention scale, which llama.cpp infers from the depth. It is 1 in Google's models."""
-        if not name.endswith(self.last_query_weight):
-            return 1.0
         inferred = self.head_dim(config)
         if config.num_hidden_layers == self.layers_of_27b:
             inferred = config.hidden_size // config.num_attention_heads

@@ -38,7 +38,7 @@ def describe(model: Any) -> ModelSpec:
 class Gguf(gemma2.Gguf):
     needs_tied_head = False
     layers_of_27b = 62
-    last_query_weight = "attn_q_norm.weight"
+    last_query_weight = "self_attn.q_norm.weight"
     caps_scores = False
 
     def write_settings(self, writer: GGUFWriter, config: Any) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from trainready_runtime.models.blocks.attention import SelfAttention
 from trainready_runtime.models.blocks.base import Block
-from trainready_runtime.models.families import llama
+from trainready_runtime.models.families import llama, mistral
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
 from trainready_runtime.ops.context import Context
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 
 class PositionScaledAttention(SelfAttention):
@@ -37,6 +40,19 @@ def describe(model: Any) -> ModelSpec:
     return llama.describe(model, blocks)
 
 
+class Gguf(mistral.Gguf):
+    rope_types = ("yarn",)
+
+    def write_settings(self, writer: GGUFWriter, config: Any) -> None:
+        super().write_settings(writer, config)
+        rope = config.rope_parameters
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
+        writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast") or 32.0)
+        writer.add_rope_scaling_yarn_beta_slow(rope.get("beta_slow") or 1.0)
+        if rope.get("mscale") and rope.get("mscale_all_dim"):  # together they cancel YaRN's attention factor
+            writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+
+
 TINY_TEXT = TINY | {
     "max_position_embeddings": 256,
     "rope_parameters": {
@@ -48,5 +64,8 @@ TINY_TEXT = TINY | {
     },
 }
 FAMILY = Family(
-    title="Ministral 3 without its vision tower", describe=describe, tiny={"ministral3": TINY_TEXT}
+    title="Ministral 3 without its vision tower",
+    describe=describe,
+    tiny={"ministral3": TINY_TEXT},
+    gguf=Gguf("mistral3", interleaved_rope=True),
 )

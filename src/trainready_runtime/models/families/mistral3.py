@@ -39,4 +39,5 @@ FAMILY = Family(
             "vision_config": _TINY_VISION,
         },
     },
+    gguf=ministral3.FAMILY.gguf,  # export takes the mapping of whichever decoder the model has
 )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
+
+from trainready_runtime.models import gguf
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.delta_net import DeltaShape, GatedDeltaNet
 from trainready_runtime.models.blocks.gated_attention import GatedAttention
@@ -13,6 +16,9 @@ from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.models.families import llama
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
 from trainready_runtime.ops.attention import Heads, HeadShape
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 
 def norm(module: Any, config: Any) -> Norm:
@@ -69,6 +75,74 @@ def describe(model: Any) -> ModelSpec:
     return llama.describe(model, blocks, norm)
 
 
+class Gguf(gguf.GgufMapping):
+    names: ClassVar[gguf.Names] = {
+        **gguf.GgufMapping.names,
+        "post_attention_layernorm": "post_attention_norm",
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+    }
+    rope_types = ("default", "yarn")
+
+    def why_unsupported(self, config: Any) -> str | None:
+        if not gguf.layer_period(config.layer_types):
+            return "its attention layers are not evenly spaced"
+        if config.linear_key_head_dim != config.linear_value_head_dim:
+            return "its Gated DeltaNet has keys and values of different sizes"
+        return super().why_unsupported(config)
+
+    def write_settings(self, writer: GGUFWriter, config: Any) -> None:
+        super().write_settings(writer, config)
+        gguf.write_mrope(writer, config.rope_parameters.get("mrope_section", [11, 11, 10]))
+        period = gguf.layer_period(config.layer_types)
+        assert period
+        writer.add_full_attention_interval(period)
+        # llama.cpp keeps these sizes under the names of Mamba's.
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+
+    def rope_dim(self, config: Any) -> int:
+        return int(config.head_dim * config.rope_parameters["partial_rotary_factor"])
+
+    def transforms(self, config: Any, name: str) -> list[gguf.Transform]:
+        if name.startswith("linear_attn."):
+            return self.delta_net_transforms(config).get(name.split(".")[1], [])
+        return [gguf.shifted(1)] if name.endswith("norm.weight") else []
+
+    def delta_net_transforms(self, config: Any) -> dict[str, list[gguf.Transform]]:
+        """Reorders the value heads, in every weight that has them.
+
+        With n key heads, llama.cpp gives value head i the key head i % n. In transformers, the value heads
+        that share a key head are neighbours.
+        """
+        key_heads, dim = config.linear_num_key_heads, config.linear_value_head_dim
+        heads = torch.arange(config.linear_num_value_heads).view(key_heads, -1).T.flatten()
+        values = (heads[:, None] * dim + torch.arange(dim)).flatten()
+        before_values = 2 * key_heads * config.linear_key_head_dim  # the queries and the keys
+        qkv = torch.cat([torch.arange(before_values), before_values + values])
+        decay_rate = gguf.Transform(lambda log: -log.exp(), lambda rate: (-rate).log())
+        return {
+            "in_proj_qkv": [gguf.reordered_rows(qkv)],
+            "conv1d": [gguf.squeezed(1), gguf.reordered_rows(qkv)],
+            "in_proj_z": [gguf.reordered_rows(values)],
+            "in_proj_a": [gguf.reordered_rows(heads)],
+            "in_proj_b": [gguf.reordered_rows(heads)],
+            "dt_bias": [gguf.reordered_rows(heads)],
+            "A_log": [gguf.reordered_rows(heads), decay_rate],
+            "out_proj": [gguf.reordered_columns(values)],
+        }
+
+
 TINY_TEXT = TINY | {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 16,
@@ -84,4 +158,9 @@ TINY_TEXT = TINY | {
         "mrope_interleaved": True,
     },
 }
-FAMILY = Family(title="Qwen3.5 (dense, text only)", describe=describe, tiny={"qwen3_5_text": TINY_TEXT})
+FAMILY = Family(
+    title="Qwen3.5 (dense, text only)",
+    describe=describe,
+    tiny={"qwen3_5_text": TINY_TEXT},
+    gguf=Gguf("qwen35"),
+)

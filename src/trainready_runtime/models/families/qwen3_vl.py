@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from trainready_runtime.models.blocks.attention import DEFAULT_ROPE
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.families import llama
+from trainready_runtime.models.gguf import GgufMapping, write_mrope
 from trainready_runtime.models.spec import TINY, Family, ModelSpec, Rope
 from trainready_runtime.ops.context import RopeTables
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 
 class TextRope(Rope):
@@ -31,6 +35,15 @@ def describe(model: Any) -> ModelSpec:
     return replace(llama.describe(model, blocks), rope=TextRope(model.get_decoder().rotary_emb))
 
 
+class Gguf(GgufMapping):
+    def write_settings(self, writer: GGUFWriter, config: Any) -> None:
+        super().write_settings(writer, config)
+        write_mrope(writer, config.rope_parameters.get("mrope_section", [24, 20, 20]))
+
+    def write_tower_settings(self, writer: GGUFWriter, whole_config: Any) -> None:
+        writer.add_num_deepstack_layers(len(whole_config.vision_config.deepstack_visual_indexes))
+
+
 _TINY_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
 _TINY_VISION = {
     "depth": 1,
@@ -45,4 +58,5 @@ FAMILY = Family(
     title="Qwen3-VL (dense)",
     describe=describe,
     tiny={"qwen3_vl": {"text_config": TINY | {"rope_parameters": _TINY_ROPE}, "vision_config": _TINY_VISION}},
+    gguf=Gguf("qwen3vl"),
 )

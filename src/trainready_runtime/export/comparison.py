@@ -1,71 +1,17 @@
-"""Runs transformers and PEFT as the reference for an export: in fp32 on the CPU, one layer at a time."""
+"""Compares an export's logits with those that transformers and PEFT compute for the trained model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
-from torch.nn import Module, ModuleList
 from torch.nn.utils.rnn import pad_sequence
 
 from trainready_runtime.core.protocol import Comparison, Reply
-from trainready_runtime.models.weights import Weight, Weights, stored_name
 
-Sources = dict[Tensor, Weight]  # where to read each parameter from
 TOP_K = 16
-
-
-def sources_in(model: Any, weights: Weights) -> Sources:
-    """Matches parameters with their stored weights.
-
-    Reading through the model's own memory map would keep every page in RAM.
-    """
-    sources = {}
-    for name, parameter in model.named_parameters():
-        weight = weights.get(stored_name(name, weights) or "")
-        if weight and (weight.shape, weight.dtype) == (parameter.shape, parameter.dtype):
-            sources[parameter] = weight
-    return sources
-
-
-def stream(model: Any, sources: Sources) -> Any:
-    """Adds hooks that load each layer's weights in fp32 for its forward pass, and free them afterwards."""
-    mapped: dict[Tensor, Tensor] = {}
-
-    def fetch(unit: Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        for parameter in filter(torch.is_floating_point, unit.parameters()):
-            mapped[parameter], source = parameter.data, sources.get(parameter)
-            parameter.data = (source.load() if source else parameter.data).float()
-        return tuple(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments)
-
-    def release(unit: Module, *_: object) -> None:
-        for parameter in filter(torch.is_floating_point, unit.parameters()):
-            parameter.data = mapped.pop(parameter)
-
-    for unit in set(_units(model)):
-        unit.register_forward_pre_hook(fetch)
-        unit.register_forward_hook(release)
-    for module in model.modules():
-        if hasattr(module, "compute_type_is_set"):  # bitsandbytes' layer
-            module.compute_dtype = torch.float32
-    return model
-
-
-def _units(module: Module) -> Iterator[Module]:
-    """Yields the modules that are loaded as a whole.
-
-    Layers are not split, since one may use a weight without calling its module.
-    """
-    if isinstance(module, ModuleList):
-        yield from module
-    elif isinstance(module, BaseTunerLayer) or next(module.parameters(recurse=False), None) is not None:
-        yield module
-    else:
-        for child in module.children():
-            yield from _units(child)
 
 
 @torch.no_grad()
