@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Embedding, Linear, Module, ModuleList
 
 from trainready_runtime.models.checkpoint import Checkpoint
+from trainready_runtime.models.stored_experts import placeholder
 from trainready_runtime.models.weights import Weights, map_file, shard_files
 
 Sources = dict[Tensor, Callable[[], Tensor]]  # how to read each parameter
@@ -32,7 +33,7 @@ def load_with_placeholders(meta_model: Any, checkpoint: Checkpoint, folder: Path
     tensors = {}
     for name, weight in checkpoint.weights.items():
         if weight.is_computed:
-            tensors[name] = torch.zeros((), dtype=dtype).expand(weight.shape)
+            tensors[name] = placeholder(weight.shape, dtype)
         else:
             tensors[name] = mapped[checkpoint.stored_names[name]]
     model, report = type(meta_model).from_pretrained(

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from trainready_runtime.models.weights import map_file, shard_files, stored_name
+from trainready_runtime.models.checkpoint import Checkpoint
+from trainready_runtime.models.weights import MXFP4_BLOCK, in_memory, map_file, shard_files
 
-MXFP4_BLOCK = 32  # weights that share a scale
 _SEPARATE = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)\.weight")
 _STACKED_FROM = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
 _PACKED = re.compile(r"(.*\.experts\.\w+)_blocks")
@@ -70,11 +70,10 @@ class SplitCheckpoint:
 
     def attach(self, model: Module) -> None:
         """Notes on each module that was loaded with a placeholder where its weights are."""
-        for name, parameter in list(model.named_parameters()):
-            key = stored_name(name, self.tensors) if parameter.ndim == 3 else None
-            if key in self.experts:
-                module, _, own = name.rpartition(".")
-                setattr(model.get_submodule(module), f"stored_{own}", self.experts[key])
+        experts = {key: in_memory(self.tensors[key]) for key in self.experts}
+        for name, key in Checkpoint(experts, model).stored_names.items():
+            module, _, own = name.rpartition(".")
+            setattr(model.get_submodule(module), f"stored_{own}", self.experts[key])
 
 
 def split_checkpoint(folder: Path, dtype: Any) -> SplitCheckpoint | None:

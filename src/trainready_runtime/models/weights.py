@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -15,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-_MXFP4_BLOCK = 32  # values that share a scale
+MXFP4_BLOCK = 32  # weights that share a scale
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ def _dequantize_mxfp4(weights: Weights) -> None:
             continue
         blocks, scales = weights.pop(f"{name}_blocks"), weights.pop(f"{name}_scales")
         experts, outputs, blocks_per_row = scales.shape
-        shape = (experts, blocks_per_row * _MXFP4_BLOCK, outputs)
+        shape = (experts, blocks_per_row * MXFP4_BLOCK, outputs)
         values = blocks.computed_by(partial(load, blocks, scales), shape)
         weights[name] = replace(values, dtype=torch.bfloat16)
 
@@ -142,25 +141,3 @@ def _dequantize_fp8(weights: Weights) -> None:
             weights[name] = replace(packed.computed_by(partial(load, packed, scale)), dtype=torch.bfloat16)
             del weights[f"{name}_scale_inv"]
             weights.pop(f"{name.removesuffix('weight')}activation_scale", None)
-
-
-def stored_name(name: str, stored: Iterable[str]) -> str | None:
-    """Finds the name under which a checkpoint stores the model's weight `name`.
-
-    transformers renames as it loads: GPT-2's `h.0` becomes `transformer.h.0`, and Gemma 3's prefixes swap.
-    So this takes the name with the longest common ending, among those that differ only in a prefix.
-    """
-    if name in stored:
-        return name
-    words, ending = name.split("."), ".".join(name.split(".")[-2:])
-
-    def common_ending(other: str) -> int:
-        others = other.split(".")
-        pairs = zip(reversed(words), reversed(others), strict=False)
-        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        mine, theirs = set(words[:-shared]), set(others[:-shared])
-        only_prefixes_differ = (mine <= theirs or theirs <= mine) and not any(map(str.isdigit, mine | theirs))
-        return shared if only_prefixes_differ else 0
-
-    best = max((other for other in stored if other.endswith(ending)), key=common_ending, default=None)
-    return best if best and common_ending(best) > 1 else None

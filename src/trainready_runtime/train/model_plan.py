@@ -17,6 +17,7 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import lora, quantization, untrained_tokens
+from trainready_runtime.models.checkpoint import Checkpoint
 from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.generative import require_causal
 from trainready_runtime.models.hub import ModelFiles
@@ -30,7 +31,7 @@ from trainready_runtime.models.loading import (
 from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.models.structure import Structure, structure_of
-from trainready_runtime.models.weights import read_model, stored_name
+from trainready_runtime.models.weights import read_model
 from trainready_runtime.train import checkpoints
 from trainready_runtime.train.memory_planner import describe_model, gibibytes
 
@@ -156,12 +157,16 @@ class ModelPlan:
     def _untrained_tokens(self, tokenizer: Any, corpus: Corpus) -> tuple[int, ...]:
         """Finds the untrained tokens, if the weights are on disk as safetensors."""
         try:
-            weights = read_model(self.files.folder)
+            stored = read_model(self.files.folder)
         except (OSError, SafetensorError):  # a dry run downloads no weights, and loading reports damaged ones
             return ()
-        embedding_name = stored_name(f"{self.structure.embedding}.weight", weights)
-        head_name = embedding_name if self.tied else stored_name(f"{self.structure.head}.weight", weights)
-        if not embedding_name or not head_name:
+        if not stored:
+            return ()
+        model = meta_model(self.config, trust_remote_code=self.settings.trust_remote_code)
+        weights = Checkpoint(stored, model).weights
+        embedding_name = f"{self.structure.embedding}.weight"
+        head_name = embedding_name if self.tied else f"{self.structure.head}.weight"
+        if embedding_name not in weights or head_name not in weights:
             return ()
         embedding, head = weights[embedding_name].load(), weights[head_name].load()
         size = self.sizes["vocabulary"]

@@ -20,7 +20,8 @@ from trainready_runtime.models import stored_experts
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.expert_weights import PackedWeights, PlainWeights, Shape, pieces_of
 from trainready_runtime.models.blocks.parts import Loader, Part, Unsupported
-from trainready_runtime.models.stored_experts import MXFP4_BLOCK, Mxfp4Experts
+from trainready_runtime.models.stored_experts import Mxfp4Experts
+from trainready_runtime.models.weights import MXFP4_BLOCK
 from trainready_runtime.ops.context import Context
 from trainready_runtime.ops.matrices import FOUR_BIT_BYTES
 
