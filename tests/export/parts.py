@@ -139,7 +139,15 @@ def _fitted_to_llama_cpp(text):
         changes["sliding_window"] = 64  # the prompts must fit in it
     if hasattr(text, "linear_key_head_dim"):
         changes["linear_value_head_dim"] = text.linear_key_head_dim
+    if hasattr(text, "norm_topk_prob"):
+        changes |= {"norm_topk_prob": True, "mlp_only_layers": []}
+    if hasattr(text, "swiglu_limit"):
+        changes["swiglu_limit"] = 7.0
+    if hasattr(text, "vocab_size_per_layer_input"):
+        changes["vocab_size_per_layer_input"] = VOCABULARY
     rope = text.rope_parameters
+    if rope.get("truncate") is False:  # llama.cpp always rounds the ends of YaRN's ramp
+        changes["rope_parameters"] = rope | {"truncate": True}
     if rope.get("rope_type") == "longrope":
         # llama.cpp chooses the factors by the size of its context, and transformers by the prompt's length.
         head_dim = text.head_dim

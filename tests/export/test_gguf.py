@@ -14,6 +14,7 @@ from trainready.llamacpp import provide
 from trainready.llamacpp.server import running
 from trainready_runtime.export import adapters, gguf_mapping, vocabulary
 from trainready_runtime.export.parity_prompts import TRICKY_TEXTS
+from trainready_runtime.export.steps import Exporter
 from trainready_runtime.models.gguf import GgufMapping
 
 pytestmark = pytest.mark.slow
@@ -130,10 +131,14 @@ def test_the_adapter_alone(exported, base, tmp_path):
     assert (result.check.loaded_by, result.warnings) == ("llama.cpp", [])
 
 
-@pytest.mark.parametrize("name", ["qwen3_5"])
-def test_the_adapter_alone_follows_the_layout_of_its_family(name, exported, tmp_path):
-    result = exported(save_tuned(tmp_path, name), "gguf-adapter")
-    assert (result.check.loaded_by, result.warnings) == ("llama.cpp", [])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "granitemoe", "gpt_oss"])
+def test_the_adapter_alone_follows_the_layout_of_its_family(name, exported, tmp_path, monkeypatch):
+    """The base model is written in f32, since q8_0 makes a random router choose other experts."""
+    write = Exporter.write_gguf
+    monkeypatch.setattr(Exporter, "write_gguf", lambda self, **given: write(self, **given | {"kind": "f32"}))
+    check = exported(save_tuned(tmp_path, name), "gguf-adapter").check
+    assert check.loaded_by == "llama.cpp"
+    assert check.deviation < 0.01
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def expert_names(module: str) -> Names:
     return {f"{module}.gate_up_proj": GateAndUp(), f"{module}.down_proj": "ffn_down_exps.weight"}
 
 
-def write_experts(writer: GGUFWriter, *, count: int, per_token: int, dim: int) -> None:
+def write_experts(writer: GGUFWriter, count: int, per_token: int, dim: int) -> None:
+    """Writes how many experts a layer has, how many a token uses, and their inner size."""
     writer.add_expert_count(count)
     writer.add_expert_used_count(per_token)
     writer.add_expert_feed_forward_length(dim)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
 from trainready_kernels.experts import ClampedGlu
+from trainready_runtime.models import gguf
 from trainready_runtime.models.blocks.attention import SelfAttention
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.experts import Experts, Router
@@ -20,6 +21,9 @@ from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.spec import TINY, Family, ModelSpec, Rope
 from trainready_runtime.ops.attention import Heads, HeadShape
 from trainready_runtime.ops.context import RopeTables
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 
 class HalfRope(Rope):
@@ -58,9 +62,45 @@ def describe(model: Any) -> ModelSpec:
     return replace(llama.describe(model, blocks), rope=HalfRope(model.get_decoder().rotary_emb))
 
 
+class Gguf(gguf.GgufMapping):
+    names: ClassVar[gguf.Names] = {
+        **gguf.GgufMapping.names,
+        "post_attention_layernorm": "post_attention_norm",
+        "self_attn.sinks": "attn_sinks.weight",
+        "mlp.router": "ffn_gate_inp",
+        "mlp.experts.gate_up_proj": gguf.GateAndUp("weight", interleaved=True),
+        "mlp.experts.gate_up_proj_bias": gguf.GateAndUp("bias", interleaved=True),
+        "mlp.experts.down_proj": "ffn_down_exps.weight",
+        "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+    }
+    rope_types = ("default", "yarn")
+    glu_limit = 7.0  # llama.cpp has no setting for it
+
+    def why_unsupported(self, config: Any) -> str | None:
+        if not gguf.layer_period(config.layer_types):
+            return "its sliding windows are not evenly spaced"
+        if getattr(config, "swiglu_limit", self.glu_limit) != self.glu_limit:
+            return f"its experts clamp at {config.swiglu_limit}"
+        return super().why_unsupported(config)
+
+    def write_settings(self, writer: GGUFWriter, config: Any) -> None:
+        super().write_settings(writer, config)
+        gguf.write_experts(
+            writer, config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+        )
+        period = gguf.layer_period(config.layer_types)
+        assert period
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_sliding_window_pattern(period)
+
+    def transforms(self, config: Any, name: str) -> list[gguf.Transform]:
+        return [gguf.TRANSPOSED] if name in ("mlp.experts.gate_up_proj", "mlp.experts.down_proj") else []
+
+
 FAMILY = Family(
     title="gpt-oss",
     describe=describe,
+    gguf=Gguf("gpt-oss"),
     tiny={
         "gpt_oss": TINY
         | {

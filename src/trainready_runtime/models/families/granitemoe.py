@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.experts import Experts, Router
 from trainready_runtime.models.blocks.mixer import MixerBlock
 from trainready_runtime.models.blocks.mixture import MixtureBlock
 from trainready_runtime.models.families import llama
+from trainready_runtime.models.gguf import GgufMapping, Names, expert_names, write_experts
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 
 def blocks(layer: Any, config: Any) -> list[Block]:
@@ -36,9 +40,26 @@ def describe(model: Any) -> ModelSpec:
     )
 
 
+class Gguf(GgufMapping):
+    names: ClassVar[Names] = {
+        **GgufMapping.names,
+        **expert_names("block_sparse_moe.experts"),
+        "block_sparse_moe.router": "ffn_gate_inp",
+    }
+
+    def write_settings(self, writer: GGUFWriter, config: Any) -> None:
+        super().write_settings(writer, config)
+        write_experts(writer, config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+
+
 FAMILY = Family(
     title="Granite 3 (mixture of experts)",
     describe=describe,
+    gguf=Gguf("granitemoe", interleaved_rope=True),
     tiny={
         "granitemoe": TINY
         | {
