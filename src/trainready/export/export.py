@@ -228,7 +228,7 @@ class _Export:
             steps.write_gguf(model_file, kind, name, base=adapter_only)
 
     def _write_with_converter(self, model_file: Path, kind: str, *, adapter_only: bool) -> None:
-        self.reporter.say(f"This takes llama.cpp's own converter, as {self.model['why_converter']}")
+        self.reporter.say(f"Using llama.cpp's own converter, because {self.model['why_converter']}")
         converter = tools.Converter(self.home, self.runtime, self.reporter, self.model["model_type"])
         converter.require_support(self.model["folder"], self.work)
         merged = self.work / "merged"

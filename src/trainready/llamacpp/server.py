@@ -34,9 +34,9 @@ CAUSES: dict[str, Hint] = {
     ),
     r"out of (device )?memory|OutOf\w+Memory|failed to allocate": LESS_MEMORY,
     "couldn't bind": "run it again, or name another port",
-    "error while handling argument|error: invalid argument": "`llama-server --help` lists what it takes",
+    "error while handling argument|error: invalid argument": "`llama-server --help` lists the options",
     "failed to open GGUF file": "check that path",
-    r"error loading model|gguf_init\w*: ": "the file is damaged or is no whole model: get it again",
+    r"error loading model|gguf_init\w*: ": "the file is damaged or incomplete: download or export it again",
     "chat template": _BAD_TEMPLATE,
     "error|GGML_ASSERT": Command("doctor", "--deep", "--fix"),
 }
