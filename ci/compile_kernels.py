@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from trainready_kernels import Activation, triton_operations
+from trainready_kernels import Activation, HeadNorm, triton_operations
 from trainready_kernels.delta_net import DeltaHeads, Packing
 from trainready_kernels.delta_net.layer import DeltaNetLayer
 from trainready_runtime.backends.engine.autotune import Mlp
@@ -177,6 +177,11 @@ def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype |
     passes.norm_backward(hidden, weight, passes.norm(hidden, weight, 1e-5, hidden, hidden), hidden, hidden)
     passes.glu_backward(wide, wide, model.activation, wide)
     passes.copy(hidden, hidden)
+    for dim in model.head, 4 * model.head:
+        heads, table = matrix(8 * dim), hidden.new_empty(1, length, dim)
+        for norm in HeadNorm(dim, 1e-6, hidden.new_empty(dim), (table, table)), HeadNorm(dim, 1e-6):
+            passes.head_norm(heads, norm, heads)
+            passes.head_norm_backward(heads, norm, heads, heads)
     blocks = model.hidden // 64
     packed, scales = (
         weight.new_empty(4, dtype=torch.uint8),

@@ -33,6 +33,16 @@ class LinearCrossEntropy(Protocol):
 
 
 @dataclass(frozen=True)
+class HeadNorm:
+    """RMSNorm over each attention head of size `dim`, and then RoPE with cos and sin [1, tokens, dim]."""
+
+    dim: int
+    eps: float
+    weight: Tensor | None = None
+    rope: tuple[Tensor, Tensor] | None = None
+
+
+@dataclass(frozen=True)
 class InplaceOps:
     """The operations for a handwritten backward pass: no autograd and no argument checks.
 
@@ -42,6 +52,9 @@ class InplaceOps:
 
     norm: Callable[[Tensor, Tensor, float, Tensor, Tensor | None], Tensor]
     norm_backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    norm_gradient: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    head_norm: Callable[[Tensor, HeadNorm, Tensor], None]
+    head_norm_backward: Callable[[Tensor, HeadNorm, Tensor, Tensor], None]
     glu: Callable[[Tensor, Tensor, Activation, Tensor], None]
     glu_backward: Callable[[Tensor, Tensor, Activation, Tensor], None]
     rotate: Callable[[Tensor, Tensor, Tensor, Tensor, bool], None]
@@ -84,11 +97,24 @@ def triton_operations() -> Operations:
     from trainready_kernels.delta_net import triton_delta_net
     from trainready_kernels.four_bit import dequantize
     from trainready_kernels.fp8 import quantize
-    from trainready_kernels.rms_norm import norm, norm_backward, rms_norm
+    from trainready_kernels.head_norm import head_norm, head_norm_backward
+    from trainready_kernels.rms_norm import norm, norm_backward, norm_gradient, rms_norm
     from trainready_kernels.rope import rope, rotate
     from trainready_kernels.swiglu import glu, glu_backward, swiglu
 
-    passes = InplaceOps(norm, norm_backward, glu, glu_backward, rotate, copy, dequantize, quantize)
+    passes = InplaceOps(
+        norm,
+        norm_backward,
+        norm_gradient,
+        head_norm,
+        head_norm_backward,
+        glu,
+        glu_backward,
+        rotate,
+        copy,
+        dequantize,
+        quantize,
+    )
     return Operations(
         rms_norm, rope, swiglu, linear_cross_entropy, passes, triton_delta_net(), grouped_matmul.OPS
     )

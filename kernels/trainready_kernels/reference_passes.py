@@ -1,13 +1,13 @@
 """The in-place operations in plain PyTorch.
 
-Each backward operation also overwrites its incoming gradient with the recomputed forward result. The
-adapters' gradients need that result, and this way it does not have to be saved.
+`norm_backward` and `glu_backward` also overwrite their incoming gradient with the recomputed forward result.
+The adapters' gradients need that result, and this way it does not have to be saved.
 """
 
 import torch
 from torch import Tensor
 
-from trainready_kernels import Activation
+from trainready_kernels import Activation, HeadNorm
 from trainready_kernels.reference import activate
 
 
@@ -23,10 +23,50 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tenso
 
 def norm_backward(x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, total: Tensor) -> None:
     """Adds the gradient of x to `total`, and overwrites `grad` with the norm's output."""
-    normalised, scaled = x.float() * inverse_rms[:, None], grad.float() * weight
-    along_x = (scaled * normalised).mean(1, keepdim=True)
-    total.add_(scaled.addcmul_(normalised, along_x, value=-1).mul_(inverse_rms[:, None]))
+    normalised = x.float() * inverse_rms[:, None]
+    total.add_(_gradient_of_norm(normalised, inverse_rms[:, None], grad.float() * weight))
     grad.copy_(normalised.to(x.dtype) * weight)
+
+
+def norm_gradient(x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, out: Tensor) -> None:
+    """Writes the gradient of x, and nothing else."""
+    inverse_rms = inverse_rms[:, None]
+    out.copy_(_gradient_of_norm(x.float() * inverse_rms, inverse_rms, grad.float() * weight))
+
+
+def head_norm(x: Tensor, norm: HeadNorm, out: Tensor) -> None:
+    """Normalises and rotates each head of x[N, heads * D], in fp32."""
+    heads, _ = _normalised_heads(x, norm)
+    if norm.weight is not None:
+        heads *= norm.weight
+    if norm.rope:
+        rotate(heads.flatten(1), *norm.rope, out, False)
+    else:
+        out.copy_(heads.flatten(1))
+
+
+def head_norm_backward(x: Tensor, norm: HeadNorm, grad: Tensor, out: Tensor) -> None:
+    """Writes the gradient of x."""
+    heads, inverse_rms = _normalised_heads(x, norm)
+    grad = grad.to(torch.float32, copy=True)
+    if norm.rope:
+        rotate(grad, *norm.rope, grad, True)
+    grad = grad.view(heads.shape)
+    if norm.weight is not None:
+        grad *= norm.weight
+    out.copy_(_gradient_of_norm(heads, inverse_rms, grad).flatten(1))
+
+
+def _normalised_heads(x: Tensor, norm: HeadNorm) -> tuple[Tensor, Tensor]:
+    heads = torch.unflatten(x, 1, (-1, norm.dim)).float()
+    inverse_rms = torch.rsqrt(heads.square().mean(2, keepdim=True) + norm.eps)
+    return heads * inverse_rms, inverse_rms
+
+
+def _gradient_of_norm(normalised: Tensor, inverse_rms: Tensor, grad: Tensor) -> Tensor:
+    """Turns the gradient of the normalised x into that of x, in place."""
+    along_x = (grad * normalised).mean(-1, keepdim=True)
+    return grad.addcmul_(normalised, along_x, value=-1).mul_(inverse_rms)
 
 
 def glu(gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:

@@ -114,10 +114,17 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tenso
     return inverse_rms
 
 
-def norm_backward(
-    x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, total: Tensor, *, in_place: bool = True
+def norm_backward(x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, total: Tensor) -> None:
+    _launch_gradient(x, weight, inverse_rms, grad, total, in_place=True)
+
+
+def norm_gradient(x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, out: Tensor) -> None:
+    _launch_gradient(x, weight, inverse_rms, grad, out, in_place=False)
+
+
+def _launch_gradient(
+    x: Tensor, weight: Tensor, inverse_rms: Tensor, grad: Tensor, total: Tensor, *, in_place: bool
 ) -> None:
-    """Does what `reference_passes.norm_backward` does. Without `in_place`, it only writes x's gradient."""
     row_count, width = x.shape
     tile = Tile.for_width(width)
     arguments = x, weight, inverse_rms, grad, total, row_count, x.stride(0), grad.stride(0), total.stride(0)
@@ -141,7 +148,7 @@ class _RmsNorm(torch.autograd.Function):
         grad_rows, grad_x = as_rows(grad), None
         if wants_x:
             grad_x = x.new_empty(grad.shape)
-            norm_backward(x, weight, inverse_rms, grad_rows, as_rows(grad_x), in_place=False)
+            norm_gradient(x, weight, inverse_rms, grad_rows, as_rows(grad_x))
         grad_weight = _weight_gradient(x, inverse_rms, grad_rows).to(weight.dtype) if wants_weight else None
         return grad_x, grad_weight, None
 

@@ -37,9 +37,9 @@ def _rope_rotate(
     for start in range(0, HALF, COLUMNS // 2):  # the two halves share the tile's columns
         columns = start + tl.arange(0, COLUMNS // 2)[None, :]
         inside = (rows < row_count) & (columns < HALF)
-        x1, x2 = _load_halves(x_ptr + source_rows * (2 * HALF) + columns, inside, HALF)
-        cos1, cos2 = _load_halves(cos_ptr + table_row * (2 * HALF) + columns, inside, HALF)
-        sin1, sin2 = _load_halves(sin_ptr + table_row * (2 * HALF) + columns, inside, HALF)
+        x1, x2 = load_halves(x_ptr + source_rows * (2 * HALF) + columns, inside, HALF)
+        cos1, cos2 = load_halves(cos_ptr + table_row * (2 * HALF) + columns, inside, HALF)
+        sin1, sin2 = load_halves(sin_ptr + table_row * (2 * HALF) + columns, inside, HALF)
         if BACKWARD:  # the transposed matrix
             sin1, sin2 = -sin2, -sin1
         out = out_ptr + token.to(tl.int64) * out_stride + head * (2 * HALF) + columns
@@ -48,7 +48,7 @@ def _rope_rotate(
 
 
 @triton.jit
-def _load_halves(first: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_halves(first: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     return tl.load(first, inside, 0.0).to(tl.float32), tl.load(first + HALF, inside, 0.0).to(tl.float32)
 
 

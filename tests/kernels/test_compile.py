@@ -15,6 +15,7 @@ KERNELS = {
     "_rms_norm_input_gradient",
     "_rms_norm_weight_gradient",
     "_rope_rotate",
+    "_head_norm",
     "_swiglu_forward",
     "_swiglu_backward",
     "_cross_entropy_rows",

@@ -6,7 +6,7 @@ import torch
 from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close
 from tests.kernels.mode import EMULATED_GPU, INTERPRETED
-from trainready_kernels import reference_passes
+from trainready_kernels import HeadNorm, reference_passes
 from trainready_runtime.ops.matrices import fp8_dtype
 
 MARK = 7.0
@@ -38,10 +38,31 @@ def test_norm(operations, dtype, among_marks, width):
 
     inverse_rms = operations.passes.norm(x, weight, 0.01, out, twin := x.new_zeros(x.shape))
     assert torch.equal(twin, x)
+    operations.passes.norm_gradient(x, weight, inverse_rms, grad, alone := among_marks(torch.ones_like(x)))
     operations.passes.norm_backward(x, weight, inverse_rms, grad, total)
     assert_close(out, expected, TOLERANCE[dtype])
     assert torch.equal(grad, out)
-    assert_close(total, before + torch.autograd.grad(expected, exact_x, exact_grad)[0], TOLERANCE[dtype])
+    (gradient,) = torch.autograd.grad(expected, exact_x, exact_grad)
+    assert_close(alone, gradient, TOLERANCE[dtype])
+    assert_close(total, before + gradient, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("dim", "plain"), [(12, False), (512, False), (256, True)])
+def test_head_norm(operations, dtype, among_marks, dim, plain):
+    x, out, grad, grad_x = (among_marks((torch.randn(7, 3 * dim) / 8).to(dtype)) for _ in range(4))
+    weight, (cos, sin) = (1 + torch.randn(dim) / 4).to(dtype), torch.randn(2, 1, 7, dim).to(dtype)
+    exact_x, exact_grad = wide(x, grad)
+    expected = exact.rms_norm(exact_x.view(1, 7, 3, dim), 1 if plain else weight.double(), 0.01)
+    if not plain:
+        heads = expected.transpose(1, 2)
+        expected = exact.rope(heads, heads, cos.double(), sin.double())[0].transpose(1, 2)
+    expected = expected.reshape(x.shape)
+
+    norm = HeadNorm(dim, 0.01) if plain else HeadNorm(dim, 0.01, weight, (cos, sin))
+    operations.passes.head_norm(x, norm, out)
+    operations.passes.head_norm_backward(x, norm, grad, grad_x)
+    assert_close(out, expected, TOLERANCE[dtype])
+    assert_close(grad_x, torch.autograd.grad(expected, exact_x, exact_grad)[0], TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("activation", exact.SHARES)
