@@ -178,11 +178,12 @@ class MixerBlock(Block):
             inverse_rms, state = self._start(in_matrix, chunk_in, context, residual, record=save)
             x = self.out_proj.new_input(len(chunk_in))
             xa = self.mixer.finish(state, context, self.out_proj.adapters(out_matrix), x)
-            self.out_proj.forward(out_matrix, x, chunk_out, adapters=context.adapters, add=residual)
+            branch = torch.empty_like(chunk_out) if self.post_norm else chunk_out
+            self.out_proj.forward(out_matrix, x, branch, adapters=context.adapters, add=residual)
             saved.append(_SavedChunk(rows, inverse_rms, xa, state if save else None))
             if not self._fuses_residual:
-                saved[-1].post_norm_inputs = self._add_residual(chunk_in, chunk_out, context)
-            del state, x  # before the next chunk allocates its own
+                saved[-1].post_norm_inputs = self._add_residual(chunk_in, branch, chunk_out, context)
+            del state, x, branch  # before the next chunk allocates its own
         if self.output_scale != 1:
             out *= self.output_scale
         return out, saved
@@ -192,7 +193,7 @@ class MixerBlock(Block):
         in_adapters, out_adapters = self.in_proj.adapters(in_matrix), self.out_proj.adapters(out_matrix)
         lora_ops, passes, dim = context.lora_ops, context.operations.passes, hidden.shape[1]
         if self.output_scale != 1:
-            grad[:, :dim] *= self.output_scale
+            grad *= self.output_scale  # with its padding, since torch is slower on a slice
         while saved:
             chunk = saved.pop()
             chunk_in, grad_out, grad_hidden = hidden[chunk.rows], grad[chunk.rows], grad[chunk.rows, :dim]
@@ -231,12 +232,11 @@ class MixerBlock(Block):
         self.in_proj.forward(matrix, x, projected, adapters=context.adapters)
         return inverse_rms, self.mixer.start(xa, projected, context, record=record)
 
-    def _add_residual(self, hidden: Tensor, out: Tensor, context: Context) -> list[Tensor]:
-        """Turns the output of `out_proj` into the block's, in place. Returns what `post_norm` must save."""
+    def _add_residual(self, hidden: Tensor, branch: Tensor, out: Tensor, context: Context) -> list[Tensor]:
+        """Writes the block's output, given that of `out_proj`. Returns what `post_norm` must save."""
         saved = []
-        if self.post_norm:
-            before, norm = torch.empty_like(out), self.post_norm
-            saved = [before, context.operations.passes.norm(out, norm.weight, norm.eps, out, before)]
+        if norm := self.post_norm:
+            saved = [branch, context.operations.passes.norm(branch, norm.weight, norm.eps, out, None)]
         torch.add(hidden, out, alpha=self.branch_scale, out=out)
         return saved
 
@@ -244,11 +244,12 @@ class MixerBlock(Block):
         """Returns the padded gradient of the output of `out_proj`."""
         if not self.post_norm:
             return grad * self.branch_scale
-        before, inverse_rms = chunk.post_norm_inputs
-        result, dim = torch.zeros_like(grad), before.shape[1]
-        context.operations.passes.norm_backward(
-            before, self.post_norm.weight, inverse_rms, grad[:, :dim] * self.branch_scale, result[:, :dim]
-        )
+        branch, inverse_rms = chunk.post_norm_inputs
+        result, dim, weight = torch.empty_like(grad), branch.shape[1], self.post_norm.weight
+        if self.branch_scale != 1:
+            weight = weight.float() * self.branch_scale
+        context.operations.passes.norm_gradient(branch, weight, inverse_rms, grad[:, :dim], result[:, :dim])
+        result[:, dim:].zero_()
         return result
 
 
