@@ -26,7 +26,6 @@ from trainready_runtime.backends.base import Sampling
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.lora import trained_parameters
-from trainready_runtime.ops import attention
 
 LEAN = lean_plan(model_of("llama"))  # suits every model here, as all have three layers
 
@@ -45,8 +44,7 @@ def test_other_adapters(settings):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3"])
-def test_without_fused_attention(name, monkeypatch):
-    monkeypatch.setattr(attention, "FORMULA_QUERIES", 7)
+def test_without_fused_attention(name):
     assert_matches_transformers("engine", model_of(name), compute=replace(FP32, fused_attention=False))
 
 

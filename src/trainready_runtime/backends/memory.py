@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from trainready_kernels.chunked_loss import LOGITS_BUDGET_BYTES, SCRATCH_BUDGET_BYTES, rows_within
 from trainready_runtime.backends import schedule
 from trainready_runtime.models.spec import ModelSpec
+from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.matrices import FOUR_BIT_BYTES
 
 ENOUGH_TOKENS = 4096  # larger micro-batches are hardly faster
@@ -74,7 +75,7 @@ class DeviceBudget:
     flops: float = 2e11
     link: float = 0.0  # bytes a second to the host; 0 where offloading would gain nothing
     launch_seconds: float = 0.0  # that the host needs to queue a block's forward and backward kernels
-    packed_attention: bool = False
+    attention: Attention = field(default_factory=Attention)
     cuda_graphs: bool = False
     fragmentation: float = 0.1  # as a share of the short-lived allocations
 

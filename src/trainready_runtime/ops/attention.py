@@ -83,7 +83,7 @@ class AttentionKernels:
         if stackable:
             return _stacked(q, k, v, longest, heads.scale, gqa=gqa)
         examples = zip(*(torch.split(x, list(batch.lengths)) for x in (q, k, v)), strict=True)
-        return torch.cat([_stacked(*qkv, len(qkv[0]), heads.scale, gqa=gqa) for qkv in examples])
+        return torch.cat([_stacked(q, k, v, len(q), heads.scale, gqa=gqa) for q, k, v in examples])
 
 
 @dataclass(frozen=True)

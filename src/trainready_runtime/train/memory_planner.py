@@ -17,6 +17,7 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.quantization import quantizable_parameters
 from trainready_runtime.models.structure import structure_of, unshared_parameters
+from trainready_runtime.ops.attention import Attention
 from trainready_runtime.train.distributed import World
 
 _LAUNCH_SECONDS = 2e-3  # for a block, measured on a server; a desktop's processor is faster
@@ -32,11 +33,11 @@ def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
 
 
 def measure_budget(
-    compute: Compute, world: World, cap: int | None, *, unified: bool, packed_attention: bool
+    compute: Compute, world: World, cap: int | None, *, unified: bool, attention: Attention
 ) -> DeviceBudget:
     """Measures this device. Every process gets the same result, with the least memory that any has."""
     device = compute.device
-    budget = DeviceBudget(0, packed_attention=packed_attention)
+    budget = DeviceBudget(0, attention=attention)
     if device.type == "cpu":
         budget = replace(budget, used=devices.process_memory_bytes() + _CPU_CACHES, fragmentation=0.5)
     elif device.type == "cuda":

@@ -165,7 +165,7 @@ class _Strategies:
             self.world,
             settings.max_memory,
             unified=hardware.unified_memory,
-            packed_attention=self.attention.packed,
+            attention=self.attention,
         )
 
     def choose(self, max_length: int) -> tuple[BackendName, MemoryPlanner]:

@@ -110,7 +110,7 @@ class _CostModel:
             rank=work.rank,
             four_bit=work.four_bit,
             longest=work.longest,
-            packed_attention=budget.packed_attention,
+            attention=budget.attention,
             generated_length=work.generated_length,
         )
         self.costs = {block: block.cost(sizing) for block in self.spec.blocks}

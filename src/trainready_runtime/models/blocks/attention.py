@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from itertools import accumulate, pairwise
+
 import torch
 from torch import Tensor
 
+from trainready_kernels import HeadNorm
 from trainready_runtime.models.blocks.cost import Cost, Sizing
+from trainready_runtime.models.blocks.head_norms import HeadSource, normalized_heads
 from trainready_runtime.models.blocks.mixer import Mixer, split_projected
 from trainready_runtime.models.blocks.parts import Norm, Weight
 from trainready_runtime.models.blocks.projection import Projection
+from trainready_runtime.ops import sliced_attention
 from trainready_runtime.ops.attention import Heads, HeadShape
 from trainready_runtime.ops.context import Context
 
 DEFAULT_ROPE = "default"
+_FLOPS_OF_A_STORED_SCORE = 4000  # a GPU computes about so many while it moves a score through VRAM
 
 
 class SelfAttention(Mixer):
     """`in_proj` gives q, k and v, from three linear layers or from one fused layer.
 
     `rope` names the layer's tables in `context.rope`, and None means no RoPE. A variant overrides `attend`
-    to change what follows RoPE. To change what precedes it, a variant overrides `mix` and `dims`, and turns
-    `rotates_in_place` off.
+    to change what follows RoPE. To change what precedes it, a variant overrides `mix` and `dims`.
     """
 
     def __init__(
@@ -41,7 +46,11 @@ class SelfAttention(Mixer):
         self.head_shapes = [shape]
         self.sinks = sinks
         self.parts = [part for part in (q_norm, k_norm, sinks) if part]
-        self.rotates_in_place = not (q_norm or k_norm)
+
+    @property
+    def columns(self) -> list[slice]:
+        """Locates each argument of `mix` in the output of `in_proj`."""
+        return [slice(*ends) for ends in pairwise([0, *accumulate(self.dims)])]
 
     def cost(self, sizing: Sizing) -> Cost:
         queries, keys = self.shape.query_heads * self.shape.dim, self.shape.kv_heads * self.shape.dim
@@ -49,13 +58,33 @@ class SelfAttention(Mixer):
         saved = projected + queries
         if self.q_norm or self.k_norm:  # a norm saves its input
             saved += projected
-        if not sizing.packed_attention:  # the other kernels save k and v repeated, and an output of their own
-            saved += 3 * queries
-        return Cost(
+        own = Cost(
             saved_bytes=sizing.itemsize * saved,
-            working_bytes=sizing.itemsize * (5 * queries + projected),
-            mixer_flops=3 * queries * sizing.longest,  # 2 by count; attention reaches 2/3 of a matmul's rate
+            working_bytes=sizing.itemsize * projected,
             cache_bytes=sizing.itemsize * 2 * keys * sizing.generated_length,
+        )
+        return own + self._kernel_cost(sizing)
+
+    def _kernel_cost(self, sizing: Sizing) -> Cost:
+        """Returns what attention costs beyond its inputs and its output, with the kernels that will run."""
+        shape, heads, itemsize = self.shape, self.heads, sizing.itemsize
+        queries, keys = shape.query_heads * shape.dim, shape.kv_heads * shape.dim
+        kernels = sizing.attention.kernels(shape)
+        method = kernels.method(heads, shape.dim, sizing.longest, sinks=self.sinks is not None)
+        window = heads.window_within(sizing.longest) or sizing.longest
+        mean_keys = window - window**2 // (2 * sizing.longest)
+        if method == "sliced":
+            scores = sliced_attention.working_bytes(shape.query_heads, itemsize, softcap=bool(heads.softcap))
+            return Cost(
+                # The gradients of the output and of q, padded copies of k and v, and their fp32 gradients.
+                working_bytes=itemsize * 2 * (queries + keys) + 4 * 3 * keys + scores,
+                mixer_flops=mean_keys * shape.query_heads * (4 * shape.dim + _FLOPS_OF_A_STORED_SCORE),
+            )
+        return Cost(
+            # PyTorch's attention saves k and v repeated, and an output of its own.
+            saved_bytes=itemsize * 3 * queries if method == "by example" else 0,
+            working_bytes=itemsize * 5 * queries,
+            mixer_flops=6 * queries * mean_keys,  # 4 by count; attention reaches 2/3 of a matmul's rate
         )
 
     def mix(self, context: Context, *projected: Tensor) -> Tensor:
@@ -69,12 +98,18 @@ class SelfAttention(Mixer):
         return self.attend(context, q, k, v.contiguous())
 
     def mix_projected(self, context: Context, anchor: Tensor, projected: Tensor) -> Tensor:
-        """Skips the copies of q, k and v where RoPE is the first step and covers whole heads."""
-        tables = context.rope[self.rope] if self.rope and self.rotates_in_place else None
-        if not tables or tables[0].shape[2] != self.shape.dim:
+        """Does what this class's `mix` does with fewer copies, where RoPE covers whole heads."""
+        tables, dim = context.rope[self.rope] if self.rope else None, self.shape.dim
+        overridden = type(self).mix is not SelfAttention.mix
+        if overridden or not tables or tables[0].shape[2] != dim or bool(self.q_norm) != bool(self.k_norm):
             return super().mix_projected(context, anchor, projected)
-        q, k, v = map(self.split_heads, split_projected(anchor, projected, self.dims, context, tables))
-        return self.attend(context, q, k, v)
+        if self.q_norm and self.k_norm:
+            norms = [HeadNorm(dim, norm.eps, norm.weight, tables) for norm in (self.q_norm, self.k_norm)]
+            sources = list(map(HeadSource, self.columns, [*norms, None]))
+            qkv = normalized_heads(anchor, projected, sources, context.operations.passes)
+        else:
+            qkv = split_projected(anchor, projected, self.dims, context, tables)
+        return self.attend(context, *map(self.split_heads, qkv))
 
     def split_heads(self, x: Tensor) -> Tensor:
         """Views [tokens, heads * head_dim] as [tokens, heads, head_dim]."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from trainready_runtime.ops.attention import Attention
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -13,7 +15,7 @@ class Sizing:
     rank: int
     four_bit: bool
     longest: int  # tokens of the longest example
-    packed_attention: bool
+    attention: Attention  # the kernels that were chosen for it
     generated_length: int = 0  # tokens of a prompt with its completion
 
 
