@@ -18,7 +18,7 @@ from trainready_runtime.verify.smoke import SmokeTest
 
 pytestmark = pytest.mark.slow
 
-KERNELS = ["rms_norm", "rope", "swiglu", "linear_cross_entropy"]
+KERNELS = ["rms_norm", "rope", "head_norm", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]
 # On the CPU, the test of install.sh verifies the second.
 REAL_MODELS = [SMOL] if DEVICE == "cpu" else [SMOL, "distilbert/distilgpt2"]
@@ -74,6 +74,7 @@ def test_a_working_environment_passes_every_check(passing_run):
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
         *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export", "generation"],
         "delta_net",
+        "sliced_attention",
     }
     assert passing_run.switched_off == {}
     losses = [step["loss"] for step in passing_run.of_kind("step")]

@@ -1,6 +1,8 @@
-"""Compares PyTorch's fused attention with the plain formula."""
+"""Compares PyTorch's fused attention, and our attention in slices, with the plain formula."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainready_runtime.core.errors import Failure
+from trainready_runtime.ops.attention import Heads
+from trainready_runtime.ops.batches import continued, pack
+from trainready_runtime.ops.sliced_attention import sliced_attention
 from trainready_runtime.verify.compare import compare, worst
 from trainready_runtime.verify.grading import Deviation
 
@@ -26,6 +31,23 @@ def check_attention(device: torch.device, dtype: torch.dtype) -> Deviation:
         inputs = {name: torch.randn(2, count, _TOKENS, 64) for name, count in heads.items()}
         deviations.append(compare(operation, _formula, inputs, [mask], device=device, dtype=dtype))
     return worst(deviations)
+
+
+def check_sliced_attention(device: torch.device, dtype: torch.dtype) -> Deviation:
+    """Checks the fallback for fused attention, on two examples with heads of 512, a window and sinks."""
+    lengths, heads = (150, 41), Heads(0, 512**-0.5, window=100)
+    batch = pack([continued([0], [0] * length) for length in lengths]).to(device)
+    visible = torch.ones(sum(lengths), sum(lengths), dtype=torch.bool).tril().triu(-99)
+    visible[lengths[0] :, : lengths[0]] = False
+
+    def formula(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        scores = (q.transpose(0, 1) @ k[:, 0].T * heads.scale).masked_fill(~visible, -torch.inf)
+        with_sinks = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
+        return (with_sinks.softmax(2)[..., :-1] @ v[:, 0]).transpose(0, 1)
+
+    inputs = {name: torch.randn(sum(lengths), count, 512) for name, count in (("q", 4), ("k", 1), ("v", 1))}
+    inputs["sinks"] = 3 + torch.randn(4)
+    return compare(partial(sliced_attention, batch, heads), formula, inputs, device=device, dtype=dtype)
 
 
 def _fused_only(q: Tensor, k: Tensor, v: Tensor, _mask: Tensor) -> Tensor:

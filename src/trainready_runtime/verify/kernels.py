@@ -8,16 +8,18 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from trainready_kernels import Operations, reference_operations, triton_operations
+from trainready_kernels import HeadNorm, Operations, reference_operations, triton_operations
 from trainready_kernels.chunked_loss import IGNORED_LABEL
 from trainready_runtime.core import compilers
 from trainready_runtime.core.errors import Failure, as_failure
 from trainready_runtime.core.variables import users_own
+from trainready_runtime.models.blocks.head_norms import HeadSource, normalized_heads
 from trainready_runtime.verify.compare import Operation, compare, poisoned_memory
 from trainready_runtime.verify.grading import Deviation
 
@@ -35,6 +37,18 @@ def _rope(rows: int) -> Case:
     q, k = (torch.randn(2, rows, heads, 48).transpose(1, 2) for heads in (6, 2))
     angles = (torch.rand(1, rows, 24) * 2 * torch.pi).repeat(1, 1, 2)
     return lambda ops: ops.rope, {"q": q, "k": k}, [angles.cos(), angles.sin()]
+
+
+def _head_norm(rows: int) -> Case:
+    """As in Gemma 4: one source is normalised twice, with a weight and RoPE, and without."""
+
+    def run(ops: Operations, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        norms = HeadNorm(48, 1e-2, weight, (cos, sin)), HeadNorm(48, 1e-2)
+        return normalized_heads(x, x.detach(), [HeadSource(slice(None), norm) for norm in norms], ops.passes)
+
+    angles = (torch.rand(1, rows, 24) * 2 * torch.pi).repeat(1, 1, 2)
+    constants = [1 + torch.randn(48) / 2, angles.cos(), angles.sin()]
+    return lambda ops: partial(run, ops), {"x": torch.randn(rows, 3 * 48) / 8}, constants
 
 
 def _swiglu(rows: int) -> Case:
@@ -55,6 +69,7 @@ def _linear_cross_entropy(rows: int) -> Case:
 CASES = {
     "rms_norm": _rms_norm,
     "rope": _rope,
+    "head_norm": _head_norm,
     "swiglu": _swiglu,
     "linear_cross_entropy": _linear_cross_entropy,
 }

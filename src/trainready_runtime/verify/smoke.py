@@ -24,7 +24,7 @@ from trainready_runtime.core.protocol import VerifyJob
 from trainready_runtime.ops.operations import choose_operations
 from trainready_runtime.verify import device as device_checks
 from trainready_runtime.verify import four_bit, kernels
-from trainready_runtime.verify.attention import check_attention
+from trainready_runtime.verify.attention import check_attention, check_sliced_attention
 from trainready_runtime.verify.delta_net import check_delta_net
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.grading import Deviation, Grader
@@ -70,6 +70,7 @@ class SmokeTest:
         self.grader.attempt("four_bit_training", "four_bit", fine_tune.check_four_bit_steps)
         if self.job["model"] is None:  # the tolerance is for the built-in model's logits
             self.grader.record("generation", fine_tune.check_generation)
+        self.grader.record("sliced_attention", partial(check_sliced_attention, self.device, dtype))
         if self.job.get("bench"):
             self._benchmark(compute)
 

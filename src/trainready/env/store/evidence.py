@@ -9,7 +9,11 @@ from trainready.core.findings import Finding
 from trainready.resolve.plan import FEATURE_COSTS, FEATURE_NAMES
 from trainready_runtime.core.protocol import Blame, Device, Feature, Status
 
-NEEDED_BY = {"gguf_export": "`export`, `chat` and `serve` depend", "generation": "`--method grpo` depends"}
+NEEDED_BY = {
+    "gguf_export": "`export`, `chat` and `serve` depend",
+    "generation": "`--method grpo` depends",
+    "sliced_attention": "Gemma 2, Gemma 4 and gpt-oss depend",
+}
 
 
 class Check(Struct, frozen=True):
