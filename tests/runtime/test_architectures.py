@@ -216,6 +216,7 @@ def test_a_stored_run_goes_on_with_its_own_class_and_targets(place, checkpoint_o
 
 @pytest.mark.parametrize("name", ["glm4-moe", "gemma4", "gemma4-moe"])
 def test_qlora_plans_the_bytes_that_the_weights_take(place, checkpoint_of, name, monkeypatch):
+    monkeypatch.setattr("trainready_runtime.models.families.family_of", lambda _: None)  # the generic path
     place.model, loaded, load = checkpoint_of(name), [], builder.ModelBuilder.load
     monkeypatch.setattr(
         builder.ModelBuilder, "load", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[0]

@@ -24,16 +24,13 @@ from tests.runtime.tiny import (
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import families
-from trainready_runtime.models.blocks.attention import SelfAttention
 from trainready_runtime.models.blocks.base import Block
-from trainready_runtime.models.blocks.cost import Cost
-from trainready_runtime.models.blocks.mixer import Mixer, MixerBlock
+from trainready_runtime.models.blocks.mixer import MixerBlock
 from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.models.families import llama
 from trainready_runtime.models.loading import meta_model
 from trainready_runtime.models.lora import trained_parameters
-from trainready_runtime.models.spec import Family, Rope, SideInputs
-from trainready_runtime.ops.attention import Heads, HeadShape
+from trainready_runtime.models.spec import Family
 
 
 @pytest.fixture
@@ -54,114 +51,6 @@ def assert_right_in_every_way(model):
     ):
         assert_matches_transformers("engine", model, plan=plan)
     assert_generates_as_transformers("engine", model)
-
-
-class SharingAttention(SelfAttention):
-    """Gemma 4's attention. The last layers have no k and v of their own, and read an earlier layer's."""
-
-    def __init__(self, module, config, owner):
-        shares, self.names = module.is_kv_shared_layer, [f"{owner}.k", f"{owner}.v"]
-        super().__init__(
-            Projection(module.q_proj) if shares else Projection(module.q_proj, module.k_proj, module.v_proj),
-            Projection(module.o_proj),
-            HeadShape(config.num_attention_heads, config.num_key_value_heads, module.head_dim),
-            Heads(owner, module.scaling, module.sliding_window),
-            rope=module.layer_type,
-            q_norm=llama.norm(module.q_norm, config),
-            k_norm=None if shares else llama.norm(module.k_norm, config),
-        )
-        self.dims = self.in_proj.dims
-        self.consumes, self.produces = (self.names, ()) if shares else ((), self.names)
-
-    def mix(self, context, q, *kv):
-        q = self.q_norm(self.split_heads(q), context)
-        if self.consumes:
-            return self.attend(context, self.rotate(context, q, q)[0], *map(context.side.get, self.names))
-        k, v = map(self.split_heads, kv)
-        q, k = self.rotate(context, q, self.k_norm(k, context))
-        v = context.operations.rms_norm(v, v.new_ones(self.shape.dim), self.k_norm.eps)
-        context.side.update(zip(self.names, (k, v), strict=True))
-        return self.attend(context, q, k, v)
-
-
-class PerLayerGate(Mixer):
-    def __init__(self, layer):
-        super().__init__(Projection(layer.per_layer_input_gate), Projection(layer.per_layer_projection))
-        self.consumes = [f"input {layer.layer_idx}"]
-
-    def cost(self, sizing):
-        return Cost()
-
-    def mix(self, context, gate):
-        return torch.nn.functional.gelu(gate, approximate="tanh") * context.side[self.consumes[0]]
-
-
-class PerLayerInputs(SideInputs):
-    def __init__(self, decoder):
-        self.decoder, self.projection = decoder, Projection(decoder.per_layer_model_projection)
-        self.norm = llama.norm(decoder.per_layer_projection_norm, decoder.config)
-        self.parts = [self.projection, self.norm]
-
-    def cost(self, sizing):
-        return Cost()
-
-    def compute(self, tokens, embeds, context):
-        table, shape = self.decoder.embed_tokens_per_layer, (len(tokens), len(self.decoder.layers), -1)
-        looked_up = table(tokens.to(table.weight.device)).to(embeds).view(shape)
-        projected = self.projection(embeds, context).view(shape) * embeds.shape[1] ** -0.5
-        inputs = (self.norm(projected, context) + looked_up) * 0.5**0.5
-        return {f"input {index}": each for index, each in enumerate(inputs.unbind(1))}
-
-
-def describe_with_side_tensors(model):
-    def blocks(layer, config):
-        def block(before, mixer, after, **options):
-            norm = llama.norm(before, config) if before else None
-            return MixerBlock(norm, mixer, post_norm=llama.norm(after, config), **options)
-
-        attention = SharingAttention(layer.self_attn, layer.self_attn.config, owner=min(layer.layer_idx, 1))
-        mlp = llama.mlp(layer.mlp, config.hidden_activation)
-        return [
-            block(layer.input_layernorm, attention, layer.post_attention_layernorm),
-            block(layer.pre_feedforward_layernorm, mlp, layer.post_feedforward_layernorm),
-            block(
-                None, PerLayerGate(layer), layer.post_per_layer_input_norm, output_scale=layer.layer_scalar
-            ),
-        ]
-
-    decoder = model.get_decoder()
-    rope = Rope(decoder.rotary_emb, kinds=["sliding_attention", "full_attention"])
-    return replace(llama.describe(model, blocks), rope=rope, side_inputs=PerLayerInputs(decoder))
-
-
-def model_with_side_tensors():
-    """Layers 2 and 3 both read the keys and values of layer 1, and every layer has an input of its own."""
-    model = model_of(
-        "gemma4_text",
-        num_hidden_layers=4,
-        num_kv_shared_layers=2,
-        layer_types=["sliding_attention", *["full_attention"] * 3],
-        sliding_window=6,
-        global_head_dim=16,
-        hidden_size_per_layer_input=8,
-        vocab_size_per_layer_input=64,
-    )
-    for layer in model.get_base_model().get_decoder().layers:
-        layer.layer_scalar.fill_(0.8)
-    return model
-
-
-def test_side_tensors_get_their_gradients_under_every_plan(described_by):
-    model = model_with_side_tensors()
-    described_by(describe_with_side_tensors)
-    assert_right_in_every_way(model)
-
-
-@pytest.mark.usefixtures("graphs")
-def test_side_tensors_work_in_cuda_graphs(described_by):
-    model = model_with_side_tensors()
-    described_by(describe_with_side_tensors)
-    assert_graphs_change_nothing(model, lean_plan(model))
 
 
 class TracedMlp(Block):
