@@ -22,6 +22,7 @@ from tests.runtime.tiny import (
     transformers_loss,
     worst_error,
 )
+from trainready_runtime.backends.offload import OffloadedTensors
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.blocks import experts
 from trainready_runtime.models.blocks.cost import Sizing
@@ -29,6 +30,7 @@ from trainready_runtime.models.loading import load_model
 from trainready_runtime.models.lora import WEIGHTS, add_adapters, trained_parameters
 
 ON_CPU = replace(FP32, device=torch.device("cpu"), fused_attention=False)
+SIZING = Sizing(itemsize=4, rank=4, four_bit=False, longest=64, packed_attention=False)
 FULL, LORA = Settings(method="full"), Settings(rank=4, alpha=6)
 
 
@@ -48,7 +50,7 @@ def assert_engine_computes(model, trusted, **options):
 
 
 def assert_weight_bytes_are_planned(parts, *, four_bit):
-    sizing = Sizing(itemsize=4, rank=4, four_bit=four_bit, longest=64, packed_attention=False)
+    sizing = replace(SIZING, four_bit=four_bit)
     for part in parts:
         assert sum(tensor.nbytes for tensor in part.frozen_tensors()) == part.cost(sizing).weight_bytes
 
@@ -85,6 +87,17 @@ def test_qlora_computes_with_experts_rounded_to_nf4(name):
             packed = functional.quantize_4bit(weight.reshape(-1, 64), quant_type="nf4")
             weight.copy_(functional.dequantize_4bit(*packed).view(weight.shape))
     assert_weight_bytes_are_planned(assert_engine_computes(model, rounded, quantize=True), four_bit=True)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "qwen3_5_moe_text"])
+def test_a_block_saves_about_what_it_declares(name):
+    backend, _ = network_of("engine", model_of(name))
+    block, hidden = backend.spec.blocks[1], torch.randn(50, 64, device=FP32.device)
+    out, saved = block.forward(hidden, backend.context(None, hidden[:, 0], {}), save=True)
+    weights = [tensor for part in block.parts for tensor in part.device_tensors()]
+    activations = OffloadedTensors(saved[0].tensors, backend.stack.activation_streams, but=[out, *weights])
+    cost = block.cost(SIZING)
+    assert 0.95 * cost.saved_bytes <= activations.bytes / 50 <= cost.saved_bytes + cost.resident_bytes
 
 
 def load_lazily(folder):

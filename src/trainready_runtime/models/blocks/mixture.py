@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.experts import Experts, Router
 from trainready_runtime.models.blocks.mlp import GatedMlp
 from trainready_runtime.models.blocks.parts import Norm, Part, Weight
+from trainready_runtime.models.blocks.trace import Trace, trace
 from trainready_runtime.ops.context import Context
 
 
@@ -34,10 +36,22 @@ class SharedExpert:
         """Leaves out the input, which the routed experts save anyway."""
         in_proj, out_proj = self.mlp.in_proj, self.mlp.out_proj
         projections = in_proj.cost(sizing) + out_proj.cost(sizing)
-        saved = in_proj.outputs + out_proj.inputs + (out_proj.outputs if self.gate else 0)
+        saved = in_proj.outputs + 2 * out_proj.inputs  # PyTorch's GLU also saves the activated gate
+        if self.gate:
+            saved += out_proj.outputs + 1
         return replace(
             projections, saved_bytes=sizing.itemsize * saved, recompute_flops=projections.matmul_flops
         )
+
+
+@dataclass
+class _Saved:
+    graph: Trace  # from the norm's output on
+    inverse_rms: Tensor
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.graph.tensors
 
 
 class MixtureBlock(Block):
@@ -68,7 +82,25 @@ class MixtureBlock(Block):
         return own + self.router.cost(sizing) + self.experts.cost(sizing) + shared
 
     def compute(self, hidden: Tensor, context: Context) -> Tensor:
-        x = self.norm(hidden, context)
+        return self._add_branch(hidden, self.norm(hidden, context), context)
+
+    def forward(self, hidden: Tensor, context: Context, *, save: bool) -> tuple[Tensor, list[_Saved]]:
+        """Leaves the norm and the residual out of the graph, where they would save and copy more."""
+        x = torch.empty_like(hidden)
+        inverse_rms = context.operations.passes.norm(hidden, self.norm.weight, self.norm.eps, x, None)
+        branch = partial(self._add_branch, hidden.detach(), x.requires_grad_(save))
+        graph = trace(branch, x, context, (), (), record=save)
+        return graph.output.detach(), [_Saved(graph, inverse_rms)] if save else []
+
+    def backward(self, hidden: Tensor, context: Context, saved: list[_Saved], grad: Tensor) -> None:
+        (own,) = saved or self.forward(hidden, context, save=True)[1]
+        grad_hidden = grad[:, : hidden.shape[1]]
+        grad_x = own.graph.backward(grad_hidden, context)
+        context.operations.passes.norm_backward(
+            hidden, self.norm.weight, own.inverse_rms, grad_x, grad_hidden
+        )
+
+    def _add_branch(self, hidden: Tensor, x: Tensor, context: Context) -> Tensor:
         branch = self.experts(x, *self.router(x), context)
         if self.shared:
             branch = branch + self.shared(x, context)
