@@ -130,7 +130,7 @@ def key_for(record: Evidence | ProfileCheck, path: Path, filed: Records) -> Key:
         raise BadInput(
             f"the matrix has no row {key.name} with a build", hint="add that to the manifests first"
         )
-    old = (filed.verified | filed.trials).get(key.name)
+    old = (filed.verified | filed.profile_checks).get(key.name)
     if old and old.created > record.created:
         raise BadInput(f"a newer record than {path} is filed for {key.name}", hint="nothing needs doing")
     return key
@@ -139,10 +139,10 @@ def key_for(record: Evidence | ProfileCheck, path: Path, filed: Records) -> Key:
 def verifications(path: Path, filed: Records) -> Iterator[tuple[str, object]]:
     """Yields a file name and a record for each profile that passed, and for the smoke fine-tune."""
     whole = documents.read(path, Evidence, BadInput, evidence_files.HINT)
-    trials = [evidence_files.require_passed(trial, path) for trial in whole.profiles if trial.passed]
-    for trial in trials:
-        yield f"profiles/{key_for(trial, path, filed).preset}-{trial.name}.json", trial
-    if trials and not whole.losses:  # a profile's own environment has no smoke fine-tune
+    checks = [evidence_files.require_passed(check, path) for check in whole.profiles if check.passed]
+    for check in checks:
+        yield f"profiles/{key_for(check, path, filed).preset}-{check.name}.json", check
+    if checks and not whole.losses:  # a profile's own environment has no smoke fine-tune
         return
     evidence = for_filing(evidence_files.read_evidence(path))
     yield f"{key_for(evidence, path, filed).preset}.json", evidence

@@ -63,14 +63,14 @@ def test_without_links_the_kernel_and_llama_cpp_follow_the_active_generation(hom
     state.activate(home, first)
     kernel = notebooks.register(home, first.venv) / "kernel.json"
     build = LlamaCpp(folder="llama", origin="prebuilt", libraries=(str(first.venv / "lib"), "/opt/rocm"))
-    proven = store.VerifiedBuild(build=build, created=documents.now(), tag="b1", torch="2.16.0", files={})
-    store.write(home, store.Stored(proven=proven))
+    verified = store.VerifiedBuild(build=build, created=documents.now(), tag="b1", torch="2.16.0", files={})
+    store.write(home, store.Stored(verified=verified))
 
     state.activate(home, second)
 
     assert {path.name for path in home.root.iterdir()} == {"environments", "llama.cpp", "state.json"}
     assert json.loads(kernel.read_text())["argv"][0] == str(second.python)
-    assert store.read(home).proven.build.libraries == (str(second.venv / "lib"), "/opt/rocm")
+    assert store.read(home).verified.build.libraries == (str(second.venv / "lib"), "/opt/rocm")
     assert _broken_links(home, second) == ()
 
 

@@ -177,7 +177,7 @@ def test_a_given_build_that_fails_leaves_the_old_one(bench, tmp_path):
         "#!/bin/sh\necho 'libgomp.so.1: cannot open shared object' >&2; exit 127"
     )
     assert "the system lacks libgomp.so.1" in bench.provide(str(folder)).failure.message
-    assert (store.read(bench.home).wanted, store.read(bench.home).proven) == ("auto", old)
+    assert (store.read(bench.home).wanted, store.read(bench.home).verified) == ("auto", old)
 
 
 def test_a_named_back_end_that_cannot_be_had_leaves_the_old_one(bench):
@@ -187,7 +187,7 @@ def test_a_named_back_end_that_cannot_be_had_leaves_the_old_one(bench):
     bench.publish("linux-cpu", programs(), sha256="0" * 64)
     result = bench.provide("cpu", reverify=True)
     assert (result.verified, result.deferred, "the hash" in result.failure.details) == (old, False, True)
-    assert (store.read(bench.home).wanted, store.read(bench.home).proven) == ("auto", old)
+    assert (store.read(bench.home).wanted, store.read(bench.home).verified) == ("auto", old)
 
 
 def test_a_lost_library_is_noticed_wherever_the_archive_had_it(bench):
@@ -291,7 +291,7 @@ def test_a_compute_node_verifies_what_the_login_node_has_unpacked(bench, monkeyp
         InstallOutcome(generation, None, changed=True),
     )
     archive.unlink()
-    assert store.read(bench.home).proven is None
+    assert store.read(bench.home).verified is None
     assert local_llama(bench.home, bench.heard).origin == "prebuilt"
 
 
@@ -320,4 +320,4 @@ def test_a_login_node_runs_on_its_cpu_and_leaves_the_compute_nodes_their_gpu(ben
     assert devices_on("cpu") == []
     assert devices_on("gfx1100") == ["ROCm"]
     assert devices_on("cpu") == []
-    assert store.read(bench.home).proven.build.devices
+    assert store.read(bench.home).verified.build.devices

@@ -28,7 +28,7 @@ def serving_user(folder):
     home.root.mkdir()
     documents.write(home.state, State(active=1))
     verified = store.VerifiedBuild(build=real_llama(), created="", tag=None, torch="", files={})
-    store.write(home, store.Stored(proven=verified))
+    store.write(home, store.Stored(verified=verified))
     return user
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from trainready.cli.render import output
-from trainready.core.errors import MORE_ROOM, InternalError, Interrupted, TrainreadyError
+from trainready.core.errors import FREE_SPACE_HINT, InternalError, Interrupted, TrainreadyError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -71,7 +71,7 @@ def _is_closed_pipe(error: OSError) -> bool:
 def _explain_os_error(error: OSError) -> TrainreadyError:
     where = f": {error.filename}" if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return TrainreadyError(f"the disk is full{where}", hint=MORE_ROOM)
+        return TrainreadyError(f"the disk is full{where}", hint=FREE_SPACE_HINT)
     hint = "check the path's permissions; TRAINREADY_HOME and TRAINREADY_BIN_DIR can name other folders"
     return TrainreadyError(f"{error.strerror or error}{where}", hint=hint)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from trainready.core.errors import MORE_ROOM, TrainreadyError
+from trainready.core.errors import FREE_SPACE_HINT, TrainreadyError
 from trainready.core.text import download_size
 
 # CUDA's libraries unpack to twice their size, CPU torch and Triton to nearly four times.
@@ -23,7 +23,7 @@ def same_volume(one: Path, other: Path) -> bool:
     return existing(one).stat().st_dev == existing(other).stat().st_dev
 
 
-def require_space(needs: Iterable[tuple[Path, int]], hint: str = MORE_ROOM) -> None:
+def require_space(needs: Iterable[tuple[Path, int]], hint: str = FREE_SPACE_HINT) -> None:
     """Raises unless each volume has space for the sum of the sizes that are needed on it."""
     first_on_volume: dict[int, Path] = {}
     needed: Counter[Path] = Counter()

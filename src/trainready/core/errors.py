@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trainready.core.text import command_line
 
-MORE_ROOM = "free some space, or set TRAINREADY_HOME to a larger drive; then run it again"
+FREE_SPACE_HINT = "free some space, or set TRAINREADY_HOME to a larger drive; then run it again"
 REPORT_IT = (
     "this is a bug in trainready; please report it with this message "
     "and the file that `trainready doctor --report report.json` writes"

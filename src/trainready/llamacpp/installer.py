@@ -94,7 +94,7 @@ class LlamaCppInstaller:
         A working build is replaced only by one of a better tier, or by a newer release of the same tier.
         """
         wanted = self.ranking.wanted
-        best = self._verify_again(old.proven) if old.proven and old.wanted == wanted else None
+        best = self._verify_again(old.verified) if old.verified and old.wanted == wanted else None
         for candidate in self.ranking.candidates:
             if best and not self._may_replace(candidate, best):
                 continue

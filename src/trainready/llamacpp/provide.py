@@ -59,27 +59,27 @@ def provide(
             return LlamaCppResult()
         installer = LlamaCppInstaller(context, plan, manifests, wanted)
         is_up_to_date = not reverify and old.settled == installer.identity
-        if old.proven and is_up_to_date and not store.damage(old.proven, installer.generation):
-            return LlamaCppResult(old.proven)
+        if old.verified and is_up_to_date and not store.damage(old.verified, installer.generation):
+            return LlamaCppResult(old.verified)
         # `auto` starts from the build of an earlier explicit choice, so that a worse one never replaces it.
         new = installer.best(replace(old, wanted=AUTO) if wanted == AUTO else old, may_compile=may_compile)
-        if not new.proven:
-            if wanted in (AUTO, old.wanted) or (installer.deferred and not old.proven):
+        if not new.verified:
+            if wanted in (AUTO, old.wanted) or (installer.deferred and not old.verified):
                 store.write(home, new)
                 old = new
-            deferred = installer.deferred is not None and not old.proven
-            return LlamaCppResult(old.proven, _failure(installer, new, deferred=deferred), deferred)
+            deferred = installer.deferred is not None and not old.verified
+            return LlamaCppResult(old.verified, _failure(installer, new, deferred=deferred), deferred)
         store.write(home, new)
-        installer.delete_unused(new.proven)
+        installer.delete_unused(new.verified)
     _warn_of_fallback(reporter, plan, new)
-    return LlamaCppResult(new.proven)
+    return LlamaCppResult(new.verified)
 
 
 def _warn_of_fallback(reporter: Reporter, plan: Plan, stored: Stored) -> None:
     """Warns about each better build that failed, and about a CPU build on a machine with a GPU."""
     for reason in stored.passed_over:
         reporter.warn(f"llama.cpp: passed over {reason}")
-    if plan.gpus and stored.proven and not stored.proven.build.devices and stored.wanted != "cpu":
+    if plan.gpus and stored.verified and not stored.verified.build.devices and stored.wanted != "cpu":
         gpu = plan.gpus[0].name
         reporter.warn(
             f"llama.cpp runs on the CPU, many times slower than on the {gpu}; {hint_text(OWN_BUILD)}"
@@ -131,7 +131,7 @@ def local_llama(home: Home, reporter: Reporter) -> LlamaCpp | None:
         installer.keep_only_local(prebuilts=True)
         tried = _best_without_storing(installer, may_compile=False)
         _warn_why_absent(home, Stored(stored.wanted, passed_over=tried.passed_over), reporter)
-        return tried.proven.build if tried.proven else None
+        return tried.verified.build if tried.verified else None
     if build := _in_use(home, stored):
         return build
     # An install for a compute node leaves builds unpacked, but not verified.
@@ -143,7 +143,7 @@ def local_llama(home: Home, reporter: Reporter) -> LlamaCpp | None:
     installer.keep_only_local(prebuilts=is_untried)
     with llama_lock(home, reporter):
         tried = installer.best(Stored(), may_compile=False)
-        verified = tried.proven
+        verified = tried.verified
         # A CPU build on a GPU machine is not stored, since a better one may still be compiled.
         if verified and (verified.build.devices or not installer.plan.gpus):
             store.write(home, Stored(stored.wanted, verified))
@@ -156,8 +156,8 @@ def local_llama(home: Home, reporter: Reporter) -> LlamaCpp | None:
 def _warn_why_absent(home: Home, stored: Stored, reporter: Reporter) -> None:
     if stored.wanted == NONE:
         reporter.warn("llama.cpp was left out by `--without llama-cpp`")
-    if stored.proven:
-        fault = store.damage(stored.proven, state.active_generation(home))
+    if stored.verified:
+        fault = store.damage(stored.verified, state.active_generation(home))
         reporter.warn(f"the installed llama.cpp cannot be used, since {fault}; `{store.REPAIR}` repairs it")
     for reason in stored.passed_over:
         reporter.warn(f"llama.cpp: passed over {reason}")
@@ -171,9 +171,9 @@ def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:
         raise TrainreadyError(message, hint=Command("install", "--with", "llama-cpp"))
     if installer := _login_node_installer(home, stored, reporter):
         tried = _best_without_storing(installer, may_compile=True)
-        if not tried.proven:
+        if not tried.verified:
             raise _failure(installer, tried, deferred=False)
-        return tried.proven.build
+        return tried.verified.build
     if build := _in_use(home, stored):
         return build
     result = provide(*_plan_this_machine(home, reporter), stored.wanted, may_compile=True)
@@ -207,7 +207,7 @@ def _best_without_storing(installer: LlamaCppInstaller, *, may_compile: bool) ->
     reporter = installer.context.reporter
     with llama_lock(installer.home, reporter):
         tried = installer.best(Stored(), may_compile=may_compile)
-    if tried.proven:
+    if tried.verified:
         reporter.say("llama.cpp runs on the CPU here, since this machine lacks the compute node's GPU")
     return tried
 
@@ -215,9 +215,9 @@ def _best_without_storing(installer: LlamaCppInstaller, *, may_compile: bool) ->
 def _in_use(home: Home, stored: Stored) -> LlamaCpp | None:
     """Returns the stored build if it is undamaged, with the GPUs that the user has made visible now."""
     generation = state.active_generation(home)
-    if not stored.proven or store.damage(stored.proven, generation):
+    if not stored.verified or store.damage(stored.verified, generation):
         return None
-    build, masks = stored.proven.build, variables.masks_in(os.environ)
+    build, masks = stored.verified.build, variables.masks_in(os.environ)
     if build.devices and masks and masks != generation.record().masks:  # the user chose other GPUs
         kind = build.devices[0].kind
         unmasked = {name: value for name, value in build.env.items() if name not in variables.ALL_MASKS}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from trainready.core import documents
@@ -47,7 +47,7 @@ class Stored(Struct, frozen=True):
     """The content of `llama.json`."""
 
     wanted: str = AUTO  # the value of `--llama-cpp`
-    proven: VerifiedBuild | None = None  # the build in use
+    verified: VerifiedBuild | None = field(default=None, name="proven")  # the build in use
     settled: str | None = None  # a hash of the ranked candidates, among which nothing better works
     passed_over: tuple[str, ...] = ()  # each higher-ranked candidate, with the reason that it failed
 
@@ -78,11 +78,11 @@ def read(home: Home) -> Stored:
     """Reads the stored state. A damaged file counts as empty, since builds can be verified again."""
     with suppress(Damaged):
         stored = documents.read(_file(home), Stored, Damaged, REPAIR)
-        if stored.proven is None:
+        if stored.verified is None:
             return stored
-        libraries = tuple(_in_active_generation(home, each) for each in stored.proven.build.libraries)
-        build = replace(stored.proven.build, libraries=libraries)
-        return replace(stored, proven=replace(stored.proven, build=build))
+        libraries = tuple(_in_active_generation(home, each) for each in stored.verified.build.libraries)
+        build = replace(stored.verified.build, libraries=libraries)
+        return replace(stored, verified=replace(stored.verified, build=build))
     return Stored()
 
 
@@ -142,7 +142,7 @@ def condition(home: Home, generation: Generation, *, deep: bool) -> Condition | 
     stored = read(home)
     if stored.wanted == NONE:
         return None
-    verified = stored.proven
+    verified = stored.verified
     if not verified:
         return Condition(stored.wanted, passed_over=stored.passed_over)
     fault = damage(verified, generation)

@@ -84,7 +84,7 @@ class Records(Struct, frozen=True):
     verified: dict[str, Evidence] = {}  # by a row's name
     compiled: tuple[Compilation, ...] = ()
     resolved: tuple[Resolutions, ...] = ()
-    trials: dict[str, ProfileCheck] = {}  # by a row's name
+    profile_checks: dict[str, ProfileCheck] = {}  # by a row's name
     emulated_gpus: tuple[GpuEmulation, ...] = ()
     emulated_systems: dict[str, SystemEmulation] = {}  # by a row's name
 
@@ -140,11 +140,11 @@ def objection(evidence: Evidence) -> str | None:
     return _why_unidentified(evidence)
 
 
-def require_passed(trial: ProfileCheck, path: Path) -> ProfileCheck:
-    reason = _why_unidentified(trial) if trial.passed and trial.detail else "it did not pass"
+def require_passed(check: ProfileCheck, path: Path) -> ProfileCheck:
+    reason = _why_unidentified(check) if check.passed and check.detail else "it did not pass"
     if reason:
-        raise BadInput(f"{path} is no evidence for {trial.name}: {reason}", hint=HINT)
-    return trial
+        raise BadInput(f"{path} is no evidence for {check.name}: {reason}", hint=HINT)
+    return check
 
 
 def _why_unidentified(evidence: Evidence | ProfileCheck) -> str | None:
@@ -184,14 +184,14 @@ def read_records(folder: Path) -> Records:
         )
     runs = sorted(map(read_evidence, folder.glob("*.json")), key=lambda evidence: evidence.created)
     verified = {key_of(evidence).name: evidence for evidence in runs}
-    checked = (require_passed(trial, folder / "profiles") for trial in read_all("profiles", ProfileCheck))
-    trials = {key_of(trial).name: trial for trial in checked}
+    checked = (require_passed(check, folder / "profiles") for check in read_all("profiles", ProfileCheck))
+    profile_checks = {key_of(check).name: check for check in checked}
     systems = map(read_system_emulation, sorted(folder.glob("emulated/systems/*.json")))
     return Records(
         verified=verified,
         compiled=read_all("compiled", Compilation),
         resolved=read_all("resolved", Resolutions),
-        trials=trials,
+        profile_checks=profile_checks,
         emulated_gpus=read_all("emulated/gpus", GpuEmulation),
         emulated_systems={key_of(each.verification).name: each for each in systems},
     )

@@ -161,9 +161,9 @@ def _profile_row(base: Row, name: str, manifests: Manifests, records: Records) -
         return replace(row, level="unsupported", note=placed.reason)
     if placed.image:
         return replace(row, note=f"the image {placed.image}, never pulled")
-    if trial := records.trials.get(key.name):
-        versions = (f"{package} {version}" for package, version in trial.versions.items())
-        note = ", ".join([str(trial.device_name), *versions, trial.created[:10]])
+    if check := records.profile_checks.get(key.name):
+        versions = (f"{package} {version}" for package, version in check.versions.items())
+        note = ", ".join([str(check.device_name), *versions, check.created[:10]])
         return replace(row, level="verified", note=note)
     return _planned_or_resolved(row, records) if row.is_lockable else replace(row, note="from source")
 

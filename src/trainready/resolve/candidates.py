@@ -27,7 +27,7 @@ class Candidates(Struct, frozen=True):
     rejected: tuple[Rejection, ...]
 
 
-def telling_reasons(rejected: Iterable[Rejection]) -> list[str]:
+def rejection_reasons(rejected: Iterable[Rejection]) -> list[str]:
     """Returns the distinct reasons for rejection, those of the newest build first.
 
     "It has no code" is the least informative, so it is left out unless there is no other reason.

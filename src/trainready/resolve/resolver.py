@@ -12,7 +12,7 @@ from trainready.core.text import counted, listed, some
 from trainready.hardware.machine import BACKEND_OF, Gpu, Machine
 from trainready.hardware.manifests import Manifests
 from trainready.resolve import checks, profile_placement, recipes
-from trainready.resolve.candidates import Candidates, telling_reasons
+from trainready.resolve.candidates import Candidates, rejection_reasons
 from trainready.resolve.plan import Candidate, Plan, Rejection
 from trainready.resolve.request import Request
 from trainready.resolve.selection import Rankings, select
@@ -222,7 +222,7 @@ def _no_such_build(request: Request, gpus: Sequence[Gpu], rankings: Rankings) ->
         return Finding("request-unmet", "error", message, advice, Command("install", "--with", "auto"))
     versions = some([candidate.version for candidate in ranked.candidates], 8)
     message = f"`--torch {request.torch}` matches no build for this machine, which can have {versions}"
-    if reasons := telling_reasons(
+    if reasons := rejection_reasons(
         each for each in ranked.rejected if _is_wanted(each.torch_version, request)
     ):
         cause = "; ".join(reasons[:2])

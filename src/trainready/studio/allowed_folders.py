@@ -53,7 +53,7 @@ class AllowedFolders(Struct, frozen=True):
             (self.own / name).mkdir(exist_ok=True)
         os.chdir(self.folders[0])  # the commands take relative paths from there
 
-    def holds(self, path: Path) -> bool:
+    def allows(self, path: Path) -> bool:
         """Returns whether a path is allowed, after resolving its symlinks."""
         real = Path(os.path.realpath(path))
         if any(map(real.is_relative_to, (*self.folders, self.uploads))):
@@ -65,12 +65,12 @@ class AllowedFolders(Struct, frozen=True):
         if "\0" in str(text) or len(str(text)) > 4096:
             raise BadInput("that is no path", hint="check the name")
         path = self.folders[0] / os.path.expanduser(text)  # noqa: PTH111
-        if not self.holds(path):
+        if not self.allows(path):
             hint = "name its folder when you start: trainready studio . FOLDER"
             raise Forbidden(f"{shown(path)} leads outside the folders that studio was given", hint=hint)
         return path
 
-    def whole(self, text: str | Path) -> Path:
+    def tree_inside(self, text: str | Path) -> Path:
         """Like `inside`, and also checks that no symlink within the folder leads outside."""
         path = self.inside(text)
         pending, seen = [path], set()

@@ -103,7 +103,7 @@ class Catalog:
                     found.runs.append(folder)
                 elif (
                     "config.json" in entries
-                    and self.places.holds(folder / "config.json")
+                    and self.places.allows(folder / "config.json")
                     and _is_causal(folder)
                 ):
                     found.models.append(folder)
@@ -122,7 +122,7 @@ class Catalog:
         models = []
         for folder in self.found(anew=True).models:
             with suppress(BadInput):
-                count = parameters_in(self.places.whole(folder))
+                count = parameters_in(self.places.tree_inside(folder))
                 models.append({"name": self.places.short(folder), "source": "folder", "parameters": count})
         return models + _cached_models()
 

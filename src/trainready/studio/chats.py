@@ -84,13 +84,13 @@ class Chats:
         self._current: Answering | None = None
 
     def _answering(self, name: str) -> Answering | None:
-        now = self._current
-        return now if now and now.chat.id == name and not now.is_done else None
+        answer = self._current
+        return answer if answer and answer.chat.id == name and not answer.is_done else None
 
     def ask(self, name: str | None, question: str, setup: Setup) -> str:
         if not question.strip():
             raise BadInput("there is no message to answer", hint="type one")
-        if not (model := self.places.whole(setup.model)).exists() or not setup.model:
+        if not (model := self.places.tree_inside(setup.model)).exists() or not setup.model:
             raise BadInput(f"there is no model at {model}", hint="choose another")
         with self._lock:
             if self._current and not self._current.is_done:
@@ -107,73 +107,73 @@ class Chats:
             threading.Thread(target=self._answer, args=[self._current], daemon=True).start()
         return chat.id
 
-    def _answer(self, now: Answering) -> None:
-        turn = now.chat.turns[-1]
+    def _answer(self, answer: Answering) -> None:
+        turn = answer.chat.turns[-1]
         try:
             try:
-                self._converse(now)
+                self._converse(answer)
             except Stopped:
                 pass
             except TrainreadyError as error:
                 turn.error = problem(error)
             except Exception as error:
                 turn.error = problem(TrainreadyError(str(error) or repr(error), hint=Command("doctor")))
-            for call in now.calls():
+            for call in answer.calls():
                 if call.status in ("asking", "allowed"):
                     call.status, call.result = "refused", "The user stopped the answer."
-            self.saved.write(now.chat)
+            self.saved.write(answer.chat)
         finally:
-            now.is_done = True
-            now.changed("")
+            answer.is_done = True
+            answer.changed("")
 
-    def _converse(self, now: Answering) -> None:
-        setup, turns = now.chat.setup, now.chat.turns
+    def _converse(self, answer: Answering) -> None:
+        setup, turns = answer.chat.setup, answer.chat.turns
         source, home = str(self.places.inside(setup.model)), self.places.home
         models = [
-            (find_base if side == "base" else find_model)(source, home, now) for side in turns[-1].answers
+            (find_base if side == "base" else find_model)(source, home, answer) for side in turns[-1].answers
         ]
         tools: dict[str, Tool] = {}
         if setup.tools:
-            now.report_progress("Starting the tools")
+            answer.report_progress("Starting the tools")
             tools = self.tools.offered()
             for server, cause in self.tools.failures.items():
-                now.warn(f"the tools of `{server}` may be missing: {cause}")
+                answer.warn(f"the tools of `{server}` may be missing: {cause}")
 
-        with self.engines.using(models, now) as engines:
+        with self.engines.using(models, answer) as engines:
             sides = list(zip(turns[-1].answers, engines, strict=True))
             for side, engine in reversed(sides):  # the tuned model first
                 chat_side = ChatSide(engine, setup, side, tools)
                 try:
                     for _ in range(MAX_STEPS):
-                        now.report_progress()
-                        if not (wanted := chat_side.step(turns, now.report_progress).calls):
+                        answer.report_progress()
+                        if not (wanted := chat_side.step(turns, answer.report_progress).calls):
                             break
                         for call in wanted:
-                            self._run_tool(now, call, tools[call.name])
+                            self._run_tool(answer, call, tools[call.name])
                 except httpx.TransportError:
                     raise chat_side.server.failure() from None
 
-    def _run_tool(self, now: Answering, call: Call, tool: Tool) -> None:
-        if now.consent_to(call):
-            succeeded, call.result = self.tools.call(tool, call.arguments, lambda: now.stopped)
+    def _run_tool(self, answer: Answering, call: Call, tool: Tool) -> None:
+        if answer.consent_to(call):
+            succeeded, call.result = self.tools.call(tool, call.arguments, lambda: answer.stopped)
             call.status = "done" if succeeded else "failed"
         else:
             call.status, call.result = "refused", "The user did not allow this call."
 
     def decide(self, name: str, call_id: str, *, allow: bool) -> None:
         """Allows or refuses one pending tool call, with the arguments that were shown."""
-        if now := self._answering(name):
-            with now.updates:
-                for call in now.calls():
+        if answer := self._answering(name):
+            with answer.updates:
+                for call in answer.calls():
                     if call.id == call_id and call.status == "asking":
                         call.status = "allowed" if allow else "refused"
-                        return now.changed()
+                        return answer.changed()
         raise BadInput("that call no longer waits for an answer", hint="ask the model again")
 
     def stop(self, name: str) -> None:
-        if now := self._answering(name):
-            now.stopped = True
-            now.changed("Stopping")
+        if answer := self._answering(name):
+            answer.stopped = True
+            answer.changed("Stopping")
 
     def delete(self, name: str) -> None:
         if self._answering(name):
@@ -182,25 +182,32 @@ class Chats:
 
     def view(self, name: str, seen: int = 0, first_turn: int = 0) -> dict[str, Any]:
         """Returns the conversation for the page, after waiting for a version newer than `seen`."""
-        if now := self._answering(name):
-            with now.updates:
-                now.updates.wait_for(lambda: now.version != seen or now.is_done, WAIT_SECONDS)
-        version = now.version if now and not now.is_done else 0  # read first, so that no update is missed
-        chat = now.chat if now else self.saved.read(name)
+        if answer := self._answering(name):
+            with answer.updates:
+                answer.updates.wait_for(lambda: answer.version != seen or answer.is_done, WAIT_SECONDS)
+        version = (
+            answer.version if answer and not answer.is_done else 0
+        )  # read first, so that no update is missed
+        chat = answer.chat if answer else self.saved.read(name)
         turns = msgspec.to_builtins(chat.turns[first_turn:])
         for step in (step for turn in turns for steps in turn["answers"].values() for step in steps):
             step["tree"] = markdown.tree(step["text"])
-        return {"setup": chat.setup, "turns": turns, "version": version, "stage": now.stage if now else ""}
+        return {
+            "setup": chat.setup,
+            "turns": turns,
+            "version": version,
+            "stage": answer.stage if answer else "",
+        }
 
     def stop_all(self) -> None:
-        if now := self._current:
-            self.stop(now.chat.id)
+        if answer := self._current:
+            self.stop(answer.chat.id)
 
     def close(self) -> None:
         """Stops the answer, saving what there is of it, and shuts down the models and tools."""
         self.stop_all()
-        if now := self._current:
-            with now.updates:
-                now.updates.wait_for(lambda: now.is_done, 3)
+        if answer := self._current:
+            with answer.updates:
+                answer.updates.wait_for(lambda: answer.is_done, 3)
         self.engines.unload()
         self.tools.close()

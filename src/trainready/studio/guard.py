@@ -26,7 +26,7 @@ HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
 }
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
-PRINTED = "open the address that `trainready studio` printed"
+ADDRESS_HINT = "open the address that `trainready studio` printed"
 
 
 @dataclass
@@ -42,7 +42,7 @@ class AccessPolicy:
         names = [] if ipaddress.ip_address(host).is_loopback else [own, f"{own.partition('.')[0]}.local"]
         return cls(secrets.token_hex(24), {"localhost", *names})
 
-    def knows(self, host: str) -> bool:
+    def accepts_host(self, host: str) -> bool:
         """Returns whether a Host header is acceptable.
 
         Any port and any IP address is, since port forwarding changes both. DNS rebinding needs a name.
@@ -58,7 +58,7 @@ class AccessPolicy:
     def refusal(self, path: str, headers: Mapping[str, str]) -> tuple[int, str] | None:
         """Returns the HTTP status and message with which to refuse a request, or None to allow it."""
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self.knows(host):
+        if not self.accepts_host(host):
             return 403, "studio does not answer to that host name"
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             return 403, "studio answers only its own page"
@@ -86,6 +86,6 @@ class Guard:
         app = self.app
         if refusal := self.policy.refusal(scope["path"], Headers(scope=scope)):
             status, message = refusal
-            error = {"error": {"message": message, "details": "", "hint": PRINTED}}
+            error = {"error": {"message": message, "details": "", "hint": ADDRESS_HINT}}
             app = JSONResponse(error, status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
         await app(scope, receive, with_headers)

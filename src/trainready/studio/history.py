@@ -41,7 +41,7 @@ class History:
     def listing(self) -> dict[str, Any]:
         jobs = {Path(job.subject): job for job in reversed(self.jobs.all("train"))}
         noted = set(index.noted(self.places.home))
-        inside = list(filter(self.places.holds, {*noted, *self.catalog.found().runs, *jobs}))
+        inside = list(filter(self.places.allows, {*noted, *self.catalog.found().runs, *jobs}))
         runs = []
         for path in inside:
             with suppress(Missing):
@@ -147,7 +147,7 @@ class History:
             self.jobs.forget(job)
 
     def export(self, text: str, kind: str, weights: str) -> dict[str, Any]:
-        path = self.places.whole(self._folder(text))
+        path = self.places.tree_inside(self._folder(text))
         name = "-".join(filter(None, [path.name, "" if kind == "gguf" else kind, weights]))
         suffix = ".gguf" if "gguf" in kind else ""
         with self.jobs.lock:

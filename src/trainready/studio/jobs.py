@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from trainready.core import documents, process
 from trainready.core.errors import Damaged, TrainreadyError
@@ -32,7 +32,7 @@ class Job(Struct, frozen=True):
     id: str
     kind: str
     subject: str  # the run that it concerns, if any
-    words: list[str]  # the command's arguments
+    argv: list[str] = field(name="words")
     created: str
 
 
@@ -120,7 +120,7 @@ class Jobs:
         return {
             "id": job.id,
             "kind": job.kind,
-            "command": command_line(job.words),
+            "command": command_line(job.argv),
             "running": running,
             "stopping": stopping,
             "lines": lines[-40:],

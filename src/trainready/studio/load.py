@@ -69,16 +69,16 @@ def nvidia_readings(nvml: Any) -> Iterator[Reading]:
 
 class Load:
     def __init__(self, manifests: Manifests) -> None:
-        self._manifests, self._asking = manifests, threading.Lock()
+        self._manifests, self._reading = manifests, threading.Lock()
         self._gpus: list[Reading] = []
         self._times = psutil.cpu_times()
 
     def read(self) -> dict[str, Any]:
-        if self._asking.acquire(blocking=False):  # a hung driver then blocks only one thread
+        if self._reading.acquire(blocking=False):  # a hung driver then blocks only one thread
             try:
                 self._gpus = [*(nvidia_readings(_nvml()) if _nvml() else ()), *amd_readings(self._manifests)]
             finally:
-                self._asking.release()
+                self._reading.release()
         # cpu_percent keeps its last reading by thread, and each request may come on another.
         before, now = self._times, psutil.cpu_times()
         self._times, passed = now, sum(now) - sum(before)

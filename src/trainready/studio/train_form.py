@@ -83,7 +83,7 @@ class TrainForm:
         request = make_request(values)
         outputs = [Path(request.settings.output)] if request.settings.output else []
         for path in run_places.local_inputs(request.settings) + outputs:
-            self.places.whole(path)
+            self.places.tree_inside(path)
         return request
 
     def preview(self, typed: Mapping[str, str]) -> list[str]:
