@@ -196,9 +196,8 @@ def _login_node_installer(home: Home, stored: Stored, reporter: Reporter) -> Lla
     if compute_node.planned_gpus(machine, record):
         return None
     plan = resolve(machine, Request(backend="cpu"), manifests)
-    wanted = (
-        AUTO if stored.wanted in KEYWORDS else stored.wanted
-    )  # a choice of backend is meant for the compute node
+    # A choice of backend is meant for the compute node.
+    wanted = AUTO if stored.wanted in KEYWORDS else stored.wanted
     return LlamaCppInstaller(InstallContext(home, machine, reporter), plan, manifests, wanted)
 
 

@@ -131,7 +131,8 @@ def objection(evidence: Evidence) -> str | None:
     losses = [loss for loss in evidence.losses if loss is not None and 0 < loss < math.inf]
     if not evidence.passed or any(check.status == "failed" for check in evidence.checks):
         return "it did not pass"
-    if lacking := [name for name in (*MEASURED_CHECKS, "placement") if all(name != c.name for c in passed)]:
+    passed_names = {check.name for check in passed}
+    if lacking := [name for name in (*MEASURED_CHECKS, "placement") if name not in passed_names]:
         return f"it has no passed check `{lacking[0]}`"
     if beyond := [check.name for check in passed if not _is_within_tolerance(check)]:
         return f"its check `{beyond[0]}` is not within a tolerance"

@@ -142,7 +142,9 @@ def _compiled_or_emulated(row: Row, build: Candidate, records: Records, kernels:
 
 
 def _planned_or_resolved(row: Row, records: Records) -> Row:
-    for record in records.resolved if row.is_lockable else ():
+    if not row.is_lockable:
+        return row
+    for record in records.resolved:
         if row.build and record.builds.get(row.key.name) == stamp(row.build.version, row.requirements):
             return replace(row, level="resolved", note=f"locked on {record.created[:10]}, never run")
     return row

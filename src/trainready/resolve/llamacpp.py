@@ -76,8 +76,9 @@ class LlamaCandidates(Struct, frozen=True):
 def rank_llama_builds(
     machine: Machine, gpus: Sequence[Gpu], torch: Candidate, wanted: str, manifests: Manifests
 ) -> LlamaCandidates:
-    """Returns the candidates, best first: for the GPU and then for the CPU, a prebuilt, one on PATH, or
-    source.
+    """Returns the candidates, best first.
+
+    GPU builds rank above CPU builds. Among either, the order is: prebuilt, found on PATH, compiled here.
     """
     release = manifests.llama[0]
     backends: list[LlamaBackend] = [NATIVE[gpus[0].vendor], "vulkan"] if gpus else []
@@ -101,9 +102,8 @@ def rank_llama_builds(
                 else:
                     variants = _prebuilt_variants(asset, release, machine, torch)
                     prebuilt += [replace(variant, backend=backend) for variant in variants]
-            candidates += sorted(
-                prebuilt, key=lambda each: each.libraries == "own"
-            )  # smaller downloads first
+            # Builds that bring their own libraries are the larger downloads, so they come last.
+            candidates += sorted(prebuilt, key=lambda each: each.libraries == "own")
         candidates.append(LlamaCandidate(id="path", origin="path", backend=tier[0]))
         for backend in tier:
             candidates += _source_builds(backend, release, machine, gpus, manifests)
@@ -133,9 +133,10 @@ def _why_rejected(
         return f"it needs {base} {asset.floor}, and this is {system.abi_version}"
     if asset.backend == "vulkan" and system.os == "wsl":
         return "WSL has no Vulkan driver for the GPU"
-    for gpu in gpus if asset.backend != "cpu" else ():
-        if reason := _why_no_code(asset, gpu, machine, torch):
-            return reason
+    if asset.backend != "cpu":
+        for gpu in gpus:
+            if reason := _why_no_code(asset, gpu, machine, torch):
+                return reason
     if asset.backend == "cuda" and (
         beyond_cuda(asset.runtime, machine) or needed_driver(gpus, asset.runtime, system, manifests)
     ):

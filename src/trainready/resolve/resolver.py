@@ -24,7 +24,8 @@ NO_KERNELS = "`--no-kernels` was asked for"
 def resolve(machine: Machine, request: Request, manifests: Manifests) -> Plan:
     """Selects the GPUs and ranks the builds for them. A plan without candidates says why none exists."""
     rankings = Rankings(machine, manifests)
-    if not (cpu := rankings.ideal()).candidates:
+    cpu = rankings.ideal()
+    if not cpu.candidates:
         return _refusal(machine, request, _unsupported_platform(machine, cpu), cpu.rejected)
     selected = select(machine, request, rankings)
     gpus = [machine.gpus[number] for number in selected]
@@ -42,9 +43,9 @@ def resolve(machine: Machine, request: Request, manifests: Manifests) -> Plan:
     for each in ranked.candidates:
         candidate = recipes.with_source_builds(each, gpus, machine.system, without_profiles.extras, manifests)
         candidate = site.with_profiles(candidate, request)
-        if reason := _why_unwanted(candidate, without_profiles) or _lacks_profile(
-            candidate, request, without_profiles
-        ):
+        reason = _why_unwanted(candidate, without_profiles)
+        reason = reason or _lacks_profile(candidate, request, without_profiles)
+        if reason:
             unwanted.append(Rejection(candidate.build, candidate.version, reason))
         else:
             wanted.append(candidate)
@@ -130,6 +131,7 @@ def _is_wanted(offered: str, request: Request) -> bool:
 
 
 def _why_unwanted(candidate: Candidate, request: Request) -> str | None:
+    """Returns why the candidate does not meet `--torch` or the requested source builds, or None."""
     if not _is_wanted(candidate.version, request):
         return f"`--torch {request.torch}` was asked for"
     built = {build.package for build in candidate.source_builds}
@@ -138,6 +140,7 @@ def _why_unwanted(candidate: Candidate, request: Request) -> str | None:
 
 
 def _lacks_profile(candidate: Candidate, request: Request, without_profiles: Request) -> str | None:
+    """Returns why a named environment cannot use the candidate for its profiles, or None."""
     lacking = [
         name for name in request.extras if name not in without_profiles.extras and not candidate.profile(name)
     ]
@@ -209,7 +212,8 @@ def _no_such_build(request: Request, gpus: Sequence[Gpu], rankings: Rankings) ->
         return Finding(
             "request-unmet", "error", message, "let the plan choose", Command("install", "--gpu", "auto")
         )
-    if best := next((each for each in ranked.candidates if _is_wanted(each.version, request)), None):
+    best = next((each for each in ranked.candidates if _is_wanted(each.version, request)), None)
+    if best:
         unmet = recipes.unmet_versions(
             best, gpus, rankings.machine.system, request.extras, rankings.manifests
         )
@@ -222,9 +226,8 @@ def _no_such_build(request: Request, gpus: Sequence[Gpu], rankings: Rankings) ->
         return Finding("request-unmet", "error", message, advice, Command("install", "--with", "auto"))
     versions = some([candidate.version for candidate in ranked.candidates], 8)
     message = f"`--torch {request.torch}` matches no build for this machine, which can have {versions}"
-    if reasons := rejection_reasons(
-        each for each in ranked.rejected if _is_wanted(each.torch_version, request)
-    ):
+    reasons = rejection_reasons(each for each in ranked.rejected if _is_wanted(each.torch_version, request))
+    if reasons:
         cause = "; ".join(reasons[:2])
         message = f"`--torch {request.torch}` is ruled out: {cause}. This machine can have {versions}"
     return Finding(

@@ -10,9 +10,7 @@ from trainready.resolve.request import Request
 
 
 class Rankings:
-    """Ranks the builds for sets of GPUs, and caches the result, so that 64 identical GPUs cost as much as
-    one.
-    """
+    """Ranks the builds for sets of GPUs, with a cache, so that 64 identical GPUs are ranked once."""
 
     def __init__(self, machine: Machine, manifests: Manifests) -> None:
         self.machine, self.manifests = machine, manifests

@@ -18,7 +18,7 @@ WAIT_MILLISECONDS = 1000
 
 
 def profile() -> str:
-    """Returns the words for where PATH is stored, for use in a message."""
+    """Returns a phrase that tells the user where PATH is stored."""
     return "your account's variables"
 
 
@@ -67,7 +67,8 @@ def _read() -> tuple[list[str], int]:
     except FileNotFoundError:
         return [], winreg.REG_EXPAND_SZ
     entries: list[str] = []
-    for part in value.split(";") if value else ():
+    parts = value.split(";") if value else []
+    for part in parts:
         if entries and entries[-1].count('"') % 2:  # a semicolon between quotes separates nothing
             entries[-1] += f";{part}"
         else:

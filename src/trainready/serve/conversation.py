@@ -52,8 +52,9 @@ class Conversation:
     forgotten: int = 0  # how many old turns were dropped to fit the last question
 
     def ask(self, question: str, listener: Listener) -> Reply:
-        """Streams the answer to `listener`. An exception stops it, and the partial answer stays in the
-        history.
+        """Streams the answer to `listener`.
+
+        An exception stops it, and the partial answer stays in the history.
         """
         reply, kept = Reply(), self.turns
         try:

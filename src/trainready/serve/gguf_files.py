@@ -40,7 +40,8 @@ def quant_of(name: str) -> str:
 
 def choose(repo: str, models: Sequence[str], wanted: str | None) -> str:
     """Picks one of a repository's models. `wanted` is a quant or a file name."""
-    for label in [wanted.upper()] if wanted else DEFAULT_QUANTS:
+    labels = [wanted.upper()] if wanted else DEFAULT_QUANTS
+    for label in labels:
         by_name = [name for name in models if label in (name.upper(), name.upper().rpartition("/")[2])]
         by_quant = [name for name in models if quant_of(name) == label]
         matching = by_name or by_quant or [name for name in models if quant_of(name) == f"UD-{label}"]

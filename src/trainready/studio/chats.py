@@ -27,7 +27,7 @@ MAX_STEPS = 20
 
 
 class Stopped(Exception):
-    pass
+    """The user has stopped the answer."""
 
 
 class Answering(Reporter):
@@ -40,8 +40,11 @@ class Answering(Reporter):
         self.stopped = self.is_done = False
 
     def changed(self, stage: str | None = None) -> None:
+        """Wakes the requests that wait for a new version."""
         with self.updates:
-            self.version, self.stage = self.version + 1, self.stage if stage is None else stage
+            self.version += 1
+            if stage is not None:
+                self.stage = stage
             self.updates.notify_all()
 
     def report_progress(self, stage: str = "") -> None:
@@ -77,6 +80,8 @@ class Answering(Reporter):
 
 
 class Chats:
+    """Studio's conversations, of which one at a time is being answered."""
+
     def __init__(self, places: AllowedFolders, tools: Tools) -> None:
         self.places, self.tools = places, tools
         self.saved, self.engines = Conversations(places.own / "conversations"), Engines(places.home)
@@ -88,9 +93,11 @@ class Chats:
         return answer if answer and answer.chat.id == name and not answer.is_done else None
 
     def ask(self, name: str | None, question: str, setup: Setup) -> str:
+        """Starts to answer in the conversation `name`, or in a new one. Returns the conversation's id."""
         if not question.strip():
             raise BadInput("there is no message to answer", hint="type one")
-        if not (model := self.places.tree_inside(setup.model)).exists() or not setup.model:
+        model = self.places.tree_inside(setup.model)
+        if not model.exists() or not setup.model:
             raise BadInput(f"there is no model at {model}", hint="choose another")
         with self._lock:
             if self._current and not self._current.is_done:
@@ -146,9 +153,10 @@ class Chats:
                 try:
                     for _ in range(MAX_STEPS):
                         answer.report_progress()
-                        if not (wanted := chat_side.step(turns, answer.report_progress).calls):
+                        step = chat_side.step(turns, answer.report_progress)
+                        if not step.calls:
                             break
-                        for call in wanted:
+                        for call in step.calls:
                             self._run_tool(answer, call, tools[call.name])
                 except httpx.TransportError:
                     raise chat_side.server.failure() from None
@@ -185,13 +193,14 @@ class Chats:
         if answer := self._answering(name):
             with answer.updates:
                 answer.updates.wait_for(lambda: answer.version != seen or answer.is_done, WAIT_SECONDS)
-        version = (
-            answer.version if answer and not answer.is_done else 0
-        )  # read first, so that no update is missed
+        # Read before the chat, so that no update is missed.
+        version = answer.version if answer and not answer.is_done else 0
         chat = answer.chat if answer else self.saved.read(name)
         turns = msgspec.to_builtins(chat.turns[first_turn:])
-        for step in (step for turn in turns for steps in turn["answers"].values() for step in steps):
-            step["tree"] = markdown.tree(step["text"])
+        for turn in turns:
+            for steps in turn["answers"].values():
+                for step in steps:
+                    step["tree"] = markdown.tree(step["text"])
         return {
             "setup": chat.setup,
             "turns": turns,

@@ -61,7 +61,8 @@ class Conversations:
         self.folder = folder
 
     def _file(self, name: str) -> Path:
-        if not re.fullmatch(r"[0-9a-f]{16}", name) or not (file := self.folder / f"{name}.json").is_file():
+        file = self.folder / f"{name}.json"
+        if not re.fullmatch(r"[0-9a-f]{16}", name) or not file.is_file():
             raise Missing("there is no such conversation", hint="start a new one")
         return file
 

@@ -39,12 +39,12 @@ class Engines:
             keys = [(model.file, model.file.stat().st_mtime_ns) for model in models]
             for key, (_, (server, _)) in list(self._loaded.items()):
                 if key not in keys or server.ended():
-                    self._loaded.pop(key)[0].close()
+                    stack, _ = self._loaded.pop(key)
+                    stack.close()
             try:
                 for key, model in zip(keys, models, strict=True):
                     if key not in self._loaded:
                         llama, stack = require_llama(self.home, reporter), ExitStack()
-
                         hosting = hosted(llama, model, self.home, reporter, context=CONTEXT)
                         self._loaded[key] = stack, stack.enter_context(hosting)
                 yield [self._loaded[key][1] for key in keys]
@@ -59,6 +59,7 @@ class Engines:
         if time.monotonic() - self._last_use >= idle_seconds and self._lock.acquire(blocking=False):
             try:
                 while self._loaded:
-                    self._loaded.popitem()[1][0].close()
+                    _, (stack, _) = self._loaded.popitem()
+                    stack.close()
             finally:
                 self._lock.release()

@@ -49,8 +49,9 @@ class AccessPolicy:
         """
         if not (found := HOST.fullmatch(host)):
             return False
+        name = found[1] or found[2]
         try:
-            ipaddress.ip_address(name := found[1] or found[2])
+            ipaddress.ip_address(name)
         except ValueError:
             return name in self.names
         return True
@@ -73,6 +74,8 @@ def _is_api(path: str) -> bool:
 
 @dataclass
 class Guard:
+    """ASGI middleware that enforces an `AccessPolicy`, and adds the security headers."""
+
     app: ASGIApp
     policy: AccessPolicy
 

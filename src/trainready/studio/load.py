@@ -76,13 +76,15 @@ class Load:
     def read(self) -> dict[str, Any]:
         if self._reading.acquire(blocking=False):  # a hung driver then blocks only one thread
             try:
-                self._gpus = [*(nvidia_readings(_nvml()) if _nvml() else ()), *amd_readings(self._manifests)]
+                nvidia = nvidia_readings(_nvml()) if _nvml() else ()
+                self._gpus = [*nvidia, *amd_readings(self._manifests)]
             finally:
                 self._reading.release()
         # cpu_percent keeps its last reading by thread, and each request may come on another.
         before, now = self._times, psutil.cpu_times()
-        self._times, passed = now, sum(now) - sum(before)
-        busy = 100 * (1 - (now.idle - before.idle) / passed) if passed > 0 else None
+        self._times = now
+        elapsed = sum(now) - sum(before)
+        busy = 100 * (1 - (now.idle - before.idle) / elapsed) if elapsed > 0 else None
         memory = psutil.virtual_memory()
         cpu = Reading("cpu", "CPU", busy, memory.total - memory.available, memory.total)
         return {"cpu": cpu, "gpus": self._gpus}

@@ -45,6 +45,7 @@ def _as_json(token: str, *, is_key: bool) -> str:
 
 
 def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(fields := dict(pairs)) < len(pairs):
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
         raise ValueError("a key has two values")
     return fields

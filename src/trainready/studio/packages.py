@@ -39,7 +39,8 @@ def _is_installed(requirement: Requirement) -> bool:
 
 def provide(home: Home, store: Path, reporter: Reporter) -> None:
     """Makes the extra's packages importable, installing them if necessary."""
-    if all(map(_is_installed, requirements := wanted())):
+    requirements = wanted()
+    if all(map(_is_installed, requirements)):
         return
     folder = installed(list(map(str, requirements)), home, store, reporter)
     sys.path.insert(0, str(folder))  # first, since they were resolved as one whole

@@ -45,16 +45,21 @@ def unused(folder: Path, stem: str, ending: str = "") -> Path:
 
 
 def argv_of(values: Values) -> list[str]:
+    """Returns the arguments of the `train` command that has these options."""
     argv = ["train"]
     for name in filter(values.__contains__, SPECS):
         value = values[name]
         if isinstance(value, bool):
             argv.append(flag(name if value else f"no_{name}"))
             continue
-        for each in value if isinstance(value, tuple) else [value]:
+        for each in _as_tuple(value):
             text = str(each).removesuffix(".0") if isinstance(each, float) else str(each)
             argv += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
     return argv
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 def _lines(text: str) -> list[str]:
@@ -78,7 +83,7 @@ class TrainForm:
     def request(self, values: Values) -> TrainRequest:
         """Validates the values and their paths, and returns `train`'s request."""
         for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
-            for text in values[name] if isinstance(values[name], tuple) else [values[name]]:
+            for text in _as_tuple(values[name]):
                 self.places.inside(text)
         request = make_request(values)
         outputs = [Path(request.settings.output)] if request.settings.output else []

@@ -172,15 +172,23 @@ def train_command(
         return worker
     if settings.nodes > 1 and (rendezvous := address(settings.rendezvous or "")):
         torchrun: Sequence[str] = (
-            *(str(generation.python), *PYTHON_FLAGS, "-m", "torch.distributed.run"),
-            *(f"--master-addr={rendezvous[0]}", f"--master-port={rendezvous[1]}"),
+            str(generation.python),
+            *PYTHON_FLAGS,
+            "-m",
+            "torch.distributed.run",
+            f"--master-addr={rendezvous[0]}",
+            f"--master-port={rendezvous[1]}",
         )
     else:
         torchrun = runtime_command(generation, "trainready_runtime.jobs.local_torchrun")
     return (
         *torchrun,
-        *(f"--nproc-per-node={processes}", f"--nnodes={settings.nodes}", f"--node-rank={settings.node_rank}"),
-        *("--rdzv-backend=static", "--max-restarts=0", f"--log-dir={job_file.parent / 'torchrun'}"),
+        f"--nproc-per-node={processes}",
+        f"--nnodes={settings.nodes}",
+        f"--node-rank={settings.node_rank}",
+        "--rdzv-backend=static",
+        "--max-restarts=0",
+        f"--log-dir={job_file.parent / 'torchrun'}",
         "--no-python",  # torchrun's own way to start Python has no `-I`
         *worker,
     )

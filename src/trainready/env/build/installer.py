@@ -44,6 +44,8 @@ class LockedCandidate(Struct, frozen=True):
 
 
 class Installer:
+    """One install of a plan. It remembers the candidates that failed and the profiles that it left out."""
+
     def __init__(
         self,
         context: InstallContext,

@@ -20,6 +20,8 @@ class Regression(BuildFault):
 
 
 class RegressionGuard:
+    """Compares each candidate with what works in the active generation."""
+
     def __init__(self, plan: Plan, active: Generation | None) -> None:
         record = active.readable_record() if active else None
         evidence = active.evidence() if active else None

@@ -30,6 +30,7 @@ FRAME_BUFFER_HEAPS = (1, 2)
 
 
 def detect_gpus(snapshot: Snapshot, system: System, bus: list[BusDevice], manifests: Manifests) -> list[Gpu]:
+    """Returns the AMD GPUs that the system lists, with what AMD's tools add and the masks applied."""
     devices = [device for device in bus if device.gpu.vendor == "amd"]
     if system.os in ("windows", "wsl"):
         gpus = [replace(d.gpu, fault=faults.windows_fault(snapshot, system, d)) for d in devices]
@@ -185,7 +186,8 @@ def _merge_tool_output(gpus: list[Gpu], entries: list[Gpu], system: System) -> l
             (position for position in unpaired if gpus[position].arch == entry.arch),
             (position for position in unpaired if not gpus[position].arch and not gpus[position].legacy),
         )
-        if (position := next(fitting, None)) is not None:
+        position = next(fitting, None)
+        if position is not None:
             unpaired.remove(position)
             listed.append(position)
             gpus[position] = _merged(gpus[position], entry, system)

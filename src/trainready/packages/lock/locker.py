@@ -47,6 +47,8 @@ class NotOffered(BuildFault):
 
 
 class Locker:
+    """Resolves a candidate's packages to files, with uv and the configured sources."""
+
     def __init__(self, uv: Uv, listings: Listings, system: System, scratch: Path) -> None:
         self.uv, self.listings, self.system, self.scratch = uv, listings, system, scratch
         self.reach = Reachability(listings, uv.reporter)
@@ -106,9 +108,7 @@ class Locker:
             return self._files_for_pins(resolver, resolver.pins(requirements, only_wheels=True))
 
     def exactly(self, candidate: Candidate, python: str, pins: Mapping[str, str]) -> list[File]:
-        """Returns a file for each pinned version, looking at the vendor's index for those that may be its
-        own.
-        """
+        """Returns a file for each pinned version. The vendor's own packages are sought on its index."""
         with self._resolver(python) as resolver:
             labelled = (
                 resolver.target.best(self.listings.offered(source, name, version))
@@ -172,8 +172,11 @@ class Locker:
         }
         for source in (*repackers, *self.listings.settings.user_sources, *self._vendors(candidate)):
             # A version without a label says which build it is only on the default index, or its vendor's.
-            versions = [candidate.version] if candidate.label or source == self._vendor(candidate) else []
-            versions += [candidate.torch] if candidate.on_default_index else []
+            versions = []
+            if candidate.label or source == self._vendor(candidate):
+                versions.append(candidate.version)
+            if candidate.on_default_index:
+                versions.append(candidate.torch)
             files = [
                 file
                 for version in versions
@@ -227,7 +230,8 @@ class Locker:
         """Binds the vendor's packages to their files, and has uv resolve the others around them."""
         # The user's other indexes are left out: one may mirror the default index, with its placeholders.
         wheelhouses = [Source(url, flat=True) for url in resolver.settings.wheelhouses]
-        sources = [*wheelhouses, *([offer[0]] if offer else []), *self._vendors(candidate)]
+        offering = [offer[0]] if offer else []
+        sources = [*wheelhouses, *offering, *self._vendors(candidate)]
         origins = [((*candidate.own_packages, "amd-torchvision-*"), sources)]
         origins += [
             (each.own_packages, wheelhouses + self._sources_at(each.index)) for each in candidate.profiles
@@ -341,7 +345,8 @@ def _check_pins(candidate: Candidate, pins: dict[str, str]) -> None:
         raise BuildFault(
             f"it does not bring {listed(missing)}, the code for this GPU", hint=Command("plan", "--explain")
         )
-    if len(tritons := [name for name in pins if matches(name, TRITON_NAMES)]) > 1:
+    tritons = [name for name in pins if matches(name, TRITON_NAMES)]
+    if len(tritons) > 1:
         message = f"{listed(tritons)} would overwrite each other"
         raise BuildFault(message, hint="leave out the package that asks for a second Triton")
     cuda_only = [name for name in pins if matches(name, CUDA_ONLY)]

@@ -102,7 +102,8 @@ class Resolver:
         # uv's own --no-index would shut out the bound files too, so an index with nothing in it stands in.
         settings = self.settings
         if settings.no_index:
-            (empty := self.folder / "empty").mkdir(exist_ok=True)
+            empty = self.folder / "empty"
+            empty.mkdir(exist_ok=True)
             settings = replace(settings, default_index=empty.as_uri(), extra_indexes=())
         try:
             return self.uv.run(

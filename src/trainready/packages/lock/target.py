@@ -23,12 +23,16 @@ class Target(Struct, frozen=True):
 
     @property
     def _glibc(self) -> int:
-        minor = (*numbers(self.system.abi_version or ""), 0, 0)[1]
+        """The minor version of the newest glibc that uv knows and this system satisfies."""
+        version = numbers(self.system.abi_version or "")
+        minor = version[1] if len(version) > 1 else 0
         return max((level for level in UV_GLIBCS if level <= minor), default=UV_GLIBCS[0])
 
     @property
     def _macos(self) -> int:
-        return (*numbers(self.system.abi_version or ""), 14)[0]
+        """The major version of macOS, or 14 if it is unknown."""
+        version = numbers(self.system.abi_version or "")
+        return version[0] if version else 14
 
     def uv_arguments(self) -> list[str]:
         vendor = {"windows": "pc-windows-msvc", "macos": "apple-darwin"}

@@ -45,9 +45,11 @@ class VendorFiles:
         self._followed: set[tuple[str, str]] = set()
 
     def sources_of(self, name: str) -> Sequence[Source] | None:
+        """Returns the sources that a vendor's package may come from, or None for any other package."""
         return next((sources for patterns, sources in self.origins if matches(name, patterns)), None)
 
     def bind(self, file: File) -> None:
+        """Makes this file the only one that uv may choose for its package."""
         file, metadata = self._with_metadata(file)
         self.files[file.name] = file
         self._needs[file.name] = _parsed(parse_email(metadata)[0].get("requires_dist", ()))
@@ -96,8 +98,9 @@ class VendorFiles:
         return [wheel for wheel in wheels if wheel]
 
     def _missing_error(self, lacking: str, sources: Sequence[Source]) -> BuildFault:
-        if failure := next(filter(None, (self.listings.failure_of(each.url) for each in sources)), None):
-            return BuildFault(f"it needs {lacking}, and {failure.message}", hint=failure.hint)
+        for source in sources:
+            if failure := self.listings.failure_of(source.url):
+                return BuildFault(f"it needs {lacking}, and {failure.message}", hint=failure.hint)
         return BuildFault(
             f"its source lacks {lacking}",
             hint="add that package to your mirror or wheelhouse, if you use one",

@@ -34,7 +34,8 @@ class Credentials(httpx.Auth):
         self._logins: dict[tuple[str, str, int | None], tuple[str, str]] = {}
         self._netrc: netrc.netrc | None = None
         for text in filter(None, [settings.mirror, *(source.url for source in settings.user_sources)]):
-            if (url := httpx.URL(text)).userinfo:
+            url = httpx.URL(text)
+            if url.userinfo:
                 self._logins[url.scheme, url.host, url.port] = url.username, url.password
         with suppress(OSError, netrc.NetrcParseError):
             self._netrc = netrc.netrc(os.environ.get("NETRC"))

@@ -48,7 +48,8 @@ def download_in_batches(
     def take() -> File:
         while True:
             with suppress(queue.Empty):  # with a timeout, since on Windows a plain wait ignores Ctrl-C
-                if isinstance(result := results.get(timeout=0.2), Exception):
+                result = results.get(timeout=0.2)
+                if isinstance(result, Exception):
                     raise result
                 return result
 

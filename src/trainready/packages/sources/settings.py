@@ -54,6 +54,8 @@ def read_settings(env: Mapping[str, str] = os.environ) -> IndexSettings:
     mirror = env.get("TRAINREADY_MIRROR", "").strip()
     certificates = env.get("SSL_CERT_FILE") or pip.get("cert") or env.get("REQUESTS_CA_BUNDLE")
     proxy = pip.get("proxy")
+    if proxy and "://" not in proxy:
+        proxy = f"http://{proxy}"
     return IndexSettings(
         default_index=as_url(default) if default else None,
         extra_indexes=tuple(dict.fromkeys(map(as_url, extras))),
@@ -62,7 +64,7 @@ def read_settings(env: Mapping[str, str] = os.environ) -> IndexSettings:
         mirror=as_url(mirror).rstrip("/") if mirror else None,
         # Absolute, since uv runs in other folders.
         certificates=str(Path(certificates).expanduser().absolute()) if certificates else None,
-        proxy=(proxy if "://" in proxy else f"http://{proxy}") if proxy else None,
+        proxy=proxy or None,
     )
 
 
