@@ -36,9 +36,8 @@ def settle(
     """
     user_values = users_own(env)
     chose_gpus = any(name in user_values and user_values[name] != seen.get(name) for name in masks)
-    changes: dict[str, str | None] = {
-        name: None for name in env if name not in user_values
-    }  # set by an earlier plan
+    # Whatever is not the user's was set by an earlier plan, and is removed.
+    changes: dict[str, str | None] = {name: None for name in env if name not in user_values}
     for name, value in planned.items():
         if name in masks:
             user_overrides = chose_gpus

@@ -217,9 +217,8 @@ class _Opener:
             # `datasets` would guess the types of JSON and CSV: `007` would become 7.
             own_formats = {"json", "csv", "tsv", "text"}
             if selection.is_slice:
-                own_formats = (
-                    set() if self._read_options.legacy else own_formats - {"text"}
-                )  # a slice of text counts lines
+                # A slice of text counts lines.
+                own_formats = set() if self._read_options.legacy else own_formats - {"text"}
             chosen = files.get(selection.split, [])
             if chosen and all(format_of(file) in own_formats for file in chosen):
                 return selected([self._download(file, name) for file in chosen], selection)
