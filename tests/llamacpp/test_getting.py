@@ -55,7 +55,7 @@ def test_vulkan_replaces_a_build_that_would_silently_run_on_the_cpu(bench):
     bench.publish("linux-rocm", programs(""))
     bench.publish("linux-vulkan", programs(VULKAN))
     assert kinds(bench.provide()) == ["Vulkan"]
-    assert "warning: llama.cpp: passed over the ROCm prebuilt" in bench.heard.text
+    assert "warning: llama.cpp: skipped the ROCm prebuilt" in bench.heard.text
     assert "it lists no GPU" in bench.heard.text
 
 

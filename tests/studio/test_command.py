@@ -48,7 +48,7 @@ def test_the_ssh_line_and_a_tunnel_that_still_needs_the_token(user):
 
 
 def test_what_cannot_start_says_why(user):
-    assert "is no folder" in user.run("studio", "nowhere", status=2).stderr
+    assert "is not a folder" in user.run("studio", "nowhere", status=2).stderr
     assert "needs cloudflared" in user.run("studio", "--tunnel", status=1, PATH=str(user.folder)).stderr
     with_cloudflared(user, 'echo "no route to https://api.trycloudflare.com " >&2; exit 1')
     said = user.run("studio", "--tunnel", "--port", 0, status=1).stderr

@@ -78,7 +78,7 @@ def provide(
 def _warn_of_fallback(reporter: Reporter, plan: Plan, stored: Stored) -> None:
     """Warns about each better build that failed, and about a CPU build on a machine with a GPU."""
     for reason in stored.passed_over:
-        reporter.warn(f"llama.cpp: passed over {reason}")
+        reporter.warn(f"llama.cpp: skipped {reason}")
     if plan.gpus and stored.verified and not stored.verified.build.devices and stored.wanted != "cpu":
         gpu = plan.gpus[0].name
         reporter.warn(
@@ -110,7 +110,9 @@ def _failure(installer: LlamaCppInstaller, stored: Stored, *, deferred: bool) ->
     hint = OWN_BUILD
     if last and last.advice != archives.ELSEWHERE:  # that hint suggests a build of one's own already
         hint = (last.advice, "; or ", OWN_BUILD)
-    return TrainreadyError("no build of llama.cpp could be had that works here", details=details, hint=hint)
+    return TrainreadyError(
+        "no working build of llama.cpp is available for this machine", details=details, hint=hint
+    )
 
 
 def repair(context: InstallContext, plan: Plan, manifests: Manifests) -> None:
@@ -160,7 +162,7 @@ def _warn_why_absent(home: Home, stored: Stored, reporter: Reporter) -> None:
         fault = store.damage(stored.verified, state.active_generation(home))
         reporter.warn(f"the installed llama.cpp cannot be used, since {fault}; `{store.REPAIR}` repairs it")
     for reason in stored.passed_over:
-        reporter.warn(f"llama.cpp: passed over {reason}")
+        reporter.warn(f"llama.cpp: skipped {reason}")
 
 
 def require_llama(home: Home, reporter: Reporter) -> LlamaCpp:

@@ -20,7 +20,7 @@ LEVELS: tuple[Level, ...] = ("unsupported", "planned", "resolved", "compiled", "
 MEASURED_CHECKS = ("device", "adapter_gradients", "training", "adapter_reload")
 LOSS_RATIO = 0.8
 BASE = "base"  # the profile of the rows that are about the training stack itself
-HINT = "make the record anew, and file it with `python ci/add_evidence.py FILE`"
+HINT = "make the record again, and add it with `python ci/add_evidence.py FILE`"
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ def objection(evidence: Evidence) -> str | None:
 def require_passed(check: ProfileCheck, path: Path) -> ProfileCheck:
     reason = _why_unidentified(check) if check.passed and check.detail else "it did not pass"
     if reason:
-        raise BadInput(f"{path} is no evidence for {check.name}: {reason}", hint=HINT)
+        raise BadInput(f"{path} does not count as evidence for {check.name}: {reason}", hint=HINT)
     return check
 
 
@@ -162,14 +162,14 @@ def _why_unidentified(evidence: Evidence | ProfileCheck) -> str | None:
 def read_evidence(path: Path) -> Evidence:
     evidence = documents.read(path, Evidence, BadInput, HINT)
     if reason := objection(evidence):
-        raise BadInput(f"{path} is no evidence: {reason}", hint=HINT)
+        raise BadInput(f"{path} does not count as evidence: {reason}", hint=HINT)
     return evidence
 
 
 def read_system_emulation(path: Path) -> SystemEmulation:
     emulation = documents.read(path, SystemEmulation, BadInput, HINT)
     if reason := objection(emulation.verification):
-        raise BadInput(f"{path} is no evidence: {reason}", hint=HINT)
+        raise BadInput(f"{path} does not count as evidence: {reason}", hint=HINT)
     return emulation
 
 

@@ -190,7 +190,7 @@ def _candidate(
     devices, targets = _devices_and_targets(build, code, system, manifests)
     pythons = tuple(p for p in base.pythons if within(p, release.python) and within(p, build.python))
     if not pythons:
-        raise Rejected("it supports none of the Python versions that its companions do")
+        raise Rejected("it shares no Python version with the libraries that are installed with it")
     on_default = next((span for name, span in build.default_index.items() if name == system.platform), None)
     bridge = PurePosixPath(build.wsl_bridge) if build.wsl_bridge and system.os == "wsl" else None
     reasons = {name: quirk.reason for quirk in quirks for name in quirk.env}

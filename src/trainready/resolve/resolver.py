@@ -75,7 +75,7 @@ def starting_at(
     below = plan.candidates[builds.index((candidate.build, candidate.torch)) + 1 :]
     plan = replace(plan, candidates=(candidate, *below), rejected=(*passed_over, *plan.rejected))
     plan = _with_explanation(plan, Rankings(plan.machine, manifests))
-    return replace(plan, reason=f"{plan.reason}, of those that can be had here") if passed_over else plan
+    return replace(plan, reason=f"{plan.reason}, among those available here") if passed_over else plan
 
 
 def placed_around(plan: Plan, installed: Candidate, manifests: Manifests) -> Plan:
@@ -111,11 +111,11 @@ def _reason(plan: Plan) -> str:
     if best.bare:
         return f"{newest} that suits both this machine and {listed(plan.request.extras)}"
     if not plan.gpus:
-        return f"{newest} that its companions support on {plan.machine.system.platform}"
+        return f"{newest} that the training libraries support on {plan.machine.system.platform}"
     hardware = counted(gpu.arch or gpu.name for gpu in plan.gpus)
     if best.backend == "cuda" and plan.gpus[0].driver:
         hardware += f" and driver {plan.gpus[0].driver}"
-    features = "all the companions that any has" if best.disabled else "Triton and bitsandbytes"
+    features = "as many features as any build has there" if best.disabled else "Triton and bitsandbytes"
     return f"{newest} that runs on {hardware}, with {features}"
 
 
@@ -222,7 +222,7 @@ def _no_such_build(request: Request, gpus: Sequence[Gpu], rankings: Rankings) ->
             return Finding("request-unmet", "error", message, "let the plan choose", command)
         where = listed(gpu.arch or gpu.name for gpu in gpus) if gpus else "a CPU"
         message = f"no recipe builds {listed(request.extras)} for {where} on this system"
-        advice = "PyTorch's own attention needs none of them; go on without"
+        advice = "PyTorch's own attention needs none of them; continue without"
         return Finding("request-unmet", "error", message, advice, Command("install", "--with", "auto"))
     versions = some([candidate.version for candidate in ranked.candidates], 8)
     message = f"`--torch {request.torch}` matches no build for this machine, which can have {versions}"

@@ -35,7 +35,7 @@ class AllowedFolders(Struct, frozen=True):
         folders = [Path(os.path.realpath(os.path.expanduser(name))) for name in names or ["."]]  # noqa: PTH111 - it never raises
         for folder in folders:
             if not os.path.isdir(folder):  # noqa: PTH112
-                raise BadInput(f"{shown(folder)} is no folder", hint="make it, or name another")
+                raise BadInput(f"{shown(folder)} is not a folder", hint="make it, or name another")
         return cls(home, tuple(dict.fromkeys(folders)), with_earlier_runs=not names)
 
     @property
@@ -63,7 +63,7 @@ class AllowedFolders(Struct, frozen=True):
     def inside(self, text: str | Path) -> Path:
         """Returns the path, taken relative to the first folder. Raises Forbidden if it is not allowed."""
         if "\0" in str(text) or len(str(text)) > 4096:
-            raise BadInput("that is no path", hint="check the name")
+            raise BadInput("that is not a valid path", hint="check the name")
         path = self.folders[0] / os.path.expanduser(text)  # noqa: PTH111
         if not self.allows(path):
             hint = "name its folder when you start: trainready studio . FOLDER"

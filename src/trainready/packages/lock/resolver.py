@@ -112,5 +112,5 @@ class Resolver:
                 env=index_variables(settings) | self._strategy | self.target.uv_variables(),
             )
         except UvFailed as error:
-            hint = "if pip's or uv's settings name a mirror or a wheelhouse, see that it holds these packages"
+            hint = "if pip's or uv's settings name a mirror or a wheelhouse, check that it has these packages"
             raise BuildFault(failure, details=error.details, hint=hint) from None
