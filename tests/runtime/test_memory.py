@@ -116,6 +116,11 @@ def test_advice_names_only_what_would_fit():
     assert "smaller model" in planner(1, budget=unified).refusal().hint
 
 
+def test_the_8_bit_optimizer_is_advised_for_adapters_on_many_experts():
+    many = {"trained_parameters": 700_000_000, "adapted_expert_parameters": 10**9}
+    assert "`--optimizer adamw-8bit`" in planner(11, four_bit=True, **many).refusal().hint
+
+
 def test_a_refusal_tells_the_need_from_the_cap_and_names_a_cap_that_fits():
     def capped(cap):
         own = planner(0, four_bit=True, longest=128, asked=Settings(max_memory=cap))

@@ -25,7 +25,8 @@ def test_weights_are_there_in_time_and_never_more_than_three_blocks(offloaded):
     in_vram, copies = set(), []
     for order in [range(12), range(11, -1, -1)] * 2:
         copies.append(0)
-        for block, fetch, release in schedule.weight_turns(order, offloaded):
+        for turn in schedule.weight_turns(order, offloaded):
+            block, fetch, release = turn.block, turn.fetch, turn.release
             copies[-1] += len(set(fetch) - in_vram)
             in_vram |= set(fetch)
             assert len(in_vram) <= 3

@@ -50,10 +50,14 @@ def model_of(name, settings=Settings(rank=4, alpha=6), token_rows=(), **changes)
     return model
 
 
+def operations_here():
+    return reference_operations() if DEVICE == "cpu" else triton_operations()
+
+
 def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), **options):  # noqa: B008
     """Returns a backend and its trained parameters. It works on a copy, since a backend changes its model."""
     own = copy.deepcopy(model)
-    operations = reference_operations() if DEVICE == "cpu" else triton_operations()
+    operations = operations_here()
     if backend_name == "generic":
         backend = HFBackend(own.to(compute.device), compute, operations)
     else:

@@ -69,15 +69,27 @@ class DeviceBudget:
     """The memory and the speeds that one process has to work with."""
 
     free: int
-    name: str = "memory"  # what messages call it
+    separate_host: bool = False  # whether host memory is other memory than the device's
     used: int = 0  # already, by the libraries
     host: int = 0  # bytes available for offloading
+    strict_host: bool = False  # no plan may go past `host`, even a little
+    disk: float = 0.0  # bytes a second that weights can be read at; 0 where they may not stay on disk
     flops: float = 2e11
     link: float = 0.0  # bytes a second to the host; 0 where offloading would gain nothing
     launch_seconds: float = 0.0  # that the host needs to queue a block's forward and backward kernels
     attention: Attention = field(default_factory=Attention)
     cuda_graphs: bool = False
     fragmentation: float = 0.1  # as a share of the short-lived allocations
+
+    @property
+    def name(self) -> str:
+        """Returns what messages call the device's memory."""
+        return "VRAM" if self.separate_host else "memory"
+
+    def overflow(self, host_bytes: int) -> int:
+        """Returns what a plan is charged in device memory for taking more than the host has."""
+        excess = max(host_bytes - self.host, 0)
+        return excess + self.free if excess and self.strict_host else excess
 
 
 @dataclass(frozen=True)
@@ -86,7 +98,8 @@ class MemoryPlan:
 
     tokens: int = ENOUGH_TOKENS  # in a micro-batch
     checkpointed_blocks: frozenset[int] = frozenset()
-    offloaded_layers: frozenset[int] = frozenset()  # whose weights are streamed from host memory
+    offloaded_layers: frozenset[int] = frozenset()  # whose weights are streamed in each pass
+    disk_layers: frozenset[int] = frozenset()  # those of them that come from disk, not from host memory
     activation_budget: int | None = None  # bytes; activations beyond it are offloaded
     saved_token_bytes: int = 0  # the activations of one token, over all blocks
     embedding_on_host: bool = False
@@ -94,6 +107,8 @@ class MemoryPlan:
     loss_rows: int | None = None  # of logits at a time
     cuda_graphs: bool = False
     host_bytes: int = 0  # that offloading takes
+    disk_bytes: int = 0  # that each pass reads
+    step_seconds: float | None = None  # estimated, where the planner compares plans by time
     parts: dict[str, int] = field(default_factory=dict)  # the expected bytes, by what takes them
 
     @property
@@ -108,9 +123,12 @@ class MemoryPlan:
             measures.append(f"gradient checkpointing on {share:.0%} of the blocks")
         if self.activation_budget is not None:
             measures.append("activation offloading on")
-        if self.offloaded_layers:
-            count = len(self.offloaded_layers)
+        if count := len(self.offloaded_layers - self.disk_layers):
             measures.append(f"the weights of {count} of {work.layers} layers are offloaded from VRAM")
+        if self.disk_layers:
+            measures.append(
+                f"the weights of {len(self.disk_layers)} of {work.layers} layers are read from disk"
+            )
         return "; ".join(measures) or "no gradient checkpointing and no offloading"
 
 
@@ -183,7 +201,7 @@ def _autograd_plan(
         saved -= checkpoints
         host_bytes = sum(sizes) + checkpoints
         weights -= sum(sizes[:-STREAMED_LAYERS])
-        weights += max(host_bytes - budget.host, 0)  # what the host cannot take counts as VRAM
+        weights += budget.overflow(host_bytes)
     parts = {
         "weights": int(weights / work.shards),
         "gradients and optimizer": work.updated_parameters * (4 + work.optimizer_bytes) // work.shards,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,11 @@ from torch import Tensor
 
 # torch rounds each pinned allocation up to a power of two, so host memory is taken in pages of such a size.
 PAGE_BYTES = 16 * 2**20
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    """Returns a tensor of bytes that covers a whole storage."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class CopyStreams:
@@ -32,15 +37,22 @@ class CopyStreams:
             return self.page()
 
     def copy(self, stream: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
-        """Copies each (target, source) after the work queued so far. Returns the event that marks the end."""
-        if stream is None:
+        """Copies each (target, source) as `run` does."""
+
+        def copy_all() -> None:
             for target, source in pairs:
-                target.copy_(source)
+                target.copy_(source, non_blocking=stream is not None)
+
+        return self.run(stream, copy_all)
+
+    def run(self, stream: Any, work: Callable[[], None]) -> Any:
+        """Runs `work` on a stream, after the work queued so far. Returns the event that marks its end."""
+        if stream is None:
+            work()
             return None
         stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(stream):
-            for target, source in pairs:
-                target.copy_(source, non_blocking=True)
+            work()
             return stream.record_event()
 
     def _new_stream(self) -> Any:
@@ -105,7 +117,7 @@ class OffloadedTensors:
         """Pairs each slice of a host page with the bytes of a storage that it holds."""
         pairs, offset = [], 0
         for storage, size in self.storages:
-            own, done = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), 0
+            own, done = bytes_of(storage), 0
             while done < size:
                 page, start = divmod(offset, PAGE_BYTES)
                 count = min(size - done, PAGE_BYTES - start)

@@ -28,10 +28,21 @@ def offloaded_layers(layers: int, count: int) -> frozenset[int]:
     return frozenset(range(layers)) - spread(layers - count, layers)
 
 
+def disk_layers(offloaded: Collection[int], count: int) -> frozenset[int]:
+    """Picks `count` of the offloaded layers to read from disk, evenly spaced to keep the drive busy."""
+    layers = sorted(offloaded)
+    return frozenset(layers[index] for index in spread(count, len(layers)))
+
+
 class Turn(NamedTuple):
     block: int
-    fetch: list[int]  # the blocks whose weights should be in VRAM, or on their way, before it runs
+    coming: list[int]  # the offloaded blocks, in the order in which they are likely to be needed from now on
     release: bool  # whether its own weights leave VRAM afterwards
+
+    @property
+    def fetch(self) -> list[int]:
+        """Lists the blocks whose weights should be in VRAM, or on their way, before this one runs."""
+        return self.coming[:STREAMED_BLOCKS]
 
 
 def weight_turns(order: Sequence[int], offloaded: Collection[int]) -> Iterator[Turn]:
@@ -39,11 +50,11 @@ def weight_turns(order: Sequence[int], offloaded: Collection[int]) -> Iterator[T
     coming = [block for block in order if block in offloaded]
     coming += coming[::-1]  # the next pass is likely to run the other way, so the last ones stay for it
     for block in order:
-        fetch, release = coming[:STREAMED_BLOCKS], False
+        before, release = coming, False
         if block in offloaded:
-            coming.pop(0)
+            coming = coming[1:]
             release = block not in coming[:STREAMED_BLOCKS]
-        yield Turn(block, fetch, release)
+        yield Turn(block, before, release)
 
 
 def prefetched_activations(sizes: Sequence[int], budget: int, blocks: int) -> int:

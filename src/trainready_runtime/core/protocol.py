@@ -251,6 +251,8 @@ class RunPlan(TypedDict):
     micro_batch_tokens: int
     memory_strategy: str  # a phrase
     memory: dict[str, int]  # the bytes expected on each device, by what takes them
+    expected_step_seconds: float | None  # a rough estimate, where the planner has measured the device
+    disk_bytes: int  # of weights that each forward and each backward pass reads from disk
     host_memory_bytes: int  # that each process takes for offloading; 0 without it
     free_memory_bytes: int
 

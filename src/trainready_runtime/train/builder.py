@@ -15,6 +15,7 @@ from transformers import AutoConfig, GenerationConfig
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
 from trainready_runtime.backends.base import Backend
+from trainready_runtime.backends.disk import Disk
 from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.hf import HFBackend, PatchedHFBackend
 from trainready_runtime.backends.memory import MemoryPlan
@@ -71,6 +72,7 @@ class ModelBuilder:
     sharded: bool = False
     lora_ops: LoraOps | None = None
     token_rows: tuple[int, ...] = ()
+    scratch: Path | None = None  # for weights that are streamed from disk, but differ from the checkpoint's
 
     @property
     def precision(self) -> str:
@@ -127,6 +129,9 @@ class ModelBuilder:
                 plan,
                 lora_ops=self.lora_ops,
                 quantize=quantize,
+                disk=Disk(model, self.files.folder, self.scratch, self.compute.device)
+                if self.scratch
+                else None,
             )
         elif self.backend_name == "patched":
             backend = PatchedHFBackend(model, self.compute, self.operations, self.attention)

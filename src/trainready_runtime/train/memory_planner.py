@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainready_runtime.backends.disk import measure_read_rate
 from trainready_runtime.backends.engine.planner import plan_engine
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload, plan_autograd
 from trainready_runtime.core import devices
@@ -24,6 +27,9 @@ _LAUNCH_SECONDS = 2e-3  # for a block, measured on a server; a desktop's process
 _CPU_CACHES = 300 * 2**20  # oneDNN keeps code and buffers for each shape that it meets
 _VARIATION = 100 * 2**20  # of a process's own size, from run to run
 _HOST_SHARE = 0.5  # pinned memory cannot be swapped, so the system needs the rest
+_CAPPED_HOST_SHARE = 0.9  # with `--max-host-memory`, the user has said what the system can spare
+_HOST_GROWTH = 2**30  # of the process itself: compiled kernels, and temporaries while the model loads
+_NOMINAL_DISK = 1e9  # bytes a second, to learn whether disk would help before it is measured
 _HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
 
 
@@ -33,7 +39,13 @@ def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
 
 
 def measure_budget(
-    compute: Compute, world: World, cap: int | None, *, unified: bool, attention: Attention
+    compute: Compute,
+    world: World,
+    cap: int | None,
+    *,
+    host_cap: int | None = None,
+    unified: bool,
+    attention: Attention,
 ) -> DeviceBudget:
     """Measures this device. Every process gets the same result, with the least memory that any has."""
     device = compute.device
@@ -49,18 +61,58 @@ def measure_budget(
             cuda_graphs=devices.allows_graphs(device) and not unified,
         )
         if not unified:
-            host = int(_HOST_SHARE * devices.free_host_memory_bytes() / world.local_size)
-            budget = replace(budget, name="VRAM", host=host, link=_link_rate(x))
+            host = _host_bytes(world, host_cap)
+            budget = replace(
+                budget, separate_host=True, host=host, strict_host=bool(host_cap), link=_link_rate(x)
+            )
     else:
         budget = replace(budget, flops=1e13, launch_seconds=_LAUNCH_SECONDS)
     free = int(_HEADROOM * devices.free_memory_bytes(device, unified=unified))
     if device.type == "cpu":  # the processes of a machine share its RAM
         free //= world.local_size
     free = min(free, cap or free)
+    if device.type in ("cpu", "mps") or unified:  # the device's memory is the host's
+        free = min(free, host_cap or free)
     budgets: list[DeviceBudget] = world.gather(replace(budget, free=free))
     return replace(
         budgets[0], free=min(each.free for each in budgets), host=min(each.host for each in budgets)
     )
+
+
+def _host_bytes(world: World, cap: int | None) -> int:
+    """Returns how much host memory this process may offload to."""
+    free = devices.free_host_memory_bytes() / world.local_size
+    if not cap:
+        return int(_HOST_SHARE * free)
+    below_cap = cap - devices.process_memory_bytes() - _HOST_GROWTH
+    return max(0, min(below_cap, int(_CAPPED_HOST_SHARE * free)))
+
+
+def with_nominal_disk(budget: DeviceBudget) -> DeviceBudget:
+    """Allows weights to stay on disk, before the drive is measured."""
+    return replace(budget, disk=_NOMINAL_DISK)
+
+
+def with_measured_disk(
+    budget: DeviceBudget, compute: Compute, world: World, checkpoint: Path, scratch: Path
+) -> DeviceBudget:
+    """Measures the drive, and the device if that is not yet done. Every process gets the same result."""
+    flops = budget.flops if compute.device.type == "cuda" else _matmul_rate(compute)
+    # The processes of a machine measure at the same time, so each finds its share of the drive.
+    rates = world.gather((measure_read_rate(checkpoint, scratch), flops))
+    return replace(budget, disk=min(disk for disk, _ in rates), flops=rates[0][1])
+
+
+def _matmul_rate(compute: Compute) -> float:
+    """Measures the FLOPs a second of a device that has no CUDA events."""
+    size = 512 if compute.device.type == "cpu" else 2048
+    x = torch.ones(size, size, dtype=compute.dtype, device=compute.device)
+
+    def multiply() -> None:
+        torch.mm(x, x)
+        devices.synchronize(compute.device)
+
+    return 2 * size**3 / min(timeit.repeat(multiply, number=1, repeat=3))
 
 
 def _link_rate(x: torch.Tensor) -> float:
@@ -163,11 +215,24 @@ class MemoryPlanner:
 
     def refusal(self) -> Failure:
         """Returns the error for a run that is not expected to fit."""
-        plan, cap = self.plan(), self.settings.max_memory
-        limit = "`--max-memory` allows" if cap == self.budget.free else "there are"
+        plan = self.plan()
+        caps = {self.settings.max_host_memory: "--max-host-memory", self.settings.max_memory: "--max-memory"}
+        flag = caps.get(self.budget.free)
+        limit = f"`{flag}` allows" if flag else "there are"
         needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.budget.free, math.floor)
         cause = f"this run needs at least {needed} of {self.budget.name}, and {limit} {free}"
-        return Failure(cause, blame="input" if cap == self.budget.free else "machine", hint=self.advice(plan))
+        return Failure(cause, blame="input" if flag else "machine", hint=self.advice(plan))
+
+    def disk_notice(self, plan: MemoryPlan) -> str:
+        """Says what reading weights from disk costs, and which options would avoid it."""
+        size, rate = gibibytes(plan.disk_bytes), self.budget.disk / 1e9
+        notice = (
+            f"the model does not fit in memory, so each forward and each backward pass reads "
+            f"{size} of its weights from disk, at about {rate:.1f} GB/s"
+        )
+        in_memory = replace(self, budget=replace(self.budget, disk=0.0))
+        ways = [flags for flags, other in in_memory._alternatives(plan) if other.fits()]
+        return f"{notice}; `{ways[0]}` would fit without that" if ways else notice
 
     def advice(self, plan: MemoryPlan) -> str:
         """Suggests changes of options, but only ones that are expected to fit."""
@@ -178,6 +243,8 @@ class MemoryPlanner:
         more = "close other programs that hold memory"
         if cap and cap <= plan.bytes:
             more = f"raise `--max-memory` to {gibibytes(plan.bytes + _VARIATION, math.ceil).replace(' ', '')}"
+        if self.settings.max_host_memory:
+            more += ", raise `--max-host-memory`"
         return f"{more}, or take a smaller model"
 
     def _alternatives(self, plan: MemoryPlan) -> Iterator[tuple[str, MemoryPlanner]]:
@@ -214,10 +281,11 @@ class MemoryPlanner:
         work, settings = self.work, self.settings
         methods: dict[str, dict[str, Any]] = {"": {}}
         adapters = {}
+        sharded = work.shards > 1 or settings.parallel == "fsdp"
+        large_optimizer = settings.method == "full" or work.adapted_expert_parameters
+        if large_optimizer and work.optimizer_bytes > 2 and work.has_bitsandbytes and not sharded:
+            methods["--optimizer adamw-8bit"] = {"optimizer_bytes": 2}
         if settings.method == "full":
-            sharded = work.shards > 1 or settings.parallel == "fsdp"
-            if work.optimizer_bytes > 2 and work.has_bitsandbytes and not sharded:
-                methods["--optimizer adamw-8bit"] = {"optimizer_bytes": 2}
             per_rank = work.layers * (10 * work.hidden + 3 * work.intermediate) + work.expert_rank_parameters
             adapters = {
                 "trained_parameters": work.rank * per_rank,

@@ -44,9 +44,20 @@ def summarize(run: PreparedRun) -> RunPlan:
         micro_batch_tokens=run.memory.tokens,
         memory_strategy=run.memory.describe(work),
         memory=run.memory.parts,
+        expected_step_seconds=_expected_step_seconds(run),
+        disk_bytes=run.memory.disk_bytes,
         host_memory_bytes=run.memory.host_bytes,
         free_memory_bytes=run.planner.budget.free,
     )
+
+
+def _expected_step_seconds(run: PreparedRun) -> float | None:
+    """Returns the planner's estimate, if it rests on measured rates. It knows nothing of GRPO's sampling."""
+    measured = run.world.device.type == "cuda" or run.memory.disk_layers
+    if not measured or not run.memory.step_seconds or run.settings.method == "grpo":
+        return None
+    with_reference = 1.5 if run.settings.method == "dpo" else 1.0  # one more forward pass
+    return float(f"{with_reference * run.memory.step_seconds:.2g}")
 
 
 def _describe_backend(run: PreparedRun) -> str:

@@ -28,7 +28,12 @@ from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.fp8 import require_fp8
-from trainready_runtime.train.memory_planner import MemoryPlanner, measure_budget
+from trainready_runtime.train.memory_planner import (
+    MemoryPlanner,
+    measure_budget,
+    with_measured_disk,
+    with_nominal_disk,
+)
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
 from trainready_runtime.train.objectives.base import Objective
 from trainready_runtime.train.objectives.dpo import DEFAULT_BETA, DPO
@@ -94,7 +99,8 @@ def prepare_run(
     rewards = load_rewards(settings.reward)
     model = _plan_model(settings, hardware, callbacks, resumed)
     tokenizer = load_tokenizer(model.files, trust_remote_code=settings.trust_remote_code)
-    reader = Reader(settings, tokenizer, scratch / str(world.rank), callbacks.on_progress, resumed)
+    scratch /= str(world.rank)
+    reader = Reader(settings, tokenizer, scratch, callbacks.on_progress, resumed)
 
     max_length = row_length.choose_max_length(settings, model.config, resumed)
     may_shorten = not settings.max_length and not resumed
@@ -109,9 +115,11 @@ def prepare_run(
         reward.check_columns(data.training.corpus[0].fields)
 
     strategies = _Strategies(settings, hardware, model, data, resumed=resumed is not None)
+    can_fit = strategies.can_fit(max_length, may_shorten)
+    if not can_fit:
+        can_fit = strategies.allow_disk(max_length, may_shorten, scratch)
     if not resumed:
         # Only the weights show which tokens are untrained. A run that cannot fit downloads none.
-        can_fit = strategies.fits(max_length) or (may_shorten and strategies.shorter_length())
         if can_fit and not dry_run:
             fetch_weights(model.files, callbacks.on_progress)
         strategies.model = model = model.with_untrained_tokens(
@@ -131,12 +139,15 @@ def prepare_run(
         planner, model.files.folder, strategies.compute, world.size, callbacks.on_notice
     )
     callbacks.on_memory_budget(world.device, planner.budget.free)  # before autotuning, which takes memory
+    memory = planner.plan(resumed.micro_batch_tokens if resumed else None)
+    if memory.disk_layers and memory.bytes <= planner.budget.free:
+        callbacks.on_notice(planner.disk_notice(memory))
     return PreparedRun(
         settings=settings,
         world=world,
         resumed=resumed,
         model=model,
-        builder=_make_builder(strategies, backend, planner, callbacks),
+        builder=_make_builder(strategies, backend, planner, callbacks, scratch),
         tokenizer=tokenizer,
         training=data.training,
         validation=data.validation,
@@ -144,7 +155,7 @@ def prepare_run(
         schedule=Schedule(settings, len(data.training), planner.work.hidden),
         objective=_make_objective(settings, tokenizer, rewards, data.training.corpus.end_tokens),
         planner=planner,
-        memory=planner.plan(resumed.micro_batch_tokens if resumed else None),
+        memory=memory,
         vllm=vllm,
     )
 
@@ -164,6 +175,7 @@ class _Strategies:
             self.compute,
             self.world,
             settings.max_memory,
+            host_cap=settings.max_host_memory,
             unified=hardware.unified_memory,
             attention=self.attention,
         )
@@ -185,6 +197,22 @@ class _Strategies:
     def fits(self, max_length: int) -> bool:
         _, planner = self.choose(max_length)
         return planner.fits()
+
+    def can_fit(self, max_length: int, may_shorten: bool) -> bool:
+        return self.fits(max_length) or (may_shorten and self.shorter_length() is not None)
+
+    def allow_disk(self, max_length: int, may_shorten: bool, scratch: Path) -> bool:
+        """Lets the engine read weights from disk, as a last resort. Returns whether the run then fits."""
+        backend, _ = self._strategy(max_length, shards=1)
+        if backend != "engine" or self.settings.method == "grpo":  # each generated token would read them all
+            return False
+        self.budget = with_nominal_disk(self.budget)
+        if not self.can_fit(max_length, may_shorten):
+            return False
+        self.budget = with_measured_disk(
+            self.budget, self.compute, self.world, self.model.files.folder, scratch
+        )
+        return True
 
     def shorter_length(self) -> int | None:
         """Returns the largest limit at which the run fits, if only a few rows are longer than that."""
@@ -254,7 +282,7 @@ def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows) -> Attenti
 
 
 def _make_builder(
-    strategies: _Strategies, backend: BackendName, planner: MemoryPlanner, callbacks: Callbacks
+    strategies: _Strategies, backend: BackendName, planner: MemoryPlanner, callbacks: Callbacks, scratch: Path
 ) -> ModelBuilder:
     settings, model, compute = strategies.settings, strategies.model, strategies.compute
     operations = choose_operations(compute.device, strategies.hardware.disabled)
@@ -276,6 +304,7 @@ def _make_builder(
         sharded=planner.work.shards > 1,
         lora_ops=lora_ops,
         token_rows=model.token_rows,
+        scratch=scratch,
     )
 
 

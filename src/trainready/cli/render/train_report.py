@@ -27,6 +27,8 @@ def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
     yield from _trained_rows(plan)
     yield from _data_rows(plan)
     steps = f"{plan['steps']:,} with batch size {settings.batch_size:,}"
+    if seconds := plan.get("expected_step_seconds"):
+        steps += f", about {seconds:g} s each"
     epochs = plural(round(plan["epochs"], 2), "epoch")
     yield "Steps", f"{steps}; {epochs}; learning rate {plan['learning_rate']:g}"
     yield "Device", _device(plan)
@@ -66,6 +68,8 @@ def _memory(settings: Settings, plan: RunPlan) -> str:
     needed, limit = memory_size(sum(plan["memory"].values())), memory_size(plan["free_memory_bytes"])
     if plan["free_memory_bytes"] == settings.max_memory:
         usage = f"about {needed} of the {limit} that `--max-memory` allows"
+    elif plan["free_memory_bytes"] == settings.max_host_memory:
+        usage = f"about {needed} of the {limit} that `--max-host-memory` allows"
     else:
         usage = f"about {needed} of {limit} free"
     if host_bytes := plan.get("host_memory_bytes"):  # older runs do not record it

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import Embedding
+from torch.nn import Embedding, Module
 
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
 from trainready_runtime.backends.base import Head, Sampling, head_losses
+from trainready_runtime.backends.disk import Disk
 from trainready_runtime.backends.engine import generation
 from trainready_runtime.backends.engine.cuda_graphs import CapturedPass, GraphCache
 from trainready_runtime.backends.engine.stack import Stack
@@ -41,13 +42,14 @@ class Engine:
         *,
         lora_ops: LoraOps | None = None,
         quantize: bool = False,
+        disk: Disk | None = None,
     ) -> None:
         self.compute, self.operations, self.attention = compute, operations, attention
         self.lora_ops = lora_ops or LoraOps(operations.passes)
         spec = families.describe(model.get_base_model())
         self.token_rows = TokenRows(spec, compute.device) if TokenRows.are_trained(spec) else None
         self.spec = spec = self.token_rows.spec if self.token_rows else spec
-        self.stack = Stack(compute.device, plan)
+        self.stack = Stack(compute.device, plan, disk)
         self.graphs = GraphCache(self.stack)
 
         # A checkpoint that bitsandbytes quantised has its experts in 16 bits.
@@ -55,6 +57,8 @@ class Engine:
         loader = Loader(compute, operations.passes, quantize, quantize_experts, operations.experts)
         for layer in spec.layers:
             self.stack.add_layer(layer.blocks, loader)
+            if plan.disk_layers:
+                _unmap_small_weights(layer.module)
         for part in spec.outer_parts:
             part.load(loader)
         if spec.rope:
@@ -154,6 +158,13 @@ class Engine:
 
     def context(self, batch: Batch | None, positions: Tensor, rope: dict[str, RopeTables]) -> Context:
         return Context(self.operations, self.lora_ops, self.attention, batch, positions, rope)
+
+
+def _unmap_small_weights(layer: Module) -> None:
+    """Copies a loaded layer's norms and biases, which would keep their whole file mapped."""
+    for parameter in layer.parameters():
+        if parameter.is_cpu and parameter.ndim == 1:
+            parameter.data = parameter.data.clone()
 
 
 class _Pass(torch.autograd.Function):

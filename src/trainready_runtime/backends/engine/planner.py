@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from trainready_runtime.backends import memory, schedule
+from trainready_runtime.backends import disk, memory, offload, schedule
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 
@@ -35,6 +35,14 @@ class _Checkpointing:
     peaks: set[tuple[int | None, int, int]]  # each kind of block's chunk size, bytes a token, and fixed bytes
 
 
+class _DiskShare(NamedTuple):
+    """One choice of offloaded layers that stay on disk."""
+
+    layers: frozenset[int]
+    bytes: int
+    buffer_bytes: int  # of the host pages that they are read through
+
+
 @dataclass(frozen=True)
 class _Streaming:
     """One choice of layers whose weights are offloaded."""
@@ -43,11 +51,16 @@ class _Streaming:
     blocks: int
     offloaded_bytes: int
     device_bytes: int
+    disk_choices: list[_DiskShare]  # with ever more of those layers on disk
 
 
 class _Candidate(NamedTuple):
     plan: MemoryPlan
     step_seconds: float
+
+    @property
+    def timed_plan(self) -> MemoryPlan:
+        return replace(self.plan, step_seconds=self.step_seconds)
 
 
 def plan_engine(
@@ -58,7 +71,7 @@ def plan_engine(
     checkpointed_counts = [*range(0, work.blocks, stride), work.blocks]
     if checkpointing is not None:
         checkpointed_counts = [work.blocks if checkpointing else 0]
-    offloaded_counts = [*range(0, work.layers, stride), work.layers] if budget.link else [0]
+    offloaded_counts = [*range(0, work.layers, stride), work.layers] if budget.link or budget.disk else [0]
     choices = list(
         product(
             map(model.checkpointing, checkpointed_counts),
@@ -79,7 +92,7 @@ def plan_engine(
         elif not best:
             return min(plans, key=lambda plan: plan.bytes)
     if most_tokens:
-        return best[-1].plan
+        return best[-1].timed_plan
     thrifty = _smallest_near_fastest(best, WORTH_MORE_MEMORY)
     as_thrifty = [each for each in best if each.plan.bytes <= thrifty.bytes * _HARDLY_MORE]
     return _smallest_near_fastest(as_thrifty, _WORTH_ANYWAY)
@@ -87,13 +100,15 @@ def plan_engine(
 
 def _smallest_near_fastest(candidates: list[_Candidate], within: float) -> MemoryPlan:
     fast_enough = min(each.step_seconds for each in candidates) * within
-    return next(each.plan for each in candidates if each.step_seconds <= fast_enough)
+    return next(each.timed_plan for each in candidates if each.step_seconds <= fast_enough)
 
 
 def _token_counts(work: Workload, budget: DeviceBudget, most: int | None) -> list[int]:
     """Adds even shares of a step to the usual sizes, since even a tiny last pass streams all the weights."""
+    if budget.disk:  # every micro-batch reads the weights again, so a whole step at once may be worth it
+        most = most or work.step_tokens
     counts = memory.token_counts(work, most)
-    if not budget.link or work.repetitive:
+    if not (budget.link or budget.disk) or work.repetitive:
         return counts
     shares = (int(_PACKING_SLACK * work.usual_step_tokens / passes) for passes in (1, 2, 3))
     return sorted({*counts, *(share for share in shares if counts[0] < share < counts[-1])})
@@ -137,7 +152,10 @@ class _CostModel:
         sizes = [self.costs[block].weight_bytes for block in blocks]
         windows = [sum(sizes[start : start + schedule.STREAMED_BLOCKS]) for start in range(len(sizes))]
         in_flight = min(sum(sizes), int((1 + _STREAMING_OVERHEAD) * max(windows, default=0)))
-        return _Streaming(layers, len(blocks), sum(sizes), self.total.weight_bytes - sum(sizes) + in_flight)
+        device_bytes = self.total.weight_bytes - sum(sizes) + in_flight
+        disk_counts = range(count + 1) if self.budget.disk else [0]
+        disk_choices = [self._disk_share(schedule.disk_layers(layers, each)) for each in disk_counts]
+        return _Streaming(layers, len(blocks), sum(sizes), device_bytes, disk_choices)
 
     def plan(
         self, tokens: int, checkpointing: _Checkpointing, streaming: _Streaming, loss_rows: int
@@ -150,10 +168,20 @@ class _CostModel:
         untied = work.embedding_parameters > work.vocabulary * work.hidden
         embedding_on_host = bool(budget.link) and untied and not work.generated_rows
         table_bytes = work.itemsize * work.embedding_parameters // (2 if embedding_on_host else 1)
-        host_left = budget.host - streaming.offloaded_bytes  # what the host cannot take counts as VRAM
+        host_tables = self.total.host_bytes + (table_bytes if embedding_on_host else 0)
+        # A strict limit also counts the tables, which are mapped from their files, and partly empty pages.
+        host_reserve = 0
+        if budget.strict_host and budget.link:
+            host_reserve = min(budget.host, host_tables + len(self.costs) * offload.PAGE_BYTES)
+        # Activations cannot go to disk, so they have the first claim on host memory.
+        most_on_disk = streaming.disk_choices[-1]
+        host_buffer = most_on_disk.buffer_bytes if budget.separate_host else 0
+        least_on_host = host_reserve + streaming.offloaded_bytes - most_on_disk.bytes + host_buffer
+
         overhead = tokens * self.total.resident_bytes + memory.reserve_bytes(budget, working + largest)
+        overhead += most_on_disk.buffer_bytes - host_buffer
         parts = {
-            "weights": streaming.device_bytes + table_bytes + max(-host_left, 0),
+            "weights": streaming.device_bytes + table_bytes + budget.overflow(least_on_host),
             "adapters, gradients and optimizer": work.trained_parameters * (8 + work.optimizer_bytes),
             "working space": working + overhead + (_GRAPHS_BYTES if graphs else 0),
         }
@@ -161,25 +189,27 @@ class _CostModel:
         available = int((budget.free - sum(parts.values())) / (1 + _ACTIVATION_OVERHEAD))
         saved = on_device = tokens * checkpointing.saved_bytes
         if budget.link:  # at the least, one block's activations are in use while another's are copied
+            host_left = budget.host - least_on_host - (largest if budget.strict_host else 0)
             on_device = min(saved, max(available, 2 * largest, saved - host_left))
         parts["activations"] = on_device
         parts["working space"] += int(_ACTIVATION_OVERHEAD * on_device)
-        host_bytes = self.total.host_bytes + streaming.offloaded_bytes + saved - on_device
-        if on_device < saved:  # one more block's activations are on their way
-            host_bytes += largest
-        if embedding_on_host:
-            host_bytes += table_bytes
+
+        host_activations = saved - on_device + largest if on_device < saved else 0  # with those on their way
+        on_disk = self._least_on_disk(streaming, budget.host - host_reserve - host_activations)
+        host_weights = streaming.offloaded_bytes - on_disk.bytes + min(host_buffer, on_disk.buffer_bytes)
         return MemoryPlan(
             tokens=tokens,
             checkpointed_blocks=checkpointing.blocks,
             offloaded_layers=streaming.layers,
+            disk_layers=on_disk.layers,
             activation_budget=on_device - largest if on_device < saved else None,
             saved_token_bytes=checkpointing.saved_bytes,
             embedding_on_host=embedding_on_host,
             generated_rows=memory.generated_rows(work, self.total.cache_bytes, available + working // 2),
             loss_rows=loss_rows,
             cuda_graphs=graphs,
-            host_bytes=host_bytes,
+            host_bytes=host_tables + host_weights + host_activations,
+            disk_bytes=on_disk.bytes,
             parts=parts,
         )
 
@@ -192,9 +222,23 @@ class _CostModel:
             seconds *= 1 + len(streaming.layers)
         return seconds
 
+    def _disk_share(self, layers: frozenset[int]) -> _DiskShare:
+        sizes = [
+            self.costs[block].weight_bytes for layer in layers for block in self.spec.layers[layer].blocks
+        ]
+        return _DiskShare(layers, sum(sizes), disk.buffer_bytes(sizes))
+
+    def _least_on_disk(self, streaming: _Streaming, host: int) -> _DiskShare:
+        """Leaves on disk the layers that `host` bytes cannot hold, or all if host memory is of no use."""
+        if self.budget.link:
+            for share in streaming.disk_choices:
+                if streaming.offloaded_bytes - share.bytes + share.buffer_bytes <= host:
+                    return share
+        return streaming.disk_choices[-1]
+
     def _wants_graphs(self, tokens: int, streaming: _Streaming) -> bool:
         """Graphs help only where the host, and not the GPU or its link, might be the bottleneck."""
-        if not self.allows_graphs or 2 * len(streaming.layers) >= self.work.layers:
+        if not self.allows_graphs or self.budget.disk or 2 * len(streaming.layers) >= self.work.layers:
             return False
         matmul_seconds = 2 * self.total.matmul_flops * tokens / self.budget.flops
         return matmul_seconds < 2 * len(self.costs) * self.budget.launch_seconds
@@ -230,6 +274,11 @@ class _CostModel:
             overlapped = max(weights, activations) + 0.4 * min(weights, activations)
             forward = max(forward, overlapped) + _COPIES_SLOW_COMPUTE * overlapped
             backward = max(backward, weights + activations) + _COPIES_SLOW_COMPUTE * (weights + activations)
+
+        if plan.disk_bytes:
+            reading = plan.disk_bytes / self.budget.disk
+            forward = max(forward, reading) + _COPIES_SLOW_COMPUTE * reading
+            backward = max(backward, reading) + _COPIES_SLOW_COMPUTE * reading
 
         queueing = self._queueing_seconds(plan, streaming)
         on_gpu = forward + backward + _GAPS * queueing

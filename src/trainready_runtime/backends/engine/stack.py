@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainready_runtime.backends import schedule
+from trainready_runtime.backends.disk import Disk, DiskTensors, read_ahead
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.backends.offload import CopyStreams, OffloadedTensors
 from trainready_runtime.models.blocks.base import Block, Saved
@@ -31,8 +32,8 @@ class Pending:
 class Stack:
     """The blocks of a model, from the input embeddings to the last hidden states."""
 
-    def __init__(self, device: torch.device, plan: MemoryPlan) -> None:
-        self.plan = plan
+    def __init__(self, device: torch.device, plan: MemoryPlan, disk: Disk | None = None) -> None:
+        self.plan, self.disk = plan, disk
         self.blocks: list[Block] = []
         self.activation_streams, self.weight_streams = CopyStreams(device), CopyStreams(device)
         self.offloaded_weights: dict[int, OffloadedTensors] = {}  # by block
@@ -55,18 +56,21 @@ class Stack:
 
     def place_weights(self) -> None:
         """Offloads the weights of the plan's layers, and brings all others back."""
-        offloaded = [
-            index
+        on_disk = {  # by offloaded block
+            index: layer in self.plan.disk_layers
             for layer, indices in enumerate(self._layers)
             if layer in self.plan.offloaded_layers
             for index in indices
-        ]
-        for index in offloaded:
+        }
+        # First what goes to disk, which frees host pages for the rest.
+        for index in sorted(on_disk, key=lambda index: not on_disk[index]):
+            weights = self.offloaded_weights.get(index)
+            if weights and isinstance(weights, DiskTensors) != on_disk[index]:
+                self.offloaded_weights.pop(index).restore()
             if index not in self.offloaded_weights:
-                tensors = [tensor for part in self.blocks[index].parts for tensor in part.frozen_tensors()]
-                self.offloaded_weights[index] = OffloadedTensors(tensors, self.weight_streams)
+                self.offloaded_weights[index] = self._offloadable(self.blocks[index], on_disk[index])
             self.offloaded_weights[index].release()
-        for index in self.offloaded_weights.keys() - offloaded:
+        for index in self.offloaded_weights.keys() - on_disk.keys():
             self.offloaded_weights.pop(index).restore()
 
     def mark_stale(self) -> None:
@@ -146,6 +150,17 @@ class Stack:
         for activations in coming[: schedule.prefetched_activations(sizes, budget, len(self.blocks))]:
             activations.fetch()
 
+    def _offloadable(self, block: Block, on_disk: bool) -> OffloadedTensors:
+        if on_disk:
+            assert self.disk
+            return self.disk.offload(block.parts)
+        tensors = [tensor for part in block.parts for tensor in part.frozen_tensors()]
+        return OffloadedTensors(tensors, self.weight_streams)
+
+    def _read_ahead(self, coming: list[int]) -> None:
+        if self.plan.disk_layers:
+            read_ahead(map(self.offloaded_weights.__getitem__, coming), self.offloaded_weights.values())
+
     def _with_weights(self, order: Sequence[int]) -> Iterator[int]:
         """Yields each block's index when its weights are in VRAM, with the next ones on their way."""
         offloaded = self.offloaded_weights
@@ -154,13 +169,17 @@ class Stack:
             return
         for index in [index for index in order if index in offloaded][schedule.STREAMED_BLOCKS :]:
             offloaded[index].release()  # an earlier pass may have left them
-        for index, fetch, release in schedule.weight_turns(order, offloaded):
-            for ahead in fetch:
-                offloaded[ahead].fetch()
+        for turn in schedule.weight_turns(order, offloaded):
+            index = turn.block
+            for ahead in turn.fetch:
+                if not offloaded[ahead].on_device:
+                    self._read_ahead(turn.coming)
+                    offloaded[ahead].fetch()
+            self._read_ahead(turn.coming)
             if index in offloaded:
                 offloaded[index].wait()
                 for part in self.blocks[index].parts:
                     part.mark_stale()  # the host's copy holds the adapters as they were at the start
             yield index
-            if release:
+            if turn.release:
                 offloaded[index].release()

@@ -53,6 +53,13 @@ class Part(ABC):
         """Lists the loaded tensors that may be offloaded between passes. Each needs a storage of its own."""
         return []
 
+    def checkpoint_views(self) -> list[tuple[Module, Tensor]]:
+        """Pairs layers with the slices of `frozen_tensors` that hold their `weight` unchanged.
+
+        These can be read from the checkpoint again. The rest of those tensors is then zero, and stale.
+        """
+        return []
+
     def device_tensors(self) -> list[Tensor]:
         """Lists the loaded weights that autograd may save, so that none is mistaken for an activation."""
         return self.frozen_tensors()

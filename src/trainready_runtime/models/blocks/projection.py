@@ -100,6 +100,12 @@ class Projection(Part):
             tensors += [weight.values, weight.scales] if isinstance(weight, FourBitWeight) else [weight]
         return tensors
 
+    def checkpoint_views(self) -> list[tuple[Module, Tensor]]:
+        if type(self._matrix) is not Matrix:
+            return []
+        views = torch.split(self._matrix.whole[: self.outputs, : self.inputs], self.dims)
+        return list(zip(self.layers, views, strict=True))
+
     def mark_stale(self) -> None:
         self._stale = True
 

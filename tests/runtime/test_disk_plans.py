@@ -1,0 +1,86 @@
+"""When the planner leaves weights on disk, and whole runs that do."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.runtime.jobs import save_tiny_model, sums
+from tests.runtime.test_memory import CARD, GIB, planner
+from trainready_runtime.backends import memory, offload
+from trainready_runtime.core import devices
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.train import memory_planner
+
+# A consumer card with an NVMe drive.
+DESKTOP = replace(
+    CARD, separate_host=True, strict_host=True, flops=8e13, link=2e10, disk=3e9, cuda_graphs=False
+)
+
+
+@settings(max_examples=12)
+@given(st.floats(4, 20), st.floats(0, 20), st.booleans(), st.booleans())
+def test_a_plan_keeps_within_vram_and_the_host_limit(free, host, pinned, four_bit):
+    budget = replace(DESKTOP, host=int(host * GIB), link=DESKTOP.link * pinned)
+    chosen = planner(free, budget=budget, four_bit=four_bit)
+    plan = chosen.plan()
+    assert plan.disk_layers <= plan.offloaded_layers
+    if not pinned:
+        assert (plan.disk_layers, plan.activation_budget) == (plan.offloaded_layers, None)
+    if plan.bytes <= chosen.budget.free:
+        table = 2 * 128256 * 4096 * plan.embedding_on_host  # it is mapped, so the system can drop it
+        assert plan.host_bytes <= max(budget.host, table)
+
+
+def test_only_what_the_host_cannot_hold_is_on_disk_and_a_slow_drive_shows_in_the_time():
+    def plan(host, disk=DESKTOP.disk):
+        return planner(6, budget=replace(DESKTOP, host=host * GIB, disk=disk)).plan()
+
+    assert not planner(6, budget=replace(DESKTOP, host=8 * GIB, disk=0)).fits()
+    assert plan(64).disk_bytes == 0
+    some = plan(12)
+    reserve, layer = 64 * offload.PAGE_BYTES, 0.42 * GIB
+    assert some.disk_layers and 12 * GIB - reserve - layer < some.host_bytes <= 12 * GIB
+    slow = plan(8, disk=1e8)
+    assert slow.step_seconds >= 2 * slow.disk_bytes / 1e8 > 5 * plan(8).step_seconds
+
+
+@pytest.fixture
+def deep(place, monkeypatch):
+    """A model whose layers are most of the plan, on a CPU whose process takes no memory."""
+    place.model = save_tiny_model(place.folder / "deep", num_hidden_layers=12, intermediate_size=1024)
+    monkeypatch.setattr(devices, "process_memory_bytes", lambda: 0)
+    monkeypatch.setattr(memory_planner, "_CPU_CACHES", 0)
+    monkeypatch.setattr(memory, "_LIBRARY_WORKSPACE", 0)
+    monkeypatch.setattr(offload, "PAGE_BYTES", 2**14)
+    return place
+
+
+def least_in_memory(place, **options):
+    """Returns the bytes of the leanest plan that keeps all weights in memory."""
+    plan = place.train(dry_run=True, recompute=True, micro_batch_tokens=1, **options).plan
+    assert (plan["disk_bytes"], plan["expected_step_seconds"]) == (0, None)
+    return sum(plan["memory"].values())
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora", "dpo"])
+def test_a_run_from_disk_has_the_losses_of_a_run_in_memory_and_resumes(deep, method):
+    options = {"method": method, "max_steps": 3, "max_length": 64, "batch_size": 2, "rank": 2}
+    if method == "dpo":
+        pairs = ({"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in sums(6))
+        options["data"] = deep.data(pairs)
+    deep.train("resident", **options)
+    options["max_host_memory"] = least_in_memory(deep, **options) - 2**19
+    run = deep.train(stop_after=2, **options)
+    assert run.plan["disk_bytes"] and run.plan["expected_step_seconds"]
+    assert sum(run.plan["memory"].values()) <= options["max_host_memory"]
+    assert "read from disk" in run.plan["memory_strategy"] and "of its weights from disk" in run.notices[0]
+    deep.train(resume=True, **options)
+    assert deep.losses() == pytest.approx(deep.losses("resident"), rel=1e-5)
+
+
+def test_a_limit_that_not_even_disk_can_meet_is_named(deep):
+    with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
+        deep.train(max_host_memory=2**20)
+    assert caught.value.blame == "input" and "raise `--max-host-memory`" in caught.value.hint
