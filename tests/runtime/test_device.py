@@ -121,7 +121,9 @@ def test_generation_captures_graphs_only_where_training_does(monkeypatch, hip, i
     captured = []
     monkeypatch.setattr(generation, "_captured", lambda step: captured.append(step) or step)
     monkeypatch.setattr(
-        generation, "_Decoder", lambda *_: SimpleNamespace(step=list, tokens=torch.ones(1), capturable=True)
+        generation,
+        "_Decoder",
+        lambda *_: SimpleNamespace(step=list, read_side_inputs=list, tokens=torch.ones(1), capturable=True),
     )
     monkeypatch.setattr(torch, "tensor", lambda values, device: torch.as_tensor(values))
     compute = SimpleNamespace(device=torch.device("cuda"))

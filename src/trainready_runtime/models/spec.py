@@ -50,7 +50,6 @@ class SideInputs(ABC):
     """Computes side tensors ahead of the first block, such as per-layer embeddings. Autograd traces it."""
 
     parts: Sequence[Part]
-    capturable = False  # whether a decoding step can include it in a CUDA graph
 
     @abstractmethod
     def cost(self, sizing: Sizing) -> Cost:
@@ -106,9 +105,12 @@ class ModelSpec:
     def rope_tables(self, positions: Tensor, like: Tensor) -> dict[str, RopeTables]:
         return self.rope.tables(positions, like) if self.rope else {}
 
+    def scaled(self, embeds: Tensor) -> Tensor:
+        return embeds if self.embedding_scale == 1 else embeds * self.embedding_scale
+
     def first_hidden(self, tokens: Tensor, embeds: Tensor, context: Context) -> Tensor:
         """Returns the input of the first block, and puts the side inputs into `context`."""
-        hidden = embeds if self.embedding_scale == 1 else embeds * self.embedding_scale
+        hidden = self.scaled(embeds)
         if self.side_inputs:
             context.side.update(self.side_inputs.compute(tokens, hidden, context))
         return hidden

@@ -29,6 +29,7 @@ def generate(engine: Engine, prompts: Sequence[Sequence[int]], sampling: Samplin
     step: Callable[[], object] = decoder.step
     sampled: list[Tensor] = []
     while len(sampled) < sampling.max_new_tokens:
+        decoder.read_side_inputs()
         step()
         sampled.append(decoder.tokens.clone())
         if len(sampled) == 1 and allows_graphs(device) and decoder.capturable:
@@ -62,6 +63,7 @@ class _Decoder:
             like = torch.empty(0, dtype=engine.compute.dtype, device=device)
             self.rope = engine.spec.rope.for_generation(length).tables(self.cache.all_positions, like)
         self.tokens = torch.tensor([prompt[-1] for prompt in prompts], device=device)
+        self.side_inputs: dict[str, Tensor] = {}  # of `tokens`
 
         # Rows with the same prompt read it once.
         distinct = sorted({tuple(prompt) for prompt in prompts if len(prompt) > 1})
@@ -72,15 +74,25 @@ class _Decoder:
 
     @property
     def capturable(self) -> bool:
-        spec = self.engine.spec
-        if self.engine.stack.offloaded_weights or (spec.side_inputs and not spec.side_inputs.capturable):
-            return False
-        return all(block.capturable for block in spec.blocks)
+        stack = self.engine.stack
+        return not stack.offloaded_weights and all(block.capturable for block in stack.blocks)
+
+    def read_side_inputs(self) -> None:
+        """Updates the side inputs in place. They may come from the host, so no CUDA graph includes this."""
+        if not self.engine.spec.side_inputs:
+            return
+        context = self.engine.context(None, self.cache.positions, {})
+        self._first_hidden(self.tokens, context)
+        self.side_inputs = self.side_inputs or context.side
+        for name, tensor in context.side.items():
+            self.side_inputs[name].copy_(tensor)
 
     def step(self) -> None:
         """Samples the next token of every row."""
         spec, context = self.engine.spec, self._context(None, self.cache.positions)
-        hidden = spec.norm(self._run(self.tokens, context), context)
+        context.side.update(self.side_inputs)
+        hidden = spec.scaled(self.engine.embed(self.tokens))
+        hidden = spec.norm(self.engine.stack.infer(hidden, context), context)
         logits = (hidden @ spec.head.weight.T).float()
         if spec.logit_scale != 1:
             logits *= spec.logit_scale
@@ -105,7 +117,8 @@ class _Decoder:
                 tokens += [(row, position, starts[example] + position) for position in range(len(prompt) - 1)]
         self.cache.prefill = Prefill(*torch.tensor(rows).T.to(device), *torch.tensor(tokens).T.to(device))
         batch = batch.to(device)
-        self._run(batch.tokens, self._context(batch, batch.positions))
+        context = self._context(batch, batch.positions)
+        self.engine.stack.infer(self._first_hidden(batch.tokens, context), context)
 
     def _context(self, batch: Batch | None, positions: Tensor) -> Context:
         rope = {kind: (cos[:, positions], sin[:, positions]) for kind, (cos, sin) in self.rope.items()}
@@ -113,6 +126,5 @@ class _Decoder:
         context.cache = self.cache
         return context
 
-    def _run(self, tokens: Tensor, context: Context) -> Tensor:
-        hidden = self.engine.spec.first_hidden(tokens, self.engine.embed(tokens), context)
-        return self.engine.stack.infer(hidden, context)
+    def _first_hidden(self, tokens: Tensor, context: Context) -> Tensor:
+        return self.engine.spec.first_hidden(tokens, self.engine.embed(tokens), context)
