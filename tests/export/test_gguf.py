@@ -58,6 +58,7 @@ FAMILIES = {
         {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]},
     ),
     "Qwen3.5": ("qwen3_5", ("qwen35", "chatml"), {"num_hidden_layers": 3, "linear_value_head_dim": 32}),
+    "Gemma 4": ("gemma4_unified_text", ("gemma", "gemma"), {"num_hidden_layers": 3}),
     "Ministral 3": ("ministral3", ("tekken", "mistral"), {"rope_parameters": MINISTRAL3}),
     "Phi-4-mini": ("phi3", ("gpt-4o", "chatml"), {"hidden_size": 128, "sliding_window": None}),
     # Every prompt is longer than its original context, so both programs take the long factors.
@@ -131,7 +132,7 @@ def test_the_adapter_alone(exported, base, tmp_path):
     assert (result.check.loaded_by, result.warnings) == ("llama.cpp", [])
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "granitemoe", "gpt_oss", "gemma4 with experts"])
 def test_the_adapter_alone_follows_the_layout_of_its_family(name, exported, tmp_path, monkeypatch):
     """The base model is written in f32, since q8_0 makes a random router choose other experts."""
     write = Exporter.write_gguf

@@ -7,9 +7,10 @@ derive k and v from one projection, and 26B-A4B has routed experts beside each M
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -25,10 +26,14 @@ from trainready_runtime.models.blocks.mixture import SharedExpert
 from trainready_runtime.models.blocks.parts import Unsupported, Weight
 from trainready_runtime.models.blocks.per_layer import HostEmbedding, PerLayerGate, PerLayerInputs
 from trainready_runtime.models.blocks.projection import Projection
-from trainready_runtime.models.families import llama
+from trainready_runtime.models.families import gemma2, llama
+from trainready_runtime.models.gguf import GgufMapping, Names, expert_names, write_experts
 from trainready_runtime.models.spec import TINY, Family, ModelSpec, Rope
 from trainready_runtime.ops.attention import Heads, HeadShape
 from trainready_runtime.ops.context import Context
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 
 def kv_owners(config: Any) -> list[int]:
@@ -216,6 +221,76 @@ def describe(model: Any) -> ModelSpec:
     )
 
 
+class Gguf(GgufMapping):
+    """The base class's settings describe the layers without a window. The sliding ones have their own."""
+
+    names: ClassVar[Names] = {
+        **gemma2.Gguf.names,
+        "layer_scalar": "layer_output_scale.weight",
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+        "post_per_layer_input_norm": "post_norm",
+        **expert_names("experts"),
+        "router.proj": "ffn_gate_inp",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+        "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+        "post_feedforward_layernorm_1": "post_ffw_norm_1",
+        "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    }
+    rope_types = ("proportional",)
+    ignores_adapter_on = ("per_layer_model_projection.weight", "embed_tokens_per_layer.weight")
+    sentencepiece_kind = "gemma4"
+    visible_tokens = (
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|tool_response>",
+        "<tool_response|>",
+        '<|"|>',
+    )
+
+    def write_settings(self, writer: GGUFWriter, config: Any) -> None:
+        super().write_settings(writer, config)
+        sliding_dim = self.head_dim(config, "sliding_attention")
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
+        writer.add_key_length_swa(sliding_dim)
+        writer.add_value_length_swa(sliding_dim)
+        writer.add_rope_dimension_count_swa(sliding_dim)
+        writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
+        writer.add_shared_kv_layers(config.num_kv_shared_layers)
+        writer.add_embedding_length_per_layer_input(getattr(config, "hidden_size_per_layer_input", 0) or 0)
+        writer.add_final_logit_softcapping(config.final_logit_softcapping or 0.0)
+        if getattr(config, "enable_moe_block", False):
+            write_experts(writer, config.num_experts, config.top_k_experts, config.moe_intermediate_size)
+
+    def extra_tensors(self, config: Any) -> dict[str, Tensor]:
+        """Stops the dimensions that RoPE leaves alone: llama.cpp divides each frequency by a factor."""
+        factors = torch.ones(self.head_dim(config) // 2)
+        factors[int(len(factors) * self.rope_parameters(config)["partial_rotary_factor"]) :] = 1e30
+        return {"rope_freqs.weight": factors}
+
+    def rope_parameters(self, config: Any) -> Mapping[str, Any]:
+        return dict(config.rope_parameters["full_attention"])
+
+    def head_dim(self, config: Any, layer_type: str = "full_attention") -> int:
+        return int(config.per_layer_config[config.layer_types.index(layer_type)].head_dim)
+
+    def kv_heads(self, config: Any) -> list[int]:
+        return [layer.num_key_value_heads for layer in config.per_layer_config]
+
+    def mlp_dim(self, config: Any) -> list[int]:
+        """The layers that reuse keys and values may have an MLP of twice the size."""
+        sharing, dim = config.num_kv_shared_layers, config.intermediate_size
+        sharing_dim = 2 * dim if config.use_double_wide_mlp else dim
+        return [dim] * (config.num_hidden_layers - sharing) + [sharing_dim] * sharing
+
+
 _TINY = TINY | {
     "sliding_window": 6,
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
@@ -236,5 +311,6 @@ TINY_EXPERTS = TINY_DENSE | _EXPERTS | {"hidden_size_per_layer_input": 0}
 FAMILY = Family(
     title="Gemma 4, text only",
     describe=describe,
+    gguf=Gguf("gemma4"),
     tiny={"gemma4_text": TINY_PER_LAYER, "gemma4_text with experts": TINY_EXPERTS},
 )
