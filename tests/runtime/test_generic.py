@@ -1,5 +1,6 @@
 """The generic path on architectures that have no family: the chunked loss, checkpointing and offloading."""
 
+import copy
 import gc
 import weakref
 from dataclasses import replace
@@ -117,6 +118,28 @@ def test_the_whole_logits_never_exist(name, monkeypatch):
     with Watch():
         backend.losses(BATCH)
     assert largest[0] == 4 < len(BATCH.targets)
+
+
+@pytest.mark.parametrize("name", ["olmo2", "phi"])
+def test_in_bf16_the_chunked_loss_is_as_close_to_fp32_as_whole_logits(name):
+    model = model_of(name)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    half = copy.deepcopy(model)
+    for parameter in half.parameters():
+        parameter.data = parameter.data if parameter.requires_grad else parameter.data.bfloat16()
+    exact = torch.cat(
+        [each.flatten() for each in gradients(own_loss(model), trained_parameters(model)).values()]
+    )
+
+    def error(chunked):
+        backend, parameters = network_of("generic", half, replace(FP32, dtype=torch.bfloat16))
+        assert backend.head
+        backend.head = backend.head if chunked else None
+        actual = torch.cat([each.flatten() for each in gradients(backend.losses(BATCH), parameters).values()])
+        return (actual - exact).norm() / exact.norm()
+
+    assert error(chunked=True) < 1.25 * error(chunked=False)
 
 
 def probed(model, plan=MemoryPlan()):  # noqa: B008

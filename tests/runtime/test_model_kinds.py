@@ -55,6 +55,7 @@ def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, 
         place.train(method="qlora")
     assert "`--method lora`" in caught.value.hint
     run = place.train(method="lora", max_steps=4)
+    assert run.plan["path"] == "fast"
     assert place.losses()[-1] < place.losses()[0]
     unpacked = any("unpacked to 16 bits" in notice["message"] for notice in run.of_kind("notice"))
     assert unpacked == (quantize is to_fp8)

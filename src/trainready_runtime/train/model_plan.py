@@ -98,7 +98,7 @@ class ModelPlan:
                 f"bitsandbytes does not quantise experts: {experts / self.sizes['parameters']:.0%} of the "
                 f"weights stay in 16 bits, where they take {gibibytes(2 * experts)}"
             )
-        if self.dequantized_from and not engine:
+        if self.dequantized_from and not (engine and self._stored == "mxfp4"):
             notices.append(
                 f"`{self.files.name}` is stored in {self._stored}, which transformers cannot train, so it is "
                 f"unpacked to 16 bits, where it takes {gibibytes(2 * self.sizes['parameters'])}"

@@ -54,8 +54,9 @@ def find_spec(model: Any) -> tuple[ModelSpec | None, str | None]:
     except AttributeError as error:
         return None, f"this release of transformers builds the model differently ({error})"
     stored = stored_quantization(model.config)
+    # FP8 is unpacked to 16 bits as it loads.
     keeps_mxfp4 = any(isinstance(part, Experts) and part.mxfp4 for part in spec.parts)
-    if stored not in (None, "4-bit") and not keeps_mxfp4:
+    if stored not in (None, "4-bit", "fp8") and not keeps_mxfp4:
         return None, f"its weights are quantised with {stored}"
     claimed, towers = spec.parameters(), structure_of(model).towers
     for name, parameter in model.named_parameters():
