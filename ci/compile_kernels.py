@@ -23,6 +23,8 @@ import torch
 from trainready_kernels import Activation, HeadNorm, triton_operations
 from trainready_kernels.delta_net import DeltaHeads, Packing
 from trainready_kernels.delta_net.layer import DeltaNetLayer
+from trainready_kernels.experts import ClampedGlu, ExpertAdapter, ExpertLinear, routed_experts
+from trainready_kernels.matmul import has_matrix_units
 from trainready_runtime.backends.engine.autotune import Mlp
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.ops.matrices import ALIGNMENT
@@ -57,6 +59,7 @@ class Model:
     activation: Activation = "silu"
     softcap: float | None = None
     delta_net_head: int | None = None  # the size of a head, if Gated DeltaNet is compiled for this model
+    expert_dims: tuple[int, int] | None = None  # hidden and inner, if routed experts are
 
 
 MODELS = {
@@ -68,6 +71,7 @@ MODELS = {
         fused_widths=(4096, 14336),
         fused_ranks=(16, 32),
         delta_net_head=128,  # as in every Qwen3.5, whose rows are all aligned
+        expert_dims=(2048, 768),
     ),
     # Unaligned rows cannot be loaded as vectors, which costs the most registers. So do Gemma's formulas.
     "unaligned": Model(
@@ -149,6 +153,28 @@ def run_operations(model: Model, dtype: torch.dtype, length: int, target: str) -
         run_fused_products(model, dtype, length, target)
         if model.delta_net_head:
             run_delta_net(model.delta_net_head, dtype, length)
+    if model.expert_dims and has_matrix_units(target) and dtype.itemsize == 2:
+        run_experts(*model.expert_dims, dtype, length)
+
+
+def run_experts(hidden: int, inner: int, dtype: torch.dtype, length: int) -> None:
+    """Runs a layer in which one projection has a bias, as in gpt-oss, and then gpt-oss's GLU."""
+    ops, experts, top_k, rank = triton_operations().experts, 128, 8, 16
+
+    def empty(*shape: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    def linear(outputs: int, inputs: int, bias: torch.Tensor | None) -> ExpertLinear:
+        a, b = empty(experts, rank, inputs).float(), empty(outputs, rank, experts).float().permute(2, 1, 0)
+        weight = empty(experts, outputs, inputs)
+        return ExpertLinear(lambda: [weight], experts, outputs, bias, ExpertAdapter(a, b, 2.0))
+
+    x, chosen = empty(length, hidden).requires_grad_(), empty(length, top_k, dtype=torch.int64)
+    linears = linear(2 * inner, hidden, empty(experts, 2 * inner)), linear(hidden, inner, None)
+    out = routed_experts(ops, x, chosen, chosen.float(), *linears, "silu")
+    torch.autograd.backward(out, torch.empty_like(out))
+    arguments = empty(length, 2 * inner), empty(length).float(), ClampedGlu(1.702, 7.0)
+    ops.glu_backward(*arguments, ops.glu(*arguments))
 
 
 def run_delta_net(dim: int, dtype: torch.dtype, length: int) -> None:

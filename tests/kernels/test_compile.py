@@ -23,6 +23,7 @@ KERNELS = {
     "_dequantize",
 }
 FUSED = {"_fill_and_lora_down", "_add_partials", "_lora_up_backward", "_glu_lora_backward"}
+EXPERTS = {"_grouped_matmul", "_factor_gradient", "_copy_factor", "_expert_glu"}
 DELTA_NET = {
     "_conv",
     "_conv_transposed",
@@ -51,7 +52,7 @@ def test_no_kernel_is_left_out():
     assert status == 0
     for name, target in targets.items():
         fp8 = set() if name == "gfx1100" else {"_quantize_rows"}
-        assert {kernel["name"] for kernel in target["kernels"]} == KERNELS | FUSED | DELTA_NET | fp8
+        assert {kernel["name"] for kernel in target["kernels"]} == KERNELS | FUSED | DELTA_NET | EXPERTS | fp8
         assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in KERNELS | fp8} == {512}
 
 

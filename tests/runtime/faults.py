@@ -100,6 +100,18 @@ def delta_rule_forgets_the_state():
     wrap("trainready_kernels.delta_net.rule", "delta_rule", delta_rule)
 
 
+def grouped_matmul_skips_an_expert():
+    def change(module):
+        real = module.OPS.matmul
+
+        def matmul(x, weight, starts, out, **options):
+            real(x, weight[:-1], starts[:-1], out, **options)
+
+        module.OPS = dataclasses.replace(module.OPS, matmul=matmul)
+
+    after_import("trainready_kernels.grouped_matmul", change)
+
+
 def kernel_cannot_compile():
     wrap_operation("triton", "rope", raising(RuntimeError("ptxas does not know this GPU")))
 

@@ -73,7 +73,7 @@ def test_a_working_environment_passes_every_check(passing_run):
     assert set(passing_run.with_status("passed")) | {"bf16"} == {
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
         *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export", "generation"],
-        "delta_net",
+        *["delta_net", "experts"],
         "sliced_attention",
     }
     assert passing_run.switched_off == {}
@@ -103,6 +103,7 @@ def test_each_check_is_announced_with_its_feature(passing_run):
         **dict.fromkeys(FOUR_BIT, "four_bit"),
         "attention": "fused_attention",
         "delta_net": "delta_net",
+        "experts": "experts",
     }
 
 
@@ -234,7 +235,7 @@ def test_packages_with_a_fallback_may_be_broken(tmp_path):
     run = run_runtime("broken:triton", "broken:bitsandbytes", "missing:gguf", specimen=str(tmp_path))
     assert run.with_status("failed") == ["gguf_export"]
     assert "No module named 'gguf'" in run.checks["gguf_export"]["detail"]
-    assert_passed_without(run, "triton", "libtriton.so", ["triton_import", *KERNELS, "delta_net"])
+    assert_passed_without(run, "triton", "libtriton.so", ["triton_import", *KERNELS, "delta_net", "experts"])
     assert_passed_without(run, "four_bit", "libbitsandbytes.so", FOUR_BIT)
     assert run.facts["kernels"] == "reference"
     assert not run.facts["versions"].keys() & {"triton", "bitsandbytes"}
@@ -256,13 +257,21 @@ def test_a_wrong_delta_rule_switches_off_only_its_own_kernels(run_warm):
     assert run.switched_off.keys() == {"delta_net"}
 
 
+def test_a_wrong_grouped_matmul_switches_off_only_the_experts_kernels(run_warm):
+    run = run_warm(
+        "grouped_matmul_skips_an_expert", disabled={"four_bit": "not wanted", "delta_net": "nor this"}
+    )
+    assert_passed_without(run, "experts", "is NaN", ["experts"])
+    assert run.switched_off.keys() == {"experts"}
+
+
 def test_disabled_features_are_not_tried():
     disabled = {part: f"{part} crashed" for part in ("triton", "fused_attention", "bf16", "four_bit")}
     run = run_runtime("broken:triton", "broken:bitsandbytes", "attention_gives_zeros", disabled=disabled)
     assert run.outcome["passed"], run.outcome
     assert run.switched_off == {}
     assert {name: run.checks[name]["detail"] for name in run.with_status("skipped")} == {
-        **dict.fromkeys(["triton_import", *KERNELS, "delta_net"], "triton crashed"),
+        **dict.fromkeys(["triton_import", *KERNELS, "delta_net", "experts"], "triton crashed"),
         **dict.fromkeys(FOUR_BIT, "four_bit crashed"),
         "attention": "fused_attention crashed",
         "bf16": "bf16 crashed",

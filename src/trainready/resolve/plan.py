@@ -19,6 +19,7 @@ FEATURE_NAMES: dict[Feature, str] = {
     "bf16": "bf16",
     "four_bit": "4-bit",
     "delta_net": "Triton for Gated DeltaNet",
+    "experts": "Triton for routed experts",
 }
 FEATURE_COSTS: dict[Feature, str] = {
     "triton": "PyTorch's own operations train, more slowly and in more memory",
@@ -26,6 +27,7 @@ FEATURE_COSTS: dict[Feature, str] = {
     "bf16": "a GPU trains in fp16 with loss scaling, a CPU in fp32",
     "four_bit": "QLoRA is not available, so models take four times the memory",
     "delta_net": "Qwen3.5 trains more slowly, and other models are unaffected",
+    "experts": "mixtures of experts train more slowly, and other models are unaffected",
 }
 
 

@@ -16,7 +16,7 @@ PYTHON_FLAGS = ("-I", "-X", "utf8")
 MERGED_HINT = "`--format merged` writes it as safetensors, for transformers or vLLM"
 
 Device = Literal["cpu", "cuda", "rocm", "xpu", "mps"]
-Feature = Literal["triton", "fused_attention", "bf16", "four_bit", "delta_net"]
+Feature = Literal["triton", "fused_attention", "bf16", "four_bit", "delta_net", "experts"]
 """An optional feature, which has a fallback."""
 Status = Literal["passed", "failed", "skipped"]
 

@@ -19,4 +19,6 @@ def choose_operations(device: torch.device, disabled: Collection[Feature]) -> Op
     kernels = triton_operations()
     if "delta_net" in disabled:
         kernels = replace(kernels, delta_net=reference.delta_net)
+    if "experts" in disabled:
+        kernels = replace(kernels, experts=reference.experts)
     return kernels

@@ -26,6 +26,7 @@ from trainready_runtime.verify import device as device_checks
 from trainready_runtime.verify import four_bit, kernels
 from trainready_runtime.verify.attention import check_attention, check_sliced_attention
 from trainready_runtime.verify.delta_net import check_delta_net
+from trainready_runtime.verify.experts import check_experts
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.grading import Deviation, Grader
 from trainready_runtime.verify.smoke_model import BUILT_IN, SmokeModel, real_model, tiny_llama
@@ -131,7 +132,9 @@ class SmokeTest:
         if not self.grader.is_on("triton"):
             self.events.facts(kernels="reference")
             self.grader.disable("delta_net", self.grader.disabled["triton"])
+            self.grader.disable("experts", self.grader.disabled["triton"])
         self.grader.attempt("delta_net", "delta_net", partial(check_delta_net, self.device, dtype))
+        self.grader.attempt("experts", "experts", partial(check_experts, self.device, dtype))
         return choose_operations(self.device, self.grader.disabled)
 
     def _trains_with_triton(self) -> bool:
