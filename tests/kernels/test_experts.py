@@ -7,6 +7,10 @@ from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close, trainable
 from tests.kernels.mode import INTERPRETED
 from trainready_kernels.experts import ClampedGlu, ExpertAdapter, ExpertLinear, routed_experts
+from trainready_runtime.core.devices import Compute
+from trainready_runtime.models.blocks.expert_weights import PackedWeights
+from trainready_runtime.models.blocks.parts import Loader
+from trainready_runtime.models.stored_experts import Mxfp4Experts
 
 CLAMPED = ClampedGlu(alpha=1.702, limit=1.25)
 
@@ -93,3 +97,18 @@ def test_the_clamped_glu_passes_gradients_up_to_its_limit(operations, dtype):
     grad_scores = ops.glu_backward(gate_up, scores, CLAMPED, grad)
     for one, other in zip([out, gate_up, grad_scores, grad], wanted, strict=True):
         assert_close(one, other, TOLERANCE[dtype])
+
+
+def test_mxfp4_is_dequantised_exactly(operations, dtype):
+    blocks = torch.randint(256, (3, 10, 2, 16), dtype=torch.uint8)
+    scales = torch.randint(120, 130, (3, 10, 2), dtype=torch.uint8)
+    loader = Loader(Compute(blocks.device, dtype, fused_attention=True), operations.passes)
+    pieces = [slice(0, 2), slice(2, 3)]
+    weights = PackedWeights.from_mxfp4(Mxfp4Experts(blocks, scales), (3, 10, 64), pieces, loader)
+
+    # E2M1 has a sign, two bits of exponent and one of mantissa.
+    bits = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).double()
+    sign, exponent, mantissa = 1 - 2 * (bits // 8), bits // 2 % 4, bits % 2 / 2
+    values = sign * torch.where(exponent == 0, mantissa, (1 + mantissa) * 2 ** (exponent - 1))
+    expected = (values * 2 ** (scales.double()[..., None] - 127)).flatten(2)
+    assert torch.equal(torch.cat([piece.double() for piece in weights.unpacked()]), expected)
