@@ -60,7 +60,6 @@ class SelfAttention(Mixer):
             saved += projected
         own = Cost(
             saved_bytes=sizing.itemsize * saved,
-            working_bytes=sizing.itemsize * projected,
             cache_bytes=sizing.itemsize * 2 * keys * sizing.generated_length,
         )
         return own + self._kernel_cost(sizing)
@@ -73,17 +72,19 @@ class SelfAttention(Mixer):
         method = kernels.method(heads, shape.dim, sizing.longest, sinks=self.sinks is not None)
         window = heads.window_within(sizing.longest) or sizing.longest
         mean_keys = window - window**2 // (2 * sizing.longest)
+        grad_projected = itemsize * self.in_proj.outputs
         if method == "sliced":
             scores = sliced_attention.working_bytes(shape.query_heads, itemsize, softcap=bool(heads.softcap))
+            # The gradients of the output and of q, padded copies of k and v, and their fp32 gradients.
+            gradients = itemsize * 2 * (queries + keys) + 4 * 3 * keys
             return Cost(
-                # The gradients of the output and of q, padded copies of k and v, and their fp32 gradients.
-                working_bytes=itemsize * 2 * (queries + keys) + 4 * 3 * keys + scores,
+                working_bytes=gradients + max(scores, grad_projected),  # the scores are freed first
                 mixer_flops=mean_keys * shape.query_heads * (4 * shape.dim + _FLOPS_OF_A_STORED_SCORE),
             )
         return Cost(
             # PyTorch's attention saves k and v repeated, and an output of its own.
             saved_bytes=itemsize * 3 * queries if method == "by example" else 0,
-            working_bytes=itemsize * 5 * queries,
+            working_bytes=itemsize * 5 * queries + grad_projected,
             mixer_flops=6 * queries * mean_keys,  # 4 by count; attention reaches 2/3 of a matmul's rate
         )
 

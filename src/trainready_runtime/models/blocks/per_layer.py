@@ -68,8 +68,9 @@ class PerLayerInputs(SideInputs):
 
     def cost(self, sizing: Sizing) -> Cost:
         # The table counts nowhere: its pages are the system's file cache.
-        # Resident are the projection's input and output, the result, and its gradient.
-        resident = self.projection.inputs + 3 * self.projection.outputs
+        # Resident are the projection's input and output, and the result. Each layer's gradient arrives
+        # only when that layer has freed its own x·Aᵀ, which is larger.
+        resident = self.projection.inputs + 2 * self.projection.outputs
         return self.projection.cost(sizing) + Cost(resident_bytes=sizing.itemsize * resident)
 
     def compute(self, tokens: Tensor, embeds: Tensor, context: Context) -> dict[str, Tensor]:
