@@ -29,6 +29,7 @@ class LinearCrossEntropy(Protocol):
         softcap: float | None = None,
         per_row: bool = False,
         chunk_rows: int | None = None,
+        on_logits: Callable[[Tensor], None] | None = None,
     ) -> Tensor: ...
 
 

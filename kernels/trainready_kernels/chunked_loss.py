@@ -5,6 +5,7 @@ them. Every matmul writes through `out=` or in place, which autocast leaves alon
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,12 +38,14 @@ def chunked_loss(
     softcap: float | None = None,
     per_row: bool = False,
     chunk_rows: int | None = None,
+    on_logits: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
     """Returns the fp32 sum of the cross-entropies of hidden[N, D] @ weight[V, D].T against labels[N].
 
     A label of -100 is ignored; any other outside the vocabulary makes the result NaN. The matmuls run in
     autocast's dtype, else in the weight's. `softcap` bounds the logits with a tanh, as Gemma 2 does.
     `per_row` leaves the losses unsummed. `chunk_rows` overrides how many rows of logits exist at a time.
+    `on_logits` may read each chunk of logits, without the softcap, before it is overwritten.
     """
     check_linear_cross_entropy(hidden, weight, labels, chunk_rows)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about no_grad
@@ -52,12 +55,21 @@ def chunked_loss(
     dtype = _matmul_dtype(weight)
     vocabulary = len(weight)
     chunk_rows = chunk_rows or rows_within(LOGITS_BUDGET_BYTES, vocabulary * dtype.itemsize)
+    if on_logits:
+        row_losses = partial(_observed, on_logits, row_losses)
     known = (labels >= 0) & (labels < vocabulary)
     loss: Tensor = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
         hidden, weight, labels.where(known, IGNORED_LABEL), row_losses, softcap, per_row, dtype, chunk_rows
     )
     # Raising on a label outside the vocabulary would make the host wait for the GPU at every step.
     return loss.where((known | (labels == IGNORED_LABEL)).all(), torch.nan)
+
+
+def _observed(
+    on_logits: Callable[[Tensor], None], row_losses: RowLosses, logits: Tensor, *rest: Any
+) -> Tensor:
+    on_logits(logits)
+    return row_losses(logits, *rest)
 
 
 def scratch_rows(width: int) -> int:

@@ -52,6 +52,7 @@ class Workload:
     trains_token_rows: bool = False
     stored_quantized: bool = False
     has_bitsandbytes: bool = True
+    resident_weights: bool = False  # the caller's model shares the weights, so none may be offloaded
 
     @property
     def updated_parameters(self) -> int:

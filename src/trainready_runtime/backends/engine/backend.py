@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from trainready_runtime.data.examples import Row
 from trainready_runtime.models import families
 from trainready_runtime.models.blocks.parts import Loader
 from trainready_runtime.models.quantization import stored_quantization
+from trainready_runtime.models.spec import Layer
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.batches import Batch, packed_groups
 from trainready_runtime.ops.context import Context, RopeTables
@@ -41,6 +42,7 @@ class Engine:
         plan: MemoryPlan,
         *,
         lora_ops: LoraOps | None = None,
+        on_layer_loaded: Callable[[Layer], None] = lambda layer: None,
         quantize: bool = False,
         disk: Disk | None = None,
     ) -> None:
@@ -57,6 +59,7 @@ class Engine:
         loader = Loader(compute, operations.passes, quantize, quantize_experts, operations.experts)
         for layer in spec.layers:
             self.stack.add_layer(layer.blocks, loader)
+            on_layer_loaded(layer)
             if plan.disk_layers:
                 _unmap_small_weights(layer.module)
         for part in spec.outer_parts:
@@ -96,6 +99,28 @@ class Engine:
         inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         """`inputs_embeds` [tokens, dim] replaces the embedding's output, and gets a gradient if it asks."""
+        hidden = self.hidden_states(batch, adapters=adapters, inputs_embeds=inputs_embeds)
+        targets = batch.targets.to(hidden.device, non_blocking=hidden.is_cuda)
+        head = Head.of(self.spec)
+        token_rows = self.token_rows if adapters and torch.is_grad_enabled() else None
+        losses = head_losses(
+            head,
+            self.operations,
+            hidden,
+            targets,
+            per_token=per_token or token_rows is not None,
+            temperature=temperature,
+            chunk_rows=self.plan.loss_rows,
+        )
+        if not token_rows:
+            return losses
+        losses = token_rows.attach_gradient(losses, head, hidden, targets, temperature)
+        return losses if per_token else losses.sum()
+
+    def hidden_states(
+        self, batch: Batch, *, adapters: bool = True, inputs_embeds: Tensor | None = None
+    ) -> Tensor:
+        """Returns the head's input for each token that `batch.predicting` names."""
         tokens = batch.tokens
         if self.token_rows:
             self.token_rows.write_head(adapters=adapters)
@@ -117,22 +142,7 @@ class Engine:
             hidden = self.stack.infer(hidden, context)
         if len(batch.predicting) < len(hidden):
             hidden = hidden.index_select(0, batch.predicting)
-        hidden = self.spec.norm(hidden, context)
-        head = Head.of(self.spec)
-        token_rows = self.token_rows if adapters and torch.is_grad_enabled() else None
-        losses = head_losses(
-            head,
-            self.operations,
-            hidden,
-            batch.targets,
-            per_token=per_token or token_rows is not None,
-            temperature=temperature,
-            chunk_rows=self.plan.loss_rows,
-        )
-        if not token_rows:
-            return losses
-        losses = token_rows.attach_gradient(losses, head, hidden, batch.targets, temperature)
-        return losses if per_token else losses.sum()
+        return self.spec.norm(hidden, context)
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
         if self.token_rows:

@@ -72,6 +72,8 @@ def plan_engine(
     if checkpointing is not None:
         checkpointed_counts = [work.blocks if checkpointing else 0]
     offloaded_counts = [*range(0, work.layers, stride), work.layers] if budget.link or budget.disk else [0]
+    if work.resident_weights:
+        offloaded_counts = [0]
     choices = list(
         product(
             map(model.checkpointing, checkpointed_counts),
@@ -166,7 +168,9 @@ class _CostModel:
         largest = tokens * checkpointing.largest_saved_bytes
 
         untied = work.embedding_parameters > work.vocabulary * work.hidden
-        embedding_on_host = bool(budget.link) and untied and not work.generated_rows
+        embedding_on_host = (
+            bool(budget.link) and untied and not (work.generated_rows or work.resident_weights)
+        )
         table_bytes = work.itemsize * work.embedding_parameters // (2 if embedding_on_host else 1)
         host_tables = self.total.host_bytes + (table_bytes if embedding_on_host else 0)
         # A strict limit also counts the tables, which are mapped from their files, and partly empty pages.
