@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import platform
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,6 +95,37 @@ def allows_graphs(device: torch.device) -> bool:
 def avoid_cudnn_attention() -> None:
     """Turns off cuDNN's attention, which compiles for a second or more at each new shape."""
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Like `avoid_cudnn_attention`, but puts the caller's choice back."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
+    avoid_cudnn_attention()
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def forked_rng(device: torch.device) -> Iterator[None]:
+    """Restores the random state of the CPU and of all GPUs like `device`, which `torch.manual_seed` seeds."""
+    if device.type == "cpu":
+        fork = torch.random.fork_rng(devices=[])
+    else:
+        fork = torch.random.fork_rng(
+            range(torch.get_device_module(device).device_count()), device_type=device.type
+        )
+    with fork:
+        yield
+
+
+def has_unified_memory(device: torch.device) -> bool:
+    """Returns whether torch reports that a GPU shares the host's RAM."""
+    if device.type == "cuda":
+        return bool(torch.cuda.get_device_properties(device).is_integrated)
+    return device.type == "mps"
 
 
 def free_host_memory_bytes() -> int:

@@ -10,6 +10,8 @@ OPTIMIZER = "optimizer.pt"
 STAGING = ".trainready-partial"  # the folder for files that are still being written
 IN_THE_WAY_HINT = "rename it or move it out of the folder, then run it again"
 
+PYTHON_REWARD = "python:"  # in `run.json`, starts the name of a reward that was passed as a function
+
 # Patterns for `matching`.
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors")

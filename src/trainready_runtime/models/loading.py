@@ -55,9 +55,14 @@ def load_config(
 
 def turn_dropout_off(text_config: Any) -> None:
     """Zeroes the model's own dropout, which would make the loss depend on the micro-batch size."""
-    for name, value in vars(text_config).items():
-        if isinstance(value, float) and name.endswith(("dropout", "pdrop", "dropout_prob", "layerdrop")):
-            setattr(text_config, name, 0.0)
+    for name in dropout_options(text_config):
+        setattr(text_config, name, 0.0)
+
+
+def dropout_options(text_config: Any) -> dict[str, float]:
+    endings = "dropout", "pdrop", "dropout_prob", "layerdrop"
+    options = vars(text_config).items()
+    return {name: value for name, value in options if isinstance(value, float) and name.endswith(endings)}
 
 
 def _depth_is_fixed(text_config: Any) -> bool:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
-
-import torch
+from typing import Any, Literal
 
 from trainready_runtime.core import devices, ownership, run_files
 from trainready_runtime.core.errors import Failure, is_out_of_memory
@@ -22,6 +20,7 @@ from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.metrics import require_reporters
+from trainready_runtime.train.objectives.rewards import load_rewards
 from trainready_runtime.train.plan_summary import summarize
 from trainready_runtime.train.session import Session
 from trainready_runtime.train.setup import Hardware, PreparedRun, prepare_run
@@ -45,16 +44,18 @@ def train(
     resume: bool = False,
     dry_run: bool = False,
     scratch: Path | None = None,
+    reward_functions: Mapping[str, Callable[..., Any]] | None = None,
 ) -> TrainResult:
     """Trains, and saves checkpoints, metrics and the result in `settings.output`. Raises `Failure`.
 
     The caller validates the settings, and deals with an earlier run in the output folder (see
     `Callbacks.claim_output`). `scratch` is an empty folder for tokenized data; by default a temporary one.
+    `reward_functions` has the functions that entries of `settings.reward` stand for, in a call from Python.
     """
     require_reporters(settings.report_to)
     with ExitStack() as stack:
-        stack.enter_context(_restoring_torch_state(hardware.world.device))
-        devices.avoid_cudnn_attention()
+        stack.enter_context(devices.forked_rng(hardware.world.device))
+        stack.enter_context(devices.without_cudnn_attention())
         if scratch is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
@@ -62,27 +63,15 @@ def train(
             hardware.world, settings, rank_consistency.requested(settings, dry_run=dry_run)
         )
         resumed = _find_checkpoint(settings, hardware.world, callbacks, resume=resume)
-        run = prepare_run(settings, hardware, callbacks, resumed=resumed, dry_run=dry_run, scratch=scratch)
+        rewards = load_rewards(settings.reward, reward_functions)
+        run = prepare_run(
+            settings, hardware, callbacks, rewards, resumed=resumed, dry_run=dry_run, scratch=scratch
+        )
         plan = summarize(run)
         inputs = _check_run(run, plan, callbacks)
         if dry_run:
             return _report_dry_run(run, plan, callbacks)
         return _train(run, plan, inputs, callbacks, scratch)
-
-
-@contextmanager
-def _restoring_torch_state(device: torch.device) -> Iterator[None]:
-    """Restores the random state and the choice of attention kernels, which training changes."""
-    if device.type == "cpu":
-        forked_rng = torch.random.fork_rng(devices=[])
-    else:
-        forked_rng = torch.random.fork_rng(devices=[device], device_type=device.type)
-    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
-    try:
-        with forked_rng:
-            yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
 
 
 def _require_same_on_all_ranks(world: World, settings: Settings, options: rank_consistency.Options) -> None:

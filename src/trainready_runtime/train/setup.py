@@ -38,7 +38,7 @@ from trainready_runtime.train.model_plan import ModelPlan, plan_model
 from trainready_runtime.train.objectives.base import Objective
 from trainready_runtime.train.objectives.dpo import DEFAULT_BETA, DPO
 from trainready_runtime.train.objectives.grpo import GRPO
-from trainready_runtime.train.objectives.rewards import Reward, load_rewards
+from trainready_runtime.train.objectives.rewards import Reward
 from trainready_runtime.train.objectives.sft import SFT
 from trainready_runtime.train.objectives.vllm import VllmPlan, plan_vllm
 from trainready_runtime.train.rows import Data, Reader, Rows, require_same_data, share_of_longest
@@ -89,6 +89,7 @@ def prepare_run(
     settings: Settings,
     hardware: Hardware,
     callbacks: Callbacks,
+    rewards: Sequence[Reward],
     *,
     resumed: Checkpoint | None,
     dry_run: bool,
@@ -96,7 +97,6 @@ def prepare_run(
 ) -> PreparedRun:
     """Reads the data, chooses how to train within the free memory, and builds the objective."""
     world = hardware.world
-    rewards = load_rewards(settings.reward)
     model = _plan_model(settings, hardware, callbacks, resumed)
     tokenizer = load_tokenizer(model.files, trust_remote_code=settings.trust_remote_code)
     scratch /= str(world.rank)

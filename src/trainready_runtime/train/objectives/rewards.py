@@ -10,13 +10,14 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.run_files import PYTHON_REWARD
 from trainready_runtime.data.reasoning import Reply, split_reply
 
 _SIGNATURE_HINT = (
@@ -144,9 +145,8 @@ class Reward:
         self, function: Callable[..., Any], rows: Sequence[dict[str, Any]], texts: Sequence[str]
     ) -> list[float]:
         arguments = self._arguments(function, rows, texts)
-        with _user_code_errors(
-            inspect.getsourcefile(inspect.unwrap(function)) or "", f"the reward `{self.name}` failed"
-        ):
+        code = getattr(inspect.unwrap(function), "__code__", None)  # a callable object has none
+        with _user_code_errors(code.co_filename if code else "", f"the reward `{self.name}` failed"):
             returned = function(**arguments)
         try:
             scores = [float(score if score is not None else 0) for score in returned]
@@ -159,10 +159,21 @@ class Reward:
         return scores
 
 
-def load_rewards(names: Sequence[str]) -> list[Reward]:
+def load_rewards(
+    names: Sequence[str], functions: Mapping[str, Callable[..., Any]] | None = None
+) -> list[Reward]:
+    """Loads the rewards. `functions` has those that were passed from Python, by their entry in `names`."""
     rewards = []
     for name in names:
-        if found := re.fullmatch(r"(.+\.py)(?::(\w+))?", name, re.IGNORECASE | re.DOTALL):
+        if functions and name in functions:
+            rewards.append(Reward(name.removeprefix(PYTHON_REWARD), functions[name]))
+        elif name.startswith(PYTHON_REWARD):
+            cause = (
+                f"the reward `{name.removeprefix(PYTHON_REWARD)}` was a Python function, which is not stored"
+            )
+            hint = "pass it to `trainready.finetune` again, or put it in a file and add `--reward FILE.py`"
+            raise Failure(cause, blame="input", hint=hint)
+        elif found := re.fullmatch(r"(.+\.py)(?::(\w+))?", name, re.IGNORECASE | re.DOTALL):
             rewards += _from_file(Path(found[1]), found[2])
         elif name.lower() in _WITH_ANSWER | _WITHOUT_ANSWER:
             rewards.append(Reward(name.lower()))
