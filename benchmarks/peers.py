@@ -31,6 +31,7 @@ FIRST_IMPORTS = {
     "unsloth": ("unsloth", "trl.trainer.sft_trainer"),
     "liger": ("liger_kernel.transformers",),
     "trl": ("trl.trainer.grpo_trainer",),
+    "accelerate": ("trl.trainer.sft_trainer",),
 }
 
 
@@ -108,6 +109,29 @@ def unsloth(
     return results[best] | {"plan": f"{best}, {attention}", "all": results}
 
 
+def accelerated_sft(settings: Settings, watch: Stopwatch, micro_batch: int) -> dict[str, Any]:
+    """Times an ordinary `SFTTrainer` script, with the one line that `accelerate` adds."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    import trainready
+    from trainready_runtime.bench.contenders import tokenised
+
+    trl, datasets = map(importlib.import_module, ("trl", "datasets"))
+    base = AutoModelForCausalLM.from_pretrained(settings.model, dtype="bfloat16", device_map=watch.device)
+    adapters = LoraConfig(
+        r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    options = trainer_options(settings, settings.batch_size, micro_batch)
+    trainer = trl.SFTTrainer(
+        model=trainready.accelerate(get_peft_model(base, adapters)),
+        processing_class=AutoTokenizer.from_pretrained(settings.model),
+        train_dataset=datasets.Dataset.from_list(tokenised(settings)),
+        args=trl.SFTConfig(**options, max_length=settings.max_length, use_cpu=watch.device.type == "cpu"),
+    )
+    return run_trainer(trainer, watch) | {"plan": f"{micro_batch} rows at a time"}
+
+
 def trl_grpo(settings: Settings, watch: Stopwatch) -> dict[str, Any]:
     from peft import LoraConfig
 
@@ -165,6 +189,8 @@ def contend(kind: str, backend: Any, order: dict[str, Any]) -> tuple[dict[str, A
         result = contenders.ours(
             replace(settings, **options), watch, backend, {}, unified=False, progress=print
         )
+    elif kind == "accelerate":
+        result = accelerated_sft(settings, watch, **options)
     elif kind == "limit":
         result = contenders.limit(shape, order["rows"], order["tokens"], order["steps"], compute)
     elif kind in ("peft", "liger"):

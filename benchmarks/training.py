@@ -64,6 +64,10 @@ def with_cap(gib: int, micro_batch: int = 2) -> dict[str, Entry]:
     return against_unsloth(micro_batch) | {"ours": ("ours", {}), f"ours, in {gib} GiB": ("ours", capped)}
 
 
+IN_TRL: dict[str, Entry] = {
+    "ours": ("ours", {}),
+    "SFTTrainer + accelerate": ("accelerate", {"micro_batch": 2}),
+}
 LARGE, SMALL = "Llama-3.1-8B", "Llama-3.2-1B"
 TABLES = {
     "default": Table(
@@ -99,6 +103,8 @@ TABLES = {
     ),
     "qwen3.5": Table(shape="Qwen3.5-9B", contenders=with_cap(6)),
     "qwen3.5-2b": Table(shape="Qwen3.5-2B", contenders=with_cap(3)),
+    "trl": Table(shape=LARGE, contenders=IN_TRL),
+    "trl-qwen3.5": Table(shape="Qwen3.5-9B", contenders=IN_TRL),
     "gemma4": Table(shape="Gemma-4-12B", contenders=with_cap(8)),
     "gemma4-16k": Table(
         shape="Gemma-4-12B",

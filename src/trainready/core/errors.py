@@ -92,6 +92,11 @@ class TrainreadyError(Exception):
         """Appends a line on how things stand, as the error passes a caller that knows more."""
         self.details = f"{self.details}\n{text}".strip()
 
+    def with_hint_in_text(self) -> TrainreadyError:
+        """Makes `str(error)` include the details and the hint, for a traceback, which shows only that."""
+        self.args = ("\n".join(filter(None, [self.message, self.details, f"hint: {self.hint}"])),)
+        return self
+
 
 class BadInput(TrainreadyError):
     """The user's arguments or files are wrong."""

@@ -1,4 +1,4 @@
-"""Packages the runtime and the kernels, which ship inside the manager, for use in an environment."""
+"""Packages the runtime, the kernels and the Python API, which ship inside the manager, for an environment."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from trainready_runtime.core.protocol import PYTHON_FLAGS
 from trainready_runtime.core.storage import staged_directory
 
 PACKAGES = ("trainready_runtime", "trainready_kernels")
+# What `import trainready` needs of the manager. It goes into the same wheel, under the runtime's name.
+API_PARTS = ("__init__.py", "py.typed", "api", "core", "train")
 NAME = "trainready-runtime"
 STARTUP = (
     b"import trainready_runtime.startup as startup; "
@@ -41,7 +43,8 @@ def runtime_files() -> dict[str, bytes]:
         spec = importlib.util.find_spec(name)
         assert spec and spec.origin, f"{name} ships with the manager"
         files |= package_files(Path(spec.origin).parent)
-    return files
+    manager = package_files(Path(__file__).parents[1])
+    return files | {name: code for name, code in manager.items() if name.split("/")[1] in API_PARTS}
 
 
 def content_hash(files: dict[str, bytes]) -> str:
@@ -61,7 +64,7 @@ def kernels_hash() -> str:
 
 
 def write_wheel(folder: Path) -> File:
-    """Packs the runtime and the kernels, with the `.pth` file that sets the environment's variables."""
+    """Packs the runtime's files, with the `.pth` file that sets the environment's variables."""
     version = f"{__version__}+h{runtime_hash()}"
     files = runtime_files() | {"trainready_runtime.pth": STARTUP}
     metadata = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {version}\n"

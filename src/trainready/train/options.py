@@ -109,7 +109,7 @@ def external_advice(key: str) -> str | None:
     return external_names.ADVICE.get(_normalized(key))
 
 
-def spec_of(key: str, where: str) -> Spec:
+def spec_of(key: str, where: str, hint: str = f"the keys are the flags, with no sections: {HELP}") -> Spec:
     """Returns the option for a config file's key, or raises an error that starts with `where`."""
     if spec := SPECS.get(_normalized(key)):
         return spec
@@ -117,12 +117,10 @@ def spec_of(key: str, where: str) -> Spec:
         hint = advice
     elif nearest := nearest_option(key):
         hint = f"did you mean `{nearest}`?"
-    else:
-        hint = f"the keys are the flags, with no sections: {HELP}"
     raise BadInput(f"{where}: there is no option `{shown(key)}`", hint=hint)
 
 
-def checked(spec: Spec, raw: Raw, label: str) -> object:
+def checked(spec: Spec, raw: Raw, label: str, hint: str = HELP) -> object:
     """Returns the parsed and validated value. Errors start with `label`: a flag, or a file's line and key."""
     try:
         if spec.many:
@@ -136,7 +134,7 @@ def checked(spec: Spec, raw: Raw, label: str) -> object:
             raise ValueError("takes a single value")
         return _parse_value(spec, raw)
     except ValueError as error:
-        raise BadInput(f"{label} {error}", hint=HELP) from None
+        raise BadInput(f"{label} {error}", hint=hint) from None
 
 
 def _sources(spec: Spec, items: list[str]) -> Sources:
