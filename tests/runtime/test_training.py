@@ -246,11 +246,8 @@ def test_every_file_follows_the_umask(place, method):
     assert len({path.stat().st_mode for path in (place.folder / "out").rglob("*") if path.is_file()}) == 1
 
 
-def test_an_adapter_is_no_model_and_one_that_lacks_a_weight_is_damaged(place):
+def test_a_checkpoint_that_lacks_a_weight_is_damaged(place):
     place.train(max_steps=1)
-    with pytest.raises(Failure, match="is an adapter") as caught:
-        place.train("other", model=str(place.folder / "out"))
-    assert f"`--model {place.model}`" in caught.value.hint
     file = place.folder / "out/checkpoints/step-000001/adapter_model.safetensors"
     save_file(dict(list(load(file.read_bytes()).items())[1:]), file)
     with pytest.raises(Failure, match="is damaged: it lacks `base_model"):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from trainready.export.request import ExportRequest
+from trainready.train.folder import RunRecord
 from trainready_runtime.core.protocol import Comparison
-from trainready_runtime.core.settings import each_source
 
 _DESCRIPTIONS = {
     "adapter": "a PEFT adapter",
@@ -24,13 +26,15 @@ def model_card(
     """Returns the card as Markdown. `model_class` is the transformers class that loads the model."""
     source, run = request.source, request.source.run
     base = _on_hub(source.base)
-    datasets = [name for name in each_source(run.settings.data) if _on_hub(name)] if run else []
+    stages = _stage_settings(run)
+    datasets = [name for stage in stages for name in _sources(stage) if _on_hub(name)]
+    methods = [stage.get("method", "an adapter from elsewhere") for stage in stages]
     metadata = {
         "library_name": _LIBRARY.get(request.format, "gguf"),
         "pipeline_tag": "text-generation",
         "base_model": base,
-        "datasets": datasets,
-        "tags": ["trainready", *([run.settings.method] if run else [])],
+        "datasets": list(dict.fromkeys(datasets)),
+        "tags": ["trainready", *dict.fromkeys(stage["method"] for stage in stages if stage)],
     }
     name = repository or source.name
     front_matter = [f"{key}: {json.dumps(value)}" for key, value in metadata.items() if value]
@@ -39,6 +43,7 @@ def model_card(
     lines += [f"# {name.rpartition('/')[2]}", "", f"This is {_DESCRIPTIONS[request.format]}{origin}.", ""]
     if run:
         facts = {
+            "earlier stages": ", then ".join(methods[:-1]),
             "method": run.settings.method,
             "steps": None if source.is_checkpoint else run.step,
             "learning rate": run.plan.get("learning_rate"),
@@ -53,6 +58,18 @@ def model_card(
         "",
     ]
     return "\n".join([*lines, *_usage(request, repository or request.output.name, model_class), ""])
+
+
+def _stage_settings(run: RunRecord | None) -> list[dict[str, Any]]:
+    """Returns the settings of each stage, ending with the run's own. Unknown ones are empty."""
+    if not run:
+        return []
+    return [*(stage["settings"] or {} for stage in run.plan.get("stages", ())), asdict(run.settings)]
+
+
+def _sources(settings: dict[str, Any]) -> list[str]:
+    data = settings.get("data", ())
+    return [data] if isinstance(data, str) else list(data)
 
 
 def _on_hub(name: str | None) -> str | None:

@@ -16,6 +16,7 @@ from trainready.studio.metrics import CHARTED, Metrics, last_line
 from trainready.studio.train_form import TrainForm, unused
 from trainready.train import index
 from trainready.train.folder import LOCK, Folder, RunRecord
+from trainready_runtime.core.stages import describe_stage
 
 LIVE = ("starting", "running", "stopping")
 
@@ -86,6 +87,7 @@ class History:
             "loss": line and line.loss,
             "model": record and record.settings.model,
             "method": record and record.settings.method,
+            "after": list(map(describe_stage, record.plan.get("stages", ()))) if record else [],
             "created": record.created if record else created,
             "error": (state and state["error"]) or error,
             "job": state,

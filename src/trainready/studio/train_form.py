@@ -16,7 +16,7 @@ from trainready.train.options import SPECS, Mode, Values, checked, flag, spec_of
 from trainready.train.request import TrainRequest, make_request, require_free, require_ours
 from trainready_runtime.core.settings import each_source
 
-PATHS = ("model", "data", "output", "validation_data", "chat_template", "reward")
+PATHS = ("model", "from_adapter", "data", "output", "validation_data", "chat_template", "reward")
 
 
 def form() -> list[dict[str, Any]]:

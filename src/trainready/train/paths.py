@@ -52,7 +52,7 @@ def local_inputs(settings: Settings) -> list[Path]:
     """Returns the local files and folders that the run reads."""
     rewards = (found[1] for each in settings.reward if (found := REWARD_FILE.fullmatch(each)))
     sources = (*each_source(settings.data), *each_source(settings.validation_data))
-    names = (settings.model, *sources, settings.chat_template, *rewards)
+    names = (settings.model, settings.from_adapter, *sources, settings.chat_template, *rewards)
     return [Path(name) for name in names if name and Path(name).is_absolute()]
 
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from trainready.core.errors import BadInput, Command, Hint
 from trainready.core.text import listed, some
-from trainready.train import paths
+from trainready.train import paths, stages
 from trainready.train.conflicts import changes_to_fixed, conflicts
 from trainready.train.folder import ANOTHER_FOLDER, Folder, RunRecord
 from trainready.train.options import Mode, Values, flag
@@ -77,6 +77,9 @@ def make_request(given: Values) -> TrainRequest:
     folder = Folder(paths.absolute(given["output"], "output")) if "output" in given else None
     writes = not mode.dry_run and not given.get("node_rank")
     earlier = folder.record() if folder and (writes or mode.resume) else None
+    if earlier and mode.resume:
+        given = stages.as_resumed(given, earlier.settings)
+    given = stages.with_earlier_adapter(given)
     values = layered(asdict(earlier.settings), given) if earlier and mode.resume else given
     _require_basics(values, mode, folder if not earlier else None)
     if folder and earlier and mode.resume:

@@ -223,7 +223,18 @@ class DataReport(TypedDict):
     fingerprint: str  # of the tokens and their masks
 
 
+class Stage(TypedDict):
+    """An earlier run that trained the model. Only `folder` is known of an adapter from elsewhere."""
+
+    folder: str  # as it was then; the later run does not need it
+    steps: int | None
+    settings: dict[str, Any] | None
+    max_length: int | None
+    data_fingerprint: str | None
+
+
 class RunPlan(TypedDict):
+    stages: list[Stage]  # before this run, oldest first
     model_revision: str | None
     model_fingerprint: str | None  # of a local model's weights
     model_type: str

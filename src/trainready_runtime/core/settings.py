@@ -51,10 +51,11 @@ def each_source(sources: Sources | None) -> tuple[str, ...]:
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    model: str = option("", BASICS, "The base model: a Hub name or a folder.", "NAME", fixed=True, local=True)
+    model: str = option("", BASICS, "A Hub name or a folder; or an earlier run or a LoRA adapter to go on from.", "NAME", fixed=True, local=True)
     data: Sources = option("", BASICS, "The training data: a JSON, JSONL, CSV, TSV, Excel, Parquet or text file, a folder, or a Hub dataset.", "FILE", local=True)
     output: str = option("", BASICS, "The folder for the result, the checkpoints and the metrics.", "DIR", local=True)
     method: Method = option("lora", BASICS, "The training method. dpo and grpo also train a LoRA adapter.", fixed=True)
+    from_adapter: str | None = option(None, BASICS, "The adapter to go on from, where `--model` has to name its base model.", "DIR", fixed=True, local=True)
     trust_remote_code: bool = option(False, BASICS, "Run the code that comes with the model.", local=True)
     seed: int = option(0, BASICS, "The seed for the adapter's initialization and the data order.", "N", least=0, most=2**32 - 1, fixed=True)
 
@@ -109,7 +110,7 @@ class Settings:
     max_new_tokens: int = option(256, RL, "For grpo: the maximum length of a completion.", "N", least=1, most=2**20)
     temperature: float = option(1.0, RL, "For grpo: the sampling temperature.", "T", least=0.01, most=100)
     vllm: bool | None = option(None, RL, "For grpo: sample with vLLM. Default: if it is installed and fits.", local=True)
-    beta: float | None = option(None, RL, "The strength of the KL penalty against the base model. Default: 0.1 for dpo, 0 for grpo.", "N", least=0, most=100)
+    beta: float | None = option(None, RL, "The strength of the KL penalty against the model that the run starts from. Default: 0.1 for dpo, 0 for grpo.", "N", least=0, most=100)
     # fmt: on
 
     @classmethod

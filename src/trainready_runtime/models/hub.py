@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +72,10 @@ def _require_trainable(name: str, folder: Path, trust_remote_code: bool, already
 
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
-            raise refusal("is an adapter, not a whole model", _base_model_hint(folder))
+            hint = f"give a local copy: `trainready run -- hf download {name} --local-dir DIR`"
+            if Path(name).is_dir():
+                hint = "give the model that it was trained on"
+            raise refusal("is an adapter, not a whole model", hint)
         raise refusal("has no `config.json`, so it is not a transformers model")
     try:
         config, _ = PreTrainedConfig.get_config_dict(folder)
@@ -93,16 +94,6 @@ def _require_trainable(name: str, folder: Path, trust_remote_code: bool, already
         raise refusal(
             f"is of type `{kind}`, which this transformers does not know as a causal language model"
         )
-
-
-def _base_model_hint(adapter: Path) -> str:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if base := json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"]:
-            hint = f"give its base model: `--model {base}`"
-            if (adapter / "run.json").is_file():
-                hint += f"; `--output {adapter} --resume --epochs N` trains the adapter further"
-            return hint
-    return "give the model that it was trained on"
 
 
 def _download(name: str, patterns: list[str], revision: str | None, progress: Callable[[str], None]) -> Path:

@@ -23,7 +23,7 @@ from trainready_runtime.core.devices import DTYPE_NAMES, Compute, release_memory
 from trainready_runtime.core.errors import is_out_of_memory
 from trainready_runtime.core.run_files import OPTIMIZER
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models import lora
+from trainready_runtime.models import earlier_adapter, lora
 from trainready_runtime.models.hub import ModelFiles
 from trainready_runtime.models.loading import (
     PROCESSOR_FILES,
@@ -81,12 +81,13 @@ class ModelBuilder:
     def load(
         self, checkpoint: Path | None = None, layers: int | None = None, *, on_host: bool = False
     ) -> Any:
-        """Loads the model with its adapters, from `checkpoint` if given.
+        """Loads the model with its adapters, from `checkpoint` if given, or else from the earlier stage.
 
         `layers` limits its depth. `on_host` leaves it on the CPU, for a plan that offloads weights.
         """
         settings, full = self.settings, self.settings.method == "full"
         as_stored = self.backend_name == "engine" or self.sharded or full
+        trained = checkpoint or (Path(settings.from_adapter) if settings.from_adapter else None)
         with model_load_errors(str(checkpoint) if full and checkpoint else self.files.name):
             config = load_config(self.files.folder, trust_remote_code=settings.trust_remote_code)
             model = load_model(
@@ -96,13 +97,18 @@ class ModelBuilder:
                 lazy_experts=self.backend_name == "engine",
                 four_bit=self.four_bit and not as_stored,
                 layers=layers,
-                text_only=checkpoint is not None and needs_text_class(config, checkpoint),
+                text_only=trained is not None and needs_text_class(config, trained),
                 trust_remote_code=settings.trust_remote_code,
             )
         if full:
             _freeze_towers(model, checkpoint)
-            # A 16-bit weight would round most updates away.
-            return model if self.sharded else model.to(self.compute.device, torch.float32)
+            if not self.sharded:  # a 16-bit weight would round most updates away
+                model.to(self.compute.device, torch.float32)
+            if settings.from_adapter and not checkpoint:
+                return earlier_adapter.merge_into(model, settings)
+            return model
+        if settings.from_adapter and not checkpoint:
+            return earlier_adapter.load(model, settings)
         if not checkpoint:
             return lora.add_adapters(model, settings, self.token_rows)
         try:

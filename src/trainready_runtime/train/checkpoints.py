@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trainready_runtime.core import ownership, run_files
 from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.protocol import Stage
 from trainready_runtime.core.storage import flush_to_disk, rename
 
 FORMAT = 1
@@ -31,6 +32,8 @@ class Checkpoint:
     model_fingerprint: str | None = None  # of a local base model
     columns: dict[str, str] | None = None  # the fingerprints of the columns that GRPO's rewards can read
     tokenisation: int = 1  # the version of tokenization that `fingerprint` comes from
+    stages: list[Stage] | None = None  # the runs before this one
+    end_tokens: list[int] | None = None  # of this stage and those before it
 
     def folder(self, output: Path) -> Path:
         return run_files.checkpoint_folder(output, self.step)

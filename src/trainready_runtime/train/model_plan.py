@@ -14,9 +14,10 @@ from trainready_runtime.backends.family_check import CannotCheck, find_mismatch
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.stages import MERGE_HINT
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.data.examples import Row
-from trainready_runtime.models import lora, quantization, untrained_tokens
+from trainready_runtime.models import earlier_adapter, lora, quantization, untrained_tokens
 from trainready_runtime.models.checkpoint import Checkpoint
 from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.generative import require_causal
@@ -137,14 +138,21 @@ class ModelPlan:
         has_lora = any(name.rpartition(".")[2] in self.trained_modules for name in tables)
         if self.settings.method == "full" or has_lora:  # these reach the rows already
             return self
-        tokens = self._untrained_tokens(tokenizer, corpus)
+        found = self._untrained_tokens(tokenizer, corpus)
+        tokens = tuple(token for token in found if token not in self.token_rows)
         if not tokens:
             return self
         if self.settings.method in ("dpo", "grpo"):  # they only rank completions that the model can write
             notice(
                 f"`{self.files.name}` has never learnt `{tokenizer.convert_ids_to_tokens(tokens[-1])}`, and "
-                f"{self.settings.method} cannot teach it; start from an instruct model, or from the merged "
-                "export of a `--method lora` run"
+                f"{self.settings.method} cannot teach it; start from an instruct model, or from a "
+                "`--method lora` run"
+            )
+            return self
+        if self.settings.from_adapter:
+            notice(
+                f"`{self.files.name}` has never learnt `{tokenizer.convert_ids_to_tokens(tokens[-1])}`, and "
+                f"the adapter in {self.settings.from_adapter} does not train its row; to do so, {MERGE_HINT}"
             )
             return self
         count = len(tokens) * self.embedding_width * (1 if self.tied else 2)
@@ -220,6 +228,9 @@ def plan_model(
             raise checkpoints.damaged(checkpoint, error) from error
     else:
         require_causal(files.name, config.get_text_config())
+        if settings.from_adapter:
+            with model_load_errors(settings.from_adapter):
+                text_only = needs_text_class(config, Path(settings.from_adapter))
     with model_load_errors(files.name):
         model = meta_model(config, text_only=text_only, trust_remote_code=trust)
 
@@ -234,7 +245,11 @@ def plan_model(
     trained_modules: list[str] = []
     if not full:
         fast_targets = spec.lora_targets(model) if spec else []
-        adapted = lora.add_adapters(model, settings, stored=stored)
+        if settings.from_adapter and not checkpoint:
+            adapted = earlier_adapter.add_empty(model, settings)
+            stored = adapted.peft_config["default"]
+        else:
+            adapted = lora.add_adapters(model, settings, stored=stored)
         others = [name for name in lora.adapted_names(adapted) if name not in fast_targets]
         if spec and others:
             spec, why_generic = None, f"the fast path has no adapters for `{others[0].rpartition('.')[2]}`"

@@ -17,6 +17,7 @@ def summarize(run: PreparedRun) -> RunPlan:
     if run.world.size > 1:
         parallel = "fsdp" if builder.sharded else "ddp"
     return RunPlan(
+        stages=run.earlier_stages,
         model_revision=builder.files.revision,
         model_fingerprint=None if builder.files.revision else model_fingerprint(builder.files.folder),
         model_type=model.config.model_type,

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from trainready_runtime.core import run_files
 from trainready_runtime.train import checkpoints
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import full_tensor, shard_like
+from trainready_runtime.train.reference import REFERENCE_FILE, ReferenceAdapter
 from trainready_runtime.train.resuming import TOKENISATION, Inputs
 from trainready_runtime.train.setup import PreparedRun
 from trainready_runtime.train.trainer import Trainer
@@ -21,11 +23,17 @@ class Saver:
     """Rank 0 writes the files. The other ranks are needed only to gather sharded weights."""
 
     def __init__(
-        self, run: PreparedRun, inputs: Inputs, model: Any, trainer: Trainer, callbacks: Callbacks
+        self,
+        run: PreparedRun,
+        inputs: Inputs,
+        model: Any,
+        trainer: Trainer,
+        reference: ReferenceAdapter | None,
+        callbacks: Callbacks,
     ) -> None:
         self.run, self.model, self.trainer, self.callbacks = run, model, trainer, callbacks
         self.builder, self.world, self.output = run.builder, trainer.world, Path(trainer.settings.output)
-        self.inputs = inputs
+        self.inputs, self.reference = inputs, reference
         self.saved_step = 0
 
     def save_checkpoint(self, step: int) -> None:
@@ -41,9 +49,12 @@ class Saver:
             self.builder.save(self.model, values, folder, final=False)
             self.run.tokenizer.save_pretrained(folder)  # its chat template may not be the model's
             torch.save(state, folder / run_files.OPTIMIZER)
+            if reference_values:
+                save_file(reference_values, folder / REFERENCE_FILE)
 
         values = self.builder.gather(self.model, self.world, final=False)
         state = to_cpu(self.trainer.optimizer.state_dict()["state"])
+        reference_values = self.reference.gather() if self.reference else None
         checkpoint = Checkpoint(
             step=step,
             fingerprint=self.inputs.tokens,
@@ -55,6 +66,8 @@ class Saver:
             model_fingerprint=self.inputs.model,
             columns=self.inputs.columns,
             tokenisation=TOKENISATION,
+            stages=self.run.earlier_stages,
+            end_tokens=self.run.end_tokens,
         )
         if self.world.rank == 0:
             checkpoints.write(self.output, checkpoint, fill)
@@ -84,6 +97,8 @@ class Saver:
             for index, moments in state.items():
                 state[index] = {name: shard_like(parameters[index], value) for name, value in moments.items()}
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+        if self.reference:
+            self.reference.restore(folder)
         if checkpoint.precision == self.builder.precision:
             self.trainer.scale = checkpoint.loss_scale
         self.saved_step = checkpoint.step
@@ -91,7 +106,7 @@ class Saver:
     def save_result(self) -> None:
         def fill(folder: Path) -> None:
             self.builder.save(self.model, values, folder, final=True)
-            self.builder.save_generation_config(self.model, self.run.training.corpus.end_tokens, folder)
+            self.builder.save_generation_config(self.model, tuple(self.run.end_tokens), folder)
             self.run.tokenizer.save_pretrained(folder)
 
         values = self.builder.gather(self.model, self.world, final=True)

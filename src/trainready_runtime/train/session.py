@@ -25,6 +25,7 @@ from trainready_runtime.train.memory_planner import gibibytes
 from trainready_runtime.train.metrics import MetricsLogger
 from trainready_runtime.train.objectives.grpo import GRPO
 from trainready_runtime.train.objectives.vllm import Vllm
+from trainready_runtime.train.reference import ReferenceAdapter, needs_reference_adapter
 from trainready_runtime.train.resuming import Inputs
 from trainready_runtime.train.saving import Saver
 from trainready_runtime.train.setup import PreparedRun
@@ -47,8 +48,9 @@ class Session(ExitStack):
         checkpoint = run.resumed.folder(Path(self.settings.output)) if run.resumed else None
         model = self.builder.load(checkpoint, on_host=bool(run.memory.offloaded_layers))
         backend = self.builder.build_backend(model, run.memory, self.world, callbacks.on_notice)
+        reference = ReferenceAdapter(backend, model) if needs_reference_adapter(self.settings) else None
         self.trainer = Trainer(
-            backend=backend,
+            backend=reference or backend,
             parameters=list(lora.trained_parameters(model).values()),
             compute=self.builder.compute,
             world=self.world,
@@ -58,7 +60,7 @@ class Session(ExitStack):
             after_oom=self._plan_after_oom,
             sharded=self.builder.sharded,
         )
-        self.saver = Saver(run, inputs, model, self.trainer, callbacks)
+        self.saver = Saver(run, inputs, model, self.trainer, reference, callbacks)
         if run.vllm and isinstance(run.objective, GRPO):
             vllm = self.enter_context(Vllm(run.vllm, self.saver.save_weights, callbacks.on_notice))
             self.trainer.objective = replace(run.objective, sampler=vllm.sample)

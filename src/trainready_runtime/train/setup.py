@@ -15,14 +15,14 @@ from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.protocol import Feature
+from trainready_runtime.core.protocol import Feature, Stage
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models.hub import fetch_weights, find_model
+from trainready_runtime.models.hub import fetch_weights
 from trainready_runtime.models.loading import load_tokenizer
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.ops.operations import choose_operations
-from trainready_runtime.train import row_length
+from trainready_runtime.train import row_length, stages
 from trainready_runtime.train.builder import BackendName, ModelBuilder, choose_backend
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
@@ -66,6 +66,8 @@ class PreparedRun:
     resumed: Checkpoint | None
     model: ModelPlan
     builder: ModelBuilder
+    earlier_stages: list[Stage]
+    end_tokens: list[int]  # at which the result stops: the earlier stages', and the data's
     tokenizer: Any
     training: Rows
     validation: Rows
@@ -98,7 +100,8 @@ def prepare_run(
     """Reads the data, chooses how to train within the free memory, and builds the objective."""
     world = hardware.world
     model = _plan_model(settings, hardware, callbacks, resumed)
-    tokenizer = load_tokenizer(model.files, trust_remote_code=settings.trust_remote_code)
+    tokenizer_files = stages.tokenizer_files(settings, model.files, resumed)
+    tokenizer = load_tokenizer(tokenizer_files, trust_remote_code=settings.trust_remote_code)
     scratch /= str(world.rank)
     reader = Reader(settings, tokenizer, scratch, callbacks.on_progress, resumed)
 
@@ -111,6 +114,9 @@ def prepare_run(
         row_length.require_most_rows_whole(data.corpora, max_length, "the model takes", advice)
     for notice in model.notices(tokenizer, data.corpora):
         callbacks.on_notice(notice)
+    if not resumed:
+        for notice in stages.notices(settings, four_bit=model.four_bit):
+            callbacks.on_notice(notice)
     for reward in rewards:
         reward.check_columns(data.training.corpus[0].fields)
 
@@ -142,12 +148,15 @@ def prepare_run(
     memory = planner.plan(resumed.micro_batch_tokens if resumed else None)
     if memory.disk_layers and memory.bytes <= planner.budget.free:
         callbacks.on_notice(planner.disk_notice(memory))
+    end_tokens = [*stages.earlier_end_tokens(settings, resumed), *data.training.corpus.end_tokens]
     return PreparedRun(
         settings=settings,
         world=world,
         resumed=resumed,
         model=model,
         builder=_make_builder(strategies, backend, planner, callbacks, scratch),
+        earlier_stages=stages.earlier_stages(settings, resumed),
+        end_tokens=list(dict.fromkeys(end_tokens)),
         tokenizer=tokenizer,
         training=data.training,
         validation=data.validation,
@@ -239,13 +248,7 @@ class _Strategies:
 def _plan_model(
     settings: Settings, hardware: Hardware, callbacks: Callbacks, resumed: Checkpoint | None
 ) -> ModelPlan:
-    files = find_model(
-        settings.model,
-        callbacks.on_progress,
-        trust_remote_code=settings.trust_remote_code,
-        revision=resumed.model_revision if resumed else None,
-        already_trained=resumed is not None,
-    )
+    files = stages.find_base(settings, resumed, callbacks.on_progress)
     checkpoint = resumed.folder(Path(settings.output)) if resumed else None
     return plan_model(files, settings, hardware.disabled, checkpoint)
 

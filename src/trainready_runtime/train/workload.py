@@ -8,6 +8,7 @@ import numpy as np
 
 from trainready_runtime.backends.memory import Workload
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.train import reference
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.rows import Data, share_of_longest
 
@@ -37,6 +38,9 @@ def describe_workload(
         step_tokens = settings.generations * (step_tokens + completions)
         usual = settings.generations * (usual + completions)
         sizes = sizes | {"generated_length": longest, "generated_rows": rows * settings.generations}
+    optimizer_bytes = 2 if settings.optimizer == "adamw-8bit" else 8
+    if reference.needs_reference_adapter(settings):
+        optimizer_bytes += reference.BYTES_PER_PARAMETER
     return Workload(
         **sizes,
         longest=longest,
@@ -44,5 +48,5 @@ def describe_workload(
         usual_step_tokens=usual,
         repetitive=share_of_longest(data.training, settings) > 0.99,
         rank=settings.rank,
-        optimizer_bytes=2 if settings.optimizer == "adamw-8bit" else 8,
+        optimizer_bytes=optimizer_bytes,
     )

@@ -13,6 +13,7 @@ from trainready.train.outcome import RunOutcome
 from trainready.train.request import TrainRequest
 from trainready_runtime.core.protocol import RunPlan, Sample
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.stages import describe_stage
 
 PLOT_COLUMNS, PLOT_ROWS = 60, 8
 SHOWN_TOKENS = 8
@@ -21,6 +22,8 @@ QUANTIZATION_CLASSES = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
     yield "Model", f"{settings.model} ({plan['model_type']})"
+    if stages := plan.get("stages"):  # older runs do not record them
+        yield "After", ", then ".join(map(describe_stage, stages))
     yield "Path", f"{plan['path']}: {plan['path_reason']}"
     method = "full" if settings.method == "full" else f"{settings.method}, rank {settings.rank}"
     yield "Method", f"{method}, training {plan['trained_parameters']:,} of {plan['parameters']:,} parameters"

@@ -103,7 +103,7 @@ export function runView(screen, query) {
   }
 
   function content(run) {
-    const summary = joinPresent([run.model, run.method, dateTime(run.created)]);
+    const summary = joinPresent([run.model, [...run.after, run.method].join(" → "), dateTime(run.created)]);
     const isFinished = run.status === "finished";
     return [
       pageHeader(run.name, [statusBadge(run), " ", summary], actions(run)),

@@ -90,7 +90,7 @@ export function runsView(screen) {
       "tr",
       { key: run.path },
       h("td", selectBox),
-      h("td.name", link, run.model && h("small", `${baseName(run.model)} · ${run.method}`)),
+      h("td.name", link, run.model && h("small", `${baseName(run.model)} · ${[...run.after, run.method].join(" → ")}`)),
       h("td", statusBadge(run)),
       h("td.number", run.steps ? `${integer(run.step)} of ${integer(run.steps)}` : "–"),
       h("td.number", decimal(run.loss)),
