@@ -10,6 +10,7 @@ from tests.export.parts import edit_json, listing, save_adapter, save_model, sav
 from tests.runtime.tiny import config_of
 from tests.support.llama import real_llama
 from trainready.core.errors import BadInput, TrainreadyError
+from trainready.export import parity
 from trainready.llamacpp import provide
 from trainready.llamacpp.server import running
 from trainready_runtime.export import adapters, gguf_mapping, vocabulary
@@ -241,6 +242,17 @@ def test_a_broken_conversion_fails_and_leaves_nothing(
     with pytest.raises(TrainreadyError, match=words):
         exported(adapter, "gguf", kind, "new/folder")
     assert listing(tmp_path) == []
+
+
+def test_experts_that_q8_0_disturbs_are_checked_in_f16(exported, tmp_path, monkeypatch):
+    tuned = save_tuned(tmp_path, "granitemoe", num_experts_per_tok=5)  # all of them, so that f16 is exact
+    monkeypatch.setitem(parity.TOLERANCE, "q8_0", 1e-4)
+    assert exported(tuned).check.tolerance == parity.QUANTISED_TOLERANCE
+    assert listing(tmp_path) == ["base", "tuned", "tuned-q8_0.Modelfile", "tuned-q8_0.gguf"]
+    assert exported(tuned, "gguf-adapter").check.tolerance == parity.TOLERANCE["f16"]
+    adapter_halved(monkeypatch)
+    with pytest.raises(TrainreadyError, match="does not answer like"):
+        exported(tuned, overwrite=True)
 
 
 def test_a_faint_adapter_is_missed_though_the_logits_are_within_tolerance(

@@ -84,9 +84,14 @@ class _Export:
         """The export, before it is renamed to its output."""
         return self.work / ("export" if self.request.is_folder else "export.gguf")
 
+    @property
+    def adapter_only(self) -> bool:
+        """Whether the export is a GGUF adapter, for which a base model is written only to test it."""
+        return self.request.format == "gguf-adapter"
+
     def run(self) -> Exported:
         request = self.request
-        with self._stage(f"Reading {request.source.folder or request.source.name}") as steps:
+        with self._stage(f"Reading {request.source.title}") as steps:
             self.model = steps.open(request.source.parts)
         repository = self.runtime.repository(request.repository) if request.repository else None
         comparison = self._write_folder() if request.is_folder else self._write_gguf()
@@ -178,10 +183,9 @@ class _Export:
         the quantised file could hide a wrong conversion. An adapter is checked on a q8_0 base model.
         """
         assert self.type
-        adapter_only = self.request.format == "gguf-adapter"
         needs_quantize = self.type not in BITS
         needs_converter = bool(self.model["why_converter"])
-        if adapter_only:
+        if self.adapter_only:
             model_file, model_type = self.work / "whole.gguf", "q8_0"
         elif needs_quantize:
             model_file, model_type = self.work / "whole.gguf", "f16"
@@ -196,46 +200,71 @@ class _Export:
         self._require_disk_space(bits)
 
         llama: LlamaCpp | None
-        if adapter_only or needs_quantize or needs_converter:
+        if self.adapter_only or needs_quantize or needs_converter:
             llama = provide.require_llama(self.home, self.reporter)
             if needs_quantize:
                 tools.require_type(llama, self.type)
         else:
             llama = provide.local_llama(self.home, self.reporter)
 
-        write = self._write_with_converter if needs_converter else self._write_with_runtime
-        write(model_file, model_type, adapter_only=adapter_only)
+        self._convert(model_file, model_type)
         if not llama:
             return self._check_without_llama(model_file, model_type)
         self.loaded_by = "llama.cpp"
-        comparison = self._check_in_llama(
-            llama, model_file, model_type, self.staged if adapter_only else None
-        )
+        try:
+            comparison = self._check_in_llama(llama, model_file, model_type)
+        except parity.Deviates:
+            if model_type != "q8_0" or not self.model["has_experts"]:
+                raise
+            comparison = self._check_through_f16(llama, model_file)
         if needs_quantize:
             tools.quantize(llama, model_file, self.staged, self.type, self.reporter)
             model_file.unlink()
-            comparison = self._check_in_llama(llama, self.staged, self.type)
+            comparison = self._check_in_llama(llama, self.staged, self.type, lossy=True)
         return comparison
 
-    def _write_with_runtime(self, model_file: Path, kind: str, *, adapter_only: bool) -> None:
+    def _check_through_f16(self, llama: LlamaCpp, q8_file: Path) -> Comparison:
+        """Checks a mixture of experts as the smaller types are checked: the conversion, then the rounding.
+
+        Rounding makes a router choose other experts now and then, which can look like a wrong conversion.
+        """
+        self.reporter.say(
+            "Rounding to q8_0 changes this model's answers, so the conversion is checked in f16"
+        )
+        self._require_disk_space(BITS["f16"] + (self.model["bits"] if self.model["why_converter"] else 0))
+        f16_file = self.work / "f16.gguf"
+        self._convert(f16_file, "f16")
+        comparison = self._check_in_llama(llama, f16_file, "f16")
+        f16_file.unlink()
+        if self.adapter_only:  # the q8_0 file was only a base to test on
+            return comparison
+        return self._check_in_llama(llama, q8_file, "q8_0", lossy=True)
+
+    def _convert(self, model_file: Path, kind: str) -> None:
+        if self.model["why_converter"]:
+            self._write_with_converter(model_file, kind)
+        else:
+            self._write_with_runtime(model_file, kind)
+
+    def _write_with_runtime(self, model_file: Path, kind: str) -> None:
         name = self.request.source.name
         title = f"Writing the model as {kind}"
-        if adapter_only:
+        if self.adapter_only:
             title = "Writing the base model, to test the adapter on"
             with self._stage("Writing the adapter") as steps:
                 steps.write_gguf_adapter(self.staged, str(self.type), name)
         with self._stage(title) as steps:
-            steps.write_gguf(model_file, kind, name, base=adapter_only)
+            steps.write_gguf(model_file, kind, name, base=self.adapter_only)
 
-    def _write_with_converter(self, model_file: Path, kind: str, *, adapter_only: bool) -> None:
+    def _write_with_converter(self, model_file: Path, kind: str) -> None:
         self.reporter.say(f"Using llama.cpp's own converter, because {self.model['why_converter']}")
         converter = tools.Converter(self.home, self.runtime, self.reporter, self.model["model_type"])
         converter.require_support(self.model["folder"], self.work)
         merged = self.work / "merged"
         merged.mkdir()
         with self._stage("Writing the weights") as steps:
-            steps.write_merged(merged, None, base=adapter_only)
-        if adapter_only:
+            steps.write_merged(merged, None, base=self.adapter_only)
+        if self.adapter_only:
             converter.convert(str(self.request.source.folder), self.staged, str(self.type), base=str(merged))
         converter.convert(str(merged), model_file, kind)
         shutil.rmtree(merged)
@@ -252,19 +281,20 @@ class _Export:
         return self._require_parity(comparison, kind)
 
     def _check_in_llama(
-        self, llama: LlamaCpp, model_file: Path, kind: str, adapter: Path | None = None
+        self, llama: LlamaCpp, model_file: Path, kind: str, *, lossy: bool = False
     ) -> Comparison:
+        adapter = self.staged if self.adapter_only else None
         with self.reporter.working(f"Comparing {kind} in llama.cpp with the trained model"):
             replies, warnings = parity.query_server(llama, model_file, adapter, self.runtime.questions())
             comparison = self.runtime.compare(replies)
-        return self._require_parity(comparison, kind, warnings)
+        return self._require_parity(comparison, kind, warnings, lossy=lossy)
 
     def _require_parity(
-        self, comparison: Comparison, kind: str | None, warnings: Sequence[str] = ()
+        self, comparison: Comparison, kind: str | None, warnings: Sequence[str] = (), *, lossy: bool = False
     ) -> Comparison:
         self.reporter.log(f"{kind}: {comparison}")
-        self.tolerance = parity.tolerance_of(kind)
-        for warning in (*warnings, *parity.require_parity(comparison, kind)):
+        self.tolerance = parity.tolerance_of(kind, lossy=lossy)
+        for warning in (*warnings, *parity.require_parity(comparison, kind, lossy=lossy)):
             self.reporter.warn(warning)
         return comparison
 

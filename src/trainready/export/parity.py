@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from trainready.core.errors import TrainreadyError
-from trainready.export.request import BITS
 from trainready.llamacpp.build import LlamaCpp
 from trainready.llamacpp.server import ChatTemplateError, running
 from trainready_runtime.core.protocol import MERGED_HINT, Comparison, Reply
@@ -22,6 +21,7 @@ NEAR_TIE = 2  # in tolerances: each of two logits may be off by one
 # alone to do that, it would have to point within 45 degrees of the way back to the base.
 NEARER_TO_BASE = 0.7
 TOP_TOKENS = 16
+_FINER_TYPE = {"q8_0": "f16", "f16": "f32", "bf16": "f32"}
 
 Post = Callable[..., Any]
 
@@ -30,14 +30,20 @@ class AdapterLost(TrainreadyError):
     """Rounding has erased the adapter's change to the weights."""
 
 
-def tolerance_of(kind: str | None) -> float:
-    return TOLERANCE.get(kind or "bf16", QUANTISED_TOLERANCE)
+class Deviates(TrainreadyError):
+    """The export's logits are further from the trained model's than its type allows."""
 
 
-def require_parity(comparison: Comparison, kind: str | None) -> list[str]:
-    """Raises unless the export is within the tolerance of its type. Returns warnings."""
-    deviation, tolerance = comparison["deviation"], tolerance_of(kind)
-    lossy = kind not in (None, *BITS)
+def tolerance_of(kind: str | None, *, lossy: bool) -> float:
+    return QUANTISED_TOLERANCE if lossy else TOLERANCE[kind or "bf16"]
+
+
+def require_parity(comparison: Comparison, kind: str | None, *, lossy: bool) -> list[str]:
+    """Raises unless the export is within the tolerance of its type. Returns warnings.
+
+    `lossy` says that the conversion has already passed in f16, so that only the rounding is judged.
+    """
+    deviation, tolerance = comparison["deviation"], tolerance_of(kind, lossy=lossy)
     same = f"{comparison['same_tokens']} of {comparison['positions']} tokens are the trained model's"
     details = (
         f"{same}. Its logits are off by {deviation:.3g}, where {tolerance} is allowed. Nothing was kept."
@@ -49,9 +55,9 @@ def require_parity(comparison: Comparison, kind: str | None) -> list[str]:
     if deviation > tolerance or (comparison["worst_miss"] > NEAR_TIE * tolerance and not lossy):
         hint = "`--format adapter` or `merged` needs no GGUF"
         if kind != "f32":
-            finer = "q8_0" if lossy else {"q8_0": "f16"}.get(kind or "", "f32")
+            finer = _FINER_TYPE.get(kind or "bf16", "q8_0")
             hint = f"`--type {finer}` rounds less; {hint}"
-        raise TrainreadyError("the export does not answer like the trained model", details=details, hint=hint)
+        raise Deviates("the export does not answer like the trained model", details=details, hint=hint)
     warnings = []
     if deviation > WARNING_DEVIATION:
         warnings.append(f"{kind} costs this model much: only {same}; a larger `--type` keeps more")

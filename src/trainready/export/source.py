@@ -27,6 +27,12 @@ class SourceModel(Struct, frozen=True):
     is_checkpoint: bool = False
     base_fingerprint: str | None = None  # of a local base model, as it was in training
     warning: str | None = None
+    is_base: bool = False  # whether it is the model that the run in `folder` started from
+
+    @property
+    def title(self) -> str:
+        """What progress messages call it."""
+        return f"the base model, {self.name}" if self.is_base else str(self.folder or self.name)
 
     @property
     def base(self) -> str | None:
@@ -43,7 +49,7 @@ class SourceModel(Struct, frozen=True):
         if self.folder and not self.parts["adapter"]:  # an adapter's base was checked as it was found
             base_model.require_unchanged(self.base, self.base_fingerprint, self.folder, is_adapter=False)
         parts: ExportSource = {**self.parts, "model": self.base, "adapter": None, "origin": None}
-        return SourceModel(Path(self.base).name, self.folder, parts)
+        return SourceModel(Path(self.base).name, self.folder, parts, is_base=True)
 
 
 def find_source(text: str, base: str | None = None, *, trust_remote_code: bool = False) -> SourceModel:

@@ -27,6 +27,7 @@ from trainready_runtime.export.parity_prompts import questions
 from trainready_runtime.export.source_model import SourceModel
 from trainready_runtime.models.loading import class_name
 from trainready_runtime.models.quantization import stored_quantization
+from trainready_runtime.models.structure import structure_of
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -48,6 +49,7 @@ class Exporter:
             "folder": str(trained.files.folder),
             "parameters": trained.meta_model.num_parameters(),
             "bits": 16 if stored_quantization(trained.config) else bits,
+            "has_experts": bool(structure_of(trained.meta_model).experts),
             "why_converter": why_converter,
         }
 
