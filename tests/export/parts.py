@@ -17,7 +17,7 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.data import tiny
 from tests.runtime.tiny import config_of, model_of
@@ -33,6 +33,7 @@ TEMPLATES = tiny.TEMPLATES | {
     "unreadable": tiny.TEMPLATES["gemma"],  # llama.cpp has no `loop.cycle`
     "gemma": "{{ bos_token }}{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}"
     "{% endif %}" + tiny.TEMPLATES["chatml"],
+    "thinks on request": tiny.TEMPLATES["chatml"] + "{% if enable_thinking %}<think>{% endif %}",
     "mistral": "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %} "
     "{{ m.content + eos_token }}{% else %}[Q] {{ m.content }}[/Q]{% endif %}{% endfor %}",
 }
@@ -104,9 +105,9 @@ def save_model(folder, family="llama", tokenizer=(), *, dtype=torch.float32, sha
     return folder
 
 
-def save_adapter(folder, base, *, strength=0.05, tokens=None, **options):
+def save_adapter(folder, base, *, strength=0.05, tokens=None, text_only=False, **options):
     """By PEFT alone, as another trainer would leave it."""
-    model = AutoModelForCausalLM.from_pretrained(base)
+    model = auto_class(AutoConfig.from_pretrained(base), text_only=text_only).from_pretrained(base)
     if tokens:
         model.resize_token_embeddings(tokens, mean_resizing=False)
     usual = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}

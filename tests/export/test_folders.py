@@ -57,6 +57,15 @@ def test_gpt2s_transposed_matrices_under_other_names(exported, tmp_path):
     torch.testing.assert_close(logits(result.output), logits(tmp_path / "base", tuned), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["LoRA", "DoRA"])
+def test_an_adapter_of_the_text_class_is_merged_into_the_multimodal_model(options, exported, tmp_path):
+    base = save_model(tmp_path / "base", "qwen3_5", num_hidden_layers=3)
+    tuned = save_adapter(tmp_path / "tuned", base, text_only=True, **options)
+    output = exported(tuned, "merged").output
+    assert load_file(f"{output}/model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    torch.testing.assert_close(logits(output), logits(base, tuned), atol=1e-3, rtol=0)
+
+
 def test_memory_holds_one_shard(exported, base, tmp_path, monkeypatch):
     saved, save_file = [], folders.save_file
 

@@ -60,6 +60,7 @@ FAMILIES = {
     ),
     "Qwen3.5": ("qwen3_5", ("qwen35", "chatml"), {"num_hidden_layers": 3, "linear_value_head_dim": 32}),
     "Gemma 4": ("gemma4_unified_text", ("gemma", "gemma"), {"num_hidden_layers": 3}),
+    "Qwen3-VL": ("qwen3_vl", ("qwen2", "chatml"), {"rope_parameters": {"rope_theta": 100.0}}),
     "Ministral 3": ("ministral3", ("tekken", "mistral"), {"rope_parameters": MINISTRAL3}),
     "Phi-4-mini": ("phi3", ("gpt-4o", "chatml"), {"hidden_size": 128, "sliding_window": None}),
     # Every prompt is longer than its original context, so both programs take the long factors.
@@ -184,6 +185,10 @@ def test_every_end_token_ends_an_answer_or_is_named(exported, tmp_path):
     assert modelfile.startswith('FROM "./model-q8_0.gguf"\nTEMPLATE """')
     assert '{{ "<|e|>\\n<|s|>assistant\\n" }}{{ .Content }}' in modelfile
     assert modelfile.count("PARAMETER stop") == 4
+
+
+def test_a_template_that_thinks_only_on_request_is_checked_as_it_is_served(exported, tmp_path):
+    assert exported(save_model(tmp_path / "model", tokenizer=("gpt-2", "thinks on request"))).warnings == []
 
 
 def test_a_template_that_llama_cpp_cannot_read_is_named(exported, tmp_path):

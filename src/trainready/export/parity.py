@@ -77,6 +77,8 @@ def query_server(
     `questions` holds the runtime's test prompts, and the tokens that the model's own tokenizer makes.
     """
     arguments = ["--model", str(model), "--ctx-size", "512", "--parallel", "1", "--jinja"]
+    if questions["thinking_is_off"]:  # as `serve` does; llama-server's own default is on
+        arguments += ["--reasoning", "off"]
     if adapter:  # `--lora` takes a list, quoted as a CSV row
         arguments += ["--lora", '"' + str(adapter).replace('"', '""') + '"']
     with ExitStack() as stack:

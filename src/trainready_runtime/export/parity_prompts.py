@@ -5,6 +5,7 @@ from __future__ import annotations
 import unicodedata
 from typing import Any
 
+from trainready_runtime.data.traits import thinking_is_off
 from trainready_runtime.export import gguf_mapping
 from trainready_runtime.export.source_model import QUESTION, SourceModel
 
@@ -51,6 +52,7 @@ def questions(trained: SourceModel) -> dict[str, Any]:
         "texts": [(text, encode(text)) for text in texts],
         "exact": vocabulary.is_exact,
         "conversation": (_TURNS, encode(chats[1])) if len(chats) > 1 else None,
+        "thinking_is_off": thinking_is_off(tokenizer),
         "ends": [(tokenizer.decode([token]), token) for token in trained.generation_config.eos_token_id],
         "prompts": [prompt[-min(context - answer_tokens - 2, 128) :] for prompt in prompts],
         "answer_tokens": answer_tokens,

@@ -79,9 +79,12 @@ def write_experts(writer: GGUFWriter, count: int, per_token: int, dim: int) -> N
     writer.add_expert_feed_forward_length(dim)
 
 
-def write_mrope(writer: GGUFWriter, sections: Sequence[int]) -> None:
-    """Writes the sections of multimodal RoPE: time, height and width. llama.cpp has an unused fourth."""
-    writer.add_rope_dimension_sections([*sections, 0][:4])
+def write_mrope(writer: GGUFWriter, rope_parameters: Mapping[str, Any], rope_dim: int) -> None:
+    """Writes how multimodal RoPE shares its frequencies among time, height and width."""
+    frequencies = rope_dim // 2
+    thirds = [len(range(axis, frequencies, 3)) for axis in range(3)]  # for text, the shares do not matter
+    sections = rope_parameters.get("mrope_section", thirds)
+    writer.add_rope_dimension_sections([*sections, 0][:4])  # llama.cpp has a fourth, which is unused
 
 
 def layer_period(layer_types: Sequence[str]) -> int | None:

@@ -100,7 +100,7 @@ class Gguf(gguf.GgufMapping):
 
     def write_settings(self, writer: GGUFWriter, config: Any) -> None:
         super().write_settings(writer, config)
-        gguf.write_mrope(writer, config.rope_parameters.get("mrope_section", [11, 11, 10]))
+        gguf.write_mrope(writer, config.rope_parameters, self.rope_dim(config))
         period = gguf.layer_period(config.layer_types)
         assert period
         writer.add_full_attention_interval(period)

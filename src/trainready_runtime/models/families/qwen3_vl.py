@@ -38,7 +38,7 @@ def describe(model: Any) -> ModelSpec:
 class Gguf(GgufMapping):
     def write_settings(self, writer: GGUFWriter, config: Any) -> None:
         super().write_settings(writer, config)
-        write_mrope(writer, config.rope_parameters.get("mrope_section", [24, 20, 20]))
+        write_mrope(writer, config.rope_parameters, self.rope_dim(config))
 
     def write_tower_settings(self, writer: GGUFWriter, whole_config: Any) -> None:
         writer.add_num_deepstack_layers(len(whole_config.vision_config.deepstack_visual_indexes))
