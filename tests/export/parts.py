@@ -100,6 +100,9 @@ def save_model(folder, family="llama", tokenizer=(), *, dtype=torch.float32, sha
     sizes = {"vocab_size": VOCABULARY, "head_dim": 32, "max_position_embeddings": 256, "num_hidden_layers": 2}
     ends = {"bos_token_id": own.bos_token_id, "eos_token_id": own.eos_token_id}
     model = model_of(family, Settings(method="full"), **sizes | ends | changes)
+    for name, buffer in model.named_buffers():
+        if name in model.state_dict():  # such as Gemma 4's scalars, which start as 1 and would have no effect
+            buffer.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     own.save_pretrained(folder)
     return folder

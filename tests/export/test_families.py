@@ -9,6 +9,7 @@ from tests.export.parts import save_tuned
 from tests.runtime.tiny import MODELS, config_of
 from trainready.export import parity
 from trainready.llamacpp import provide
+from trainready.studio import catalog
 from trainready_runtime.export import merging
 from trainready_runtime.models.families import family_of
 from trainready_runtime.models.loading import auto_class
@@ -51,6 +52,10 @@ def test_the_merged_model_loads_in_transformers_and_answers_as_peft_does(name, t
     assert {key: each.shape for key, each in after.items()} == {
         key: each.shape for key, each in before.items()
     }
+
+
+def test_studio_lists_the_base_model(tuned):
+    assert catalog._is_causal(tuned.with_name("base"))
 
 
 def test_llama_cpp_computes_the_gguf_as_transformers_does(native_gguf, tuned, exported, monkeypatch):
