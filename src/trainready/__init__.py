@@ -7,14 +7,20 @@ the package itself loads nothing else: each name is imported when it is first us
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from trainready.api.acceleration import accelerate, restore
+    from trainready.api.callback import Callback
+    from trainready.api.finetuning import finetune
+    from trainready.api.result import Result
     from trainready.core.errors import TrainreadyError
 
 __version__ = "0.1.0"
-__all__ = ["TrainreadyError", "accelerate", "restore"]
+__all__ = ["Callback", "Result", "TrainreadyError", "accelerate", "finetune", "restore"]
 
 _MODULES = {
+    "Callback": "api.callback",
+    "Result": "api.result",
     "TrainreadyError": "core.errors",
     "accelerate": "api.acceleration",
+    "finetune": "api.finetuning",
     "restore": "api.acceleration",
 }
 

@@ -13,7 +13,6 @@ from trainready import __version__
 from trainready.core import documents
 from trainready.core.reporter import redact
 from trainready.core.text import command_line
-from trainready.env.store.evidence import Evidence
 from trainready.train import plot
 from trainready.train.curves import read_curves
 from trainready.train.folder import RunRecord, Status
@@ -26,8 +25,9 @@ class Journal:
     """The state of one attempt at a run."""
 
     def __init__(
-        self, request: TrainRequest, evidence: Evidence, argv: Sequence[str], show: Callable[[Event], None]
+        self, request: TrainRequest, evidence: object, argv: Sequence[str], show: Callable[[Event], None]
     ) -> None:
+        """`evidence` is the environment's verification. It is None where trainready did not install it."""
         self.request = request
         self.evidence = evidence
         self.argv = argv
@@ -108,7 +108,8 @@ class Journal:
         if not earlier:  # written first, since a folder with files but no `run.json` counts as the user's
             documents.write(folder.record_file, replace(record, attempt="", status="interrupted"))
         folder.open_logs()
-        folder.write_own(folder.evidence, documents.encode(self.evidence).encode())
+        if self.evidence:
+            folder.write_own(folder.evidence, documents.encode(self.evidence).encode())
         documents.write(folder.record_file, record)  # the runtime waits for this before it records files
         self.record = record
 

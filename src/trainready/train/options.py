@@ -83,9 +83,21 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def as_argv(values: Values) -> list[str]:
+    """Returns the flags that give these values."""
+    argv = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            argv.append(flag(name if value else f"no_{name}"))
+            continue
+        for each in value if isinstance(value, tuple) else [value]:
+            argv += [flag(name), str(each)]
+    return argv
+
+
 def shown(value: object) -> str:
     """Returns a value for an error message, shortened if it is long."""
-    text = ",".join(value) if isinstance(value, tuple) else str(value)
+    text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
@@ -129,7 +141,8 @@ def checked(spec: Spec, raw: Raw, label: str, hint: str = HELP) -> object:
                 return _sources(spec, items)
             if [item.strip().lower().replace("_", "-") for item in items] == [EMPTY_LISTS.get(spec.name)]:
                 return ()
-            return tuple(dict.fromkeys(_parse_value(spec, item) for item in items))
+            values = tuple(_parse_value(spec, item) for item in items)
+            return values if spec.kind is float else tuple(dict.fromkeys(values))  # weights may repeat
         if not isinstance(raw, str):
             raise ValueError("takes a single value")
         return _parse_value(spec, raw)

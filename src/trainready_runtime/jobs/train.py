@@ -102,7 +102,7 @@ class _ManagedCallbacks(EventCallbacks):
         super().claim_output()
         while True:
             with suppress(OSError, ValueError):
-                if self._run_record().get("attempt") == self._job["attempt"]:
+                if _run_record(self._output).get("attempt") == self._job["attempt"]:
                     return
             time.sleep(0.05)
 
@@ -110,8 +110,14 @@ class _ManagedCallbacks(EventCallbacks):
         return Path(self._job["stop_file"]).exists()
 
     def run_id(self) -> str:
-        created = self._run_record()["created"]
-        return hashlib.sha256(f"{self._output}{created}".encode()).hexdigest()[:12]
+        return run_id_of(self._output)
 
-    def _run_record(self) -> Any:
-        return json.loads((self._output / "run.json").read_bytes())
+
+def run_id_of(output: Path) -> str:
+    """Returns an ID that a run keeps when it is resumed, and that changes when it is overwritten."""
+    created = _run_record(output)["created"]
+    return hashlib.sha256(f"{output}{created}".encode()).hexdigest()[:12]
+
+
+def _run_record(output: Path) -> Any:
+    return json.loads((output / "run.json").read_bytes())
