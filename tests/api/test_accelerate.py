@@ -2,11 +2,13 @@
 
 import copy
 import re
+import sys
 
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import trainready
@@ -160,6 +162,26 @@ def test_autograd_delivers_the_gradients():
         loss.backward()
 
 
+def test_distributed_data_parallel_sees_every_gradient(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    fast, plain = with_reference(lora_model())
+    reduced = []
+
+    def count(_, bucket):
+        reduced.append(bucket.buffer().numel())
+        return allreduce_hook(None, bucket)
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(fast)
+        wrapped.register_comm_hook(None, count)
+        for _ in range(2):
+            assert_same(fast, plain, lambda model: (wrapped if model is fast else model)(**PADDED).loss)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert sum(reduced) == 2 * fast.get_nb_trainable_parameters()[0]
+
+
 def test_checkpointing_and_a_memory_limit_change_nothing():
     for options in {"recompute": True}, {"max_memory": "1MiB"}:
         fast, plain = with_reference(lora_model(), **options)
@@ -210,6 +232,7 @@ def test_other_models_are_refused_with_the_reason():
     cases = {
         "get_peft_model": tiny.build(config_of("llama")),
         "`IA3Config`": get_peft_model(tiny.build(config_of("llama")), IA3Config()),
+        "mlp.gate": lora_model("qwen3_moe", target_modules=["q_proj"], target_parameters=["gate.weight"]),
         "no kernels for `olmo`": lora_model("olmo"),
         "`model.norm.weight` requires a gradient": unfrozen,
         "`attention_dropout=0.0`": with_dropout,
