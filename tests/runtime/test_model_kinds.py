@@ -119,8 +119,9 @@ def test_an_embedding_model_is_refused_though_it_names_a_causal_class(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}')
     assert find_model(str(tmp_path), print)
     (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling"}]')
-    with pytest.raises(Failure, match="is an embedding model"):
+    with pytest.raises(Failure, match="is an embedding model") as caught:
         find_model(str(tmp_path), print)
+    assert "install --with sentence-transformers" in caught.value.hint
     assert find_model(str(tmp_path), print, already_trained=True)
 
 

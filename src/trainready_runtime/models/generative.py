@@ -13,6 +13,10 @@ from transformers.models.auto import modeling_auto as auto
 from trainready_runtime.core.errors import Failure
 
 _HINT = "give a model that writes text, such as `HuggingFaceTB/SmolLM2-135M-Instruct`"
+_EMBEDDING_HINT = (
+    "fine-tune it with Sentence Transformers: run `trainready install --with sentence-transformers`, "
+    "and see docs/guides/embedding-models.md"
+)
 _HEADS = {
     r"For(Sequence|Token)Classification$|ForMultipleChoice$|RewardModel": (
         "a classifier, a reranker or a reward model"
@@ -27,7 +31,8 @@ def require_generative(name: str, folder: Path, config: dict[str, Any]) -> None:
     """Refuses a model that does not generate text. `config` is the content of `config.json`."""
     if kind := _other_kind(folder, config):
         cause = f"`{name}` is {kind}, and only generative (causal) language models can be trained"
-        raise Failure(cause, blame="input", hint=_HINT)
+        hint = _EMBEDDING_HINT if kind.startswith("an embedding model") else _HINT
+        raise Failure(cause, blame="input", hint=hint)
 
 
 def require_causal(name: str, text_config: Any) -> None:

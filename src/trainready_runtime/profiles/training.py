@@ -35,7 +35,7 @@ def unsloth(device: torch.device) -> str:
 def _fine_tune(
     what: str, device: torch.device, model: Any, half: str | None = None, **trainer_options: Any
 ) -> str:
-    """Trains with TRL's SFTTrainer, and checks the device and the loss. `half` is `bf16` or `fp16`."""
+    """Trains with TRL's SFTTrainer. `half` is `bf16` or `fp16`."""
     library = import_module("trl")
     rows = import_module("datasets").Dataset.from_dict({"text": [" ".join(WORDS)] * 64})
     settings = library.SFTConfig(
@@ -55,11 +55,40 @@ def _fine_tune(
     )
     settings._n_gpu = min(settings.n_gpu, 1)  # else several GPUs would each get a copy
     trainer = library.SFTTrainer(model=model, args=settings, train_dataset=rows, **trainer_options)
+    return _train(what, trainer, device)
+
+
+def _train(what: str, trainer: Any, device: torch.device) -> str:
+    """Runs one of transformers' trainers, and checks the device and the loss."""
     trainer.train()
     found = next(trainer.model.parameters()).device.type
     if found != device.type:
         raise Failure(f"{what} trained on {found}, and not on {device.type}")
     return require_falling_loss(what, [line["loss"] for line in trainer.state.log_history if "loss" in line])
+
+
+def sentence_transformers(device: torch.device) -> str:
+    """Trains embeddings to match pairs of unrelated words, with the other pairs as negatives."""
+    library = import_module("sentence_transformers")
+    tiny_model(MODEL)
+    model = library.SentenceTransformer(str(MODEL), device=str(device))
+    rows = import_module("datasets").Dataset.from_dict({"anchor": WORDS[:6], "positive": WORDS[6:12]})
+    settings = library.SentenceTransformerTrainingArguments(
+        output_dir="run",
+        max_steps=STEPS,
+        per_device_train_batch_size=len(rows),
+        learning_rate=1e-4,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        use_cpu=device.type == "cpu",
+    )
+    settings._n_gpu = min(settings.n_gpu, 1)  # else several GPUs would each get a copy
+    loss = import_module("sentence_transformers.sentence_transformer.losses").MultipleNegativesRankingLoss(
+        model
+    )
+    trainer = library.SentenceTransformerTrainer(model=model, args=settings, train_dataset=rows, loss=loss)
+    return _train("SentenceTransformerTrainer", trainer, device)
 
 
 def jax(device: torch.device) -> str:
