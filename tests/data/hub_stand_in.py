@@ -76,7 +76,7 @@ def main():
     datasets.config.USE_PARQUET_EXPORT = False
     for name in sys.argv[2:]:
         try:
-            rows = read_sources([name], Settings(), ReadOptions(len, print), ROOT, lambda _: None)
+            [rows] = read_sources([name], Settings(), ReadOptions(len, print), ROOT, lambda _: None)
             print(json.dumps([record for _, record in rows]))
         except Failure as failure:
             print(json.dumps(failure.cause))

@@ -18,6 +18,7 @@ from trainready.hardware.snapshot import read_snapshot
 from trainready.resolve.request import Request
 from trainready.train import launch
 from trainready.train.folder import Folder, RunRecord
+from trainready.train.options import SPECS, checked
 from trainready.train.request import make_request, require_ours
 from trainready_runtime.core.settings import Settings
 
@@ -60,6 +61,10 @@ def test_local_paths_become_absolute_and_hub_names_stay(tmp_path):
         ({"chat_template": "absent"}, "`--chat-template` names"),
         ({"method": "grpo", "reward": ("absent.py:f",)}, "absent.py, which does not exist"),
         ({"method": "grpo"}, "needs a reward"),
+        ({"method": "kto", "batch_size": 1}, "compares the rows of a step"),
+        ({"method": "dpo", "add_tokens": ("<a>",)}, "does not use `--add-tokens`"),
+        ({"method": "orpo", "undesirable_weight": 2.0}, "does not use `--undesirable-weight`"),
+        ({"data_weights": (1.0, 1.0)}, "has 2 weights for 1 source"),
         ({"reward": ("exact",)}, "`--method lora` does not use `--reward`"),
         ({"method": "full", "rank": 16, "four_bit": True}, "does not use `--rank` and `--four-bit`"),
         ({"method": "qlora", "parallel": "fsdp"}, "cannot be combined with `--method qlora`"),
@@ -218,3 +223,7 @@ def test_resuming_with_a_moved_input_says_how_to_name_its_new_place(tmp_path, na
         make_request(resuming)
     assert f"--resume --{name} PATH" in caught.value.hint
     assert getattr(make_request(resuming | {name: f"moved-{path}"}).settings, name).endswith(f"moved-{path}")
+
+
+def test_equal_data_weights_are_all_kept():
+    assert checked(SPECS["data_weights"], ["1,1", "0.5"], "`--data-weights`") == (1, 1, 0.5)

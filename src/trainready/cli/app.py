@@ -72,6 +72,8 @@ SYNONYMS = {
     "sft": "train",
     "finetune": "train",
     "dpo": "train --method dpo",
+    "kto": "train --method kto",
+    "orpo": "train --method orpo",
     "grpo": "train --method grpo",
     "merge": "export --format merged",
     "update": "install",

@@ -7,18 +7,20 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainready.core.text import listed
+from trainready.core.text import listed, plural
 from trainready.train.options import SPECS, Values, flag, shown
-from trainready_runtime.core.settings import ADAPTER, Settings
+from trainready_runtime.core.settings import ADAPTER, SFT_METHODS, Settings, each_source
 
 Conflict = tuple[str, str]
 """What is wrong, and what to do."""
 
-ADAPTER_METHODS = ("lora", "qlora", "dpo", "grpo")
+ADAPTER_METHODS = ("lora", "qlora", "dpo", "kto", "orpo", "grpo")
 GRPO_OPTIONS = ("reward", "generations", "max_new_tokens", "temperature", "vllm")
 ADAPTER_OPTIONS = (*(name for name, spec in SPECS.items() if spec.option.group == ADAPTER), "four_bit")
 METHODS_OF = {  # the options that only some methods use
-    "beta": ("dpo", "grpo"),
+    "beta": ("dpo", "kto", "orpo", "grpo"),
+    "undesirable_weight": ("kto",),
+    "add_tokens": (*SFT_METHODS, "orpo"),  # the others only rank what the model can already write
     **dict.fromkeys(GRPO_OPTIONS, ("grpo",)),
     **dict.fromkeys(ADAPTER_OPTIONS, ADAPTER_METHODS),
 }
@@ -49,6 +51,13 @@ def _method_conflicts(settings: Settings, given: Values) -> Iterator[Conflict]:
         yield f"`--method {method}` does not use {listed(f'`{flag(name)}`' for name in unused)}", hint
     if method == "grpo" and not settings.reward:
         yield "`--method grpo` needs a reward", "add `--reward FILE.py`, or the name of a built-in one"
+    if method == "kto" and settings.batch_size < 2:
+        yield "`--method kto` compares the rows of a step with each other", "pass `--batch-size 2` or more"
+    if settings.add_tokens and settings.from_adapter and method != "full":
+        hint = (
+            "add them in the first stage; or give `--model` the result of `trainready export --format merged`"
+        )
+        yield "`--add-tokens` cannot add rows to an earlier stage's adapter", hint
 
 
 def _fsdp_conflicts(settings: Settings) -> Iterator[Conflict]:
@@ -79,6 +88,12 @@ def _incompatible(option: str, others: dict[str, bool]) -> str:
 
 
 def _data_conflicts(settings: Settings) -> Iterator[Conflict]:
+    weights, sources = len(settings.data_weights), len(each_source(settings.data))
+    if weights and weights != sources:
+        yield (
+            f"`--data-weights` has {plural(weights, 'weight')} for {plural(sources, 'source')}",
+            "give one for each, in order, as in `--data a.jsonl --data b.jsonl --data-weights 3,1`",
+        )
     if settings.validation and settings.validation_data:
         yield "`--validation` cannot be combined with `--validation-data`", "leave one of them out"
     if settings.validate_every and not (settings.validation or settings.validation_data):

@@ -5,9 +5,12 @@ They are explained and not accepted, because their meanings differ slightly from
 
 # Our option, and the names under which other trainers have it.
 _RENAMED = {
+    "add_tokens": ["additional_special_tokens", "new_tokens", "special_tokens"],
     "alpha": ["lora_alpha"],
+    "beta": ["kto_beta", "orpo_alpha", "orpo_beta", "pref_beta"],
     "chat_template": ["chat_template_path"],
     "data": ["data_dir", "data_files", "dataset", "dataset_name", "datasets", "train_dataset", "train_file"],
+    "data_weights": ["dataset_mixer", "interleave_probs", "probabilities"],
     "dropout": ["lora_dropout"],
     "epochs": ["num_epochs", "num_train_epochs"],
     "generations": ["num_generations"],
@@ -45,7 +48,15 @@ _ADVICE = {
         "gradient_accumulation_steps",
         "per_device_train_batch_size",
     ],
-    "use `--method qlora`, or `--four-bit` with dpo and grpo": ["load_in_4bit"],
+    "use `--method qlora`, or `--four-bit` with dpo, kto, orpo and grpo": ["load_in_4bit"],
+    "use `--undesirable-weight`, which is relative to a desirable row; by default the labels are balanced": [
+        "desirable_weight"
+    ],
+    "use `--add-tokens`, which resizes the embedding and trains the new rows": [
+        "resize_token_embeddings",
+        "resize_vocab",
+        "trainable_token_indices",
+    ],
     "use `--method full`": ["full_finetuning"],
     "use `--columns text=NAME`": ["dataset_text_field"],
     "use `--parallel fsdp` to shard the model over several GPUs": ["deepspeed", "fsdp"],

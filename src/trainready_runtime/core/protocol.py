@@ -233,6 +233,15 @@ class Stage(TypedDict):
     data_fingerprint: str | None
 
 
+class MixedSource(TypedDict):
+    """A source of the training data, where `--data-weights` is given."""
+
+    name: str
+    examples: int  # to train on
+    share: float  # of each epoch's examples
+    passes: float  # how often the whole run draws each example, on average
+
+
 class RunPlan(TypedDict):
     stages: list[Stage]  # before this run, oldest first
     model_revision: str | None
@@ -250,8 +259,11 @@ class RunPlan(TypedDict):
     dequantized_from: str | None  # the checkpoint's format, where transformers must unpack it to 16 bits
     trained_modules: list[str]  # with adapters, by their names within a layer; empty for `full`
     frozen_modules: list[str]  # vision and audio towers, and the routers beside adapted experts
-    trained_token_rows: list[str]  # untrained tokens whose embedding and LM head rows are trained too
+    trained_token_rows: list[str]  # new or untrained tokens whose embedding and LM head rows are trained too
+    added_tokens: list[str]  # those of `--add-tokens`
+    resized_vocabulary: int | None  # the embedding's rows, if it has more than the base model's
     data: DataReport
+    mix: list[MixedSource]  # empty without `--data-weights`
     validation_examples: int
     max_length: int
     steps: int

@@ -9,9 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Method = Literal["lora", "qlora", "full", "dpo", "grpo"]
+Method = Literal["lora", "qlora", "full", "dpo", "kto", "orpo", "grpo"]
 Shape = Literal["messages", "alpaca", "completion", "text"]
 Sources = str | tuple[str, ...]  # one source is a string, also in `run.json`
+
+SFT_METHODS = ("lora", "qlora", "full")
+PAIR_METHODS = ("dpo", "orpo")  # a row has a chosen and a rejected answer
 
 # The groups in which the help and studio's form show the options.
 BASICS = "what to train"
@@ -21,7 +24,7 @@ OPTIMIZATION = "optimization"
 MEMORY = "memory and precision"
 LOGGING = "checkpoints and logging"
 DISTRIBUTED = "multi-GPU"
-RL = "DPO and GRPO"
+RL = "DPO, KTO, ORPO and GRPO"
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,12 @@ class Settings:
     model: str = option("", BASICS, "A Hub name or a folder; or an earlier run or a LoRA adapter to go on from.", "NAME", fixed=True, local=True)
     data: Sources = option("", BASICS, "The training data: a JSON, JSONL, CSV, TSV, Excel, Parquet or text file, a folder, or a Hub dataset.", "FILE", local=True)
     output: str = option("", BASICS, "The folder for the result, the checkpoints and the metrics.", "DIR", local=True)
-    method: Method = option("lora", BASICS, "The training method. dpo and grpo also train a LoRA adapter.", fixed=True)
+    method: Method = option("lora", BASICS, "The training method. All but full train a LoRA adapter.", fixed=True)
     from_adapter: str | None = option(None, BASICS, "The adapter to go on from, where `--model` has to name its base model.", "DIR", fixed=True, local=True)
     trust_remote_code: bool = option(False, BASICS, "Run the code that comes with the model.", local=True)
     seed: int = option(0, BASICS, "The seed for the adapter's initialization and the data order.", "N", least=0, most=2**32 - 1, fixed=True)
 
+    data_weights: tuple[float, ...] = option((), DATA, "Each `--data` source's share of the examples, such as 3,1. Default: in proportion to their sizes.", "N", least=1e-6, most=10**9, fixed=True)
     shape: Shape | None = option(None, DATA, "The format of a row. Default: detected from the columns.", fixed=True)
     columns: tuple[str, ...] = option((), DATA, "Map columns to roles, such as prompt=question,completion=answer. ignore=NAME drops a column.", "ROLE=NAME", fixed=True)
     split: str | None = option(None, DATA, "The dataset's split, or a slice such as train[:1000]. Default: train.", "NAME", fixed=True)
@@ -66,6 +70,7 @@ class Settings:
     encoding: str | None = option(None, DATA, "The encoding of text files, such as cp1252. Default: UTF-8.", "NAME", local=True)
     chat_template: str | None = option(None, DATA, "A Jinja file to use instead of the model's chat template.", "FILE", local=True)
     template_option: tuple[str, ...] = option((), DATA, "A variable for the chat template, such as enable_thinking=false.", "NAME=VALUE", fixed=True)
+    add_tokens: tuple[str, ...] = option((), DATA, "New tokens for the vocabulary, such as '<sql>,</sql>'. Their embeddings are trained.", "TEXT", fixed=True)
     max_length: int | None = option(None, DATA, "The maximum sequence length in tokens. Longer examples are truncated.", "N", least=2, most=2**24, fixed=True)
     skip_bad_rows: bool = option(False, DATA, "Skip and count the rows that cannot be read, instead of failing.")
     validation: float = option(0.0, DATA, "Hold out rows for validation: a fraction such as 0.1 or 10%, or a number of rows.", "FRACTION", least=0, most=10**9, fixed=True)
@@ -88,7 +93,7 @@ class Settings:
     max_grad_norm: float = option(1.0, OPTIMIZATION, "Clip gradients to this norm. 0 disables clipping.", "NORM", least=0, most=1e30)
 
     precision: Literal["bf16", "fp16", "fp32"] | None = option(None, MEMORY, "The compute precision. Default: the one that passed verification.")
-    four_bit: bool = option(False, MEMORY, "With dpo or grpo: quantize the frozen weights to NF4, as qlora does.", fixed=True)
+    four_bit: bool = option(False, MEMORY, "With dpo, kto, orpo or grpo: quantize the frozen weights to NF4, as qlora does.", fixed=True)
     fp8: bool = option(False, MEMORY, "Run matmuls in FP8 on GPUs that support it: faster, and less precise.")
     max_memory: int | None = option(None, MEMORY, "A VRAM limit for each GPU, such as 6GiB. Activations and weights are offloaded as needed.", "SIZE", least=2**20, most=2**50, local=True)
     max_host_memory: int | None = option(None, MEMORY, "A RAM limit for each process, such as 24GiB. Weights that fit nowhere else are read from disk. Default: offload to half of the free RAM.", "SIZE", least=2**20, most=2**50, local=True)
@@ -110,7 +115,8 @@ class Settings:
     max_new_tokens: int = option(256, RL, "For grpo: the maximum length of a completion.", "N", least=1, most=2**20)
     temperature: float = option(1.0, RL, "For grpo: the sampling temperature.", "T", least=0.01, most=100)
     vllm: bool | None = option(None, RL, "For grpo: sample with vLLM. Default: if it is installed and fits.", local=True)
-    beta: float | None = option(None, RL, "The strength of the KL penalty against the model that the run starts from. Default: 0.1 for dpo, 0 for grpo.", "N", least=0, most=100)
+    beta: float | None = option(None, RL, "The strength of the KL penalty against the model that the run starts from; for orpo, the weight of the odds ratio term. Default: 0.1, or 0 for grpo.", "N", least=0, most=100)
+    undesirable_weight: float | None = option(None, RL, "For kto: the weight of an undesirable row, relative to a desirable one. Default: what balances the two labels.", "N", least=1e-6, most=10**6, fixed=True)
     # fmt: on
 
     @classmethod

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from trainready_runtime.data.api_logs import is_reasoning_setting, reply_in, request_in
 from trainready_runtime.data.columns import Layout, normalize_name
 from trainready_runtime.data.content import as_text
+from trainready_runtime.data.labels import missing_label, read_label
 from trainready_runtime.data.messages import is_messages, turns, unread_fields
 from trainready_runtime.data.records import BadRow, is_blank
 from trainready_runtime.data.structures import (
@@ -93,7 +94,10 @@ def assign_roles(layout: Layout, row: dict[str, Any]) -> RowRoles:
         elif layout.shape != "pairs":
             is_lettered = assigner.replace_position_by_letter(values)
             assigner.take_reasoning()
-            is_undesirable = assigner.take_label() is False
+            if layout.needs_label:
+                assigner.require_label()
+            else:
+                is_undesirable = assigner.take_label() is False
     unused = {columns[name]: value for name, value in assigner.unassigned.items()}
     fields = _unread_fields(assigner.cells)
     return RowRoles(assigner.cells, unused, is_undesirable, is_lettered, fields)
@@ -263,6 +267,13 @@ class _RoleAssigner:
                 restates_answer = parse_label(self._answer()["content"], named=False) is label
                 return None if restates_answer and "label" not in self._layout.mapped else label
         return None
+
+    def require_label(self) -> None:
+        """Assigns KTO's label."""
+        names = self._available_columns("label")
+        if not names:
+            raise missing_label()
+        self.cells["label"] = read_label(self.unassigned.pop(names[0]), names[0])
 
     def _answer(self) -> dict[str, Any]:
         if "completion" in self.cells:

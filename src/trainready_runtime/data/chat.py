@@ -69,17 +69,20 @@ class ChatFormat:
     def pair(self, chosen: Chat, rejected: Chat) -> list[MarkedText]:
         """Returns the chosen and the rejected example, in which only the last answer is trained."""
         answers = [side.messages[-1] for side in (chosen, rejected)]
-        sides = []
-        for side in (chosen, rejected):
-            if self._formatted.is_prompt(side):
-                marked = self._formatted.marked("".join(message["content"] for message in side.messages))
-                sides.append(MarkedText(marked.text, marked.spans[-1:]))
-            elif len(side.messages) > 1 and _is_trained(side.messages[-1]):
-                renderer, messages = self._prepare(side, answers, counted=side is chosen)
-                sides.append(_mark_answer(renderer.last_turn(messages), []))
-            else:
-                sides.append(MarkedText("", []))
-        return sides
+        return [self._last_answer(chosen, answers), self._last_answer(rejected, answers, counted=False)]
+
+    def last_answer(self, chat: Chat) -> MarkedText:
+        """Returns an example in which only the last answer is trained."""
+        return self._last_answer(chat, chat.messages[-1:])
+
+    def _last_answer(self, chat: Chat, answers: list[Message], *, counted: bool = True) -> MarkedText:
+        if self._formatted.is_prompt(chat):
+            marked = self._formatted.marked("".join(message["content"] for message in chat.messages))
+            return MarkedText(marked.text, marked.spans[-1:])
+        if len(chat.messages) < 2 or not _is_trained(chat.messages[-1]):
+            return MarkedText("", [])
+        renderer, messages = self._prepare(chat, answers, counted=counted)
+        return _mark_answer(renderer.last_turn(messages), [])
 
     def prompt(self, chat: Chat) -> MarkedText:
         """Returns the text that prompts the next answer. None of it is trained."""

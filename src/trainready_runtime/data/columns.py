@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.settings import PAIR_METHODS, Settings
+from trainready_runtime.data.labels import KTO_COLUMNS
 from trainready_runtime.data.records import BadRow, input_error, quoted
 
 Names = dict[str, tuple[str, ...]]
@@ -39,8 +40,14 @@ _SYNONYMS = {
 _OPTIONAL = ("input", "system", "history", "tools", "reasoning", "label", "ignore")
 # The roles that suffice for a method, in order of preference.
 _SFT_ROLE_SETS = [("messages",), ("prompt", "completion"), ("text",)]
-_ROLE_SETS = {
-    "dpo": [("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")],
+_PAIR_ROLE_SETS = [
+    ("prompt", "chosen", "rejected"),
+    ("messages", "chosen", "rejected"),
+    ("chosen", "rejected"),
+]
+_ROLE_SETS: dict[str, list[tuple[str, ...]]] = {
+    **dict.fromkeys(PAIR_METHODS, _PAIR_ROLE_SETS),
+    "kto": [("messages",), ("prompt", "completion")],
     "grpo": [("prompt", "completion"), ("prompt",), ("messages",)],
 }
 _ROLE_OF_SHAPE = {"messages": "messages", "alpaca": "prompt", "completion": "prompt", "text": "text"}
@@ -65,6 +72,7 @@ class Layout:
     optional: Names  # each role's possible columns, since JSON rows differ
     mapped: frozenset[str]  # the roles that `--columns` gave
     first_columns: frozenset[str]  # those of the row that the layout was chosen from
+    needs_label: bool = False  # each row must say whether its answer is desirable
 
 
 def parse_mapping(entries: tuple[str, ...]) -> Names:
@@ -109,9 +117,11 @@ def find_layout(columns: Collection[str], settings: Settings, *, one_of_many: bo
 def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Layout:
     present = [normalize_name(column) for column in columns]
     taken = {column for names in mapping.values() for column in names}
-    names = {
-        role: tuple(n for n in known if n not in taken) for role, known in KNOWN_COLUMNS.items()
-    } | mapping
+    needs_label = settings.method == "kto"
+    usual = dict(KNOWN_COLUMNS)
+    if needs_label:
+        usual["label"] += KTO_COLUMNS
+    names = {role: tuple(n for n in known if n not in taken) for role, known in usual.items()} | mapping
     candidates = {role: [name for name in names[role] if name in present] for role in names}
 
     role_sets = _role_sets(mapping, settings)
@@ -127,13 +137,14 @@ def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Lay
     # A conversation's last answer may have a column of its own.
     optional_roles = (*_OPTIONAL, "completion") if roles == ("messages",) else _OPTIONAL
     optional = {role: tuple(n for n in names[role] if n not in required.values()) for role in optional_roles}
-    return Layout(_shape_name(required, settings), required, optional, frozenset(mapping), frozenset(present))
+    shape = _shape_name(required, settings)
+    return Layout(shape, required, optional, frozenset(mapping), frozenset(present), needs_label)
 
 
 def _role_sets(mapping: Names, settings: Settings) -> list[tuple[str, ...]]:
     """Returns the sets of roles that are enough to train on, without those that the flags rule out."""
     role_sets = _ROLE_SETS.get(settings.method, _SFT_ROLE_SETS)
-    if settings.shape and settings.method != "dpo":
+    if settings.shape and settings.method not in PAIR_METHODS:
         role_sets = [roles for roles in role_sets if _ROLE_OF_SHAPE[settings.shape] in roles]
     if not role_sets:
         raise input_error(f"{settings.method} cannot train on raw text", "leave out `--shape text`")
@@ -156,8 +167,10 @@ def _mapping_hint(role_sets: list[tuple[str, ...]], candidates: dict[str, list[s
 
 
 def _shape_name(required: dict[str, str], settings: Settings) -> str:
-    if settings.method in _ROLE_SETS:
-        return "pairs" if settings.method == "dpo" else "prompts"
+    if settings.method in PAIR_METHODS:
+        return "pairs"
+    if settings.method == "grpo":
+        return "prompts"
     if "prompt" in required:
         default = "alpaca" if required["prompt"] == "instruction" else "completion"
         return settings.shape or default

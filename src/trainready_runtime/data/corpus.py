@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -19,13 +19,13 @@ from trainready_runtime.core.settings import Settings, Sources, each_source
 from trainready_runtime.data.columns import Layout, find_layout, parse_mapping
 from trainready_runtime.data.examples import Example, Row
 from trainready_runtime.data.files import format_of
-from trainready_runtime.data.formatting import RowFormatter
+from trainready_runtime.data.formatting import FormattedRow, RowFormatter
 from trainready_runtime.data.lengths import tokenize_rows, truncate, whole_length
 from trainready_runtime.data.raw_text import Splitter
 from trainready_runtime.data.reading import ReadOptions
 from trainready_runtime.data.records import input_error, quoted
 from trainready_runtime.data.skipped_rows import LEFT_OUT, TOO_LONG
-from trainready_runtime.data.sources import read_sources
+from trainready_runtime.data.sources import Rows, read_sources
 from trainready_runtime.data.store import RowStore
 from trainready_runtime.data.tokens import Tokenizer
 
@@ -34,6 +34,7 @@ _LEGACY_NOTICE = (
     "the data was read by the rules of the release that began this run, so that the run can resume; "
     "a new run would read it differently, as `--dry-run` without `--resume` shows"
 )
+_ONE_LABEL_NOTICE = "every row is labelled as {}; KTO learns best from both kinds, so check the labels"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,8 @@ class Corpus:
 
     lengths: NDArray[np.int64]  # tokens of each row, summed over its examples
     groups: NDArray[np.int64]  # rows with the same number are the examples of one conversation
+    sources: NDArray[np.int64]  # each row's position in `--data`
+    labels: NDArray[np.bool_]  # for KTO, whether each row is desirable; otherwise empty
     report: DataReport
     notices: list[str]
     end_tokens: tuple[int, ...]  # generation stops at any of these
@@ -61,6 +64,8 @@ class Corpus:
         samples = []
         for where, row in map(self._store.read, range(min(count, len(self)))):
             labels = ["chosen", "rejected"] if len(row.examples) == 2 else [""]
+            if len(self.labels):
+                labels = ["desirable" if row.fields["label"] else "undesirable"]
             for label, example in zip(labels, row.examples, strict=True):
                 trained, pieces = int(example.trained.sum()), self._pieces(example)
                 samples.append(
@@ -104,7 +109,7 @@ def prepare(
     reader = _CorpusReader(
         each_source(sources), tokenizer, settings, max_length, text_length, validation, progress
     )
-    if resumed is None:
+    if resumed is None or settings.method == "kto":  # the first release had no KTO, and read no labels
         return reader.read(folder, legacy=False)
 
     def matches_checkpoint(corpus: Corpus) -> bool:
@@ -143,15 +148,15 @@ class _CorpusReader:
         read_options = ReadOptions(
             lambda names: len(layout_of(names).required), notices.append, settings.encoding, legacy
         )
-        records = read_sources(
+        sources = read_sources(
             self.sources, settings, read_options, folder, self.progress, validation=self.validation
         )
         formatter = RowFormatter(tokenizer, settings, layout_of, limit, legacy=legacy)
         splitter = Splitter(tokenizer, self.text_length, legacy=legacy)
-        groups, longest = array("q"), 0
+        groups, source_numbers, labels, longest = array("q"), array("q"), bytearray(), 0
         reported_at = time.monotonic()
         with RowStore(folder) as store:
-            for formatted_row, examples in tokenize_rows(formatter.formatted_rows(records), tokenizer, limit):
+            for source, formatted_row, examples in self._tokenized(sources, formatter, limit):
                 if formatted_row.kind in ("text", "end of text"):
                     for piece in splitter.feed(examples[0], last=formatted_row.kind == "end of text"):
                         groups.append(len(store))
@@ -165,9 +170,13 @@ class _CorpusReader:
                     groups.extend([len(store)] * len(rows))
                     for row in rows:
                         store.add(formatted_row.where, row, formatted_row.fields)
+                        if settings.method == "kto":
+                            labels.append(formatted_row.fields["label"])
+                source_numbers.extend([source] * (len(store) - len(source_numbers)))
                 if time.monotonic() - reported_at >= 1:
                     reported_at = time.monotonic()
                     self.progress(f"tokenizing {self._name}: {len(store):,} examples")
+        store.digest.update(labels)  # a run must not resume with other labels
 
         notices = _capped(notices) + _capped(formatter.unused.notices()) + formatter.issues.notices(limit)
         if formatter.format:
@@ -176,10 +185,14 @@ class _CorpusReader:
             raise self._no_rows_error(formatter.rows, notices)
         if not self.validation:
             formatter.unused.require_mapped_columns()
+            if len(set(labels)) == 1:
+                notices.append(_ONE_LABEL_NOTICE.format("desirable" if labels[0] else "undesirable"))
         ends = formatter.format.ends if formatter.format else [tokenizer.eos_token]
         return Corpus(
             lengths=store.lengths,
             groups=np.frombuffer(groups, np.int64),
+            sources=np.frombuffer(source_numbers, np.int64),
+            labels=np.array(labels, np.bool_),
             report=_report(formatter, store),
             notices=notices,
             end_tokens=tuple(tokenizer.convert_tokens_to_ids(list(ends))),
@@ -188,6 +201,14 @@ class _CorpusReader:
             _store=store,
             _tokenizer=tokenizer,
         )
+
+    def _tokenized(
+        self, sources: list[Rows], formatter: RowFormatter, limit: int
+    ) -> Iterator[tuple[int, FormattedRow, list[Example]]]:
+        """Yields each row with its source's position and its examples."""
+        for source, records in enumerate(sources):
+            for row, examples in tokenize_rows(formatter.formatted_rows(records), self.tokenizer, limit):
+                yield source, row, examples
 
     def _no_rows_error(self, rows_read: int, notices: list[str]) -> Failure:
         if rows_read:

@@ -20,5 +20,5 @@ class Example:
 
 @dataclass(frozen=True)
 class Row:
-    examples: tuple[Example, ...]  # one; for dpo the chosen and the rejected; for grpo the prompt alone
-    fields: dict[str, Any]  # for grpo: the row's columns, which its reward functions are given
+    examples: tuple[Example, ...]  # one; for a pair the chosen and the rejected; for grpo the prompt alone
+    fields: dict[str, Any]  # for grpo, the columns that the rewards are given; for kto, `label`

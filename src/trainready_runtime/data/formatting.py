@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.settings import SFT_METHODS, Settings
 from trainready_runtime.data import shapes
 from trainready_runtime.data.cells import assign_roles, assign_roles_legacy
 from trainready_runtime.data.chat import ChatFormat
@@ -78,7 +78,7 @@ class RowFormatter:
                 self.issues.note("bad", f"{where}: {bad.problem}")
 
     def _document(self, where: str, document: Document) -> Iterator[FormattedRow]:
-        if self._settings.method in ("dpo", "grpo") or self._settings.shape not in (None, "text"):
+        if self._settings.method not in SFT_METHODS or self._settings.shape not in (None, "text"):
             raise input_error(
                 f"{where} is raw text, with no prompts", "give a file with columns, such as JSONL or CSV"
             )
@@ -118,6 +118,9 @@ class RowFormatter:
         elif layout.shape == "pairs":
             chat, rejected = self._with_tools(*shapes.pair(cells))
             yield FormattedRow(where, "pair", self.format.pair(chat, rejected), {})
+        elif layout.needs_label:
+            [chat] = self._with_tools(shapes.conversation(cells))
+            yield FormattedRow(where, "answers", [self.format.last_answer(chat)], {"label": cells["label"]})
         else:
             [chat] = self._with_tools(shapes.conversation(cells))
             if not self._legacy:

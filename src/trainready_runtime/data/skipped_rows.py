@@ -23,7 +23,7 @@ _NOTICES: dict[RowIssue, str] = {
     "check the data, or choose another column with `--columns`",
     "same answers": "{rows} left out, with the same answer chosen and rejected ({places})",
     "undesirable": "{rows} left out, with a label that marks the answer as undesirable ({places}); "
-    "`--columns ignore=NAME` leaves the label's column out",
+    "`--method kto` learns from them too, and `--columns ignore=NAME` leaves the label's column out",
     "answer as json": "{rows} trained to answer in JSON, as the answer is an object or a list ({places})",
     "lettered": "{rows} given the choice's letter as the answer, for a number that was read as a position: "
     "0 is A ({places})",

@@ -46,28 +46,31 @@ def read_sources(
     progress: Callable[[str], None],
     *,
     validation: bool = False,
-) -> Rows:
-    """Yields the rows of all sources, in order.
+) -> list[Rows]:
+    """Opens the sources, and returns an iterator over the rows of each.
 
     `--split` and `--subset` apply to each source that has any.
     """
     wanted = parse_split(settings.split or "train")
     opener = _Opener(settings, read_options, scratch)
     sources = []
-    for text, name in zip(names, _short_names(names), strict=True):
+    for text, name in zip(names, short_names(names), strict=True):
         progress(f"opening {name}")
         with _source_errors(name, local=Path(text).expanduser().exists()):
             sources.append(opener.open(text, name))
     if not (validation or read_options.legacy):
         _require_applicable(sources, wanted, settings)
-    for source in sources:
+
+    def rows_of(source: DataSource) -> Rows:
         selections = _selections(source, wanted, read_options, validation=validation)
         with _source_errors(source.name, local=source.is_local):
             for selection in selections:
                 yield from source.read(selection)
 
+    return [rows_of(source) for source in sources]
 
-def _short_names(texts: Sequence[str]) -> list[str]:
+
+def short_names(texts: Sequence[str]) -> list[str]:
     """Returns each source's file name, or its full path where two would have the same name."""
     paths = [Path(text).expanduser() for text in texts]
     names = [path.name if path.exists() else text for path, text in zip(paths, texts, strict=True)]

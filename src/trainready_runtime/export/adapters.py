@@ -61,8 +61,15 @@ class TokenRows:
     tokens: list[int]
     values: Weight
 
+    def shape_of(self, weight: Weight) -> tuple[int, int]:
+        """Returns the table's shape with these rows, some of which may be new."""
+        rows, dim = weight.shape
+        return max(rows, max(self.tokens) + 1), dim
+
     def put_into(self, weight: Weight) -> Tensor:
         table = weight.load().to(torch.float32, copy=True)
+        if added := self.shape_of(weight)[0] - len(table):
+            table = torch.cat([table, table.mean(0).expand(added, -1)])
         table[self.tokens] = self.values.load().float()
         return table
 
@@ -167,7 +174,7 @@ def merge(weights: Weights, adapter: Adapter, tie: tuple[str, str] | None) -> We
     for name, rows in adapter.rows.items():
         if tie and name == tie[0]:
             raise NotStreamable("the adapter trains rows of a tied head")
-        weights[name] = base(name).computed_by(partial(rows.put_into, base(name)))
+        weights[name] = base(name).computed_by(partial(rows.put_into, base(name)), rows.shape_of(base(name)))
         if tie and name == tie[1] and tie[0] in weights:  # stored twice, though tied
             weights[tie[0]] = replace(weights[name], shard=weights[tie[0]].shard)
     if tie and adapter.touches(tie):

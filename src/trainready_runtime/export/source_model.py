@@ -21,6 +21,7 @@ from trainready_runtime.data.templates import ensure_template
 from trainready_runtime.export import adapters, gguf_mapping, streaming
 from trainready_runtime.export.adapters import Adapter, NotStreamable
 from trainready_runtime.export.vocabulary import Vocabulary
+from trainready_runtime.models import added_tokens
 from trainready_runtime.models.checkpoint import Checkpoint
 from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
 from trainready_runtime.models.loading import (
@@ -31,6 +32,7 @@ from trainready_runtime.models.loading import (
     model_load_errors,
     needs_text_class,
 )
+from trainready_runtime.models.lora import rows_needed
 from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.structure import is_within, name_of, structure_of
 from trainready_runtime.models.weights import Weights, read_model
@@ -196,9 +198,11 @@ class SourceModel:
         name = name_of(model, model.get_input_embeddings())
         with model_load_errors(str(adapter)):
             stored = load_peft_weights(str(adapter), device="cpu")
+            rows = rows_needed(PeftConfig.from_pretrained(str(adapter)))
         for key in (f"base_model.model.{name}{part}.weight" for part in ("", ".base_layer")):
             if key in stored and len(stored[key]) != self.config.get_text_config().vocab_size:
                 model.resize_token_embeddings(len(stored[key]), mean_resizing=False)
+        added_tokens.grow(model, rows)
 
     def with_adapter(self, model: Any, adapter: Path) -> Any:
         """Returns a PEFT model with the adapter. Raises if the adapter does not fit the model."""

@@ -16,7 +16,7 @@ from torch.nn import Parameter
 from transformers.pytorch_utils import Conv1D
 
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models import targets, untrained_tokens
+from trainready_runtime.models import added_tokens, targets, untrained_tokens
 from trainready_runtime.models.structure import Structure, structure_of
 
 WEIGHTS = "adapter_model.safetensors"
@@ -27,9 +27,10 @@ def add_adapters(
 ) -> Any:
     """Freezes the model and gives the targets fp32 adapters. A checkpoint's `stored` configuration wins.
 
-    The rows of `token_rows` in the embedding and the head train too.
+    The rows of `token_rows` in the embedding and the head train too. Both grow if they lack such a row.
     """
     config = stored or _new_config(model, settings, token_rows)
+    added_tokens.grow(model, rows_needed(config))
     torch.manual_seed(settings.seed)
     adapted = get_peft_model(model, config)
     if token_rows and not stored:
@@ -84,6 +85,13 @@ def token_rows_of(config: Any) -> tuple[int, ...]:
     """Returns the tokens whose embedding rows an adapter of ours trains."""
     tables = config and config.trainable_token_indices
     return tuple(next(iter(tables.values()))) if tables else ()
+
+
+def rows_needed(config: Any) -> int:
+    """Returns the smallest vocabulary that has all the token rows of anyone's adapter."""
+    indices = getattr(config, "trainable_token_indices", None) or []
+    tables = indices.values() if isinstance(indices, dict) else [indices]
+    return int(max((token + 1 for tokens in tables for token in tokens), default=0))
 
 
 def trained_parameters(model: torch.nn.Module) -> dict[str, Parameter]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ from trainready_runtime.core.devices import DTYPE_NAMES, Compute, release_memory
 from trainready_runtime.core.errors import is_out_of_memory
 from trainready_runtime.core.run_files import OPTIMIZER
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models import earlier_adapter, lora
+from trainready_runtime.models import added_tokens, earlier_adapter, lora
 from trainready_runtime.models.hub import ModelFiles
 from trainready_runtime.models.loading import (
     PROCESSOR_FILES,
@@ -72,6 +72,7 @@ class ModelBuilder:
     sharded: bool = False
     lora_ops: LoraOps | None = None
     token_rows: tuple[int, ...] = ()
+    token_pieces: added_tokens.Pieces = field(default_factory=dict)  # of `--add-tokens`
     scratch: Path | None = None  # for weights that are streamed from disk, but differ from the checkpoint's
 
     @property
@@ -105,11 +106,14 @@ class ModelBuilder:
             if not self.sharded:  # a 16-bit weight would round most updates away
                 model.to(self.compute.device, torch.float32)
             if settings.from_adapter and not checkpoint:
-                return earlier_adapter.merge_into(model, settings)
+                model = earlier_adapter.merge_into(model, settings)
+            if not checkpoint:
+                added_tokens.initialize(model, self.token_pieces)
             return model
         if settings.from_adapter and not checkpoint:
             return earlier_adapter.load(model, settings)
         if not checkpoint:
+            added_tokens.initialize(model, self.token_pieces)
             return lora.add_adapters(model, settings, self.token_rows)
         try:
             model = lora.add_adapters(model, settings, stored=lora.stored_config(checkpoint))
@@ -172,7 +176,9 @@ class ModelBuilder:
             return
         model.save_pretrained(folder, state_dict=values, max_shard_size="5GB")
         if final:
-            self._stored_config().save_pretrained(folder)  # with its own dtype and dropout
+            config = self._stored_config()  # with its own dtype and dropout
+            config.get_text_config().vocab_size = model.config.get_text_config().vocab_size
+            config.save_pretrained(folder)
             for path in self.files.folder.glob(PROCESSOR_FILES):
                 shutil.copyfile(path, folder / path.name)
 

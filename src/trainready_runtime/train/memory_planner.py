@@ -17,7 +17,7 @@ from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workloa
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.settings import PAIR_METHODS, SFT_METHODS, Settings
 from trainready_runtime.models.quantization import quantizable_parameters
 from trainready_runtime.models.structure import structure_of, unshared_parameters
 from trainready_runtime.ops.attention import Attention
@@ -264,7 +264,7 @@ class MemoryPlanner:
             yield "--recompute", replace(self, settings=replace(settings, recompute=True))
         if self.resumed:  # `--resume` refuses another method, optimizer or length
             return
-        pair = 2 if settings.method == "dpo" else 1
+        pair = 2 if settings.method in PAIR_METHODS else 1
         lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
         for flags, changes in self._methods().items():
             tries = [(flags, changed(**changes))] if flags else []
@@ -293,7 +293,7 @@ class MemoryPlanner:
             }
             methods["--method lora"] = adapters
         if work.has_bitsandbytes and not work.four_bit and not work.stored_quantized:
-            flags = "--four-bit" if settings.method in ("dpo", "grpo") else "--method qlora"
+            flags = "--method qlora" if settings.method in SFT_METHODS else "--four-bit"
             if settings.parallel == "fsdp":
                 flags += " --parallel ddp"
             if settings.fp8:

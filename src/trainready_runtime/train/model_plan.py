@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.core.stages import MERGE_HINT
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.data.examples import Row
-from trainready_runtime.models import earlier_adapter, lora, quantization, untrained_tokens
+from trainready_runtime.models import added_tokens, earlier_adapter, lora, quantization, untrained_tokens
 from trainready_runtime.models.checkpoint import Checkpoint
 from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.generative import require_causal
@@ -55,6 +55,8 @@ class ModelPlan:
     tied: bool  # the head is the embedding
     embedding_width: int
     padding_token: int | None
+    base_vocabulary: int  # the embedding's rows, before any are added
+    token_pieces: added_tokens.Pieces = field(default_factory=dict)  # of `--add-tokens`
     token_rows: tuple[int, ...] = ()  # tokens whose rows in the embedding and the head train too
 
     def quantized_parameters(self, *, engine: bool) -> int:
@@ -130,19 +132,50 @@ class ModelPlan:
             return []
         return [f"{mismatch}; the data uses none of the extra tokens, and the model cannot read them"]
 
+    def with_added_tokens(self, tokenizer: Any) -> ModelPlan:
+        """Adds `--add-tokens` to the tokenizer, and returns a plan that trains their rows."""
+        settings = self.settings
+        if not settings.add_tokens:
+            return self
+        if self._adapts_token_tables:
+            cause = "`--add-tokens` cannot be combined with an adapter on the embedding or the head"
+            raise Failure(cause, blame="input", hint="leave those two out of `--targets`")
+        pieces = added_tokens.add_to_tokenizer(tokenizer, settings.add_tokens)
+        size = max(self.sizes["vocabulary"], max(pieces) + 1)
+        if size > self.base_vocabulary:
+            model = meta_model(self.config, trust_remote_code=settings.trust_remote_code)
+            added_tokens.require_growable(model, self.files.name)
+        plan = replace(self, token_pieces=pieces, sizes=self.sizes | {"vocabulary": size})
+        if settings.method == "full":
+            return plan
+        # The adapter holds every new row, so that nothing depends on how its user resizes the model.
+        return plan._with_token_rows({*pieces, *range(self.base_vocabulary, size)})
+
+    @property
+    def _adapts_token_tables(self) -> bool:
+        tables = (self.structure.embedding, self.structure.head or "")
+        return any(name.rpartition(".")[2] in self.trained_modules for name in tables)
+
+    def _with_token_rows(self, tokens: Iterable[int]) -> ModelPlan:
+        rows = tuple(sorted({*self.token_rows, *tokens}))
+        count = (len(rows) - len(self.token_rows)) * self.embedding_width * (1 if self.tied else 2)
+        sizes = self.sizes | {
+            "trained_parameters": self.sizes["trained_parameters"] + count,
+            "trains_token_rows": True,
+        }
+        return replace(self, token_rows=rows, sizes=sizes)
+
     def with_untrained_tokens(
         self, tokenizer: Any, corpus: Corpus, notice: Callable[[str], None]
     ) -> ModelPlan:
         """Returns a plan that also trains the rows of the data's tokens that the model never learnt."""
-        tables = (self.structure.embedding, self.structure.head or "")
-        has_lora = any(name.rpartition(".")[2] in self.trained_modules for name in tables)
-        if self.settings.method == "full" or has_lora:  # these reach the rows already
+        if self.settings.method == "full" or self._adapts_token_tables:  # these reach the rows already
             return self
         found = self._untrained_tokens(tokenizer, corpus)
         tokens = tuple(token for token in found if token not in self.token_rows)
         if not tokens:
             return self
-        if self.settings.method in ("dpo", "grpo"):  # they only rank completions that the model can write
+        if self.settings.method in ("dpo", "kto", "grpo"):  # they only rank what the model can write
             notice(
                 f"`{self.files.name}` has never learnt `{tokenizer.convert_ids_to_tokens(tokens[-1])}`, and "
                 f"{self.settings.method} cannot teach it; start from an instruct model, or from a "
@@ -155,12 +188,7 @@ class ModelPlan:
                 f"the adapter in {self.settings.from_adapter} does not train its row; to do so, {MERGE_HINT}"
             )
             return self
-        count = len(tokens) * self.embedding_width * (1 if self.tied else 2)
-        sizes = self.sizes | {
-            "trained_parameters": self.sizes["trained_parameters"] + count,
-            "trains_token_rows": True,
-        }
-        return replace(self, token_rows=tokens, sizes=sizes)
+        return self._with_token_rows(tokens)
 
     def _untrained_tokens(self, tokenizer: Any, corpus: Corpus) -> tuple[int, ...]:
         """Finds the untrained tokens, if the weights are on disk as safetensors."""
@@ -177,15 +205,16 @@ class ModelPlan:
         if embedding_name not in weights or head_name not in weights:
             return ()
         embedding, head = weights[embedding_name].load(), weights[head_name].load()
-        size = self.sizes["vocabulary"]
+        size = self.base_vocabulary
         if len(embedding) != size or len(head) != size:  # loading the model will say so
             return ()
 
         added = {n for n, token in tokenizer.added_tokens_decoder.items() if n < size and str(token).strip()}
         spare = added | set(range(len(tokenizer), size))
+        added.difference_update(self.token_pieces)  # these train anyway
         if self.padding_token is not None and not embedding[self.padding_token].any():
             added.discard(self.padding_token)  # torch makes this row zero on purpose
-        usage = untrained_tokens.usage_of(_rows(corpus), added, size)
+        usage = untrained_tokens.usage_of(_rows(corpus), added, self.sizes["vocabulary"])
         return untrained_tokens.find_untrained(embedding, head, usage, spare)
 
 
@@ -259,6 +288,8 @@ def plan_model(
             "adapted_expert_parameters": lora.adapted_expert_parameters(adapted),
             "trains_token_rows": bool(lora.token_rows_of(stored)),
         }
+    base_vocabulary = sizes["vocabulary"]
+    sizes["vocabulary"] = max(base_vocabulary, _earlier_vocabulary(settings, stored, checkpoint))
     return ModelPlan(
         files=files,
         settings=settings,
@@ -274,5 +305,19 @@ def plan_model(
         tied=head is None or head.weight is embedding.weight,
         embedding_width=embedding.weight.shape[1],
         padding_token=getattr(embedding, "padding_idx", None),
+        base_vocabulary=base_vocabulary,
         token_rows=lora.token_rows_of(stored),
     )
+
+
+def _earlier_vocabulary(settings: Settings, adapter_config: Any, checkpoint: Path | None) -> int:
+    """Returns the embedding rows that the checkpoint or the earlier stage needs, or 0."""
+    if settings.method != "full":
+        return lora.rows_needed(adapter_config)
+    if not settings.from_adapter:
+        return 0
+    with model_load_errors(str(checkpoint or settings.from_adapter)):
+        if not checkpoint:
+            return lora.rows_needed(lora.stored_config(Path(settings.from_adapter)))
+        config = load_config(checkpoint, trust_remote_code=settings.trust_remote_code)
+        return int(config.get_text_config().vocab_size)

@@ -10,12 +10,16 @@ from trainready_runtime.core.fingerprints import model_fingerprint
 from trainready_runtime.core.protocol import RunPlan
 from trainready_runtime.train.setup import PreparedRun
 
+# A forward pass takes about half a step. DPO adds one for the reference, and KTO two more for the KL.
+_STEP_TIME_FACTORS = {"dpo": 1.5, "kto": 2.5}
+
 
 def summarize(run: PreparedRun) -> RunPlan:
     builder, model, work = run.builder, run.model, run.planner.work
     parallel: Literal["ddp", "fsdp"] | None = None
     if run.world.size > 1:
         parallel = "fsdp" if builder.sharded else "ddp"
+    epochs = run.schedule.steps / run.schedule.epoch_steps
     return RunPlan(
         stages=run.earlier_stages,
         model_revision=builder.files.revision,
@@ -34,11 +38,14 @@ def summarize(run: PreparedRun) -> RunPlan:
         trained_modules=model.trained_modules,
         frozen_modules=model.frozen_modules,
         trained_token_rows=run.tokenizer.convert_ids_to_tokens(list(model.token_rows)),
+        added_tokens=list(run.settings.add_tokens),
+        resized_vocabulary=work.vocabulary if work.vocabulary > model.base_vocabulary else None,
         data=run.training.corpus.report,
+        mix=run.schedule.mix.describe(epochs) if run.schedule.mix else [],
         validation_examples=len(run.validation),
         max_length=run.max_length,
         steps=run.schedule.steps,
-        epochs=round(run.schedule.steps / run.schedule.epoch_steps, 3),
+        epochs=round(epochs, 3),
         learning_rate=run.schedule.peak_rate,
         processes=run.world.size,
         parallel=parallel,
@@ -57,8 +64,8 @@ def _expected_step_seconds(run: PreparedRun) -> float | None:
     measured = run.world.device.type == "cuda" or run.memory.disk_layers
     if not measured or not run.memory.step_seconds or run.settings.method == "grpo":
         return None
-    with_reference = 1.5 if run.settings.method == "dpo" else 1.0  # one more forward pass
-    return float(f"{with_reference * run.memory.step_seconds:.2g}")
+    factor = _STEP_TIME_FACTORS.get(run.settings.method, 1.0)
+    return float(f"{factor * run.memory.step_seconds:.2g}")
 
 
 def _describe_backend(run: PreparedRun) -> str:

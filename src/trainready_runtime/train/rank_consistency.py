@@ -51,4 +51,4 @@ def require_same(machines: Sequence[tuple[int, Options]]) -> None:
 def _format_value(value: object) -> str:
     if value is None or value == ():
         return "not set"
-    return ",".join(value) if isinstance(value, tuple) else str(value)
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.settings import Settings, Sources
+from trainready_runtime.core.settings import SFT_METHODS, Settings, Sources
 from trainready_runtime.data.corpus import Corpus, prepare
 from trainready_runtime.data.examples import Row
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import World
+from trainready_runtime.train.mixing import Mix
 from trainready_runtime.train.row_length import TEXT_LENGTH
 from trainready_runtime.train.schedule import Indexes, hold_out
 
@@ -37,11 +39,16 @@ class Rows:
     def lengths(self) -> Indexes:
         return self.corpus.lengths[self.indexes]
 
+    @property
+    def labels(self) -> NDArray[np.bool_]:
+        return self.corpus.labels[self.indexes]
+
 
 @dataclass(frozen=True)
 class Data:
     training: Rows
     validation: Rows
+    mix: Mix | None = None  # of the training rows, if their sources have weights
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -62,10 +69,11 @@ class Reader:
     def read(self, max_length: int) -> Data:
         corpus = self._corpus(self.settings.data, max_length, validation=False)
         trained, held_out = self._split(corpus)
+        mix = Mix.of(self.settings, corpus.sources[trained]) if self.settings.data_weights else None
         if not self.settings.validation_data:
-            return Data(Rows(corpus, trained), Rows(corpus, held_out))
+            return Data(Rows(corpus, trained), Rows(corpus, held_out), mix)
         other = self._corpus(self.settings.validation_data, max_length, validation=True)
-        return Data(Rows(corpus, trained), Rows(other, np.arange(len(other))))
+        return Data(Rows(corpus, trained), Rows(other, np.arange(len(other))), mix)
 
     def _split(self, corpus: Corpus) -> tuple[Indexes, Indexes]:
         """Splits into training and validation rows.
@@ -104,6 +112,6 @@ def require_same_data(corpus: Corpus, world: World) -> None:
 
 def share_of_longest(rows: Rows, settings: Settings) -> float:
     """Returns the fraction of rows that have the maximum length. It is near 1 for chunked raw text."""
-    if settings.method in ("dpo", "grpo"):
+    if settings.method not in SFT_METHODS:
         return 0.0
     return float((rows.lengths == rows.lengths.max()).mean())

@@ -10,15 +10,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.settings import SFT_METHODS, Settings
+from trainready_runtime.train.mixing import Mix
 
 Indexes = NDArray[np.int64]
 
-# By default a run has 3 epochs (1 for DPO, GRPO and large data), or more where that makes too few steps.
+# By default a run has 3 epochs of SFT on small data and otherwise 1, or more where that makes too few steps.
 _MIN_STEPS = 60
 _MAX_EPOCHS = 10
 _LARGE_DATA_ROWS = 10_000
-_LEARNING_RATES = {"lora": 2e-4, "qlora": 2e-4, "full": 2e-5, "dpo": 2e-5, "grpo": 2e-5}
+_LEARNING_RATES = {
+    "lora": 2e-4,
+    "qlora": 2e-4,
+    "full": 2e-5,
+    "dpo": 2e-5,
+    "kto": 2e-5,
+    "orpo": 8e-5,
+    "grpo": 2e-5,
+}
 _REFERENCE_HIDDEN_SIZE = 2048
 
 
@@ -44,6 +53,7 @@ class Schedule:
     settings: Settings
     rows: int
     hidden_size: int
+    mix: Mix | None = None
 
     @property
     def epoch_steps(self) -> int:
@@ -56,7 +66,7 @@ class Schedule:
         return math.ceil((self.settings.epochs or self._default_epochs()) * self.epoch_steps)
 
     def _default_epochs(self) -> int:
-        is_small_sft = self.rows < _LARGE_DATA_ROWS and self.settings.method not in ("dpo", "grpo")
+        is_small_sft = self.rows < _LARGE_DATA_ROWS and self.settings.method in SFT_METHODS
         epochs = max(3 if is_small_sft else 1, math.ceil(_MIN_STEPS / self.epoch_steps))
         return min(epochs, _MAX_EPOCHS)
 
@@ -82,4 +92,5 @@ class Schedule:
         """Returns the indexes of a step's rows."""
         epoch, batch = divmod(step - 1, self.epoch_steps)
         size = self.settings.batch_size
-        return _shuffled(self.settings.seed, epoch + 1, self.rows)[batch * size : (batch + 1) * size]
+        order = self.mix.order(epoch) if self.mix else _shuffled(self.settings.seed, epoch + 1, self.rows)
+        return order[batch * size : (batch + 1) * size]

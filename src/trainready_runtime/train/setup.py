@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from trainready_runtime.backends.base import Sampling
 from trainready_runtime.backends.engine.autotune import choose_lora_ops
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core import devices
@@ -36,10 +35,9 @@ from trainready_runtime.train.memory_planner import (
 )
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
 from trainready_runtime.train.objectives.base import Objective
-from trainready_runtime.train.objectives.dpo import DEFAULT_BETA, DPO
+from trainready_runtime.train.objectives.choice import make_objective
 from trainready_runtime.train.objectives.grpo import GRPO
 from trainready_runtime.train.objectives.rewards import Reward
-from trainready_runtime.train.objectives.sft import SFT
 from trainready_runtime.train.objectives.vllm import VllmPlan, plan_vllm
 from trainready_runtime.train.rows import Data, Reader, Rows, require_same_data, share_of_longest
 from trainready_runtime.train.schedule import Schedule
@@ -102,6 +100,7 @@ def prepare_run(
     model = _plan_model(settings, hardware, callbacks, resumed)
     tokenizer_files = stages.tokenizer_files(settings, model.files, resumed)
     tokenizer = load_tokenizer(tokenizer_files, trust_remote_code=settings.trust_remote_code)
+    model = model.with_added_tokens(tokenizer)
     scratch /= str(world.rank)
     reader = Reader(settings, tokenizer, scratch, callbacks.on_progress, resumed)
 
@@ -161,8 +160,8 @@ def prepare_run(
         training=data.training,
         validation=data.validation,
         max_length=max_length,
-        schedule=Schedule(settings, len(data.training), planner.work.hidden),
-        objective=_make_objective(settings, tokenizer, rewards, data.training.corpus.end_tokens),
+        schedule=Schedule(settings, len(data.training), planner.work.hidden, data.mix),
+        objective=make_objective(settings, tokenizer, rewards, data),
         planner=planner,
         memory=memory,
         vllm=vllm,
@@ -307,16 +306,6 @@ def _make_builder(
         sharded=planner.work.shards > 1,
         lora_ops=lora_ops,
         token_rows=model.token_rows,
+        token_pieces=model.token_pieces,
         scratch=scratch,
     )
-
-
-def _make_objective(
-    settings: Settings, tokenizer: Any, rewards: Sequence[Reward], end_tokens: tuple[int, ...]
-) -> Objective:
-    if settings.method == "dpo":
-        return DPO(DEFAULT_BETA if settings.beta is None else settings.beta)
-    if settings.method == "grpo":
-        sampling = Sampling(settings.max_new_tokens, settings.temperature, end_tokens)
-        return GRPO(tokenizer, rewards, settings.generations, sampling, settings.beta or 0.0)
-    return SFT()

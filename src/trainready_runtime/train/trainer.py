@@ -22,7 +22,7 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.ops.batches import share
 from trainready_runtime.train.distributed import World, full_tensor
-from trainready_runtime.train.objectives.base import LocalBatch, Objective
+from trainready_runtime.train.objectives.base import LocalBatch, NeedsWholeStep, Objective
 from trainready_runtime.train.objectives.sft import SFT
 
 # fp16 loss scaling.
@@ -80,7 +80,7 @@ class Trainer:
     def step(self, number: int, rows: Sequence[Row], learning_rate: float) -> dict[str, float]:
         """Trains on one global batch, and returns the step's metrics."""
         started = time.perf_counter()
-        batch, count, metrics = self._prepare(number, rows)
+        batch, count, metrics = self._prepare(number, self.objective, rows)
         losses, grad_norm = self._compute_gradients(number, batch, count)
         self._update(number, learning_rate)
         synchronize(self.compute.device)
@@ -98,16 +98,29 @@ class Trainer:
         }
 
     @torch.no_grad()
-    def evaluate(self, rows: Sequence[Row]) -> tuple[dict[str, float], int]:
+    def evaluate(
+        self, rows: Sequence[Row], objective: Objective | None = None
+    ) -> tuple[dict[str, float], int]:
         """Returns the mean metrics on `rows`, and the number of terms in the loss."""
-        batch, count, metrics = self._prepare(0, rows)
-        metrics |= self._sum_over_ranks(self._run(0, partial(self._accumulate, batch, count, None)))
+        objective = objective or self.objective
+        batch, count, metrics = self._prepare(0, objective, rows)
+        metrics |= self._sum_over_ranks(
+            self._run(0, partial(self._accumulate, objective, batch, count, None))
+        )
         return {name: value for name, value in metrics.items() if name not in _TOTALS}, count
 
-    def _prepare(self, number: int, rows: Sequence[Row]) -> tuple[LocalBatch, int, dict[str, float]]:
+    def _mean_loss(self, objective: Objective, rows: Sequence[Row]) -> float:
+        metrics, _ = self.evaluate(rows, objective)
+        return metrics["loss"]
+
+    def _prepare(
+        self, number: int, objective: Objective, rows: Sequence[Row]
+    ) -> tuple[LocalBatch, int, dict[str, float]]:
         """Returns this rank's batch, the global number of terms in the loss, and the global metrics."""
+        if isinstance(objective, NeedsWholeStep):
+            rows = objective.annotate(rows, self._mean_loss)
         local_rows = share(rows, self.world.rank, self.world.size)
-        batch = self._run(number, lambda: self.objective.prepare(self.backend, local_rows, self.plan))
+        batch = self._run(number, lambda: objective.prepare(self.backend, local_rows, self.plan))
         sums = self.world.sum({"count": batch.count, **batch.metrics})
         count = int(sums.pop("count"))
         if self.sharded and not local_rows:  # under FSDP every rank takes part in every pass
@@ -120,7 +133,9 @@ class Trainer:
     ) -> tuple[dict[str, float], float]:
         """Returns the mean losses and the gradient norm. An fp16 overflow is retried with half the scale."""
         while True:
-            local_losses = self._run(number, partial(self._accumulate, batch, count, self.scale))
+            local_losses = self._run(
+                number, partial(self._accumulate, self.objective, batch, count, self.scale)
+            )
             grad_norm = self._reduce_and_clip()  # first, so that it is queued while the GPU is still busy
             losses = self._sum_over_ranks(local_losses)
             if not math.isfinite(losses["loss"]):
@@ -131,7 +146,9 @@ class Trainer:
                 raise Diverged(f"the gradient norm is {grad_norm} at step {number}")
             self.scale /= 2
 
-    def _accumulate(self, batch: LocalBatch, count: int, loss_scale: float | None) -> dict[str, Tensor]:
+    def _accumulate(
+        self, objective: Objective, batch: LocalBatch, count: int, loss_scale: float | None
+    ) -> dict[str, Tensor]:
         """Returns this rank's part of the mean losses.
 
         With a `loss_scale`, also accumulates the gradients.
@@ -148,7 +165,7 @@ class Trainer:
         for index, rows in enumerate(micro_batches):
             # Dividing by the global count weighs every token the same, however the step is split.
             weight = 1 / count if index < weighted else 0.0
-            sums = self.objective.sums(self.backend, rows)
+            sums = objective.sums(self.backend, rows)
             if loss_scale:
                 torch.autograd.backward(sums["loss"] * (weight * loss_scale * undo_mean))
             totals |= {name: totals.get(name, 0) + value.detach() * weight for name, value in sums.items()}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainready_runtime.backends.memory import Workload
-from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.settings import PAIR_METHODS, Settings
 from trainready_runtime.train import reference
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.rows import Data, share_of_longest
@@ -15,7 +15,7 @@ from trainready_runtime.train.rows import Data, share_of_longest
 
 def row_tokens(settings: Settings, max_length: int) -> int:
     """Returns a row's token limit. A pair has two examples, and a prompt leaves space for its completion."""
-    if settings.method == "dpo":
+    if settings.method in PAIR_METHODS:
         return 2 * max_length
     if settings.method == "grpo":
         return max(max_length - settings.max_new_tokens, 0)
@@ -31,6 +31,9 @@ def describe_workload(
     longest = min(most, int(max(lengths.max(), data.validation.lengths.max(initial=0))))
     rows = -(-settings.batch_size // world.size)
     step_tokens = int(np.sort(lengths)[-rows:].sum())
+    if data.mix:  # a small source may fill a step by itself, with repeats
+        lengths = lengths[data.mix.order(0)]
+        step_tokens = max(step_tokens, int(np.sort(lengths)[-rows:].sum()))
     usual = min(step_tokens, int(rows * lengths.mean() + rows**0.5 * lengths.std()))
     if settings.method == "grpo":
         completions = rows * settings.max_new_tokens

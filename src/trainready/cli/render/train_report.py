@@ -27,6 +27,8 @@ def _plan_rows(settings: Settings, plan: RunPlan) -> Iterator[tuple[str, str]]:
     yield "Path", f"{plan['path']}: {plan['path_reason']}"
     method = "full" if settings.method == "full" else f"{settings.method}, rank {settings.rank}"
     yield "Method", f"{method}, training {plan['trained_parameters']:,} of {plan['parameters']:,} parameters"
+    if settings.method == "orpo":
+        yield "", "its SFT term also trains the chosen example's prompt, which the samples show as masked"
     yield from _trained_rows(plan)
     yield from _data_rows(plan)
     steps = f"{plan['steps']:,} with batch size {settings.batch_size:,}"
@@ -45,6 +47,9 @@ def _data_rows(plan: RunPlan) -> Iterator[tuple[str, str]]:
         examples += f" ({plan['validation_examples']:,} for validation)"
     source = f"{plural(data['rows'], 'row')}, read as {data['shape']}"
     yield "Data", f"{examples} from {source}; chat template: {data['template']}"
+    for part in plan.get("mix", ()):  # older runs do not record it
+        passes = f"{part['passes']:.3g} passes over its {plural(part['examples'], 'example')}"
+        yield "", f"{100 * part['share']:.3g}% from {part['name']}: {passes}"
     longest = f"the longest example has {data['longest']:,} of at most {plan['max_length']:,}"
     yield "Tokens", f"{data['tokens']:,}, of which {data['trained_tokens']:,} are trained; {longest}"
     problems = {
@@ -88,6 +93,8 @@ def _trained_rows(plan: RunPlan) -> Iterator[tuple[str, str]]:
         if len(tokens) > SHOWN_TOKENS:
             shown += f" and {len(tokens) - SHOWN_TOKENS:,} more"
         yield "", f"and the embedding and head rows of {shown}, which are untrained in this model"
+    if size := plan.get("resized_vocabulary"):
+        yield "", f"the vocabulary grows to {size:,} tokens"
     if plan["frozen_modules"]:
         yield "Frozen", ", ".join(plan["frozen_modules"])
 
@@ -155,10 +162,13 @@ def loading_code(settings: Settings, plan: RunPlan) -> list[str]:
     if quantization := QUANTIZATION_CLASSES.get(plan.get("dequantized_from") or ""):
         imports += f", {quantization}"
         dequantize = f", quantization_config={quantization}(dequantize=True)"
+    size = plan.get("resized_vocabulary")
+    resize = [f"base.resize_token_embeddings({size}, mean_resizing=False)"] if size else []
     return [
         "from peft import PeftModel",
         imports,
         f"base = {model_class}.from_pretrained({settings.model!r}{dequantize}{trust})",
+        *resize,
         f"model = PeftModel.from_pretrained(base, {settings.output!r})",
         tokenizer,
     ]

@@ -1,1 +1,1 @@
-"""The training objectives: SFT, DPO and GRPO."""
+"""The training objectives: SFT, DPO, KTO, ORPO and GRPO."""

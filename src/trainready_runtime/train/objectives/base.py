@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from trainready_runtime.backends.base import Backend
@@ -19,7 +20,7 @@ class LocalBatch:
     """One rank's part of a step."""
 
     rows: Sequence[Row]
-    count: int  # how many terms the loss sums: trained tokens, or pairs
+    count: int  # how many terms the loss sums: trained tokens, pairs or labelled rows
     metrics: dict[str, float]  # summed over this rank's rows of the data
 
 
@@ -33,9 +34,30 @@ class Objective(Protocol):
         """Returns a micro-batch's summed `loss`, and other sums that are averaged over the same count."""
 
 
+MeanLoss = Callable[[Objective, Sequence[Row]], float]
+"""Evaluates an objective on rows, which all ranks share among them."""
+
+
+@runtime_checkable
+class NeedsWholeStep(Protocol):
+    """An objective in which a row's loss depends on the step's other rows."""
+
+    def annotate(self, rows: Sequence[Row], mean_loss: MeanLoss) -> list[Row]:
+        """Adds what `sums` needs to each row, before the step is split into ranks and micro-batches."""
+
+
 def batch_of(rows: Sequence[Row]) -> Batch:
     """Packs the rows' examples into one sequence."""
     return pack([example for row in rows for example in row.examples])
+
+
+def log_ratios(backend: Backend, rows: Sequence[Row]) -> Tensor:
+    """Returns the log-probability of each example's answer, minus that under the reference model."""
+    batch = batch_of(rows)
+    with torch.no_grad():
+        reference_losses = backend.losses(batch, per_token=True, adapters=False)
+    by_token = reference_losses - backend.losses(batch, per_token=True)
+    return torch.stack([example.sum() for example in torch.split(by_token, list(batch.target_counts))])
 
 
 def token_counts(rows: Sequence[Row]) -> dict[str, float]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.data.examples import Row
-from trainready_runtime.train.objectives.base import LocalBatch, batch_of, token_counts
+from trainready_runtime.train.objectives.base import LocalBatch, log_ratios, token_counts
 
 DEFAULT_BETA = 0.1
 
@@ -25,12 +24,7 @@ class DPO:
         return LocalBatch(rows, len(rows), token_counts(rows))
 
     def sums(self, backend: Backend, rows: Sequence[Row]) -> dict[str, Tensor]:
-        batch = batch_of(rows)
-        with torch.no_grad():
-            reference_losses = backend.losses(batch, per_token=True, adapters=False)
-        token_log_ratios = reference_losses - backend.losses(batch, per_token=True)
-        by_example = torch.split(token_log_ratios, list(batch.target_counts))
-        log_ratios = torch.stack([example.sum() for example in by_example])
-        chosen, rejected = log_ratios[0::2], log_ratios[1::2]
+        ratios = log_ratios(backend, rows)
+        chosen, rejected = ratios[0::2], ratios[1::2]
         margins = self.beta * (chosen - rejected)
         return {"loss": -logsigmoid(margins).sum(), "accuracy": (margins > 0).sum(), "margin": margins.sum()}
