@@ -118,7 +118,9 @@ def accelerated_sft(settings: Settings, watch: Stopwatch, micro_batch: int) -> d
     from trainready_runtime.bench.contenders import tokenised
 
     trl, datasets = map(importlib.import_module, ("trl", "datasets"))
-    base = AutoModelForCausalLM.from_pretrained(settings.model, dtype="bfloat16", device_map=watch.device)
+    base = AutoModelForCausalLM.from_pretrained(
+        settings.model, dtype="bfloat16", device_map=watch.device, use_kernels=False
+    )
     adapters = LoraConfig(
         r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )

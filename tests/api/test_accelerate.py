@@ -302,7 +302,11 @@ def test_a_four_bit_model_keeps_one_copy_of_its_weights(tiny_model):
     def load():
         four_bit = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
         base = AutoModelForCausalLM.from_pretrained(
-            tiny_model, quantization_config=four_bit, dtype=torch.float32, device_map=DEVICE
+            tiny_model,
+            quantization_config=four_bit,
+            dtype=torch.float32,
+            device_map=DEVICE,
+            use_kernels=False,
         )
         torch.manual_seed(0)
         config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
