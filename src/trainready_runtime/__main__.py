@@ -15,6 +15,7 @@ from trainready_runtime.core.errors import Failure, as_failure
 from trainready_runtime.core.protocol import FORMAT, Device, Finished
 from trainready_runtime.core.proxies import mend_environment
 from trainready_runtime.jobs.channel import Channel
+from trainready_runtime.jobs.evaluate import evaluate
 from trainready_runtime.jobs.export import export
 from trainready_runtime.jobs.train import train
 from trainready_runtime.jobs.verify import verify
@@ -50,8 +51,10 @@ def run_job(work: Callable[[], None], *, verifying: bool = False) -> Finished:
 def main() -> NoReturn:
     argv = sys.argv[1:]
     training = len(argv) == 2 and argv[0] == "train"
-    if not training and argv not in (["verify"], ["export"]):
-        print("usage: python -I -m trainready_runtime verify|export < JOB, or train JOB", file=sys.stderr)
+    if not training and argv not in (["verify"], ["export"], ["eval"]):
+        print(
+            "usage: python -I -m trainready_runtime verify|export|eval < JOB, or train JOB", file=sys.stderr
+        )
         sys.exit(2)
     mend_environment()
     channel = Channel.take_stdout()
@@ -60,6 +63,8 @@ def main() -> NoReturn:
             work = partial(train, read_job(Path(argv[1]).read_bytes(), settings=dict), channel)
         elif argv == ["export"]:
             work = partial(export, sys.stdin.buffer, channel)
+        elif argv == ["eval"]:
+            work = partial(evaluate, read_job(sys.stdin.buffer.read(), request=dict), channel)
         else:
             work = partial(verify, read_job(sys.stdin.buffer.read(), archs=list, model=str | None), channel)
     except (OSError, ValueError) as error:

@@ -39,6 +39,7 @@ SUBJECTS = {
     },
     "Train and use models": {
         "train": "Fine-tune a model on your own data",
+        "eval": "Compare a run with its base model on held-out rows",
         "export": "Export a run as an adapter, a merged model or a GGUF file",
         "chat": "Chat with a run or a GGUF model in the terminal",
         "serve": "Serve a model through the OpenAI and Anthropic APIs",
@@ -75,6 +76,7 @@ SYNONYMS = {
     "kto": "train --method kto",
     "orpo": "train --method orpo",
     "grpo": "train --method grpo",
+    "evaluate": "eval",
     "merge": "export --format merged",
     "update": "install",
     "upgrade": "install",

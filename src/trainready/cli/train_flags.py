@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from typer.core import TyperOption
@@ -30,6 +31,19 @@ def with_training_options(command: Subcommand) -> Subcommand:
     command.suggest_flag = _nearest_flag
     command.explain_flag = external_advice
     return command
+
+
+def with_some_training_options(helps: Mapping[str, str]) -> Callable[[Subcommand], Subcommand]:
+    """Adds these settings' flags to another command, each with that command's own help text."""
+
+    def add(command: Subcommand) -> Subcommand:
+        flags = [_option(SPECS[name]) for name in helps]
+        for option, text in zip(flags, helps.values(), strict=True):
+            option.help, option.rich_help_panel = f"{text} Repeatable." if option.multiple else text, None
+        command.params[:0] = flags
+        return command
+
+    return add
 
 
 def given_options(context: Context) -> Values:

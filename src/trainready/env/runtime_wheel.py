@@ -16,7 +16,7 @@ from trainready_runtime.core.storage import staged_directory
 
 PACKAGES = ("trainready_runtime", "trainready_kernels")
 # What `import trainready` needs of the manager. It goes into the same wheel, under the runtime's name.
-API_PARTS = ("__init__.py", "py.typed", "api", "core", "train")
+API_PARTS = ("__init__.py", "py.typed", "api", "core", "evaluation", "train")
 NAME = "trainready-runtime"
 STARTUP = (
     b"import trainready_runtime.startup as startup; "

@@ -25,7 +25,7 @@ def with_earlier_adapter(given: Values) -> Values:
     given = dict(given)
     if given.get("model"):
         model = paths.absolute(given["model"], "model")
-        _require_finished(model)
+        require_finished(model)
         if (model / stages.ADAPTER_CONFIG).is_file() and not (model / "config.json").is_file():
             if given.get("from_adapter"):
                 hint = "with `--from-adapter`, `--model` names the base model"
@@ -35,7 +35,7 @@ def with_earlier_adapter(given: Values) -> Values:
         return given
 
     adapter = paths.absolute(given["from_adapter"], "from_adapter")
-    _require_finished(adapter)
+    require_finished(adapter)
     if given.get("output"):
         _require_apart(adapter, paths.absolute(given["output"], "output"))
     config = stages.read_object(adapter / stages.ADAPTER_CONFIG)
@@ -52,7 +52,7 @@ def with_earlier_adapter(given: Values) -> Values:
     return given | {"from_adapter": str(adapter)}
 
 
-def _require_finished(folder: Path) -> None:
+def require_finished(folder: Path) -> None:
     """Refuses a run that has no result yet, and names its newest checkpoint."""
     has_result = run_files.matching(folder, (stages.ADAPTER_CONFIG, "config.json"))
     if has_result or not stages.run_record(folder):

@@ -18,7 +18,7 @@ from trainready_runtime.ops.batches import Batch
 @dataclass(frozen=True)
 class Sampling:
     max_new_tokens: int
-    temperature: float
+    temperature: float  # 0 is greedy
     end_tokens: tuple[int, ...]
 
     def cut(self, tokens: list[int]) -> list[int]:

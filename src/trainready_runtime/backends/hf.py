@@ -120,10 +120,11 @@ class HFBackend(torch.nn.Module):
         ends = list(sampling.end_tokens)
         # The model's own defaults, such as a top-k, would sample from another distribution than is trained.
         original = self.base.generation_config
+        randomness: dict[str, Any] = {"do_sample": False}
+        if sampling.temperature:
+            randomness = {"do_sample": True, "top_k": 0, "temperature": sampling.temperature}
         self.base.generation_config = GenerationConfig(
-            do_sample=True,
-            top_k=0,
-            temperature=sampling.temperature,
+            **randomness,
             use_cache=True,
             max_new_tokens=sampling.max_new_tokens,
             eos_token_id=ends,

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from trainready_runtime.core.fingerprints import model_fingerprint
 from trainready_runtime.core.protocol import Stage
 from trainready_runtime.core.run_files import CHECKPOINT_RECORD
 
@@ -39,6 +40,21 @@ def tokenizer_folder(folder: Path) -> Path | None:
     """Returns where the tokenizer was saved. The first release's checkpoints have only their run's."""
     candidates = (folder, run_folder(folder))
     return next((each for each in candidates if (each / "tokenizer_config.json").is_file()), None)
+
+
+def end_tokens_of(folder: Path) -> list[int]:
+    """Returns the tokens at which the model or the checkpoint in `folder` stops generating."""
+    stored = read_object(folder / CHECKPOINT_RECORD).get("end_tokens")
+    stored = stored or read_object(run_folder(folder) / "generation_config.json").get("eos_token_id")
+    tokens = stored if isinstance(stored, list) else [stored]
+    return [token for token in tokens if isinstance(token, int)]
+
+
+def has_other_weights(base: Path, folder: Path) -> bool:
+    """Returns whether a local base model is known to differ from the one that `folder` was trained from."""
+    record = read_object(folder / CHECKPOINT_RECORD) or run_record(folder).get("plan", {})
+    recorded = record.get("model_fingerprint")
+    return bool(recorded) and model_fingerprint(base) not in (None, recorded)
 
 
 def stages_of(folder: Path) -> list[Stage]:

@@ -59,6 +59,10 @@ class Corpus:
     def __getitem__(self, index: int) -> Row:
         return self._store.read(index)[1]
 
+    def where(self, index: int) -> str:
+        """Returns a row's place in its file, such as `data.jsonl, line 3`."""
+        return self._store.read(index)[0]
+
     def samples(self, count: int) -> list[Sample]:
         """Returns the first `count` rows as text, for display. A pair gives two samples."""
         samples = []

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trainready_runtime.backends.base import Backend, Sampling
 from trainready_runtime.backends.memory import MemoryPlan
-from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.settings import SFT_METHODS, Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import lora
 from trainready_runtime.ops.batches import Batch
@@ -22,7 +22,7 @@ from trainready_runtime.train.distributed import full_tensor, shard_like
 
 REFERENCE_FILE = "reference.safetensors"  # in each checkpoint, so resuming needs no earlier run
 BYTES_PER_PARAMETER = 8  # two fp32 copies: the reference, and the trained values while it is in their place
-_WITHOUT_REFERENCE = ("lora", "qlora", "full", "orpo")
+_WITHOUT_REFERENCE = (*SFT_METHODS, "orpo")
 
 
 def needs_reference_adapter(settings: Settings) -> bool:

@@ -168,6 +168,23 @@ def prepare_run(
     )
 
 
+def plan_inference(
+    settings: Settings, hardware: Hardware, model: ModelPlan, data: Data, callbacks: Callbacks, scratch: Path
+) -> tuple[ModelBuilder, MemoryPlan]:
+    """Plans forward passes over `data`, and for `grpo` generation too. It takes training's plan for that."""
+    max_length = max(int(corpus.lengths.max()) for corpus in data.corpora) + settings.max_new_tokens
+    strategies = _Strategies(settings, hardware, model, data, resumed=False)
+    if not strategies.fits(max_length):
+        strategies.allow_disk(max_length, False, scratch)
+    backend, planner = strategies.choose(max_length)
+    if not planner.fits():
+        hint = "close other programs, or score shorter rows with `--max-length N`"
+        if settings.method == "grpo":
+            hint += "; with `--samples 0` and no reward, nothing is generated and weights can be offloaded"
+        raise Failure(planner.refusal().cause, blame="machine", hint=hint)
+    return _make_builder(strategies, backend, planner, callbacks, scratch), planner.plan()
+
+
 class _Strategies:
     """Chooses the backend, the sharding and the memory planner for a given limit on the rows' length."""
 

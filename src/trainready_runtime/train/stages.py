@@ -7,9 +7,7 @@ from pathlib import Path
 
 from trainready_runtime.core import stages
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.core.fingerprints import model_fingerprint
 from trainready_runtime.core.protocol import Stage
-from trainready_runtime.core.run_files import CHECKPOINT_RECORD
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import earlier_adapter
 from trainready_runtime.models.hub import ModelFiles, find_model
@@ -59,15 +57,7 @@ def earlier_end_tokens(settings: Settings, resumed: Checkpoint | None) -> list[i
     """Returns the tokens at which the earlier stage's model stops. This stage's data may not show them."""
     if resumed:
         return resumed.end_tokens or []
-    if not settings.from_adapter:
-        return []
-    adapter = Path(settings.from_adapter)
-    own = stages.read_object(adapter / CHECKPOINT_RECORD).get("end_tokens")
-    stored = own or stages.read_object(stages.run_folder(adapter) / "generation_config.json").get(
-        "eos_token_id"
-    )
-    tokens = stored if isinstance(stored, list) else [stored]
-    return [token for token in tokens if isinstance(token, int)]
+    return stages.end_tokens_of(Path(settings.from_adapter)) if settings.from_adapter else []
 
 
 def notices(settings: Settings, *, four_bit: bool) -> Iterator[str]:
@@ -77,7 +67,7 @@ def notices(settings: Settings, *, four_bit: bool) -> Iterator[str]:
     if not settings.from_adapter:
         return
     adapter = Path(settings.from_adapter)
-    if _has_other_weights(settings.model, adapter):
+    if stages.has_other_weights(Path(settings.model), adapter):
         yield f"{settings.model} has other weights than those that {adapter} was trained on"
     was_four_bit = stages.run_record(adapter).get("plan", {}).get("four_bit")
     if was_four_bit and not four_bit and settings.method != "full":
@@ -86,14 +76,7 @@ def notices(settings: Settings, *, four_bit: bool) -> Iterator[str]:
 
 
 def _require_unchanged_base(base: str, adapter: Path) -> None:
-    if _has_other_weights(base, adapter):
+    if stages.has_other_weights(Path(base), adapter):
         hint = f"put them back, or name a copy of them: `--model PATH --from-adapter {adapter}`"
         cause = f"the weights in {base} are not those that {adapter} was trained on"
         raise Failure(cause, blame="input", hint=hint)
-
-
-def _has_other_weights(base: str, adapter: Path) -> bool:
-    """Returns whether a local base model is known to differ from the one that the adapter was trained on."""
-    record = stages.read_object(adapter / CHECKPOINT_RECORD) or stages.run_record(adapter).get("plan", {})
-    recorded = record.get("model_fingerprint")
-    return bool(recorded) and model_fingerprint(Path(base)) not in (None, recorded)

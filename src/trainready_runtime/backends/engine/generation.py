@@ -98,9 +98,12 @@ class _Decoder:
             logits *= spec.logit_scale
         if spec.logit_softcap:
             logits = torch.tanh(logits / spec.logit_softcap) * spec.logit_softcap
-        # Dividing by exponential noise samples as `multinomial` does, without its wait for the GPU.
-        probabilities = logits.div_(self.temperature).softmax(1)
-        self.tokens.copy_(probabilities.div_(logits.exponential_().clamp_(min=1e-30)).argmax(1))
+        scores = logits
+        if self.temperature:
+            # Dividing by exponential noise samples as `multinomial` does, without its wait for the GPU.
+            probabilities = logits.div_(self.temperature).softmax(1)
+            scores = probabilities.div_(logits.exponential_().clamp_(min=1e-30))
+        self.tokens.copy_(scores.argmax(1))
         self.cache.advance()
 
     def _read(self, some: list[tuple[int, ...]], prompts: Sequence[Sequence[int]]) -> None:

@@ -1,0 +1,1 @@
+"""The manager's side of `eval`: its request, and the runtime that answers it."""

@@ -1,0 +1,1 @@
+"""Compares a tuned model with its base on held-out rows."""

@@ -1,0 +1,101 @@
+"""Reads the held-out rows: as answers or pairs to score, and as prompts to answer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.settings import Method, Settings, each_source
+from trainready_runtime.data.columns import Layout, find_layout
+from trainready_runtime.data.corpus import Corpus, prepare
+from trainready_runtime.data.reading import ReadOptions
+from trainready_runtime.data.records import BadRow, input_error
+from trainready_runtime.data.sources import read_sources
+from trainready_runtime.train.callbacks import Callbacks
+from trainready_runtime.train.row_length import TEXT_LENGTH
+
+# The methods whose rules read pairs, answers and bare prompts. Each kind of row also passes for the next.
+_METHODS: tuple[Method, ...] = ("dpo", "lora", "grpo")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    scored: Corpus | None  # None where the rows have no answers
+    prompts: Corpus | None  # None where nothing is generated
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        return [corpus for corpus in (self.scored, self.prompts) if corpus is not None]
+
+
+def read_held_out(
+    settings: Settings, tokenizer: Any, max_length: int, scratch: Path, callbacks: Callbacks, *, samples: int
+) -> HeldOut:
+    """Reads `settings.data`, whichever kind of rows it has. It need not be the kind that was trained on."""
+
+    def read(method: Method, limit: int) -> Corpus:
+        folder = scratch / method
+        folder.mkdir(parents=True)
+        return prepare(
+            settings.data,
+            copy(tokenizer),
+            replace(settings, method=method),
+            limit,
+            folder,
+            callbacks.on_progress,
+            text_length=settings.max_length or TEXT_LENGTH,
+            validation=not settings.split,  # takes a dataset's validation or test split
+        )
+
+    method = _method_for(settings, scratch / "first-row", callbacks)
+    if method == "grpo" and not settings.reward:
+        hint = "add `--reward NAME` to score generated answers, or name the answers with `--columns`"
+        raise input_error("the rows have prompts but no answers, so there is no loss to measure", hint)
+    scored = None if method == "grpo" else read(method, settings.max_length or max_length)
+    if settings.reward:
+        return HeldOut(scored, read("grpo", max_length))
+    if not samples or (scored is not None and scored.report["shape"] == "text"):
+        return HeldOut(scored, None)
+    try:
+        return HeldOut(scored, read("grpo", max_length))
+    except Failure as failure:
+        callbacks.on_notice(f"no answers are shown, because {failure.cause}")
+        return HeldOut(scored, None)
+
+
+def _method_for(settings: Settings, scratch: Path, callbacks: Callbacks) -> Method:
+    """Chooses how to read the data, by the columns of its first row."""
+
+    def count_columns(columns: list[str]) -> int:
+        return len(_first_layout(columns, settings)[1].required)
+
+    scratch.mkdir(parents=True)
+    options = ReadOptions(count_columns, lambda _: None, settings.encoding)
+    sources = read_sources(
+        each_source(settings.data),
+        settings,
+        options,
+        scratch,
+        callbacks.on_progress,
+        validation=not settings.split,
+    )
+    for _, (_, content) in sources[0]:
+        if isinstance(content, BadRow):
+            continue
+        if isinstance(content, dict):
+            with suppress(BadRow):
+                return _first_layout(content, settings)[0]
+        break
+    return "lora"  # reads raw text too, and explains what is wrong with anything else
+
+
+def _first_layout(columns: Collection[str], settings: Settings) -> tuple[Method, Layout]:
+    for method in _METHODS:
+        with suppress(BadRow, Failure):
+            return method, find_layout(columns, replace(settings, method=method), one_of_many=True)
+    return "lora", find_layout(columns, replace(settings, method="lora"), one_of_many=True)  # raises
