@@ -16,7 +16,8 @@ from trainready.resolve.resolver import resolve
 
 ALL = (
     "vllm", "sglang", "flash-attn", "flashinfer", "xformers", "unsloth", "trl", "ray", "verl", "fastvideo",
-    "xdit", "jax", "maxtext", "megatron", "primus", "rag", "triton-server", "lm-eval", "sentence-transformers",
+    "xdit", "jax", "maxtext", "megatron", "primus", "rag", "triton-server", "lm-eval",
+    "sentence-transformers",
 )  # fmt: skip
 
 

@@ -82,8 +82,8 @@ class Scorer:
 
     def _run(self, model: ModelPlan, label: str) -> Outputs:
         settings = replace(model.settings, method="grpo" if self.answered else "lora")
-        corpora = self.held_out.corpora
-        data = Data(*(Rows(corpus, np.arange(len(corpus))) for corpus in (corpora[0], corpora[-1])))
+        rows = [Rows(corpus, np.arange(len(corpus))) for corpus in self.held_out.corpora]
+        data = Data(rows[0], rows[-1])
         fetch_weights(model.files, self.callbacks.on_progress)
         builder, memory = plan_inference(settings, self.hardware, model, data, self.callbacks, self.scratch)
         self.callbacks.on_progress(f"loading the {label} model")
