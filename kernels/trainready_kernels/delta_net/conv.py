@@ -72,8 +72,8 @@ def conv(x: Tensor, weight: Tensor, heads: DeltaHeads, positions: Tensor, out: T
 def conv_backward(x: Tensor, weight: Tensor, heads: DeltaHeads, positions: Tensor, grad: Tensor) -> None:
     _launch_by_heads(x, weight, heads, positions, grad, backward=True)
     programs = ceil_div(len(x), TILE.rows) * ceil_div(x.shape[1], TILE.columns)
-    arguments = grad, weight.contiguous(), positions, x, *x.shape, grad.stride(0), x.stride(0)
-    launch(_conv_transposed, programs, TILE, *arguments, TAPS=len(weight))
+    arguments = weight.contiguous(), positions, x, *x.shape, grad.stride(0), x.stride(0)
+    launch(_conv_transposed, programs, TILE, grad, *arguments, TAPS=len(weight))
 
 
 def _launch_by_heads(
