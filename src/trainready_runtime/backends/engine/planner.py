@@ -129,6 +129,7 @@ class _CostModel:
             longest=work.longest,
             attention=budget.attention,
             generated_length=work.generated_length,
+            triton=work.triton,
         )
         self.costs = {block: block.cost(sizing) for block in self.spec.blocks}
         side_inputs = self.spec.side_inputs.cost(sizing) if self.spec.side_inputs else Cost()

@@ -17,6 +17,7 @@ class Sizing:
     longest: int  # tokens of the longest example
     attention: Attention  # the kernels that were chosen for it
     generated_length: int = 0  # tokens of a prompt with its completion
+    triton: bool = True  # otherwise the PyTorch references run
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from trainready_kernels.adapters import Adapters
 from trainready_kernels.delta_net import DeltaHeads, Packing
 from trainready_kernels.delta_net.layer import DeltaNetLayer
+from trainready_kernels.delta_net.reference import SEGMENT
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.mixer import Mixer, MixerState
 from trainready_runtime.models.blocks.parts import Norm, Weight
@@ -61,13 +62,17 @@ class GatedDeltaNet(Mixer):
         channels = 2 * shape.key_heads * shape.key_dim + values
         state = values * shape.key_dim
         # Each example starts a chunk of its own. Take them to be half as long as the longest.
-        chunks_per_token = 1 / _SMALLEST_CHUNK + 2 / max(sizing.longest, 1)
-        chunk = 2 * state + 3 * shape.value_heads * _SMALLEST_CHUNK**2
+        examples_per_token = 2 / max(sizing.longest, 1)
+        if sizing.triton:  # the rule's updates, and each chunk's states and triangular matrices
+            chunk = 2 * state + 3 * shape.value_heads * _SMALLEST_CHUNK**2
+            rule_bytes = itemsize * (values + chunk * (1 / _SMALLEST_CHUNK + examples_per_token))
+        else:  # one fp32 state for each segment
+            rule_bytes = 4 * state * (1 / SEGMENT + examples_per_token)
         padding = rank_padding(len(self.in_proj.modules) * sizing.rank)
         return Cost(
             saved_bytes=itemsize * (self.in_proj.outputs + padding),
-            # The convolution's output, the rule's output and its updates, and the incoming gradient.
-            working_bytes=itemsize * (channels + 3 * values + int(chunk * chunks_per_token)),
+            # The convolution's output, the rule's output, and the incoming gradient.
+            working_bytes=itemsize * (channels + 2 * values) + int(rule_bytes),
             mixer_flops=_FLOPS_PER_BYTE * itemsize * (4 * channels + 6 * values),
             cache_bytes=4 * state + itemsize * (shape.taps - 1) * channels,
         )
