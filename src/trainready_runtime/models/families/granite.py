@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.mixer import MixerBlock
 from trainready_runtime.models.families import llama
+from trainready_runtime.models.gguf import GgufMapping
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
 
 
 def blocks(layer: Any, config: Any) -> list[Block]:
@@ -29,6 +33,15 @@ def describe(model: Any) -> ModelSpec:
     )
 
 
+class Gguf(GgufMapping):
+    def write_settings(self, writer: GGUFWriter, config: Any) -> None:
+        super().write_settings(writer, config)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+
+
 _MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.125,
@@ -39,5 +52,6 @@ _MULTIPLIERS = {
 FAMILY = Family(
     title="Granite 3 (dense)",
     describe=describe,
+    gguf=Gguf("granite", interleaved_rope=True),
     tiny={"granite": TINY | _MULTIPLIERS | {"tie_word_embeddings": True}},
 )

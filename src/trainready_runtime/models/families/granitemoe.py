@@ -9,7 +9,7 @@ from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.experts import Experts, Router
 from trainready_runtime.models.blocks.mixer import MixerBlock
 from trainready_runtime.models.blocks.mixture import MixtureBlock
-from trainready_runtime.models.families import llama
+from trainready_runtime.models.families import granite, llama
 from trainready_runtime.models.gguf import GgufMapping, Names, expert_names, write_experts
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
 
@@ -40,7 +40,7 @@ def describe(model: Any) -> ModelSpec:
     )
 
 
-class Gguf(GgufMapping):
+class Gguf(granite.Gguf):
     names: ClassVar[Names] = {
         **GgufMapping.names,
         **expert_names("block_sparse_moe.experts"),
@@ -50,10 +50,6 @@ class Gguf(GgufMapping):
     def write_settings(self, writer: GGUFWriter, config: Any) -> None:
         super().write_settings(writer, config)
         write_experts(writer, config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
-        writer.add_embedding_scale(config.embedding_multiplier)
-        writer.add_attention_scale(config.attention_multiplier)
-        writer.add_residual_scale(config.residual_multiplier)
-        writer.add_logit_scale(config.logits_scaling)
 
 
 FAMILY = Family(
