@@ -56,7 +56,6 @@ def add_empty(model: Any, settings: Settings) -> Any:
             lora_dropout=settings.dropout,
             init_lora_weights=True,
             eva_config=None,
-            base_model_name_or_path=None,
         )
         _require_paired_token_rows(model, config, folder)
         return lora.add_adapters(model, settings, stored=config)

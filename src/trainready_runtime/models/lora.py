@@ -77,7 +77,8 @@ def _fill_blank_rows(layer: Any) -> None:
 def stored_config(folder: Path) -> LoraConfig:
     """Reads the configuration of a checkpoint's adapter, set up for further training."""
     values = LoraConfig.from_json_file(str(folder / "adapter_config.json"))
-    config: LoraConfig = LoraConfig.from_peft_type(**values | {"inference_mode": False})
+    changes = {"inference_mode": False, "base_model_name_or_path": None}  # or PEFT warns of a new name
+    config: LoraConfig = LoraConfig.from_peft_type(**values | changes)
     return config
 
 
