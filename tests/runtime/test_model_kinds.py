@@ -52,7 +52,7 @@ def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, 
     quantize_checkpoint(folder, quantize)
 
     with pytest.raises(Failure, match="already quantised") as caught:
-        place.train(method="qlora")
+        place.train(method="qlora", dropout=0.1, targets=("q_proj",))  # outside the engine
     assert "`--method lora`" in caught.value.hint
     run = place.train(method="lora", max_steps=4)
     assert run.plan["path"] == "fast"
@@ -64,6 +64,16 @@ def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, 
     assert {key: weight.shape for key, weight in whole.state_dict().items()} == shapes
     printed = run_printed_code(place, run.plan)["model"].float()
     torch.testing.assert_close(logits(printed), logits(whole), atol=5e-3, rtol=0)
+
+
+def test_qlora_on_an_fp8_checkpoint_is_qlora_on_its_unpacked_weights(place):
+    place.model = save_architecture(place.folder / "model", "ministral3")
+    quantize_checkpoint(place.model, to_fp8)
+    plan = place.train(method="qlora", max_steps=2).plan
+    place.model = merged(place, place.model, None)
+    unpacked = place.train("unpacked", method="qlora", max_steps=2).plan
+    assert plan["quantized_parameters"] == unpacked["quantized_parameters"] > 0
+    assert place.losses() == pytest.approx(place.losses("unpacked"), abs=1e-3)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

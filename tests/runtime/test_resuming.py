@@ -8,8 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load, save_file
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
+from tests.runtime.architectures import ARCHITECTURES, save_architecture
 from tests.runtime.jobs import sums
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.run_files import saved_steps
@@ -29,7 +32,7 @@ def change_base(place, value):
 def as_of_the_first_release(place, **changes):
     for file in place.folder.glob("out/checkpoints/*/checkpoint.json"):
         values = json.loads(file.read_text()) | changes
-        newer = ("max_length", "model_fingerprint", "columns", "tokenisation")
+        newer = ("max_length", "model_fingerprint", "columns", "tokenisation", "linears_only")
         file.write_text(json.dumps({name: value for name, value in values.items() if name not in newer}))
 
 
@@ -41,6 +44,34 @@ def test_a_copied_base_resumes_and_a_changed_one_is_refused(place):
     with pytest.raises(Failure, match="the base model has changed") as caught:
         place.train(resume=True)
     assert "`--model`" in caught.value.hint
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "quantized_then"),
+    [("granite-moe", ("q_proj",), "q_proj"), ("qwen3.5-moe", ("q_proj", "lm_head"), "shared_expert_gate")],
+)
+def test_a_qlora_run_of_the_first_release_keeps_its_four_bit_base(place, name, targets, quantized_then):
+    """That release gave the model to bitsandbytes, which quantises every linear layer and no experts."""
+    place.model = save_architecture(place.folder / "model", name)
+    options = {"method": "qlora", "targets": targets, "learning_rate": 0.0, "batch_size": 1}
+    options["data"] = place.data([{"prompt": "1+1", "completion": "two"}])
+    place.train(stop_after=1, **options)
+    as_of_the_first_release(place)
+    place.train(resume=True, stop_after=2, **options)
+    run = place.train(resume=True, stop_after=3, **options)  # from a checkpoint of this release
+
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    named = getattr(transformers, ARCHITECTURES[name][0])
+    base = named.from_pretrained(place.model, dtype=torch.float32, quantization_config=nf4, device_map="cpu")
+    assert any(quantized_then in key and each.dtype == torch.uint8 for key, each in base.named_parameters())
+    tokens = AutoTokenizer.from_pretrained(place.model)("u:1+1</s>a:two</s>", return_tensors="pt").input_ids
+    labels = tokens.clone()
+    labels[:, :-4] = -100  # the prompt
+    expected = base.train()(input_ids=tokens, labels=labels).loss.item()
+    new_run, *resumed = place.losses()
+    assert resumed == pytest.approx([expected] * 2, abs=2e-6)
+    assert new_run != pytest.approx(expected, abs=2e-6)
+    assert "began with its experts in 16 bits" in str(run.notices)
 
 
 def test_a_broken_base_is_named_and_costs_no_checkpoint(place):

@@ -36,6 +36,7 @@ class Workload:
     itemsize: int = 2
     rank: int = 16
     four_bit: bool = False
+    plain_experts: bool = False  # routed experts stay in 16 bits, even with `four_bit`
     optimizer_bytes: int = 8  # for each trained parameter
     triton: bool = False
     can_checkpoint: bool = True  # whether transformers' model supports gradient checkpointing

@@ -136,6 +136,7 @@ def load_model(
     as_stored: bool = False,
     lazy_experts: bool = False,
     four_bit: bool = False,
+    all_linears: bool = False,
     layers: int | None = None,
     text_only: bool = False,
     trust_remote_code: bool = False,
@@ -144,6 +145,7 @@ def load_model(
 
     `as_stored` leaves it on the CPU in its own dtype instead, with the weights mapped from their files.
     With `lazy_experts` too, experts that cannot be mapped stay in their files, for the engine to read.
+    With `all_linears`, `four_bit` also covers routers and the linear layers that are read directly.
     `layers` limits its depth. `text_only` takes the class without towers, where there is one.
     """
     config = load_config(folder, layers=layers, trust_remote_code=trust_remote_code)
@@ -155,13 +157,12 @@ def load_model(
     if dequantized:
         config.quantization_config["dequantize"] = True
     elif four_bit and not stored_quantization(config):
+        empty = meta_model(config, text_only=text_only, trust_remote_code=trust_remote_code)
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=compute.dtype,
-            llm_int8_skip_modules=skipped_modules(
-                meta_model(config, text_only=text_only, trust_remote_code=trust_remote_code)
-            ),
+            llm_int8_skip_modules=None if all_linears else skipped_modules(empty),
         )
     cut_later = layers is not None and _depth_is_fixed(config.get_text_config())
     options |= {

@@ -47,13 +47,19 @@ def choose_four_bit(settings: Settings, config: Any, disabled: Mapping[Feature, 
         )
     if stored and not in_bitsandbytes and stored not in DEQUANTIZED:
         _require_backward_pass(settings.model, config, stored)
-    if stored and (settings.method == "full" or (asked and stored != "4-bit")):
-        raise Failure(
-            f"`{settings.model}` is already quantised ({stored}), so its weights can only stay as they are",
-            blame="input",
-            hint=f"train an adapter on them with `{_without_four_bit(settings)}`, or {_ORIGINAL}",
-        )
+    if stored and (settings.method == "full" or (asked and stored not in ("4-bit", "fp8"))):
+        raise already_quantized(settings, config)
     return asked or stored == "4-bit"
+
+
+def already_quantized(settings: Settings, config: Any) -> Failure:
+    """Returns the error for a run that would have to change the weights of a quantised checkpoint."""
+    stored = stored_quantization(config)
+    return Failure(
+        f"`{settings.model}` is already quantised ({stored}), so its weights can only stay as they are",
+        blame="input",
+        hint=f"train an adapter on them with `{_without_four_bit(settings)}`, or {_ORIGINAL}",
+    )
 
 
 def _without_four_bit(settings: Settings) -> str:
@@ -79,7 +85,7 @@ def _require_backward_pass(name: str, config: Any, stored: str) -> None:
 
 def skipped_modules(meta_model: Any) -> list[str]:
     """Lists the linear layers that stay in 16 bits: the head, the routers, and those read directly."""
-    if stored_quantization(meta_model.config):
+    if stored_quantization(meta_model.config) not in (None, *DEQUANTIZED):
         stored = meta_model.config.quantization_config
         stored = stored if isinstance(stored, dict) else stored.to_dict()
         return list(stored.get("llm_int8_skip_modules") or get_keys_to_not_convert(meta_model))

@@ -93,8 +93,12 @@ def _dequantize_four_bit(weights: Weights) -> None:
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
         state = QuantState.from_dict({name: part.load() for name, part in parts.items()}, torch.device("cpu"))
+        # On a CPU, bitsandbytes gives wrong values if a block spans two rows, so each block becomes a row.
+        shape = state.shape
+        if shape.numel() % state.blocksize == 0:
+            state.shape = torch.Size([shape.numel() // state.blocksize, state.blocksize])
         tensor: Tensor = dequantize_4bit(packed.load(), state)
-        return tensor
+        return tensor.reshape(shape)
 
     for state in [name for name in weights if ".quant_state.bitsandbytes__" in name]:
         name = state.partition(".quant_state.")[0]

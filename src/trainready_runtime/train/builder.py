@@ -69,6 +69,7 @@ class ModelBuilder:
     attention: Attention
     backend_name: BackendName
     four_bit: bool = False
+    linears_only: bool = False  # see `ModelPlan`
     sharded: bool = False
     lora_ops: LoraOps | None = None
     token_rows: tuple[int, ...] = ()
@@ -97,6 +98,7 @@ class ModelBuilder:
                 as_stored=as_stored,
                 lazy_experts=self.backend_name == "engine",
                 four_bit=self.four_bit and not as_stored,
+                all_linears=self.linears_only,
                 layers=layers,
                 text_only=trained is not None and needs_text_class(config, trained),
                 trust_remote_code=settings.trust_remote_code,
@@ -130,7 +132,7 @@ class ModelBuilder:
         """Wraps a loaded model in its backend."""
         backend: Backend
         if self.backend_name == "engine":
-            quantize = self.four_bit and not stored_quantization(model.config)
+            quantize = self.four_bit and stored_quantization(model.config) != "4-bit"
             backend = Engine(
                 model,
                 self.compute,
@@ -139,6 +141,7 @@ class ModelBuilder:
                 plan,
                 lora_ops=self.lora_ops,
                 quantize=quantize,
+                plain_experts=self.linears_only,
                 disk=Disk(model, self.files.folder, self.scratch, self.compute.device)
                 if self.scratch
                 else None,

@@ -34,6 +34,7 @@ class Checkpoint:
     tokenisation: int = 1  # the version of tokenization that `fingerprint` comes from
     stages: list[Stage] | None = None  # the runs before this one
     end_tokens: list[int] | None = None  # of this stage and those before it
+    linears_only: bool = True  # QLoRA quantises as in 0.1.0: all linear layers but the head, and no experts
 
     def folder(self, output: Path) -> Path:
         return run_files.checkpoint_folder(output, self.step)

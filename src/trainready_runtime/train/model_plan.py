@@ -58,13 +58,19 @@ class ModelPlan:
     base_vocabulary: int  # the embedding's rows, before any are added
     token_pieces: added_tokens.Pieces = field(default_factory=dict)  # of `--add-tokens`
     token_rows: tuple[int, ...] = ()  # tokens whose rows in the embedding and the head train too
+    # A run that 0.1.0 began keeps its 4-bit base model: all linear layers but the head, and no experts.
+    linears_only: bool = False
 
     def quantized_parameters(self, *, engine: bool) -> int:
         """Counts the weights that are held in 4 bits. Only the engine holds experts so."""
         experts = self.sizes["expert_parameters"] if engine else 0
         if self.four_bit:
-            return int(self.sizes["quantizable_parameters"] + experts)
+            return int(self.sizes["quantizable_parameters"] + (0 if self.linears_only else experts))
         return int(experts) if self._stored == "mxfp4" else 0
+
+    def can_quantize(self, *, engine: bool) -> bool:
+        """Whether the weights can be in NF4. Only the engine quantises what was unpacked from FP8."""
+        return self._stored in (None, "4-bit") or (self._stored == "fp8" and engine)
 
     @property
     def _stored(self) -> str | None:
@@ -96,7 +102,9 @@ class ModelPlan:
     def weight_notices(self, *, engine: bool) -> list[str]:
         """Lists the weights that take more memory than one would expect of a quantised model."""
         notices, experts = [], self.sizes["expert_parameters"]
-        if self.four_bit and experts and not engine:
+        if self.four_bit and experts and self.linears_only:
+            notices.append("this run began with its experts in 16 bits, so they stay in 16 bits")
+        elif self.four_bit and experts and not engine:
             notices.append(
                 f"bitsandbytes does not quantise experts: {experts / self.sizes['parameters']:.0%} of the "
                 f"weights stay in 16 bits, where they take {gibibytes(2 * experts)}"
@@ -106,6 +114,8 @@ class ModelPlan:
                 f"`{self.files.name}` is stored in {self._stored}, which transformers cannot train, so it is "
                 f"unpacked to 16 bits, where it takes {gibibytes(2 * self.sizes['parameters'])}"
             )
+            if self.four_bit:
+                notices[-1] += " of RAM until it is quantised to NF4"
         return notices
 
     def _check_vocabulary(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
@@ -265,10 +275,7 @@ def plan_model(
 
     structure = structure_of(model)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    sizes = describe_model(model, 0) | {
-        "has_bitsandbytes": "four_bit" not in disabled,
-        "stored_quantized": bool(stored_quantization(config)),
-    }
+    sizes = describe_model(model, 0) | {"has_bitsandbytes": "four_bit" not in disabled}
     model_class = class_name(model)
     spec, why_generic, check_notice = _checked_spec(model)
     trained_modules: list[str] = []

@@ -68,6 +68,7 @@ class Saver:
             tokenisation=TOKENISATION,
             stages=self.run.earlier_stages,
             end_tokens=self.run.end_tokens,
+            linears_only=self.builder.linears_only,
         )
         if self.world.rank == 0:
             checkpoints.write(self.output, checkpoint, fill)

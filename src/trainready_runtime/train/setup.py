@@ -18,6 +18,7 @@ from trainready_runtime.core.protocol import Feature, Stage
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.hub import fetch_weights
 from trainready_runtime.models.loading import load_tokenizer
+from trainready_runtime.models.quantization import already_quantized
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.ops.operations import choose_operations
@@ -251,9 +252,14 @@ class _Strategies:
     def _strategy(self, max_length: int, *, shards: int) -> tuple[BackendName, MemoryPlanner]:
         model, settings = self.model, self.settings
         backend = choose_backend(model.spec, settings, self.world.device, sharded=shards > 1)
+        can_quantize = model.can_quantize(engine=backend == "engine")
+        if model.four_bit and not can_quantize:
+            raise already_quantized(settings, model.config)
         sizes = model.sizes | {
             "itemsize": self.compute.dtype.itemsize,
             "four_bit": model.four_bit,
+            "plain_experts": model.linears_only,
+            "stored_quantized": not can_quantize,
             "spec": model.spec,
             "triton": self.hardware.has_triton,
         }
@@ -266,7 +272,8 @@ def _plan_model(
 ) -> ModelPlan:
     files = stages.find_base(settings, resumed, callbacks.on_progress)
     checkpoint = resumed.folder(Path(settings.output)) if resumed else None
-    return plan_model(files, settings, hardware.disabled, checkpoint)
+    model = plan_model(files, settings, hardware.disabled, checkpoint)
+    return replace(model, linears_only=resumed is not None and resumed.linears_only)
 
 
 def _shorten_rows(strategies: _Strategies, reader: Reader, max_length: int, callbacks: Callbacks) -> int:
@@ -320,6 +327,7 @@ def _make_builder(
         attention=strategies.attention,
         backend_name=backend,
         four_bit=model.four_bit,
+        linears_only=model.linears_only,
         sharded=planner.work.shards > 1,
         lora_ops=lora_ops,
         token_rows=model.token_rows,

@@ -23,6 +23,7 @@ from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import families
 from trainready_runtime.models.blocks.parts import Loader
+from trainready_runtime.models.mapped_pages import MappedPages
 from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.spec import Layer
 from trainready_runtime.ops.attention import Attention
@@ -44,6 +45,7 @@ class Engine:
         lora_ops: LoraOps | None = None,
         on_layer_loaded: Callable[[Layer], None] = lambda layer: None,
         quantize: bool = False,
+        plain_experts: bool = False,
         disk: Disk | None = None,
     ) -> None:
         self.compute, self.operations, self.attention = compute, operations, attention
@@ -55,13 +57,16 @@ class Engine:
         self.graphs = GraphCache(self.stack)
 
         # A checkpoint that bitsandbytes quantised has its experts in 16 bits.
-        quantize_experts = quantize or stored_quantization(model.config) == "4-bit"
+        four_bit = quantize or stored_quantization(model.config) == "4-bit"
+        quantize_experts = four_bit and not plain_experts
         loader = Loader(compute, operations.passes, quantize, quantize_experts, operations.experts)
+        mapped = MappedPages(model.parameters())
         for layer in spec.layers:
             self.stack.add_layer(layer.blocks, loader)
             on_layer_loaded(layer)
             if plan.disk_layers:
                 _unmap_small_weights(layer.module)
+            mapped.release()
         for part in spec.outer_parts:
             part.load(loader)
         if spec.rope:
@@ -70,6 +75,7 @@ class Engine:
         for table in tables:
             table.data = table.data.to(compute.device, compute.dtype, copy=True)
         spec.embedding.to(spec.embedding.weight.device)  # its buffers
+        mapped.release()
 
     @property
     def plan(self) -> MemoryPlan:

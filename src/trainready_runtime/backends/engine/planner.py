@@ -130,6 +130,7 @@ class _CostModel:
             attention=budget.attention,
             generated_length=work.generated_length,
             triton=work.triton,
+            plain_experts=work.plain_experts,
         )
         self.costs = {block: block.cost(sizing) for block in self.spec.blocks}
         side_inputs = self.spec.side_inputs.cost(sizing) if self.spec.side_inputs else Cost()

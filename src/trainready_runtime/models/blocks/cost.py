@@ -18,6 +18,7 @@ class Sizing:
     attention: Attention  # the kernels that were chosen for it
     generated_length: int = 0  # tokens of a prompt with its completion
     triton: bool = True  # otherwise the PyTorch references run
+    plain_experts: bool = False  # routed experts stay in 16 bits, even with `four_bit`
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class Experts(Part):
         flops = 2 * self.top_k * (weights + adapters) // experts
 
         weight_bytes, unpacked = sizing.itemsize * weights, 0
-        if self.mxfp4 or sizing.four_bit:
+        if self.mxfp4 or (sizing.four_bit and not sizing.plain_experts):
             weight_bytes = int(weights * (_MXFP4_BYTES if self.mxfp4 else FOUR_BIT_BYTES))
             unpacked = pieces_of(self.gate_up.shape, PIECE_WEIGHTS)[0].stop * 2 * inner * hidden
         return Cost(
