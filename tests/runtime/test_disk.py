@@ -148,7 +148,7 @@ def test_a_checkpoint_that_changes_during_the_run_stops_it(tmp_path, fault):
 
 def test_the_drive_is_measured_before_the_weights_are_there_and_nothing_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "_MEASURED_SCRATCH_BYTES", 60_000)
-    assert 0 < disk.measure_read_rate(tmp_path / "absent", tmp_path / "scratch") < float("inf")
+    assert 0 < disk.measure_read_rates(tmp_path / "absent", tmp_path / "scratch").drive < float("inf")
     assert not list(tmp_path.glob("scratch/*"))
-    assert disk.measure_read_rate(saved(tmp_path) / "model", tmp_path / "unused") > 0
+    assert disk.measure_read_rates(saved(tmp_path) / "model", tmp_path / "unused").drive > 0
     assert not (tmp_path / "unused").exists()

@@ -46,6 +46,14 @@ def test_only_what_the_host_cannot_hold_is_on_disk_and_a_slow_drive_shows_in_the
     assert slow.step_seconds >= 2 * slow.disk_bytes / 1e8 > 5 * plan(8).step_seconds
 
 
+def test_weights_that_spare_ram_can_cache_are_not_priced_at_the_drives_rate():
+    def seconds(free_ram):
+        budget = replace(DESKTOP, host=8 * GIB, disk=1e8, cached_disk=1e10, free_ram=free_ram * GIB)
+        return planner(6, budget=budget).plan().step_seconds
+
+    assert seconds(0) > seconds(14) > 5 * seconds(64)
+
+
 @pytest.fixture
 def deep(place, monkeypatch):
     """A model whose layers are most of the plan, on a CPU whose process takes no memory."""

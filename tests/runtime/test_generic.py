@@ -13,6 +13,7 @@ from tests.runtime.tiny import (
     BATCH,
     FP32,
     ROWS,
+    config_of,
     gradients,
     model_of,
     network_of,
@@ -21,10 +22,11 @@ from tests.runtime.tiny import (
 from trainready_kernels import reference_operations
 from trainready_runtime.backends import opaque_head
 from trainready_runtime.backends.hf import HFBackend
-from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload, plan_autograd
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models.lora import trained_parameters
-from trainready_runtime.train.memory_planner import MemoryPlanner
+from trainready_runtime.models.loading import auto_class
+from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.train.memory_planner import MemoryPlanner, describe_model
 
 CHECKPOINTED = MemoryPlan(checkpointed_blocks=frozenset({0}))
 OFFLOADED = replace(CHECKPOINTED, offloaded_layers=frozenset({0, 1, 2}), activation_budget=0)
@@ -202,3 +204,30 @@ def test_a_run_with_offloaded_layers_has_the_same_losses(place, monkeypatch, met
     monkeypatch.setattr(MemoryPlanner, "plan", lambda *args: replace(original(*args), **offloaded))
     assert place.train(**options).plan["path"] == "generic"
     assert place.losses() == pytest.approx(place.losses("resident"), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["cohere2", "olmo2", "phi", "vaultgemma", "falcon_h1", "mixtral"])
+def test_the_plan_covers_what_autograd_saves(name):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32}
+    config = config_of(name, **ARCHITECTURES[name][0] | sizes)
+    model = auto_class(config).from_config(config, dtype=torch.bfloat16)
+    work = Workload(**describe_model(model, 1), longest=32, step_tokens=32)
+    model = add_adapters(model, Settings(rank=1)).train()
+
+    def saved_bytes(tokens):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor.detach()
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        with torch.autocast("cpu", torch.bfloat16), hooks:
+            model(input_ids=torch.zeros(1, tokens, dtype=torch.long), use_cache=False)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    measured = saved_bytes(48) - saved_bytes(16)  # the difference leaves the weights out
+    planned = plan_autograd(work, DeviceBudget(2**40), None, False).parts["activations"]
+    per_layer = planned * work.layers / (work.layers + 1)  # the plan adds one layer for the backward pass
+    assert work.plain_layers == (name in ("cohere2", "olmo2", "phi"))  # vaultgemma has no fused attention
+    assert 0.95 * measured < per_layer < (1.4 if work.plain_layers else 2.5) * measured

@@ -16,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -217,12 +217,19 @@ def buffer_bytes(block_bytes: Sequence[int]) -> int:
     )
 
 
-def measure_read_rate(folder: Path, scratch: Path) -> float:
-    """Measures the bytes a second of the checkpoint's drive, or of the scratch folder's until it is there."""
+class ReadRates(NamedTuple):
+    """Bytes a second."""
+
+    drive: float
+    cached: float  # from the system's page cache
+
+
+def measure_read_rates(folder: Path, scratch: Path) -> ReadRates:
+    """Measures the checkpoint's drive, or the scratch folder's until the weights are downloaded."""
     files = [path for path in shard_files(folder) if path.is_file()]
     largest = max(files, key=lambda path: path.stat().st_size, default=None)
     if largest and largest.stat().st_size >= _MEASURED_SCRATCH_BYTES:
-        return _read_rate(largest)
+        return _read_rates(largest)
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         path = Path(temporary, "random")
@@ -230,10 +237,10 @@ def measure_read_rate(folder: Path, scratch: Path) -> float:
             file.write(os.urandom(_MEASURED_SCRATCH_BYTES))  # a file system may compress anything else
             file.flush()
             os.fsync(file.fileno())
-        return _read_rate(path)
+        return _read_rates(path)
 
 
-def _read_rate(path: Path) -> float:
+def _read_rates(path: Path) -> ReadRates:
     size = min(path.stat().st_size, _MEASURED_BYTES)
     drop_cache = getattr(os, "posix_fadvise", None)  # without it, a cached file makes the drive look faster
     if drop_cache:
@@ -247,10 +254,14 @@ def _read_rate(path: Path) -> float:
         for piece in pieces[thread::_THREADS]:
             piece.read_into(pages[thread])
 
-    start = time.perf_counter()
-    with ThreadPoolExecutor(_THREADS) as threads:
-        list(threads.map(read_share, range(_THREADS)))
-    return size / (time.perf_counter() - start)
+    def rate() -> float:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(read_share, range(_THREADS)))
+        return size / (time.perf_counter() - start)
+
+    drive = rate()
+    return ReadRates(drive, cached=max(drive, rate()))
 
 
 def _chunks(source: FileRange, target: Tensor) -> Iterator[_Chunk]:

@@ -41,6 +41,7 @@ class Workload:
     triton: bool = False
     can_checkpoint: bool = True  # whether transformers' model supports gradient checkpointing
     layer_parameters: tuple[int, ...] = ()  # of each decoder layer that autograd's backends can offload
+    plain_layers: bool = False  # fused attention and dense MLPs only, whose activations are predictable
     shards: int = 1
     repetitive: bool = False  # nearly all micro-batches have one shape
     generated_length: int = 0  # of a prompt with its completion
@@ -76,6 +77,8 @@ class DeviceBudget:
     host: int = 0  # bytes available for offloading
     strict_host: bool = False  # no plan may go past `host`, even a little
     disk: float = 0.0  # bytes a second that weights can be read at; 0 where they may not stay on disk
+    cached_disk: float = 0.0  # the same, from the page cache
+    free_ram: int = 0  # what the run leaves of this can serve as page cache
     flops: float = 2e11
     link: float = 0.0  # bytes a second to the host; 0 where offloading would gain nothing
     launch_seconds: float = 0.0  # that the host needs to queue a block's forward and backward kernels
@@ -256,8 +259,9 @@ def _expert_copy_bytes(work: Workload) -> int:
 def _saved_bytes(work: Workload, tokens: int, checkpointing: bool) -> int:
     """Estimates what autograd saves for the backward pass."""
     layer = work.itemsize * (12 * work.hidden + 4 * work.intermediate + 4 * (work.queries + work.keys))
-    if not work.spec:  # a model's own code keeps fp32 copies that our operations do not
-        layer *= 2
+    if not work.spec:
+        # Plain layers of transformers were measured at 0.4 to 1.1 times this. Others can save far more.
+        layer = int(layer * (1.1 if work.plain_layers else 2))
     if checkpointing:
         return _checkpoint_bytes(work, tokens) + 2 * tokens * layer + _expert_copy_bytes(work)
     return tokens * (work.layers + 1) * layer + work.layers * _expert_copy_bytes(work)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trainready_runtime.backends.disk import measure_read_rate
+from trainready_runtime.backends.disk import measure_read_rates
 from trainready_runtime.backends.engine.planner import plan_engine
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload, plan_autograd
 from trainready_runtime.core import devices
@@ -99,8 +99,11 @@ def with_measured_disk(
     """Measures the drive, and the device if that is not yet done. Every process gets the same result."""
     flops = budget.flops if compute.device.type == "cuda" else _matmul_rate(compute)
     # The processes of a machine measure at the same time, so each finds its share of the drive.
-    rates = world.gather((measure_read_rate(checkpoint, scratch), flops))
-    return replace(budget, disk=min(disk for disk, _ in rates), flops=rates[0][1])
+    rates = measure_read_rates(checkpoint, scratch)
+    free_ram = devices.free_host_memory_bytes() // world.local_size
+    own = replace(budget, disk=rates.drive, cached_disk=rates.cached, free_ram=free_ram, flops=flops)
+    budgets: list[DeviceBudget] = world.gather(own)
+    return min(budgets, key=lambda each: each.disk)
 
 
 def _matmul_rate(compute: Compute) -> float:
@@ -140,6 +143,9 @@ def describe_model(meta_model: Any, trained_parameters: int) -> dict[str, Any]:
         visited = _number(config, "num_experts_per_tok", _number(config, "top_k_experts", 2))
         intermediate = max(intermediate, visited * (width + hidden))
     in_layers = unshared_parameters(meta_model, [meta_model.get_submodule(name) for name in parts.layers])
+    # State-space and linear-attention layers are the ones with a convolution.
+    modules = (each for name in parts.layers for each in meta_model.get_submodule(name).modules())
+    may_be_recurrent = not parts.layers or any(isinstance(each, torch.nn.Conv1d) for each in modules)
     towers = [meta_model.get_submodule(name) for name in parts.towers]
     return {
         "layers": layers,
@@ -156,6 +162,7 @@ def describe_model(meta_model: Any, trained_parameters: int) -> dict[str, Any]:
         "expert_parameters": sum(weight.numel() for weight in experts),
         "expert_rank_parameters": sum(len(weight) * sum(weight.shape[1:]) for weight in experts),
         "layer_parameters": tuple(sum(each.numel() for each in own) for own in in_layers),
+        "plain_layers": meta_model._supports_sdpa and not experts and not may_be_recurrent,
         "can_checkpoint": meta_model.supports_gradient_checkpointing,
     }
 
@@ -228,7 +235,7 @@ class MemoryPlanner:
         size, rate = gibibytes(plan.disk_bytes), self.budget.disk / 1e9
         notice = (
             f"the model does not fit in memory, so each forward and each backward pass reads "
-            f"{size} of its weights from disk, at about {rate:.1f} GB/s"
+            f"{size} of its weights from disk; the drive reads about {rate:.1f} GB/s"
         )
         in_memory = replace(self, budget=replace(self.budget, disk=0.0))
         ways = [flags for flags, other in in_memory._alternatives(plan) if other.fits()]

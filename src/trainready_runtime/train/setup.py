@@ -262,6 +262,7 @@ class _Strategies:
             "stored_quantized": not can_quantize,
             "spec": model.spec,
             "triton": self.hardware.has_triton,
+            "plain_layers": model.sizes["plain_layers"] and self.compute.fused_attention,
         }
         work = replace(describe_workload(settings, self.world, self.data, sizes, max_length), shards=shards)
         return backend, MemoryPlanner(work, self.budget, settings, backend == "engine", self.resumed)

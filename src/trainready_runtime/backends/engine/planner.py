@@ -19,6 +19,7 @@ _SUSTAINED = 0.72  # of a lone matmul's rate: the power limit and the small kern
 _LINK_EFFICIENCY = 0.8  # a busy GPU slows the copies, and they cannot fill a pass from end to end
 _COPIES_SLOW_COMPUTE = 0.04
 _GAPS = 0.02  # the GPU's idle time between kernels, as a share of the time to queue them
+_PAGE_CACHE_SHARE = 0.8  # of the RAM that the run leaves free
 _FEW_LOGITS_BYTES = 64 * 2**20
 # A memory cap limits what torch has reserved, which is more than its tensors take.
 _ACTIVATION_OVERHEAD, _STREAMING_OVERHEAD, _GRAPHS_BYTES = 0.08, 0.025, 256 * 2**20
@@ -282,13 +283,20 @@ class _CostModel:
             backward = max(backward, weights + activations) + _COPIES_SLOW_COMPUTE * (weights + activations)
 
         if plan.disk_bytes:
-            reading = plan.disk_bytes / self.budget.disk
+            reading = self._reading_seconds(plan)
             forward = max(forward, reading) + _COPIES_SLOW_COMPUTE * reading
             backward = max(backward, reading) + _COPIES_SLOW_COMPUTE * reading
 
         queueing = self._queueing_seconds(plan, streaming)
         on_gpu = forward + backward + _GAPS * queueing
         return on_gpu if plan.cuda_graphs else max(on_gpu, queueing)
+
+    def _reading_seconds(self, plan: MemoryPlan) -> float:
+        """Estimates one direction's reading. Passes alternate in direction, so all that is cached is hit."""
+        budget = self.budget
+        spare_ram = budget.free_ram - (plan.host_bytes if budget.separate_host else plan.bytes)
+        cached = min(plan.disk_bytes, max(0, _PAGE_CACHE_SHARE * spare_ram))
+        return (plan.disk_bytes - cached) / budget.disk + cached / (budget.cached_disk or budget.disk)
 
     def _queueing_seconds(self, plan: MemoryPlan, streaming: _Streaming) -> float:
         """Estimates the host's time for a pass. Unpacking, offloading and recomputing each add kernels."""
