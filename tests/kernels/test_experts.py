@@ -106,9 +106,10 @@ def test_mxfp4_is_dequantised_exactly(operations, dtype):
     pieces = [slice(0, 2), slice(2, 3)]
     weights = PackedWeights.from_mxfp4(Mxfp4Experts(blocks, scales), (3, 10, 64), pieces, loader)
 
-    # E2M1 has a sign, two bits of exponent and one of mantissa.
+    # E2M1 has a sign, two bits of exponent and one of mantissa. A GPU's powers of two are not exact.
+    blocks, scales = blocks.cpu(), scales.cpu()
     bits = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).double()
     sign, exponent, mantissa = 1 - 2 * (bits // 8), bits // 2 % 4, bits % 2 / 2
     values = sign * torch.where(exponent == 0, mantissa, (1 + mantissa) * 2 ** (exponent - 1))
     expected = (values * 2 ** (scales.double()[..., None] - 127)).flatten(2)
-    assert torch.equal(torch.cat([piece.double() for piece in weights.unpacked()]), expected)
+    assert torch.equal(torch.cat([piece.double() for piece in weights.unpacked()]).cpu(), expected)

@@ -119,7 +119,7 @@ def test_fused_products_beyond_int32(kernels, plenty_of_memory):
     mlp = Mlp(Compute(torch.device("cuda"), BF16, True), 4096, 4096, 16, "silu", 2**19 + 9)
     mlp.grad[:-16] = mlp.grad_out[:-16] = 0
     tail = copy.copy(mlp)
-    for name in "gate_up", "low", "grad", "grad_out":
+    for name in "gate_up", "xa", "grad", "grad_out":
         setattr(tail, name, getattr(mlp, name)[-16:])
     expected = expected_of(tail)
     for actual, wanted in zip(mlp.run(FusedLoraOps(kernels.passes)), expected, strict=True):

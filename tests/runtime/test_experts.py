@@ -28,9 +28,10 @@ from trainready_runtime.models.blocks import experts
 from trainready_runtime.models.blocks.cost import Sizing
 from trainready_runtime.models.loading import load_model
 from trainready_runtime.models.lora import WEIGHTS, add_adapters, trained_parameters
+from trainready_runtime.ops.attention import Attention
 
 ON_CPU = replace(FP32, device=torch.device("cpu"), fused_attention=False)
-SIZING = Sizing(itemsize=4, rank=4, four_bit=False, longest=64, packed_attention=False)
+SIZING = Sizing(itemsize=4, rank=4, four_bit=False, longest=64, attention=Attention())
 FULL, LORA = Settings(method="full"), Settings(rank=4, alpha=6)
 
 
