@@ -58,6 +58,7 @@ def test_weights_that_spare_ram_can_cache_are_not_priced_at_the_drives_rate():
 def deep(place, monkeypatch):
     """A model whose layers are most of the plan, on a CPU whose process takes no memory."""
     place.model = save_tiny_model(place.folder / "deep", num_hidden_layers=12, intermediate_size=1024)
+    monkeypatch.setattr("tests.runtime.jobs.DEVICE", "cpu")  # there the host limit binds the whole plan
     monkeypatch.setattr(devices, "process_memory_bytes", lambda: 0)
     monkeypatch.setattr(memory_planner, "_CPU_CACHES", 0)
     monkeypatch.setattr(memory, "_LIBRARY_WORKSPACE", 0)
