@@ -197,7 +197,7 @@ function Install-Manager($Uv, $Source) {
         if (-not $done.Status) { break }
     }
     if ($done.Status) { Write-Stderr $done.Said; Exit-Setup 1 "Python $version is not installed, and could not be fetched" 'install it, then run this again' $done.Said }
-    $install = $quietly + 'pip', 'install', '--python', (Get-FullPath "$copy/$python"), $Source
+    $install = $quietly + 'pip', 'install', '--link-mode', 'copy', '--python', (Get-FullPath "$copy/$python"), $Source # a loaded DLL locks its hard links too
     # From the cache alone where that is enough: quick, and it works with no network.
     if ($Source -match '@ file:|#sha256=' -and -not (Invoke-Program $Uv ($install + '--offline') $variables).Status) { return }
     Write-Stderr 'Installing the manager'
