@@ -1,4 +1,4 @@
-"""How far the adapters' gradients are from fp32 in bf16: ours, and PEFT's own.
+"""Measures how far the adapters' bf16 gradients are from fp32, for our engine and for PEFT.
 
 python -m benchmarks.gradients [--backend cuda] [--shape Llama-3.2-1B] [--tokens 2048]
 """
@@ -26,34 +26,45 @@ from trainready_runtime.ops.batches import continued, pack
 from trainready_runtime.train.memory_planner import describe_model
 
 
+def engine_loss(model: Any, tokens: list[int], compute: Compute) -> torch.Tensor:
+    """Returns the mean next-token loss from our engine, with the kernels that training would choose."""
+    on_gpu = compute.device.type != "cpu"
+    operations = triton_operations() if on_gpu else reference_operations()
+    spec = families.describe(model.get_base_model())
+    work = Workload(
+        **describe_model(model, 0), spec=spec, longest=len(tokens), step_tokens=len(tokens), triton=on_gpu
+    )
+    predicted_tokens = len(tokens) - 1
+    lora_ops = choose_lora_ops(compute, operations.passes, work)
+    attention = choose_attention(compute, spec.head_shapes, predicted_tokens)
+    print(f"fused LoRA matmuls: {lora_ops.fused}; cuDNN's attention: {attention.uses_cudnn}")
+    engine = Engine(model, compute, operations, attention, MemoryPlan(), lora_ops=lora_ops)
+    batch = pack([continued(tokens[:1], tokens[1:])])
+    return engine.losses(batch) / predicted_tokens
+
+
+def peft_loss(model: Any, tokens: list[int], compute: Compute) -> torch.Tensor:
+    """Returns the mean next-token loss from transformers and PEFT."""
+    row = torch.tensor([tokens], device=compute.device)
+    with torch.autocast(compute.device.type, torch.bfloat16, enabled=compute.dtype == torch.bfloat16):
+        loss: torch.Tensor = model(input_ids=row, labels=row).loss
+    return loss
+
+
 def gradient(folder: Path, tokens: list[int], compute: Compute, *, ours: bool) -> torch.Tensor:
-    model: Any = add_adapters(load_model(folder, compute, as_stored=ours), Settings())
+    """Returns the gradients of all adapters as one vector."""
+    model = add_adapters(load_model(folder, compute, as_stored=ours), Settings())
     parameters = trained_parameters(model)
     torch.manual_seed(0)
     for name, parameter in parameters.items():
         if "lora_B" in name:  # at zero, A would have no gradient
             parameter.data.copy_(0.02 * torch.randn(parameter.shape))
-    if ours:
-        on_gpu = compute.device.type != "cpu"
-        operations = triton_operations() if on_gpu else reference_operations()
-        spec = families.describe(model.get_base_model())
-        work = Workload(
-            **describe_model(model, 0), spec=spec, longest=len(tokens), step_tokens=len(tokens), triton=on_gpu
-        )
-        lora_ops = choose_lora_ops(compute, operations.passes, work)
-        attention = choose_attention(compute, spec.head_shapes, len(tokens) - 1)
-        print(f"fused LoRA matmuls: {lora_ops.fused}; cuDNN's attention: {attention.uses_cudnn}")
-        engine = Engine(model, compute, operations, attention, MemoryPlan(), lora_ops=lora_ops)
-        loss = engine.losses(pack([continued(tokens[:1], tokens[1:])])) / (len(tokens) - 1)
-    else:
-        row = torch.tensor([tokens], device=compute.device)
-        with torch.autocast(compute.device.type, torch.bfloat16, enabled=compute.dtype == torch.bfloat16):
-            loss = model(input_ids=row, labels=row).loss
-    torch.autograd.backward(loss)
+    loss_function = engine_loss if ours else peft_loss
+    torch.autograd.backward(loss_function(model, tokens, compute))
     return torch.cat([each.grad.flatten() for each in parameters.values() if each.grad is not None])
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -62,10 +73,17 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=2048)
     options = parser.parse_args()
     device, shape = torch_device(options.backend), SHAPES[options.shape]
+    fp32, bf16 = Compute(device, torch.float32, True), Compute(device, torch.bfloat16, True)
+
     with tempfile.TemporaryDirectory() as scratch:
-        write_model(shape, Path(scratch), device)
-        given = Path(scratch), torch.randint(shape.config().vocab_size, (options.tokens,)).tolist()
-        exact = gradient(*given, Compute(device, torch.float32, True), ours=False)
-        for name in "PEFT", "ours":
-            rounded = gradient(*given, Compute(device, torch.bfloat16, True), ours=name == "ours")
-            print(f"{name}: off by {(rounded - exact).norm() / exact.norm():.2%} of the norm")
+        folder = Path(scratch)
+        write_model(shape, folder, device)
+        tokens = torch.randint(shape.config().vocab_size, (options.tokens,)).tolist()
+        exact = gradient(folder, tokens, fp32, ours=False)
+        for name, ours in (("PEFT", False), ("ours", True)):
+            error = gradient(folder, tokens, bf16, ours=ours) - exact
+            print(f"{name}: off by {error.norm() / exact.norm():.2%} of the norm")
+
+
+if __name__ == "__main__":
+    main()

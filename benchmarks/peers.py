@@ -1,4 +1,7 @@
-"""One contender of training.py: `KIND BACKEND STARTED`, an order on stdin, figures on stdout."""
+"""Runs one contender for training.py, as `peers.py KIND BACKEND START_TIME`.
+
+It imports the contender's libraries, reads a JSON request from stdin, and writes the metrics to stdout.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +39,7 @@ FIRST_IMPORTS = {
 
 
 def run_trainer(trainer: Any, watch: Stopwatch) -> dict[str, Any]:
+    """Trains, and returns the stopwatch's metrics and the loss of each step."""
     from transformers import TrainerCallback
 
     class Tick(TrainerCallback):
@@ -45,36 +49,44 @@ def run_trainer(trainer: Any, watch: Stopwatch) -> dict[str, Any]:
     trainer.add_callback(Tick())
     watch.start()
     trainer.train()
-    return watch.metrics() | {
-        "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    }
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return watch.metrics() | {"losses": losses}
 
 
 def trainer_options(settings: Settings, rows: int, micro_batch: int) -> dict[str, Any]:
     return {
-        "output_dir": "out", "max_steps": settings.max_steps, "learning_rate": 2e-4, "weight_decay": 0.0,
-        "per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": rows // micro_batch,
-        "lr_scheduler_type": "constant", "optim": "adamw_torch_fused", "bf16": True, "logging_steps": 1,
-        "save_strategy": "no", "report_to": "none", "disable_tqdm": True,
-    }  # fmt: skip
+        "output_dir": "out",
+        "max_steps": settings.max_steps,
+        "learning_rate": 2e-4,
+        "weight_decay": 0.0,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": rows // micro_batch,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": True,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
 
 def unsloth(
     settings: Settings, watch: Stopwatch, micro_batch: int, checkpointing: bool = True
 ) -> dict[str, Any]:
-    """The faster of padding-free on and off."""
+    """Times Unsloth with padding-free batches on and off, and returns the faster run."""
     import torch
 
     from trainready_runtime.bench.contenders import tokenised
 
     package, trl, datasets = map(importlib.import_module, ("unsloth", "trl", "datasets"))
-    mode = {"use_gradient_checkpointing": checkpointing and "unsloth"}
+    checkpointing_mode = "unsloth" if checkpointing else False
     model, tokenizer = package.FastLanguageModel.from_pretrained(
         settings.model,
         max_seq_length=settings.max_length,
         dtype=torch.bfloat16,
         load_in_4bit=settings.method == "qlora",
-        **mode,
+        use_gradient_checkpointing=checkpointing_mode,
     )
     model = package.FastLanguageModel.get_peft_model(
         model,
@@ -82,31 +94,37 @@ def unsloth(
         lora_alpha=2 * settings.rank,
         lora_dropout=0,
         target_modules=UNSLOTH_TARGETS,
-        **mode,
+        use_gradient_checkpointing=checkpointing_mode,
     )
-    data, results, first_ends = datasets.Dataset.from_list(tokenised(settings)), {}, []
-    for padding_free in (True, False)[: 1 + (micro_batch > 1)]:
-        options = trainer_options(settings, settings.batch_size, micro_batch)
+    data = datasets.Dataset.from_list(tokenised(settings))
+    variants: list[dict[str, bool]] = [{}]  # by default, Unsloth turns padding-free on where it can
+    if micro_batch > 1:  # a single row has no padding
+        variants.append({"padding_free": False})
+    results, first_ends = {}, []
+    for variant in variants:
+        options = trainer_options(settings, settings.batch_size, micro_batch) | variant
         config = trl.SFTConfig(
-            **options,
-            max_length=settings.max_length,
-            gradient_checkpointing=checkpointing,
-            **({} if padding_free else {"padding_free": False}),
+            **options, max_length=settings.max_length, gradient_checkpointing=checkpointing
         )
         trainer = trl.SFTTrainer(model=model, processing_class=tokenizer, train_dataset=data, args=config)
         watch.ends = []
-        results[f"padding-free {'on' if trainer.args.padding_free else 'off'}"] = run_trainer(trainer, watch)
+        label = "padding-free on" if trainer.args.padding_free else "padding-free off"
+        results[label] = run_trainer(trainer, watch)
         print(results, flush=True)  # into the log, which is all that a run that is cut short leaves
         first_ends.append(watch.ends[0])
         del trainer
         gc.collect()
     watch.ends = first_ends
-    dispatch = importlib.import_module("unsloth.utils.attention_dispatch")
-    attention = (
-        "FlashAttention" if dispatch.HAS_FLASH_ATTENTION else "xformers" if dispatch.HAS_XFORMERS else "SDPA"
-    )
     best = min(results, key=lambda name: results[name]["seconds"])
-    return results[best] | {"plan": f"{best}, {attention}", "all": results}
+    return results[best] | {"plan": f"{best}, {unsloth_attention()}", "all": results}
+
+
+def unsloth_attention() -> str:
+    """Returns the name of the attention implementation that Unsloth uses here."""
+    dispatch = importlib.import_module("unsloth.utils.attention_dispatch")
+    if dispatch.HAS_FLASH_ATTENTION:
+        return "FlashAttention"
+    return "xformers" if dispatch.HAS_XFORMERS else "SDPA"
 
 
 def accelerated_sft(settings: Settings, watch: Stopwatch, micro_batch: int) -> dict[str, Any]:
@@ -135,6 +153,7 @@ def accelerated_sft(settings: Settings, watch: Stopwatch, micro_batch: int) -> d
 
 
 def trl_grpo(settings: Settings, watch: Stopwatch) -> dict[str, Any]:
+    """Times TRL's `GRPOTrainer` with a LoRA adapter."""
     from peft import LoraConfig
 
     trl, datasets = map(importlib.import_module, ("trl", "datasets"))
@@ -152,72 +171,74 @@ def trl_grpo(settings: Settings, watch: Stopwatch) -> dict[str, Any]:
         r=settings.rank, lora_alpha=2 * settings.rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     data = datasets.Dataset.from_list(rows)
-    return run_trainer(
-        trl.GRPOTrainer(settings.model, rewards["varied"], config, data, peft_config=adapters), watch
-    )
+    trainer = trl.GRPOTrainer(settings.model, rewards["varied"], config, data, peft_config=adapters)
+    return run_trainer(trainer, watch)
 
 
-def contend(kind: str, backend: Any, order: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
+def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
+    """Runs the request, and returns the metrics and the time at which each step ended."""
     import torch
 
     from trainready_runtime.bench import contenders, shapes, subjects
     from trainready_runtime.core import devices
 
-    device, shape, options = (
-        devices.torch_device(backend),
-        shapes.SHAPES[order["shape"]],
-        order.get("options", {}),
-    )
-    compute = devices.Compute(device, torch.bfloat16 if devices.has_bf16(device) else torch.float32, True)
-    model, watch = Path(order["model"]), contenders.Stopwatch(device)
-    longest = order["tokens"] * (1 if order["data"] == "text" else 4)
+    device = devices.torch_device(backend)
+    shape = shapes.SHAPES[request["shape"]]
+    options = request.get("options", {})
+    dtype = torch.bfloat16 if devices.has_bf16(device) else torch.float32
+    compute = devices.Compute(device, dtype, True)
+    model, watch = Path(request["model"]), contenders.Stopwatch(device)
+    longest = request["tokens"] * (1 if request["data"] == "text" else 4)
     settings = Settings(
         str(model),
-        order["file"],
-        batch_size=order["rows"],
-        max_steps=order["steps"],
+        request["file"],
+        batch_size=request["rows"],
+        max_steps=request["steps"],
         max_length=longest,
-        **order["settings"],
+        **request["settings"],
     )
     if kind == "make":
         if not (model / "tokenizer.json").exists():
             subjects.write_model(shape, model, device)
-        subjects.write_data(shape, Path(order["file"]), order["data"], order["rows"], order["tokens"])
+        subjects.write_data(shape, Path(request["file"]), request["data"], request["rows"], request["tokens"])
         return {}, []
     if kind == "ours":
         if settings.method == "grpo":
-            (file := Path(tempfile.mkdtemp(dir=Path.cwd()), "varied.py")).write_text(REWARD)
-            options["reward"] = (str(file),)
+            reward_file = Path(tempfile.mkdtemp(dir=Path.cwd()), "varied.py")
+            reward_file.write_text(REWARD)
+            options["reward"] = (str(reward_file),)
         result = contenders.ours(
             replace(settings, **options), watch, backend, {}, unified=False, progress=print
         )
     elif kind == "accelerate":
         result = accelerated_sft(settings, watch, **options)
     elif kind == "limit":
-        result = contenders.limit(shape, order["rows"], order["tokens"], order["steps"], compute)
+        result = contenders.limit(shape, request["rows"], request["tokens"], request["steps"], compute)
     elif kind in ("peft", "liger"):
         if kind == "liger":
             importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
         result = contenders.transformers_and_peft(settings, watch, compute, **options, progress=print)
+    elif kind == "unsloth":
+        result = unsloth(settings, watch, **options)
     else:
-        result = unsloth(settings, watch, **options) if kind == "unsloth" else trl_grpo(settings, watch)
+        result = trl_grpo(settings, watch)
     return result, watch.ends
 
 
 def main(kind: str, backend: Any, started: str) -> None:
     results = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # what the libraries print goes to the log
     os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
     if kind in ("ours", "make", "limit"):
         imports.import_for_training(backend, (), unified=False)
     for module in (*FIRST_IMPORTS.get(kind, ()), "trainready_runtime.bench.contenders"):
         importlib.import_module(module)
-    importing = time.time() - float(started)
-    order = json.load(sys.stdin)
-    ordered = time.time()
-    result, ends = contend(kind, backend, order)
+    import_seconds = time.time() - float(started)
+    request = json.load(sys.stdin)
+    requested_at = time.time()
+    result, ends = contend(kind, backend, request)
     if ends:
-        result |= {"import_seconds": importing, "start_seconds": importing + ends[0] - ordered}
+        result |= {"import_seconds": import_seconds, "start_seconds": import_seconds + ends[0] - requested_at}
     print(json.dumps(result), file=results, flush=True)
     os._exit(0)
 
