@@ -154,3 +154,13 @@ def _stop(worker: subprocess.Popen[str]) -> None:
     worker.kill()
     with suppress(subprocess.TimeoutExpired):  # a process stuck in the driver cannot be killed
         worker.wait(5)
+    # In a thread, since closing waits for `_exchange`, which a surviving process can keep blocked.
+    threading.Thread(target=_close_pipes, args=(worker,), daemon=True).start()
+
+
+def _close_pipes(worker: subprocess.Popen[str]) -> None:
+    assert worker.stdin
+    assert worker.stdout
+    with suppress(OSError):  # a request may still be unsent
+        worker.stdin.close()
+    worker.stdout.close()
