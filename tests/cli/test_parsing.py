@@ -38,6 +38,7 @@ def test_every_command_module_is_listed_and_has_help(capsys):
         (["plan", "--backend", "cdua"], "`--backend`: 'cdua' is not one of 'auto', "),
         (["lock", "-yo", "--json"], "`-o` needs a value"),
         (["lock", "-yq"], "there is no option -yq"),
+        (["rollback", "x"], "'x' is not the number of an environment"),
         (["list", "extra"], "unexpected argument `extra`"),
         (["chat", "my-run", "two", "words"], "`words`; the usage is `chat MODEL [PROMPT] [OPTIONS]`"),
     ],

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from trainready.bundle.reading import Bundle
-from trainready.core.errors import Hint, NoPlan
+from trainready.core.errors import Command, Hint, NoPlan
 from trainready.core.findings import Finding, worst_first
 from trainready.core.text import listed, some
 from trainready.hardware.manifests import Manifests
@@ -18,8 +18,9 @@ from trainready.resolve.plan import Candidate, Plan
 from trainready.resolve.resolver import starting_at
 
 ANOTHER = (
-    "run `trainready snapshot > machine.json` here, and `trainready bundle --machine machine.json` "
-    "where there is a network"
+    "run `trainready snapshot > machine.json` here, and ",
+    Command("bundle", "--machine", "machine.json"),
+    " where there is a network",
 )
 
 
@@ -46,9 +47,11 @@ def plan_for_bundle(plan: Plan, bundle: Bundle, manifests: Manifests) -> Plan:
         kept = tuple(line for line in candidate.requirements if _name(line) not in lacking)
         candidate = replace(candidate, requirements=kept, tested={})
     plan = starting_at(plan, candidate, (), manifests)
-    advice = "run `trainready install` once there is a network"
+    advice, install = "once there is a network, run", Command("install")
     notes = [
-        Finding("source-build", "warning", f"{name} must be compiled, and is not in the bundle", advice)
+        Finding(
+            "source-build", "warning", f"{name} must be compiled, and is not in the bundle", advice, install
+        )
         for name in absent
     ]
     added = {_name(line): line for line in (*plan.request.added, *label.added)}
@@ -75,7 +78,7 @@ def _not_a_candidate(plan: Plan, bundle: Bundle) -> NoPlan:
     if label.backend != backend:
         reason = f"it is a {label.backend} build, and the plan here is for {backend}"
         if label.backend == "cpu":
-            return _refusal(bundle, reason, f"pass `--backend cpu` to train without the GPU; or {ANOTHER}")
+            return _refusal(bundle, reason, ("pass `--backend cpu` to train without the GPU; or ", ANOTHER))
         return _refusal(bundle, reason)
     for each in plan.rejected:
         if (each.build, each.torch_version) == (label.build, label.torch_version):

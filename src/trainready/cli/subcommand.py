@@ -11,7 +11,7 @@ import typer
 from typer._click.exceptions import MissingParameter
 from typer.core import TyperArgument, TyperCommand, TyperOption
 
-from trainready.core.errors import BadInput, Command, TrainreadyError, hint_for_environment
+from trainready.core.errors import BadInput, Command, Hint, TrainreadyError, hint_for_environment
 
 if TYPE_CHECKING:
     from typer._click import Context, HelpFormatter
@@ -55,7 +55,7 @@ class Subcommand(TyperCommand):
     passes_on = False
     # For an unknown flag: the flag that was probably meant, or a whole hint, which takes precedence.
     suggest_flag: Callable[[str], str | None] | None = None
-    explain_flag: Callable[[str], str | None] | None = None
+    explain_flag: Callable[[str], Hint | None] | None = None
 
     def parse_args(self, ctx: Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # the shell is asking for completions

@@ -19,6 +19,10 @@ COLUMNS = {
 }
 VENDORS = {"gf": "AMD", "sm": "NVIDIA", "xe": "Intel", "ap": "Apple", "cp": "CPU"}  # by how an arch begins
 JOB_FIELDS = ("os", "host_arch", "arch", "profile", "backend", "torch_version", "level", "preset")
+PROFILES_CAPTION = (
+    "For each profile, the next table gives the highest level that any hardware of that kind reaches.\n"
+    "*image* means that the profile runs in a container image published by its makers.\n"
+)
 
 
 def table(rows: Sequence[Row], *, online: bool) -> Iterator[list[str]]:
@@ -80,8 +84,7 @@ def markdown(rows: Sequence[Row]) -> str:
     first = [row for row in rows if row.key.profile == rows[0].key.profile]
     parts = [text(*_architectures(first))]
     if len(first) < len(rows):
-        parts += ["Each profile, at the best of a vendor's rows; an *image* is its makers' container:\n"]
-        parts += [text(*summary(rows))]
+        parts += [PROFILES_CAPTION, text(*summary(rows))]
     return "\n".join(parts)
 
 

@@ -159,7 +159,7 @@ def process_count(settings: Settings, device: Device, gpus: int, system: str) ->
         return count, f"{notice}; `--batch-size {gpus * settings.nodes}` uses all"
     if settings.processes > gpus and device != "cpu":
         message = f"`--processes {settings.processes}` needs a GPU for each, and this environment sees {gpus}"
-        raise BadInput(message, hint="leave `--processes` out; `trainready detect` lists the GPUs")
+        raise BadInput(message, hint=("leave `--processes` out; ", Command("detect"), " lists the GPUs"))
     return settings.processes, ""
 
 

@@ -6,6 +6,7 @@ from trainready.cli import options
 from trainready.cli.render.changes import show_package_change
 from trainready.cli.render.progress import ConsoleReporter
 from trainready.cli.subcommand import subcommand
+from trainready.core.errors import Command, Hint
 from trainready.core.home import Home
 from trainready.env.api.packages import add
 
@@ -17,9 +18,9 @@ def command(packages: options.Packages, *, name: options.Name = None, as_json: o
     show_package_change(add(home, packages, ConsoleReporter(home.log)), as_json=as_json)
 
 
-def _explain_flag(flag: str) -> str | None:
+def _explain_flag(flag: str) -> Hint | None:
     if flag in ("-r", "--requirement", "-e", "--editable"):
-        return f"use pip, which keeps torch pinned too: `trainready run -- pip install {flag} PATH`"
+        return "use pip, which keeps torch pinned too: ", Command("run", "--", "pip", "install", flag, "PATH")
     return None
 
 

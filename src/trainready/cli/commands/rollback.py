@@ -13,11 +13,22 @@ from trainready.core.home import Home
 from trainready.env.api.generations import rollback, summarize
 
 
+def _environment_number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text[:40]!r} is not the number of an environment") from None
+
+
 @subcommand("[NUMBER] [OPTIONS]")
 def command(
     number: Annotated[
         int | None,
-        typer.Argument(metavar="NUMBER", help="The environment to switch to, as `list` numbers it."),
+        typer.Argument(
+            metavar="NUMBER",
+            parser=_environment_number,
+            help="The environment to switch to, as `list` numbers it.",
+        ),
     ] = None,
     *,
     name: options.Name = None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from trainready.core.errors import NoPlan
+from trainready.core.errors import Command, NoPlan
 from trainready.core.home import Home
 from trainready.core.versions import numbers
 from trainready.env.api.choices import AUTO
@@ -74,7 +74,10 @@ def node_machine(node: Node, here: Machine, manifests: Manifests) -> Machine:
     if theirs.platform != ours.platform:
         raise NoPlan(
             f"{node.title} is {theirs.platform}, and this machine builds for {ours.platform}",
-            hint="`trainready bundle`, with the same option, collects everything that an install there needs",
+            hint=(
+                Command("bundle"),
+                ", with the same option, collects everything that an install there needs",
+            ),
         )
     # The wheels must suit both machines: uv installs only those that this one can load.
     known = [system for system in (theirs, ours) if system.abi_version]

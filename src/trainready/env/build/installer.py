@@ -206,13 +206,20 @@ class Installer:
         self._report_untested_versions(candidate, lock)
         self.consent(candidate, lock, self.excluded_profiles | excluded)
         self.failures.downloaded.add(candidate.version)
-        missing = sum(map(self.context.wheelhouse.bytes_missing, lock.files))
-        self.reporter.say(f"Installing {len(lock.files)} packages, {download_size(missing)} to download")
+        self._report_download(lock)
         record = self.wanted.record(candidate, lock.python, self.failed_builds)
         generation = assemble(self.context, lock, locked.python, record, self.additions)
         if self.wanted.node:
             compute_node.mark(generation, self.wanted.node)
         return self._verify(generation, is_new=True)
+
+    def _report_download(self, lock: Lock) -> None:
+        """Says how much is left to download, which can be less than the size in the plan."""
+        missing = sum(map(self.context.wheelhouse.bytes_missing, lock.files))
+        size = f"{download_size(missing)} to download"
+        if missing < lock.download_bytes:
+            size += f"; the rest of the {download_size(lock.download_bytes)} is already on this machine"
+        self.reporter.say(f"Installing {len(lock.files)} packages, {size}")
 
     def _verify(self, generation: Generation, *, is_new: bool) -> InstallOutcome:
         if self.wanted.node:  # the node verifies it on first use

@@ -58,7 +58,7 @@ def active_generation(home: Home) -> Generation:
         message = f"environment {waiting.number} is installed, and has not passed verification yet"
         raise TrainreadyError(message, hint=Command("verify"))
     if home.name:
-        raise BadInput(f"there is no environment named `{home.name}`", hint="`trainready list` shows them")
+        raise BadInput(f"there is no environment named `{home.name}`", hint=(Command("list"), " shows them"))
     raise TrainreadyError(f"no environment is installed in {home.root}", hint=Command("install"))
 
 
@@ -108,7 +108,7 @@ def exclusive(home: Home) -> Iterator[None]:
     except LockBusy:
         message = f"another trainready is already at work in {home.root}"
         raise TrainreadyError(
-            message, hint="let it finish, then run `trainready list`, or this command again"
+            message, hint=("let it finish, then run ", Command("list"), ", or this command again")
         ) from None
     with lock:
         downloads.update_record(home)
