@@ -37,8 +37,8 @@ def from_numpy(array):
     return array
 """
 
-# The pip that runs beside the tests, whose bytecode is compiled already.
-PIP = """__file__ = {file!r}
+# Loads a package from the tests' own environment, where its bytecode is compiled already.
+FORWARDER = """__file__ = {file!r}
 __path__ = [{folder!r}]
 with open(__file__, encoding="utf-8") as _source:
     exec(_source.read())
@@ -68,10 +68,15 @@ def torch(version):
     return Package("torch", version, ["setuptools", "stand-in-verifier"], files, tag=tag)
 
 
+def forwarder(name):
+    """Returns the source of an `__init__.py` that loads the real package."""
+    real = Path(importlib.util.find_spec(name).origin)
+    return FORWARDER.format(file=str(real), folder=str(real.parent))
+
+
 def pip():
-    real = Path(importlib.util.find_spec("pip").origin)
     files = {
-        "pip/__init__.py": PIP.format(file=str(real), folder=str(real.parent)),
+        "pip/__init__.py": forwarder("pip"),
         "pip-1.0.dist-info/entry_points.txt": "[console_scripts]\npip = pip._internal.cli.main:main\n",
     }
     return Package("pip", "1.0", files=files)
@@ -100,6 +105,8 @@ def packages():
         library("numpy", versions["numpy"], text="ndarray = list\n"),
         library("idna", "3.10"),
         library("setuptools", "81.0.0"),
+        # A bundle's manager installs these from the same wheels as the environment, so they must work.
+        *(library(name, versions[name], text=forwarder(name)) for name in ("msgspec", "platformdirs")),
         pip(),
         verifier(),
     ]
