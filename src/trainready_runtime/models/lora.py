@@ -31,6 +31,7 @@ def add_adapters(
     """
     config = stored or _new_config(model, settings, token_rows)
     added_tokens.grow(model, rows_needed(config))
+    config.base_model_name_or_path = None  # or PEFT warns that the Hub name became its folder in the cache
     torch.manual_seed(settings.seed)
     adapted = get_peft_model(model, config)
     if token_rows and not stored:
