@@ -8,18 +8,20 @@ TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
 if TYPE_CHECKING:
     from trainready.api.acceleration import accelerate, restore
     from trainready.api.callback import Callback
+    from trainready.api.evaluating import evaluate
     from trainready.api.finetuning import finetune
     from trainready.api.result import Result
     from trainready.core.errors import TrainreadyError
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "Result", "TrainreadyError", "accelerate", "finetune", "restore"]
+__all__ = ["Callback", "Result", "TrainreadyError", "accelerate", "evaluate", "finetune", "restore"]
 
 _MODULES = {
     "Callback": "api.callback",
     "Result": "api.result",
     "TrainreadyError": "core.errors",
     "accelerate": "api.acceleration",
+    "evaluate": "api.evaluating",
     "finetune": "api.finetuning",
     "restore": "api.acceleration",
 }

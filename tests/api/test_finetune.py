@@ -192,6 +192,35 @@ def test_an_earlier_run_and_the_users_files_are_protected(finetune, tmp_path):
     assert (output / "data.jsonl").read_text() == "mine"
 
 
+def test_a_result_starts_the_next_stage_and_is_evaluated(finetune, tmp_path, capsys):
+    first = finetune(max_steps=12)
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in ROWS]
+    second = finetune(model=first, data=pairs, output=tmp_path / "dpo", method="dpo", max_steps=1)
+    assert [stage["folder"] for stage in second.plan["stages"]] == [str(first.output)]
+
+    def letters(completions):
+        return [each.count("so") for each in completions]
+
+    held_out = list(sums(22))[15:]
+    report = trainready.evaluate(second, held_out, reward=letters, max_new_tokens=3, samples=1)
+    assert report["difference"]["loss"]["high"] < 0
+    assert report["tuned"]["reward"] > report["base"]["reward"]
+    assert (report["rows"], len(report["samples"])) == (7, 1)
+    assert {each["stage"] for each in report["overlap"]} == {str(first.output), str(second.output)}
+    assert "warning: the confidence intervals are only rough" in capsys.readouterr().err
+    assert trainready.evaluate(first, held_out, against=first, samples=0)["difference"]["loss"]["value"] == 0
+
+    mistakes = {
+        "`evaluate` does not use `rank`": {"rank": 4},
+        "`against` names": {"against": "/no/where"},
+        "`against` cannot be a `int`": {"against": 3},
+        "`samples` takes a whole number": {"samples": -1},
+    }
+    for words, arguments in mistakes.items():
+        with pytest.raises(trainready.TrainreadyError, match=words):
+            trainready.evaluate(first, held_out, **arguments)
+
+
 def test_a_dry_run_writes_nothing(finetune, tmp_path):
     result = finetune(
         dry_run=True, rank=np.int64(4), columns={"prompt": "prompt", "completion": "completion"}

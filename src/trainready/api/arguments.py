@@ -11,6 +11,7 @@ from trainready.core.errors import BadInput
 from trainready.train.options import SPECS, Raw, Values, checked, spec_of
 
 REFERENCE = "docs/reference/python-api.md describes the options"
+_OF_EVALUATE = ("against", "base", "samples")  # arguments that are not settings
 _QUOTED_FLAGS = re.compile(r"`(--[^`]+)`")
 
 
@@ -18,7 +19,7 @@ def checked_options(options: Mapping[str, object]) -> Values:
     """Returns the validated values by the settings' names. None counts as not given."""
     values: Values = {}
     for key, value in options.items():
-        spec = spec_of(key, "trainready.finetune", hint=REFERENCE)
+        spec = spec_of(key, "trainready", hint=REFERENCE)
         if value is not None:
             values[spec.name] = checked(spec, _as_text(key, value), f"`{key}`", hint=REFERENCE)
     return values
@@ -64,6 +65,8 @@ def keywords(argv: Sequence[str]) -> str | None:
 
 def _keyword(flag: str, value: str) -> str | None:
     name = flag.removeprefix("--").replace("-", "_")
+    if name in _OF_EVALUATE and not value:
+        return name
     if name not in SPECS:
         negated = name.removeprefix("no_")
         return f"{negated}=False" if negated in SPECS else None

@@ -8,8 +8,11 @@ from typing import Any
 
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
+from trainready.api.arguments import with_keywords
+from trainready.core.reporter import redact
 from trainready.core.text import memory_size, plural
 from trainready_runtime.core.protocol import RunPlan
+from trainready_runtime.train.callbacks import Callbacks
 
 _SHOWN = ("loss", "accuracy", "reward", "validation_loss", "validation_accuracy", "validation_reward")
 _SECONDS_BETWEEN_LINES = 30  # in a log, where each update is added to the last
@@ -32,7 +35,7 @@ class Progress:
         """Shows the first of the messages about one stage, such as a download."""
         stage = message.partition(" ")[0]
         if self.enabled and stage != self._last_stage:
-            self.say(message)
+            self.say(redact(message))
         self._last_stage = stage
 
     def plan(self, plan: RunPlan) -> None:
@@ -65,3 +68,16 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+class ProgressCallbacks(Callbacks):
+    """Shows the stages and the warnings of work that has no steps."""
+
+    def __init__(self, display: Progress) -> None:
+        self._display = display
+
+    def on_progress(self, message: str) -> None:
+        self._display.stage(message)
+
+    def on_notice(self, message: str) -> None:
+        self._display.say(f"warning: {with_keywords(redact(message))}")
