@@ -20,6 +20,7 @@ from trainready_runtime.ops.batches import continued
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.objectives.kto import KTO, label_weights
 from trainready_runtime.train.objectives.orpo import ORPO
+from trainready_runtime.train.rows import Reader
 from trainready_runtime.train.trainer import Trainer
 
 PROMPTS = [[5], [7, 3, 9], [40, 39, 38, 37, 36], [11, 12]]
@@ -145,6 +146,22 @@ def test_a_later_stage_learns_the_preference_and_resumes(place, method, rows):
     assert method == "orpo" or first["loss"] == pytest.approx(0.5)  # the reference is the first stage
     assert last["validation_accuracy"] == 1
     assert last["validation_loss"] < 0.9 * first["initial_validation_loss"]
+
+
+def test_kto_holds_out_all_the_answers_to_a_prompt(place, tmp_path):
+    answers = {"yes": True, " no": False, "never": False}
+    rows = [
+        {"prompt": f"{number}?", "completion": answer, "label": label}
+        for answer, label in answers.items()
+        for number in range(8)
+    ]
+    settings = Settings(model=str(place.model), data=place.data(rows), output="", method="kto", validation=3)
+    tokenizer = AutoTokenizer.from_pretrained(place.model)
+    data = Reader(settings, tokenizer, tmp_path / "scratch", print, None).read(64)
+    assert len(data.validation) == 3 * len(answers)
+    assert set(data.validation.indexes % 8).isdisjoint(data.training.indexes % 8)
+    with pytest.raises(Failure, match="would hold out all 8 prompts"):
+        place.train(method="kto", data=settings.data, validation=8, dry_run=True)
 
 
 def test_kto_trains_the_last_answer_and_does_not_resume_with_other_labels(place):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from array import array
 from collections.abc import Callable, Collection, Iterator
@@ -49,6 +50,7 @@ class Corpus:
     notices: list[str]
     end_tokens: tuple[int, ...]  # generation stops at any of these
     too_long: int  # source rows that were cut or left out because of `max_length`
+    undesirable: int  # source rows that were left out because of their label
     longest_row: int  # the `max_length` that takes every row whole; raw text is split, and does not count
     _store: RowStore
     _tokenizer: Tokenizer
@@ -62,6 +64,18 @@ class Corpus:
     def where(self, index: int) -> str:
         """Returns a row's place in its file, such as `data.jsonl, line 3`."""
         return self._store.read(index)[0]
+
+    def prompt_groups(self) -> NDArray[np.int64]:
+        """Returns a number for each row. Rows with the same text before their answer share one."""
+        numbers: dict[bytes, int] = {}
+        groups = np.empty(len(self), np.int64)
+        for index in range(len(self)):
+            example = self[index].examples[0]
+            prompt = self._tokenizer.decode(example.tokens[: example.trained.argmax()].tolist())
+            # White space at the prompt's end may have merged into the answer's first token.
+            digest = hashlib.sha256(prompt.rstrip().encode()).digest()
+            groups[index] = numbers.setdefault(digest, len(numbers))
+        return groups
 
     def samples(self, count: int) -> list[Sample]:
         """Returns the first `count` rows as text, for display. A pair gives two samples."""
@@ -201,6 +215,7 @@ class _CorpusReader:
             notices=notices,
             end_tokens=tuple(tokenizer.convert_tokens_to_ids(list(ends))),
             too_long=formatter.issues.total(TOO_LONG),
+            undesirable=formatter.issues.counts["undesirable"],
             longest_row=longest + self.max_length - limit,  # GRPO reserves tokens for the completion
             _store=store,
             _tokenizer=tokenizer,

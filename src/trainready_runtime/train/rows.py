@@ -78,11 +78,15 @@ class Reader:
     def _split(self, corpus: Corpus) -> tuple[Indexes, Indexes]:
         """Splits into training and validation rows.
 
-        A conversation's examples share turns, so they stay together.
+        A conversation's examples share turns, so they stay together. So do KTO's answers to one prompt.
         """
-        conversations = np.unique(corpus.groups)
-        _, held_out = hold_out(self.settings, len(conversations))
-        is_held_out = np.isin(corpus.groups, conversations[held_out])
+        if self.settings.method == "kto" and self.settings.validation:
+            groups, unit = corpus.prompt_groups(), "prompts"
+        else:
+            groups, unit = corpus.groups, "rows"
+        distinct = np.unique(groups)
+        _, held_out = hold_out(self.settings, len(distinct), unit)
+        is_held_out = np.isin(groups, distinct[held_out])
         return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
 
     def _corpus(self, sources: Sources, max_length: int, *, validation: bool) -> Corpus:

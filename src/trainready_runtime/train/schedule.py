@@ -37,13 +37,13 @@ def _shuffled(seed: int, epoch: int, count: int) -> Indexes:
     return np.random.RandomState([seed, epoch]).permutation(count)
 
 
-def hold_out(settings: Settings, count: int) -> tuple[Indexes, Indexes]:
-    """Returns the indexes of the training rows and of the validation rows."""
+def hold_out(settings: Settings, count: int, unit: str = "rows") -> tuple[Indexes, Indexes]:
+    """Returns the indexes to train on and those to validate on. `unit` says what they count."""
     share = settings.validation
     held_out = int(share) if share >= 1 else math.ceil(share * count)
     if held_out >= count:
-        cause = f"`--validation {share:g}` would hold out all {count} rows"
-        raise Failure(cause, blame="input", hint="give a share, such as `--validation 0.1`, or more rows")
+        cause = f"`--validation {share:g}` would hold out all {count} {unit}"
+        raise Failure(cause, blame="input", hint=f"give a share, such as `--validation 0.1`, or more {unit}")
     order = _shuffled(settings.seed, 0, count)
     return np.sort(order[held_out:]), np.sort(order[:held_out])
 
