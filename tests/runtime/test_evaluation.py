@@ -79,6 +79,21 @@ def test_pairs_have_an_accuracy_and_another_run_can_be_the_baseline(place, runs)
     assert report["pairs_improved"] == int((margins["tuned"] > margins["base"]).sum()) / 10
 
 
+@pytest.mark.parametrize(
+    ("method", "column", "good", "bad"),
+    [("lora", "label", True, False), ("kto", "label", 1, 0), ("kto", "feedback", "good", "👎")],
+)
+def test_undesirable_answers_are_neither_scored_nor_expected(place, method, column, good, bad):
+    rows = [row | {"completion": "no idea", column: bad} for row in HELD_OUT[:2]]
+    rows += [row | {column: good} for row in HELD_OUT[:2]]
+    run = place.folder / "run"
+    train_stage(place, run.name, place.model, rows=rows, method=method, max_steps=1)
+    report = report_of(place, run, rows, reward=("exact",), samples=4, max_new_tokens=1)
+    assert report["tuned"]["loss"] == pytest.approx(plain_loss(run, HELD_OUT[:2]), rel=1e-4)
+    assert [each["expected"] for each in report["samples"]] == [row["completion"] for row in HELD_OUT[:2]]
+    assert report_of(place, run, HELD_OUT[:2])["tuned"]["loss"] == report["tuned"]["loss"]  # with no labels
+
+
 def test_a_reward_scores_every_generated_answer_and_bare_prompts_need_one(place, runs):
     rows = [{"prompt": row["prompt"], "bonus": number} for number, row in enumerate(HELD_OUT[:3])]
     with pytest.raises(Failure, match="prompts but no answers"):

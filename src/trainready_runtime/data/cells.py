@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from trainready_runtime.data.api_logs import is_reasoning_setting, reply_in, request_in
 from trainready_runtime.data.columns import Layout, normalize_name
 from trainready_runtime.data.content import as_text
-from trainready_runtime.data.labels import missing_label, read_label
+from trainready_runtime.data.labels import missing_label, parse_any_label, read_label
 from trainready_runtime.data.messages import is_messages, turns, unread_fields
 from trainready_runtime.data.records import BadRow, is_blank
 from trainready_runtime.data.structures import (
@@ -91,6 +91,8 @@ def assign_roles(layout: Layout, row: dict[str, Any]) -> RowRoles:
         assigner.take_answers()
         if layout.shape == "prompts":
             assigner.cells["answer_letter"] = assigner.answer_letter(values)
+            if "label" in layout.mapped:  # otherwise it may be the truth that a reward checks
+                is_undesirable = assigner.take_label() is False
         elif layout.shape != "pairs":
             is_lettered = assigner.replace_position_by_letter(values)
             assigner.take_reasoning()
@@ -256,16 +258,18 @@ class _RoleAssigner:
 
     def take_label(self) -> bool | None:
         """Returns whether the row's label marks the answer as desirable, or None if it has no label."""
+        is_named = "label" in self._layout.mapped
         for name in self._available_columns("label"):
-            label = parse_label(self.unassigned[name], named="label" in self._layout.mapped)
-            if label is None and "label" in self._layout.mapped:
-                raise BadRow(
-                    f"`{name}` is `{as_text(self.unassigned[name])[:40]}`, and neither true nor false"
-                )
+            value = self.unassigned[name]
+            label = parse_any_label(value) if is_named else parse_label(value, named=False)
+            if label is None and is_named and not is_blank(value):
+                raise BadRow(f"`{name}` is `{as_text(value)[:40]}`, and neither true nor false")
             if label is not None:
                 del self.unassigned[name]
-                restates_answer = parse_label(self._answer()["content"], named=False) is label
-                return None if restates_answer and "label" not in self._layout.mapped else label
+                restates_answer = (
+                    not is_named and parse_label(self._answer()["content"], named=False) is label
+                )
+                return None if restates_answer else label
         return None
 
     def require_label(self) -> None:

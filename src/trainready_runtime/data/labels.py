@@ -26,11 +26,16 @@ def missing_label() -> BadRow:
     return BadRow("the row has no label, which `--method kto` needs", hint)
 
 
+def parse_any_label(value: object) -> bool | None:
+    """Returns whether the label marks a desirable answer, or None if it is neither good nor bad."""
+    return _LABELS.get(_IGNORED.sub("", str(value).lower()))
+
+
 def read_label(value: object, column: str) -> bool:
     """Returns whether the label marks a desirable answer. Raises `BadRow` if it is neither good nor bad."""
     if is_blank(value):
         raise missing_label()
-    label = _LABELS.get(_IGNORED.sub("", str(value).lower()))
+    label = parse_any_label(value)
     if label is None:
         hint = "write true or false, 1 or 0, yes or no, or good or bad; turn a rating into one of these first"
         raise BadRow(f"`{column}` is `{as_text(value)[:40]}`, and neither true nor false", hint)

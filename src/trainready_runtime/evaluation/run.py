@@ -84,8 +84,15 @@ def _evaluate(
     for model in (tuned, base):  # refuses a `--max-length` beyond the model's positions
         row_length.choose_max_length(model.settings, model.config, None)
     limit = min(row_length.model_limit(model.config) for model in (tuned, base))
+    after_kto = any((stage["settings"] or {}).get("method") == "kto" for stage in request["stages"])
     held_out = read_held_out(
-        settings, tokenizer, limit, scratch / "rows", warnings, samples=request["samples"]
+        settings,
+        tokenizer,
+        limit,
+        scratch / "rows",
+        warnings,
+        samples=request["samples"],
+        after_kto=after_kto,
     )
     _check_rows(held_out, (tuned, base), tokenizer, rewards, warnings)
     finder = OverlapFinder(held_out.corpora[0], tokenizer, settings, scratch / "stages", warnings)

@@ -71,8 +71,8 @@ def _lines(answer: str) -> list[str]:
 def _show_overlap(overlap: list[Overlap]) -> None:
     if not overlap:
         return
-    count = len({each["where"] for each in overlap})
-    output.say(f"\nThe training data also had {count:,} of these rows, so the gain may be overstated:")
+    overlap = list({each["where"]: each for each in overlap}.values())  # a row may be in several stages
+    output.say(f"\nThe training data also had {len(overlap):,} of these rows, so the gain may be overstated:")
     for each in overlap[:_SHOWN_OVERLAP]:
         relation = "is" if each["same"] == "row" else "has the prompt of"
         output.say(f"  {each['where']} {relation} {each['trained_as']} ({Path(each['stage']).name})")
