@@ -53,6 +53,12 @@ def require_parity(comparison: Comparison, kind: str | None, *, lossy: bool) -> 
         message = "the export answers like the base model: the adapter's change is lost"
         raise AdapterLost(message, details=details, hint="`--type f32` keeps the smallest changes")
     if deviation > tolerance or (comparison["worst_miss"] > NEAR_TIE * tolerance and not lossy):
+        if deviation <= tolerance:
+            details = (
+                f"{same}, and one of the others is no near tie: the trained model ranks it "
+                f"{comparison['worst_miss']:.3g} below its own choice, where {NEAR_TIE * tolerance:.3g} is "
+                "allowed. Nothing was kept."
+            )
         hint = "`--format adapter` or `merged` needs no GGUF"
         if kind != "f32":
             finer = _FINER_TYPE.get(kind or "bf16", "q8_0")
