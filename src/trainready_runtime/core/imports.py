@@ -44,6 +44,10 @@ def import_for_training(
     if device == "cuda" and plain_linux and not (user_configured or unified):
         # Batches of mixed lengths would fragment the default allocator's pool.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if device == "cpu":
+        # oneDNN and PyTorch each keep code for 1,024 matmul shapes. Experts fill that, with about 0.75 GiB.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "256")
     import_torch()
     if external_code:
         for package in _UNUSED:

@@ -114,8 +114,8 @@ class ModelPlan:
                 f"`{self.files.name}` is stored in {self._stored}, which transformers cannot train, so it is "
                 f"unpacked to 16 bits, where it takes {gibibytes(2 * self.sizes['parameters'])}"
             )
-            if self.four_bit:
-                notices[-1] += " of RAM until it is quantised to NF4"
+            if engine:  # which quantises, offloads or streams only what is already loaded
+                notices[-1] += " of RAM while it loads, whatever the plan and the memory limits say"
         return notices
 
     def _check_vocabulary(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
