@@ -3,6 +3,7 @@
 import copy
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -351,6 +352,11 @@ def test_saving_merging_copying_and_restoring(tmp_path):
     fast.save_pretrained(tmp_path / "adapter")
     loaded = PeftModel.from_pretrained(copy.deepcopy(plain).unload(), tmp_path / "adapter")
     torch.testing.assert_close(loaded(TOKENS).logits, expected)
+
+    fast.get_base_model().save_pretrained(tmp_path / "base")  # the engine has rearranged these weights
+    torch.testing.assert_close(fast(TOKENS).logits, expected)
+    with pytest.raises(trainready.TrainreadyError, match=r"accelerate\(trainer.model\)"):
+        trainready.accelerate(SimpleNamespace(model=fast))
 
     twin = copy.deepcopy(fast)
     assert_same(twin, plain)

@@ -44,6 +44,8 @@ def checked_spec(model: Any) -> ModelSpec:
     """Returns the spec of a PEFT model, or raises if the engine cannot train its active adapter."""
     if not isinstance(model, PeftModel):
         hint = "add adapters first, with `model = peft.get_peft_model(model, peft.LoraConfig(...))`"
+        if isinstance(getattr(model, "model", None), PeftModel):
+            hint = "give its model, as in `trainready.accelerate(trainer.model)`"
         raise CannotAccelerate(f"it is a `{type(model).__name__}`, and not a `PeftModel`", hint)
     if len(model.active_adapters) != 1:
         raise CannotAccelerate("it has several active adapters", "choose one with `model.set_adapter(NAME)`")

@@ -80,6 +80,7 @@ class Acceleration:
         self._patch(self.causal_lm, "forward", self._model_forward)
         self._patch(self.causal_lm.base_model, "forward", self._decoder_forward)
         self._patch(self.causal_lm, "generate", self._generate)
+        self._patch(self.causal_lm, "save_pretrained", self._unshare_first)
         self._patch(tuner, "merge_and_unload", self._restore_first)
         self._patch(tuner, "unload", self._restore_first)
         vars(self.model)[_ATTRIBUTE], self._active = self, True
@@ -108,6 +109,12 @@ class Acceleration:
 
     def _restore_first(self, original: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.restore()
+        return original(*args, **kwargs)
+
+    def _unshare_first(self, original: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Makes the frozen weights contiguous, which saving them needs. The next call builds a new engine."""
+        self.runner = None
+        unshare(self.model)
         return original(*args, **kwargs)
 
     def _model_forward(self, original: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
