@@ -100,7 +100,7 @@ def test_every_form_of_the_same_data_trains_alike(finetune, tmp_path):
 
 def test_an_interrupt_saves_a_checkpoint_from_which_the_run_resumes_exactly(finetune, tmp_path, capsys):
     whole = finetune(output=tmp_path / "whole", progress=False)
-    assert "step" not in capsys.readouterr().err
+    assert not re.search(r"step|%\|", capsys.readouterr().err)  # nor transformers' bars
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         finetune(callbacks=[AtStep(2, interrupt)])
@@ -149,7 +149,7 @@ def test_callbacks_see_the_run_and_can_stop_it_in_any_thread(finetune):
 
 def test_an_error_in_a_callback_loses_no_step(finetune, tmp_path):
     with pytest.raises(ZeroDivisionError):
-        finetune(callbacks=[AtStep(3, lambda: 1 / 0)])
+        finetune(callbacks=AtStep(3, lambda: 1 / 0))
     assert Folder(tmp_path / "run").saved_step() == 3
 
 
@@ -229,6 +229,9 @@ def test_a_dry_run_writes_nothing(finetune, tmp_path):
     assert not (tmp_path / "run").exists()
     with pytest.raises(trainready.TrainreadyError, match="leave out `dry_run=True`"):
         result.generate("hi")
+    for name, wrong in ("prompt", ["a", "b"]), ("prompt", []), ("max_new_tokens", 0), ("temperature", -1):
+        with pytest.raises(trainready.TrainreadyError, match=f"`{name}` (is|takes)"):
+            result.generate(**{"prompt": "hi", name: wrong})
 
 
 @pytest.mark.parametrize(
@@ -245,6 +248,10 @@ def test_a_dry_run_writes_nothing(finetune, tmp_path):
         ({"output": None}, "needs `output`"),
         ({"model": torch.nn.Linear(1, 1)}, "use `trainready.accelerate`"),
         ({"callbacks": [print]}, "instances of `trainready.Callback`"),
+        ({"callbacks": trainready.Callback}, "pass an instance"),
+        ({"add_tokens": ["<a>", "a,b"]}, "`add_tokens` cannot add 'a,b'"),
+        ({"add_tokens": ["\n"]}, "`add_tokens` cannot add '\\n'"),
+        ({"data_weights": [1, 2]}, 'as in `data_weights="3,1"`'),
         ({"data": "missing.jsonl"}, "`data` names"),
         ({"data": []}, "has no row to train on"),
         ({"data": 3}, "`data` cannot be a `int`"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from trainready.core.errors import BadInput
 from trainready.train.options import SPECS, Raw, Values, checked, spec_of
@@ -20,9 +20,19 @@ def checked_options(options: Mapping[str, object]) -> Values:
     values: Values = {}
     for key, value in options.items():
         spec = spec_of(key, "trainready", hint=REFERENCE)
+        if spec.name == "add_tokens" and isinstance(value, list | tuple | set):
+            _require_whole_tokens(value)
         if value is not None:
             values[spec.name] = checked(spec, _as_text(key, value), f"`{key}`", hint=REFERENCE)
     return values
+
+
+def _require_whole_tokens(tokens: Iterable[object]) -> None:
+    """Refuses a token that the option's parser would split or trim."""
+    for token in map(str, tokens):
+        if "," in token or token != token.strip():
+            hint = "a token cannot contain a comma, or start or end with white space"
+            raise BadInput(f"`add_tokens` cannot add {token!r}", hint=hint)
 
 
 def _as_text(key: str, value: object) -> Raw:

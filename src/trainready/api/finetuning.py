@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainready.api import libraries
+from trainready.api.callback import Callback
 from trainready.core.errors import BadInput
 
 if TYPE_CHECKING:
-    from trainready.api.callback import Callback
     from trainready.api.data import Data
     from trainready.api.result import Result
     from trainready.api.rewards import Reward
@@ -29,7 +29,7 @@ def finetune(
     method: Method | None = None,
     validation_data: Data | None = None,
     reward: Reward | Sequence[Reward] | None = None,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Callback | Sequence[Callback] | None = None,
     progress: bool = True,
     **options: Option,
 ) -> Result:
@@ -42,7 +42,7 @@ def finetune(
         method: The training method. Default: "lora".
         validation_data: A separate validation set, in any form that `data` takes.
         reward: For GRPO: functions, names of built-in rewards, or Python files.
-        callbacks: Instances of `Callback`.
+        callbacks: An instance of `Callback`, or a list of them.
         progress: Whether to show the plan and a progress bar. Warnings are always shown.
         **options: Any other option of `trainready train`, such as `learning_rate=1e-4` or `resume=True`.
 
@@ -61,6 +61,7 @@ def finetune(
         if hasattr(model, "named_parameters"):
             hint = "give its name or folder; for a loaded model, use `trainready.accelerate` with a trainer"
             raise BadInput("`model` cannot be a loaded model", hint=hint)
+        hooks = _checked_callbacks(callbacks)
         rewards, functions = name_rewards(reward)
         given = checked_options(
             {"model": model, "output": output, "method": method, "reward": rewards, **options}
@@ -69,6 +70,16 @@ def finetune(
             staged = StagedData(Path(folder))
             sources = {"data": data, "validation_data": validation_data}
             given |= checked_options({name: staged.sources(each, name) for name, each in sources.items()})
-            return training.train(given, staged, functions, callbacks, show_progress=progress)
+            return training.train(given, staged, functions, hooks, show_progress=progress)
 
     return process.call(run)
+
+
+def _checked_callbacks(given: Callback | Sequence[Callback] | None) -> list[Callback]:
+    if given is None:
+        return []
+    callbacks = list(given) if isinstance(given, Sequence) else [given]
+    if not all(isinstance(each, Callback) for each in callbacks):
+        hint = "subclass that class, and pass an instance, as in `callbacks=[Mine()]`"
+        raise BadInput("`callbacks` takes instances of `trainready.Callback`", hint=hint)
+    return callbacks

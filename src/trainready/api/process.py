@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+from transformers.utils.logging import set_tqdm_hook
 
 from trainready.api.arguments import with_keywords
 from trainready.api.environment import disabled_features
@@ -49,7 +50,7 @@ def release_memory() -> None:
 def call(work: Callable[[], T]) -> T:
     """Runs a function of the API. Its errors name keyword arguments, and it leaves the process as it was."""
     try:
-        with _restoring_globals(), torch.inference_mode(False), torch.enable_grad():
+        with _restoring_globals(), _without_library_bars(), torch.inference_mode(False), torch.enable_grad():
             return work()
     except Failure as failure:
         error = _respelled(runtime_failure(failure.cause, failure.blame, failure.hint))
@@ -78,6 +79,18 @@ def _restoring_globals() -> Iterator[None]:
         csv.field_size_limit(csv_limit)
         if had_progress_bars and not _datasets_shows_progress():
             sys.modules["datasets"].enable_progress_bars()
+
+
+@contextmanager
+def _without_library_bars() -> Iterator[None]:
+    """Hides the progress bars of transformers and datasets, which `progress=False` would not turn off."""
+    if datasets := sys.modules.get("datasets"):
+        datasets.disable_progress_bars()  # until `_restoring_globals` ends
+    previous = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
 
 
 def _datasets_shows_progress() -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -51,7 +53,11 @@ class Result:
         """
         from trainready.api import process
 
-        return process.call(lambda: self._loaded().generate(prompt, max_new_tokens, temperature))
+        def answer() -> str:
+            _check_generation(prompt, max_new_tokens, temperature)
+            return self._loaded().generate(prompt, max_new_tokens, float(temperature))
+
+        return process.call(answer)
 
     def unload(self) -> None:
         """Frees the memory that `generate` took."""
@@ -72,6 +78,20 @@ class Result:
                 folder = run_files.checkpoint_folder(self.output, self.steps)
             self._model = TrainedModel(folder, self._settings, self.plan, process.this_hardware())
         return self._model
+
+
+def _check_generation(prompt: object, max_new_tokens: object, temperature: object) -> None:
+    is_messages = isinstance(prompt, Sequence) and all(
+        isinstance(each, Mapping) and "role" in each for each in prompt
+    )
+    if not prompt or not (isinstance(prompt, str) or is_messages):
+        hint = 'give one text, or one conversation as `[{"role": "user", "content": ...}]`, in each call'
+        raise BadInput("`prompt` is neither a text nor a list of messages", hint=hint)
+    if not isinstance(max_new_tokens, Integral) or int(max_new_tokens) < 1:
+        cause = f"`max_new_tokens` takes a whole number from 1 up, not `{max_new_tokens}`"
+        raise BadInput(cause, hint="correct it")
+    if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
+        raise BadInput(f"`temperature` takes a number from 0 up, not `{temperature}`", hint="0 is greedy")
 
 
 def read_metrics(file: Path) -> list[dict[str, float]]:

@@ -43,8 +43,6 @@ def train(
 ) -> Result:
     if given.get("processes", 1) > 1 or given.get("nodes", 1) > 1:
         raise BadInput("`finetune` trains on one device, in this process", hint=process.ONE_DEVICE_HINT)
-    if not all(isinstance(each, Callback) for each in callbacks):
-        raise BadInput("`callbacks` takes instances of `trainready.Callback`", hint="subclass that class")
     request = make_request(given)
     stored = replace(request, settings=staged.as_stored(request.settings))
     if request.is_done:

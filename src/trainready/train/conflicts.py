@@ -92,7 +92,7 @@ def _data_conflicts(settings: Settings) -> Iterator[Conflict]:
     if weights and weights != sources:
         yield (
             f"`--data-weights` has {plural(weights, 'weight')} for {plural(sources, 'source')}",
-            "give one for each, in order, as in `--data a.jsonl --data b.jsonl --data-weights 3,1`",
+            "give one for each, in order, as in `--data-weights 3,1` for two sources",
         )
     if settings.validation and settings.validation_data:
         yield "`--validation` cannot be combined with `--validation-data`", "leave one of them out"
