@@ -98,6 +98,8 @@ def test_a_reward_scores_every_generated_answer_and_bare_prompts_need_one(place,
     rows = [{"prompt": row["prompt"], "bonus": number} for number, row in enumerate(HELD_OUT[:3])]
     with pytest.raises(Failure, match="prompts but no answers"):
         report_of(place, runs / "sft", rows)
+    with pytest.raises(Failure, match="no row to evaluate on"):
+        report_of(place, runs / "sft", [])
     (file := place.folder / "mine.py").write_text(
         "def spaces(completions, bonus):\n    return [c.count(' ') + b for c, b in zip(completions, bonus)]\n"
     )

@@ -236,7 +236,8 @@ class _CorpusReader:
             hint = f"check that `--split {self.settings.split}` selects any"
         else:
             hint = "it is empty: check that it is the right file"
-        return input_error(f"{self._name} has no row to train on", hint)
+        purpose = "evaluate" if self.validation else "train"
+        return input_error(f"{self._name} has no row to {purpose} on", hint)
 
     @property
     def _name(self) -> str:
