@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
-from transformers.utils.logging import set_tqdm_hook
 
 from trainready.api.arguments import with_keywords
 from trainready.api.environment import disabled_features
 from trainready.core.errors import BadInput, TrainreadyError, runtime_failure
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.imports import without_transformers_bars
 from trainready_runtime.train.distributed import World
 from trainready_runtime.train.setup import Hardware
 
@@ -50,7 +50,12 @@ def release_memory() -> None:
 def call(work: Callable[[], T]) -> T:
     """Runs a function of the API. Its errors name keyword arguments, and it leaves the process as it was."""
     try:
-        with _restoring_globals(), _without_library_bars(), torch.inference_mode(False), torch.enable_grad():
+        with (
+            _restoring_globals(),
+            without_transformers_bars(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
             return work()
     except Failure as failure:
         error = _respelled(runtime_failure(failure.cause, failure.blame, failure.hint))
@@ -72,6 +77,8 @@ def _respelled(original: TrainreadyError) -> TrainreadyError:
 def _restoring_globals() -> Iterator[None]:
     """Undoes what reading data and reward files changes. The runtime itself restores torch's state."""
     path, csv_limit, had_progress_bars = list(sys.path), csv.field_size_limit(), _datasets_shows_progress()
+    if datasets := sys.modules.get("datasets"):
+        datasets.disable_progress_bars()  # the API has its own progress display
     try:
         yield
     finally:
@@ -79,18 +86,6 @@ def _restoring_globals() -> Iterator[None]:
         csv.field_size_limit(csv_limit)
         if had_progress_bars and not _datasets_shows_progress():
             sys.modules["datasets"].enable_progress_bars()
-
-
-@contextmanager
-def _without_library_bars() -> Iterator[None]:
-    """Hides the progress bars of transformers and datasets, which `progress=False` would not turn off."""
-    if datasets := sys.modules.get("datasets"):
-        datasets.disable_progress_bars()  # until `_restoring_globals` ends
-    previous = set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(previous)
 
 
 def _datasets_shows_progress() -> bool:

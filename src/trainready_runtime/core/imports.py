@@ -74,6 +74,17 @@ def import_model_libraries() -> None:
     logging.disable_progress_bar()
 
 
+@contextmanager
+def without_transformers_bars() -> Iterator[None]:
+    """Hides transformers' progress bars for a while, in a process that is the user's."""
+    logging = importlib.import_module("transformers.utils.logging")
+    previous = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
+
 def import_optional(package: str) -> None:
     """Imports a hidden package. If that fails, it is hidden again."""
     if sys.modules.get(package, sys) is None:
