@@ -21,6 +21,7 @@ TARGETS = [
     "gfx950",
     "gfx1030",
     "gfx1100",
+    "gfx1102",
     "gfx1151",
     "gfx1151-windows",
     "gfx1201",
@@ -30,7 +31,7 @@ TARGETS = [
     "sm_120",
 ]
 # Close relatives of those, which are compiled only for the evidence.
-RELATIVES = ["gfx1101", "gfx1102", "gfx1150", "gfx1200", "sm_86", "sm_89", "sm_100"]
+RELATIVES = ["gfx1101", "gfx1150", "gfx1200", "sm_86", "sm_89", "sm_100"]
 ROOT = Path(__file__).resolve().parents[1]
 TRITONS, RECORDS = ROOT / ".test/tritons", ROOT / ".test/evidence"
 

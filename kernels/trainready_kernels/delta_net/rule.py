@@ -54,7 +54,7 @@ NVIDIA_TILES = Tiles(
     query_key=Tile(32, 32, warps=4, stages=3),
     values=32,
 )
-# These are not measured. They fit the registers and the LDS of every AMD GPU with matrix units.
+# These are not measured. They fit the registers and the LDS of AMD GPUs with matrix units.
 SMALL_TILES = Tiles(
     prepare=Tile(32, 32, warps=4, stages=1),
     scan=Tile(32, 32, warps=8, stages=1),
@@ -66,6 +66,8 @@ SMALL_TILES = Tiles(
 # RDNA 2 has none, and a matmul made of ordinary instructions needs more registers.
 _NARROW = Tile(32, 16, warps=16, stages=1)
 NO_MATRIX_UNITS_TILES = replace(SMALL_TILES, scan=_NARROW, scan_backward=_NARROW)
+# These RDNA 3 chips have a smaller register file, and the backward scan would spill with SMALL_TILES.
+_SMALL_REGISTER_FILE = ("gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153")
 
 
 @functools.cache
@@ -78,6 +80,8 @@ def tiles_for(device: torch.device) -> Tiles:
         return HOPPER_TILES if target.arch == 90 else NVIDIA_TILES
     if str(target.arch).startswith(("gfx10", "gfx900", "gfx906", "gfx90c")):
         return NO_MATRIX_UNITS_TILES
+    if target.arch in _SMALL_REGISTER_FILE:
+        return replace(SMALL_TILES, scan_backward=_NARROW)
     return SMALL_TILES
 
 
