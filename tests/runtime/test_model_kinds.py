@@ -11,9 +11,11 @@ from transformers import AutoTokenizer
 from tests.runtime.architectures import load_named, logits, merged, run_printed_code, save_architecture
 from tests.runtime.jobs import save_tiny_model
 from tests.runtime.test_memory import planner
+from tests.runtime.tiny import FP32
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.hub import find_model
+from trainready_runtime.models.loading import load_model
 
 
 def to_mxfp4(weights):
@@ -151,3 +153,9 @@ def test_a_merged_template_with_thinking_off_is_marked_and_renders_the_same(plac
     assert "trainready.thinking_is_off" in after.chat_template
     chat = [{"role": "user", "content": "Hello"}]
     assert after.apply_chat_template(chat) == before.apply_chat_template(chat)
+
+
+def test_a_layer_that_bitsandbytes_would_get_wrong_stays_unquantised(tmp_path):
+    folder = save_tiny_model(tmp_path / "odd", intermediate_size=96)
+    mlp = load_model(folder, FP32, four_bit=True).model.layers[0].mlp
+    assert (type(mlp.up_proj).__name__, type(mlp.down_proj).__name__) == ("Linear4bit", "Linear")

@@ -14,10 +14,11 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models.structure import structure_of
+from trainready_runtime.models.structure import is_within, structure_of
 
 # These formats have no backward pass, so transformers unpacks them to 16 bits as it loads.
 DEQUANTIZED = ("mxfp4", "fp8")
+NF4_BLOCK = 64  # weights that share a scale
 _ORIGINAL = "give the 16-bit model that it was made from"
 
 
@@ -84,13 +85,19 @@ def _require_backward_pass(name: str, config: Any, stored: str) -> None:
 
 
 def skipped_modules(meta_model: Any) -> list[str]:
-    """Lists the linear layers that stay in 16 bits: the head, the routers, and those read directly."""
+    """Lists the linear layers left in 16 bits: the head, routers, and those read directly or unaligned."""
     if stored_quantization(meta_model.config) not in (None, *DEQUANTIZED):
         stored = meta_model.config.quantization_config
         stored = stored if isinstance(stored, dict) else stored.to_dict()
         return list(stored.get("llm_int8_skip_modules") or get_keys_to_not_convert(meta_model))
     parts = structure_of(meta_model)
-    return [*get_keys_to_not_convert(meta_model), *parts.routers, *parts.read_directly]
+    # On a CPU, bitsandbytes dequantises wrongly where a block of weights spans two rows.
+    unaligned = [
+        name
+        for name, module in meta_model.named_modules()
+        if type(module) is Linear and module.in_features % NF4_BLOCK and not is_within(name, parts.towers)
+    ]
+    return [*get_keys_to_not_convert(meta_model), *parts.routers, *parts.read_directly, *unaligned]
 
 
 def quantizable_parameters(meta_model: Any) -> int:
