@@ -34,7 +34,7 @@ MODEST = Tiles(
     low_rank=MatmulTile(Tile(64, RANK_STEP, warps=4, stages=2), 64),
     factor_gradient=Tile(32, 64, warps=4, stages=2),
 )
-# For 16-bit numbers on a GPU with much shared memory: the fastest of ten each on an H100.
+# For 16-bit numbers on a GPU with much shared memory: the fastest of ten each on an H200.
 LARGE = Tiles(
     frozen=MatmulTile(Tile(128, 256, warps=8, stages=4), 64),
     low_rank=MatmulTile(Tile(32, RANK_STEP, warps=2, stages=4), 128),

@@ -36,7 +36,7 @@ class Tiles:
         return self.prepare.rows
 
 
-# On an H100, Qwen3.5-9B's layers take 98 ms with these for 16,384 tokens, forward and backward.
+# On an H200, Qwen3.5-9B's layers take 98 ms with these for 16,384 tokens, forward and backward.
 HOPPER_TILES = Tiles(
     prepare=Tile(64, 128, warps=4, stages=1),
     scan=Tile(64, 32, warps=4, stages=3),
@@ -45,7 +45,7 @@ HOPPER_TILES = Tiles(
     query_key=Tile(64, 32, warps=4, stages=3),
     values=64,
 )
-# These fit the shared memory of every GPU since Ampere. They take 124 ms on an H100.
+# These fit the shared memory of every GPU since Ampere. They take 124 ms on an H200.
 NVIDIA_TILES = Tiles(
     prepare=Tile(32, 128, warps=2, stages=1),
     scan=Tile(32, 32, warps=4, stages=3),
