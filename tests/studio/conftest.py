@@ -38,7 +38,8 @@ def browse(chromium):
     with ExitStack() as stack:
 
         def open_tab(studio, view="", *, token=True, **options):
-            page = stack.enter_context(chromium.new_context(**options)).new_page()
+            # Without a GPU, drawing a spinner takes much CPU time.
+            page = stack.enter_context(chromium.new_context(reduced_motion="reduce", **options)).new_page()
             page.set_default_timeout(TIMEOUT_SECONDS * 1000)
             page.on("pageerror", faults.append)
             page.on("request", lambda asked: asked.url.startswith(studio.url) or faults.append(asked.url))

@@ -62,3 +62,10 @@ def until(ask, holds=bool):
         assert time.monotonic() < deadline, value
         time.sleep(0.03)
     return value
+
+
+def second_click(locator):
+    """Clicks as the second half of a double click does, whose first half has changed the button."""
+    locator.hover()
+    locator.page.mouse.down(click_count=2)
+    locator.page.mouse.up(click_count=2)

@@ -1,15 +1,17 @@
 """Chat through a real llama.cpp and a real MCP server, with models that always say one thing."""
 
 import json
+import signal
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
 from tests.serve.tiny import TEMPLATE, write_model
-from tests.studio.running import until
+from tests.studio.running import second_click, started, until
 from trainready.core.home import Home
 from trainready.serve.models import Model
 from trainready.studio import chats
@@ -127,6 +129,69 @@ def test_an_answer_streams_is_stopped_and_stays_until_it_is_deleted(studio):
     )
     studio.post("chat/delete", id=chat)
     assert not stored.exists()
+
+
+def test_a_draft_is_kept_and_a_double_click_on_send_stops_nothing(studio, browse):
+    file = write_model(studio.work / "draft.gguf", says="Hi")
+    page = browse(studio, f"chat?model={file}")
+    page.get_by_label("Message").fill("Half a thought")
+    for view in ("Runs", "Chat"):
+        page.get_by_role("link", name=view, exact=True).click()
+        expect(page.get_by_role("heading", level=1)).to_have_text(view)
+    page.reload()
+    expect(page.get_by_label("Message")).to_have_value("Half a thought")
+
+    # The page is told that the answer never ends, so that Stop stays in the place of Send.
+    stops = []
+    view = {"setup": {"model": str(file)}, "turns": [], "version": 1, "stage": ""}
+    page.route("**/api/chat", lambda route: route.fulfill(json={"id": "0" * 16}))
+    page.route("**/api/chat?*", lambda route: route.fulfill(json=view))
+    page.route("**/api/chat/stop", lambda route: (stops.append(route), route.fulfill(body="null")))
+    page.get_by_role("button", name="Send").click()
+    second_click(page.get_by_role("button", name="Stop"))
+    expect(page.get_by_label("Message")).to_have_value("")
+    with page.expect_response("**/api/chat/stop"):
+        page.get_by_role("button", name="Stop").click()
+    page.unroute_all(behavior="wait")
+    assert len(stops) == 1
+
+
+@pytest.fixture
+def without_nohup():
+    """Under nohup, children inherit that SIGHUP is ignored. A handler gives them the default instead."""
+    previous = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, previous)
+
+
+@pytest.mark.usefixtures("without_nohup")
+def test_a_closed_terminal_keeps_the_answer_so_far(studio, browse):
+    with started(studio.user, "work") as closing_studio:
+        chat = ask(closing_studio, "hangup.gguf", tools=False, says="la", endless=True, context=8192)
+        seen = until(
+            lambda: closing_studio.get("chat", id=chat)["turns"][0]["answers"]["tuned"],
+            lambda steps: steps and steps[0]["text"],
+        )
+        closing_studio.child.send_signal(signal.SIGHUP)
+        assert closing_studio.child.wait(60) == 0
+    expect(browse(studio, f"chat?id={chat}").locator(".markdown")).to_contain_text(seen[0]["text"][:200])
+
+
+def test_a_killed_server_keeps_the_record_of_tools_that_ran(studio, notes, browse):
+    with started(studio.user, "work") as killed:
+        chat = ask(killed, "killed.gguf", says=FLAWED_CALL)
+        (first,) = until(lambda: calls_of(killed, chat))
+        killed.post("chat/consent", id=chat, call=first["id"], allow=True)
+        until(lambda: len(calls_of(studio, chat)) == 2)  # the other server reads what is on disk
+        children = psutil.Process(killed.child.pid).children(recursive=True)
+        killed.child.kill()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+    page = browse(studio, f"chat?id={chat}")
+    expect(page.get_by_role("group", name="Call of write_note")).to_contain_text(
+        ["<i>noted</i> milk", "not allowed"]
+    )
 
 
 def test_the_base_model_answers_beside_the_tuned_one(studio, monkeypatch):

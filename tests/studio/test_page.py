@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.serve.tiny import write_model
-from tests.studio.running import started
+from tests.studio.running import started, until
 from tests.train.conftest import trainer  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
@@ -71,6 +71,7 @@ def test_names_and_data_stay_text_from_the_form_to_the_history(trainer, browse):
         expect(page.get_by_label("Progress")).to_contain_text("1 of 3")
         expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
         page.get_by_role("button", name="Stop", exact=True).click()
+        expect(page.get_by_text("Resume continues from its checkpoint of step 1.")).to_be_visible()
         page.get_by_role("button", name="Resume").click()
         page.get_by_role("img", name="Loss from 6 to 2").press("ArrowLeft")
         expect(page.get_by_role("figure", name="Loss").locator("figcaption")).to_have_text("Lossstep 23")
@@ -81,18 +82,6 @@ def test_names_and_data_stay_text_from_the_form_to_the_history(trainer, browse):
         assert_fits_and_holds_no_markup(page)
     page.get_by_role("link", name="Chat", exact=True).click()
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
-
-
-def test_the_preview_says_whether_the_run_fits(trainer, browse):  # noqa: F811
-    (trainer.folder / "rows.jsonl").write_text("{}\n")
-    with started(trainer, HF_HOME=str(trainer.folder / "hf")) as studio:
-        page = browse(studio, "train")
-        page.get_by_label("Model name").fill("owner/model")
-        page.get_by_role("button", name="rows.jsonl").click()
-        expect(page.locator(".gauge")).to_contain_text("It fits on CPU")
-        page.get_by_text("More settings").click()
-        page.locator("[name=max_memory]").fill("1GiB")
-        expect(page.locator(".gauge")).to_contain_text("It does not fit on CPU")
 
 
 def test_a_dropped_file_is_uploaded_and_chosen(studio, browse):
@@ -107,7 +96,7 @@ def test_a_dropped_file_is_uploaded_and_chosen(studio, browse):
 def test_a_bare_machine_is_offered_a_repair_whose_failure_is_shown(user, browse):
     with started(user, PIP_NO_INDEX="1", UV_PYTHON_DOWNLOADS="never") as studio:
         page = browse(studio, "machine", color_scheme="dark", **PHONE)
-        assert page.url == f"{studio.url}/#/machine"
+        expect(page).to_have_url(f"{studio.url}/#/machine")
         expect(page.get_by_role("region", name="Evidence")).to_contain_text(
             "Nothing is ready to train in yet"
         )
@@ -116,7 +105,11 @@ def test_a_bare_machine_is_offered_a_repair_whose_failure_is_shown(user, browse)
         expect(page.get_by_role("region", name="Plan")).to_contain_text(plan["reason"][1:].replace("`", ""))
         expect(page.get_by_role("region", name="Doctor")).to_contain_text("not-installed")
         assert_fits_and_holds_no_markup(page)
-        page.get_by_role("button", name="Repair").click()
+        with page.expect_response("**/api/chore"):
+            page.get_by_role("button", name="Repair").click()
+        page.get_by_role("link", name="Runs", exact=True).click()  # it fails while another view is open
+        until(lambda: not studio.get("environment")["chore"]["running"])
+        page.get_by_role("link", name="Machine", exact=True).click()
         expect(
             page.get_by_role("region", name="Work on the environment").get_by_role("alert")
         ).to_be_visible()

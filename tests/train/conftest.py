@@ -15,6 +15,10 @@ from trainready.resolve.request import Request
 @pytest.fixture
 def trainer(user):
     """A user with a data file, and an environment whose runtime is the stand-in. Its torchrun is real."""
+    return install_stand_in(user)
+
+
+def install_stand_in(user):
     home = Home(user.home)
     generation = numbered(home, 1)
     generation.python.parent.mkdir(parents=True)

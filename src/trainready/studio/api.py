@@ -19,17 +19,18 @@ from trainready.env.store import state
 from trainready.export.request import Format
 from trainready.hardware.manifests import load_manifests
 from trainready.install.plan import make_plan
-from trainready.studio import catalog, train_form, uploads
+from trainready.studio import catalog, stamps, train_form, uploads
 from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.chats import Chats
 from trainready.studio.conversations import Setup
 from trainready.studio.history import History
-from trainready.studio.jobs import Jobs, problem
+from trainready.studio.jobs import Job, Jobs, problem
 from trainready.studio.load import Load
 from trainready.studio.tools import Tools, read_servers
 from trainready_runtime.core.host_limits import read_host_limits
 
 CHORES = {"install": ["install", "--yes"], "verify": ["verify"], "repair": ["doctor", "--fix", "--yes"]}
+MAX_PREVIEWS = 8  # of all tabs; a hidden tab fetches its result only when it is shown again
 WeightType = Annotated[str, Meta(pattern=r"^[a-z0-9_]{0,20}\Z")]  # it becomes part of a file's name
 
 
@@ -67,12 +68,31 @@ class Api:
         return {"format": FORMAT} | examine(self.places.home, DoctorRequest(), Reporter()).document()
 
     def get_environment(self) -> dict[str, Any]:
-        chore = next((self.jobs.state(job) for job in self.jobs.all("chore")), None)
+        home = self.places.home
+        stamp = stamps.environment_stamp(home)
         try:
-            generation = state.active_generation(self.places.home)
+            generation = state.active_generation(home)
         except TrainreadyError as error:
-            return {"problem": problem(error), "evidence": None, "chore": chore}
-        return {"number": generation.number, "evidence": generation.evidence(), "chore": chore}
+            chore = self._last_chore([home.state])
+            return {"problem": problem(error), "evidence": None, "chore": chore, "stamp": stamp}
+        record = generation.readable_record()
+        return {
+            "number": generation.number,
+            "evidence": generation.evidence(),
+            "torch_version": record and record.candidate.version,
+            "failed_builds": record.failed_builds if record else (),
+            "chore": self._last_chore([home.state, generation.evidence_file]),
+            "stamp": stamp,
+        }
+
+    def _last_chore(self, records: list[Path]) -> dict[str, Any] | None:
+        """Returns the newest chore, unless a later command has rewritten one of the environment's records."""
+        job = next(iter(self.jobs.all("chore")), None)
+        if job is None:
+            return None
+        chore = self.jobs.state(job)
+        is_outdated = not chore["running"] and max(map(stamps.modified, records)) > self.jobs.ended(job)
+        return None if is_outdated else chore
 
     def post_chore(self, name: Literal["install", "verify", "repair"]) -> object:
         with self.jobs.lock:
@@ -115,18 +135,37 @@ class Api:
 
     def post_command(self, options: dict[str, str]) -> object:
         argv, folder = self.form.training(options)
-        return {"command": command_line(argv), "output": self.places.short(folder)}
+        return {
+            "command": command_line(argv),
+            "output": self.places.short(folder),
+            "inherited": self.form.inherited(options),
+            "stamp": self.form.stamp(options),
+        }
 
-    def post_preview(self, options: dict[str, str]) -> object:
-        argv = self.form.preview(options)
-        self._free_memory()
-        return self.jobs.state(self.jobs.start("preview", argv))
+    def post_preview(self, options: dict[str, str], tab: str = "") -> object:
+        """Starts a dry run in place of that tab's earlier one, unless that one still holds."""
+        argv, stamp = self.form.preview(options), self.form.stamp(options)
+        with self.jobs.lock:
+            previews = self.jobs.all("preview")
+            own = [job for job in previews if job.subject == tab]
+            if own and own[0].stamp == stamp:
+                earlier = self.jobs.state(own[0])
+                # A failure or a lack of memory may have a cause that no stamp covers, so it is tried again.
+                is_good = earlier["running"] or (earlier["result"] or {}).get("fits")
+                if is_good and not earlier["stopping"]:
+                    return earlier
+            self._discard(own + previews[MAX_PREVIEWS:])
+            self.chats.engines.unload()
+            return self.jobs.state(self.jobs.start("preview", argv, tab, stamp))
+
+    def _discard(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self.jobs.stop(job)
+            self.jobs.forget(job)
 
     def _free_memory(self) -> None:
         """Stops previews and unloads chat models, because a run plans with the memory that is free."""
-        for job in self.jobs.all("preview"):
-            self.jobs.stop(job)
-            self.jobs.forget(job)
+        self._discard(self.jobs.all("preview"))
         self.chats.engines.unload()
 
     def post_train(self, options: dict[str, str]) -> object:
@@ -143,8 +182,8 @@ class Api:
     def get_run_loss(self, path: str) -> object:
         return self.history.curves(path, ("loss",))["curves"].get("loss", [])
 
-    def post_run_stop(self, path: str) -> None:
-        self.history.stop(path)
+    def post_run_stop(self, path: str, at_once: bool = False) -> None:
+        self.history.stop(path, at_once=at_once)
 
     def post_run_resume(self, path: str) -> object:
         self._free_memory()

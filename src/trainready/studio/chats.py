@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ from trainready.studio.tools import Tool, Tools
 
 WAIT_SECONDS = 20  # proxies drop a request that is silent for long
 MAX_STEPS = 20
+SAVE_SECONDS = 2  # a killed server loses no more of an answer than this
 
 
 class Stopped(Exception):
@@ -33,11 +35,16 @@ class Stopped(Exception):
 class Answering(Reporter):
     """The answer in progress. The page waits on `updates` for its `version` to change."""
 
-    def __init__(self, chat: Chat, places: AllowedFolders) -> None:
+    def __init__(self, chat: Chat, places: AllowedFolders, saved: Conversations) -> None:
         super().__init__(places.home.log)
         self.chat, self.updates = chat, threading.Condition()
         self.version, self.stage = 1, "Starting"
         self.stopped = self.is_done = False
+        self._saved, self._saved_at = saved, time.monotonic()
+
+    def save(self) -> None:
+        self._saved.write(self.chat)
+        self._saved_at = time.monotonic()
 
     def changed(self, stage: str | None = None) -> None:
         """Wakes the requests that wait for a new version."""
@@ -48,8 +55,10 @@ class Answering(Reporter):
             self.updates.notify_all()
 
     def report_progress(self, stage: str = "") -> None:
-        """Notifies the page, and raises Stopped if the user has stopped the answer."""
+        """Notifies the page, saves now and then, and raises Stopped if the user has stopped the answer."""
         self.changed(stage)
+        if time.monotonic() - self._saved_at > SAVE_SECONDS:
+            self.save()
         if self.stopped:
             raise Stopped
 
@@ -74,9 +83,7 @@ class Answering(Reporter):
             return call.status == "allowed" and not self.stopped
 
     def calls(self) -> list[Call]:
-        return [
-            call for steps in self.chat.turns[-1].answers.values() for step in steps for call in step.calls
-        ]
+        return self.chat.turns[-1].calls()
 
 
 class Chats:
@@ -92,6 +99,17 @@ class Chats:
         answer = self._current
         return answer if answer and answer.chat.id == name and not answer.is_done else None
 
+    def _read(self, name: str) -> Chat:
+        """Returns a saved conversation, and closes any tool calls that a killed server left open."""
+        chat = self.saved.read(name)
+        for turn in chat.turns:
+            for call in turn.calls():
+                if call.status == "asking":
+                    call.status, call.result = "refused", "Studio ended before this call was allowed."
+                elif call.status == "allowed":
+                    call.status, call.result = "failed", "Studio ended during this call. It may have run."
+        return chat
+
     def ask(self, name: str | None, question: str, setup: Setup) -> str:
         """Starts to answer in the conversation `name`, or in a new one. Returns the conversation's id."""
         if not question.strip():
@@ -105,12 +123,12 @@ class Chats:
                 raise BadInput(
                     f"an answer in “{title}” is not finished", hint="wait for it, or stop it there"
                 )
-            chat = self.saved.read(name) if name else Chat(id=secrets.token_hex(8), updated="", setup=setup)
+            chat = self._read(name) if name else Chat(id=secrets.token_hex(8), updated="", setup=setup)
             sides = ("base", "tuned") if setup.compare else ("tuned",)
             chat.setup = setup
             chat.turns.append(Turn(question=question, model=model.name, answers={side: [] for side in sides}))
             self.saved.write(chat)
-            self._current = Answering(chat, self.places)
+            self._current = Answering(chat, self.places, self.saved)
             threading.Thread(target=self._answer, args=[self._current], daemon=True).start()
         return chat.id
 
@@ -128,7 +146,7 @@ class Chats:
             for call in answer.calls():
                 if call.status in ("asking", "allowed"):
                     call.status, call.result = "refused", "The user stopped the answer."
-            self.saved.write(answer.chat)
+            answer.save()
         finally:
             answer.is_done = True
             answer.changed("")
@@ -162,11 +180,15 @@ class Chats:
                     raise chat_side.server.failure() from None
 
     def _run_tool(self, answer: Answering, call: Call, tool: Tool) -> None:
+        """Runs a call if the user allows it. Each stage is saved, since a tool's effects outlive a crash."""
+        answer.save()
         if answer.consent_to(call):
+            answer.save()
             succeeded, call.result = self.tools.call(tool, call.arguments, lambda: answer.stopped)
             call.status = "done" if succeeded else "failed"
         else:
             call.status, call.result = "refused", "The user did not allow this call."
+        answer.save()
 
     def decide(self, name: str, call_id: str, *, allow: bool) -> None:
         """Allows or refuses one pending tool call, with the arguments that were shown."""
@@ -195,7 +217,7 @@ class Chats:
                 answer.updates.wait_for(lambda: answer.version != seen or answer.is_done, WAIT_SECONDS)
         # Read before the chat, so that no update is missed.
         version = answer.version if answer and not answer.is_done else 0
-        chat = answer.chat if answer else self.saved.read(name)
+        chat = answer.chat if answer else self._read(name)
         turns = msgspec.to_builtins(chat.turns[first_turn:])
         for turn in turns:
             for steps in turn["answers"].values():

@@ -48,6 +48,9 @@ class Turn(Struct, kw_only=True):
     warnings: list[str] = []
     error: dict[str, str] | None = None
 
+    def calls(self) -> list[Call]:
+        return [call for steps in self.answers.values() for step in steps for call in step.calls]
+
 
 class Chat(Struct, kw_only=True):
     id: str

@@ -13,12 +13,14 @@ from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.catalog import Catalog
 from trainready.studio.jobs import Job, Jobs, is_lock_held, problem
 from trainready.studio.metrics import CHARTED, Metrics, last_line
+from trainready.studio.stamps import modified
 from trainready.studio.train_form import TrainForm, unused
 from trainready.train import index
 from trainready.train.folder import LOCK, Folder, RunRecord
 from trainready_runtime.core.stages import describe_stage
 
 LIVE = ("starting", "running", "stopping")
+CLOCK_SLACK_SECONDS = 2  # an export may be on another file system than its job
 
 
 def status_of(record: RunRecord | None, job: dict[str, Any] | None, *, locked: bool) -> str:
@@ -100,16 +102,29 @@ class History:
     def detail(self, text: str) -> dict[str, Any]:
         path = self._folder(text)
         summary, record = self._summary(path, self._job(path))
-        exports = [self.jobs.state(job) for job in self.jobs.all("export", str(path))]
+        exports = self._exports(path, record) if record else []
         command = record.command.removesuffix(" --json") if record else (summary["job"] or {}).get("command")
         return {
             **summary,
             **self.curves(text),
             "plan": record and record.plan,
             "settings": record and record.settings,
+            "saved_step": Folder(path).saved_step() if record else 0,
             "command": command,
             "exports": exports,
         }
+
+    def _exports(self, path: Path, record: RunRecord) -> list[dict[str, Any]]:
+        """Returns the exports of the run's present weights, without those that were moved or changed."""
+        exports = []
+        for job in self.jobs.all("export", str(path)):
+            state = self.jobs.state(job)
+            is_current = job.stamp == record.attempt
+            if output := (state["result"] or {}).get("output"):
+                is_current &= 0 < modified(Path(output)) <= self.jobs.ended(job) + CLOCK_SLACK_SECONDS
+            if is_current or state["running"]:
+                exports.append(state)
+        return exports
 
     def start(self, argv: list[str], path: Path) -> dict[str, str]:
         with self.jobs.lock:
@@ -130,12 +145,16 @@ class History:
             raise type(error)(error.message, hint=hint, details=error.details) from None
         return self.start(argv, path)
 
-    def stop(self, text: str) -> None:
+    def stop(self, text: str, *, at_once: bool = False) -> None:
+        """Asks a run to write a checkpoint and stop. Asking again does nothing, unless `at_once`."""
         path = self._folder(text)
         job = self._job(path)
         _, record = self._summary(path, job)
         if job and self.jobs.is_running(job):
-            return self.jobs.stop(job)
+            with self.jobs.lock:
+                if at_once or not self.jobs.state(job)["stopping"]:
+                    self.jobs.stop(job)
+            return None
         # The run was started in a terminal. Write the stop file that Ctrl-C there would write.
         for file in self.places.home.environments.glob("*/scratch/run-*/job.json"):
             with suppress(OSError, ValueError):
@@ -160,4 +179,6 @@ class History:
             argv = ["export", str(path), "--format", kind, "--output", str(target)]
             if weights:
                 argv += ["--type", weights]
-            return self.jobs.state(self.jobs.start("export", argv, str(path)))
+            record = Folder(path).record()
+            job = self.jobs.start("export", argv, str(path), record.attempt if record else "")
+            return self.jobs.state(job)

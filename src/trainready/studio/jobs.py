@@ -22,6 +22,7 @@ from trainready.core.reporter import redact
 from trainready.core.storage import is_locked
 from trainready.core.text import command_line
 from trainready.studio.allowed_folders import AllowedFolders, Missing
+from trainready.studio.stamps import modified
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
@@ -31,9 +32,10 @@ MAX_KEPT_JOBS = 100
 class Job(Struct, frozen=True):
     id: str
     kind: str
-    subject: str  # the run that it concerns, if any
+    subject: str  # the run that it concerns, or the browser tab of a preview
     argv: list[str] = field(name="words")
     created: str
+    stamp: str = ""  # identifies its inputs, to tell later whether its result is out of date
 
 
 def is_lock_held(lock: Path) -> bool:
@@ -55,11 +57,12 @@ class Jobs:
         self._children: dict[str, process.Child] = {}
         self._read: dict[Path, Job] = {}
 
-    def start(self, kind: str, argv: list[str], subject: str = "") -> Job:
+    def start(self, kind: str, argv: list[str], subject: str = "", stamp: str = "") -> Job:
         with self.lock:
             for old in self.all()[MAX_KEPT_JOBS:]:
                 self.forget(old)
-            job = Job(f"{time.time_ns():x}{secrets.token_hex(2)}", kind, subject, argv, documents.now())
+            name = f"{time.time_ns():x}{secrets.token_hex(2)}"
+            job = Job(name, kind, subject, argv, documents.now(), stamp)
             folder = self.root / job.id
             folder.mkdir()
             with (folder / "result").open("wb") as result, (folder / "log").open("wb") as log:
@@ -92,6 +95,10 @@ class Jobs:
         with self.lock:
             child = self._children.get(job.id)  # our own child may not have taken its lock yet
             return child.poll() is None if child else is_lock_held(self.root / job.id / "lock")
+
+    def ended(self, job: Job) -> float:
+        """Returns the time at which a job that is no longer running last wrote anything."""
+        return max(modified(self.root / job.id / name) for name in ("result", "log"))
 
     def stop(self, job: Job) -> None:
         if self.is_running(job):

@@ -19,7 +19,7 @@ TIMED_STEPS = 50
 BLOCK_BYTES = 4 * 2**20
 CHARTED = (
     "loss", "validation_loss", "grad_norm", "learning_rate", "tokens_per_second", "peak_memory_bytes",
-    "reward", "accuracy",
+    "reward", "accuracy", "margin", "kl", "sft_loss",
 )  # fmt: skip
 
 Point = tuple[float, float, float, float]
@@ -38,6 +38,9 @@ class Line(msgspec.Struct, gc=False):
     peak_memory_bytes: float | None = None
     reward: float | None = None
     accuracy: float | None = None
+    margin: float | None = None
+    kl: float | None = None
+    sft_loss: float | None = None
 
 
 DECODER = msgspec.json.Decoder(Line)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import json
 import mimetypes
+import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from types import FrameType
@@ -96,7 +98,7 @@ def application(api: Api, policy: AccessPolicy) -> Guard:
 
 
 def serve(listener: socket.socket, policy: AccessPolicy, places: AllowedFolders, tools_file: Path) -> None:
-    """Serves studio until Ctrl-C."""
+    """Serves studio until Ctrl-C, or until its terminal closes."""
     api = Api(places, tools_file)
     # asyncio sets this only on sockets of its own. Without it, every answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -116,7 +118,15 @@ def serve(listener: socket.socket, policy: AccessPolicy, places: AllowedFolders,
         server_header=False,
         timeout_graceful_shutdown=10,
     )
+    server = Server(config)
+
+    def on_hangup(*_: object) -> None:
+        api.chats.stop_all()
+        server.should_exit = True
+
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, on_hangup)
     try:
-        Server(config).run([listener])
+        server.run([listener])
     finally:
         api.chats.close()

@@ -9,14 +9,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from trainready.studio import stamps
 from trainready.studio.allowed_folders import AllowedFolders
 from trainready.train import paths as run_places
 from trainready.train.conflicts import METHODS_OF
 from trainready.train.options import SPECS, Mode, Values, checked, flag, spec_of
 from trainready.train.request import TrainRequest, make_request, require_free, require_ours
-from trainready_runtime.core.settings import each_source
+from trainready_runtime.core.settings import Settings, each_source
 
 PATHS = ("model", "from_adapter", "data", "output", "validation_data", "chat_template", "reward")
+ADAPTER_SHAPE = ("rank", "alpha", "targets", "rslora")
 
 
 def form() -> list[dict[str, Any]]:
@@ -93,9 +95,29 @@ class TrainForm:
 
     def preview(self, typed: Mapping[str, str]) -> list[str]:
         """Returns the arguments of a dry run."""
-        values = self.values({**typed, "output": ""}) | {"dry_run": True}
+        values = self._dry_run_values(typed)
         self.request(values)
         return argv_of(values)
+
+    def stamp(self, typed: Mapping[str, str]) -> str:
+        """Returns a stamp of what a dry run depends on: the settings, their files and the environment."""
+        settings = self._dry_run_settings(typed)
+        return stamps.stamp(
+            run_places.local_inputs(settings), settings, stamps.environment_stamp(self.places.home)
+        )
+
+    def inherited(self, typed: Mapping[str, str]) -> dict[str, Any]:
+        """Returns the settings that an earlier stage's adapter decides, in place of their defaults."""
+        settings = self._dry_run_settings(typed)
+        if not settings.from_adapter or settings.method == "full":
+            return {}
+        return {name: getattr(settings, name) for name in ADAPTER_SHAPE}
+
+    def _dry_run_values(self, typed: Mapping[str, str]) -> Values:
+        return self.values({**typed, "output": ""}) | {"dry_run": True}
+
+    def _dry_run_settings(self, typed: Mapping[str, str]) -> Settings:
+        return self.request(self._dry_run_values(typed)).settings
 
     def training(self, typed: Mapping[str, str]) -> tuple[list[str], Path]:
         """Returns the arguments and the output folder of a run, choosing a folder if the form names none."""

@@ -63,7 +63,7 @@ function ignoreDroppedFiles(event) {
   if (event.dataTransfer.types.includes("Files")) event.preventDefault();
 }
 
-takeTokenFromUrl();
+await takeTokenFromUrl();
 document.getElementById("skip").onclick = () => main.focus();
 addEventListener("hashchange", () => {
   openView();

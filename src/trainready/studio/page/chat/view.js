@@ -12,6 +12,7 @@ import {
 } from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { viewUrl } from "../lib/screen.js";
+import { loadDraft, saveDraft } from "../lib/storage.js";
 import { savedChats } from "./saved.js";
 import { chatSetup } from "./setup.js";
 import { drawTurn } from "./transcript.js";
@@ -20,9 +21,10 @@ const STREAM_POLL_SECONDS = 0.08;
 const ERROR_POLL_SECONDS = 3;
 const AUTO_SCROLL_MARGIN_PIXELS = 60;
 
+const draft = () => loadDraft("message") ?? "";
+
 export function chatView(screen, query) {
   let id = query.get("id");
-  let draft = "";
   let autoScroll = true;
   const setup = chatSetup(screen, query.get("model"));
   const saved = savedChats(screen);
@@ -46,11 +48,11 @@ export function chatView(screen, query) {
   const isAnswering = () => Boolean(conversation.value?.version);
 
   const send = screen.action(async () => {
-    if (!draft.trim() || isAnswering()) return;
-    const question = draft;
+    const question = draft();
+    if (!question.trim() || isAnswering()) return;
     const response = await post("chat", { id, question, setup: setup.value() });
     id = response.id;
-    if (draft === question) draft = ""; // unless the user has typed more meanwhile
+    if (draft() === question) saveDraft("message", ""); // unless the user has typed more meanwhile
     autoScroll = true;
     if (!screen.signal.aborted) history.replaceState(null, "", viewUrl("chat", { id }));
     saved.refresh();
@@ -85,9 +87,9 @@ export function chatView(screen, query) {
       placeholder: "Write a message",
       title: "Enter sends; Shift+Enter starts a new line",
       rows: 1,
-      value: draft,
+      value: draft(),
       oninput({ target }) {
-        draft = target.value;
+        saveDraft("message", target.value);
         screen.drawNow();
       },
       onkeydown(event) {
@@ -96,7 +98,7 @@ export function chatView(screen, query) {
     });
     const sendOrStop = isAnswering()
       ? button("Stop", () => command.run("stop"), { key: "stop" })
-      : h("button.primary", { disabled: !draft.trim() }, "Send");
+      : button("Send", send.run, { class: "primary", disabled: !draft().trim() });
     return h("form.composer", { onsubmit }, messageBox, sendOrStop);
   }
 

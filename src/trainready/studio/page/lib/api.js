@@ -10,15 +10,23 @@ export class StudioError extends Error {
   }
 }
 
-/** Moves the token from the URL into storage, to keep it out of the history and of bookmarks. */
-export function takeTokenFromUrl() {
-  const token = new URLSearchParams(location.search).get("token");
-  if (token === null) return;
-  saveSetting("token", encodeURIComponent(token));
+/**
+ * Moves the token from the URL into storage, to keep it out of the history and of bookmarks.
+ * A token that the server rejects is dropped, because all tabs share the stored one.
+ */
+export async function takeTokenFromUrl() {
+  const given = new URLSearchParams(location.search).get("token");
+  if (given === null) return;
+  const token = encodeURIComponent(given);
+  const isRejected = await request("about", {}, token).then(
+    () => false,
+    (error) => error.status === 401,
+  );
+  if (!isRejected) saveSetting("token", token);
   history.replaceState(null, "", location.pathname + location.hash);
 }
 
-const authorization = () => `Bearer ${loadSetting("token") ?? ""}`;
+const authorization = (token = loadSetting("token")) => `Bearer ${token ?? ""}`;
 
 function parseResponse(status, body) {
   let value;
@@ -32,8 +40,8 @@ function parseResponse(status, body) {
   return value;
 }
 
-async function request(path, options) {
-  const headers = { Authorization: authorization() };
+async function request(path, options, token = undefined) {
+  const headers = { Authorization: authorization(token) };
   let response, body;
   try {
     response = await fetch(`api/${path}`, { ...options, headers });

@@ -84,8 +84,12 @@ async function copyCode({ target }) {
 
 // Controls
 
-export function button(text, onclick, props = {}) {
-  return h("button", { type: "button", onclick: () => onclick(), ...props }, text);
+/** Draws a button. It ignores a double click's second click, as Send may have become Stop by then. */
+export function button(text, onPress, props = {}) {
+  const onclick = (event) => {
+    if (event.detail <= 1) onPress();
+  };
+  return h("button", { type: "button", onclick, ...props }, text);
 }
 
 export const primaryLink = (text, href) => h("a.button.primary", { href }, text);

@@ -4,13 +4,15 @@ import { render } from "./dom.js";
 
 const RETRY_SECONDS = 3;
 // No response, or a rejected token. Both can clear up when studio is restarted.
-const RETRIED_STATUSES = [0, 401];
+const isConnectionError = (error) => [0, 401].includes(error?.status);
 
 /** Draws a view at most once per frame, and stops its polling when the view is closed. */
 export class Screen {
   #closing = new AbortController();
   #frame = 0;
   #draw = () => [];
+  #actions = [];
+  #stampChecks = [];
   signal = this.#closing.signal;
   afterDraw = () => {};
 
@@ -28,6 +30,7 @@ export class Screen {
     cancelAnimationFrame(this.#frame);
     this.#frame = 0;
     if (this.signal.aborted) return;
+    for (const check of this.#stampChecks) check();
     render(this.element, this.#draw());
     this.afterDraw();
   };
@@ -46,14 +49,16 @@ export class Screen {
    * `load` gets the previous value. `interval` gets the new one, and returns the seconds until the
    * next load, or null to wait for `refresh`. Polling pauses while the tab is hidden.
    */
-  poll(load, interval = () => null) {
+  poll(load, interval = null) {
     const resource = { value: undefined, error: null, busy: true };
     let timer;
     let latestRequest = 0;
 
     function secondsUntilNextLoad() {
-      if (RETRIED_STATUSES.includes(resource.error?.status)) return RETRY_SECONDS;
-      return resource.value === undefined ? null : interval(resource.value);
+      if (isConnectionError(resource.error)) return RETRY_SECONDS;
+      if (!interval) return null;
+      if (resource.value === undefined) return resource.error ? RETRY_SECONDS : null;
+      return interval(resource.value);
     }
 
     resource.refresh = async () => {
@@ -69,6 +74,7 @@ export class Screen {
         outcome = { error };
       }
       if (request !== latestRequest) return;
+      if (isConnectionError(resource.error) && !outcome.error) this.#clearConnectionErrors();
       Object.assign(resource, outcome, { busy: false });
       this.redraw();
 
@@ -78,6 +84,27 @@ export class Screen {
       }
     };
     resource.refresh();
+    return resource;
+  }
+
+  /**
+   * Like `poll`, for a slow result that holds only as long as its inputs stay the same.
+   * `currentStamp` returns a text that identifies them, or null while they are unknown. When it
+   * changes, the result is discarded before the next draw, and loaded again.
+   */
+  derive(currentStamp, load, interval = null) {
+    let stamp = null;
+    const resource = this.poll((previous) => (stamp ? load(previous) : undefined), interval);
+    resource.restart = () => {
+      Object.assign(resource, { value: undefined, error: null });
+      resource.refresh();
+      this.redraw();
+    };
+    this.#stampChecks.push(() => {
+      if (stamp === currentStamp()) return;
+      stamp = currentStamp();
+      resource.restart();
+    });
     return resource;
   }
 
@@ -96,7 +123,14 @@ export class Screen {
       action.busy = false;
       this.redraw();
     };
+    this.#actions.push(action);
     return action;
+  }
+
+  #clearConnectionErrors() {
+    for (const action of this.#actions) {
+      if (isConnectionError(action.error)) action.error = null;
+    }
   }
 
   #whenVisible(callback) {

@@ -33,10 +33,10 @@ function checkTable(checks) {
   );
 }
 
-function outcome(evidence, number, isBroken) {
+function outcome(evidence, number, laterTrouble) {
   if (!evidence.passed) return errorBox({ message: evidence.cause, hint: evidence.hint });
-  const passed = `Environment ${number} passed a real fine-tune on ${evidence.device_name}`;
-  if (isBroken) return note(`${passed}, but Doctor has found an error since.`);
+  const passed = `Environment ${number} passed a real fine-tune on ${evidence.device_name ?? evidence.device}`;
+  if (laterTrouble) return note(`${passed}, but ${laterTrouble}.`);
   return note(`${passed}.`, "good");
 }
 
@@ -46,7 +46,7 @@ function lossSummary(losses) {
 }
 
 /** Draws the evidence record. If no environment is installed, offers `installButton` instead. */
-export function evidenceDetails({ evidence, number, problem }, installButton, isBroken) {
+export function evidenceDetails({ evidence, number, problem }, installButton, laterTrouble) {
   if (problem) {
     const advice = ". Install gets the planned build, and verifies it with a small fine-tune.";
     const explanation = h("p", withCode(problem.message), advice);
@@ -58,16 +58,17 @@ export function evidenceDetails({ evidence, number, problem }, installButton, is
     note(`\`${feature}\` is switched off: ${reason}`),
   );
   return [
-    outcome(evidence, number, isBroken),
+    outcome(evidence, number, laterTrouble),
     fallbacks,
     detailList([
       ["When", dateTime(evidence.created)],
       ["Model", evidence.model],
       ["Loss", lossSummary(evidence.losses)],
-      ["Precision", `${evidence.dtype}, with ${evidence.attention} attention`],
+      ["Precision", evidence.dtype],
+      ["Attention", evidence.attention],
       ["Kernels", evidence.kernels],
       ...Object.entries(evidence.versions),
     ]),
-    checkTable(evidence.checks),
+    evidence.checks.length > 0 && checkTable(evidence.checks),
   ];
 }

@@ -16,20 +16,28 @@ function buildList(title, builds, explain) {
   return collapsible(`${title} (${builds.length})`, h("ul.divided-list", entries));
 }
 
-export function planDetails(plan, installedTorch) {
+/** Says why the installed build was chosen. The plan's own reason is about its first choice. */
+function choiceReason(plan, { torch_version: installed, failed_builds: failedBuilds }) {
+  const first = plan.torch_version;
+  if (!installed || !first || installed === first) return plan.reason;
+  if (failedBuilds.length > 0) {
+    return `the install fell back to torch ${installed}, because torch ${failedBuilds.join(" and ")} failed verification on this machine`;
+  }
+  return `the install took torch ${installed}, the best build that it could get at the time. “Install updates” tries torch ${first} first`;
+}
+
+export function planDetails(plan, environment = {}) {
   const { machine } = plan;
   const firstChoice = `torch ${plan.torch_version} for ${plan.backend} ${plan.runtime_version ?? ""}`;
-  const hasOtherTorch = installedTorch && installedTorch !== plan.torch_version;
-  const installed = `torch ${installedTorch}. An install takes the first available build that works`;
   const variables = Object.entries(plan.env).map((pair) => h("div", h("code", pair.join("="))));
   return [
-    h("p", sentence(plan.reason), "."),
+    h("p", sentence(choiceReason(plan, environment)), "."),
     detailList([
       ["System", `${machine.name} (${machine.arch})`],
       ["CPU", machine.cpu.brand],
       ["GPUs", machine.gpus.length > 0 ? machine.gpus.map(gpuLine) : "none"],
-      ["First choice", firstChoice],
-      ["Installed", hasOtherTorch && installed],
+      ["First choice", plan.torch_version && firstChoice],
+      ["Installed", environment.torch_version && `torch ${environment.torch_version}`],
       ["Download", plan.download_bytes && `about ${fileSize(plan.download_bytes)}`],
       ["Variables", variables.length > 0 && variables],
     ]),

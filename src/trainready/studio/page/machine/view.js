@@ -22,49 +22,42 @@ const ACTIVITIES = { install: "Installing", verify: "Verifying", doctor: "Repair
 const LOAD_POLL_SECONDS = 2;
 const CHORE_POLL_SECONDS = 1;
 
-// `plan` and `doctor` are slow, so their results are cached until the environment changes.
-const cache = new Map();
-
-async function getCached(path) {
-  if (!cache.has(path)) cache.set(path, await get(path));
-  return cache.get(path);
-}
+const hasFailed = (chore) => Boolean(chore?.error) || chore?.result?.passed === false;
 
 export function machineView(screen) {
-  let shownChoreId = null; // the last chore that ran while this view was open
+  let watchedChoreId = null; // the last chore that ran while this view was open
 
   const load = screen.poll(
     () => get("load"),
     () => LOAD_POLL_SECONDS,
   );
-  const plan = screen.poll(() => getCached("plan"));
-  const doctor = screen.poll(() => getCached("doctor"));
   const environment = screen.poll(loadEnvironment, ({ chore }) =>
-    chore?.running ? CHORE_POLL_SECONDS : null,
+    chore?.running ? CHORE_POLL_SECONDS : LOAD_POLL_SECONDS,
   );
+  const plan = screen.derive(environmentStamp, () => get("plan"));
+  const doctor = screen.derive(environmentStamp, () => get("doctor"));
+
+  /** A chore's start and end count as changes too, since a repair may alter any file. */
+  function environmentStamp() {
+    if (!environment.value) return environment.error && "unknown";
+    const { stamp, chore } = environment.value;
+    return [stamp, chore?.id, chore?.running].join();
+  }
 
   function checkAgain() {
-    cache.clear();
-    plan.refresh();
-    doctor.refresh();
-    screen.redraw();
+    plan.restart();
+    doctor.restart();
   }
 
   async function loadEnvironment() {
     const latest = await get("environment");
-    const previousChore = environment.value?.chore;
-    if (latest.chore?.running) {
-      shownChoreId = latest.chore.id;
-      cache.clear();
-    } else if (previousChore?.running && previousChore.id === shownChoreId) {
-      checkAgain(); // the chore has just finished
-    }
+    if (latest.chore?.running) watchedChoreId = latest.chore.id;
     return latest;
   }
 
   const start = screen.action(async (name) => {
     const chore = await post("chore", { name });
-    shownChoreId = chore.id;
+    watchedChoreId = chore.id;
     environment.value = { ...environment.value, chore };
     await environment.refresh();
   });
@@ -72,16 +65,24 @@ export function machineView(screen) {
 
   const isInstalled = () => environment.value && !environment.value.problem;
 
+  /** Says what has gone wrong since the environment passed its verification, if anything. */
+  function laterTrouble() {
+    if (doctor.value?.findings.some((finding) => finding.severity === "error")) {
+      return "Doctor has found an error since";
+    }
+    return environment.value?.chore?.result?.passed === false && "a later verification failed";
+  }
+
   function choreButton(text, name, props) {
     const disabled = environment.value?.chore?.running;
     return button(text, () => start.run(name), { disabled, ...props });
   }
 
   function choreCard(chore) {
-    const { id, command, running, error, result } = chore;
+    const { id, command, running, result } = chore;
     const subcommand = command.split(" ")[1];
     const failedVerification = result?.passed === false;
-    const succeeded = !running && !error && !failedVerification;
+    const succeeded = !running && !hasFailed(chore);
     return card(
       ["Work on the environment", running && button("Stop", () => stop.run(id))],
       jobProgress(chore, ACTIVITIES[subcommand]),
@@ -101,33 +102,32 @@ export function machineView(screen) {
   }
 
   function verificationCard() {
-    const isBroken = doctor.value?.findings.some((finding) => finding.severity === "error");
     const installButton = choreButton("Install", "install", { class: "primary" });
     return card(
       ["Evidence", isInstalled() && choreButton("Verify again", "verify")],
-      whenLoaded(environment, (value) => evidenceDetails(value, installButton, isBroken)),
+      whenLoaded(environment, (value) => evidenceDetails(value, installButton, laterTrouble())),
     );
   }
 
   function planCard() {
-    const installedTorch = environment.value?.evidence?.versions.torch;
     const updateButton = choreButton("Install updates", "install", { title: "trainready install" });
     return card(
       ["Plan", isInstalled() && updateButton],
-      whenLoaded(plan, (value) => planDetails(value, installedTorch)),
+      whenLoaded(plan, (value) => planDetails(value, environment.value)),
     );
   }
 
   return () => {
     if (load.error?.status === 401) return [pageHeader("Machine"), errorBox(load.error)];
     const chore = environment.value?.chore;
-    const trainLink =
-      environment.value?.evidence?.passed && primaryLink("Train a model", "#/train");
+    const isReady = environment.value?.evidence?.passed && !laterTrouble();
+    const trainLink = isReady && primaryLink("Train a model", "#/train");
+    const showsChore = chore && (chore.id === watchedChoreId || hasFailed(chore));
     const leftColumn = h("div.stack", doctorCard(), verificationCard());
     return [
       pageHeader("Machine", "Your hardware, and whether it is ready to train.", trainLink),
       errorBox(start.error ?? stop.error),
-      chore && chore.id === shownChoreId && choreCard(chore),
+      showsChore && choreCard(chore),
       h("div.stack", whenLoaded(load, deviceCards)),
       h("div.columns", leftColumn, h("div.stack", planCard())),
     ];

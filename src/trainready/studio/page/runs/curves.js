@@ -7,6 +7,9 @@ import { compact, memorySize } from "../lib/format.js";
 const SMALL_CHARTS = [
   { metric: "reward", name: "Reward" },
   { metric: "accuracy", name: "Accuracy" },
+  { metric: "margin", name: "Margin" },
+  { metric: "kl", name: "KL divergence" },
+  { metric: "sft_loss", name: "SFT term" },
   { metric: "grad_norm", name: "Gradient norm", fromZero: true },
   { metric: "learning_rate", name: "Learning rate", fromZero: true },
   { metric: "tokens_per_second", name: "Tokens per second", fromZero: true, format: compact },

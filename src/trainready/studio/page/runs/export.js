@@ -79,7 +79,7 @@ export function exportCard(screen, path, refreshRun) {
   return (run) => {
     const runningJob = run.exports.find((job) => job.running);
     const mainButton = runningJob
-      ? button("Stop the export", () => startOrStop.run(runningJob))
+      ? button("Stop the export", () => startOrStop.run(runningJob), { key: "stop" })
       : button("Export", startOrStop.run, { class: "primary" });
     // A failed export is shown only while it is the newest.
     const shownJobs = run.exports.filter((job, index) => !job.error || index === 0);

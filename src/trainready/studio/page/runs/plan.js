@@ -31,6 +31,7 @@ function deviceSummary(plan) {
 export function planSummary(plan) {
   const { data } = plan;
   return detailList([
+    ["Continues", plan.stages?.map(({ folder }) => folder).join(", then ")],
     ["Data", dataSummary(plan)],
     ["Rows", rowProblems(data)],
     ["Tokens", `${integer(data.tokens)}, of which ${integer(data.trained_tokens)} are trained`],

@@ -23,10 +23,9 @@ import { exportCard } from "./export.js";
 import { planSummary } from "./plan.js";
 import { isLive, statusBadge } from "./status.js";
 
-const RESUME_NOTES = {
-  interrupted: "The run was stopped. Resume continues from its last checkpoint.",
-  killed:
-    "The run was killed, or the machine went down. Resume continues from its last checkpoint.",
+const EARLY_ENDINGS = {
+  interrupted: "The run was stopped.",
+  killed: "The run was killed, or the machine went down.",
 };
 
 function secondsLeft({ status, step, steps, seconds_a_step: secondsPerStep }) {
@@ -41,10 +40,20 @@ function pollInterval(run) {
   return isBusy ? 0.7 : 10;
 }
 
+function resumeNote({ status, saved_step: savedStep }) {
+  const outlook = savedStep
+    ? `Resume continues from its checkpoint of step ${integer(savedStep)}.`
+    : "It has no checkpoint, so Resume starts again from the first step.";
+  return note(`${EARLY_ENDINGS[status]} ${outlook}`);
+}
+
 /** Explains why a run ended early, if it did. */
 function endingNote(run) {
   if (isLive(run)) return null;
-  if (run.plan && run.status in RESUME_NOTES) return note(RESUME_NOTES[run.status]);
+  // A Resume that fails before it trains leaves the run's status as it was.
+  const resumeFailed =
+    run.job?.result?.error && !run.job.stopping && run.job.result.status !== "interrupted";
+  if (run.plan && run.status in EARLY_ENDINGS && !resumeFailed) return resumeNote(run);
   return errorBox(run.error);
 }
 
@@ -52,7 +61,7 @@ function endingNote(run) {
 function waitingCard(run) {
   const isTraining = run.status === "running" && run.step > 0;
   if (!isLive(run) || isTraining) return null;
-  const activity = run.status === "stopping" ? "Writing a checkpoint" : "Getting ready";
+  const activity = run.status === "stopping" ? "Stopping" : "Getting ready";
   return h("section.card", jobProgress({ running: true, lines: run.job?.lines ?? [] }, activity));
 }
 
@@ -77,22 +86,29 @@ function detailsCard(run) {
 export function runView(screen, query) {
   const path = query.get("path") ?? "";
   const resource = screen.poll(() => get("run", { path }), pollInterval);
-  const command = screen.action(async (name) => {
-    await post(`run/${name}`, { path });
+  const command = screen.action(async (name, fields) => {
+    await post(`run/${name}`, { path, ...fields });
     if (name === "dismiss") location.hash = "#/runs";
     else await resource.refresh();
   });
   const drawCharts = runCharts(screen);
   const drawExport = exportCard(screen, path, resource.refresh);
 
+  function stopAtOnce({ saved_step: savedStep }) {
+    const lost = savedStep ? `The steps after step ${integer(savedStep)}` : "All of its steps";
+    const question = `Stop without waiting for the checkpoint? ${lost} will be lost.`;
+    if (confirm(question)) command.run("stop", { at_once: true });
+  }
+
   function actions(run) {
     const isFinished = run.status === "finished";
     const canResume = !isLive(run) && run.plan && !isFinished;
     const failedToStart = !isLive(run) && !run.plan && run.job;
-    const stopLabel = run.status === "stopping" ? "Stop at once" : "Stop";
+    const isStopping = run.status === "stopping";
     // Each button has its own position, so that a focused Stop never turns into Resume.
     return [
-      isLive(run) && button(stopLabel, () => command.run("stop")),
+      isLive(run) && !isStopping && button("Stop", () => command.run("stop")),
+      isStopping && button("Stop at once", () => stopAtOnce(run)),
       canResume && button("Resume", () => command.run("resume"), { class: "primary" }),
       failedToStart && [
         button("Remove from the list", () => command.run("dismiss")),
@@ -103,7 +119,11 @@ export function runView(screen, query) {
   }
 
   function content(run) {
-    const summary = joinPresent([run.model, [...run.after, run.method].join(" → "), dateTime(run.created)]);
+    const summary = joinPresent([
+      run.model,
+      [...run.after, run.method].join(" → "),
+      dateTime(run.created),
+    ]);
     const isFinished = run.status === "finished";
     return [
       pageHeader(run.name, [statusBadge(run), " ", summary], actions(run)),

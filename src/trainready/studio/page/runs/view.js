@@ -18,6 +18,7 @@ import { viewUrl } from "../lib/screen.js";
 import { isLive, statusBadge } from "./status.js";
 
 const COLOURS = [0, 1, 2, 3, 4, 5];
+const SFT_METHODS = ["lora", "qlora", "full"];
 const DEFAULT_SELECTION_SIZE = 3;
 const COLUMNS = [h("span.visually-hidden", "Compare"), "Run", "Status", "Step", "Loss", "Started"];
 
@@ -28,6 +29,18 @@ function noRunsCard() {
   const text = "Runs that you start here, or with `trainready train`, appear in this list.";
   const trainLink = primaryLink("Train a model", "#/train");
   return h("section.card", emptyState("No runs yet", h("p", withCode(text)), trainLink));
+}
+
+/** Warns if the runs' methods have different loss functions. */
+function mixedLossesNote(runs) {
+  const losses = new Set(
+    runs.map(({ method }) => (SFT_METHODS.includes(method) ? "SFT" : method?.toUpperCase())),
+  );
+  if (losses.size < 2) return null;
+  return h(
+    "p.muted",
+    `These losses cannot be compared with each other: ${[...losses].join(", ")}.`,
+  );
 }
 
 export function runsView(screen) {
@@ -90,7 +103,12 @@ export function runsView(screen) {
       "tr",
       { key: run.path },
       h("td", selectBox),
-      h("td.name", link, run.model && h("small", `${baseName(run.model)} · ${[...run.after, run.method].join(" → ")}`)),
+      h(
+        "td.name",
+        link,
+        run.model &&
+          h("small", `${baseName(run.model)} · ${[...run.after, run.method].join(" → ")}`),
+      ),
       h("td", statusBadge(run)),
       h("td.number", run.steps ? `${integer(run.step)} of ${integer(run.steps)}` : "–"),
       h("td.number", decimal(run.loss)),
@@ -106,7 +124,8 @@ export function runsView(screen) {
         points: losses.get(path).points,
         colour: selection.get(path),
       }));
-    if (series.length > 0) return drawLosses(series);
+    if (series.length > 0)
+      return [drawLosses(series), mixedLossesNote(runs.filter(({ path }) => selection.has(path)))];
     if (selection.size > 0 && listing.busy) return loading();
     return emptyState("Select runs to compare their losses");
   }

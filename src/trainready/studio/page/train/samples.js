@@ -14,7 +14,20 @@ function sample({ where, label, tokens, trained_tokens: trainedTokens, pieces })
   return h("div.sample", h("small", caption), h("pre", { tabindex: 0 }, pieces.map(piece)));
 }
 
-export function sampleList(samples) {
-  const legend = h("p.muted", "The loss is computed only on the ", h("mark", "marked"), " tokens.");
-  return [legend, samples.map(sample)];
+function legend(method) {
+  const marked = h("mark", "marked");
+  if (method === "orpo") {
+    return [
+      "ORPO compares the ",
+      marked,
+      " tokens. Its SFT term also trains the chosen example's prompt.",
+    ];
+  }
+  if (method === "grpo")
+    return "The loss is computed on the answers that the model writes to these prompts.";
+  return ["The loss is computed only on the ", marked, " tokens."];
+}
+
+export function sampleList(samples, method) {
+  return [h("p.muted", legend(method)), samples.map(sample)];
 }

@@ -18,22 +18,22 @@ function optionsForMethod(options, values) {
 
 /** Returns the form's values, without blank ones and those that the method does not use. */
 export function valuesToSend(options, values) {
-  const used = optionsForMethod(options, values);
-  const unusedNames = options.filter((option) => !used.includes(option)).map(({ name }) => name);
-  const entries = Object.entries(values);
-  return Object.fromEntries(
-    entries.filter(([name, text]) => text.trim() && !unusedNames.includes(name)),
-  );
+  const used = optionsForMethod(options, values).filter(({ name }) => values[name]?.trim());
+  return Object.fromEntries(used.map(({ name }) => [name, values[name]]));
 }
 
-/** Describes what a blank field means: the option's default, or else what the dry run chose. */
+/**
+ * Describes what a blank field means: the value that an earlier stage decides, or else the option's
+ * default, or else what the dry run chose.
+ */
 function defaultText(option, planned) {
   const hasDefault = String(option.default ?? "") !== ""; // an empty list counts as no default
   const plannedName = option.name === "max_steps" ? "steps" : option.name;
-  const value = hasDefault ? option.default : planned[plannedName];
+  const value =
+    planned.inherited?.[option.name] ?? (hasDefault ? option.default : planned[plannedName]);
   if (typeof value === "boolean") return value ? "yes" : "no";
   if (typeof value === "number") return decimal(value);
-  return value ?? "automatic";
+  return String(value ?? "") || "automatic";
 }
 
 function focusField(name) {
@@ -42,13 +42,17 @@ function focusField(name) {
   control?.focus();
 }
 
-/** Draws a button for each flag that an error mentions, which jumps to that field of the form. */
-export function fieldShortcuts(options, error) {
-  if (!error) return null;
-  const flags = `${error.message} ${error.details} ${error.hint}`.match(/--[a-z\d-]+/g) ?? [];
-  const buttons = options
-    .filter(({ name }) => !OPTIONS_WITH_PICKERS.includes(name) && flags.includes(optionFlag(name)))
-    .map(({ name }) => button(`Set “${optionLabel(name)}”`, () => focusField(name)));
+/** Returns the names of the options whose flags the texts mention. */
+export function mentionedOptions(options, texts) {
+  const flags = texts.join(" ").match(/--[a-z\d-]+/g) ?? [];
+  return options.map(({ name }) => name).filter((name) => flags.includes(optionFlag(name)));
+}
+
+/** Draws a button for each of the named options, which jumps to that field of the form. */
+export function fieldShortcuts(names) {
+  const buttons = [...new Set(names)]
+    .filter((name) => !OPTIONS_WITH_PICKERS.includes(name))
+    .map((name) => button(`Set “${optionLabel(name)}”`, () => focusField(name)));
   return buttons.length > 0 && h("div.row", buttons);
 }
 
@@ -59,7 +63,7 @@ function optionControl(option, value, onChange, planned) {
     return input(value, onChange, { name, placeholder });
   }
   // Once a value is chosen, the dry run reflects that value and no longer the default.
-  const blankTitle = `${defaultText(option, value ? {} : planned)} (default)`;
+  const blankTitle = `${defaultText(option, value ? { inherited: planned.inherited } : planned)} (default)`;
   const others = choices.filter((choice) => choice !== option.default || choice === value);
   const entries = [["", blankTitle], ...others.map((choice) => [choice, choice])];
   return select(entries, value, onChange, { name });
