@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainready.core.errors import BadInput, Command
+from trainready.core.errors import BadInput, Command, Hint
 from trainready.hardware.machine import BACKEND_OF, Gpu, Machine
 from trainready.hardware.manifests import Manifests
 from trainready.resolve.candidates import NO_CODE, Candidates, rank_builds, runnable
@@ -109,7 +109,7 @@ def _requested_gpus(machine: Machine, request: Request) -> tuple[int, ...]:
     for name in request.gpus:
         named = {number for number, gpu in enumerate(machine.gpus) if name in (str(number), gpu.arch)}
         if not named:
-            hint = (Command("detect"), " numbers the GPUs; `--gpu auto` forgets an earlier choice")
+            hint: Hint = (Command("detect"), " numbers the GPUs; `--gpu auto` forgets an earlier choice")
             raise BadInput(f"`--gpu {name}` names no GPU of this machine", hint=hint)
         chosen |= named
     backends = {BACKEND_OF[machine.gpus[number].vendor] for number in chosen}
