@@ -208,6 +208,19 @@ def test_a_later_stage_shows_the_rank_that_it_inherits(studio, browse):
     expect(page.locator(".gauge")).to_be_visible()
 
 
+def test_a_kto_run_charts_its_own_metrics_and_its_loss_is_not_compared_with_sft(studio, browse):
+    for method in ("lora", "kto"):
+        path = studio.post("train", options=OPTIONS | {"output": method, "method": method})["path"]
+        wait_for_run(studio, path, "finished", 3)
+    with (studio.user.folder / "kto/metrics.jsonl").open("a") as metrics:
+        print(json.dumps({"step": 4, "loss": 0.4, "margin": 0.2, "kl": 0.1}), file=metrics)
+    page = browse(studio, f"run?path={path}")
+    for title in ("Margin", "KL divergence"):
+        expect(page.get_by_role("figure", name=title)).to_be_visible()
+    go_to(page, "Runs")
+    expect(page.get_by_text("These losses cannot be compared")).to_contain_text("KTO")
+
+
 def test_machine_follows_the_environment(tiny_env, browse):
     generation = active_generation(Home(tiny_env.home))
     with started(tiny_env) as studio:

@@ -33,6 +33,7 @@ function memoryGauge({ plan, fits }) {
   const neededBytes = Object.values(plan.memory).reduce((sum, bytes) => sum + bytes, 0);
   return h(
     "div.gauge",
+    { class: !fits && "over" },
     h("span", `${fits ? "It fits" : "It does not fit"} on ${plan.device_name}`),
     h("b", `needs ${memorySize(neededBytes)}, may use ${memorySize(plan.free_memory_bytes)}`),
     progressBar("Memory", neededBytes / plan.free_memory_bytes),
