@@ -125,7 +125,7 @@ function Find-Source {
 function Read-Bundle { # returns the manager's wheel
     $again = 'copy the whole bundle again, or make another with `trainready bundle`'
     if ([IO.File]::Exists($bundle)) { Exit-Setup 2 "$bundle is a file, and -From takes only a folder" 'unpack it with `tar -xf`, then run the install.ps1 inside' }
-    if (-not [IO.File]::Exists("$bundle/SHA256SUMS")) { Exit-Setup 2 "$bundle is no bundle: it has no SHA256SUMS" $again }
+    if (-not [IO.File]::Exists("$bundle/SHA256SUMS")) { Exit-Setup 2 "$bundle is not a bundle: it has no SHA256SUMS" $again }
     $names = foreach ($line in [IO.File]::ReadAllLines("$bundle/SHA256SUMS") -match '\S') {
         if ($line -notmatch '^([0-9a-f]{64}) [ *](?:\./)?(.+)$') { Exit-Setup 1 'SHA256SUMS is damaged in the bundle' $again }
         $sha256, $name = $Matches[1], $Matches[2]

@@ -111,7 +111,7 @@ unpack_bundle() { # only plain files and folders that stay inside, and at most 6
 
 open_bundle() {
     if [ -f "$bundle" ]; then unpack_bundle; else folder=$bundle; fi
-    [ -f "$folder/SHA256SUMS" ] || fail 2 "$bundle is no bundle: it has no SHA256SUMS" "$BUNDLE_HINT"
+    [ -f "$folder/SHA256SUMS" ] || fail 2 "$bundle is not a bundle: it has no SHA256SUMS" "$BUNDLE_HINT"
     output=$(cd "$folder" && export LC_ALL=C && sha256 --strict -c SHA256SUMS 2>/dev/null) || fail 1 "$(printf '%s\n' "$output" 'SHA256SUMS: FAILED' |
         sed -n 's/: FAILED open.*/ is missing from the bundle/p; s/: FAILED$/ is damaged in the bundle/p' | head -n 1)" "$BUNDLE_HINT"
     [ ! -e "$folder/bin/uv.exe" ] || fail 3 'this bundle is for Windows' 'run its install.ps1 there'
