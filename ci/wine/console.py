@@ -16,6 +16,7 @@ from pathlib import Path
 from .prefix import TIMEOUT_SECONDS, Prefix
 
 ROWS, COLUMNS = 50, 400  # wide, so that the console wraps no message
+QUIET_SECONDS = 5  # how long output may still arrive after the program has ended
 CURSOR_FORWARD = re.compile(r"\x1b\[(\d*)C")  # Wine draws runs of spaces so
 OTHER_CONTROLS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\].*?\x07|\r")
 
@@ -61,10 +62,16 @@ class Console:
         return self._child.wait(TIMEOUT_SECONDS)
 
     def _read(self) -> bool:
-        """Takes in more output. Returns False once the console has closed."""
-        seconds_left = max(self._deadline - time.monotonic(), 0)
-        if not select.select([self._terminal], [], [], seconds_left)[0]:
-            raise TimeoutError(f"the program hangs:\n{self.text}")
+        """Takes in more output. Returns False once the console has closed, or the program has ended."""
+        while True:
+            ended = self._child.poll() is not None
+            if select.select([self._terminal], [], [], QUIET_SECONDS)[0]:
+                break
+            # Wine's desktop process may inherit the terminal, and keeps it open while any program runs.
+            if ended:
+                return False
+            if time.monotonic() > self._deadline:
+                raise TimeoutError(f"the program hangs:\n{self.text}")
         try:
             received = os.read(self._terminal, 65536)
         except OSError:  # how Linux reports a closed terminal
