@@ -64,6 +64,7 @@ def texts_in(value):
             yield from texts_in(item)
 
 
+@pytest.mark.slow
 @given(st.sampled_from(sorted(MACHINES.glob("*/*.json"))), st.data())
 def test_nonsense_in_any_text_still_gives_a_plan_or_a_refusal(path, data):
     snapshot = json.loads(path.read_text())

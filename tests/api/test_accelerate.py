@@ -69,6 +69,7 @@ def logits_loss(model, **inputs):
     return logits[inputs.get("attention_mask", MASK).bool()].square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_tiny_model_has_the_same_loss_and_still_works_in_transformers(name):
     fast, plain = with_reference(model_of(name).to(DEVICE))
@@ -118,6 +119,7 @@ def step_through_data(parameters):
         parameter.data -= 0.05 * parameter.grad  # leaves the parameter's version unchanged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "by hand"])
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_any_update_is_noticed_and_gradients_accumulate(optimizer, cuda_graphs, monkeypatch, graphs):  # noqa: F811

@@ -55,6 +55,7 @@ def interrupt():
     signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_it_learns_leaves_a_run_and_generates(finetune, tmp_path, capsys):
     Home.locate().root.mkdir()
     Home.locate().marker.touch()
@@ -81,6 +82,7 @@ def test_it_learns_leaves_a_run_and_generates(finetune, tmp_path, capsys):
     assert result.generate("hi", max_new_tokens=2) == "he"
 
 
+@pytest.mark.slow
 def test_every_form_of_the_same_data_trains_alike(finetune, tmp_path):
     file = tmp_path / "rows.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
@@ -98,6 +100,7 @@ def test_every_form_of_the_same_data_trains_alike(finetune, tmp_path):
     assert sorted(path.name for path in results[0].output.glob("data*")) == ["data-1.jsonl", "data-2.parquet"]
 
 
+@pytest.mark.slow
 def test_an_interrupt_saves_a_checkpoint_from_which_the_run_resumes_exactly(finetune, tmp_path, capsys):
     whole = finetune(output=tmp_path / "whole", progress=False)
     assert not re.search(r"step|%\|", capsys.readouterr().err)  # nor transformers' bars
@@ -192,6 +195,7 @@ def test_an_earlier_run_and_the_users_files_are_protected(finetune, tmp_path):
     assert (output / "data.jsonl").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_result_starts_the_next_stage_and_is_evaluated(finetune, tmp_path, capsys):
     first = finetune(max_steps=12)
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in ROWS]

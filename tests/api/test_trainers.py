@@ -99,6 +99,7 @@ def test_transformers_trainer(tokenizer, arguments):
     assert_same_logs(lora_model("llama"), lambda model: Trainer(model, args, collator, rows, rows[:2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -127,6 +128,7 @@ def test_trl_keeps_its_own_head_where_logits_are_capped(tokenizer, arguments, ca
     assert calls["head"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_dpo(name, tokenizer, arguments, calls):
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no idea"} for row in ROWS]
@@ -141,6 +143,7 @@ def test_dpo(name, tokenizer, arguments, calls):
     assert calls["head"] == 12  # the policy and the reference
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_grpo(name, tokenizer, arguments, calls):
     """The engine samples as `torch.multinomial` does, so one seed gives both the same completions."""

@@ -179,6 +179,7 @@ def test_a_broken_manifest_is_bad_input(vendors):
     assert "cannot read the manifest" in vendors.update(status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_real_manifest_takes_a_new_torch_on_every_index(vendors):
     shutil.copy(REPOSITORY / "manifests/torch.toml", vendors.path)
     for row in manifests().build:

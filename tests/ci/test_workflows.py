@@ -114,6 +114,7 @@ def test_the_files_that_steps_name_exist():
     assert [name for name in named if not (REPOSITORY / name).exists()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", SYSTEMS)
 @pytest.mark.parametrize(
     ("inputs", "arguments"),
@@ -130,6 +131,7 @@ def test_the_action_hands_its_inputs_to_the_installer(user, stand_in, system, in
     assert lines == [*arguments.split("|"), f"finished in {user.folder}/trainready"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_the_action_stops_at_a_failed_install_and_at_bad_input(user, stand_in, system):
     user.env["STATUS"] = "3"
@@ -177,6 +179,7 @@ def test_the_action_leaves_later_steps_in_a_verified_environment(user, offline_s
     shutil.rmtree(user.home)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [0, 3])
 @pytest.mark.parametrize(
     ("job", "shell"), [("install-sh", "bash"), pytest.param("install-ps1", "pwsh", marks=needs_pwsh)]

@@ -65,6 +65,7 @@ def scenario(tiny_env):
     return Scenario(tiny_env)
 
 
+@pytest.mark.slow
 def test_a_build_that_fails_is_followed_by_the_next_and_is_not_tried_again(scenario):
     best, second, third = scenario.versions[:3]
     outcome = scenario.install({best: "build", second: "build"}, force=True)
@@ -82,6 +83,7 @@ def test_a_failed_update_leaves_the_working_build_active(scenario):
     assert (scenario.verified, scenario.user.active(), scenario.generations()) == ([best], 1, ["1"])
 
 
+@pytest.mark.slow
 def test_only_so_many_builds_are_downloaded(scenario):
     assert len(scenario.versions) > MAX_DOWNLOADS
     with pytest.raises(TrainreadyError, match="no cpu build worked"):

@@ -141,6 +141,7 @@ sys.exit(guarded(lambda: logged(command, dict(os.environ), pathlib.Path(), pathl
 """
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
 def test_a_signal_to_the_manager_stops_the_compilers(tmp_path, name):

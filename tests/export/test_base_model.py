@@ -26,6 +26,7 @@ def base(place, tmp_path):
     return shutil.copytree(place.model, tmp_path / "base")
 
 
+@pytest.mark.slow
 def test_changed_weights_are_refused_until_the_user_names_a_base(place, base, home, exported, tmp_path):
     run = trained(place, model=str(base))
     adapter = exported(run, "adapter").output

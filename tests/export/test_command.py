@@ -63,6 +63,7 @@ def test_a_qlora_run_merges_into_the_16_bit_base(place, exported):
     assert "| method | qlora |" in Path(result.output, "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_an_unfinished_run_offers_its_checkpoint_with_the_runs_template(method, place, exported):
     run = trained(place, method=method)
@@ -75,6 +76,7 @@ def test_an_unfinished_run_offers_its_checkpoint_with_the_runs_template(method, 
     assert (template_in(result.output), result.warnings) == (TEMPLATE, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_cache_converts_once_and_again_after_a_change(method, place, home):
     run = trained(place, method=method)

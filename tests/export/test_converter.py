@@ -33,6 +33,7 @@ def tree(tmp_path_factory, monkeypatch):
     return tree
 
 
+@pytest.mark.slow
 def test_it_gets_the_merged_model_and_its_file_is_checked(exported, tree, home, tmp_path, monkeypatch):
     base = save_model(tmp_path / "base")
     tuned = save_adapter(tmp_path / "tuned", base)

@@ -36,6 +36,7 @@ def base(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("base"), "llama with biases", shard="200KB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_a_merged_model_computes_what_peft_does(name, exported, base, tmp_path):
     tuned = save_adapter(tmp_path / "tuned", base, **ADAPTERS[name])
@@ -57,6 +58,7 @@ def test_gpt2s_transposed_matrices_under_other_names(exported, tmp_path):
     torch.testing.assert_close(logits(result.output), logits(tmp_path / "base", tuned), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=["LoRA", "DoRA"])
 def test_an_adapter_of_the_text_class_is_merged_into_the_multimodal_model(options, exported, tmp_path):
     base = save_model(tmp_path / "base", "qwen3_5", num_hidden_layers=3)
@@ -82,6 +84,7 @@ def test_memory_holds_one_shard(exported, base, tmp_path, monkeypatch):
     assert len({path.stat().st_mode for path in output.iterdir()}) == 1
 
 
+@pytest.mark.slow
 def test_an_adapter_too_faint_for_bf16_is_merged_in_f32(exported, tmp_path):
     base = save_model(tmp_path / "base", dtype=torch.bfloat16)
     assert exported(save_adapter(tmp_path / "strong", base), "merged").type is None
@@ -91,6 +94,7 @@ def test_an_adapter_too_faint_for_bf16_is_merged_in_f32(exported, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(result.output).dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_a_base_in_four_bits_is_unpacked_or_replaced(exported, tmp_path, monkeypatch):
     base, packed = save_model(tmp_path / "base", dtype=torch.bfloat16), tmp_path / "packed"
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)

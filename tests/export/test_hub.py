@@ -80,6 +80,7 @@ def tuned(tmp_path_factory):
     return save_adapter(folder / "tuned", save_model(folder / "base"))
 
 
+@pytest.mark.slow
 def test_a_push_is_private_and_keeps_the_card_that_is_there(hub, exported, tuned):
     result = exported(tuned, "adapter", repository="tuned")
     assert result.url == f"{hub.url}/zoe/tuned"

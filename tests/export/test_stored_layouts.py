@@ -81,6 +81,7 @@ def test_the_reference_holds_no_experts_between_layers(tmp_path):
     assert [each.untyped_storage().nbytes() for each in experts] == [4] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "edit", "quantization"),
     [

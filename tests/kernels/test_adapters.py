@@ -54,6 +54,7 @@ def expected_of(mlp):
     return [mixed, low, grad_xa, a_grad, whole, grad_first_low, *b_grads]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("rows", "hidden", "width", "rank", "activation"),

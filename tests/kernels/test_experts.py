@@ -67,11 +67,13 @@ def choices(tokens, top_k, preference):
     return (torch.rand(tokens, len(preference)) + torch.tensor(preference)).topk(top_k).indices
 
 
+@pytest.mark.slow
 def test_uneven_groups_with_idle_experts_first_last_and_between(operations, dtype):
     chosen = choices(70, 2, [-9, 9, 0, -9, 0.5, -9])
     assert_right(operations.experts, chosen, dtype, experts=6, dim=144, inner=48, ranks=(4, 24))
 
 
+@pytest.mark.slow
 def test_weights_in_pieces_with_biases_and_one_adapter(operations, dtype):
     options = {"ranks": (0, 16), "activation": "gelu_pytorch_tanh", "bias": True, "piece": 2}
     assert_right(operations.experts, choices(9, 3, [0] * 5), dtype, experts=5, dim=64, inner=64, **options)

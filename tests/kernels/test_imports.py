@@ -12,6 +12,7 @@ def run_python(code):
     )
 
 
+@pytest.mark.slow
 def test_the_references_work_without_triton():
     result = run_python(
         "import sys; sys.modules['triton'] = None\n"
@@ -22,6 +23,7 @@ def test_the_references_work_without_triton():
     assert result.stdout == "[0.5, 0.5]\n", result.stderr
 
 
+@pytest.mark.slow
 def test_compiled_kernels_say_what_cpu_tensors_need():
     pytest.importorskip("triton")
     result = run_python(

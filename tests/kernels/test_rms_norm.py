@@ -5,6 +5,7 @@ from tests.kernels import exact
 from tests.kernels.exact import assert_matches, trainable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 67, 70), (3, 4096), (2, 5003), (7,), (2, 0, 70)], ids=str)
 def test_output_and_gradients(operations, dtype, shape):
     arguments = trainable(*shape, dtype=dtype), trainable(shape[-1], dtype=dtype), 1e-5

@@ -91,6 +91,7 @@ def test_a_source_build_is_for_these_gpus(preset, flag):
     assert flag in ranking_for(preset, "source").candidates[0].flags
 
 
+@pytest.mark.slow
 def test_every_recorded_machine_has_checkable_candidates_that_end_on_the_cpu():
     seen = 0
     for path in MACHINES.glob("*/*.json"):
@@ -108,6 +109,7 @@ def test_every_recorded_machine_has_checkable_candidates_that_end_on_the_cpu():
     assert seen > 60
 
 
+@pytest.mark.slow
 def test_the_plan_shows_it_and_the_flags_change_it(user):
     machine = ["--offline", "--machine", machine_file("r9700-two-linux-igpu-last")]
     assert user.json("plan", *machine)["llama_cpp"]["candidates"][0]["backend"] == "rocm"
@@ -145,6 +147,7 @@ def test_a_card_that_two_back_ends_list_is_used_once():
     assert [device.id for device in devices.planned(listed, [CARD], [IGPU])] == ["ROCm0"]
 
 
+@pytest.mark.slow
 @given(st.text(), st.text(st.characters(exclude_categories=["Cc", "Cs"])), st.integers(1, 10**6))
 def test_a_device_is_found_whatever_its_name_and_the_chatter_before_it(chatter, name, size):
     device = devices.parse(f"{chatter}\n  CUDA0: {name} ({size} MiB, 1 MiB free)\n")[-1]

@@ -56,6 +56,7 @@ def candidate(world):
     return candidate
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 @pytest.mark.parametrize("setting", [None, "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"])
 def test_neither_a_newer_release_nor_a_stale_source_displaces_the_tested_version(world, candidate, setting):
@@ -66,6 +67,7 @@ def test_neither_a_newer_release_nor_a_stale_source_displaces_the_tested_version
     assert lock.versions["transformers"] == candidate.tested[lock.python]["transformers"]
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_a_package_that_needs_another_version_moves_it_within_the_supported_range(world, candidate):
     packages = [Package("addon", "1.0", ["transformers>5.998"]), Package("transformers", "6.0")]
@@ -77,6 +79,7 @@ def test_a_package_that_needs_another_version_moves_it_within_the_supported_rang
     )
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_a_tested_version_with_no_wheel_for_this_machine_gives_way(world, candidate):
     elsewhere = Package("numpy", TESTED["numpy"], tag="py3-none-win_amd64")

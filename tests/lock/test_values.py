@@ -1,3 +1,4 @@
+import pytest
 import tomli
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +25,7 @@ def files(draw):
     return File(name, version, url, sha256, draw(st.none() | st.integers(0, 10**10)))
 
 
+@pytest.mark.slow
 @given(st.lists(files(), unique_by=lambda file: file.name))
 def test_a_lock_is_standard_and_reads_back_as_written(tmp_path_factory, files):
     lock = Lock("3.12", tuple(sorted(files, key=lambda file: file.name)))

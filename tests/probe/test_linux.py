@@ -18,6 +18,7 @@ def test_the_live_probe_reads_kfd_and_pci(user):
     assert "probe-failed" not in {finding["code"] for finding in plan["findings"]}
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 def test_tools_that_hang_or_crash_are_reported_and_the_plan_stands(user):
     tool(user.folder / "tools", "rocminfo", "exec sleep 600")

@@ -129,6 +129,7 @@ def test_emulation_is_told_from_the_real_processor(pc, monkeypatch, native, pyth
     assert (snapshot.platform.machine, snapshot.cpu.translated) == expected
 
 
+@pytest.mark.slow
 def test_py_cpuinfo_is_asked_when_windows_reports_no_cpu_features(pc, monkeypatch):
     monkeypatch.setattr("trainready.hardware.probe.tools.DEADLINE_SECONDS", 60)
     pc.IsProcessorFeaturePresent = lambda feature: False

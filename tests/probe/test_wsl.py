@@ -35,6 +35,7 @@ def smi(rows, old=False):
     return f"case $1 in *compute_cap) {new} ;; --query*) echo '{rows}' ;; *) echo '{HEADER}' ;; esac"
 
 
+@pytest.mark.slow
 @needs_pwsh
 @pytest.mark.parametrize(
     "cards",
@@ -84,6 +85,7 @@ def test_when_nvidia_smi_fails_too_the_error_is_nvmls(programs):
     assert "NVML" in tools.with_tools(BARE, amd=False, nvidia=True).nvml.error
 
 
+@pytest.mark.slow
 def test_powershell_is_waited_for_only_until_nvml_lists_a_gpu(programs, tmp_path, monkeypatch):
     monkeypatch.setattr(tools, "DEADLINE_SECONDS", 120)
     programs("powershell.exe", """sleep 1; echo '[{"name": "late"}]'""")

@@ -33,6 +33,7 @@ def locked(world):  # noqa: F811
     return lock
 
 
+@pytest.mark.slow
 def test_a_profiles_needs_come_from_their_makers_even_a_patch_behind(world, locked):  # noqa: F811
     indexes.publish(
         world.mirror / "makers.test", [Package("video", "1.0", ["torchvision", "triton", "kern"])]
@@ -48,6 +49,7 @@ def test_a_profiles_needs_come_from_their_makers_even_a_patch_behind(world, lock
     assert versions["torchvision"].startswith("0.29.1+rocm") and "rocm" in versions["triton"]
 
 
+@pytest.mark.slow
 def test_one_that_wants_another_torch_or_cuda_gives_way_to_the_rest(locked):
     needs = {"pinning": ["torch==99.0"], "green": ["nvidia-cublas"], "modest": ["torch"], "nvidia-cublas": []}
     versions, apart = locked(

@@ -22,6 +22,7 @@ def levels(*only, folder=EVIDENCE, known=None):
     return {row.key.name: row.level for row in rows}
 
 
+@pytest.mark.slow
 def test_every_profile_has_rows_that_agree_with_its_plan(user):
     rows = user.json("matrix", "--offline")["rows"]
     assert {row["profile"] for row in rows} == {"base", *ALL}
@@ -35,6 +36,7 @@ def test_every_profile_has_rows_that_agree_with_its_plan(user):
     assert {row["level"] for row in rows if row["image"]} == {"planned"}
 
 
+@pytest.mark.slow
 def test_other_packages_void_a_lock():
     rows = tuple(replace(row, packages=("ray>=3",)) for row in manifests().profile if row.id == "ray")
     name = "sm_90-linux-x86_64 ray"
@@ -42,6 +44,7 @@ def test_other_packages_void_a_lock():
     assert levels("ray", known=replace(manifests(), profile=rows))[name] == "planned"
 
 
+@pytest.mark.slow
 def test_only_a_check_that_passed_is_filed(tmp_path):
     folder, record = shutil.copytree(EVIDENCE, tmp_path / "evidence"), tmp_path / "run.json"
     run = json.loads((folder / "sm_90-linux-x86_64.json").read_text())

@@ -29,6 +29,7 @@ def placed(preset, name):
     return plan_for(preset, name).profiles[0]
 
 
+@pytest.mark.slow
 def test_no_profile_changes_the_main_torch_and_each_absence_has_a_remedy():
     for file in MACHINES.glob("*/*.json"):
         machine = machine_of(case(file.stem))
@@ -88,6 +89,7 @@ def test_another_tools_project_leaves_out_what_we_do_and_takes_no_namesake():
         render("pyproject", plan_for("gfx942", "vllm", name="serve"), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status", "told"),
     [

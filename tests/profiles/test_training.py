@@ -69,6 +69,7 @@ def test_a_vllm_that_dies_ends_only_a_run_that_required_it(place, seen, monkeypa
     assert list(place.folder.glob("demanded/checkpoints/step-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_a_vllm_that_hangs_is_stopped_and_the_trainer_continues(place, seen, monkeypatch):
     monkeypatch.setenv("HANGS_AT", "1")
@@ -88,6 +89,7 @@ def test_vllm_is_skipped_with_the_reason(place, seen, monkeypatch):
         place.train(**GRPO, dry_run=True, vllm=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_model_that_asks_for_flash_attention_trains_on_pytorchs(place, kind):
     place.model = save_tiny_model(place.folder / "model", kind)

@@ -76,6 +76,7 @@ def required(candidate):
     return {each.name: each.specifier for each in map(Requirement, set(candidate.requirements))}
 
 
+@pytest.mark.slow
 def test_the_machines_reach_every_backend_and_a_refusal(plans):
     backends = {plan.document()["backend"] for plan in plans.values()}
     assert backends == {"rocm", "cuda", "xpu", "mps", "cpu", None}
@@ -146,6 +147,7 @@ def has_library(candidate, arch):
     return any(re.fullmatch(pattern, arch) and runtime >= floor for pattern, floor in since.items())
 
 
+@pytest.mark.slow
 def test_bitsandbytes_is_planned_only_where_it_has_a_library(plans):
     for seed, plan, candidate in all_candidates(plans):
         if "bitsandbytes" in required(candidate):

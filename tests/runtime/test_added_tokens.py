@@ -33,6 +33,7 @@ def next_logits(model, folder):
     return model.eval()(input_ids=prompt["input_ids"]).logits[0, -1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "tied", "rows"),
     [("llama", True, 257), ("llama", False, 258), ("llama", False, 320), ("olmo2", True, 257)],

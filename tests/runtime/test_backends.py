@@ -73,6 +73,7 @@ def test_offloaded_tensors_leave_the_device():
     assert 0 < few_weights < weights / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
 def test_bf16_is_as_close_to_fp32_as_pefts_own(name):
     model = model_of(name)
@@ -89,6 +90,7 @@ def test_bf16_is_as_close_to_fp32_as_pefts_own(name):
     assert worst_error(ours, exact) < 1.25 * worst_error(theirs, exact)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 @pytest.mark.parametrize(
     ("name", "targets", "plan"),
@@ -172,6 +174,7 @@ def test_fp8_is_near_and_follows_the_adapters(plan):
     assert 0.02 < worst_error(flat(ours), flat(exact)) < 0.037 * 24**0.5
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("graphs")
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize("plan", [MemoryPlan(), LEAN], ids=["resident", "streamed"])
@@ -180,6 +183,7 @@ def test_cuda_graphs_follow_new_tokens_new_adapters_and_other_shapes(name, plan,
     assert_graphs_change_nothing(model_of(name), plan, quantize=quantize)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "llama with biases", "gemma2"], ids=["untied", "tied", "capped"])
 def test_token_rows_train_in_the_engine(name):
     # 0 pads, 1 is only read, 3 and 7 are read and written, 54 is only written, and 60 never occurs.

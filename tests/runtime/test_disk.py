@@ -73,12 +73,14 @@ def scratch_bytes(folder):
     return sum(path.stat().st_size for path in folder.glob("scratch/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_gives_the_same_results_from_disk(tmp_path, name):
     saved(tmp_path, name)
     assert_same(two_steps(*engine_of(tmp_path, ON_DISK)), two_steps(*engine_of(tmp_path, MemoryPlan())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize("name", ["llama with biases", "gemma3", "qwen3_moe"])
 def test_only_what_differs_from_the_checkpoint_is_written(tmp_path, name, quantize):

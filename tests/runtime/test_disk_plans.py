@@ -73,6 +73,7 @@ def least_in_memory(place, **options):
     return sum(plan["memory"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "qlora", "dpo"])
 def test_a_run_from_disk_has_the_losses_of_a_run_in_memory_and_resumes(deep, method):
     options = {"method": method, "max_steps": 3, "max_length": 64, "batch_size": 2, "rank": 2}

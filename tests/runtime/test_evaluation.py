@@ -49,6 +49,7 @@ def greedy(folder, prompt):
     return tokenizer.decode(answer[0, tokens.shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["engine", "generic"])
 def test_losses_and_answers_are_those_of_transformers(place, runs, backend, monkeypatch):
     monkeypatch.setattr("trainready_runtime.train.setup.choose_backend", lambda *_, **__: backend)
@@ -66,6 +67,7 @@ def test_losses_and_answers_are_those_of_transformers(place, runs, backend, monk
     assert (report["rows"], report["overlap"], report["warnings"]) == (40, [], [])
 
 
+@pytest.mark.slow
 def test_pairs_have_an_accuracy_and_another_run_can_be_the_baseline(place, runs):
     pairs = [
         {"prompt": row["prompt"], "chosen": row["completion"], "rejected": "x" * (3 * number + 1)}
@@ -79,6 +81,7 @@ def test_pairs_have_an_accuracy_and_another_run_can_be_the_baseline(place, runs)
     assert report["pairs_improved"] == int((margins["tuned"] > margins["base"]).sum()) / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "column", "good", "bad"),
     [("lora", "label", True, False), ("kto", "label", 1, 0), ("kto", "feedback", "good", "👎")],
@@ -94,6 +97,7 @@ def test_undesirable_answers_are_neither_scored_nor_expected(place, method, colu
     assert report_of(place, run, HELD_OUT[:2])["tuned"]["loss"] == report["tuned"]["loss"]  # with no labels
 
 
+@pytest.mark.slow
 def test_a_reward_scores_every_generated_answer_and_bare_prompts_need_one(place, runs):
     rows = [{"prompt": row["prompt"], "bonus": number} for number, row in enumerate(HELD_OUT[:3])]
     with pytest.raises(Failure, match="prompts but no answers"):
@@ -121,6 +125,7 @@ def test_rows_that_any_stage_was_trained_on_are_named(place, runs, capsys):
     assert (len(report["overlap"]), report["unchecked_stages"]) == (2, [])
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_keeps_its_columns_and_its_validation_rows_count_as_unseen(place):
     rows = [{"a": row["prompt"], "b": row["completion"]} for row in sums(8)]
     options = {"columns": ("prompt=a", "completion=b"), "validation": 2.0, "max_steps": 1}
@@ -138,6 +143,7 @@ def test_a_full_fine_tune_keeps_its_columns_and_its_validation_rows_count_as_uns
     assert report["unchecked_stages"] == [str(place.folder / "full")]
 
 
+@pytest.mark.slow
 def test_the_base_model_gets_added_tokens_as_they_were_before_training(place):
     train_stage(place, "added", place.model, add_tokens=("so",))
     report = report_of(place, place.folder / "added", list(sums(8)))

@@ -56,6 +56,7 @@ def test_full_fine_tuning_has_them_with_gradient_checkpointing(name):
     assert_matches_transformers("patched", model_of(name, Settings(method="full")), plan=plan)
 
 
+@pytest.mark.slow
 @each_model
 def test_checkpointing_and_offloading_change_nothing(name, monkeypatch):
     monkeypatch.setattr(offload, "PAGE_BYTES", 5000)
@@ -73,6 +74,7 @@ def test_the_check_at_start_up_passes(name):
     assert find_mismatch(config_of(name)) is None
 
 
+@pytest.mark.slow
 @each_model
 def test_generation_gives_transformers_greedy_completions(name):
     assert_generates_as_transformers("engine", model_of(name))

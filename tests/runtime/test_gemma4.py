@@ -46,6 +46,7 @@ def gemma(place):
     return place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend_name", ["engine", "patched"])
 @pytest.mark.parametrize("name", [PER_LAYER, DENSE, EXPERTS])
 def test_heads_of_512_and_layer_scalars_on_examples_that_span_slices(name, backend_name):

@@ -173,6 +173,7 @@ def test_weights_that_are_read_outside_their_layer_are_not_offloaded():
     assert_matches_own_forward(backend, trained_parameters(model), reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend_name", ["generic", "patched"])
 def test_checkpointing_saves_only_the_layers_inputs_and_offloading_frees_those(backend_name):
     def alive_after_forward(plan):
@@ -195,6 +196,7 @@ def test_checkpointing_saves_only_the_layers_inputs_and_offloading_frees_those(b
     assert alive_after_forward(replace(OFFLOADED, offloaded_layers=frozenset(range(6)))) == (0, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_a_run_with_offloaded_layers_has_the_same_losses(place, monkeypatch, method):
     options = {"method": method, "targets": ("all-linear", "lm_head"), "max_steps": 3}

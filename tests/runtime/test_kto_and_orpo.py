@@ -64,6 +64,7 @@ def assert_step_matches(model, objective, rows, trl, loss):
     return metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ratio", "answers", "is_clamped"), [(1.0, ANSWERS[::-1], True), (None, OTHER_ANSWERS, False)]
 )
@@ -133,6 +134,7 @@ def pairs(count):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "rows"), [("kto", labelled(14)), ("orpo", pairs(20))])
 def test_a_later_stage_learns_the_preference_and_resumes(place, method, rows):
     place.train("first", max_steps=1)

@@ -62,6 +62,7 @@ def test_streamed_weights_are_not_copied_for_a_small_remainder():
     assert plan.offloaded_layers and 9000 <= plan.tokens < 9500
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.floats(1, 100), st.floats(0, 64), st.booleans(), st.booleans(), st.sampled_from([100, 2048, 32768]))
 def test_a_plan_keeps_within_the_device_and_the_host(free, host, linked, four_bit, longest):
@@ -169,6 +170,7 @@ def run_out_beyond(monkeypatch, tokens):
     monkeypatch.setattr(Engine, "losses", limited)
 
 
+@pytest.mark.slow
 def test_running_out_leads_to_a_smaller_micro_batch_and_the_same_step(place, monkeypatch):
     place.train("roomy")
     run_out_beyond(monkeypatch, 120)

@@ -40,6 +40,7 @@ def test_a_weight_for_a_source_without_examples_is_refused():
         mix_of([3, 0], (1.0, 1.0))
 
 
+@pytest.mark.slow
 def test_a_run_trains_on_the_mix_and_resumes(place):
     short = [{"prompt": "?", "completion": "a"}] * 14  # 2 trained tokens each
     long = [{"prompt": row["prompt"], "completion": "abcd"} for row in sums(2)]  # 5 each

@@ -47,6 +47,7 @@ def quantize_checkpoint(folder, quantize):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "quantize"), [("gpt-oss", to_mxfp4), ("ministral3", to_fp8)])
 def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, quantize):
     place.model = folder = save_architecture(place.folder / "model", name)
@@ -68,6 +69,7 @@ def test_a_format_for_inference_trains_as_its_hint_says_and_merges(place, name, 
     torch.testing.assert_close(logits(printed), logits(whole), atol=5e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_qlora_on_an_fp8_checkpoint_is_qlora_on_its_unpacked_weights(place):
     place.model = save_architecture(place.folder / "model", "ministral3")
     quantize_checkpoint(place.model, to_fp8)

@@ -63,6 +63,7 @@ def test_bf16_is_as_close_to_fp32_as_pefts_own():
     test_backends.test_bf16_is_as_close_to_fp32_as_pefts_own(NAME)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("graphs")
 def test_cuda_graphs_change_nothing():
     assert_graphs_change_nothing(model_of(NAME), MemoryPlan())

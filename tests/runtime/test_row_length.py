@@ -57,6 +57,7 @@ def test_a_twentieth_is_cut_with_a_notice(place):
     assert "1 row was truncated" in notices(run)
 
 
+@pytest.mark.slow
 def test_an_outlier_that_memory_cannot_hold_is_cut_and_a_resumed_run_keeps_that_limit(roomy):
     data = roomy.data([*sums(39), *long_rows(1, 100_000)])
     run = roomy.train(data=data, max_memory=520 * 2**20, max_steps=1, batch_size=1)

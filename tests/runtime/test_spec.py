@@ -72,6 +72,7 @@ class TracedMlp(Block):
         return hidden + self.down(context.operations.swiglu(gate, up), context)
 
 
+@pytest.mark.slow
 def test_autograd_supplies_the_backward_pass_of_any_block(described_by):
     def blocks(layer, config):
         return [llama.blocks(layer, config)[0], TracedMlp(layer, config)]

@@ -64,6 +64,7 @@ def dpo_loss(policy, reference):
     return float(-torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_stage_begins_where_the_last_ended_and_does_not_need_it_afterwards(place, sft, method):
     (sft / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
@@ -80,6 +81,7 @@ def test_a_stage_begins_where_the_last_ended_and_does_not_need_it_afterwards(pla
     assert find_source(str(result)).base == str(place.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["engine", "patched", "generic"])
 def test_dpos_reference_is_the_earlier_stage_also_after_resuming_without_it(place, sft, backend, monkeypatch):
     monkeypatch.setattr("trainready_runtime.train.setup.choose_backend", lambda *_, **__: backend)
@@ -131,6 +133,7 @@ def test_the_reference_is_swapped_saved_and_restored_under_fsdp(tmp_path):
         distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_anyones_lora_adapter_is_a_first_stage_and_the_card_names_the_chain(place):
     adapter = peft_adapter(place, rank_pattern={"v_proj": 3}, alpha_pattern={"q_proj": 20}, lora_dropout=0.3)
     train_stage(place, "second", adapter)
@@ -157,6 +160,7 @@ def test_an_adapter_that_would_be_computed_wrongly_is_refused_by_name(place, opt
         train_stage(place, "next", peft_adapter(place, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_trained_token_rows_carry_over(place, method):
     adapter = peft_adapter(place, trainable_token_indices={"model.embed_tokens": [0]})
@@ -165,6 +169,7 @@ def test_trained_token_rows_carry_over(place, method):
     assert place.losses("third")[0] == pytest.approx(plain_loss(place.folder / "second", sums(8)), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_first_releases_run_and_checkpoint_are_first_stages(place):
     copy_into(place.folder)
     rows = list(map(json.loads, (place.folder / "data.jsonl").read_text().splitlines()))

@@ -126,6 +126,7 @@ def test_an_entry_that_the_user_made_is_neither_doubled_nor_removed(account, mon
     assert (told, list(registry.keys)) == ([], [r"HKCU\Environment"])
 
 
+@pytest.mark.slow
 @needs_pwsh
 @pytest.mark.parametrize("powershell", [True, False])
 def test_uninstall_moves_the_running_files_aside_and_they_go_afterwards(tmp_path, monkeypatch, powershell):

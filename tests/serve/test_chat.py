@@ -79,6 +79,7 @@ def test_a_message_beyond_the_context_loses_no_history(hello):
     assert len(chat.turns) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_at_a_terminal(user):
     write_model(user.folder / "endless.gguf", endless=True, context=8192)
@@ -98,6 +99,7 @@ def test_at_a_terminal(user):
     assert_no_server_is_left(user)
 
 
+@pytest.mark.slow
 def test_compare_sets_the_base_beside_the_tuned(command, user, monkeypatch):
     """What the conversion gives for each is tested with the export."""
     (user.folder / "run").mkdir()

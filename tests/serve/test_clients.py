@@ -37,6 +37,7 @@ def caller(tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 def test_chat_completions(hello):
     client, request = gpt(hello), {"model": hello.model, "messages": ASKED}
     assert [model.id for model in client.models.list()] == ["my-model"]
@@ -128,6 +129,7 @@ def test_each_home_has_its_own_key(hello, caller):
     assert hello.api_key != caller.api_key
 
 
+@pytest.mark.slow
 def test_a_template_for_one_system_message_serves_a_client_that_sends_several(user):
     strict = """{%- for message in messages[1:] if message.role == 'system' %}
 {{- raise_exception('Only the first turn may be a system turn') }}{% endfor %}"""

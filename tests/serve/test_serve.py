@@ -42,6 +42,7 @@ def test_it_listens_on_loopback_alone_and_keeps_the_key_private(hello):
     assert stat.S_IMODE((hello.user.home / "serving/key.json").stat().st_mode) == 0o600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("passed_on", "context"), [((), 2048), (("--parallel", "4"), 512)])
 def test_requests_that_each_fit_the_context_are_all_answered(user, passed_on, context):
     write_model(user.folder / "endless.gguf", context=2048, endless=True)
@@ -59,6 +60,7 @@ def test_requests_that_each_fit_the_context_are_all_answered(user, passed_on, co
     assert {each.json()["usage"]["completion_tokens"] for each in responses} == {100}
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 @pytest.mark.parametrize(
     ("ending", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)], ids=str
@@ -83,6 +85,7 @@ def test_no_server_is_left_when_all_our_python_processes_are_killed(user):
         assert_no_server_is_left(user)
 
 
+@pytest.mark.slow
 @pytest.mark.linux
 def test_flags_reach_the_server_and_its_death_is_explained(user):
     with served(user, "tiny.gguf", "--host", "127.0.0.2", "--context", "8k", "--", "--metrics") as server:

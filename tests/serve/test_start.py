@@ -68,6 +68,7 @@ def test_every_agent_has_a_row_in_the_manifest():
     assert [agent.id for agent in load_manifests().agent] == list(SETUPS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SETUPS)
 def test_an_agent_reaches_the_running_server_and_its_settings_stay(agent, command, user, beside_a_server):
     before = outside_the_home(user)
