@@ -72,6 +72,8 @@ class Settings:
     template_option: tuple[str, ...] = option((), DATA, "A variable for the chat template, such as enable_thinking=false.", "NAME=VALUE", fixed=True)
     add_tokens: tuple[str, ...] = option((), DATA, "New tokens for the vocabulary, such as '<sql>,</sql>'. Their embeddings are trained.", "TEXT", fixed=True)
     max_length: int | None = option(None, DATA, "The maximum sequence length in tokens. Longer examples are truncated.", "N", least=2, most=2**24, fixed=True)
+    image_size: int | None = option(None, DATA, "The longest side of an image in pixels. Larger images are scaled down. Default: chosen for the model and the memory.", "N", least=16, most=16384, fixed=True)
+    fetch_images: bool = option(False, DATA, "Download the images that the data names by URL.")
     skip_bad_rows: bool = option(False, DATA, "Skip and count the rows that cannot be read, instead of failing.")
     validation: float = option(0.0, DATA, "Hold out rows for validation: a fraction such as 0.1 or 10%, or a number of rows.", "FRACTION", least=0, most=10**9, fixed=True)
     validation_data: Sources | None = option(None, DATA, "A separate validation set.", "FILE", local=True)
@@ -81,6 +83,7 @@ class Settings:
     targets: tuple[str, ...] = option((), ADAPTER, "The target modules, such as q_proj,v_proj. Default: every linear layer.", "NAME", fixed=True)
     rslora: bool = option(False, ADAPTER, "Use rank-stabilized LoRA, which scales by alpha / sqrt(rank).", fixed=True)
     dropout: float = option(0.0, ADAPTER, "The LoRA dropout.", "FRACTION", least=0, most=0.99, fixed=True)
+    train_vision: bool = option(False, ADAPTER, "Also train the vision tower and the projector. Default: they stay frozen.", fixed=True)
 
     epochs: float | None = option(None, OPTIMIZATION, "The number of epochs. Default: chosen from the size of the data.", "N", least=1e-6, most=10**6)
     max_steps: int | None = option(None, OPTIMIZATION, "Train for this many optimizer steps.", "N", least=1, most=10**9)
