@@ -12,7 +12,8 @@ from starlette.requests import Request
 from trainready.core.home import Home
 from trainready.studio import uploads
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.api import Api
+from trainready.studio.api import routes as api_routes
+from trainready.studio.api.services import Services
 
 pytestmark = pytest.mark.linux
 
@@ -38,7 +39,9 @@ def test_it_listens_on_loopback_alone(studio):
 
 
 def test_everything_under_api_needs_the_token(studio, tmp_path):
-    routes = Api(AllowedFolders.given(Home(tmp_path), [str(tmp_path)]), tmp_path / "mcp.json").routes()
+    routes = api_routes(
+        Services(AllowedFolders.given(Home(tmp_path), [str(tmp_path)]), tmp_path / "mcp.json")
+    )
     asked = [(verb, path) for verb, path, _ in routes]
     assert ("post", "/api/train") in asked
     wrong = ["", "Bearer", f"Bearer {studio.token[:-1]}", f"Bearer {studio.token}0", f"Basic {studio.token}"]

@@ -23,9 +23,9 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from trainready.core.errors import BadInput, TrainreadyError
-from trainready.studio import uploads
+from trainready.studio import api, uploads
 from trainready.studio.allowed_folders import AllowedFolders, Forbidden, Missing
-from trainready.studio.api import Api
+from trainready.studio.api.services import Services
 from trainready.studio.guard import AccessPolicy, Guard
 from trainready.studio.jobs import problem
 
@@ -83,14 +83,16 @@ def _error_response(_: Request, error: Exception) -> Response:
     return _json({"error": problem(error)}, status)
 
 
-def application(api: Api, policy: AccessPolicy) -> Guard:
+def application(services: Services, policy: AccessPolicy) -> Guard:
     async def upload(request: Request) -> Response:
-        return _json({"path": api.places.short(await uploads.receive(request, api.places.uploads))})
+        return _json({"path": services.places.short(await uploads.receive(request, services.places.uploads))})
 
     # Windows takes these from its registry, where a script may be text/plain, and no browser would run it.
     for ending, kind in {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}.items():
         mimetypes.add_type(kind, ending)
-    routes = [Route(path, _endpoint(function), methods=[verb]) for verb, path, function in api.routes()]
+    routes = [
+        Route(path, _endpoint(function), methods=[verb]) for verb, path, function in api.routes(services)
+    ]
     routes.append(Route("/api/upload", upload, methods=["POST"]))
     failures = dict.fromkeys((TrainreadyError, OSError, ClientDisconnect), _error_response)
     page = Mount("/", StaticFiles(directory=PAGE, html=True, follow_symlink=True))  # uv may link its files
@@ -99,17 +101,17 @@ def application(api: Api, policy: AccessPolicy) -> Guard:
 
 def serve(listener: socket.socket, policy: AccessPolicy, places: AllowedFolders, tools_file: Path) -> None:
     """Serves studio until Ctrl-C, or until its terminal closes."""
-    api = Api(places, tools_file)
+    services = Services(places, tools_file)
     # asyncio sets this only on sockets of its own. Without it, every answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            api.chats.stop_all()  # or it would wait for the page, which waits for the answer
+            services.chats.stop_all()  # or it would wait for the page, which waits for the answer
             super().handle_exit(sig, frame)
 
     config = uvicorn.Config(
-        application(api, policy),
+        application(services, policy),
         lifespan="off",
         ws="none",
         log_level="error",
@@ -121,7 +123,7 @@ def serve(listener: socket.socket, policy: AccessPolicy, places: AllowedFolders,
     server = Server(config)
 
     def on_hangup(*_: object) -> None:
-        api.chats.stop_all()
+        services.chats.stop_all()
         server.should_exit = True
 
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
@@ -129,4 +131,4 @@ def serve(listener: socket.socket, policy: AccessPolicy, places: AllowedFolders,
     try:
         server.run([listener])
     finally:
-        api.chats.close()
+        services.chats.close()
