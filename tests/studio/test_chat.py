@@ -14,7 +14,7 @@ from tests.serve.tiny import TEMPLATE, write_model
 from tests.studio.running import second_click, started, until
 from trainready.core.home import Home
 from trainready.serve.models import Model
-from trainready.studio import chats
+from trainready.studio import answering, chats
 from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.conversations import Setup
 from trainready.studio.tools import Tools
@@ -197,7 +197,9 @@ def test_a_killed_server_keeps_the_record_of_tools_that_ran(studio, notes, brows
 def test_the_base_model_answers_beside_the_tuned_one(studio, monkeypatch):
     base = Model("base", write_model(studio.work / "base.gguf", says="Before", template=None))
     tuned = write_model(studio.work / "tuned.gguf", says="After")
-    monkeypatch.setattr(chats, "find_base", lambda *_: base)  # converting a run is covered by export's tests
+    monkeypatch.setattr(
+        answering, "find_base", lambda *_: base
+    )  # converting a run is covered by export's tests
     places = AllowedFolders.given(Home(studio.user.home), [str(studio.work)])
     with closing(chats.Chats(places, Tools(Path("none"), Path("none")))) as both:
         chat = both.ask(None, "Hi", Setup(model=str(tuned), compare=True))

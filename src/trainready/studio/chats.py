@@ -1,89 +1,26 @@
-"""Generates chat answers in a background thread, which outlives the tab. A tool runs only with consent."""
+"""What the page can do with conversations: ask, stop, read and delete."""
 
 from __future__ import annotations
 
+import os
 import secrets
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-import httpx
 import msgspec
 
-from trainready.core.errors import BadInput, Command, TrainreadyError
-from trainready.core.reporter import Reporter, redact
-from trainready.serve.models import find_base, find_model
+from trainready.core.errors import BadInput
 from trainready.studio import markdown
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.chat_side import ChatSide
-from trainready.studio.conversations import Call, Chat, Conversations, Setup, Turn
+from trainready.studio.answering import Answerer, Answering
+from trainready.studio.conversations import Chat, Conversations, Setup, Turn
 from trainready.studio.engines import Engines
-from trainready.studio.jobs import problem
-from trainready.studio.tools import Tool, Tools
+from trainready.studio.tools import Tools
 
 WAIT_SECONDS = 20  # proxies drop a request that is silent for long
-MAX_STEPS = 20
-SAVE_SECONDS = 2  # a killed server loses no more of an answer than this
-
-
-class Stopped(Exception):
-    """The user has stopped the answer."""
-
-
-class Answering(Reporter):
-    """The answer in progress. The page waits on `updates` for its `version` to change."""
-
-    def __init__(self, chat: Chat, places: AllowedFolders, saved: Conversations) -> None:
-        super().__init__(places.home.log)
-        self.chat, self.updates = chat, threading.Condition()
-        self.version, self.stage = 1, "Starting"
-        self.stopped = self.is_done = False
-        self._saved, self._saved_at = saved, time.monotonic()
-
-    def save(self) -> None:
-        self._saved.write(self.chat)
-        self._saved_at = time.monotonic()
-
-    def changed(self, stage: str | None = None) -> None:
-        """Wakes the requests that wait for a new version."""
-        with self.updates:
-            self.version += 1
-            if stage is not None:
-                self.stage = stage
-            self.updates.notify_all()
-
-    def report_progress(self, stage: str = "") -> None:
-        """Notifies the page, saves now and then, and raises Stopped if the user has stopped the answer."""
-        self.changed(stage)
-        if time.monotonic() - self._saved_at > SAVE_SECONDS:
-            self.save()
-        if self.stopped:
-            raise Stopped
-
-    def say(self, text: str) -> None:
-        super().say(text)
-        self.report_progress(text)
-
-    def warn(self, text: str) -> None:
-        super().warn(text)
-        self.chat.turns[-1].warnings.append(redact(text))
-
-    @contextmanager
-    def working(self, text: str) -> Iterator[Callable[[str], None]]:
-        self.say(text)
-        yield lambda detail: self.report_progress(f"{text}: {detail}")
-
-    def consent_to(self, call: Call) -> bool:
-        """Waits until the user allows or refuses the call, and returns whether it may run."""
-        with self.updates:
-            self.changed("")
-            self.updates.wait_for(lambda: call.status != "asking" or self.stopped)
-            return call.status == "allowed" and not self.stopped
-
-    def calls(self) -> list[Call]:
-        return self.chat.turns[-1].calls()
 
 
 class Chats:
@@ -129,66 +66,9 @@ class Chats:
             chat.turns.append(Turn(question=question, model=model.name, answers={side: [] for side in sides}))
             self.saved.write(chat)
             self._current = Answering(chat, self.places, self.saved)
-            threading.Thread(target=self._answer, args=[self._current], daemon=True).start()
+            answerer = Answerer(self.places, self.engines, self.tools)
+            threading.Thread(target=answerer.run, args=[self._current], daemon=True).start()
         return chat.id
-
-    def _answer(self, answer: Answering) -> None:
-        turn = answer.chat.turns[-1]
-        try:
-            try:
-                self._converse(answer)
-            except Stopped:
-                pass
-            except TrainreadyError as error:
-                turn.error = problem(error)
-            except Exception as error:
-                turn.error = problem(TrainreadyError(str(error) or repr(error), hint=Command("doctor")))
-            for call in answer.calls():
-                if call.status in ("asking", "allowed"):
-                    call.status, call.result = "refused", "The user stopped the answer."
-            answer.save()
-        finally:
-            answer.is_done = True
-            answer.changed("")
-
-    def _converse(self, answer: Answering) -> None:
-        setup, turns = answer.chat.setup, answer.chat.turns
-        source, home = str(self.places.inside(setup.model)), self.places.home
-        models = [
-            (find_base if side == "base" else find_model)(source, home, answer) for side in turns[-1].answers
-        ]
-        tools: dict[str, Tool] = {}
-        if setup.tools:
-            answer.report_progress("Starting the tools")
-            tools = self.tools.offered()
-            for server, cause in self.tools.failures.items():
-                answer.warn(f"the tools of `{server}` may be missing: {cause}")
-
-        with self.engines.using(models, answer) as engines:
-            sides = list(zip(turns[-1].answers, engines, strict=True))
-            for side, engine in reversed(sides):  # the tuned model first
-                chat_side = ChatSide(engine, setup, side, tools)
-                try:
-                    for _ in range(MAX_STEPS):
-                        answer.report_progress()
-                        step = chat_side.step(turns, answer.report_progress)
-                        if not step.calls:
-                            break
-                        for call in step.calls:
-                            self._run_tool(answer, call, tools[call.name])
-                except httpx.TransportError:
-                    raise chat_side.server.failure() from None
-
-    def _run_tool(self, answer: Answering, call: Call, tool: Tool) -> None:
-        """Runs a call if the user allows it. Each stage is saved, since a tool's effects outlive a crash."""
-        answer.save()
-        if answer.consent_to(call):
-            answer.save()
-            succeeded, call.result = self.tools.call(tool, call.arguments, lambda: answer.stopped)
-            call.status = "done" if succeeded else "failed"
-        else:
-            call.status, call.result = "refused", "The user did not allow this call."
-        answer.save()
 
     def decide(self, name: str, call_id: str, *, allow: bool) -> None:
         """Allows or refuses one pending tool call, with the arguments that were shown."""
@@ -209,6 +89,37 @@ class Chats:
         if self._answering(name):
             raise BadInput("that conversation is being answered", hint="stop the answer first")
         self.saved.delete(name)
+
+    def _place_in(self, model: str, path: Path) -> Path | None:
+        """Returns where a chat's model lies relative to `path`, or None if it is not at or under it."""
+        real, parent = (Path(os.path.realpath(self.places.folders[0] / each)) for each in (model, path))
+        return real.relative_to(parent) if model and real.is_relative_to(parent) else None
+
+    def of_models(self, paths: Iterable[Path]) -> list[str]:
+        """Returns the ids of the conversations whose model is at or under one of `paths`."""
+        summaries = self.saved.summaries()
+        models = {summary.model for summary in summaries}
+        affected = {model for path in paths for model in models if self._place_in(model, path)}
+        return [summary.id for summary in summaries if summary.model in affected]
+
+    @contextmanager
+    def following(self, moves: Mapping[Path, Path | None]) -> Iterator[None]:
+        """Wraps the renaming of runs and exports, and then points their conversations to the new paths.
+
+        A move to None is a deletion. The conversation is kept, without a model.
+        """
+        with self._lock:
+            names = {old: self.of_models([old]) for old in moves}
+            if any(self._answering(name) for group in names.values() for name in group):
+                raise BadInput("a chat is using that model", hint="stop its answer in Chat, or wait for it")
+            self.engines.unload()  # Windows cannot move a file that is open
+            yield
+            for old, new in moves.items():
+                for name in names[old]:
+                    chat = self.saved.read(name)
+                    if within := self._place_in(chat.setup.model, old):
+                        chat.move_model(new / within if new else None)
+                        self.saved.write(chat, is_activity=False)
 
     def view(self, name: str, seen: int = 0, first_turn: int = 0) -> dict[str, Any]:
         """Returns the conversation for the page, after waiting for a version newer than `seen`."""

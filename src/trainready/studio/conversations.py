@@ -58,6 +58,21 @@ class Chat(Struct, kw_only=True):
     setup: Setup
     turns: list[Turn] = []
 
+    def move_model(self, path: Path | None) -> None:
+        """Records that the model has been renamed, or with None that it has been deleted."""
+        old_name = Path(self.setup.model).name
+        self.setup.model = str(path or "")
+        for turn in self.turns:
+            if path and turn.model == old_name:
+                turn.model = path.name
+
+
+class Summary(Struct, frozen=True):
+    id: str
+    title: str
+    updated: str
+    model: str
+
 
 class Conversations:
     def __init__(self, folder: Path) -> None:
@@ -72,17 +87,19 @@ class Conversations:
     def read(self, name: str) -> Chat:
         return documents.read(self._file(name), Chat, Damaged, "start a new conversation")
 
-    def write(self, chat: Chat) -> None:
-        chat.updated = documents.now()
+    def write(self, chat: Chat, *, is_activity: bool = True) -> None:
+        if is_activity:
+            chat.updated = documents.now()
         documents.write(self.folder / f"{chat.id}.json", chat)
 
     def delete(self, name: str) -> None:
         self._file(name).unlink()
 
-    def listing(self) -> list[dict[str, str]]:
-        chats = []
+    def summaries(self) -> list[Summary]:
+        """Returns the conversations, the latest first."""
+        found = []
         for file in self.folder.glob("*.json"):
             with suppress(TrainreadyError, IndexError):
                 chat = self.read(file.stem)
-                chats.append({"id": chat.id, "title": chat.turns[0].question[:80], "updated": chat.updated})
-        return sorted(chats, key=lambda chat: chat["updated"], reverse=True)
+                found.append(Summary(chat.id, chat.turns[0].question[:80], chat.updated, chat.setup.model))
+        return sorted(found, key=lambda summary: summary.updated, reverse=True)

@@ -32,7 +32,7 @@ class ChatApi:
         }
 
     def get_chats(self) -> object:
-        return {"chats": self.chats.saved.listing(), "loaded": self.chats.engines.names}
+        return {"chats": self.chats.saved.summaries(), "loaded": self.chats.engines.names}
 
     def get_chat(self, id: str, seen: int = 0, first: int = 0) -> object:
         return self.chats.view(id, seen, first)
