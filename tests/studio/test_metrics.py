@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from trainready.hardware.manifests import load_manifests
 from trainready.studio.catalog import fit
 from trainready.studio.load import Reading, amd_readings, nvidia_readings
-from trainready.studio.metrics import MAX_POINTS, Metrics
+from trainready.studio.runs.metrics import MAX_POINTS, Metrics
 
 
 def lines(losses):

@@ -7,8 +7,8 @@ from pathlib import Path
 from trainready.studio import catalog, train_form
 from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.chats import Chats
-from trainready.studio.history import History
 from trainready.studio.jobs import Job, Jobs
+from trainready.studio.runs.history import History
 from trainready.studio.tools import Tools
 
 

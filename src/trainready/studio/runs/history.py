@@ -12,7 +12,7 @@ from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.catalog import Catalog
 from trainready.studio.jobs import Job, Jobs, is_lock_held, problem
-from trainready.studio.metrics import CHARTED, Metrics, last_line
+from trainready.studio.runs.metrics import CHARTED, Metrics, last_line
 from trainready.studio.stamps import modified
 from trainready.studio.train_form import TrainForm, unused
 from trainready.train import index

@@ -1,0 +1,1 @@
+"""What studio does with training runs: lists, resumes, exports, evaluates, renames and deletes them."""
