@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
 from tqdm import tqdm
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
@@ -52,6 +52,16 @@ def find_model(
         files = ModelFiles(name, folder, folder.name)
     _require_trainable(name, folder, trust_remote_code, already_trained)
     return files
+
+
+def find_config(name: str, cache: Path) -> ModelFiles:
+    """Fetches only a Hub model's `config.json`, into `cache`. That is enough to plan its memory."""
+    try:
+        folder = Path(hf_hub_download(name, "config.json", cache_dir=cache)).parent
+    except Exception as error:
+        raise _explain(name, error) from error
+    _require_trainable(name, folder, trust_remote_code=False, already_trained=False)
+    return ModelFiles(name, folder, folder.name)
 
 
 def fetch_weights(files: ModelFiles, progress: Callable[[str], None]) -> None:

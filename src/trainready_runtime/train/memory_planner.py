@@ -30,6 +30,7 @@ _HOST_SHARE = 0.5  # pinned memory cannot be swapped, so the system needs the re
 _CAPPED_HOST_SHARE = 0.9  # with `--max-host-memory`, the user has said what the system can spare
 _HOST_GROWTH = 2**30  # of the process itself: compiled kernels, and temporaries while the model loads
 _NOMINAL_DISK = 1e9  # bytes a second, to learn whether disk would help before it is measured
+_NOMINAL_LINK = 1e10  # the same, from the host to the device
 _HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
 
 
@@ -51,7 +52,7 @@ def measure_budget(
     device = compute.device
     budget = DeviceBudget(0, attention=attention)
     if device.type == "cpu":
-        budget = replace(budget, used=devices.process_memory_bytes() + _CPU_CACHES, fragmentation=0.5)
+        budget = _with_cpu_overhead(budget)
     elif device.type == "cuda":
         x = torch.randn(4096, 4096, dtype=compute.dtype, device=device)
         budget = replace(
@@ -77,6 +78,20 @@ def measure_budget(
     return replace(
         budgets[0], free=min(each.free for each in budgets), host=min(each.host for each in budgets)
     )
+
+
+def idle_budget(device: torch.device, device_bytes: int, host_bytes: int, *, unified: bool) -> DeviceBudget:
+    """Returns the budget of a device that nothing else uses, without touching it. Its speeds are nominal."""
+    budget = DeviceBudget(int(_HEADROOM * device_bytes))
+    if device.type == "cpu":
+        return _with_cpu_overhead(budget)
+    if device.type == "cuda" and not unified:
+        return replace(budget, separate_host=True, host=int(_HOST_SHARE * host_bytes), link=_NOMINAL_LINK)
+    return budget
+
+
+def _with_cpu_overhead(budget: DeviceBudget) -> DeviceBudget:
+    return replace(budget, used=devices.process_memory_bytes() + _CPU_CACHES, fragmentation=0.5)
 
 
 def _host_bytes(world: World, cap: int | None) -> int:

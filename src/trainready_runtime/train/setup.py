@@ -252,20 +252,26 @@ class _Strategies:
     def _strategy(self, max_length: int, *, shards: int) -> tuple[BackendName, MemoryPlanner]:
         model, settings = self.model, self.settings
         backend = choose_backend(model.spec, settings, self.world.device, sharded=shards > 1)
-        can_quantize = model.can_quantize(engine=backend == "engine")
-        if model.four_bit and not can_quantize:
+        if model.four_bit and not model.can_quantize(engine=backend == "engine"):
             raise already_quantized(settings, model.config)
-        sizes = model.sizes | {
-            "itemsize": self.compute.dtype.itemsize,
-            "four_bit": model.four_bit,
-            "plain_experts": model.linears_only,
-            "stored_quantized": not can_quantize,
-            "spec": model.spec,
-            "triton": self.hardware.has_triton,
-            "plain_layers": model.sizes["plain_layers"] and self.compute.fused_attention,
-        }
+        sizes = workload_sizes(model, self.compute, self.hardware, backend)
         work = replace(describe_workload(settings, self.world, self.data, sizes, max_length), shards=shards)
         return backend, MemoryPlanner(work, self.budget, settings, backend == "engine", self.resumed)
+
+
+def workload_sizes(
+    model: ModelPlan, compute: Compute, hardware: Hardware, backend: BackendName
+) -> dict[str, Any]:
+    """Returns the fields of a `Workload` that do not depend on the data."""
+    return model.sizes | {
+        "itemsize": compute.dtype.itemsize,
+        "four_bit": model.four_bit,
+        "plain_experts": model.linears_only,
+        "stored_quantized": not model.can_quantize(engine=backend == "engine"),
+        "spec": model.spec,
+        "triton": hardware.has_triton,
+        "plain_layers": model.sizes["plain_layers"] and compute.fused_attention,
+    }
 
 
 def _plan_model(

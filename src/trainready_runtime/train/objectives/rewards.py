@@ -60,6 +60,14 @@ _WITHOUT_ANSWER: dict[str, Callable[[Reply], float]] = {
     "think": lambda reply: bool(reply.reasoning and reply.answer),
     "short": lambda reply: 50 / (50 + len(reply.answer)) if reply.answer.strip() else 0,
 }
+BUILT_IN = {
+    "exact": "The completion equals the row's answer.",
+    "contains": "The completion contains the row's answer, as whole words.",
+    "number": "The completion's last number equals that of the row's answer.",
+    "json": "The completion is a JSON object or array.",
+    "think": "The completion has reasoning, and then an answer.",
+    "short": "A shorter completion scores higher.",
+}
 
 
 @dataclass(frozen=True)
@@ -175,10 +183,10 @@ def load_rewards(
             raise Failure(cause, blame="input", hint=hint)
         elif found := re.fullmatch(r"(.+\.py)(?::(\w+))?", name, re.IGNORECASE | re.DOTALL):
             rewards += _from_file(Path(found[1]), found[2])
-        elif name.lower() in _WITH_ANSWER | _WITHOUT_ANSWER:
+        elif name.lower() in BUILT_IN:
             rewards.append(Reward(name.lower()))
         else:
-            built_in = ", ".join(_WITH_ANSWER | _WITHOUT_ANSWER)
+            built_in = ", ".join(BUILT_IN)
             hint = f"`--reward` takes FILE.py, FILE.py:FUNCTION, or one of: {built_in}"
             raise Failure(f"there is no built-in reward `{name}`", blame="input", hint=hint)
     known = [reward.name for reward in rewards]
