@@ -20,12 +20,12 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import MERGED_HINT
 from trainready_runtime.export.adapters import Adapter
 from trainready_runtime.models.families import family_of
-from trainready_runtime.models.gguf import GateAndUp, GgufMapping, Transform
+from trainready_runtime.models.gguf import Fused, GateAndUp, GgufMapping, Transform
 from trainready_runtime.models.weights import Weight, Weights, in_memory
 
 WHOLE_HINT = "`--format gguf` writes the model with the adapter merged in"
 HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
-_WEIGHT_NAME = re.compile(r"(?:model\.)?(?:language_model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<name>.+)")
+_WEIGHT_NAME = re.compile(r"(?:model\.)?(?:[a-z]+_model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<name>.+)")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Target:
 
     names: Sequence[str]
     transforms: Sequence[Transform]
-    fused: GateAndUp | None  # how the weight is split, if there are two
+    fused: Fused | None  # how the weight is split, if there are several
 
     def convert(self, tensor: Tensor) -> Sequence[Tensor]:
         for transform in self.transforms:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -44,6 +44,17 @@ def reordered_columns(order: Tensor) -> Transform:
 
 
 TRANSPOSED = Transform(lambda tensor: tensor.mT, lambda tensor: tensor.mT)
+
+
+class Fused(Protocol):
+    """A weight that llama.cpp keeps as several tensors."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    def split(self, fused: Tensor) -> Sequence[Tensor]: ...
+
+    def join(self, parts: list[Tensor]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
