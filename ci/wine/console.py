@@ -64,14 +64,14 @@ class Console:
     def _read(self) -> bool:
         """Takes in more output. Returns False once the console has closed, or the program has ended."""
         while True:
+            if time.monotonic() > self._deadline:
+                raise TimeoutError(f"the program hangs:\n{self.text}")
             ended = self._child.poll() is not None
             if select.select([self._terminal], [], [], QUIET_SECONDS)[0]:
                 break
             # Wine's desktop process may inherit the terminal, and keeps it open while any program runs.
             if ended:
                 return False
-            if time.monotonic() > self._deadline:
-                raise TimeoutError(f"the program hangs:\n{self.text}")
         try:
             received = os.read(self._terminal, 65536)
         except OSError:  # how Linux reports a closed terminal
