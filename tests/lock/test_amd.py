@@ -61,8 +61,9 @@ def test_the_stand_in_has_the_habits_of_amds_index(world):
 )
 def test_a_lock_pairs_torchvision_with_its_torch(world, preset, torch, vision):
     candidate = stocked(world, preset, torch=torch)
-    versions = world.lock(candidate, ["vision-tool"]).versions
-    assert versions["torchvision"] == versions[f"amd-torchvision-device-{candidate.devices[0]}"] == vision
+    for added in [], ["vision-tool"]:
+        versions = world.lock(candidate, added).versions
+        assert versions["torchvision"] == versions[f"amd-torchvision-device-{candidate.devices[0]}"] == vision
     assert versions["torchaudio"] == f"{amd_index.TORCHAUDIO}+{candidate.label}"
 
 

@@ -126,3 +126,25 @@ def test_a_damaged_wheel_is_named_and_not_kept(world):
     with pytest.raises(BuildFault, match="is missing or damaged"):
         world.lock(candidate)
     assert list(world.home.wheelhouse.iterdir()) == []
+
+
+def test_torchvision_comes_from_the_vendor_or_not_at_all(world):
+    candidate = world.plan("rtx-3090-and-rx-7800-xt-linux", backend="cpu").candidates[0]
+    world.stock(candidate)
+    release = candidate.torchvision[0]
+    indexes.publish(world.default, [Package("torchvision", release, ["torch"])], hashes=True, metadata=True)
+    assert "torchvision" not in world.lock(candidate).versions
+
+    own = Package("torchvision", f"{release}+cpu", ["torch"])
+    newer = Package("torchvision", "9.0+cpu", ["torch"])
+    indexes.publish(indexes.index_of(world.mirror, candidate), [own, newer])
+    assert world.lock(candidate).versions["torchvision"] == own.version
+
+
+def test_the_default_indexs_torch_gets_its_own_torchvision_and_not_the_newest(world):
+    candidates = world.plan("h100-linux-driver-580").candidates
+    candidate = next(each for each in candidates if each.on_default_index)
+    world.stock(candidate)
+    offered = [Package("torchvision", version, ["torch"]) for version in (candidate.torchvision[-1], "9.0")]
+    indexes.publish(world.default, offered, hashes=True, metadata=True)
+    assert world.lock(candidate).versions["torchvision"] == candidate.torchvision[-1]

@@ -109,6 +109,16 @@ class Candidate(Struct, frozen=True, kw_only=True):
         return sorted(name for name in names if not self.profile(name))
 
     @property
+    def device_extras(self) -> str:
+        """The extras of torch and torchvision that bring the code for these GPUs."""
+        return ",".join(f"device-{device}" for device in self.devices)
+
+    @property
+    def needs_own_siblings(self) -> bool:
+        """Whether torchvision and torchaudio must come from the vendor, and not the default index."""
+        return bool(self.label) and not self.on_default_index
+
+    @property
     def version(self) -> str:
         return f"{self.torch}+{self.label}" if self.label else self.torch
 

@@ -8,19 +8,20 @@ import os
 import platform
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.core.protocol import Device, Feature
 
 # transformers and torch import these if they are installed. That takes seconds, and training needs none.
-_UNUSED = ("sklearn", "scipy", "torchvision", "torchaudio")
+_UNUSED = ("sklearn", "scipy", "torchaudio")
 _HIDDEN = (
     *_UNUSED,
     "kernels",  # fetches code from the Hub
-    "triton",  # these two only until their own checks, so that they cannot break other imports
+    "triton",  # these three only until their own checks, so that they cannot break other imports
     "bitsandbytes",
+    "torchvision",
 )
 
 
@@ -56,6 +57,7 @@ def import_for_training(
         import_optional("triton")
     if "four_bit" not in disabled:
         import_optional("bitsandbytes")
+    import_torchvision_if_working()
     import_model_libraries()
 
 
@@ -64,6 +66,12 @@ def import_torch() -> None:
     for package in _HIDDEN:
         hide(package)
     _import("torch")
+
+
+def import_torchvision_if_working() -> None:
+    """Call this before transformers is imported, which looks only once. Some image processors need it."""
+    with suppress(Failure):
+        import_optional("torchvision")
 
 
 def import_model_libraries() -> None:
@@ -99,7 +107,7 @@ def import_optional(package: str) -> None:
 def versions() -> dict[str, str]:
     """Returns the versions of the libraries that have been imported so far."""
     found = {"python": platform.python_version()}
-    for package in "torch", "triton", "transformers", "peft", "bitsandbytes":
+    for package in "torch", "triton", "transformers", "peft", "bitsandbytes", "torchvision":
         if version := getattr(sys.modules.get(package), "__version__", None):
             found[package] = str(version)
     for toolkit in "cuda", "hip":

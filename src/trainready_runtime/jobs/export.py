@@ -18,6 +18,7 @@ def export(lines: Iterable[bytes], channel: Channel) -> None:
     imports.import_torch()
     with suppress(Failure):  # only a 4-bit checkpoint needs it
         imports.import_optional("bitsandbytes")
+    imports.import_torchvision_if_working()
     imports.import_model_libraries()
 
     from trainready_runtime.export.steps import Exporter

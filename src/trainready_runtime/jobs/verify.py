@@ -12,6 +12,7 @@ from trainready_runtime.core import imports
 from trainready_runtime.core.protocol import VerifyJob
 from trainready_runtime.jobs.channel import Channel
 from trainready_runtime.verify.grading import Grader
+from trainready_runtime.verify.torchvision_ops import check_torchvision
 
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "AMD_COMGR_CACHE_DIR")
 
@@ -44,6 +45,7 @@ def _check_imports(grader: Grader) -> None:
     imports.import_torch()
     # Before PEFT, which imports any bitsandbytes that it finds.
     grader.attempt("bitsandbytes_import", "four_bit", partial(imports.import_optional, "bitsandbytes"))
+    grader.record("torchvision", check_torchvision)
     grader.announce("imports")
     imports.import_model_libraries()
 

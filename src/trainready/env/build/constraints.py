@@ -77,7 +77,7 @@ class ConstrainedInstaller:
         vendors = [] if listings.settings.no_index else [Source(listings.settings.mirrored(candidate.index))]
         devices, releases = "", tuple[str, ...]()
         if name == "torchvision":
-            devices = ",".join(f"device-{device}" for device in candidate.devices)
+            devices = candidate.device_extras
             # From the manifests, since a record from the first release does not list them.
             releases = load_manifests(self.context.home.manifests).torchvisions(candidate.torch)
         for source in (*listings.settings.user_sources, *vendors):

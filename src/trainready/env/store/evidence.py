@@ -12,6 +12,8 @@ from trainready_runtime.core.protocol import Blame, Device, Feature, Status
 NEEDED_BY = {
     "gguf_export": "`export`, `chat` and `serve` depend",
     "generation": "`--method grpo` depends",
+    "images": "training on images depends",
+    "torchvision": "some vision models depend",
     "sliced_attention": "Gemma 2, Gemma 4 and gpt-oss depend",
 }
 

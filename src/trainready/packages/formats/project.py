@@ -24,7 +24,7 @@ MARKERS = {
 def project(candidate: Candidate, system: System, python: str, versions: Mapping[str, str]) -> str:
     """Returns the project as TOML. `versions` are a lock's, or empty if the plan was not locked."""
     torch = versions.get("torch", candidate.version)
-    extras = ",".join(f"device-{device}" for device in candidate.devices)
+    extras = candidate.device_extras
     needs = {"torch": f"torch[{extras}]=={torch}" if extras else f"torch=={torch}"}
     # To uv an unknown extra is only a warning, while a missing dependency is an error.
     needs |= {name: f"{name}=={torch}" for name in candidate.device_packages}
@@ -32,6 +32,8 @@ def project(candidate: Candidate, system: System, python: str, versions: Mapping
     siblings = [name for name in TORCH_SIBLINGS if name in versions and not candidate.on_default_index]
     own = sorted(name for name in versions if _is_own(name, candidate) or name in siblings)
     needs |= {name: f"{name}=={versions[name]}" for name in own}
+    if "torchvision" in versions:
+        needs["torchvision"] = f"torchvision=={versions['torchvision']}"
     firsts = {_name(need): need for need in reversed(candidate.requirements)}
     # A profile may name one of our packages again, with other bounds.
     needs |= {_name(need) if need in firsts.values() else need: need for need in candidate.requirements}

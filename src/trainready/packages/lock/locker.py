@@ -20,6 +20,7 @@ from trainready.core.text import listed, some
 from trainready.core.versions import numbers
 from trainready.hardware.machine import System
 from trainready.hardware.manifests import matches
+from trainready.packages.lock.binding import resolve_and_bind, torchvision_requirement
 from trainready.packages.lock.lockfile import Lock
 from trainready.packages.lock.resolver import Resolver
 from trainready.packages.lock.target import Target
@@ -31,12 +32,13 @@ from trainready.packages.sources.parallel_download import PARALLEL_DOWNLOADS
 from trainready.packages.sources.reachability import Reachability
 from trainready.packages.sources.settings import IndexSettings, Source
 from trainready.packages.sources.uv import IndexUnreachable, Uv
-from trainready.resolve.plan import TORCH_SIBLINGS, Candidate
+from trainready.resolve.plan import Candidate
 from trainready_runtime.core.storage import rename
 
 TRITON_NAMES = ("triton", "triton-rocm", "triton-xpu", "triton-windows", "pytorch-triton*")
 # Not nvidia-ml-py, which many packages import on any GPU.
 CUDA_ONLY = ("nvidia-[!m]*", "nvidia-mathdx", "cuda-*", "cupy-cuda*", "flashinfer-*", "jax-cuda*")
+NO_TORCHVISION = "No source has a torchvision for {}. Going on without: only some vision models need it."
 Offer = tuple[Source, File]
 ChoosePython = Callable[[Sequence[str]], str]
 """Takes the Python versions that would do, best first, and picks one."""
@@ -241,13 +243,10 @@ class Locker:
             vendor.bind(offer[1])
         for url in filter(None, (each.wheel for each in candidate.profiles)):
             vendor.bind(self._wheel_at(url, wheelhouses))
-        extras = ",".join(f"device-{device}" for device in candidate.devices)
         version = offer[1].version if offer else candidate.torch
         required = [line for line in candidate.requirements if line != candidate.optional_triton]
-        wanted = [f"torch[{extras}]==={version}", *required, *added]
+        wanted = [f"torch[{candidate.device_extras}]==={version}", *required, *added]
         vendor.follow(wanted)
-        # The default index has these only for its own torch.
-        siblings = list(TORCH_SIBLINGS) if candidate.label and not candidate.on_default_index else []
         left_out = candidate.left_out
         if candidate.profiles and _has_own_triton(vendor):
             left_out.append("triton")
@@ -264,22 +263,19 @@ class Locker:
                 wanted.append(candidate.optional_triton)
             except BuildFault:
                 self.uv.reporter.warn(f"no source has {candidate.optional_triton}; going on without Triton")
-        while True:
-            pins = resolve(wanted)
-            rest = {name: pin for name, pin in pins.items() if name not in vendor.files}
-            # Vendor packages that only other packages require, so they are not bound yet.
-            unbound = [name for name in rest if vendor.sources_of(name) is not None]
-            asked = [name for name in siblings if name in pins]
-            if not unbound and not asked:
-                break
-            for name in asked:
-                siblings.remove(name)
-                file = vendor.files.get(name) or _bind_sibling(vendor, candidate, name, wanted, resolve)
-                wanted.append(f"{name}[{extras if name == 'torchvision' else ''}]==={file.version}")
-                vendor.follow(wanted)
-            vendor.follow(unbound)
+        pins = resolve_and_bind(vendor, candidate, wanted, resolve)
+        bound = dict(vendor.files)
+        if not candidate.bare and "torchvision" not in pins:
+            try:
+                torchvision = torchvision_requirement(vendor, candidate, wanted, resolve)
+                pins = resolve_and_bind(vendor, candidate, [*wanted, torchvision], resolve)
+                bound = dict(vendor.files)
+            except BuildFault as fault:
+                self.uv.reporter.log(f"{fault.message}\n{fault.details}")
+                self.uv.reporter.say(NO_TORCHVISION.format(candidate.title))
         _check_pins(candidate, pins)
-        return (*vendor.files.values(), *self._files_for_pins(resolver, rest))
+        rest = {name: pin for name, pin in pins.items() if name not in bound}
+        return (*bound.values(), *self._files_for_pins(resolver, rest))
 
     def _wheel_at(self, url: str, wheelhouses: Sequence[Source]) -> File:
         """Returns the wheel at a URL, or its copy in a wheelhouse if there is one."""
@@ -311,26 +307,6 @@ class Locker:
 
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             return {file.name: file for file in pool.map(wheel_of, pins) if file}
-
-
-def _bind_sibling(
-    vendor: VendorFiles,
-    candidate: Candidate,
-    name: str,
-    wanted: Sequence[str],
-    resolve: Callable[[Sequence[str]], object],
-) -> File:
-    """Binds the best torchvision or torchaudio for this torch that the other packages accept."""
-    faults = []
-    for file in vendor.siblings(name, candidate):
-        vendor.bind(file)
-        try:
-            resolve([*wanted, f"{name}==={file.version}"])
-        except BuildFault as fault:
-            faults.append(fault)
-        else:
-            return vendor.files[name]
-    raise faults[0]
 
 
 def _has_own_triton(vendor: VendorFiles) -> bool:
