@@ -16,6 +16,8 @@ from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.parts import Norm, Part
 from trainready_runtime.models.gguf import GgufMapping
+from trainready_runtime.models.gguf_projector import ProjectorMapping
+from trainready_runtime.models.vision import PlacedImages, Vision
 from trainready_runtime.ops.attention import HeadShape
 from trainready_runtime.ops.context import Context, RopeTables
 
@@ -73,6 +75,7 @@ class ModelSpec:
     embedding_scale: float = 1.0  # multiplies the output of `embedding`
     logit_scale: float = 1.0  # multiplies the logits
     logit_softcap: float | None = None  # then bounds them with a tanh
+    vision: Vision | None = None  # without it, a run with images takes the generic path
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -108,9 +111,11 @@ class ModelSpec:
     def scaled(self, embeds: Tensor) -> Tensor:
         return embeds if self.embedding_scale == 1 else embeds * self.embedding_scale
 
-    def first_hidden(self, tokens: Tensor, embeds: Tensor, context: Context) -> Tensor:
+    def first_hidden(
+        self, tokens: Tensor, embeds: Tensor, context: Context, images: PlacedImages | None = None
+    ) -> Tensor:
         """Returns the input of the first block, and puts the side inputs into `context`."""
-        hidden = self.scaled(embeds)
+        hidden = self.scaled(images.merge(embeds, context) if images else embeds)
         if self.side_inputs:
             context.side.update(self.side_inputs.compute(tokens, hidden, context))
         return hidden
@@ -124,6 +129,9 @@ class Family:
     describe: Callable[[Any], ModelSpec]  # takes transformers' model; may raise `Unsupported`
     tiny: Mapping[str, Mapping[str, Any]]  # configurations that the tests run, each under a unique name
     gguf: GgufMapping | None = None  # without one, export uses llama.cpp's converter
+    projector: ProjectorMapping | None = None  # the same, for the vision tower
+    # With `ModelSpec.vision`: returns a random image for the tiny models, as their processor would give it.
+    tiny_image: Callable[[], dict[str, Tensor]] | None = None
 
 
 # The sizes that tiny configurations start from.

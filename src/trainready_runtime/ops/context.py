@@ -8,9 +8,10 @@ from torch import Tensor
 
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
-from trainready_runtime.ops.attention import Attention, Heads
+from trainready_runtime.ops.attention import Attention, Heads, HeadShape
 from trainready_runtime.ops.batches import Batch
 from trainready_runtime.ops.cache import Cache
+from trainready_runtime.ops.image_attention import BidirectionalImages
 
 RopeTables = tuple[Tensor, Tensor]  # cosines and sines, each [1, tokens, rotary_dim]
 
@@ -33,15 +34,20 @@ class Context:
     adapters: bool = True  # False computes the base model
     side: dict[str, Tensor] = field(default_factory=dict)  # tensors that blocks pass on by name
     side_grads: dict[str, Tensor] = field(default_factory=dict)  # summed over the blocks that consume them
+    bidirectional: BidirectionalImages | None = None
 
     def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-        """Computes causal attention in any of the three kinds of pass, and keeps the KV cache up to date."""
+        """Computes attention in any of the three kinds of pass, and keeps the KV cache up to date."""
         if self.cache:
             keys, values = self.cache.store(heads, k, v)
             if not self.batch:
                 return self.cache.attend(heads, q, keys, values, sinks, fused=self.attention.default.fused)
         assert self.batch
-        return self.attention(self.batch, heads, q, k, v, sinks)
+        out = self.attention(self.batch, heads, q, k, v, sinks)
+        if not self.bidirectional:
+            return out
+        fused = self.attention.kernels(HeadShape(q.shape[1], k.shape[1], q.shape[2])).fused
+        return self.bidirectional.correct(out, heads, q, k, v, fused=fused)
 
     def shared_tensors(self) -> list[Tensor]:
         """Lists what several blocks read, and so must not be offloaded with one block's activations."""

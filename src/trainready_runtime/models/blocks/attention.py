@@ -58,6 +58,8 @@ class SelfAttention(Mixer):
         saved = projected + queries
         if self.q_norm or self.k_norm:  # a norm saves its input
             saved += projected
+        if sizing.image_attention and sizing.image_attention.applies_to(self.heads):
+            saved += queries  # the causal output, beside the corrected one
         own = Cost(
             saved_bytes=sizing.itemsize * saved,
             cache_bytes=sizing.itemsize * 2 * keys * sizing.generated_length,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trainready_runtime.ops.attention import Attention
+from trainready_runtime.ops.image_attention import ImageAttention
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Sizing:
     generated_length: int = 0  # tokens of a prompt with its completion
     triton: bool = True  # otherwise the PyTorch references run
     plain_experts: bool = False  # routed experts stay in 16 bits, even with `four_bit`
+    image_attention: ImageAttention | None = None  # in a run with images whose tokens see each other
 
 
 @dataclass(frozen=True)

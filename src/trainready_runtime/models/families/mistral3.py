@@ -1,4 +1,4 @@
-"""Mistral's multimodal models. The decoder has a family of its own, and the vision tower stays unused."""
+"""Mistral's multimodal models. The decoder has a family of its own, and images take the generic path."""
 
 from __future__ import annotations
 
