@@ -24,7 +24,7 @@ def load(tmp_path):
             content = tmp_path / name
         tokenizer = tiny_tokenizer(tokenizer) if isinstance(tokenizer, str) else tokenizer
         sources = tuple(map(str, content)) if isinstance(content, tuple) else str(content)
-        keywords = {key: options.pop(key) for key in ("text_length", "resumed") if key in options}
+        keywords = {key: options.pop(key) for key in ("text_length", "resumed", "images") if key in options}
         keywords["validation"] = options.pop("as_validation", False)
         return prepare(
             sources, tokenizer, Settings(**options), max_length, next(scratch), lambda _: None, **keywords

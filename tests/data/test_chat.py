@@ -127,10 +127,10 @@ def test_parts_are_read(load, content, expected):
     [
         (
             {"content": [{"type": "image_url", "image_url": {"url": "x"}}]},
-            "`image_url`, and only text is trained",
+            "an answer has an image",
         ),
-        ({"content": [{"audio": "x.wav"}]}, "`audio`, and only text is trained"),
-        ({"images": ["x.png"]}, "`images`, and only text is trained"),
+        ({"content": [{"audio": "x.wav"}]}, "`audio`, and audio and video cannot be trained on"),
+        ({"images": ["x.png"]}, "an answer has an image"),
         ({"content": {"city": "Oslo"}}, "an object with `city`"),
         ({"content": [{"text": "Oslo", "label": "city"}]}, "an object with `text`, `label`"),
         ({"content": [1, 2]}, "a list of something other than parts"),

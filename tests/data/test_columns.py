@@ -126,21 +126,28 @@ def test_undesirable_answers_are_not_imitated(load, refused):
 
 
 @pytest.mark.parametrize(
-    "media", [{"images": ["a.jpg"]}, {"Audio": {"path": "a"}}, {"file_name": "a.PNG"}, {"image_url": "x"}]
+    ("media", "cause"),
+    [
+        ({"images": ["a.jpg"]}, "the row has an image, and `m` takes only text"),
+        ({"file_name": "a.PNG"}, "the row has an image, and `m` takes only text"),
+        ({"image_url": "x"}, "the row has an image, and `m` takes only text"),
+        ({"Audio": {"path": "a"}}, "audio and video cannot be trained on, and the row has `Audio`"),
+        ({"file_name": "a.mp4"}, "audio and video cannot be trained on, and the row has `file_name`"),
+    ],
 )
-def test_media_is_refused_until_it_is_left_out(load, refused, media):
+def test_media_that_the_model_cannot_take_is_refused_until_it_is_left_out(load, refused, media, cause):
     rows, columns = [QA, QA | media], ("prompt=question", "completion=answer")
-    said = refused(rows, columns=columns, skip_bad_rows=True)
-    assert said.startswith("d.jsonl, line 2: images, audio and video are not trained")
+    said = refused(rows, model="m", columns=columns, skip_bad_rows=True)
+    assert said.startswith(f"d.jsonl, line 2: {cause}")
     assert len(load(rows, columns=hinted(said)[0])) == 2
-    assert "are not trained" in refused([media | {"caption": "c"}])
+    assert cause in refused([media | {"caption": "c"}], model="m")
 
 
 def test_typed_images_are_refused_without_being_decoded(refused, tmp_path):
     features = datasets.Features(text=datasets.Value("string"), scan=datasets.Image())
     table = datasets.Dataset.from_dict({"text": ["t"], "scan": [{"bytes": b"x", "path": "x"}]}).cast(features)
     table.to_parquet(tmp_path / "d.parquet")
-    assert "are not trained, and the row has `scan`" in refused(tmp_path / "d.parquet")
+    assert "on the text alone with `--columns ignore=scan`" in refused(tmp_path / "d.parquet")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import Any, Literal, Protocol, TypedDict
 
 VLLM = "TRAINREADY_VLLM"  # a variable that holds, as JSON, the `command` of vLLM's worker and its `variables`
+IMAGE_FOLDERS = "TRAINREADY_IMAGE_FOLDERS"  # a variable: a JSON list of the only folders to read images from
 FORMAT = 1
 PYTHON_FLAGS = ("-I", "-X", "utf8")
 MERGED_HINT = "`--format merged` writes it as safetensors, for transformers or vLLM"
@@ -19,6 +20,7 @@ Device = Literal["cpu", "cuda", "rocm", "xpu", "mps"]
 Feature = Literal["triton", "fused_attention", "bf16", "four_bit", "delta_net", "experts"]
 """An optional feature, which has a fallback."""
 Status = Literal["passed", "failed", "skipped"]
+BenchFamily = Literal["llama", "qwen3.5", "gemma4", "moe"]
 
 
 class _VerifyExtras(TypedDict, total=False):
@@ -31,7 +33,7 @@ class VerifyJob(_VerifyExtras):
     archs: list[str]  # of the planned GPUs, as `gfx1100` or `sm_90`; empty where they are not known
     model: str | None  # a Hub name or a folder; None for the built-in tiny model
     disabled: dict[Feature, str]  # features not to try, each with the reason
-    bench: bool  # also time training, once all has passed
+    bench: BenchFamily | None  # also time training on this family, once all has passed
 
 
 class TrainJob(TypedDict):
@@ -201,7 +203,20 @@ class Notice(TypedDict):
     message: str
 
 
-class Sample(TypedDict):
+class SampleImage(TypedDict):
+    name: str  # its path or URL as the data gives it, or `embedded image`
+    width: int  # upright, before any scaling
+    height: int
+    start: int  # the position of its first token
+    tokens: int
+    marker: str  # the text that stands for those tokens in `pieces`
+
+
+class _SampleExtras(TypedDict, total=False):
+    images: list[SampleImage]  # only in a sample that has any
+
+
+class Sample(_SampleExtras):
     where: str  # such as `data.jsonl, line 3`
     label: str  # `chosen` or `rejected` in a pair, else empty
     tokens: int
@@ -209,7 +224,15 @@ class Sample(TypedDict):
     pieces: list[tuple[str, bool]]  # the text as the model sees it, and whether each piece is trained
 
 
-class DataReport(TypedDict):
+class _ImageReport(TypedDict, total=False):
+    """Only data with images has these fields."""
+
+    images: int  # in all examples together
+    image_tokens: int  # the part of `tokens` that stands for them
+    image_size: int  # the bound in force, in pixels
+
+
+class DataReport(_ImageReport):
     shape: str  # how the rows were read, such as `alpaca`
     template: str  # `the model's`, `built-in`, `none` or a file's name
     rows: int  # read, without the empty ones
@@ -220,7 +243,7 @@ class DataReport(TypedDict):
     truncated: int
     nothing_to_learn: int
     bad_rows: int
-    fingerprint: str  # of the tokens and their masks
+    fingerprint: str  # of the tokens, their masks and the images
 
 
 class Stage(TypedDict):

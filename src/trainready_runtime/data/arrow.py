@@ -11,6 +11,7 @@ from trainready_runtime.data.reading import ReadOptions
 from trainready_runtime.data.records import Record
 
 _BATCH_ROWS = 256
+_MEDIA_BATCH_ROWS = 4  # each may hold megabytes
 _MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf|Nifti)\(")
 
 
@@ -21,15 +22,22 @@ def read_parquet(path: Path, name: str, read_options: ReadOptions) -> Iterator[R
 
     with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         features = Features.from_arrow_schema(file.schema_arrow)
-        yield from _records(file.iter_batches(_BATCH_ROWS, use_threads=False), features, name, read_options)
+        batches = file.iter_batches(_batch_rows(features), use_threads=False)
+        yield from _records(batches, features, name, read_options)
 
 
 def read_dataset(dataset: Any, name: str, read_options: ReadOptions) -> Iterator[Record]:
-    return _records(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features, name, read_options)
+    batches = dataset.with_format("arrow").iter(_batch_rows(dataset.features))
+    return _records(batches, dataset.features, name, read_options)
+
+
+def _batch_rows(features: Any) -> int:
+    has_media = _MEDIA_FEATURE.search(repr(features)) or "binary" in repr(features)
+    return _MEDIA_BATCH_ROWS if has_media else _BATCH_ROWS
 
 
 def _records(batches: Iterable[Any], features: Any, name: str, read_options: ReadOptions) -> Iterator[Record]:
-    # Decoding images and audio needs libraries that may be missing, and they are never trained.
+    # Images stay encoded until they are needed, and audio and video need libraries that may be missing.
     decoded = [column for column, feature in features.items() if not _MEDIA_FEATURE.search(repr(feature))]
     labels = [
         column for column in decoded if "ClassLabel(" in repr(features[column]) and not read_options.legacy

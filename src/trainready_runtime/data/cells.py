@@ -14,6 +14,7 @@ from trainready_runtime.data.structures import (
     as_answer,
     as_input,
     as_plain_text,
+    as_prompt,
     as_reasoning,
     as_system_text,
     is_python_messages,
@@ -164,7 +165,7 @@ class _RoleAssigner:
             cells["tools"] = request.get("tools") or request.get("functions") or None
             cells["system"] = as_system_text(request.get("system"), "system")
         elif "prompt" in cells and not is_messages(cells["prompt"]):
-            cells["prompt"] = as_plain_text(cells["prompt"], layout.required["prompt"])
+            cells["prompt"] = as_prompt(cells["prompt"], layout.required["prompt"])
         for role in ("messages", "prompt", "chosen"):
             if is_messages(cells.get(role)):
                 messages = turns(cells[role], "user")

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from trainready_runtime.data.formatted import FormattedText
-from trainready_runtime.data.messages import Chat, Message
+from trainready_runtime.data.messages import Chat, Message, is_trained
 from trainready_runtime.data.reasoning import with_reasoning_apart, without_reasoning
 from trainready_runtime.data.templates import Template
 from trainready_runtime.data.tokens import MarkedText, TokenBoundaries, Tokenizer, token_ids
@@ -48,12 +48,12 @@ class ChatFormat:
         if self._formatted.is_prompt(chat):
             marked = self._formatted.marked("".join(message["content"] for message in chat.messages))
             return [marked] if marked.spans else []
-        trained = [index for index, message in enumerate(chat.messages) if index and _is_trained(message)]
+        trained = [index for index, message in enumerate(chat.messages) if index and is_trained(message)]
         if not trained:
             return []
         chat = Chat(chat.messages[: trained[-1] + 1], chat.tools)
         renderer, messages = self._prepare(chat, [chat.messages[index] for index in trained])
-        trained = [index for index in trained if _is_trained(messages[index])]
+        trained = [index for index in trained if is_trained(messages[index])]
         if len(trained) > 1 and not renderer.can_prompt(messages[: trained[0]]):
             del trained[0]  # a greeting that the template cannot prompt for
         if len(trained) > _MANY_TURNS and (whole := self._as_single_example(renderer, messages, trained)):
@@ -79,7 +79,7 @@ class ChatFormat:
         if self._formatted.is_prompt(chat):
             marked = self._formatted.marked("".join(message["content"] for message in chat.messages))
             return MarkedText(marked.text, marked.spans[-1:])
-        if len(chat.messages) < 2 or not _is_trained(chat.messages[-1]):
+        if len(chat.messages) < 2 or not is_trained(chat.messages[-1]):
             return MarkedText("", [])
         renderer, messages = self._prepare(chat, answers, counted=counted)
         return _mark_answer(renderer.last_turn(messages), [])
@@ -238,11 +238,6 @@ class ChatFormat:
         # `parts` alternates between prompt and answer text, so their ends pair up as the answers' spans.
         offsets = list(accumulate(map(len, parts[:-2])))
         return _mark_answer(last, list(zip(offsets[::2], offsets[1::2], strict=True)))
-
-
-def _is_trained(message: Message) -> bool:
-    has_content = message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
-    return bool(message["role"] == "assistant" and has_content and message.get("weight") != 0)
 
 
 def _mark_answer(turn: Turn, earlier: list[tuple[int, int]]) -> MarkedText:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from trainready_runtime.core.settings import PAIR_METHODS, Settings
@@ -31,13 +31,15 @@ KNOWN_COLUMNS: Names = {
     "tools": ("tools", "functions"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "label": ("label", "kto_tag"),
+    "image": (),  # `image_columns.py` finds these, by their values too
     "ignore": (),
 }  # fmt: skip
 _SYNONYMS = {
     "instruction": "prompt", "question": "prompt", "output": "completion", "answer": "completion",
-    "response": "completion", "context": "input",
+    "response": "completion", "context": "input", "images": "image", "caption": "completion",
 }  # fmt: skip
-_OPTIONAL = ("input", "system", "history", "tools", "reasoning", "label", "ignore")
+_OPTIONAL = ("input", "system", "history", "tools", "reasoning", "label", "image", "ignore")
+_CAPTIONS = ("caption", "text", "description", "transcription", "label")
 # The roles that suffice for a method, in order of preference.
 _SFT_ROLE_SETS = [("messages",), ("prompt", "completion"), ("text",)]
 _PAIR_ROLE_SETS = [
@@ -112,6 +114,28 @@ def find_layout(columns: Collection[str], settings: Settings, *, one_of_many: bo
             applicable = {role: names for role, names in mapping.items() if role not in missing}
             return _layout(columns, applicable, settings)
     raise error
+
+
+def caption_layout(columns: Collection[str], settings: Settings) -> Layout | None:
+    """Returns the layout in which an image alone is the prompt, if these columns beside it allow that."""
+    mapping = parse_mapping(settings.columns)
+    present = [name for name in map(normalize_name, columns) if name not in mapping.get("ignore", ())]
+    prompts = {*KNOWN_COLUMNS["prompt"], *KNOWN_COLUMNS["messages"]}
+    if settings.method in PAIR_METHODS or mapping.keys() & {"prompt", "messages"}:
+        return None
+    names = mapping.get("completion") or mapping.get("text")
+    if not names:
+        if prompts.intersection(present):
+            return None
+        # Beside an `answer`, a column that we do not know may well be the question.
+        names = _CAPTIONS + (KNOWN_COLUMNS["completion"] if len(present) == 1 else ())
+    caption = next((name for name in names if name in present), None)
+    if caption is None:
+        return None
+    roles = {role: given for role, given in mapping.items() if role != "text"}
+    layout = _layout([*columns, "prompt"], roles | {"completion": (caption,)}, replace(settings, shape=None))
+    shape = "prompts" if layout.shape == "prompts" else "captions"
+    return replace(layout, shape=shape, required={"completion": caption}, mapped=frozenset(mapping))
 
 
 def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Layout:

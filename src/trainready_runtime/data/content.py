@@ -6,13 +6,18 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainready_runtime.data.image_places import PLACE, without_repeated_markers
 from trainready_runtime.data.json_rows import Number, parse_json
 from trainready_runtime.data.records import BadRow
 
-MEDIA_HINT = "remove the images, audio, video and files"
 _PARTS_HINT = 'give `content` as a string, or as parts like `{"type": "text", "text": "..."}`'
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document", "inline_data", "inlinedata")
+# Where the APIs and the trainers put an image in a part, and the objects that they wrap it in.
+_IMAGE_KEYS = (
+    "image", "image_url", "source", "inline_data", "inlineData", "file_data", "fileData", "url", "path",
+    "image_path", "data", "base64", "bytes", "file_uri", "fileUri", "value",
+)  # fmt: skip
 
 
 @dataclass
@@ -21,6 +26,11 @@ class Content:
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)  # as messages of the role `tool`
+    images: list[Any] = field(default_factory=list)  # for each `PLACE`; None where a column has it
+
+
+def audio_or_video_error(what: str) -> BadRow:
+    return BadRow(f"{what}, and audio and video cannot be trained on", "keep only the text and the images")
 
 
 def as_text(value: Any) -> str:
@@ -45,6 +55,8 @@ def is_parts(value: Any) -> bool:
             return True
         if _is_media(str(part.get("type"))) and part.keys() & {"source", "data", "image_url", "input_audio"}:
             return True
+        if part.get("type") == "image" and part.keys() <= {"type", "text", "index", *_IMAGE_KEYS}:
+            return True
     return False
 
 
@@ -60,6 +72,7 @@ def read_content(value: Any, role: str, where: str) -> Content:
             raise BadRow(f"{where}'s content is a list of something other than parts", _PARTS_HINT)
         # Parquet gives each part the keys of all, with null for those that it lacks.
         _add_part(content, {key: item for key, item in part.items() if item is not None}, where)
+    content.text = without_repeated_markers(content.text)
     return content
 
 
@@ -105,8 +118,9 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
     names = [kind] if kind else list(part)  # a part without a type shows it by its keys
     media = [name for name in names if _is_media(name)]
     if media:
-        raise BadRow(f"{where} has a part of type `{media[0][:40]}`, and only text is trained", MEDIA_HINT)
-    if text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
+        content.images.append(_image_in(part, media[0][:40], where))
+        content.text += PLACE
+    elif text is not None and (kind in _TEXT_TYPES or (not kind and len(part) == 1)):
         content.text += text
     elif kind == "refusal" and isinstance(part.get(kind), str):
         content.text += part[kind]
@@ -118,7 +132,10 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
         call = parse_json(part.get("value", part), f"{where}'s tool call")
         content.calls.append(tool_call(call if isinstance(call, dict) else {}))
     elif kind == "tool_result":
-        result = {"role": "tool", "content": read_content(part.get("content"), "tool", where).text}
+        returned = read_content(part.get("content"), "tool", where)
+        result: dict[str, Any] = {"role": "tool", "content": returned.text}
+        if returned.images:
+            result["images"] = returned.images
         if "tool_use_id" in part:
             result["tool_call_id"] = part["tool_use_id"]
         content.results.append(result)
@@ -129,6 +146,25 @@ def _add_part(content: Content, part: dict[str, Any], where: str) -> None:
         raise BadRow(
             f"{where}'s content is an object with {keys}, which is neither text nor a part", _PARTS_HINT
         )
+
+
+def _image_in(part: dict[str, Any], kind: str, where: str) -> Any:
+    """Returns a media part's image, or None if it only marks a place. Raises for any other media."""
+    value: Any = part
+    described = kind.lower()
+    while isinstance(value, dict):
+        described += "".join(f" {value.get(key, '')}" for key in ("mime_type", "mimeType", "media_type"))
+        if value.get("file_id"):
+            raise BadRow(f"{where} names a file by a provider's ID", "give the image's path or a data URI")
+        if isinstance(value.get("bytes"), bytes):  # as `datasets` stores it, with its name
+            break
+        value = next((value[key] for key in _IMAGE_KEYS if value.get(key)), None)
+    if "audio" in described or "video" in described:
+        raise audio_or_video_error(f"{where} has a part of type `{kind}`")
+    if "image" not in described:
+        problem = f"{where} has a part of type `{kind}`, and only text and images are trained"
+        raise BadRow(problem, "give the file's text, or its pages as images")
+    return value
 
 
 def _is_media(name: str) -> bool:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 import time
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +16,19 @@ from numpy.typing import NDArray
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import DataReport, Sample
 from trainready_runtime.core.settings import Settings, Sources, each_source
-from trainready_runtime.data.columns import Layout, find_layout, parse_mapping
+from trainready_runtime.data.columns import parse_mapping
 from trainready_runtime.data.examples import Example, Row
 from trainready_runtime.data.files import format_of
 from trainready_runtime.data.formatting import FormattedRow, RowFormatter
+from trainready_runtime.data.image_rows import ImageFormatter, ImageOptions
+from trainready_runtime.data.images import StoredImage
 from trainready_runtime.data.lengths import tokenize_rows, truncate, whole_length
+from trainready_runtime.data.processor import Processor
 from trainready_runtime.data.raw_text import Splitter
 from trainready_runtime.data.reading import ReadOptions
 from trainready_runtime.data.records import input_error, quoted
+from trainready_runtime.data.row_layouts import LayoutFinder
+from trainready_runtime.data.samples import as_sample
 from trainready_runtime.data.skipped_rows import LEFT_OUT, TOO_LONG
 from trainready_runtime.data.sources import Rows, read_sources
 from trainready_runtime.data.store import RowStore
@@ -52,6 +56,7 @@ class Corpus:
     too_long: int  # source rows that were cut or left out because of `max_length`
     undesirable: int  # source rows that were left out because of their label
     longest_row: int  # the `max_length` that takes every row whole; raw text is split, and does not count
+    processor: Processor | None  # only where there are images
     _store: RowStore
     _tokenizer: Tokenizer
 
@@ -61,19 +66,39 @@ class Corpus:
     def __getitem__(self, index: int) -> Row:
         return self._store.read(index)[1]
 
+    @property
+    def image_counts(self) -> NDArray[np.int64]:
+        """The images of each row, summed over its examples."""
+        return self._store.image_counts
+
+    @property
+    def image_tokens(self) -> NDArray[np.int64]:
+        """The part of each row's length that stands for images."""
+        return self._store.image_tokens
+
+    @property
+    def largest_image(self) -> tuple[StoredImage, int] | None:
+        """The image with the most tokens, and their count."""
+        return self._store.largest_image
+
+    @property
+    def longest_image_side(self) -> int:
+        return self._store.longest_image_side
+
     def where(self, index: int) -> str:
         """Returns a row's place in its file, such as `data.jsonl, line 3`."""
         return self._store.read(index)[0]
 
     def prompt_groups(self) -> NDArray[np.int64]:
-        """Returns a number for each row. Rows with the same text before their answer share one."""
+        """Returns a number for each row. Rows with the same text and images before their answer share one."""
         numbers: dict[bytes, int] = {}
         groups = np.empty(len(self), np.int64)
         for index in range(len(self)):
             example = self[index].examples[0]
             prompt = self._tokenizer.decode(example.tokens[: example.trained.argmax()].tolist())
             # White space at the prompt's end may have merged into the answer's first token.
-            digest = hashlib.sha256(prompt.rstrip().encode()).digest()
+            images = "".join(image.digest for image in example.images)
+            digest = hashlib.sha256((prompt.rstrip() + images).encode()).digest()
             groups[index] = numbers.setdefault(digest, len(numbers))
         return groups
 
@@ -85,24 +110,8 @@ class Corpus:
             if len(self.labels):
                 labels = ["desirable" if row.fields["label"] else "undesirable"]
             for label, example in zip(labels, row.examples, strict=True):
-                trained, pieces = int(example.trained.sum()), self._pieces(example)
-                samples.append(
-                    Sample(
-                        where=where, label=label, tokens=len(example), trained_tokens=trained, pieces=pieces
-                    )
-                )
+                samples.append(as_sample(where, label, example, self._tokenizer))
         return samples
-
-    def _pieces(self, example: Example) -> list[tuple[str, bool]]:
-        """Splits an example's text into runs of trained and untrained tokens."""
-        pieces, end, previous_length = [], 0, 0
-        for trained, run in groupby(example.trained.tolist()):
-            end += len(list(run))
-            # Decoded from the start, since a piece on its own would lose its leading space.
-            text = self._tokenizer.decode(example.tokens[:end].tolist(), clean_up_tokenization_spaces=False)
-            pieces.append((text[previous_length:], trained))
-            previous_length = len(text)
-        return pieces
 
 
 def prepare(
@@ -116,6 +125,7 @@ def prepare(
     text_length: int | None = None,
     validation: bool = False,
     resumed: str | None = None,
+    images: ImageOptions | None = None,
 ) -> Corpus:
     """Reads and tokenizes the sources. Rows are cut at `max_length`, and raw text is split at `text_length`.
 
@@ -125,7 +135,7 @@ def prepare(
     parse_mapping(settings.columns)  # a mistake in the flag is named before anything is downloaded
     text_length = min(text_length or max_length, max_length)
     reader = _CorpusReader(
-        each_source(sources), tokenizer, settings, max_length, text_length, validation, progress
+        each_source(sources), tokenizer, settings, max_length, text_length, validation, progress, images
     )
     if resumed is None or settings.method == "kto":  # the first release had no KTO, and read no labels
         return reader.read(folder, legacy=False)
@@ -153,23 +163,21 @@ class _CorpusReader:
     text_length: int
     validation: bool
     progress: Callable[[str], None]
+    images: ImageOptions | None
 
     def read(self, folder: Path, *, legacy: bool) -> Corpus:
         tokenizer, settings = self.tokenizer, self.settings
         limit = _token_limit(tokenizer, settings, self.max_length)
         one_of_many = self.validation or len(self.sources) > 1 or _has_several_tables(self.sources[0])
-
-        def layout_of(columns: Collection[str]) -> Layout:
-            return find_layout(columns, settings, one_of_many=one_of_many)
+        layouts = LayoutFinder(settings, one_of_many, legacy)
+        images = ImageFormatter(None if legacy else self.images, tokenizer, settings)
 
         notices: list[str] = []
-        read_options = ReadOptions(
-            lambda names: len(layout_of(names).required), notices.append, settings.encoding, legacy
-        )
+        read_options = ReadOptions(layouts.count_columns, notices.append, settings.encoding, legacy)
         sources = read_sources(
             self.sources, settings, read_options, folder, self.progress, validation=self.validation
         )
-        formatter = RowFormatter(tokenizer, settings, layout_of, limit, legacy=legacy)
+        formatter = RowFormatter(tokenizer, layouts, images, limit)
         splitter = Splitter(tokenizer, self.text_length, legacy=legacy)
         groups, source_numbers, labels, longest = array("q"), array("q"), bytearray(), 0
         reported_at = time.monotonic()
@@ -195,8 +203,12 @@ class _CorpusReader:
                     reported_at = time.monotonic()
                     self.progress(f"tokenizing {self._name}: {len(store):,} examples")
         store.digest.update(labels)  # a run must not resume with other labels
+        processor = images.processor if store.image_counts.any() else None
+        if processor:  # the size may change an image's pixels, and not its tokens
+            store.digest.update(str(processor.image_size).encode())
 
-        notices = _capped(notices) + _capped(formatter.unused.notices()) + formatter.issues.notices(limit)
+        notices = _capped(notices) + _capped(formatter.unused.notices())
+        notices += formatter.issues.notices(limit, has_images=bool(images.processor)) + images.notices()
         if formatter.format:
             notices += formatter.format.notices()
         if not len(store):
@@ -211,12 +223,13 @@ class _CorpusReader:
             groups=np.frombuffer(groups, np.int64),
             sources=np.frombuffer(source_numbers, np.int64),
             labels=np.array(labels, np.bool_),
-            report=_report(formatter, store),
+            report=_report(formatter, store, processor),
             notices=notices,
             end_tokens=tuple(tokenizer.convert_tokens_to_ids(list(ends))),
             too_long=formatter.issues.total(TOO_LONG),
             undesirable=formatter.issues.counts["undesirable"],
             longest_row=longest + self.max_length - limit,  # GRPO reserves tokens for the completion
+            processor=processor,
             _store=store,
             _tokenizer=tokenizer,
         )
@@ -269,8 +282,8 @@ def _token_limit(tokenizer: Tokenizer, settings: Settings, max_length: int) -> i
     return limit
 
 
-def _report(formatter: RowFormatter, store: RowStore) -> DataReport:
-    return DataReport(
+def _report(formatter: RowFormatter, store: RowStore, processor: Processor | None) -> DataReport:
+    report = DataReport(
         shape=" + ".join(formatter.shapes),
         template=formatter.template,
         rows=formatter.rows,
@@ -283,3 +296,8 @@ def _report(formatter: RowFormatter, store: RowStore) -> DataReport:
         bad_rows=formatter.issues.counts["bad"],
         fingerprint=store.digest.hexdigest()[:16],
     )
+    if processor:
+        report["images"] = int(store.image_counts.sum())
+        report["image_tokens"] = int(store.image_tokens.sum())
+        report["image_size"] = processor.image_size
+    return report

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from trainready_runtime.data.files import format_of
+from trainready_runtime.data.image_columns import IMAGE_FILE
 
 _CLUTTER = {".git", ".gitattributes", ".gitignore", ".cache", ".ds_store", "thumbs.db", "desktop.ini"}
 _HIDDEN = (".", "~$", "__MACOSX", "__pycache__")  # Excel's lock files start with `~$`
@@ -39,7 +40,17 @@ def list_folder(folder: Path, output: str) -> Listing:
     if formats and not is_markdown_pages:
         data = [name for name in data if name not in readmes]
         skipped += readmes
+    if any(format_of(name) != "text" for name in data) and any(map(IMAGE_FILE.search, skipped)):
+        skipped = [name for name in skipped if not IMAGE_FILE.search(name)]  # the rows name those they use
+        if tables := [name for name in data if is_metadata_file(name)]:
+            skipped += [name for name in data if not is_metadata_file(name)]
+            data = tables
     return Listing(sorted(data), sorted(skipped))
+
+
+def is_metadata_file(name: str) -> bool:
+    """Returns whether a file is the table that describes a folder of images, as `datasets` names it."""
+    return PurePosixPath(name.lower()).name.partition(".")[0] == "metadata"
 
 
 def has_card_with_configs(folder: Path) -> bool:

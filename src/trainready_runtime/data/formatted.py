@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from trainready_runtime.data.messages import Chat
+from trainready_runtime.data.records import BadRow
 from trainready_runtime.data.tokens import MarkedText
 from trainready_runtime.data.traits import TemplateTraits
 from trainready_runtime.data.turns import common_prefix
@@ -40,7 +41,10 @@ class FormattedText:
             return False
         boundary = len(chat.messages[0]["content"].rstrip())
         headers = self._header.finditer("".join(message["content"] for message in chat.messages))
-        return any(header.start() < boundary <= header.end() for header in headers)
+        is_formatted = any(header.start() < boundary <= header.end() for header in headers)
+        if is_formatted and chat.has_images:
+            raise formatted_images_error()
+        return is_formatted
 
     def is_conversation(self, text: str) -> bool:
         """Returns whether text starts as the template does and has an assistant turn."""
@@ -75,6 +79,11 @@ class FormattedText:
     def _first_word(self, text: str) -> str:
         token = self._traits.added_token.match(text.lstrip())
         return token[0] if token else "".join(text.split()[:1])
+
+
+def formatted_images_error() -> BadRow:
+    problem = "the row has an image, and its text already has the chat template applied"
+    return BadRow(problem, "give the plain question and answer, or the messages")
 
 
 def _any_spacing(text: str) -> re.Pattern[str]:

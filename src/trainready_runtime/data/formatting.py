@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from trainready_runtime.core.errors import Failure
@@ -12,25 +11,33 @@ from trainready_runtime.core.settings import SFT_METHODS, Settings
 from trainready_runtime.data import shapes
 from trainready_runtime.data.cells import assign_roles, assign_roles_legacy
 from trainready_runtime.data.chat import ChatFormat
-from trainready_runtime.data.columns import KNOWN_COLUMNS, Layout, normalize_name
+from trainready_runtime.data.columns import Layout, parse_mapping
 from trainready_runtime.data.content import as_text
 from trainready_runtime.data.files import split_at_spaces
-from trainready_runtime.data.messages import Chat, is_messages
+from trainready_runtime.data.folders import is_metadata_file
+from trainready_runtime.data.formatted import formatted_images_error
+from trainready_runtime.data.image_columns import RowImages, split_images
+from trainready_runtime.data.image_places import MARKER, count_error
+from trainready_runtime.data.image_rows import ImageFormatter, require_text_answers
+from trainready_runtime.data.messages import Chat
 from trainready_runtime.data.reading import Part
-from trainready_runtime.data.records import BadRow, Document, Record, check_limits, input_error
+from trainready_runtime.data.records import BadRow, Document, Record, check_limits, input_error, is_blank
+from trainready_runtime.data.row_layouts import LayoutFinder
 from trainready_runtime.data.skipped_rows import IssueCounts
-from trainready_runtime.data.structures import is_json_answer, is_python_messages
+from trainready_runtime.data.structures import is_json_answer
 from trainready_runtime.data.templates import ensure_template
 from trainready_runtime.data.tokens import MarkedText, Tokenizer
 from trainready_runtime.data.tool_text import with_tool_text_read
 from trainready_runtime.data.unused import UnusedColumns
+
+RowKind = Literal["answers", "pair", "prompt", "text", "end of text"]
 
 
 class FormattedRow(NamedTuple):
     """One row's texts: a conversation's examples, a chosen and a rejected one, a prompt, or raw text."""
 
     where: str
-    kind: Literal["answers", "pair", "prompt", "text", "end of text"]
+    kind: RowKind
     texts: list[MarkedText]
     fields: dict[str, Any]
 
@@ -39,22 +46,18 @@ class RowFormatter:
     """Formats records. In each file, the first row that is understood decides the layout for the rest."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        settings: Settings,
-        find_layout: Callable[[Collection[str]], Layout],
-        limit: int,
-        *,
-        legacy: bool,
+        self, tokenizer: Tokenizer, layouts: LayoutFinder, images: ImageFormatter, limit: int
     ) -> None:
-        self._tokenizer, self._settings, self._find_layout = tokenizer, settings, find_layout
-        self._limit, self._legacy = limit, legacy
+        self._tokenizer, self._layouts, self._images, self._limit = tokenizer, layouts, images, limit
+        self._settings: Settings = layouts.settings
+        self._legacy = layouts.legacy
+        self._mapping = parse_mapping(self._settings.columns)
         self._part: Part | None = None
         self._layout: Layout | None = None
         self._has_template = False
         self.rows = 0
         self.issues = IssueCounts()
-        self.unused = UnusedColumns(settings)
+        self.unused = UnusedColumns(self._settings)
         self.shapes: dict[str, None] = {}  # in the order in which they were met
         self.format: ChatFormat | None = None
         self.template = "none"
@@ -92,17 +95,21 @@ class RowFormatter:
             if last and not number and not text.strip():
                 self.issues.note("no answer", where)
             else:
+                self._images.require_no_media_token(text)
                 yield FormattedRow(where, "end of text" if last else "text", [MarkedText(text, [])], {})
 
     def _row(self, part: Part, where: str, row: dict[str, Any]) -> Iterator[FormattedRow]:
         check_limits(row)
         self.unused.see(row)
-        layout = self._layout or self._adopt_layout(self._layout_of(where, row))
+        found = RowImages([], [], row)
+        if not self._legacy:
+            found = split_images(row, self._mapping, is_metadata=is_metadata_file(part.name))
+        layout = self._layout_for(where, found)
         try:
-            roles = assign_roles_legacy(layout, row) if self._legacy else assign_roles(layout, row)
+            roles = assign_roles_legacy(layout, row) if self._legacy else assign_roles(layout, found.rest)
         except Failure as failure:  # a fault of the whole file: `--skip-bad-rows` must not hide it
-            raise input_error(f"{where}: {failure.cause}", failure.hint or "") from failure
-        self.unused.check(part.name, where, layout, row, roles)
+            raise _located(where, failure) from failure
+        self.unused.check(part.name, where, layout, found, roles)
         cells = roles.cells
         if roles.is_undesirable:
             self.issues.note("undesirable", where)
@@ -111,24 +118,32 @@ class RowFormatter:
             yield from self._text(where, as_text(cells["text"]))
             return
         assert self.format
+        if (
+            found.listed
+            and "messages" not in cells
+            and is_blank(cells.get("prompt"))
+            and is_blank(cells["input"])
+        ):
+            cells["prompt"] = MARKER * len(found.listed)  # the images are the whole prompt
+        if layout.shape == "captions" and self.format.formatted(as_text(cells["completion"])):
+            raise formatted_images_error()
+
+        chats, fields = shapes.conversations(layout, cells, found.rest if found.listed else row)
+        chat, *rejected = self._completed(chats, found, part, where)
+        kind: RowKind = "answers"
         if layout.shape == "prompts":
-            chat, fields = shapes.prompt(cells, row)
-            [chat] = self._with_tools(chat)
-            yield FormattedRow(where, "prompt", [self.format.prompt(chat)], fields)
+            kind, texts = "prompt", [self.format.prompt(chat)]
         elif layout.shape == "pairs":
-            chat, rejected = self._with_tools(*shapes.pair(cells))
-            yield FormattedRow(where, "pair", self.format.pair(chat, rejected), {})
+            kind, texts = "pair", self.format.pair(chat, *rejected)
         elif layout.needs_label:
-            [chat] = self._with_tools(shapes.conversation(cells))
-            yield FormattedRow(where, "answers", [self.format.last_answer(chat)], {"label": cells["label"]})
+            texts = [self.format.last_answer(chat)]
         else:
-            [chat] = self._with_tools(shapes.conversation(cells))
             if not self._legacy:
                 shapes.require_closed_reasoning(chat)
-            examples = self.format.pieces(chat, self._limit)
-            if shapes.has_inner_end(examples, self.format.ends):
+            texts = self.format.pieces(chat, self._limit)
+            if shapes.has_inner_end(texts, self.format.ends):
                 self.issues.note("inner end", where)
-            yield FormattedRow(where, "answers", examples, {})
+        yield FormattedRow(where, kind, self._images.expand(texts, chat), fields)
         if roles.is_lettered:
             self.issues.note("lettered", where)
         if self.format.spells_out_tools(chat):
@@ -136,10 +151,29 @@ class RowFormatter:
         if layout.shape != "prompts" and is_json_answer(cells.get("completion", cells.get("chosen"))):
             self.issues.note("answer as json", where)
 
-    def _with_tools(self, *chats: Chat) -> list[Chat]:
-        return list(chats) if self._legacy else with_tool_text_read(*chats)
+    def _completed(self, chats: list[Chat], found: RowImages, part: Part, where: str) -> list[Chat]:
+        """Reads the tools that a row's conversations spell out, and attaches its images."""
+        for chat in chats:
+            require_text_answers(chat)
+        if self._legacy:
+            if any(chat.has_images for chat in chats):
+                raise BadRow("a message has an image, and this run began on text alone")
+            return chats
+        try:
+            chats = [self._images.attach(chat, found, part) for chat in with_tool_text_read(*chats)]
+        except Failure as failure:
+            raise _located(where, failure) from failure
+        markers = sum(turn["content"].count(MARKER) for turn in chats[0].messages if turn["role"] == "user")
+        if markers and not chats[0].has_images and (found.has_empty_column or self._images.processor):
+            raise count_error(markers, 0)
+        for chat in chats:
+            self._images.require_no_media_token([chat.messages, chat.tools])
+        if markers:
+            self.issues.note("marker as text", where)
+        return chats
 
     def _text(self, where: str, text: str) -> Iterator[FormattedRow]:
+        self._images.require_no_media_token(text)  # before any piece of the row is yielded
         if self.format and (formatted := self.format.formatted(text)):
             if not self._has_template:
                 self.template = "the model's"
@@ -147,37 +181,24 @@ class RowFormatter:
         else:
             yield from self._raw_text(where, split_at_spaces([text]))
 
-    def _layout_of(self, where: str, row: dict[str, Any]) -> Layout:
-        """Chooses the layout by the columns' names. A list of messages is a conversation under any name."""
-        try:
-            layout = self._find_layout(row)
-        except BadRow:
-            if conversation := self._conversation_in(row, list(row)):
-                return conversation
-            self.unused.refuse_media(where, row)
-            raise
-        if layout.shape == "text" and not self._legacy and self._settings.shape != "text":
-            texts = [column for column in row if normalize_name(column) == layout.required["text"]]
-            return self._conversation_in(row, texts) or layout
+    def _layout_for(self, where: str, found: RowImages) -> Layout:
+        """Returns the file's layout. Text is no longer raw once it has an image beside it."""
+        layout = self._layout
+        if layout is None or (found.listed and layout.shape == "text"):
+            try:
+                layout = self._layouts.of_row(found.rest, has_images=bool(found.listed))
+            except BadRow:
+                self.unused.refuse_media(where, found.rest, found.columns)
+                raise
+            if found.listed and layout.shape == "text":
+                hint = "name the question and the answer with `--columns prompt=NAME,completion=NAME`"
+                raise input_error(f"{where}: the row has an image, but only raw text beside it", hint)
+            self._adopt_layout(layout)
+        if layout.shape == "captions" and not found.listed:
+            raise BadRow(f"the row has a `{layout.required['completion']}`, but no image")
         return layout
 
-    def _conversation_in(self, row: dict[str, Any], columns: list[str]) -> Layout | None:
-        """Returns a `messages` layout if exactly one column holds messages, and it is among `columns`."""
-        found = [column for column, value in row.items() if is_messages(value) or is_python_messages(value)]
-        found = [column for column in found if normalize_name(column) not in KNOWN_COLUMNS["system"]]
-        if len(found) != 1 or found[0] not in columns:
-            return None
-        try:
-            layout = self._find_layout(["messages" if column in found else column for column in row])
-        except BadRow:
-            return None
-        if "messages" not in layout.required:
-            return None
-        name = normalize_name(found[0])
-        optional = {role: tuple(n for n in names if n != name) for role, names in layout.optional.items()}
-        return replace(layout, required=layout.required | {"messages": name}, optional=optional)
-
-    def _adopt_layout(self, layout: Layout) -> Layout:
+    def _adopt_layout(self, layout: Layout) -> None:
         """Uses this layout for the rest of the file, and sets up the chat template if it needs one."""
         if not self._has_template and (layout.shape != "text" or self._settings.chat_template):
             self._has_template = True
@@ -188,4 +209,7 @@ class RowFormatter:
                 self.format = ChatFormat(self._tokenizer, self._settings.template_option)
         self.shapes[layout.shape] = None
         self._layout = layout
-        return layout
+
+
+def _located(where: str, failure: Failure) -> Failure:
+    return Failure(f"{where}: {failure.cause}", blame=failure.blame, hint=failure.hint or "")

@@ -42,12 +42,11 @@ def truncate(
         return [examples], None
     if not formatted_row.texts or not all(marked.spans for marked in formatted_row.texts):
         return [], "no answer"
-    truncated = [Example(example.tokens[:limit], example.trained[:limit]) for example in examples]
+    truncated = [_truncated(example, limit) for example in examples]
     if formatted_row.kind == "pair":
         if np.array_equal(truncated[0].tokens, truncated[1].tokens):
-            return [], "same answers" if formatted_row.texts[0] == formatted_row.texts[
-                1
-            ] else "answer cut off"
+            chosen, rejected = formatted_row.texts
+            return [], "same answers" if chosen == rejected else "answer cut off"
         rows = [truncated] if all(example.trained.any() for example in truncated) else []
     else:
         rows = [[example] for example in truncated if example.trained.any()]
@@ -55,6 +54,13 @@ def truncate(
         return [], "answer cut off"
     loses_trained_tokens = is_huge or any(example.trained[limit:].any() for example in examples)
     return rows, "cut" if loses_trained_tokens else None
+
+
+def _truncated(example: Example, limit: int) -> Example:
+    """Cuts an example. One with images ends with an answer, so that no part of an image is left over."""
+    if example.images and len(example) > limit:
+        limit = int(np.flatnonzero(example.trained[:limit]).max(initial=-1)) + 1
+    return example.cut(limit)
 
 
 def whole_length(

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainready_runtime.data.content import (
-    MEDIA_HINT,
     as_text,
+    audio_or_video_error,
     is_parts,
     read_content,
     tool_call,
     tool_definition,
 )
+from trainready_runtime.data.image_columns import images_in
+from trainready_runtime.data.image_places import place_images
 from trainready_runtime.data.json_rows import parse_json
 from trainready_runtime.data.records import BadRow, is_blank
 
@@ -29,7 +31,8 @@ _ROLES = {
 _COPIED_KEYS = ("name", "tool_call_id")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_IMAGE_KEYS = ("image", "images")
+_AUDIO_AND_VIDEO_KEYS = ("audio", "audios", "video", "videos")
 _MASK_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 _KNOWN_KEYS = {
     "role",
@@ -40,6 +43,7 @@ _KNOWN_KEYS = {
     *_CONTENT_KEYS,
     *_REASONING_KEYS,
     *_MASK_KEYS,
+    *_IMAGE_KEYS,
 }
 _MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:')
 
@@ -52,6 +56,18 @@ class Chat:
     @property
     def uses_tools(self) -> bool:
         return bool(self.tools) or any(m["role"] == "tool" or "tool_calls" in m for m in self.messages)
+
+    @property
+    def has_images(self) -> bool:
+        return any("images" in message for message in self.messages)
+
+    def is_trained(self, index: int) -> bool:
+        return is_trained(self.messages[index])
+
+
+def is_trained(message: Message) -> bool:
+    has_content = message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
+    return bool(message["role"] == "assistant" and has_content and message.get("weight") != 0)
 
 
 def is_messages(value: Any) -> bool:
@@ -81,8 +97,13 @@ def prompt_messages(cells: dict[str, Any]) -> list[Message]:
         messages = _messages(cells["messages"])
     elif is_messages(cells.get("prompt")):
         messages = _messages(cells["prompt"])
-    elif is_parts(cells.get("prompt")) and is_blank(cells.get("input")):
-        messages = _history(cells["history"]) + turns(cells["prompt"], "user")
+    elif is_parts(cells.get("prompt")):
+        added = (
+            []
+            if is_blank(cells.get("input"))
+            else [{"type": "text", "text": f"\n\n{as_text(cells['input'])}"}]
+        )
+        messages = _history(cells["history"]) + turns(cells["prompt"] + added, "user")
     else:
         parts = [as_text(cells.get(role)) for role in ("prompt", "input")]
         content = "\n\n".join(part for part in parts if part.strip())
@@ -187,14 +208,21 @@ def _read_message(item: dict[str, Any], number: int) -> list[Message]:
         value, calls = _reasoning_and_call(value)
     if not calls and not fields.keys() & {*_CONTENT_KEYS, *_REASONING_KEYS}:
         raise BadRow(f"message {number} has no `content`")
-    for key in _MEDIA_KEYS:
+    for key in _AUDIO_AND_VIDEO_KEYS:
         if fields.get(key):
-            raise BadRow(f"message {number} has `{key}`, and only text is trained", MEDIA_HINT)
+            raise audio_or_video_error(f"message {number} has `{key}`")
 
     role = _ROLES[role]
     content = read_content(value, role, f"message {number}")
     message: Message = {"role": role, "content": content.text}
     message |= {key: fields[key] for key in _COPIED_KEYS if fields.get(key) is not None}
+    beside = [image for key in _IMAGE_KEYS for image in images_in(fields.get(key))]  # as Ollama sends them
+    if content.images and beside:
+        raise BadRow(f"message {number} has images both in its content and beside it", "keep one of the two")
+    if content.images:
+        message["images"] = content.images
+    elif beside:
+        [message] = place_images([message], beside)
     if calls:
         content.calls += map(tool_call, _objects(calls, f"message {number}'s tool call"))
     if content.calls and role != "assistant":

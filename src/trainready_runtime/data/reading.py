@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainready_runtime.data.records import Record
 
@@ -25,3 +26,6 @@ class Part:
 
     name: str
     read: Callable[[], Iterator[Record]]
+    folder: Path = Path()  # the paths of images are relative to it
+    is_local: bool = True  # and not from the Hub
+    download: Callable[[str], Path] | None = None  # fetches a file that lies beside the rows on the Hub

@@ -5,11 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from trainready_runtime.data.columns import Layout
 from trainready_runtime.data.content import as_text
 from trainready_runtime.data.messages import Chat, Message, build_chat, is_messages, prompt_messages, turns
 from trainready_runtime.data.reasoning import THINK
 from trainready_runtime.data.records import BadRow
 from trainready_runtime.data.tokens import MarkedText
+
+
+def conversations(
+    layout: Layout, cells: dict[str, Any], row: dict[str, Any]
+) -> tuple[list[Chat], dict[str, Any]]:
+    """Returns a row's conversation, or for a pair both, and the fields that its method needs."""
+    if layout.shape == "prompts":
+        chat, fields = prompt(cells, row)
+        return [chat], fields
+    if layout.shape == "pairs":
+        return list(pair(cells)), {}
+    return [conversation(cells)], {"label": cells["label"]} if layout.needs_label else {}
 
 
 def conversation(cells: dict[str, Any]) -> Chat:

@@ -7,16 +7,15 @@ from typing import Literal
 
 RowIssue = Literal[
     "cut", "answer cut off", "long prompt", "no answer", "same answers", "undesirable", "bad",
-    "tools as text", "answer as json", "lettered", "inner end",
+    "tools as text", "answer as json", "lettered", "inner end", "marker as text",
 ]  # fmt: skip
 TOO_LONG: tuple[RowIssue, ...] = ("cut", "answer cut off", "long prompt")
 LEFT_OUT: tuple[RowIssue, ...] = ("answer cut off", "long prompt", "no answer", "same answers", "undesirable")
 
 _MAX_PLACES = 3
 _NOTICES: dict[RowIssue, str] = {
-    "cut": "{rows} truncated at {limit} tokens ({places}); `--max-length` raises the limit",
-    "answer cut off": "{rows} left out, with no answer in the first {limit} tokens ({places}); "
-    "`--max-length` raises the limit",
+    "cut": "{rows} truncated at {limit} tokens ({places}); {raise_limit}",
+    "answer cut off": "{rows} left out, with no answer in the first {limit} tokens ({places}); {raise_limit}",
     "long prompt": "{rows} left out, with a prompt of more than {limit} tokens ({places}); "
     "raise `--max-length` or lower `--max-new-tokens`",
     "no answer": "{rows} left out, with no answer ({places}); "
@@ -29,6 +28,8 @@ _NOTICES: dict[RowIssue, str] = {
     "0 is A ({places})",
     "inner end": "{rows} trained with an end token inside an answer, where the model learns to stop "
     "({places}); remove it from the text",
+    "marker as text": "{rows} trained with `<image>` as plain text, where there is no image ({places}); "
+    "if images were meant, name their column with `--columns image=NAME`",
     "bad": "{rows} skipped as unreadable ({places}); without `--skip-bad-rows` the first one stops the run",
     "tools as text": "{rows} given tools and calls as text in <tools> and <tool_call> tags, because the chat "
     "template would drop them ({places}); `--chat-template` gives one that knows tools",
@@ -50,7 +51,10 @@ class IssueCounts:
     def total(self, issues: tuple[RowIssue, ...]) -> int:
         return sum(self.counts[issue] for issue in issues)
 
-    def notices(self, limit: int) -> list[str]:
+    def notices(self, limit: int, *, has_images: bool) -> list[str]:
+        raise_limit = "`--max-length` raises the limit"
+        if has_images:
+            raise_limit += ", and a lower `--image-size` shortens the images"
         notices = []
         for issue, template in _NOTICES.items():
             count = self.counts[issue]
@@ -60,5 +64,7 @@ class IssueCounts:
             places = "; ".join(self._places[issue])
             if count > _MAX_PLACES:
                 places += "; ..."
-            notices.append(template.format(rows=rows, limit=f"{limit:,}", places=places))
+            notices.append(
+                template.format(rows=rows, limit=f"{limit:,}", places=places, raise_limit=raise_limit)
+            )
         return notices

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,18 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.arrow import read_dataset, read_parquet
 from trainready_runtime.data.files import format_of, read_file
 from trainready_runtime.data.folders import has_card_with_configs, list_folder
+from trainready_runtime.data.image_columns import IMAGE_FILE
 from trainready_runtime.data.reading import Part, ReadOptions
-from trainready_runtime.data.records import Record, input_error, is_empty_row, quoted
+from trainready_runtime.data.records import BadRow, Record, input_error, is_empty_row, quoted
 from trainready_runtime.data.splits import Selection, named_exactly, parse_split, selected, splits_by_name
 from trainready_runtime.data.workbooks import open_sheets
 
 _SOURCE_HINT = (
     "give a .json, .jsonl, .csv, .tsv, .xlsx, .parquet, .txt or .md file, a folder, or a Hub dataset's name"
+)
+_METADATA_HINT = (
+    "add a `metadata.csv` with the columns `file_name`, `question` and `answer`, "
+    "or with `file_name` and `caption`"
 )
 _LOGIN_HINT = "log in with `trainready run -- hf auth login`, or set `HF_TOKEN`"
 _READ_BY_DATASETS = (".arrow", ".zip", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".tar", ".xml")
@@ -135,7 +140,10 @@ class _Opener:
 
     def _parts(self, path: Path, name: str) -> list[Part]:
         if format_of(name) == "workbook":
-            return list(open_sheets(path, name, self._read_options).values())
+            return [
+                replace(sheet, folder=path.parent)
+                for sheet in open_sheets(path, name, self._read_options).values()
+            ]
         reader = read_parquet if format_of(name) == "parquet" else read_file
 
         def read() -> Iterator[Record]:
@@ -147,10 +155,11 @@ class _Opener:
             if is_empty:
                 self._read_options.notice(f"{name} holds no rows")
 
-        return [Part(name, read)]
+        return [Part(name, read, path.parent)]
 
     def _workbook(self, path: Path, name: str) -> DataSource:
         sheets = open_sheets(path, name, self._read_options, self._settings.subset)
+        sheets = {title: replace(sheet, folder=path.parent) for title, sheet in sheets.items()}
         splits = splits_by_name(list(sheets), documents=False) if len(sheets) > 1 else {}
         if others := _without_split(list(sheets), splits):
             self._read_options.notice(
@@ -173,7 +182,8 @@ class _Opener:
             return self._dataset(str(folder), name, local=True)
         if not files:
             found = f"only {quoted(skipped)}" if skipped else "nothing"
-            raise input_error(f"`{name}` has no data file: it holds {found}", _SOURCE_HINT)
+            hint = _METADATA_HINT if any(map(IMAGE_FILE.search, skipped)) else _SOURCE_HINT
+            raise input_error(f"`{name}` has no data file: it holds {found}", hint)
         splits = self._splits(files)
         for others, why in ((skipped, "not data"), (_without_split(files, splits), "in no split")):
             if others:
@@ -204,7 +214,8 @@ class _Opener:
 
         def read(selection: Selection) -> Rows:
             rows = saved[selection.split] if isinstance(saved, dict) else saved
-            return selected([Part(name, partial(read_dataset, rows, name, self._read_options))], selection)
+            part = Part(name, partial(read_dataset, rows, name, self._read_options), folder)
+            return selected([part], selection)
 
         return DataSource(name, read, list(saved) if isinstance(saved, dict) else None)
 
@@ -224,21 +235,37 @@ class _Opener:
                 own_formats = set() if self._read_options.legacy else own_formats - {"text"}
             chosen = files.get(selection.split, [])
             if chosen and all(format_of(file) in own_formats for file in chosen):
-                return selected([self._download(file, name) for file in chosen], selection)
+                return selected([self._download(file, name, local=local) for file in chosen], selection)
             builder.download_and_prepare()
             bounds = f"[{selection.start or ''}:{selection.stop or ''}]" if selection.is_slice else ""
             rows = builder.as_dataset(selection.split + bounds)
-            part = Part(name, partial(read_dataset, rows, name, self._read_options))
+            read_rows = partial(read_dataset, rows, name, self._read_options)
+            part = Part(name, read_rows, Path(source) if local else Path(), is_local=local)
             return selected([part], Selection(selection.split))
 
         return DataSource(name, read, list(files), has_subsets=True, is_local=local)
 
-    def _download(self, file: str, dataset: str) -> Part:
+    def _download(self, file: str, dataset: str, *, local: bool) -> Part:
         name = f"{dataset}/{Path(file).name}"
-        return Part(
-            name,
-            lambda: read_file(Path(_datasets().DownloadManager().download(file)), name, self._read_options),
-        )
+
+        def read() -> Iterator[Record]:
+            return read_file(Path(_datasets().DownloadManager().download(file)), name, self._read_options)
+
+        if local:
+            return Part(name, read, Path(file).parent)
+        return Part(name, read, is_local=False, download=partial(_download_beside, file))
+
+
+def _download_beside(file: str, path: str) -> Path:
+    """Downloads an image that a Hub dataset's file names by a relative path."""
+    folder = file.rpartition("/")[0]
+    for step in path.split("/")[:-1]:
+        folder = folder.rpartition("/")[0] if step == ".." else f"{folder}/{step}".removesuffix("/.")
+    try:
+        return Path(_datasets().DownloadManager().download(f"{folder}/{path.rpartition('/')[2]}"))
+    except FileNotFoundError as error:
+        hint = "if the images come apart or in an archive, unpack them beside a local copy of the rows"
+        raise BadRow(f"the image `{path[:120]}` is not among the dataset's files", hint) from error
 
 
 def _without_split(names: list[str], splits: dict[str, list[str]]) -> list[str]:

@@ -12,6 +12,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from trainready_runtime.data.content import as_text, is_parts
+from trainready_runtime.data.image_places import PLACE
 from trainready_runtime.data.json_rows import parse_json
 from trainready_runtime.data.messages import is_messages, turns
 from trainready_runtime.data.records import BadRow, input_error
@@ -67,6 +68,12 @@ def as_plain_text(value: Any, column: str) -> Any:
     if text is None:
         raise BadRow(f"the column `{column}` holds {_describe(value)}, not text", _REWRITE_HINT)
     return text
+
+
+def as_prompt(value: Any, column: str) -> Any:
+    """Reads a prompt as text, but keeps content parts that have an image."""
+    text = as_plain_text(value, column)
+    return value if isinstance(text, str) and PLACE in text else text
 
 
 def is_json_answer(value: Any) -> bool:

@@ -15,6 +15,7 @@ import jinja2.meta
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from trainready_runtime.core.errors import describe
+from trainready_runtime.data.image_places import PLACE, as_parts
 from trainready_runtime.data.messages import Message
 from trainready_runtime.data.records import BadRow, input_error
 from trainready_runtime.data.template_compat import Fallback, preamble
@@ -105,7 +106,7 @@ class Template:
         try:
             text = _compile_jinja_template(source).render(
                 variables,
-                messages=[_with_aliases(message) for message in messages],
+                messages=[_with_aliases(_with_image_parts(message)) for message in messages],
                 tools=tools,
                 add_generation_prompt=prompt,
                 strftime_now=_FIXED_DATE.strftime,
@@ -126,6 +127,14 @@ class Template:
     @cached_property
     def _with_preamble(self) -> dict[str, str]:
         return {name: preamble(self.fallbacks) + source for name, source in self.sources.items()}
+
+
+def _with_image_parts(message: Message) -> Message:
+    """Gives a message with images its content as typed parts, as a client would send it."""
+    if PLACE not in message["content"]:
+        return message
+    fields = {key: value for key, value in message.items() if key != "images"}
+    return fields | {"content": as_parts(message["content"])}
 
 
 def _with_aliases(message: Message) -> Message:

@@ -11,15 +11,23 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from trainready_runtime.data.examples import Example
+from trainready_runtime.data.images import StoredImage
 
 Tokenizer: TypeAlias = Any  # one of transformers'; their signatures differ by release
 
 _CONTEXT_CHARACTERS = 64  # how far from a boundary text can still change the tokens at it
 
 
+class PlacedImage(NamedTuple):
+    image: StoredImage
+    start: int  # the characters that stand for it
+    end: int
+
+
 class MarkedText(NamedTuple):
     text: str
     spans: list[tuple[int, int]]  # the characters that are trained
+    images: tuple[PlacedImage, ...] = ()
 
 
 def added_bos(tokenizer: Tokenizer) -> str:
@@ -76,21 +84,22 @@ def encode(tokenizer: Tokenizer, texts: list[MarkedText]) -> Iterator[Example]:
     )
     for index, (marked, boundary) in enumerate(zip(texts, boundaries, strict=True)):
         ids = batch["input_ids"][index]
+        encoding = batch.encodings[index] if batch.encodings else None
         trained = np.zeros(len(ids), np.bool_)
-        spans = marked.spans[:-1] if boundary else marked.spans
-        for start, end in spans:
-            if batch.encodings:
-                first, last = _token_range(batch.encodings[index], start, end)
-            else:  # a tokenizer written in Python knows no offsets
-                first, last = (len(tokenizer.tokenize(marked.text[:at])) for at in (start, end))
+        for start, end in marked.spans[:-1] if boundary else marked.spans:
+            first, last = _token_range(tokenizer, marked.text, encoding, start, end)
             trained[max(first, 1) : last] = True
+        images = [placed for placed in marked.images if placed.end <= len(marked.text)]  # a huge row is cut
+        image_spans = [_token_range(tokenizer, marked.text, encoding, start, end) for _, start, end in images]
         if boundary:
             end = marked.spans[-1][1]
             answer = _continuation(tokenizer, marked.text[boundary:end])
             rest = _continuation(tokenizer, marked.text[end:])
             ids = [*ids, *answer, *rest]
             trained = np.concatenate([trained, np.arange(len(answer) + len(rest)) < len(answer)])
-        yield Example(np.array(ids, np.int64), trained)
+        yield Example(
+            np.array(ids, np.int64), trained, tuple(placed.image for placed in images), tuple(image_spans)
+        )
 
 
 def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -103,8 +112,10 @@ def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:
     return token_ids(tokenizer, text)
 
 
-def _token_range(encoding: Any, start: int, end: int) -> tuple[int, int]:
+def _token_range(tokenizer: Tokenizer, text: str, encoding: Any, start: int, end: int) -> tuple[int, int]:
     """Returns the range of tokens that overlap the characters from `start` to `end`."""
+    if encoding is None:  # a tokenizer written in Python knows no offsets
+        return len(tokenizer.tokenize(text[:start])), len(tokenizer.tokenize(text[:end]))
     tokens = range(len(encoding))
     return (
         bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1]),

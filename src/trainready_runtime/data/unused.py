@@ -17,6 +17,12 @@ from trainready_runtime.data.columns import (
     normalize_name,
     parse_mapping,
 )
+from trainready_runtime.data.image_columns import (
+    AUDIO_OR_VIDEO_FILE,
+    IMAGE_FILE,
+    RowImages,
+    is_embedded_image,
+)
 from trainready_runtime.data.messages import is_messages
 from trainready_runtime.data.records import SPEAKERS, input_error, is_blank, quoted
 from trainready_runtime.data.structures import ONE_CHOICE, is_python_messages, is_within, texts_in
@@ -51,14 +57,12 @@ _CLASS = re.compile(r"sentiment|intent|emotion|class|\w+_label|label_name")
 _TOPIC = re.compile(r"category|topic")
 _ROW_NUMBER = re.compile(r"id|idx|index|column_1|unnamed:_0")
 _ROW_MASKS = ("weight", "loss_weight", "sample_weight", "loss", "train")
-_SUPERVISED_CHATS = ("messages", "alpaca", "completion")
+_SUPERVISED_CHATS = ("messages", "alpaca", "completion", "captions")
 _MEDIA_COLUMN = re.compile(
-    r"(\w+_)?(image|img|picture|photo|screenshot|audio|video)s?(_?(\d+|path|url|file|bytes|base64)s?)?"
+    r"(\w+_)?(?P<kind>image|img|picture|photo|screenshot|audio|video)s?"
+    r"(_?(\d+|path|url|file|file_name|bytes|base64)s?)?"
 )
-_FILE_COLUMN = re.compile(r"(file_?)?(name|path)s?|files?")
-_MEDIA_FILE = re.compile(
-    r"\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|webm|mov)$", re.IGNORECASE
-)
+_FILE_COLUMN = re.compile(r"(file_?)?(name|path)s?|files?|\w+_file_names?")
 
 
 class UnusedColumns:
@@ -80,25 +84,31 @@ class UnusedColumns:
         if self._unseen:
             raise input_error(f"no row has the column {quoted(sorted(self._unseen))}", "correct `--columns`")
 
-    def refuse_media(self, where: str, values: dict[str, Any]) -> None:
-        media = [
-            name
+    def refuse_media(self, where: str, values: dict[str, Any], image_columns: list[str]) -> None:
+        """Raises if a column has audio or video, or an image that would not be trained on."""
+        kinds = {
+            name: _media_kind(name, value)
             for name, value in values.items()
-            if _is_media(name, value) and normalize_name(name) not in self._ignored
-        ]
-        if media:
-            cause = f"{where}: images, audio and video are not trained, and the row has {quoted(media)}"
+            if normalize_name(name) not in self._ignored
+        }
+        if refused := [name for name, kind in kinds.items() if kind == "audio or video"]:
+            cause = f"{where}: audio and video cannot be trained on, and the row has {quoted(refused)}"
             raise input_error(
-                cause, f"to train on the text alone, add {self._flag(_entries('ignore', media))}"
+                cause, f"to train on the rest, add {columns_flag(self._settings, 'ignore', refused)}"
             )
+        if images := [name for name, kind in kinds.items() if kind == "image"]:
+            use = columns_flag(self._settings, "image", image_columns + images)
+            ignore = columns_flag(self._settings, "ignore", images)
+            hint = f"use them with {use}, or leave them out with {ignore}"
+            raise input_error(f"{where}: the images in {quoted(images)} would not be trained on", hint)
 
-    def check(self, part: str, where: str, layout: Layout, row: dict[str, Any], roles: RowRoles) -> None:
+    def check(self, part: str, where: str, layout: Layout, row: RowImages, roles: RowRoles) -> None:
         """Notes a row's unused columns, and raises if one looks like part of the task."""
         self._fields.update(dict.fromkeys(roles.unread_fields))
         if not roles.unused:
             return
         self._by_part[part].update(dict.fromkeys(roles.unused))
-        self.refuse_media(where, roles.unused)
+        self.refuse_media(where, roles.unused, row.columns)
         if layout.mapped >= layout.required.keys() or self._settings.shape == "text":
             return  # the user has said what a row is made of
         if layout.shape == "text" and any(_is_speaker(*cell) for cell in roles.unused.items()):
@@ -115,9 +125,9 @@ class UnusedColumns:
         cause = (
             f"{where}: {quoted(suspects)} {looks} like part of the task, but would not be used beside {used}"
         )
-        hint = f"leave {them} out with {self._flag(_entries('ignore', suspects))}"
-        if entries := _entries_to_use(suspects, layout, row, roles):
-            hint = f"use {them} with {self._flag(entries)}, or {hint}"
+        hint = f"leave {them} out with {columns_flag(self._settings, 'ignore', suspects)}"
+        if entries := _entries_to_use(suspects, layout, row.rest, roles):
+            hint = f"use {them} with {_flag(self._settings, entries)}, or {hint}"
         raise input_error(cause, hint)
 
     def notices(self) -> list[str]:
@@ -135,12 +145,15 @@ class UnusedColumns:
             notices.append(f"unused fields of messages: {quoted(list(self._fields), 100)}")
         return notices
 
-    def _flag(self, entries: list[str]) -> str:
-        """Formats `--columns` with these entries.
 
-        It repeats the user's own, since the flag replaces a config file's.
-        """
-        return f"`--columns {shlex.quote(','.join(dict.fromkeys([*self._settings.columns, *entries])))}`"
+def columns_flag(settings: Settings, role: str, columns: list[str]) -> str:
+    """Formats the `--columns` that gives these columns a role, for a hint."""
+    return _flag(settings, _entries(role, columns))
+
+
+def _flag(settings: Settings, entries: list[str]) -> str:
+    """Formats `--columns` with these entries after the user's own, since it replaces a config file's."""
+    return f"`--columns {shlex.quote(','.join(dict.fromkeys([*settings.columns, *entries])))}`"
 
 
 @lru_cache(maxsize=1024)
@@ -160,17 +173,22 @@ def _is_speaker(column: str, value: Any) -> bool:
     )
 
 
-def _is_media(column: str, value: Any) -> bool:
+def _media_kind(column: str, value: Any) -> Literal["image", "audio or video"] | None:
     if _is_empty_cell(value) or isinstance(value, int | float):
-        return False
-    first = value[0] if isinstance(value, list) else value
-    if isinstance(first, dict) and (isinstance(first.get("bytes"), bytes) or "sampling_rate" in first):
-        return True
-    if isinstance(first, dict) and _MEDIA_FILE.search(str(first.get("path"))):
-        return True
-    if _FILE_COLUMN.fullmatch(normalize_name(column)):
-        return bool(_MEDIA_FILE.search(str(first)))
-    return bool(_MEDIA_COLUMN.fullmatch(normalize_name(column))) and parse_label(value, named=True) is None
+        return None
+    name, first = normalize_name(column), value[0] if isinstance(value, list) else value
+    path = str(first) if _FILE_COLUMN.fullmatch(name) else ""
+    if isinstance(first, dict):
+        path = str(first.get("path"))
+    named = _MEDIA_COLUMN.fullmatch(name) if parse_label(value, named=True) is None else None
+    if AUDIO_OR_VIDEO_FILE.search(path) or (named and named["kind"] in ("audio", "video")):
+        return "audio or video"
+    if named or IMAGE_FILE.search(path) or is_embedded_image(first):
+        return "image"
+    has_samples = isinstance(first, dict) and (
+        isinstance(first.get("bytes"), bytes) or "sampling_rate" in first
+    )
+    return "audio or video" if has_samples else None
 
 
 def _is_class(name: str, roles: RowRoles) -> bool:
