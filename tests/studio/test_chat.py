@@ -16,6 +16,7 @@ from trainready.core.home import Home
 from trainready.serve.models import Model
 from trainready.studio import answering, chats
 from trainready.studio.allowed_folders import AllowedFolders
+from trainready.studio.chat_side import ChatSide
 from trainready.studio.conversations import Setup
 from trainready.studio.tools import Tools
 
@@ -143,7 +144,7 @@ def test_a_draft_is_kept_and_a_double_click_on_send_stops_nothing(studio, browse
 
     # The page is told that the answer never ends, so that Stop stays in the place of Send.
     stops = []
-    view = {"setup": {"model": str(file)}, "turns": [], "version": 1, "stage": ""}
+    view = {"setup": {"model": str(file)}, "turns": [], "count": 0, "first": 0, "end": 0, "version": 1}
     page.route("**/api/chat", lambda route: route.fulfill(json={"id": "0" * 16}))
     page.route("**/api/chat?*", lambda route: route.fulfill(json=view))
     page.route("**/api/chat/stop", lambda route: (stops.append(route), route.fulfill(body="null")))
@@ -194,18 +195,30 @@ def test_a_killed_server_keeps_the_record_of_tools_that_ran(studio, notes, brows
     )
 
 
-def test_the_base_model_answers_beside_the_tuned_one(studio, monkeypatch):
+def test_the_base_model_answers_beside_the_tuned_one_from_the_same_history(studio, monkeypatch):
     base = Model("base", write_model(studio.work / "base.gguf", says="Before", template=None))
     tuned = write_model(studio.work / "tuned.gguf", says="After")
     monkeypatch.setattr(
         answering, "find_base", lambda *_: base
     )  # converting a run is covered by export's tests
     places = AllowedFolders.given(Home(studio.user.home), [str(studio.work)])
+    sent, stream = {}, ChatSide._stream
+
+    def record(side, request, *rest):
+        sent[side.side] = [message["content"] for message in request["messages"]]
+        stream(side, request, *rest)
+
+    monkeypatch.setattr(ChatSide, "_stream", record)
     with closing(chats.Chats(places, Tools(Path("none"), Path("none")))) as both:
-        chat = both.ask(None, "Hi", Setup(model=str(tuned), compare=True))
-        (turn,) = until(lambda: both.view(chat), lambda view: not view["version"])["turns"]
+        chat = both.ask(None, "One", Setup(model=str(tuned)))
+        for question in ("Two", "Three"):
+            until(lambda: not both.view(chat)["version"])
+            both.ask(chat, question, Setup(model=str(tuned), compare=True, system="Be brief."))
+        turn = until(lambda: both.view(chat), lambda view: not view["version"])["turns"][-1]
+    assert sent["base"] == sent["tuned"] == ["Be brief.", "One", "After", "Two", "After", "Three"]
     assert {side: steps[0]["text"] for side, steps in turn["answers"].items()} == {
         "base": "Before",
         "tuned": "After",
     }
-    assert [warning.partition(",")[0] for warning in turn["warnings"]] == ["base has no chat template"]
+    warnings = both.view(chat)["turns"][1]["warnings"]
+    assert [warning.partition(",")[0] for warning in warnings] == ["base has no chat template"]

@@ -14,9 +14,10 @@ from trainready.core.errors import Command, TrainreadyError
 from trainready.core.reporter import Reporter, redact
 from trainready.serve.models import find_base, find_model
 from trainready.studio.allowed_folders import AllowedFolders
+from trainready.studio.attachments import Attachments
 from trainready.studio.chat_side import ChatSide
 from trainready.studio.conversations import Call, Chat, Conversations
-from trainready.studio.engines import Engines
+from trainready.studio.engines import DEFAULT_CONTEXT, Engines
 from trainready.studio.jobs import problem
 from trainready.studio.tools import Tool, Tools
 
@@ -64,7 +65,9 @@ class Answering(Reporter):
 
     def warn(self, text: str) -> None:
         super().warn(text)
-        self.chat.turns[-1].warnings.append(redact(text))
+        warnings = self.chat.turns[-1].warnings
+        if redact(text) not in warnings:  # both sides of a comparison may give the same one
+            warnings.append(redact(text))
 
     @contextmanager
     def working(self, text: str) -> Iterator[Callable[[str], None]]:
@@ -89,6 +92,7 @@ class Answerer:
     places: AllowedFolders
     engines: Engines
     tools: Tools
+    attachments: Attachments
 
     def run(self, answer: Answering) -> None:
         turn = answer.chat.turns[-1]
@@ -96,7 +100,7 @@ class Answerer:
             try:
                 self._converse(answer)
             except Stopped:
-                pass
+                turn.stopped = True
             except TrainreadyError as error:
                 turn.error = problem(error)
             except Exception as error:
@@ -122,10 +126,11 @@ class Answerer:
             for server, cause in self.tools.failures.items():
                 answer.warn(f"the tools of `{server}` may be missing: {cause}")
 
-        with self.engines.using(models, answer) as engines:
+        with self.engines.using(models, setup.context or DEFAULT_CONTEXT, answer) as engines:
             sides = list(zip(turns[-1].answers, engines, strict=True))
             for side, engine in reversed(sides):  # the tuned model first
-                chat_side = ChatSide(engine, setup, side, tools)
+                chat_side = ChatSide(engine, setup, side, tools, self.attachments)
+                chat_side.check_pictures(turns, answer)
                 try:
                     for _ in range(MAX_STEPS):
                         answer.report_progress()
@@ -134,6 +139,8 @@ class Answerer:
                             break
                         for call in step.calls:
                             self._run_tool(answer, call, tools[call.name])
+                    else:
+                        answer.warn(f"an answer may make at most {MAX_STEPS} rounds of tool calls")
                 except httpx.TransportError:
                     raise chat_side.server.failure() from None
 

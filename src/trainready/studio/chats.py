@@ -1,11 +1,11 @@
-"""What the page can do with conversations: ask, stop, read and delete."""
+"""What the page can do with conversations: ask, edit, stop, read and delete."""
 
 from __future__ import annotations
 
 import os
 import secrets
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,24 @@ from typing import Any
 import msgspec
 
 from trainready.core.errors import BadInput
-from trainready.studio import markdown
+from trainready.studio import chat_view, versions
 from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.answering import Answerer, Answering
+from trainready.studio.attachments import Attachment, Attachments
+from trainready.studio.chat_index import ChatIndex, title_of
+from trainready.studio.chat_view import Window
 from trainready.studio.conversations import Chat, Conversations, Setup, Turn
 from trainready.studio.engines import Engines
 from trainready.studio.tools import Tools
 
 WAIT_SECONDS = 20  # proxies drop a request that is silent for long
+
+
+class Place(msgspec.Struct, frozen=True):
+    """A turn, in the revision of its conversation that the page has shown."""
+
+    turn: int
+    revision: int
 
 
 class Chats:
@@ -29,7 +39,8 @@ class Chats:
     def __init__(self, places: AllowedFolders, tools: Tools) -> None:
         self.places, self.tools = places, tools
         self.saved, self.engines = Conversations(places.own / "conversations"), Engines(places.home)
-        self._lock = threading.Lock()
+        self.index, self.attachments = ChatIndex(self.saved), Attachments(places.own / "attachments")
+        self._lock = threading.RLock()
         self._current: Answering | None = None
 
     def _answering(self, name: str) -> Answering | None:
@@ -47,28 +58,82 @@ class Chats:
                     call.status, call.result = "failed", "Studio ended during this call. It may have run."
         return chat
 
-    def ask(self, name: str | None, question: str, setup: Setup) -> str:
-        """Starts to answer in the conversation `name`, or in a new one. Returns the conversation's id."""
-        if not question.strip():
+    def _read_to_change(self, name: str, place: Place | None) -> Chat:
+        """Returns a conversation's next revision, for the caller to change. The caller holds the lock."""
+        if self._answering(name):
+            raise BadInput("that conversation is being answered", hint="wait for the answer, or stop it")
+        chat = self._read(name)
+        if place and place.revision != chat.revision:
+            raise BadInput("this conversation has changed in another tab", hint="check it, then try again")
+        chat.revision += 1
+        return chat
+
+    def _new_turn(self, question: str, attachments: Sequence[Attachment], setup: Setup) -> Turn:
+        if not question.strip() and not attachments:
             raise BadInput("there is no message to answer", hint="type one")
+        if not setup.model:
+            raise BadInput("no model is chosen", hint="choose one above the conversation")
         model = self.places.tree_inside(setup.model)
-        if not model.exists() or not setup.model:
+        if not model.exists():
             raise BadInput(f"there is no model at {model}", hint="choose another")
+        for attachment in attachments:
+            self.attachments.read(attachment)
+        sides = ("base", "tuned") if setup.compare else ("tuned",)
+        return Turn(
+            question=question,
+            attachments=list(attachments),
+            system=setup.system,
+            model=model.name,
+            answers={side: [] for side in sides},
+        )
+
+    def ask(
+        self,
+        name: str | None,
+        question: str,
+        setup: Setup,
+        attachments: Sequence[Attachment] = (),
+        replacing: Place | None = None,
+    ) -> str:
+        """Starts to answer in the conversation `name`, or in a new one. Returns the conversation's id.
+
+        With `replacing`, the question starts a new version of the conversation at that turn.
+        """
+        turn = self._new_turn(question, attachments, setup)
         with self._lock:
             if self._current and not self._current.is_done:
-                title = self._current.chat.turns[0].question[:40]
+                title = title_of(self._current.chat)[:40]
                 raise BadInput(
                     f"an answer in “{title}” is not finished", hint="wait for it, or stop it there"
                 )
-            chat = self._read(name) if name else Chat(id=secrets.token_hex(8), updated="", setup=setup)
-            sides = ("base", "tuned") if setup.compare else ("tuned",)
+            if name:
+                chat = self._read_to_change(name, replacing)
+            else:
+                chat = Chat(id=secrets.token_hex(8), updated="", setup=setup)
             chat.setup = setup
-            chat.turns.append(Turn(question=question, model=model.name, answers={side: [] for side in sides}))
+            if replacing:
+                chat.turns = versions.with_new_version(chat.turns, replacing.turn, turn)
+            else:
+                chat.turns.append(turn)
+            self.saved.require_room(chat)
             self.saved.write(chat)
             self._current = Answering(chat, self.places, self.saved)
-            answerer = Answerer(self.places, self.engines, self.tools)
+            answerer = Answerer(self.places, self.engines, self.tools, self.attachments)
             threading.Thread(target=answerer.run, args=[self._current], daemon=True).start()
         return chat.id
+
+    def edit_answer(self, name: str, place: Place, text: str) -> None:
+        with self._lock:
+            chat = self._read_to_change(name, place)
+            chat.turns = versions.with_edited_answer(chat.turns, place.turn, text)
+            self.saved.require_room(chat)
+            self.saved.write(chat)
+
+    def show_version(self, name: str, place: Place, version: int) -> None:
+        with self._lock:
+            chat = self._read_to_change(name, place)
+            chat.turns = versions.with_version_shown(chat.turns, place.turn, version)
+            self.saved.write(chat, is_activity=False)
 
     def decide(self, name: str, call_id: str, *, allow: bool) -> None:
         """Allows or refuses one pending tool call, with the arguments that were shown."""
@@ -86,9 +151,15 @@ class Chats:
             answer.changed("Stopping")
 
     def delete(self, name: str) -> None:
-        if self._answering(name):
-            raise BadInput("that conversation is being answered", hint="stop the answer first")
-        self.saved.delete(name)
+        """Deletes a conversation, and the attachments that no other one has."""
+        with self._lock:
+            if self._answering(name):
+                raise BadInput("that conversation is being answered", hint="stop the answer first")
+            files = {summary.id: summary.attachments for summary in self.index.summaries()}
+            self.saved.delete(name)
+            released = files.pop(name, None) or frozenset()
+            if None not in files.values():  # an unreadable conversation may need any of them
+                self.attachments.discard(released, {file for each in files.values() for file in each or ()})
 
     def _place_in(self, model: str, path: Path) -> Path | None:
         """Returns where a chat's model lies relative to `path`, or None if it is not at or under it."""
@@ -97,7 +168,7 @@ class Chats:
 
     def of_models(self, paths: Iterable[Path]) -> list[str]:
         """Returns the ids of the conversations whose model is at or under one of `paths`."""
-        summaries = self.saved.summaries()
+        summaries = self.index.summaries()
         models = {summary.model for summary in summaries}
         affected = {model for path in paths for model in models if self._place_in(model, path)}
         return [summary.id for summary in summaries if summary.model in affected]
@@ -109,34 +180,26 @@ class Chats:
         A move to None is a deletion. The conversation is kept, without a model.
         """
         with self._lock:
-            names = {old: self.of_models([old]) for old in moves}
-            if any(self._answering(name) for group in names.values() for name in group):
+            if any(map(self._answering, self.of_models(moves))):
                 raise BadInput("a chat is using that model", hint="stop its answer in Chat, or wait for it")
             self.engines.unload()  # Windows cannot move a file that is open
             yield
             for old, new in moves.items():
-                for name in names[old]:
+                for name in self.of_models([old]):
                     chat = self.saved.read(name)
                     if within := self._place_in(chat.setup.model, old):
                         chat.move_model(new / within if new else None)
                         self.saved.write(chat, is_activity=False)
 
-    def view(self, name: str, seen: int = 0, first_turn: int = 0) -> dict[str, Any]:
-        """Returns the conversation for the page, after waiting for a version newer than `seen`."""
+    def view(self, name: str, seen: int = 0, window: Window | None = None) -> dict[str, Any]:
+        """Returns a part of the conversation for the page, after waiting for a version newer than `seen`."""
         if answer := self._answering(name):
             with answer.updates:
                 answer.updates.wait_for(lambda: answer.version != seen or answer.is_done, WAIT_SECONDS)
         # Read before the chat, so that no update is missed.
         version = answer.version if answer and not answer.is_done else 0
         chat = answer.chat if answer else self._read(name)
-        turns = msgspec.to_builtins(chat.turns[first_turn:])
-        for turn in turns:
-            for steps in turn["answers"].values():
-                for step in steps:
-                    step["tree"] = markdown.tree(step["text"])
-        return {
-            "setup": chat.setup,
-            "turns": turns,
+        return chat_view.part_of(chat, window or Window()) | {
             "version": version,
             "stage": answer.stage if answer else "",
         }

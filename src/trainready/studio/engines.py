@@ -15,7 +15,7 @@ from trainready.llamacpp.server import Server
 from trainready.serve.hosting import Endpoint, hosted
 from trainready.serve.models import Model
 
-CONTEXT = 8192  # the longest context that fits would leave no memory for a second model
+DEFAULT_CONTEXT = 8192  # the longest context that fits would leave no memory for a second model
 IDLE_SECONDS = 600
 
 Engine = tuple[Server, Endpoint]
@@ -25,7 +25,7 @@ class Engines:
     def __init__(self, home: Home) -> None:
         self.home = home
         self._lock = threading.Lock()
-        self._loaded: dict[tuple[Path, int], tuple[ExitStack, Engine]] = {}
+        self._loaded: dict[tuple[Path, int, int], tuple[ExitStack, Engine]] = {}  # by file, time, context
         self._last_use = 0.0
 
     @property
@@ -33,10 +33,10 @@ class Engines:
         return [endpoint.model for _, (_, endpoint) in list(self._loaded.values())]
 
     @contextmanager
-    def using(self, models: Sequence[Model], reporter: Reporter) -> Iterator[list[Engine]]:
+    def using(self, models: Sequence[Model], context: int, reporter: Reporter) -> Iterator[list[Engine]]:
         """Yields a running server for each model, and stops the servers of other models."""
         with self._lock:
-            keys = [(model.file, model.file.stat().st_mtime_ns) for model in models]
+            keys = [(model.file, model.file.stat().st_mtime_ns, context) for model in models]
             for key, (_, (server, _)) in list(self._loaded.items()):
                 if key not in keys or server.ended():
                     stack, _ = self._loaded.pop(key)
@@ -45,7 +45,7 @@ class Engines:
                 for key, model in zip(keys, models, strict=True):
                     if key not in self._loaded:
                         llama, stack = require_llama(self.home, reporter), ExitStack()
-                        hosting = hosted(llama, model, self.home, reporter, context=CONTEXT)
+                        hosting = hosted(llama, model, self.home, reporter, context=context)
                         self._loaded[key] = stack, stack.enter_context(hosting)
                 yield [self._loaded[key][1] for key in keys]
             finally:

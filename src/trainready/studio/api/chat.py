@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from trainready.core.errors import BadInput
+from trainready.serve.conversation import COMPARED_TOKENS
 from trainready.studio.api.services import Services
+from trainready.studio.attachments import Attachment, FileName, StoredName
+from trainready.studio.chat_view import Window
+from trainready.studio.chats import Place
 from trainready.studio.conversations import Setup
+from trainready.studio.engines import DEFAULT_CONTEXT
 from trainready.studio.jobs import problem
 from trainready.studio.tools import read_servers
+
+Count = Annotated[int, Meta(ge=0)]
+SearchText = Annotated[str, Meta(max_length=200)]
 
 
 class ChatApi:
@@ -28,17 +40,47 @@ class ChatApi:
         return {
             "runs": [{"path": run["path"], "name": self.places.short(Path(run["path"]))} for run in runs],
             "files": [{"path": str(file), "name": self.places.short(file)} for file in files],
+            "default_context": DEFAULT_CONTEXT,
+            "compared_tokens": COMPARED_TOKENS,
             "tools": {"file": str(self.chats.tools.file), "servers": servers, "problem": fault},
         }
 
-    def get_chats(self) -> object:
-        return {"chats": self.chats.saved.summaries(), "loaded": self.chats.engines.names}
+    def get_chats(self, search: SearchText = "", limit: Count = 50) -> object:
+        return self.chats.index.search(search, limit) | {"loaded": self.chats.engines.names}
 
-    def get_chat(self, id: str, seen: int = 0, first: int = 0) -> object:
-        return self.chats.view(id, seen, first)
+    def get_chat(
+        self,
+        id: str,
+        seen: int = 0,
+        first: Count | None = None,
+        end: Count | None = None,
+        revision: int | None = None,
+    ) -> object:
+        view = self.chats.view(id, seen, Window(first, end, revision))
+        model = view["setup"].model
+        return view | {"has_model": bool(model) and os.path.exists(self.places.folders[0] / model)}  # noqa: PTH110
 
-    def post_chat(self, question: str, setup: Setup, id: str | None = None) -> object:
-        return {"id": self.chats.ask(id, question, setup)}
+    def post_chat(
+        self,
+        question: str,
+        setup: Setup,
+        id: str | None = None,
+        attachments: tuple[Attachment, ...] = (),
+        replacing: Place | None = None,
+    ) -> object:
+        return {"id": self.chats.ask(id, question, setup, attachments, replacing)}
+
+    def post_chat_answer(self, id: str, place: Place, text: str) -> None:
+        self.chats.edit_answer(id, place, text)
+
+    def post_chat_version(self, id: str, place: Place, version: int) -> None:
+        self.chats.show_version(id, place, version)
+
+    def post_chat_attachment(self, name: FileName, content: bytes) -> object:
+        return self.chats.attachments.add(name, content)
+
+    def get_chat_attachment(self, file: StoredName, name: FileName) -> object:
+        return {"content": self.chats.attachments.read(Attachment(file, name))}
 
     def post_chat_consent(self, id: str, call: str, allow: bool) -> None:
         self.chats.decide(id, call, allow=allow)

@@ -28,4 +28,9 @@ function drawNode(node) {
   return h("span", { class: attributes.class && `token-${attributes.class}` }, children);
 }
 
-export const markdown = (tree) => tree.map(drawNode);
+const drawn = new WeakMap(); // so that typing does not describe every answer again
+
+export function markdown(tree) {
+  if (!drawn.has(tree)) drawn.set(tree, tree.map(drawNode));
+  return drawn.get(tree);
+}

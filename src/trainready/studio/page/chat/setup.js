@@ -1,109 +1,171 @@
 // A chat's settings: the model, comparison with its base, tools, the system prompt and sampling.
+// They are the conversation's saved ones, with the user's unsent changes on top.
 
 import { get, StudioError } from "../lib/api.js";
-import { checkbox, collapsible, field, input, select } from "../lib/components.js";
+import { button, checkbox, field, input, note, removeButton, select } from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { baseName } from "../lib/format.js";
-import { toolList } from "./tools.js";
+import { icon } from "../lib/icons.js";
+import { chatDraft } from "./drafts.js";
+import { NUMBER_FIELDS, parseNumber } from "./numbers.js";
+import { toolList, toolSwitches } from "./tools.js";
 
-// Kept at module level, so that the settings survive a visit to another view.
-const settings = {
-  model: "",
-  compare: false,
-  tools: false,
-  system: "",
-  temperature: "",
-  max_tokens: "",
-};
+const CHOICES_POLL_SECONDS = 15;
+const DEFAULTS = { model: "", compare: false, tools: false, builtin_tools: [], system: "" };
 
-/** Parses a field's text, which may have a decimal comma. An empty field gives null. */
-function parseNumber(typed) {
-  const text = typed.trim().replace(/^(\d*),(\d{1,2})$/, "$1.$2");
-  if (Number.isNaN(Number(text))) {
-    const hint = "correct it under Options";
-    throw new StudioError({ message: `\`${text}\` is not a number`, hint });
-  }
-  return text ? Number(text) : null;
-}
+const changesOf = (id) => chatDraft(`setup.${id ?? "new"}`, {});
 
-export function chatSetup(screen, initialModel) {
-  const choices = screen.poll(() => get("chat/choices"));
+export function chatSetup(screen, conversation, linkedModel) {
+  const choices = screen.poll(
+    () => get("chat/choices"),
+    () => CHOICES_POLL_SECONDS,
+  );
   const drawTools = toolList(screen);
-  if (initialModel) settings.model = initialModel;
+  let isOpen = false;
+  if (linkedModel) changesOf(null).update({ model: linkedModel });
 
-  const setter = (name) => (value) => {
-    settings[name] = value;
+  const changes = () => changesOf(conversation.value.id);
+  const settings = () => ({ ...DEFAULTS, ...conversation.value.setup, ...changes().value });
+
+  function change(name, value) {
+    changes().update({ [name]: value });
     screen.drawNow();
-  };
+  }
+
   const allModels = () => [...choices.value.runs, ...choices.value.files];
-  const currentModel = () => settings.model || allModels()[0]?.path || "";
   const isRun = () => choices.value.runs.some((run) => run.path === currentModel());
-  const isComparing = () => settings.compare && isRun();
-  const hasTools = () => choices.value.tools.servers.length > 0;
+  const isComparing = () => settings().compare && isRun();
+
+  /** Returns the chosen model's path. A saved chat whose model is gone has none, until one is chosen. */
+  function currentModel() {
+    const { id, setup, has_model: hasModel } = conversation.value;
+    const { model } = settings();
+    const listed = allModels().find(({ path, name }) => model === path || model === name);
+    if (id && model === setup.model) return hasModel ? (listed?.path ?? model) : "";
+    if (listed || model === linkedModel) return listed?.path ?? model;
+    return id ? "" : (allModels()[0]?.path ?? "");
+  }
 
   function modelSelect() {
     const current = currentModel();
     const options = allModels().map(({ path, name }) => [path, name]);
-    if (!options.some(([path]) => path === current)) options.push([current, baseName(current)]);
-    return select(options, current, setter("model"), { "aria-label": "Model" });
+    if (!options.some(([path]) => path === current)) {
+      options.unshift([current, baseName(current) || "Choose a model"]);
+    }
+    return select(options, current, (path) => change("model", path), { "aria-label": "Model" });
   }
 
-  function toggle(name, label, isAvailable, whyUnavailable) {
-    const box = checkbox(settings[name] && isAvailable, setter(name), { disabled: !isAvailable });
-    return h("label.check", { title: !isAvailable && whyUnavailable }, box, label);
+  function setOpen(value) {
+    isOpen = value;
+    screen.drawNow();
+  }
+
+  function optionsButton() {
+    const content = [icon("options"), h("span.wide-label", "Options")];
+    return button(content, () => setOpen(!isOpen), { "aria-expanded": String(isOpen) });
+  }
+
+  function compareSwitch() {
+    const box = checkbox(isComparing(), (isOn) => change("compare", isOn), { disabled: !isRun() });
+    const title = !isRun() && "Only a run has a base model";
+    return h("label.check", { title }, box, "Compare with the base model");
+  }
+
+  function numberField(name, placeholder) {
+    const typed = String(settings()[name] ?? "");
+    const { label, isWhole } = NUMBER_FIELDS[name];
+    const { problem } = parseNumber(name, typed);
+    const control = input(typed, (text) => change(name, text), {
+      inputmode: isWhole ? "numeric" : "decimal",
+      placeholder,
+      "aria-invalid": problem && "true",
+    });
+    return field(label, control, problem);
   }
 
   function options() {
     const systemPrompt = h("textarea", {
-      rows: 2,
-      value: settings.system,
-      oninput: (event) => setter("system")(event.target.value),
+      rows: 3,
+      value: settings().system,
+      oninput: (event) => change("system", event.target.value),
     });
-    const temperature = input(settings.temperature, setter("temperature"), {
-      inputmode: "decimal",
-      placeholder: isComparing() ? "0" : "automatic",
-    });
-    const maxTokens = input(settings.max_tokens, setter("max_tokens"), {
-      inputmode: "numeric",
-      placeholder: isComparing() ? "automatic" : "no limit",
-    });
-    return collapsible(
-      "Options",
+    const { default_context: context, compared_tokens: comparedTokens } = choices.value;
+    return h(
+      "div.stack",
       field("System prompt", systemPrompt),
-      h("div.fields", field("Temperature", temperature), field("Max tokens", maxTokens)),
+      h(
+        "div.fields",
+        numberField("temperature", isComparing() ? "0" : "automatic"),
+        numberField("max_tokens", isComparing() ? comparedTokens : "no limit"),
+        numberField("context", context),
+      ),
       drawTools(choices.value.tools),
     );
   }
 
-  function draw() {
-    const topRow = h(
-      "div.row",
-      modelSelect(),
-      toggle("compare", "Compare with the base model", isRun(), "Only a run has a base model"),
-      toggle("tools", "Use tools", hasTools(), "No MCP server is set up; see Options"),
+  /** Shows the system prompt while Options is closed, so that none ever applies unseen. */
+  function activeSystemPrompt() {
+    const { system } = settings();
+    if (!system.trim()) return null;
+    function edit() {
+      setOpen(true);
+      screen.element.querySelector(".setup textarea").focus();
+    }
+    const text = h("span", h("b", "System prompt: "), system);
+    return h(
+      "div.active-prompt",
+      button(text, edit, { class: "plain", title: system }),
+      removeButton("Remove the prompt", () => change("system", "")),
     );
-    return h("div.setup", topRow, options());
   }
 
-  /** Takes over the settings of a saved conversation. */
-  function restore(saved) {
-    Object.assign(settings, saved, {
-      temperature: String(saved.temperature ?? ""),
-      max_tokens: String(saved.max_tokens ?? ""),
-    });
+  function draw() {
+    const switches = toolSwitches(settings(), choices.value.tools, change);
+    return h(
+      "div.setup",
+      { class: isOpen && "open" },
+      !currentModel() &&
+        note("This chat's model has been deleted or moved. Choose another to go on."),
+      h("div.row.switches", compareSwitch(), switches),
+      isOpen ? options() : activeSystemPrompt(),
+    );
   }
 
   /** Returns the settings as the server takes them. */
-  function value() {
+  function values() {
+    const all = settings();
+    for (const name in NUMBER_FIELDS) {
+      const { value, problem } = parseNumber(name, all[name]);
+      if (problem) throw new StudioError({ message: problem, hint: "correct it under Options" });
+      all[name] = value;
+    }
     return {
+      ...all,
       model: currentModel(),
       compare: isComparing(),
-      tools: settings.tools && hasTools(),
-      system: settings.system,
-      temperature: parseNumber(settings.temperature),
-      max_tokens: parseNumber(settings.max_tokens),
+      tools: all.tools && choices.value.tools.servers.length > 0,
+      system: all.system.trim() ? all.system : "",
     };
   }
 
-  return { choices, draw, restore, value };
+  /** Calls `send` with the settings. Once it has succeeded, they are the conversation's own. */
+  async function sending(send) {
+    const [unsent, sent] = [changes(), values()];
+    await send(sent);
+    unsent.set(null);
+    changesOf(null).update({ model: sent.model, compare: sent.compare });
+  }
+
+  /** Prepares a new chat, which takes over only the model and whether it is compared. */
+  function startNew() {
+    if (!choices.value || !conversation.value) return;
+    const kept = { model: currentModel(), compare: isComparing() };
+    if (conversation.value.id) changesOf(null).update(kept);
+    else changesOf(null).set(kept);
+    screen.redraw();
+  }
+
+  const hasModels = () => Boolean(linkedModel) || allModels().length > 0;
+
+  return { choices, hasModels, modelSelect, optionsButton, draw, settings, sending, startNew };
 }

@@ -1,7 +1,15 @@
 // The user's MCP servers, and the tool calls that a model makes.
 
 import { get } from "../lib/api.js";
-import { badge, button, codeBlock, collapsible, errorBox, loading } from "../lib/components.js";
+import {
+  badge,
+  button,
+  checkbox,
+  codeBlock,
+  collapsible,
+  errorBox,
+  loading,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { escapeControls } from "../lib/format.js";
 
@@ -42,6 +50,14 @@ export function toolList(screen) {
       start.busy && loading("Starting the servers"),
       h("ul.divided-list", startedServers.map(serverEntry)),
     );
+}
+
+/** Draws the switches of a chat's tools. `change(name, value)` sets one of its settings. */
+export function toolSwitches(settings, { servers }, change) {
+  const disabled = servers.length === 0;
+  const box = checkbox(settings.tools && !disabled, (isOn) => change("tools", isOn), { disabled });
+  const title = disabled && "No MCP server is set up; see Options";
+  return h("label.check", { title }, box, "Use tools");
 }
 
 function argumentEntry([name, value]) {

@@ -1,11 +1,11 @@
 // The UI components that the views share.
 
+import { COPIED_MILLISECONDS, copyText } from "./clipboard.js";
 import { h } from "./dom.js";
 import { capitalize } from "./format.js";
 import { icon } from "./icons.js";
 
 const LOG_LINES = 6;
-const COPIED_LABEL_MILLISECONDS = 1500;
 
 // Text and layout
 
@@ -70,15 +70,13 @@ export function codeBlock(label, ...content) {
 
 async function copyCode({ target }) {
   const code = target.closest(".code").querySelector("pre");
-  try {
-    await navigator.clipboard.writeText(code.textContent);
+  if (await copyText(code.textContent)) {
     target.firstChild.data = "Copied";
     setTimeout(() => {
       target.firstChild.data = "Copy";
-    }, COPIED_LABEL_MILLISECONDS);
-  } catch {
-    // Over plain HTTP from another machine there is no clipboard API, so select the text instead.
-    getSelection().selectAllChildren(code);
+    }, COPIED_MILLISECONDS);
+  } else {
+    getSelection().selectAllChildren(code); // for the user to copy
   }
 }
 

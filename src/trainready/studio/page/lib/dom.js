@@ -57,6 +57,7 @@ function createElement(parent, tag) {
 function renderElement(parent, old, virtual) {
   const { tag, props, children } = virtual;
   const previous = old && lastRendered.get(old);
+  if (previous === virtual) return old; // a view may keep a large description that has not changed
   const canReuse = previous?.tag === tag && previous.props.key === props.key;
   const node = canReuse ? old : createElement(parent, tag);
   const oldProps = canReuse ? previous.props : {};
