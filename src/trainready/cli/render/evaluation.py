@@ -8,12 +8,12 @@ from pathlib import Path
 
 from trainready.cli.render import output
 from trainready.core.text import plural
+from trainready.evaluation.verdict import verdict
 from trainready_runtime.core.evaluation import AnswerPair, Difference, EvalReport, Overlap
 
 _COLUMN = 38  # two of them fit in 80 characters
 _ANSWER_LINES = 12
 _SHOWN_OVERLAP = 10
-_LOWER_IS_BETTER = ("loss", "perplexity")
 
 
 def show_report(report: EvalReport) -> None:
@@ -32,15 +32,6 @@ def show_report(report: EvalReport) -> None:
     if (improved := report["pairs_improved"]) is not None:
         output.say(f"\nIn {improved:.0%} of the pairs, the chosen answer has gained on the rejected one.")
     _show_overlap(report["overlap"])
-
-
-def verdict(name: str, change: Difference) -> str:
-    """Says whether the tuned model is better or worse, but only if the interval excludes zero."""
-    low, high = change["low"], change["high"]
-    if low is None or high is None or low <= 0 <= high:
-        return "no clear change"
-    has_fallen = high < 0
-    return "better" if has_fallen == (name in _LOWER_IS_BETTER) else "worse"
 
 
 def _interval(change: Difference) -> str:
