@@ -71,7 +71,7 @@ _BY_NAME = {
         _STAGED_FILE,
     ),
     "studio/packages": _any_of(rf"lock|({_HEX}(\.part)?|partial)/.*"),
-    "studio/jobs": _any_of(rf"{_HEX}/(job\.json|result|log|lock|stop)", _STAGED_FILE),
+    "studio/jobs": _any_of(rf"{_HEX}/(job\.json|result|log|lock|stop|stopping)", _STAGED_FILE),
     "studio/runs": _any_of(r"[0-9a-f]{16}\.json", _STAGED_FILE),
 }
 SERVER_NAME = r"\d{8}-\d{6}-[0-9a-f]{4}"
@@ -164,6 +164,8 @@ def in_models(models: Path, file: Path) -> str | None:
     if file.is_symlink() or not (converted or fetched):
         return NOT_OURS  # an export of the user's own has a receipt too
     gguf = file.with_suffix(".gguf") if converted else file
+    if converted and not receipts.beside(gguf).exists():  # a projector is in the receipt of its model
+        gguf = gguf.with_name(gguf.name.removeprefix("mmproj-"))
     receipt = receipts.beside(gguf)
     if receipt.exists():
         unchanged = receipts.check(receipt)
