@@ -10,8 +10,8 @@ import pytest
 from starlette.requests import Request
 
 from trainready.core.home import Home
-from trainready.studio import uploads
-from trainready.studio.allowed_folders import AllowedFolders
+from trainready.studio import downloads, uploads
+from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.api import routes as api_routes
 from trainready.studio.api.services import Services
 
@@ -93,11 +93,15 @@ def test_no_path_leads_out_of_the_given_folder(studio, outside, way):
         for verb in ("preview", "train"):
             assert "leads outside" in studio.post(verb, 403, options=usual | change)["message"]
     studio.post("train", 403, options=usual | {"output": f"{way}/new"})
-    for verb in ("run", "run/loss"):
+    for verb in ("run", "run/loss", "run/settings", "run/deletion"):
         studio.get(verb, 403, path=way)
     for verb in ("run/stop", "run/resume", "run/dismiss"):
         studio.post(verb, 403, path=way)
     studio.post("run/export", 403, path=way, format="gguf")
+    studio.post("run/rename", 403, path=way, name="mine")
+    studio.post("run/delete", 403, path=way, stamp="", exports=True, chats=True)
+    studio.post("run/download", 403, path=way, file=f"{way}/model.gguf")
+    studio.post("run/eval", 403, path=way, options={"data": "data.jsonl"})
     studio.post("chat", 403, question="Hi", setup={"model": f"{way}/model.gguf"})
     assert len(list(outside.iterdir())) == 5
 
@@ -175,3 +179,12 @@ def test_odd_input_is_refused_with_a_message(studio, outside, text):
     for answer in answers:
         assert answer.status_code in (400, 403, 404), answer.request.url
         assert answer.json()["error"]["hint"]
+
+
+def test_a_downloads_address_expires_if_it_is_not_used(tmp_path, monkeypatch):
+    (file := tmp_path / "model.gguf").write_text("weights")
+    offered = downloads.Downloads()
+    monkeypatch.setattr(downloads, "START_SECONDS", -1)
+    scope = {"path_params": {"ticket": offered.offer(file).removeprefix("download/")}}
+    with pytest.raises(Missing, match="no longer valid"):
+        asyncio.run(offered(scope, None, None))

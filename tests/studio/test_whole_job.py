@@ -1,5 +1,6 @@
 """From a data file to a chat, with nothing simulated."""
 
+import filecmp
 import re
 
 import pytest
@@ -53,8 +54,17 @@ def test_upload_train_watch_export_and_chat(installed, browse):
 
         export.click()
         unless_it_fails(page.get_by_text("Exporting…"))
-        unless_it_fails(page.get_by_role("link", name="Chat with this file")).click()
-        (file,) = studio.work.glob("exports/*.gguf")
+        unless_it_fails(page.get_by_role("link", name="Chat with this file"))
+        page.get_by_role("button", name="Rename").click()
+        page.keyboard.type("trees\n")
+        unless_it_fails(page.get_by_role("heading", name="trees"))
+        file = studio.work / "exports/trees-q8_0.gguf"
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download", exact=True).click()
+        assert filecmp.cmp(download.value.path(), file, shallow=False)
+        assert 'FROM "./trees-q8_0.gguf"' in file.with_suffix(".Modelfile").read_text()
+
+        page.get_by_role("link", name="Chat with this file").click()
         expect(page.get_by_label("Model", exact=True)).to_have_value(str(file))
         page.get_by_text("Options").click()
         page.get_by_label("System prompt").fill("Hi")
@@ -63,3 +73,10 @@ def test_upload_train_watch_export_and_chat(installed, browse):
         page.keyboard.press("Enter")
         unless_it_fails(page.get_by_text(re.compile(r"wrote \d+ tokens at")))
         assert page.locator(".markdown").inner_text() == "tree = tall!"
+
+        page.goto(f"{studio.url}/#/run?path=runs/trees")
+        page.get_by_role("button", name="Delete", exact=True).click()
+        unless_it_fails(page.get_by_role("button", name="Delete the run")).click()
+        unless_it_fails(page.get_by_text("No runs yet"))
+        assert [path for path in studio.work.rglob("*") if not path.is_dir()] == []
+        assert studio.get("chats")["chats"] == []

@@ -26,7 +26,7 @@ def gguf_of(source: str, home: Home, reporter: Reporter, *, base: bool = False) 
     With `base`, converts the model that the run started from, with the run's chat template.
     """
     found = find_source(source).untrained() if base else find_source(source)
-    place = home.models / "converted" / _digest([str(found.folder or source), base])
+    place = _place(str(found.folder or source), home, base=base)
     version = _digest([found.parts, _file_stamps(found), runtime_hash()])  # an update may convert differently
     request = make_request(found, output=str(place / version), overwrite=True)
     place.mkdir(parents=True, exist_ok=True)
@@ -36,6 +36,16 @@ def gguf_of(source: str, home: Home, reporter: Reporter, *, base: bool = False) 
                 survey(older, partial(in_models, home.models)).delete()
             export(request, home, reporter)
     return request.output
+
+
+def forget(folder: Path, home: Home) -> None:
+    """Deletes the conversions of a run that has been renamed or deleted, which nothing would use again."""
+    for base in (False, True):
+        survey(_place(str(folder), home, base=base), partial(in_models, home.models)).delete()
+
+
+def _place(source: str, home: Home, *, base: bool) -> Path:
+    return home.models / "converted" / _digest([source, base])
 
 
 def _file_stamps(source: SourceModel) -> list[tuple[str, int, int]]:

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,13 @@ from trainready.core.reporter import redact
 from trainready.core.storage import is_locked
 from trainready.core.text import command_line
 from trainready.studio.allowed_folders import AllowedFolders, Missing
+from trainready.studio.moves import relocate_in
 from trainready.studio.stamps import modified
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
 MAX_KEPT_JOBS = 100
+KEPT_WITH_THEIR_RUN = ("export", "eval")  # the kinds whose jobs are the only record of their results
 
 
 class Job(Struct, frozen=True):
@@ -36,6 +39,11 @@ class Job(Struct, frozen=True):
     argv: list[str] = field(name="words")
     created: str
     stamp: str = ""  # identifies its inputs, to tell later whether its result is out of date
+
+
+def flag_values(argv: list[str], flag: str) -> list[str]:
+    """Returns the values that a command line gives a flag."""
+    return [value for before, value in pairwise(argv) if before == flag]
 
 
 def is_lock_held(lock: Path) -> bool:
@@ -60,7 +68,8 @@ class Jobs:
     def start(self, kind: str, argv: list[str], subject: str = "", stamp: str = "") -> Job:
         with self.lock:
             for old in self.all()[MAX_KEPT_JOBS:]:
-                self.forget(old)
+                if old.kind not in KEPT_WITH_THEIR_RUN or not Path(old.subject, "run.json").is_file():
+                    self.forget(old)
             name = f"{time.time_ns():x}{secrets.token_hex(2)}"
             job = Job(name, kind, subject, argv, documents.now(), stamp)
             folder = self.root / job.id
@@ -79,11 +88,11 @@ class Jobs:
 
     def all(self, kind: str | None = None, subject: str | None = None) -> list[Job]:
         """Returns the jobs of a kind and subject, newest first."""
-        jobs = []
+        jobs, known = [], self._read
         for file in sorted(self.root.glob("*/job.json"), reverse=True):
             with suppress(TrainreadyError):
-                self._read[file] = self._read.get(file) or documents.read(file, Job, Damaged, "")
-                jobs.append(self._read[file])
+                known[file] = known.get(file) or documents.read(file, Job, Damaged, "")
+                jobs.append(known[file])
         return [job for job in jobs if kind in (None, job.kind) and subject in (None, job.subject)]
 
     def named(self, name: str) -> Job:
@@ -108,6 +117,15 @@ class Jobs:
     def forget(self, job: Job) -> None:
         if not self.is_running(job):
             shutil.rmtree(self.root / job.id, ignore_errors=True)
+
+    def follow_move(self, old: Path, new: Path) -> None:
+        """Updates the paths in the commands and results of the jobs that have ended."""
+        with self.lock:
+            for job in self.all():
+                if not self.is_running(job):
+                    relocate_in(self.root / job.id / "result", old, new)
+                    relocate_in(self.root / job.id / "job.json", old, new)
+            self._read = {}
 
     def state(self, job: Job) -> dict[str, Any]:
         """Returns a job's status, its last lines of output and its result, for the page."""

@@ -94,6 +94,7 @@ def application(services: Services, policy: AccessPolicy) -> Guard:
         Route(path, _endpoint(function), methods=[verb]) for verb, path, function in api.routes(services)
     ]
     routes.append(Route("/api/upload", upload, methods=["POST"]))
+    routes.append(Route("/download/{ticket}", services.downloads, methods=["GET"]))
     failures = dict.fromkeys((TrainreadyError, OSError, ClientDisconnect), _error_response)
     page = Mount("/", StaticFiles(directory=PAGE, html=True, follow_symlink=True))  # uv may link its files
     return Guard(Starlette(routes=[*routes, page], exception_handlers=failures), policy)
@@ -109,6 +110,10 @@ def serve(listener: socket.socket, policy: AccessPolicy, places: AllowedFolders,
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
             services.chats.stop_all()  # or it would wait for the page, which waits for the answer
             super().handle_exit(sig, frame)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            services.downloads.cancel_all()
+            await super().shutdown(sockets)
 
     config = uvicorn.Config(
         application(services, policy),

@@ -34,6 +34,17 @@ def note(home: Home, run: Path) -> None:
         documents.write(_file(home, run), Entry(str(run)))
 
 
+def forget(home: Home, run: Path) -> None:
+    _file(home, run).unlink(missing_ok=True)
+
+
+def move(home: Home, old: Path, new: Path) -> None:
+    """Follows a renamed run, if it is in the index."""
+    if _file(home, old).is_file():
+        note(home, new)
+        forget(home, old)
+
+
 def is_noted(home: Home, folder: Path) -> bool:
     return _file(home, folder).is_file() and (folder / "run.json").is_file()
 

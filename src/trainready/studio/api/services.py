@@ -7,6 +7,7 @@ from pathlib import Path
 from trainready.studio import catalog, train_form
 from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.chats import Chats
+from trainready.studio.downloads import Downloads
 from trainready.studio.jobs import Job, Jobs
 from trainready.studio.runs.history import History
 from trainready.studio.tools import Tools
@@ -18,6 +19,7 @@ class Services:
         self.catalog, self.form = catalog.Catalog(places), train_form.TrainForm(places)
         self.history = History(places, self.catalog, self.jobs, self.form)
         self.chats = Chats(places, Tools(tools_file, places.own / "mcp.log"))
+        self.downloads = Downloads()
 
     def discard(self, jobs: list[Job]) -> None:
         for job in jobs:

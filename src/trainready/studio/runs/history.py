@@ -1,9 +1,12 @@
-"""Lists training runs with their status, and stops, resumes and exports them."""
+"""Lists training runs with their status, and starts, stops and resumes them."""
 
 from __future__ import annotations
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,15 +15,55 @@ from trainready.core.errors import BadInput, Command, TrainreadyError
 from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.catalog import Catalog
 from trainready.studio.jobs import Job, Jobs, is_lock_held, problem
-from trainready.studio.runs.metrics import CHARTED, Metrics, last_line
-from trainready.studio.stamps import modified
-from trainready.studio.train_form import TrainForm, unused
+from trainready.studio.runs.metrics import CHARTED, Line, Metrics, last_line
+from trainready.studio.train_form import TrainForm
 from trainready.train import index
 from trainready.train.folder import LOCK, Folder, RunRecord
+from trainready.train.request import make_request
 from trainready_runtime.core.stages import describe_stage
 
 LIVE = ("starting", "running", "stopping")
-CLOCK_SLACK_SECONDS = 2  # an export may be on another file system than its job
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as it is now. One that is starting, or that failed to start, has a job and no record."""
+
+    path: Path
+    status: str
+    record: RunRecord | None
+    last_line: Line | None
+    job: dict[str, Any] | None
+    error: dict[str, str] | None
+
+    @property
+    def is_live(self) -> bool:
+        return self.status in LIVE
+
+    @property
+    def created(self) -> str:
+        return self.record.created if self.record else (self.job or {}).get("created", "")
+
+    def require_record(self) -> RunRecord:
+        if not self.record:
+            raise BadInput(f"{self.path} holds no run that studio can read", hint="reload the page")
+        return self.record
+
+    def summary(self) -> dict[str, Any]:
+        record, line = self.record, self.last_line
+        return {
+            "path": str(self.path),
+            "name": self.path.name,
+            "status": self.status,
+            "attempt": record and record.attempt,
+            "step": line.step if line else 0,
+            "steps": record and record.plan.get("steps"),
+            "loss": line and line.loss,
+            "model": record and record.settings.model,
+            "method": record and record.settings.method,
+            "after": list(map(describe_stage, record.plan.get("stages", ()))) if record else [],
+            "created": self.created,
+        }
 
 
 def status_of(record: RunRecord | None, job: dict[str, Any] | None, *, locked: bool) -> str:
@@ -36,21 +79,49 @@ def status_of(record: RunRecord | None, job: dict[str, Any] | None, *, locked: b
     return "interrupted" if job and job["stopping"] else "failed"
 
 
+def labels(paths: Iterable[Path]) -> dict[Path, str]:
+    """Names each run by its folder, with as many parent folders as it takes to tell it from the others."""
+    by_name = defaultdict(list)
+    for path in paths:
+        by_name[path.name].append(path)
+    found: dict[Path, str] = {}
+    for group in by_name.values():
+        length = 1
+        while len({path.parts[-length:] for path in group}) < len(set(group)):
+            length += 1
+        found |= {path: str(Path(*path.parts[-length:])) for path in group}
+    return found
+
+
 class History:
     def __init__(self, places: AllowedFolders, catalog: Catalog, jobs: Jobs, form: TrainForm) -> None:
         self.places, self.catalog, self.jobs, self.form = places, catalog, jobs, form
         self._metrics = lru_cache(12)(Metrics)
 
-    def listing(self) -> dict[str, Any]:
+    def all(self) -> list[Run]:
+        """Returns the runs in the allowed folders, after scanning those again."""
+        self.catalog.found(anew=True)
+        return self._among(index.noted(self.places.home))[0]
+
+    def _among(self, noted: list[Path]) -> tuple[list[Run], int]:
+        """Returns the runs, live and new ones first, and how many of `noted` are not in allowed folders."""
         jobs = {Path(job.subject): job for job in reversed(self.jobs.all("train"))}
-        noted = set(index.noted(self.places.home))
         inside = list(filter(self.places.allows, {*noted, *self.catalog.found().runs, *jobs}))
         runs = []
         for path in inside:
             with suppress(Missing):
-                runs.append(self._summary(path, jobs.get(path))[0])
-        runs.sort(key=lambda run: (run["status"] in LIVE, run["created"]), reverse=True)
-        return {"runs": runs, "outside": len(noted.difference(inside))}
+                runs.append(self._read(path, jobs.get(path)))
+        runs.sort(key=lambda run: (run.is_live, run.created, run.path), reverse=True)
+        return runs, len(set(noted).difference(inside))
+
+    def listing(self) -> dict[str, Any]:
+        runs, outside = self._among(index.noted(self.places.home))
+        label_of = labels(run.path for run in runs)
+        return {"runs": [run.summary() | {"label": label_of[run.path]} for run in runs], "outside": outside}
+
+    def find(self, text: str) -> Run:
+        path = self._folder(text)
+        return self._read(path, self._job(path))
 
     def _folder(self, text: str) -> Path:
         return self.places.inside(text).resolve()
@@ -58,11 +129,12 @@ class History:
     def _job(self, path: Path) -> Job | None:
         return next(iter(self.jobs.all("train", str(path))), None)
 
-    def _summary(self, path: Path, job: Job | None) -> tuple[dict[str, Any], RunRecord | None]:
+    def _read(self, path: Path, job: Job | None) -> Run:
+        """Reads the run in an allowed folder."""
         folder, record, line, error = Folder(path), None, None, None
         try:
-            for file in (folder.record_file, folder.metrics, path / LOCK):
-                self.places.inside(file)
+            for link in filter(Path.is_symlink, (folder.record_file, folder.metrics, path / LOCK)):
+                self.places.inside(link)
             record, line = folder.record(), last_line(folder.metrics)
         except TrainreadyError as failure:
             error = problem(failure)
@@ -75,56 +147,26 @@ class History:
             if trained_in_terminal or output_was_deleted:
                 state = None
         if not (record or state or error):
-            raise Missing(f"{path} holds no run", hint="it may have been moved or deleted")
+            raise Missing(f"{path} holds no run", hint="it may have been renamed, moved or deleted")
         if record and record.cause:
             error = {"message": record.cause, "details": f"Its log is {folder.log}.", "hint": ""}
         locked = bool(record and record.status == "running" and is_lock_held(path / LOCK))
-        created = state["created"] if state else ""
-        summary = {
-            "path": str(path),
-            "name": path.name,
-            "status": status_of(record, state, locked=locked),
-            "step": line.step if line else 0,
-            "steps": record and record.plan.get("steps"),
-            "loss": line and line.loss,
-            "model": record and record.settings.model,
-            "method": record and record.settings.method,
-            "after": list(map(describe_stage, record.plan.get("stages", ()))) if record else [],
-            "created": record.created if record else created,
-            "error": (state and state["error"]) or error,
-            "job": state,
-        }
-        return summary, record
+        status = status_of(record, state, locked=locked)
+        if record and status == "running" and not (state and state["running"]):
+            stop_file = self._stop_file(record)
+            status = "stopping" if stop_file and stop_file.exists() else status
+        return Run(path, status, record, line, state, (state and state["error"]) or error)
+
+    def _stop_file(self, record: RunRecord) -> Path | None:
+        """Returns the file that Ctrl-C writes in the terminal that is training this run."""
+        for file in self.places.home.environments.glob("*/scratch/run-*/job.json"):
+            with suppress(OSError, ValueError, KeyError):
+                if (asked := json.loads(file.read_bytes()))["attempt"] == record.attempt:
+                    return Path(asked["stop_file"])
+        return None
 
     def curves(self, text: str, names: tuple[str, ...] = CHARTED) -> dict[str, Any]:
         return self._metrics(self.places.inside(Folder(self._folder(text)).metrics)).read(names)
-
-    def detail(self, text: str) -> dict[str, Any]:
-        path = self._folder(text)
-        summary, record = self._summary(path, self._job(path))
-        exports = self._exports(path, record) if record else []
-        command = record.command.removesuffix(" --json") if record else (summary["job"] or {}).get("command")
-        return {
-            **summary,
-            **self.curves(text),
-            "plan": record and record.plan,
-            "settings": record and record.settings,
-            "saved_step": Folder(path).saved_step() if record else 0,
-            "command": command,
-            "exports": exports,
-        }
-
-    def _exports(self, path: Path, record: RunRecord) -> list[dict[str, Any]]:
-        """Returns the exports of the run's present weights, without those that were moved or changed."""
-        exports = []
-        for job in self.jobs.all("export", str(path)):
-            state = self.jobs.state(job)
-            is_current = job.stamp == record.attempt
-            if output := (state["result"] or {}).get("output"):
-                is_current &= 0 < modified(Path(output)) <= self.jobs.ended(job) + CLOCK_SLACK_SECONDS
-            if is_current or state["running"]:
-                exports.append(state)
-        return exports
 
     def start(self, argv: list[str], path: Path) -> dict[str, str]:
         with self.jobs.lock:
@@ -135,50 +177,43 @@ class History:
         return {"path": str(path)}
 
     def resume(self, text: str) -> dict[str, str]:
-        path = self._folder(text)
-        argv = ["train", "--output", str(path), "--resume"]
-        self.places.inside(Folder(path).record_file)
+        run = self.find(text)
+        path, nodes = run.path, run.require_record().settings.nodes
+        if nodes > 1:
+            hint = "repeat each machine's command in its terminal, with `--resume`"
+            raise BadInput(f"{path.name} trains on {nodes} machines, and studio starts only one", hint=hint)
+        argv, values = ["train", "--output", str(path), "--resume"], {"output": str(path), "resume": True}
+        if self._was_trained_here(path):
+            make_request(values)
+            return self.start(argv, path)
         try:
-            self.form.request({"output": str(path), "resume": True})
+            self.form.request(values)
         except BadInput as error:
-            hint = (error.advice, f"; or in a terminal: {Command(*argv)}")
-            raise type(error)(error.message, hint=hint, details=error.details) from None
+            advice = (error.advice, f"; or in a terminal: {Command(*argv)}")
+            raise type(error)(error.message, hint=advice, details=error.details) from None
         return self.start(argv, path)
+
+    def _was_trained_here(self, path: Path) -> bool:
+        """Returns whether the user's own `train` wrote the run, which may then read its inputs anywhere.
+
+        A `run.json` that was copied or uploaded could name any file, and a reward is code.
+        """
+        return index.is_noted(self.places.home, path) and not path.is_relative_to(self.places.uploads)
 
     def stop(self, text: str, *, at_once: bool = False) -> None:
         """Asks a run to write a checkpoint and stop. Asking again does nothing, unless `at_once`."""
-        path = self._folder(text)
-        job = self._job(path)
-        _, record = self._summary(path, job)
+        run = self.find(text)
+        job = self._job(run.path)
         if job and self.jobs.is_running(job):
             with self.jobs.lock:
                 if at_once or not self.jobs.state(job)["stopping"]:
                     self.jobs.stop(job)
-            return None
-        # The run was started in a terminal. Write the stop file that Ctrl-C there would write.
-        for file in self.places.home.environments.glob("*/scratch/run-*/job.json"):
-            with suppress(OSError, ValueError):
-                if record and (asked := json.loads(file.read_bytes()))["attempt"] == record.attempt:
-                    return Path(asked["stop_file"]).touch()
-        raise BadInput(f"{path.name} is not training here", hint="stop it where it was started")
+        elif stop_file := run.record and self._stop_file(run.record):
+            stop_file.touch()
+        else:
+            raise BadInput(f"{run.path.name} is not training here", hint="stop it where it was started")
 
     def dismiss(self, text: str) -> None:
         """Forgets the jobs of a run that failed to start. The run's own files are not touched."""
         for job in self.jobs.all("train", str(self._folder(text))):
             self.jobs.forget(job)
-
-    def export(self, text: str, kind: str, weights: str) -> dict[str, Any]:
-        path = self.places.tree_inside(self._folder(text))
-        name = "-".join(filter(None, [path.name, "" if kind == "gguf" else kind, weights]))
-        suffix = ".gguf" if "gguf" in kind else ""
-        with self.jobs.lock:
-            if any(map(self.jobs.is_running, self.jobs.all("export", str(path)))):
-                raise BadInput(f"{path.name} is being exported already", hint="let that finish")
-            target = self.places.inside(unused(self.places.folders[0] / "exports", name, suffix))
-            target.parent.mkdir(exist_ok=True)
-            argv = ["export", str(path), "--format", kind, "--output", str(target)]
-            if weights:
-                argv += ["--type", weights]
-            record = Folder(path).record()
-            job = self.jobs.start("export", argv, str(path), record.attempt if record else "")
-            return self.jobs.state(job)

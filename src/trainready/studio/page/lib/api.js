@@ -61,6 +61,12 @@ export const get = (path, query = {}, signal = null) =>
 export const post = (path, body = {}) =>
   request(path, { method: "POST", body: JSON.stringify(body) });
 
+/** Has the browser save a file. The server gives it a short-lived URL that holds no token. */
+export async function download(path, body) {
+  const { url } = await post(path, body);
+  Object.assign(document.createElement("a"), { href: url, download: "" }).click();
+}
+
 /** Uploads a file. Uses XMLHttpRequest, because fetch does not report an upload's progress. */
 export async function upload(file, onProgress) {
   const xhr = new XMLHttpRequest();

@@ -45,6 +45,12 @@ function nearestPoint(points, step) {
   return points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
 }
 
+/** Returns a curve's point for the cursor, or null where the curve has not begun or has ended. */
+function pointAt(points, step) {
+  const isReached = step >= points[0][STEP] && step <= points.at(-1)[STEP];
+  return isReached ? nearestPoint(points, step) : null;
+}
+
 /** Returns the axes' ticks, and functions `x` and `y` that map data to fractions of the plot. */
 function makeAxes(points, { lastStep, unit, fromZero }) {
   const maxStep = Math.max(lastStep ?? 0, 1, ...points.map((point) => point[STEP]));
@@ -93,7 +99,8 @@ function curve(series, axes) {
 
 function cursorMarks(step, readings, axes) {
   const x = percent(axes.x(step));
-  const dots = readings.map(({ series, point }) =>
+  const reached = readings.filter(({ point }) => point);
+  const dots = reached.map(({ series, point }) =>
     h("circle", {
       class: colourClass(series),
       r: 4,
@@ -137,18 +144,21 @@ export function chart(screen, title, { format = decimal, unit = 1, fromZero = fa
   }
 
   function caption(label, readings) {
+    const step = cursor ?? Math.max(...readings.map(({ point }) => point[STEP]));
     const legend = readings.map(({ series, point }) =>
       h(
         "span.legend-item",
         { class: colourClass(series) },
         series.name !== title && [h("i"), h("span", series.name)],
-        h("b", format(point[MEAN])),
+        h("b", format(point?.[MEAN])),
+        // A curve may have ended earlier than the others, or have a value only at some steps.
+        point && point[STEP] !== step && h("small", `at step ${integer(point[STEP])}`),
       ),
     );
     return h(
       "figcaption",
       h("h2", label),
-      readings.some(({ point }) => hasRange(point)) && h("span.muted", "mean"),
+      readings.some(({ point }) => point && hasRange(point)) && h("span.muted", "mean"),
       cursor !== null && h("span.muted", `step ${integer(cursor)}`),
       legend,
     );
@@ -163,7 +173,7 @@ export function chart(screen, title, { format = decimal, unit = 1, fromZero = fa
     const axes = makeAxes(points, { lastStep, unit, fromZero });
     const readings = allSeries.map((series) => ({
       series,
-      point: cursor === null ? series.points.at(-1) : nearestPoint(series.points, cursor),
+      point: cursor === null ? series.points.at(-1) : pointAt(series.points, cursor),
     }));
 
     // Only the curves are in a stretched view box, so that the text and dots keep their shape.

@@ -9,9 +9,17 @@ const LOG_LINES = 6;
 
 // Text and layout
 
+/** Keeps each flag of a command on one line. A browser would break it after any hyphen. */
+function withWholeFlags(text) {
+  const pieces = text.split(/(--[a-z][a-z\d-]{0,24})/);
+  return pieces.map((piece, index) => (index % 2 ? h("span.flag", piece) : piece));
+}
+
 /** Turns the `backticks` in one of trainready's messages into <code> elements. */
 export function withCode(text) {
-  return text.split(/`([^`]+)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
+  return text
+    .split(/`([^`]+)`/)
+    .map((piece, index) => (index % 2 ? h("code", withWholeFlags(piece)) : piece));
 }
 
 /** Formats one of trainready's messages, which start in lower case, as a sentence. */
@@ -64,8 +72,9 @@ export function table(label, titles, rows) {
 
 export function codeBlock(label, ...content) {
   const copyButton = h("button.plain", { type: "button", onclick: copyCode }, "Copy");
+  const code = content.map((each) => (typeof each === "string" ? withWholeFlags(each) : each));
   const toolbar = h("div.bar", h("span", label), copyButton);
-  return h("div.code", toolbar, h("pre", { tabindex: 0 }, content));
+  return h("div.code", toolbar, h("pre", { tabindex: 0 }, code));
 }
 
 async function copyCode({ target }) {

@@ -1,6 +1,6 @@
 // The card that runs `trainready export` on a finished run, and shows its progress and results.
 
-import { post } from "../lib/api.js";
+import { download, post } from "../lib/api.js";
 import {
   button,
   card,
@@ -11,7 +11,7 @@ import {
   warningNotes,
 } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { fileSize } from "../lib/format.js";
+import { baseName, fileSize } from "../lib/format.js";
 import { viewUrl } from "../lib/screen.js";
 
 const FORMATS = [
@@ -27,25 +27,40 @@ const GGUF_TYPES = [
   ["f16", "f16: not quantised"],
 ];
 
-function exportResult({ output, kind, bytes, check, warnings }) {
+const DOWNLOAD_TITLES = {
+  model: "Download",
+  folder: "Download as ZIP",
+  projector: "Download the projector",
+  modelfile: "Download the Modelfile",
+};
+const PROJECTOR_NOTE = "To read images, the model needs its projector in the same folder.";
+
+function exportResult({ result, downloads }, onDownload) {
+  const { output, kind, bytes, check, warnings } = result;
   const matching = `${check.same_tokens} of ${check.positions} tokens`;
   const chatLink = h(
     "a.button",
     { href: viewUrl("chat", { model: output }) },
     "Chat with this file",
   );
+  const downloadButtons = downloads.map((file) =>
+    button(DOWNLOAD_TITLES[file.role], () => onDownload(file.path), {
+      title: `${baseName(file.path)}, ${fileSize(file.bytes)}`,
+    }),
+  );
   const summary = h(
     "div.note.good",
     h("strong", `Exported ${fileSize(bytes)}`),
     h("p", h("code", output)),
     h("p", `${check.loaded_by} loaded it, and ${matching} match the trained model's.`),
-    kind === "gguf" && chatLink,
+    downloads.some(({ role }) => role === "projector") && h("p", PROJECTOR_NOTE),
+    h("div.row.export-actions", downloadButtons, kind === "gguf" && chatLink),
   );
   return [summary, warningNotes(warnings)];
 }
 
-function exportJob(job) {
-  const result = job.result?.output && exportResult(job.result);
+function exportJob(job, onDownload) {
+  const result = job.downloads && exportResult(job, onDownload);
   return h("div.stack", { key: job.id }, jobProgress(job, "Exporting"), result);
 }
 
@@ -65,6 +80,9 @@ export function exportCard(screen, path, refreshRun) {
     }
     await refreshRun();
   });
+  const save = screen.action((file) =>
+    download("run/download", { path, file }).finally(refreshRun),
+  );
 
   function fields(run) {
     const formats = FORMATS.filter(([name]) => run.method !== "full" || !name.includes("adapter"));
@@ -88,7 +106,8 @@ export function exportCard(screen, path, refreshRun) {
       fields(run),
       h("div.row", mainButton),
       errorBox(startOrStop.error),
-      shownJobs.map(exportJob),
+      errorBox(save.error),
+      shownJobs.map((job) => exportJob(job, save.run)),
     );
   };
 }

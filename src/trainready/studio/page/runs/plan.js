@@ -34,6 +34,7 @@ export function planSummary(plan) {
     ["Continues", plan.stages?.map(({ folder }) => folder).join(", then ")],
     ["Data", dataSummary(plan)],
     ["Rows", rowProblems(data)],
+    ["Images", data.images && `${integer(data.images)}, at up to ${data.image_size} px`],
     ["Tokens", `${integer(data.tokens)}, of which ${integer(data.trained_tokens)} are trained`],
     ["Steps", integer(plan.steps)],
     ["Epochs", decimal(Math.round(plan.epochs * 100) / 100)],

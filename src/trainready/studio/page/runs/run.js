@@ -19,8 +19,13 @@ import { h } from "../lib/dom.js";
 import { dateTime, decimal, duration, integer, joinPresent, memorySize } from "../lib/format.js";
 import { viewUrl } from "../lib/screen.js";
 import { memoryTitle, runCharts } from "./curves.js";
+import { deletePanel } from "./delete.js";
+import { evaluateCard } from "./evaluate.js";
 import { exportCard } from "./export.js";
+import { nextStageCard } from "./next_stage.js";
 import { planSummary } from "./plan.js";
+import { renamePanel } from "./rename.js";
+import { settingsCard } from "./settings.js";
 import { isLive, statusBadge } from "./status.js";
 
 const EARLY_ENDINGS = {
@@ -36,7 +41,7 @@ function secondsLeft({ status, step, steps, seconds_a_step: secondsPerStep }) {
 /** Returns the seconds between updates. Long runs get fewer, because drawing slows a CPU run. */
 function pollInterval(run) {
   if (secondsLeft(run) > 60) return run.plan.device_name === "CPU" ? 4 : 2;
-  const isBusy = isLive(run) || run.exports.some((job) => job.running);
+  const isBusy = isLive(run) || [...run.exports, ...run.evaluations].some((job) => job.running);
   return isBusy ? 0.7 : 10;
 }
 
@@ -67,20 +72,21 @@ function waitingCard(run) {
 
 function progressCard(run) {
   const { step, steps, latest } = run;
-  const tiles = metricTiles([
+  const rows = [
     ["Step", `${integer(step)} of ${integer(steps)}`],
     "reward" in latest ? ["Reward", decimal(latest.reward)] : ["Loss", decimal(latest.loss)],
-    ["Time left", duration(secondsLeft(run))],
+    isLive(run) && ["Time left", duration(secondsLeft(run))],
     ["Tokens per second", integer(latest.tokens_per_second)],
     [memoryTitle(run), memorySize(latest.peak_memory_bytes)],
-  ]);
+  ];
+  const tiles = metricTiles(rows.filter(Boolean));
   const bar = progressBar("Steps done", step / steps);
   return h("section.card", { "aria-label": "Progress" }, tiles, bar);
 }
 
 function detailsCard(run) {
-  const command = codeBlock("The same in a terminal", run.command);
-  return card("Details", run.plan && planSummary(run.plan), command);
+  if (run.plan) return card("Details", planSummary(run.plan));
+  return run.command && card("Details", codeBlock("The same in a terminal", run.command));
 }
 
 export function runView(screen, query) {
@@ -93,6 +99,22 @@ export function runView(screen, query) {
   });
   const drawCharts = runCharts(screen);
   const drawExport = exportCard(screen, path, resource.refresh);
+  const drawNextStage = nextStageCard(screen);
+  let drawEvaluation = null; // made once the run has finished, since it lists files and runs
+  let drawPanel = null; // the form that renames or deletes the run, while it is open
+
+  function openPanel(makePanel, run) {
+    drawPanel = makePanel(screen, run, closePanel);
+    screen.drawNow();
+    const control = screen.element.querySelector(".run-panel input, .run-panel .row button");
+    control.focus();
+    control.select?.();
+  }
+
+  function closePanel() {
+    drawPanel = null;
+    screen.drawNow();
+  }
 
   function stopAtOnce({ saved_step: savedStep }) {
     const lost = savedStep ? `The steps after step ${integer(savedStep)}` : "All of its steps";
@@ -105,10 +127,13 @@ export function runView(screen, query) {
     const canResume = !isLive(run) && run.plan && !isFinished;
     const failedToStart = !isLive(run) && !run.plan && run.job;
     const isStopping = run.status === "stopping";
+    const canManage = !isLive(run) && run.plan;
     // Each button has its own position, so that a focused Stop never turns into Resume.
     return [
+      canManage && button("Rename", () => openPanel(renamePanel, run)),
+      canManage && button("Delete", () => openPanel(deletePanel, run)),
       isLive(run) && !isStopping && button("Stop", () => command.run("stop")),
-      isStopping && button("Stop at once", () => stopAtOnce(run)),
+      isStopping && run.job?.running && button("Stop at once", () => stopAtOnce(run)),
       canResume && button("Resume", () => command.run("resume"), { class: "primary" }),
       failedToStart && [
         button("Remove from the list", () => command.run("dismiss")),
@@ -118,24 +143,43 @@ export function runView(screen, query) {
     ];
   }
 
+  function cards(run) {
+    if (!run.plan) return detailsCard(run);
+    if (run.status !== "finished") return h("div.columns", settingsCard(run), detailsCard(run));
+    drawEvaluation ??= evaluateCard(screen, path, resource.refresh);
+    return h(
+      "div.columns",
+      h("div.stack", drawExport(run), drawEvaluation(run)),
+      h("div.stack", drawNextStage(run), settingsCard(run), detailsCard(run)),
+    );
+  }
+
   function content(run) {
     const summary = joinPresent([
       run.model,
       [...run.after, run.method].join(" → "),
       dateTime(run.created),
     ]);
-    const isFinished = run.status === "finished";
+    const folder = run.folder !== run.name && h("small", run.folder);
+    const onkeydown = (event) => event.key === "Escape" && closePanel();
     return [
-      pageHeader(run.name, [statusBadge(run), " ", summary], actions(run)),
+      pageHeader(run.name, [statusBadge(run), " ", summary, folder], actions(run)),
+      drawPanel && h("div.run-panel", { onkeydown }, drawPanel()),
       errorBox(command.error),
       endingNote(run),
       h("div.stack", warningNotes(run.job?.notices)),
       waitingCard(run),
       run.plan && progressCard(run),
       drawCharts(run),
-      run.command && h("div.columns", isFinished && drawExport(run), detailsCard(run)),
+      cards(run),
     ];
   }
 
-  return () => [h("a.back", { href: "#/runs" }, "← All runs"), whenLoaded(resource, content)];
+  return () => {
+    const isGone = resource.error?.status === 404;
+    return [
+      h("a.back", { href: "#/runs" }, "← All runs"),
+      isGone ? errorBox(resource.error) : whenLoaded(resource, content),
+    ];
+  };
 }

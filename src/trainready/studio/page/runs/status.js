@@ -14,4 +14,5 @@ const TONES = {
 };
 
 export const isLive = (run) => ["starting", "running", "stopping"].includes(run.status);
-export const statusBadge = ({ status }) => badge(LABELS[status] ?? status, TONES[status]);
+export const statusLabel = ({ status }) => LABELS[status] ?? status;
+export const statusBadge = (run) => badge(statusLabel(run), TONES[run.status]);
