@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainready.api.staged_images import StagedImages
 from trainready.core.errors import BadInput
 from trainready.train.folder import Folder
 from trainready_runtime.core import ownership
@@ -20,15 +22,21 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 Data = Source | Iterable[Source]
 """A path or a Hub name, a `datasets.Dataset`, rows as dicts, or a list of several of those."""
 
+_IMAGE_BATCH_ROWS = 16
 _KINDS = "give a path, a Hub name, a `datasets.Dataset` or a list of dicts"
 
 
 class StagedData:
     """The files that stand for a call's in-memory data, in a temporary folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, columns: Sequence[str] = ()) -> None:
         self.folder = folder.resolve()
-        self.names: list[str] = []
+        self._tables: list[str] = []
+        self._images = StagedImages(self.folder, columns)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._images.names, *self._tables]
 
     def sources(self, data: Data | None, option: str) -> list[str] | None:
         """Returns the paths and Hub names that the argument `option` stands for."""
@@ -58,10 +66,13 @@ class StagedData:
 
     def copy_to(self, output: Folder) -> None:
         """Keeps the data with the run, which needs it to resume."""
+        if not self.names:
+            return
+        ownership.record_growing(output.path, self.names)  # so that they stay ours if this is interrupted
         for name in self.names:
-            ownership.record_growing(output.path, [name])  # so that it stays ours if this is interrupted
+            (output.path / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(self.folder / name, output.path / name)
-            ownership.record(output.path, [name])
+        ownership.record(output.path, self.names)
 
     def _source(self, data: Any, option: str, stem: str) -> str:
         if isinstance(data, str | os.PathLike):
@@ -73,11 +84,11 @@ class StagedData:
             raise BadInput(f"`{option}` cannot be a `{type(data).__name__}`", hint=_KINDS)
         if _is_plain_dataset(data):  # Parquet keeps the columns' types, and the names of class labels
             path = self.folder / f"{stem}.parquet"
-            data.to_parquet(path)  # type: ignore[attr-defined]
+            _write_dataset(data, path, self._images)
         else:
             path = self.folder / f"{stem}.jsonl"
-            _write_rows(data, path, option)
-        self.names.append(path.name)
+            _write_rows(data, path, option, self._images)
+        self._tables.append(path.name)
         return str(path)
 
 
@@ -88,15 +99,33 @@ def _is_plain_dataset(data: Any) -> bool:
     return is_dataset and data.format["type"] is None and data.format["columns"] == data.column_names
 
 
-def _write_rows(rows: Iterable[Any], path: Path, option: str) -> None:
+def _write_dataset(dataset: Any, path: Path, images: StagedImages) -> None:
+    """Writes a dataset as Parquet. One with images is written in small parts, with absolute paths."""
+    from pyarrow import Table  # type: ignore[import-untyped]
+    from pyarrow.parquet import ParquetWriter  # type: ignore[import-untyped]
+
+    schema = dataset.features.arrow_schema
+    nested = re.findall(r"(\w+): ", " ".join(map(str, schema.types)))
+    if not any(map(images.is_image_key, [*schema.names, *nested])):
+        dataset.to_parquet(path)
+        return
+    with ParquetWriter(path, schema) as writer:
+        for batch in dataset.with_format("arrow").iter(_IMAGE_BATCH_ROWS):
+            writer.write_table(Table.from_pylist(images.with_absolute_paths(batch.to_pylist()), schema))
+
+
+def _write_rows(rows: Iterable[Any], path: Path, option: str, images: StagedImages) -> None:
+    def plain(value: Any) -> Any:
+        return images.as_json(value) or _plain_value(value)
+
     with path.open("w", encoding="ascii") as file:
         for index, row in enumerate(rows):
             if not isinstance(row, Mapping):
                 hint = f"{_KINDS}; for a DataFrame, `datasets.Dataset.from_pandas(frame)`"
                 raise BadInput(f"`{option}[{index}]` is a `{type(row).__name__}`, and not a dict", hint=hint)
             try:
-                file.write(json.dumps(dict(row), default=_plain_value) + "\n")
-            except (TypeError, ValueError) as error:
+                file.write(json.dumps(images.with_absolute_paths(row), default=plain) + "\n")
+            except (TypeError, ValueError, RecursionError) as error:
                 hint = "convert that value to text, or remove its column"
                 raise BadInput(f"`{option}[{index}]` cannot be stored as JSON: {error}", hint=hint) from None
 

@@ -63,7 +63,8 @@ def evaluate(
         if unused := [f"`{name}`" for name in given if name not in OPTIONS]:
             raise BadInput(f"`evaluate` does not use {listed(unused)}", hint="leave that out")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            given |= checked_options({"data": StagedData(Path(folder)).sources(data, "data")})
+            staged = StagedData(Path(folder), given.get("columns", ()))
+            given |= checked_options({"data": staged.sources(data, "data")})
             request = make_request(
                 _path(run, "run") or "",
                 given,

@@ -38,6 +38,7 @@ def finetune(
     Args:
         model: A Hub name, a model's folder, or an earlier run. With `resume=True`, only `output` is needed.
         data: A path, a Hub name, a `datasets.Dataset`, a list of dicts, or a list of several of those.
+            An image in a row may be a Pillow image, or a path relative to the current folder.
         output: The folder for the result, the checkpoints and the metrics.
         method: The training method. Default: "lora".
         validation_data: A separate validation set, in any form that `data` takes.
@@ -67,7 +68,7 @@ def finetune(
             {"model": model, "output": output, "method": method, "reward": rewards, **options}
         )
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            staged = StagedData(Path(folder))
+            staged = StagedData(Path(folder), given.get("columns", ()))
             sources = {"data": data, "validation_data": validation_data}
             given |= checked_options({name: staged.sources(each, name) for name, each in sources.items()})
             return training.train(given, staged, functions, hooks, show_progress=progress)

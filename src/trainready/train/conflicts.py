@@ -16,7 +16,9 @@ Conflict = tuple[str, str]
 
 ADAPTER_METHODS = ("lora", "qlora", "dpo", "kto", "orpo", "grpo")
 GRPO_OPTIONS = ("reward", "generations", "max_new_tokens", "temperature", "vllm")
+IMAGE_OPTIONS = ("image_size", "fetch_images", "train_vision")
 ADAPTER_OPTIONS = (*(name for name, spec in SPECS.items() if spec.option.group == ADAPTER), "four_bit")
+_REPEATED_ROLES = ("input", "image", "images", "ignore")
 METHODS_OF = {  # the options that only some methods use
     "beta": ("dpo", "kto", "orpo", "grpo"),
     "undesirable_weight": ("kto",),
@@ -51,6 +53,10 @@ def _method_conflicts(settings: Settings, given: Values) -> Iterator[Conflict]:
         yield f"`--method {method}` does not use {listed(f'`{flag(name)}`' for name in unused)}", hint
     if method == "grpo" and not settings.reward:
         yield "`--method grpo` needs a reward", "add `--reward FILE.py`, or the name of a built-in one"
+    image_options = [f"`{flag(name)}`" for name in IMAGE_OPTIONS if given.get(name)]
+    if method == "grpo" and image_options:
+        hint = f"leave out {listed(image_options)}, or take another method, such as dpo"
+        yield "`--method grpo` cannot train on images", hint
     if method == "kto" and settings.batch_size < 2:
         yield "`--method kto` compares the rows of a step with each other", "pass `--batch-size 2` or more"
     if settings.add_tokens and settings.from_adapter and method != "full":
@@ -108,7 +114,7 @@ def _data_conflicts(settings: Settings) -> Iterator[Conflict]:
                 f"`{flag(name)} {value:g}` is neither a fraction nor a count",
                 "give a fraction below 1, or a whole number",
             )
-    roles = [role for role in _given_twice(settings.columns) if role not in ("input", "ignore")]
+    roles = [role for role in _given_twice(settings.columns) if role not in _REPEATED_ROLES]
     if roles and isinstance(settings.data, str):  # several sources may each have their own name for a role
         yield f"`--columns` names two columns for `{roles[0]}`", "leave one of them out"
     if names := _given_twice(settings.template_option):

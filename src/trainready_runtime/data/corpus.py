@@ -20,7 +20,7 @@ from trainready_runtime.data.columns import parse_mapping
 from trainready_runtime.data.examples import Example, Row
 from trainready_runtime.data.files import format_of
 from trainready_runtime.data.formatting import FormattedRow, RowFormatter
-from trainready_runtime.data.image_rows import ImageFormatter, ImageOptions
+from trainready_runtime.data.image_rows import ImageFormatter, ImageOptions, TemplateChanged
 from trainready_runtime.data.images import StoredImage
 from trainready_runtime.data.lengths import tokenize_rows, truncate, whole_length
 from trainready_runtime.data.processor import Processor
@@ -166,6 +166,12 @@ class _CorpusReader:
     images: ImageOptions | None
 
     def read(self, folder: Path, *, legacy: bool) -> Corpus:
+        try:
+            return self._read(folder, legacy=legacy)
+        except TemplateChanged:
+            return self._read(folder, legacy=legacy)
+
+    def _read(self, folder: Path, *, legacy: bool) -> Corpus:
         tokenizer, settings = self.tokenizer, self.settings
         limit = _token_limit(tokenizer, settings, self.max_length)
         one_of_many = self.validation or len(self.sources) > 1 or _has_several_tables(self.sources[0])
@@ -208,7 +214,9 @@ class _CorpusReader:
             store.digest.update(str(processor.image_size).encode())
 
         notices = _capped(notices) + _capped(formatter.unused.notices())
-        notices += formatter.issues.notices(limit, has_images=bool(images.processor)) + images.notices()
+        notices += formatter.issues.notices(limit, has_images=bool(images.processor))
+        if not self.validation:
+            notices += images.notices()
         if formatter.format:
             notices += formatter.format.notices()
         if not len(store):

@@ -57,7 +57,7 @@ class RowFormatter:
         self._has_template = False
         self.rows = 0
         self.issues = IssueCounts()
-        self.unused = UnusedColumns(self._settings)
+        self.unused = UnusedColumns(self._settings, takes_images=images.is_supported)
         self.shapes: dict[str, None] = {}  # in the order in which they were met
         self.format: ChatFormat | None = None
         self.template = "none"

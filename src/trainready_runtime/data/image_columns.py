@@ -6,6 +6,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from trainready_runtime.data.columns import Names, normalize_name
@@ -37,6 +38,7 @@ class RowImages(NamedTuple):
     listed: list[Any]  # each image as the data gives it: a path, a URL, a data URI, bytes, or an object
     columns: list[str]  # those that gave the images
     rest: dict[str, Any]  # the row without any column that is about images
+    spare: tuple[str, ...] = ()  # other columns that say where an image is
     has_empty_column: bool = False  # a column for images is there, and this row leaves it empty
 
 
@@ -51,21 +53,19 @@ def split_images(row: dict[str, Any], mapping: Names, *, is_metadata: bool = Fal
     }
     filled = {name: value for name, value in found.items() if images_in(value)}
     chosen = [name for name in mapping.get("image") or _chosen(filled) if name in names]
-    # Another image in its own right stays in the row, where it is reported as unused.
-    spare = [name for name in found if name not in filled or any(each.fullmatch(name) for each in _LOCATORS)]
     columns = [names[name] for name in chosen]
-    dropped = {*columns, *(names[name] for name in spare)}
     listed = [image for column in columns for image in images_in(row[column])]
-    rest = {column: value for column, value in row.items() if column not in dropped}
-    return RowImages(listed, columns, rest, has_empty_column=bool(dropped) and not listed)
+    empty = [names[name] for name in found if name not in filled]
+    # Any other column with an image stays in the row, where it stops the run as unused.
+    spare = tuple(names[name] for name in filled if name not in chosen and _is_locator(name))
+    rest = {column: value for column, value in row.items() if column not in {*columns, *empty, *spare}}
+    return RowImages(listed, columns, rest, spare, has_empty_column=bool(columns or empty) and not listed)
 
 
 def may_name_images(column: str, mapping: Names) -> bool:
     """Returns whether a column could hold images, going by its name alone."""
     name = normalize_name(column)
-    return name in mapping.get("image", ()) or any(
-        each.fullmatch(name) for each in (_PLAIN, _NUMBERED, *_LOCATORS)
-    )
+    return name in mapping.get("image", ()) or _is_image_name(name)
 
 
 def images_in(cell: Any) -> list[Any]:
@@ -85,6 +85,8 @@ def is_embedded_image(value: Any) -> bool:
     path, data = str(value.get("path")), value.get("bytes")
     if not value.keys() <= {"bytes", "path"} or AUDIO_OR_VIDEO_FILE.search(path):
         return False
+    if isinstance(data, dict):  # the Python API has moved the bytes to a file
+        return is_embedded_image(data)
     if isinstance(data, bytes):  # it may be damaged, which decoding then reports
         return not _AUDIO_OR_VIDEO_SIGNATURE.match(data)
     return bool(IMAGE_FILE.search(path))
@@ -101,17 +103,26 @@ def _chosen(filled: dict[str, Any]) -> list[str]:
     return [name for pattern in _LOCATORS for name in filled if pattern.fullmatch(name)][:1]
 
 
+def _is_locator(name: str) -> bool:
+    return any(pattern.fullmatch(name) for pattern in _LOCATORS)
+
+
+@lru_cache(maxsize=1024)
+def _is_image_name(name: str) -> bool:
+    return bool(_PLAIN.fullmatch(name) or _NUMBERED.fullmatch(name)) or _is_locator(name)
+
+
 def _is_about_images(name: str, value: Any, is_metadata: bool) -> bool:
     first = value[0] if isinstance(value, list) and value else value
+    if not _is_image_name(name):
+        return not isinstance(first, str) and is_embedded_image(first)
     if isinstance(first, int | float) or (isinstance(first, str) and first.strip().lower() in _FLAGS):
         return False
-    if _ANY_FILE.fullmatch(name):
-        if is_metadata and name in ("file_name", "file_names") and "." not in str(first or ""):
-            return True
-        return any(isinstance(item, str) and IMAGE_FILE.search(item) for item in images_in(value))
-    if any(pattern.fullmatch(name) for pattern in (_PLAIN, _NUMBERED, *_LOCATORS)):
+    if not _ANY_FILE.fullmatch(name):
         return True
-    return not isinstance(first, str) and is_embedded_image(first)
+    if is_metadata and name in ("file_name", "file_names") and "." not in str(first or ""):
+        return True
+    return any(isinstance(item, str) and IMAGE_FILE.search(item) for item in images_in(value))
 
 
 def _is_absent(item: Any) -> bool:

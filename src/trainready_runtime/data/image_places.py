@@ -49,6 +49,12 @@ def without_repeated_markers(text: str) -> str:
     return text
 
 
+def as_marked_text(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns a message as plain text, with `<image>` for each of its images."""
+    fields = {key: value for key, value in message.items() if key != "images"}
+    return fields | {"content": message["content"].replace(PLACE, MARKER)}
+
+
 def count_error(places: int, images: int) -> BadRow:
     has = {0: "no image", 1: "1 image"}.get(images, f"{images} images")
     marked = "the place of 1 image" if places == 1 else f"the places of {places} images"

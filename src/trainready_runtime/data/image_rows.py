@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ from trainready_runtime.data.image_places import MARKER, PLACE, count_error, pla
 from trainready_runtime.data.image_sizes import Sizing
 from trainready_runtime.data.image_sources import ImageStore
 from trainready_runtime.data.images import StoredImage
-from trainready_runtime.data.messages import Chat, Message
+from trainready_runtime.data.messages import Chat, Message, is_trained
 from trainready_runtime.data.processor import Processor
 from trainready_runtime.data.processor_files import has_processor, has_vision_tower, media_tokens
 from trainready_runtime.data.reading import Part
 from trainready_runtime.data.records import BadRow, input_error
+from trainready_runtime.data.templates import Template, built_in_with_images, shows_images
 from trainready_runtime.data.tokens import MarkedText, PlacedImage, Tokenizer
 from trainready_runtime.data.unused import columns_flag
 
@@ -34,12 +35,17 @@ class ImageOptions:
     size: int | None = None  # None for the processor's default
 
 
+class TemplateChanged(Exception):
+    """The tokenizer has been given a template that shows images, so the data must be read again."""
+
+
 class ImageFormatter:
     """Loads the processor at the first image, so that a run on text needs neither it nor Pillow."""
 
     def __init__(self, options: ImageOptions | None, tokenizer: Tokenizer, settings: Settings) -> None:
         self._options, self._tokenizer, self._settings = options, tokenizer, settings
         self._media_tokens = media_tokens(options.model_folder, tokenizer) if options else []
+        self.is_supported = bool(options and has_processor(options.model_folder))
         self._store: ImageStore | None = None
         self._checked_counts: set[int] = set()
         self.processor: Processor | None = None
@@ -53,6 +59,8 @@ class ImageFormatter:
         store = self._start(found.columns)
         listed = [store.add(image, part) for image in found.listed]
         if not in_parts:
+            if not any(message["role"] == "user" for message in messages):
+                raise BadRow("the row has an image, and no user turn to show it in")
             return Chat(place_images(messages, listed), chat.tools)
 
         # A part with no image of its own takes the next one from the column.
@@ -91,12 +99,14 @@ class ImageFormatter:
             return texts
         assert self.processor
         expanded = [self._expanded(marked, images_of(chat.messages), self.processor) for marked in texts]
-        shown = {len(marked.images) for marked in expanded if marked.text}
         # A template that drops an image would shift the later ones to wrong places.
-        answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        before_answers = {len(images_of(chat.messages[:end])) for end in (*answers, len(chat.messages))}
-        last = max((index for index in answers if chat.is_trained(index)), default=len(chat.messages))
-        if shown and (not shown <= before_answers or max(shown) < len(images_of(chat.messages[:last]))):
+        messages = chat.messages
+        ends = [index for index, message in enumerate(messages) if is_trained(message)]
+        if not any(marked.spans for marked in texts):  # a prompt
+            ends = [len(messages)]
+        expected = [len(images_of(messages[:end])) for end in ends]
+        shown = {len(marked.images) for marked in expanded if marked.text}
+        if shown and not (shown <= set(expected) and expected[-1] in shown):
             hint = "put the images in user turns, or give a template that shows them with `--chat-template`"
             raise BadRow("the chat template leaves out an image", hint)
         return expanded
@@ -104,7 +114,12 @@ class ImageFormatter:
     def notices(self) -> list[str]:
         asked = self._settings.image_size
         if not self.processor:
-            return []
+            unused = asked or self._settings.fetch_images
+            return (
+                ["the data has no images, so `--image-size` and `--fetch-images` do nothing"]
+                if unused
+                else []
+            )
         size = self.processor.image_size
         if asked and size > asked:
             return [f"`--image-size {asked}` cannot apply: this model takes images at {size} pixels or more"]
@@ -155,7 +170,7 @@ class ImageFormatter:
         if self._store:
             return self._store
         options, settings = self._options, self._settings
-        if not options or not has_processor(options.model_folder):
+        if not options or not self.is_supported:
             raise self._no_processor_error(columns)
         if not find_spec("PIL"):
             cause = "images need Pillow, which this environment lacks"
@@ -163,10 +178,24 @@ class ImageFormatter:
         self.processor = Processor(
             options.model_folder, self._tokenizer, options.size, settings.trust_remote_code
         )
+        if not settings.chat_template and (template := self._better_template(self.processor)):
+            self._tokenizer.chat_template = template
+            raise TemplateChanged
         image_token = self._tokenizer.convert_ids_to_tokens(self.processor.image_token_id)
         self._media_tokens += [self.processor.placeholder, image_token]
         self._store = ImageStore(options.scratch, fetch=settings.fetch_images)
         return self._store
+
+    def _better_template(self, processor: Processor) -> str | None:
+        """Returns a template that shows images, if the tokenizer's own does not."""
+        if shows_images(Template.of(self._tokenizer), processor.placeholder):
+            return None
+        own = processor.chat_template  # older models keep theirs for images apart from the tokenizer's
+        if isinstance(own, str) and shows_images(
+            replace(Template.of(self._tokenizer), sources={"default": own}), processor.placeholder
+        ):
+            return own
+        return built_in_with_images(self._tokenizer, processor.marker)
 
     def _no_processor_error(self, columns: list[str]) -> Failure:
         model = self._settings.model
@@ -191,4 +220,4 @@ def require_text_answers(chat: Chat) -> None:
         if message["role"] == "assistant" and "images" in message:
             raise BadRow("an answer has an image, and only text is trained", "move the image to a user turn")
         if message["content"].count(PLACE) != len(message.get("images", ())):
-            raise BadRow("a cell that must be text has an image, or half of a Unicode character")
+            raise BadRow("the text holds half of a Unicode character, such as a lone `\\ud800`")

@@ -10,7 +10,7 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
-DEFAULT_SIZE = 1024
+_DEFAULT_SIZE = 1024
 _SMALLEST_DEFAULT = 256  # a lack of memory does not lower the size any further
 
 
@@ -157,14 +157,27 @@ class PixelArea(Sizing):
         return {"size": {"shortest_edge": max(min(self._least, most - 2), 1), "longest_edge": most}}
 
 
-def known_sizing(image_processor: Any, size: int, *, is_default: bool) -> Sizing | None:
-    """Returns the sizing for a processor whose settings we know, or None."""
+def default_size(image_processor: Any) -> int:
+    if _has_pixel_areas(image_processor):
+        return min(_DEFAULT_SIZE, math.isqrt(image_processor.size["longest_edge"]))
+    return _DEFAULT_SIZE
+
+
+def known_sizing(image_processor: Any, size: int, *, as_saved: bool) -> Sizing | None:
+    """Returns the sizing for a processor whose settings we know, or None.
+
+    `as_saved` says that a run at this size saved the processor, whose settings then hold.
+    """
     if isinstance(getattr(image_processor, "max_image_size", None), dict):
         return Tiles(size, image_processor)
     if getattr(image_processor, "max_soft_tokens", None) and hasattr(image_processor, "pooling_kernel_size"):
         return TokenBudget(size, image_processor)
-    edges = dict(getattr(image_processor, "size", None) or {})
-    has_areas = edges.get("shortest_edge") and edges.get("longest_edge")
-    if has_areas and type(image_processor).__name__.startswith("Qwen"):
-        return PixelArea(size, image_processor, keep_area=is_default)
+    if _has_pixel_areas(image_processor):
+        return PixelArea(size, image_processor, keep_area=as_saved)
     return None
+
+
+def _has_pixel_areas(image_processor: Any) -> bool:
+    edges = dict(getattr(image_processor, "size", None) or {})
+    has_both = edges.get("shortest_edge") and edges.get("longest_edge")
+    return bool(has_both) and type(image_processor).__name__.startswith("Qwen")

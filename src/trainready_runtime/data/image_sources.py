@@ -44,7 +44,7 @@ class ImageStore:
         """Raises `BadRow` if the image is missing or broken."""
         name = _EMBEDDED
         while isinstance(image, dict):
-            name = str(image.get("path") or name)
+            name = _short(str(image.get("path") or name))
             image = next((image[key] for key in _KEYS if image.get(key)), None)
         if isinstance(image, bytes):
             return self._embedded(image, name)
@@ -99,15 +99,14 @@ def _checked(path: Path, name: str) -> StoredImage:
 
 def _located(text: str, part: Part) -> Path:
     """Returns the file that a path names, relative to the data file."""
-    if part.download:
+    if part.download and not Path(text).is_absolute():  # `datasets` gives absolute paths into its cache
         return part.download(text.replace("\\", "/"))
     if text.lower().startswith("file://"):
         text = urllib.request.url2pathname(text[len("file://") :])
     # Data that was made on Windows has backslashes.
     paths = [part.folder / os.path.expanduser(each) for each in (text, text.replace("\\", "/"))]  # noqa: PTH111
     for path in paths:
-        if part.is_local:
-            _require_allowed(path, text)
+        _require_allowed(path, text, part)
         if os.path.isfile(path):  # noqa: PTH113, since `Path.is_file` raises for a name that is too long
             return path.absolute()
     if Path(text).is_absolute():
@@ -116,12 +115,13 @@ def _located(text: str, part: Part) -> Path:
     raise BadRow(f"the image `{_short(text)}` does not exist in {part.folder.absolute()}", hint)
 
 
-def _require_allowed(path: Path, text: str) -> None:
-    """Under studio, refuses a file outside the folders that it was started with."""
+def _require_allowed(path: Path, text: str, part: Part) -> None:
+    """Under studio, refuses a file outside its folders, unless the dataset brought it."""
     if IMAGE_FOLDERS not in os.environ or "\0" in text:
         return
     real = Path(os.path.realpath(path))
-    if not any(real.is_relative_to(folder) for folder in json.loads(os.environ[IMAGE_FOLDERS])):
+    folders = [*json.loads(os.environ[IMAGE_FOLDERS]), *part.caches]
+    if not any(real.is_relative_to(os.path.realpath(folder)) for folder in folders):
         cause = f"the image `{_short(text)}` leads outside the folders that studio was given"
         raise input_error(cause, "name its folder when you start: `trainready studio . FOLDER`")
 

@@ -61,9 +61,6 @@ class Chat:
     def has_images(self) -> bool:
         return any("images" in message for message in self.messages)
 
-    def is_trained(self, index: int) -> bool:
-        return is_trained(self.messages[index])
-
 
 def is_trained(message: Message) -> bool:
     has_content = message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}

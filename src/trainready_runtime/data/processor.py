@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainready_runtime.core.errors import Failure
-from trainready_runtime.data.image_sizes import DEFAULT_SIZE, FixedSize, Sizing, known_sizing
+from trainready_runtime.data.image_sizes import FixedSize, Sizing, default_size, known_sizing
 from trainready_runtime.data.images import StoredImage
 from trainready_runtime.data.processor_files import (
     has_processor,
@@ -47,9 +47,11 @@ class Processor:
         self.chat_template = self._processor.chat_template
         self._expansions: dict[Hashable, str] = {}
 
-        size = image_size or saved_image_size(folder) or DEFAULT_SIZE
-        image_processor = self._processor.image_processor
-        self.sizing = known_sizing(image_processor, size, is_default=not image_size) or self._probe(size)
+        trained_size = saved_image_size(folder)
+        size = image_size or trained_size or default_size(self.image_processor)
+        self.sizing = known_sizing(self.image_processor, size, as_saved=size == trained_size) or self._probe(
+            size
+        )
         outputs = self._call(self.placeholder, [_blank(64, 64)], self.sizing.settings())
         self.token_type_key = next((key for key in _TOKEN_TYPE_KEYS if key in outputs), None)
 
@@ -61,6 +63,12 @@ class Processor:
     def image_processor(self) -> Any:
         """transformers' own image processor, with the settings of the folder that it was loaded from."""
         return self._processor.image_processor
+
+    @property
+    def marker(self) -> str:
+        """What a chat template must write for an image. Qwen's processor leaves the delimiters to it."""
+        start, end = (getattr(self._processor, f"vision_{side}_token", "") for side in ("start", "end"))
+        return f"{start}{self.placeholder}{end}"
 
     def smaller_size(self) -> int | None:
         """Returns the next size to try when memory is short, or None if none would help."""

@@ -27,5 +27,5 @@ class Part:
     name: str
     read: Callable[[], Iterator[Record]]
     folder: Path = Path()  # the paths of images are relative to it
-    is_local: bool = True  # and not from the Hub
-    download: Callable[[str], Path] | None = None  # fetches a file that lies beside the rows on the Hub
+    download: Callable[[str], Path] | None = None  # fetches such a path, where the rows are on the Hub
+    caches: tuple[str, ...] = ()  # the folders in which `datasets` has put this dataset's own files

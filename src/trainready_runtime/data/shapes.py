@@ -7,6 +7,7 @@ from typing import Any
 
 from trainready_runtime.data.columns import Layout
 from trainready_runtime.data.content import as_text
+from trainready_runtime.data.image_places import as_marked_text
 from trainready_runtime.data.messages import Chat, Message, build_chat, is_messages, prompt_messages, turns
 from trainready_runtime.data.reasoning import THINK
 from trainready_runtime.data.records import BadRow
@@ -65,6 +66,7 @@ def prompt(cells: dict[str, Any], row: dict[str, Any]) -> tuple[Chat, dict[str, 
     chat = build_chat(_require_prompt(messages), cells)
     if (completion := cells.get("completion")) is not None:
         answer = turns(completion, "assistant")[-1]["content"] if is_messages(completion) else completion
+    messages = [as_marked_text(message) for message in messages]
     as_string = "prompt" in cells and not is_messages(cells["prompt"])
     reward_prompt = as_text(row.get("prompt", messages[-1]["content"])) if as_string else messages
     fields = {} if answer is None else {"answer": answer}

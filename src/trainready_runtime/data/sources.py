@@ -15,9 +15,10 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.arrow import read_dataset, read_parquet
 from trainready_runtime.data.files import format_of, read_file
 from trainready_runtime.data.folders import has_card_with_configs, list_folder
+from trainready_runtime.data.hub_images import cache_folders, downloader_beside
 from trainready_runtime.data.image_columns import IMAGE_FILE
 from trainready_runtime.data.reading import Part, ReadOptions
-from trainready_runtime.data.records import BadRow, Record, input_error, is_empty_row, quoted
+from trainready_runtime.data.records import Record, input_error, is_empty_row, quoted
 from trainready_runtime.data.splits import Selection, named_exactly, parse_split, selected, splits_by_name
 from trainready_runtime.data.workbooks import open_sheets
 
@@ -132,6 +133,10 @@ class _Opener:
             if format_of(text) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", text):
                 raise input_error(f"`{text}` does not exist", _SOURCE_HINT)
             return self._dataset(text, name, local=False)
+        if IMAGE_FILE.search(path.name):
+            raise input_error(
+                f"{name} is an image, with no text to train on", f"give its folder, and {_METADATA_HINT}"
+            )
         if not format_of(path.name):
             raise input_error(f"{name} is not in a supported format", _SOURCE_HINT)
         if format_of(path.name) == "workbook":
@@ -240,7 +245,9 @@ class _Opener:
             bounds = f"[{selection.start or ''}:{selection.stop or ''}]" if selection.is_slice else ""
             rows = builder.as_dataset(selection.split + bounds)
             read_rows = partial(read_dataset, rows, name, self._read_options)
-            part = Part(name, read_rows, Path(source) if local else Path(), is_local=local)
+            download = downloader_beside(chosen[0]) if chosen else None
+            caches = (cache,) if cache else cache_folders()
+            part = Part(name, read_rows, Path(source) if local else Path(), download, caches)
             return selected([part], Selection(selection.split))
 
         return DataSource(name, read, list(files), has_subsets=True, is_local=local)
@@ -253,19 +260,7 @@ class _Opener:
 
         if local:
             return Part(name, read, Path(file).parent)
-        return Part(name, read, is_local=False, download=partial(_download_beside, file))
-
-
-def _download_beside(file: str, path: str) -> Path:
-    """Downloads an image that a Hub dataset's file names by a relative path."""
-    folder = file.rpartition("/")[0]
-    for step in path.split("/")[:-1]:
-        folder = folder.rpartition("/")[0] if step == ".." else f"{folder}/{step}".removesuffix("/.")
-    try:
-        return Path(_datasets().DownloadManager().download(f"{folder}/{path.rpartition('/')[2]}"))
-    except FileNotFoundError as error:
-        hint = "if the images come apart or in an archive, unpack them beside a local copy of the rows"
-        raise BadRow(f"the image `{path[:120]}` is not among the dataset's files", hint) from error
+        return Part(name, read, download=downloader_beside(file))
 
 
 def _without_split(names: list[str], splits: dict[str, list[str]]) -> list[str]:

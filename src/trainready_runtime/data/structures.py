@@ -12,7 +12,6 @@ from string import ascii_uppercase
 from typing import Any
 
 from trainready_runtime.data.content import as_text, is_parts
-from trainready_runtime.data.image_places import PLACE
 from trainready_runtime.data.json_rows import parse_json
 from trainready_runtime.data.messages import is_messages, turns
 from trainready_runtime.data.records import BadRow, input_error
@@ -72,8 +71,9 @@ def as_plain_text(value: Any, column: str) -> Any:
 
 def as_prompt(value: Any, column: str) -> Any:
     """Reads a prompt as text, but keeps content parts that have an image."""
-    text = as_plain_text(value, column)
-    return value if isinstance(text, str) and PLACE in text else text
+    if is_parts(value) and "images" in turns(value, "user")[0]:
+        return value
+    return as_plain_text(value, column)
 
 
 def is_json_answer(value: Any) -> bool:
@@ -172,7 +172,12 @@ def _joined_parts(value: Any) -> str | None:
     """Returns the text of a list of content parts, or None for any other structure."""
     if value == []:
         return ""
-    return str(turns(value, "user")[0]["content"]) if is_parts(value) else None
+    if not is_parts(value):
+        return None
+    message = turns(value, "user")[0]
+    if "images" in message:
+        raise BadRow("a cell that must be text has an image", "move the image to the prompt")
+    return str(message["content"])
 
 
 def _unnamed_json_error(value: Any, role: str, column: str) -> BadRow:

@@ -8,6 +8,7 @@ It must keep to the part of Jinja that llama.cpp implements.
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Collection
 from typing import Literal
 
@@ -128,6 +129,16 @@ _CONTENT_AS_PARTS = """
   {%- endif %}
 """
 
+_IMAGES_AS_TEXT = """
+  {%- if turn.content and turn.content is not string %}
+    {%- set new.text = '' %}
+    {%- for part in turn.content %}
+      {%- set new.text = new.text + (part.text if part.type == 'text' else MARKER) %}
+    {%- endfor %}
+    {%- set new.turn = {'role': turn.role, 'content': new.text} %}
+  {%- endif %}
+"""
+
 
 def _for_each_turn(body: str) -> str:
     """Returns a Jinja loop that replaces each `turn` by what `body` leaves in `new.turn`."""
@@ -159,6 +170,11 @@ def preamble(fallbacks: Collection[Fallback]) -> str:
     """Returns the Jinja that goes before the model's template."""
     steps = [f"{{#- trainready: {name} #}}\n{jinja}" for name, jinja in _JINJA.items() if name in fallbacks]
     return _HELPERS + "".join(steps) if steps else ""
+
+
+def images_as_text(marker: str) -> str:
+    """Returns the Jinja that lets a template for text show each image part as `marker`."""
+    return _for_each_turn(_IMAGES_AS_TEXT.replace("MARKER", json.dumps(marker, ensure_ascii=False)))
 
 
 def with_short_ids(chat: Chat) -> Chat:

@@ -18,7 +18,7 @@ from trainready_runtime.core.errors import describe
 from trainready_runtime.data.image_places import PLACE, as_parts
 from trainready_runtime.data.messages import Message
 from trainready_runtime.data.records import BadRow, input_error
-from trainready_runtime.data.template_compat import Fallback, preamble
+from trainready_runtime.data.template_compat import Fallback, images_as_text, preamble
 from trainready_runtime.data.tokens import Tokenizer, added_bos
 
 TEMPLATE_HINT = "give a Jinja chat template that works with `--chat-template`"
@@ -52,6 +52,20 @@ def ensure_template(tokenizer: Tokenizer, template_file: str | None) -> str:
     if not tokenizer.chat_template:
         tokenizer.chat_template = ("{{ bos_token }}" if added_bos(tokenizer) else "") + _BUILT_IN
     return "built-in" if str(tokenizer.chat_template).endswith(_BUILT_IN) else "the model's"
+
+
+def built_in_with_images(tokenizer: Tokenizer, marker: str) -> str | None:
+    """Returns the built-in template with `marker` for each image, or None if the tokenizer has another."""
+    if not str(tokenizer.chat_template).endswith(_BUILT_IN):
+        return None
+    return ("{{ bos_token }}" if added_bos(tokenizer) else "") + images_as_text(marker) + _BUILT_IN
+
+
+def shows_images(template: Template, placeholder: str) -> bool:
+    try:
+        return placeholder in template.render([{"role": "user", "content": f"{PLACE}probe"}], prompt=True)
+    except BadRow:
+        return False
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,8 @@ _FILE_COLUMN = re.compile(r"(file_?)?(name|path)s?|files?|\w+_file_names?")
 
 
 class UnusedColumns:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, takes_images: bool = False) -> None:
+        self._settings, self._takes_images = settings, takes_images
         mapping = parse_mapping(settings.columns)
         self._ignored = mapping.get("ignore", ())
         self._unseen = {name for names in mapping.values() for name in names}
@@ -86,8 +86,10 @@ class UnusedColumns:
 
     def refuse_media(self, where: str, values: dict[str, Any], image_columns: list[str]) -> None:
         """Raises if a column has audio or video, or an image that would not be trained on."""
+        # With a model that takes images, a row that has none probably means the file that it names.
+        any_name = self._takes_images and not image_columns
         kinds = {
-            name: _media_kind(name, value)
+            name: _media_kind(name, value, any_name=any_name)
             for name, value in values.items()
             if normalize_name(name) not in self._ignored
         }
@@ -105,9 +107,9 @@ class UnusedColumns:
     def check(self, part: str, where: str, layout: Layout, row: RowImages, roles: RowRoles) -> None:
         """Notes a row's unused columns, and raises if one looks like part of the task."""
         self._fields.update(dict.fromkeys(roles.unread_fields))
-        if not roles.unused:
+        if not roles.unused and not row.spare:
             return
-        self._by_part[part].update(dict.fromkeys(roles.unused))
+        self._by_part[part].update(dict.fromkeys([*roles.unused, *row.spare]))
         self.refuse_media(where, roles.unused, row.columns)
         if layout.mapped >= layout.required.keys() or self._settings.shape == "text":
             return  # the user has said what a row is made of
@@ -173,13 +175,15 @@ def _is_speaker(column: str, value: Any) -> bool:
     )
 
 
-def _media_kind(column: str, value: Any) -> Literal["image", "audio or video"] | None:
+def _media_kind(column: str, value: Any, *, any_name: bool) -> Literal["image", "audio or video"] | None:
     if _is_empty_cell(value) or isinstance(value, int | float):
         return None
     name, first = normalize_name(column), value[0] if isinstance(value, list) else value
     path = str(first) if _FILE_COLUMN.fullmatch(name) else ""
     if isinstance(first, dict):
         path = str(first.get("path"))
+    elif any_name and isinstance(first, str) and "://" not in first and IMAGE_FILE.search(first[-16:]):
+        path = first
     named = _MEDIA_COLUMN.fullmatch(name) if parse_label(value, named=True) is None else None
     if AUDIO_OR_VIDEO_FILE.search(path) or (named and named["kind"] in ("audio", "video")):
         return "audio or video"

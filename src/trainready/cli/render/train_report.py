@@ -52,6 +52,12 @@ def _data_rows(plan: RunPlan) -> Iterator[tuple[str, str]]:
         yield "", f"{100 * part['share']:.3g}% from {part['name']}: {passes}"
     longest = f"the longest example has {data['longest']:,} of at most {plan['max_length']:,}"
     yield "Tokens", f"{data['tokens']:,}, of which {data['trained_tokens']:,} are trained; {longest}"
+    if "images" in data:
+        each = plural(round(data["image_tokens"] / data["images"]), "token")
+        yield (
+            "Images",
+            f"{data['images']:,} at `--image-size {data['image_size']}`, with {each} each on average",
+        )
     problems = {
         "truncated": data["truncated"],
         "with no tokens to train on": data["nothing_to_learn"],
@@ -121,7 +127,11 @@ def visible(text: str) -> str:
 def _show_sample(sample: Sample) -> None:
     title = sample["where"] + (f", {sample['label']}" if sample["label"] else "")
     output.say(f"{visible(title)}: {plural(sample['tokens'], 'token')}, {sample['trained_tokens']:,} trained")
+    markers = {image["marker"] for image in sample.get("images", ())}
     for text, trained in sample["pieces"]:
+        if text in markers:
+            output.say(f"  image   | {visible(text)}")
+            continue
         for line in re.findall(r".*\n|.+", text):
             if trained:
                 output.say_styled(f"  trained | {visible(line)}", "good")
@@ -149,9 +159,12 @@ def loading_code(settings: Settings, plan: RunPlan) -> list[str]:
     """Returns the lines of Python that load the run's result."""
     model_class = plan["model_class"]
     trust = ", trust_remote_code=True" if settings.trust_remote_code else ""
-    imports = f"from transformers import {model_class}, AutoTokenizer"
+    name, auto_class = (
+        ("processor", "AutoProcessor") if "images" in plan["data"] else ("tokenizer", "AutoTokenizer")
+    )
+    imports = f"from transformers import {model_class}, {auto_class}"
     # The tokenizer comes from the result, because its chat template may not be the base model's.
-    tokenizer = f"tokenizer = AutoTokenizer.from_pretrained({settings.output!r}{trust})"
+    tokenizer = f"{name} = {auto_class}.from_pretrained({settings.output!r}{trust})"
     if settings.method == "full":
         return [
             imports,
