@@ -1,4 +1,4 @@
-"""The short benchmark, where not all goes well."""
+"""The short benchmark."""
 
 from types import SimpleNamespace
 
@@ -11,6 +11,11 @@ from trainready_runtime.bench import contenders, shapes, short, subjects
 from trainready_runtime.core.settings import Settings
 
 TINY_LLAMA = shapes.llama(1, 32, 64, 4, 2, 99, tied=True)
+NARROW = {
+    "qwen3.5": {"intermediate_size": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "gemma4": {"intermediate_size": 32, "head_dim": 8, "global_head_dim": 16},
+    "moe": {"moe_intermediate_size": 8, "head_dim": 8, "num_experts": 8},
+}
 
 
 def test_every_contender_trains_on_the_stated_number_of_tokens(tmp_path):
@@ -29,9 +34,23 @@ def test_a_peer_that_runs_out_of_memory_is_left_out(tmp_path, monkeypatch):
 
     monkeypatch.setattr(short, "SHAPES", dict.fromkeys(short.SHAPES, TINY_LLAMA))
     monkeypatch.setattr(contenders, "transformers_and_peft", run_out)
-    timed = short.benchmark(DEVICE, FP32, {}, tmp_path, print)["contenders"]
+    timed = short.benchmark("llama", DEVICE, FP32, {}, tmp_path, print)["contenders"]
     assert list(timed) == ["trainready", "the limit"]
     assert timed["trainready"]["notices"] == ["transformers + PEFT ran out of memory, and is left out"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "moe"])
+def test_each_family_is_timed_on_the_engine_beside_peft(tmp_path, monkeypatch, family):
+    name = short.FAMILY_SHAPES[family]
+    real = shapes.SHAPES[name]
+    narrow = {"hidden_size": 32, "vocab_size": 99, "num_hidden_layers": 4} | NARROW[family]
+    monkeypatch.setitem(short.SHAPES, name, shapes.Shape(real.model_type, real.sizes | narrow))
+    monkeypatch.setattr(short, "STEPS", 3)
+    result = short.benchmark(family, DEVICE, FP32, {}, tmp_path, print)
+    ours, peft = result["contenders"].values()
+    assert result["shape"] == name and "our own backward pass" in ours["path"]
+    assert ours["losses"][0] == pytest.approx(peft["losses"][0], rel=1e-2)  # a GPU trains in bf16
 
 
 @pytest.mark.parametrize("integrated", [0, 1])

@@ -35,7 +35,7 @@ def outcomes(generation, monkeypatch):
     return script
 
 
-@pytest.mark.parametrize("options", [VerifyOptions(model="mine"), VerifyOptions(bench=True)])
+@pytest.mark.parametrize("options", [VerifyOptions(model="mine"), VerifyOptions(bench="llama")])
 @pytest.mark.parametrize(
     "outcome", [FAILED, FAILED | {"blame": "internal"}, {"switched_off": {"four_bit": "no"}}]
 )

@@ -1,4 +1,4 @@
-"""The shapes of the models that the benchmarks time, as their published configurations give them."""
+"""The shapes of the models that the benchmarks time."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ class Shape:
         return AutoConfig.for_model(
             self.model_type, dtype="bfloat16", bos_token_id=1, eos_token_id=2, pad_token_id=3, **self.sizes
         )
+
+    def with_layers(self, count: int) -> Shape:
+        return Shape(self.model_type, self.sizes | {"num_hidden_layers": count})
 
 
 def llama(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocab: int, *, tied: bool) -> Shape:
@@ -55,8 +58,8 @@ SHAPES = {
     ),
     "Gemma-4-12B": Shape(
         "gemma4_text",
-        _GEMMA_4
-        | {
+        {
+            **_GEMMA_4,
             "num_hidden_layers": 48,
             "hidden_size": 3840,
             "intermediate_size": 15360,
@@ -70,8 +73,8 @@ SHAPES = {
     ),
     "Gemma-4-E2B": Shape(
         "gemma4_text",
-        _GEMMA_4
-        | {
+        {
+            **_GEMMA_4,
             "num_hidden_layers": 35,
             "hidden_size": 1536,
             "intermediate_size": 6144,
@@ -97,3 +100,6 @@ SHAPES = {
         },
     ),
 }
+# For `trainready bench`, which must fit a small disk. Six layers hold both kinds of Gemma's attention.
+SHAPES["Gemma-4-12B-6-layers"] = SHAPES["Gemma-4-12B"].with_layers(6)
+SHAPES["Qwen3-30B-A3B-2-layers"] = SHAPES["Qwen3-30B-A3B-12-layers"].with_layers(2)

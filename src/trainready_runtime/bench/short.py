@@ -15,24 +15,31 @@ from trainready_runtime.bench.shapes import SHAPES
 from trainready_runtime.bench.subjects import write_data, write_model
 from trainready_runtime.core.devices import Compute, free_memory_bytes
 from trainready_runtime.core.errors import is_out_of_memory
-from trainready_runtime.core.protocol import Device, Feature
+from trainready_runtime.core.protocol import BenchFamily, Device, Feature
 from trainready_runtime.core.settings import Settings
 
 STEPS = 5
 _VRAM_FOR_1B = 10 * 2**30  # what transformers and PEFT need
+FAMILY_SHAPES: dict[BenchFamily, str] = {
+    "llama": "Llama-3.2-1B",
+    "qwen3.5": "Qwen3.5-2B",
+    "gemma4": "Gemma-4-12B-6-layers",
+    "moe": "Qwen3-30B-A3B-2-layers",
+}
 
 
 def benchmark(
+    family: BenchFamily,
     device_kind: Device,
     compute: Compute,
     disabled: dict[Feature, str],
     scratch: Path,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Times trainready, transformers with PEFT, and the hardware's limit, on one random model."""
+    """Times trainready, transformers with PEFT and, for Llama, the hardware's limit, on one random model."""
     unified = _shares_memory(compute.device)
     fits_1b = device_kind != "cpu" and free_memory_bytes(compute.device, unified=unified) >= _VRAM_FOR_1B
-    name = "Llama-3.2-1B" if fits_1b else "SmolLM2-135M"
+    name = "SmolLM2-135M" if family == "llama" and not fits_1b else FAMILY_SHAPES[family]
     if device_kind == "cpu":
         rows, tokens = 2, 128
     elif fits_1b:
@@ -62,8 +69,9 @@ def benchmark(
         if not is_out_of_memory(error):
             raise
         results["trainready"]["notices"].append("transformers + PEFT ran out of memory, and is left out")
-    gc.collect()
-    results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute)
+    if family == "llama":
+        gc.collect()
+        results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute)
     return {"shape": name, "rows": rows, "tokens": tokens, "contenders": results}
 
 

@@ -20,7 +20,7 @@ from trainready_runtime.core.devices import (
     torch_device,
 )
 from trainready_runtime.core.events import Events
-from trainready_runtime.core.protocol import VerifyJob
+from trainready_runtime.core.protocol import BenchFamily, VerifyJob
 from trainready_runtime.ops.operations import choose_operations
 from trainready_runtime.verify import device as device_checks
 from trainready_runtime.verify import four_bit, kernels
@@ -72,8 +72,8 @@ class SmokeTest:
         if self.job["model"] is None:  # the tolerance is for the built-in model's logits
             self.grader.record("generation", fine_tune.check_generation)
         self.grader.record("sliced_attention", partial(check_sliced_attention, self.device, dtype))
-        if self.job.get("bench"):
-            self._benchmark(compute)
+        if family := self.job.get("bench"):
+            self._benchmark(family, compute)
 
     def _write_smoke_gguf(self, folder: Path) -> None:
         """Exports the fine-tuned model as GGUF. llama.cpp is later verified on that file."""
@@ -82,11 +82,11 @@ class SmokeTest:
         with torch.random.fork_rng(devices=[]):
             write_smoke_gguf(self._model, self.scratch / "adapter", folder)
 
-    def _benchmark(self, compute: Compute) -> None:
+    def _benchmark(self, family: BenchFamily, compute: Compute) -> None:
         from trainready_runtime.bench.short import benchmark
 
-        disabled = self.grader.disabled
-        results = benchmark(self.job["device"], compute, disabled, self.scratch, self.events.progress)
+        device, disabled = self.job["device"], self.grader.disabled
+        results = benchmark(family, device, compute, disabled, self.scratch, self.events.progress)
         self.events.facts(benchmark=results)
 
     def _check_device(self) -> Deviation:

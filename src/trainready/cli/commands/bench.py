@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from msgspec.structs import replace
 
 from trainready.cli import options
@@ -19,6 +20,7 @@ from trainready.core.text import memory_size
 from trainready.env.api.verify import VerifyRequest, explain_failure, verify
 from trainready.env.store.evidence import Benchmark, Evidence
 from trainready.env.verify.smoke import VerifyOptions
+from trainready_runtime.core.protocol import BenchFamily
 
 INVITATION = "Attach it to an issue where you got trainready, and the support table can show this machine."
 
@@ -26,6 +28,9 @@ INVITATION = "Attach it to an issue where you got trainready, and the support ta
 @subcommand()
 def command(
     *,
+    family: Annotated[
+        BenchFamily, typer.Option(help="The kind of model to time. moe is a mixture of experts.")
+    ] = "llama",
     file: Annotated[
         Path | None,
         options.path_option(
@@ -40,12 +45,13 @@ def command(
     if file.exists() or not file.parent.is_dir():
         problem = "exists" if file.exists() else "is in a folder that does not exist"
         raise BadInput(f"{file} {problem}", hint="name a new file with `--output`")
-    home, request = Home.locate(), VerifyRequest(VerifyOptions(bench=True), python, backend)
+    home, request = Home.locate(), VerifyRequest(VerifyOptions(bench=family), python, backend)
     evidence = verify(home, request, ConsoleReporter(None if python else home.log))
     benchmark = evidence.benchmark
     if not benchmark:
         raise _failure(home, request, evidence)
-    evidence = replace(evidence, command="trainready bench")  # without this machine's paths
+    arguments = "" if family == "llama" else f" --family {family}"
+    evidence = replace(evidence, command=f"trainready bench{arguments}")  # without this machine's paths
     documents.write(file, evidence)
     if as_json:
         output.show_json(evidence)

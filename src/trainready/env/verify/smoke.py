@@ -43,7 +43,7 @@ class VerifyOptions(Struct, frozen=True):
     model: str | None = None
     timeout: float | None = None  # the seconds that may pass without progress
     arguments: tuple[str, ...] = ()  # the other arguments of `verify` that would repeat this run
-    bench: bool = False
+    bench: protocol.BenchFamily | None = None
 
 
 class Transcript:
