@@ -70,11 +70,10 @@ def test_a_working_environment_passes_every_check(passing_run):
     assert passing_run.outcome == {
         "format": 1, "event": "finished", "passed": True, "blame": None, "cause": "", "hint": ""
     }  # fmt: skip
-    assert set(passing_run.with_status("passed")) | {"bf16"} == {
+    assert (set(passing_run.with_status("passed")) | {"bf16"}) - {"torchvision"} == {
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
         *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export", "generation"],
-        *["delta_net", "experts"],
-        "sliced_attention",
+        *["delta_net", "experts", "sliced_attention", "images"],
     }
     assert passing_run.switched_off == {}
     losses = [step["loss"] for step in passing_run.of_kind("step")]

@@ -29,6 +29,7 @@ from trainready_runtime.verify.delta_net import check_delta_net
 from trainready_runtime.verify.experts import check_experts
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.grading import Deviation, Grader
+from trainready_runtime.verify.images import check_images
 from trainready_runtime.verify.smoke_model import BUILT_IN, SmokeModel, real_model, tiny_llama
 
 NO_KERNELS_HINT = "`trainready install --no-kernels` uses the PyTorch references, which are slower"
@@ -72,6 +73,7 @@ class SmokeTest:
         if self.job["model"] is None:  # the tolerance is for the built-in model's logits
             self.grader.record("generation", fine_tune.check_generation)
         self.grader.record("sliced_attention", partial(check_sliced_attention, self.device, dtype))
+        self.grader.record("images", check_images)
         if family := self.job.get("bench"):
             self._benchmark(family, compute)
 
