@@ -3,7 +3,7 @@
 import json
 import signal
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,13 +12,6 @@ from playwright.sync_api import expect
 
 from tests.serve.tiny import TEMPLATE, write_model
 from tests.studio.running import second_click, started, until
-from trainready.core.home import Home
-from trainready.serve.models import Model
-from trainready.studio import answering, chats
-from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.chat_side import ChatSide
-from trainready.studio.conversations import Setup
-from trainready.studio.tools import Tools
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -193,32 +186,3 @@ def test_a_killed_server_keeps_the_record_of_tools_that_ran(studio, notes, brows
     expect(page.get_by_role("group", name="Call of write_note")).to_contain_text(
         ["<i>noted</i> milk", "not allowed"]
     )
-
-
-def test_the_base_model_answers_beside_the_tuned_one_from_the_same_history(studio, monkeypatch):
-    base = Model("base", write_model(studio.work / "base.gguf", says="Before", template=None))
-    tuned = write_model(studio.work / "tuned.gguf", says="After")
-    monkeypatch.setattr(
-        answering, "find_base", lambda *_: base
-    )  # converting a run is covered by export's tests
-    places = AllowedFolders.given(Home(studio.user.home), [str(studio.work)])
-    sent, stream = {}, ChatSide._stream
-
-    def record(side, request, *rest):
-        sent[side.side] = [message["content"] for message in request["messages"]]
-        stream(side, request, *rest)
-
-    monkeypatch.setattr(ChatSide, "_stream", record)
-    with closing(chats.Chats(places, Tools(Path("none"), Path("none")))) as both:
-        chat = both.ask(None, "One", Setup(model=str(tuned)))
-        for question in ("Two", "Three"):
-            until(lambda: not both.view(chat)["version"])
-            both.ask(chat, question, Setup(model=str(tuned), compare=True, system="Be brief."))
-        turn = until(lambda: both.view(chat), lambda view: not view["version"])["turns"][-1]
-    assert sent["base"] == sent["tuned"] == ["Be brief.", "One", "After", "Two", "After", "Three"]
-    assert {side: steps[0]["text"] for side, steps in turn["answers"].items()} == {
-        "base": "Before",
-        "tuned": "After",
-    }
-    warnings = both.view(chat)["turns"][1]["warnings"]
-    assert [warning.partition(",")[0] for warning in warnings] == ["base has no chat template"]

@@ -6,8 +6,12 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.serve.tiny import write_model
+from tests.serve.tiny import TEMPLATE, write_model
+from tests.stored.test_format_1 import copy_into
 from tests.studio.saved_chats import save, turn
+from trainready.core.home import Home
+from trainready.core.reporter import Reporter
+from trainready.export import cache
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -175,8 +179,45 @@ def test_a_text_file_is_attached_and_a_refused_one_leaves_its_reason(studio, fol
 
     press(sent.locator(".asked"), "Edit")
     press(page, "Remove <i>notes.txt")
+    page.get_by_label("Edited question").evaluate(
+        """(field) => {
+          const [clipboardData, dataTransfer] = [new DataTransfer(), new DataTransfer()];
+          clipboardData.items.add(new File(["one"], "pasted.md"));
+          dataTransfer.items.add(new File(["two"], "dropped.py"));
+          field.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+          field.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+        }"""
+    )
     press(page, "Ask again")
     expect(page.locator(".markdown")).to_contain_text("Hello")
+    expect(page.locator(".attachment")).to_have_text(["pasted.md", "dropped.py"])
+
+
+def test_the_base_model_gets_the_same_history_as_the_tuned_one(studio, folder, browse, monkeypatch):
+    # Both models refuse the last question, unless they get exactly this conversation.
+    template = (
+        "{%- set said = messages | map(attribute='content') | join('|') %}"
+        "{%- if said.endswith('Three') and said != 'One|After|Two|After|Three' %}"
+        "{{ raise_exception(said) }}{% endif %}" + TEMPLATE
+    )
+
+    def convert(request, *_):  # converting a run is covered by export's tests
+        request.output.parent.mkdir(parents=True)
+        write_model(request.output, says="Before" if is_base else "After", template=template)
+
+    copy_into(studio.work / "stored")
+    run = studio.work / "stored/lora-run"
+    monkeypatch.setattr(cache, "export", convert)
+    for is_base in (True, False):
+        cache.gguf_of(str(run), Home(studio.user.home), Reporter(), base=is_base)
+
+    page = browse(studio, f"chat?model={run}")
+    send(page, "One")
+    page.get_by_label("Compare with the base model").check()
+    send(page, "Two")
+    expect(send(page, "Three").locator(".markdown")).to_have_text(["After", "Before"])
+    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(send(page, "Four, not Three").get_by_role("alert")).to_contain_text("One|After|Two|After|Three|")
 
 
 @pytest.mark.parametrize("device", [DESKTOP, PHONE], ids=["desktop", "phone"])
