@@ -88,7 +88,7 @@ export function messageControls(screen, conversation, setup, scrolling) {
       "div.editor",
       { class: `of-${part}` },
       messageForm(screen, edit, attachments, options),
-      h("small", "The present version is kept, with all that follows it."),
+      h("small.version-note", "The present version is kept, with all that follows it."),
     );
   }
 

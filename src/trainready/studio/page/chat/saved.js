@@ -71,7 +71,9 @@ export function savedChats(screen, onClose) {
   function list({ chats, total }, openId) {
     const nothing = search.value.trim() ? "No chat has all these words." : "No saved chats yet.";
     const entries = chats.map((chat) => entry(chat, chat.id === openId));
-    const onscroll = ({ target }) => (scrollTop = target.scrollTop);
+    function onscroll({ target }) {
+      scrollTop = target.scrollTop;
+    }
     return h(
       "div.entries",
       { onscroll },

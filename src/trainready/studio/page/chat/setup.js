@@ -151,8 +151,9 @@ export function chatSetup(screen, conversation, linkedModel) {
   /** Calls `send` with the settings. Once it has succeeded, they are the conversation's own. */
   async function sending(send) {
     const [unsent, sent] = [changes(), values()];
+    const before = JSON.stringify(unsent.value);
     await send(sent);
-    unsent.set(null);
+    if (JSON.stringify(unsent.value) === before) unsent.set(null); // unless changed meanwhile
     changesOf(null).update({ model: sent.model, compare: sent.compare });
   }
 
