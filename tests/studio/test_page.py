@@ -58,7 +58,7 @@ def test_names_and_data_stay_text_from_the_form_to_the_history(trainer, browse):
         page.get_by_text("More settings").click()
         page.locator("[name=dropout]").press_sequentially("many")
         page.get_by_text("More settings").click()
-        expect(page.get_by_role("alert")).to_contain_text("--dropout")
+        expect(page.get_by_role("region", name="Before you start")).to_contain_text("“Dropout” takes")
         page.get_by_role("button", name="Set “Dropout”").click()
         page.keyboard.press("Control+A")
         page.keyboard.type("0,05")

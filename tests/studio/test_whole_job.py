@@ -41,7 +41,7 @@ def test_upload_train_watch_export_and_chat(installed, browse):
         for name, value in {"max_steps": "10", "batch_size": "4", "learning_rate": "1e-3"}.items():
             page.locator(f"[name={name}]").fill(value)
         page.get_by_label("Model name").fill(model)
-        page.get_by_label("Drop a file").set_input_files(data)
+        page.get_by_label("Choose files").set_input_files(data)
         page.evaluate(NOTE_EACH_CURVE)
         page.get_by_role("button", name="Start training").click()
 

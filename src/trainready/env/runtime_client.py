@@ -22,6 +22,7 @@ from trainready.core.process import Argv, Child, Env, Exit
 from trainready.env.store.generation import REBUILD
 from trainready_runtime.core import protocol
 from trainready_runtime.core.evaluation import EvalJob
+from trainready_runtime.core.inspection import MemoryJob, TablesJob
 from trainready_runtime.core.protocol import Device, Event, ExportStep, VerifyJob
 
 EXIT_SECONDS = 20  # for the GPU's libraries to shut down after the last event
@@ -48,7 +49,7 @@ class RuntimeClient:
         self.events = _read_events(child)
         """Yields each event, and None several times a second while there is none. Ends with the process."""
 
-    def send(self, message: VerifyJob | ProfileJob | ExportStep | EvalJob) -> None:
+    def send(self, message: VerifyJob | ProfileJob | ExportStep | EvalJob | TablesJob | MemoryJob) -> None:
         """Writes a message to the runtime's stdin. If the runtime is dead, `events` ends instead."""
         assert self._child.stdin
         with suppress(OSError):

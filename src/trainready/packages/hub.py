@@ -33,6 +33,7 @@ from trainready_runtime.core.storage import rename
 
 TIMEOUT_SECONDS = 30
 SEARCH_RESULTS = 20
+SEARCHED_TASKS = ("text-generation", "image-text-to-text")
 LOGIN_HINT = ("log in with ", Command("run", "--", "hf", "auth", "login"), ", or set HF_TOKEN")
 NETWORK_HINT = "check the connection, HTTPS_PROXY and HF_ENDPOINT; then run it again"
 
@@ -107,11 +108,16 @@ def list_repository(repo: str) -> Repository:
 
 
 def search(text: str) -> list[SearchResult]:
-    """Returns the most downloaded text-generation models whose name contains `text`."""
+    """Returns the most downloaded models that write text, and whose name contains `text`."""
+    results = [result for task in SEARCHED_TASKS for result in _search_task(text, task)]
+    return sorted(results, key=lambda result: result.downloads, reverse=True)[:SEARCH_RESULTS]
+
+
+def _search_task(text: str, task: str) -> list[SearchResult]:
     with _hub_errors(None), _malformed_answers():
         models = huggingface_hub.HfApi().list_models(
             search=text,
-            pipeline_tag="text-generation",
+            pipeline_tag=task,
             sort="downloads",
             limit=SEARCH_RESULTS,
             expand=["downloads", "gated", "safetensors"],

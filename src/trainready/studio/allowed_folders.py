@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,6 +15,7 @@ from trainready.core.home import Home
 from trainready.env.store import state
 from trainready.train import index
 from trainready.train.options import shown
+from trainready_runtime.core.protocol import IMAGE_FOLDERS
 
 
 class Forbidden(BadInput):
@@ -53,6 +56,10 @@ class AllowedFolders(Struct, frozen=True):
             (self.own / name).mkdir(exist_ok=True)
         os.chdir(self.folders[0])  # the commands take relative paths from there
 
+    def variables(self) -> dict[str, str]:
+        """Returns the variable by which the runtime confines the images that a data file names."""
+        return {IMAGE_FOLDERS: json.dumps([str(folder) for folder in (*self.folders, self.uploads)])}
+
     def allows(self, path: Path) -> bool:
         """Returns whether a path is allowed, after resolving its symlinks."""
         real = Path(os.path.realpath(path))
@@ -73,13 +80,17 @@ class AllowedFolders(Struct, frozen=True):
     def tree_inside(self, text: str | Path) -> Path:
         """Like `inside`, and also checks that no symlink within the folder leads outside."""
         path = self.inside(text)
-        pending, seen = [path], set()
+        pending, seen = [str(path)], set()
         while pending:
-            for parent, folders, files in os.walk(pending.pop()):
-                for link in filter(Path.is_symlink, (Path(parent, name) for name in (*folders, *files))):
-                    if (target := os.path.realpath(self.inside(link))) not in seen:
+            # A listing has each entry's type, so a folder of many pictures costs no call for each.
+            with suppress(OSError), os.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    if not entry.is_symlink():
+                        if entry.is_dir():
+                            pending.append(entry.path)
+                    elif (target := os.path.realpath(self.inside(entry.path))) not in seen:
                         seen.add(target)
-                        pending.append(Path(target))
+                        pending.append(target)
         return path
 
     def short(self, path: Path) -> str:

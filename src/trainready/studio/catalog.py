@@ -20,10 +20,10 @@ from trainready.studio.allowed_folders import AllowedFolders
 DATA_FILE = re.compile(
     r"\.((jsonl?|ndjson|[ct]sv|tab|te?xt|md)(\.gz)?|parquet|pq|xls[xmb]?|ods)$", re.IGNORECASE
 )
-SKIPPED = re.compile(r"\..*|node_modules|__pycache__|site-packages|AppData|Library")
+PICTURE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+PICTURES_METADATA = re.compile(r"metadata\.(jsonl|csv|parquet)", re.IGNORECASE)
+SKIPPED = re.compile(r"\..*|~\$.*|node_modules|__pycache__|site-packages|AppData|Library")
 DEPTH, MAX_ENTRIES, FRESH_SECONDS = 3, 20_000, 10  # so that scanning a home folder stays quick
-NF4_BYTES = 0.6  # per weight, including the scales and the 16-bit embeddings
-HEADROOM = 1.25
 
 
 @dataclass
@@ -31,18 +31,9 @@ class Found:
     runs: list[Path] = field(default_factory=list)
     models: list[Path] = field(default_factory=list)
     ggufs: list[Path] = field(default_factory=list)
-    data: list[Path] = field(default_factory=list)
+    data: list[Path] = field(default_factory=list)  # files, and folders of pictures with their metadata
+    scripts: list[Path] = field(default_factory=list)
     when: float = field(default_factory=time.monotonic)
-
-
-def fit(parameters: int | None, memory_bytes: int | None, bytes_per_weight: int) -> str | None:
-    """Guesses from the weights alone whether LoRA or only QLoRA fits. The dry run gives the real answer."""
-    if not parameters or not memory_bytes:
-        return None
-    budget_per_weight = memory_bytes / HEADROOM / parameters
-    if budget_per_weight >= bytes_per_weight:
-        return "lora"
-    return "qlora" if budget_per_weight >= NF4_BYTES else "none"
 
 
 def parameters_in(folder: Path) -> int | None:
@@ -77,7 +68,10 @@ def _cached_models() -> list[dict[str, Any]]:
         snapshot = hub.main_snapshot(folder)
         if snapshot and _is_causal(snapshot):
             name = folder.name.removeprefix("models--").replace("--", "/")
-            models.append({"name": name, "source": "cache", "parameters": parameters_in(snapshot)})
+            # A dry run leaves a model's small files there, without its weights.
+            has_weights = any(snapshot.glob("*.safetensors")) or any(snapshot.glob("*.bin"))
+            source = "cache" if has_weights else "hub"
+            models.append({"name": name, "source": source, "parameters": parameters_in(snapshot)})
     return models
 
 
@@ -114,9 +108,20 @@ class Catalog:
                         if depth < DEPTH and each.is_dir(follow_symlinks=False)
                     ]
                     files = [name for name, each in entries.items() if each.is_file(follow_symlinks=False)]
-                    found.data += [folder / name for name in sorted(files) if DATA_FILE.search(name)]
+                    found.data += self._data_among(folder, sorted(files))
+                    found.scripts += [folder / name for name in sorted(files) if name.endswith(".py")]
                     found.ggufs += [folder / name for name in models_among(files)]
         return found
+
+    def _data_among(self, folder: Path, files: list[str]) -> list[Path]:
+        """Returns a folder's data files. The folder itself stands for the metadata of its pictures."""
+        is_own = folder not in self.places.folders
+        paths = (
+            folder if is_own and PICTURES_METADATA.fullmatch(name) else folder / name
+            for name in files
+            if DATA_FILE.search(name)
+        )
+        return list(dict.fromkeys(paths))
 
     def models(self) -> list[dict[str, Any]]:
         models = []
@@ -126,11 +131,26 @@ class Catalog:
                 models.append({"name": self.places.short(folder), "source": "folder", "parameters": count})
         return models + _cached_models()
 
+    def model_folder(self, name: str) -> Path | None:
+        """Returns the folder that has a listed model's configuration, or None if only the Hub has that."""
+        from trainready.packages import hub
+
+        if self.places.inside(name).is_dir():
+            return self.places.tree_inside(name)
+        snapshots = [each for each in hub.cached_snapshots(name) if (each / "config.json").is_file()]
+        return snapshots[-1] if snapshots else None
+
     def data(self) -> list[dict[str, Any]]:
         uploads = sorted(self.places.uploads.glob("[!.]*"), key=os.path.getmtime, reverse=True)
         return [
-            {"path": self.places.short(path), "name": path.name, "uploaded": path in uploads}
+            {
+                "path": self.places.short(path),
+                "name": path.name,
+                "uploaded": path in uploads,
+                "is_folder": path.is_dir(),
+            }
             for path in [*uploads, *self.found().data[:200]]
+            if "\n" not in str(path)  # the form has one source a line
         ]
 
 

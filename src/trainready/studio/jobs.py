@@ -60,7 +60,7 @@ def problem(error: TrainreadyError) -> dict[str, str]:
 class Jobs:
     def __init__(self, places: AllowedFolders) -> None:
         self.root = places.own / "jobs"
-        self.env = os.environ | {"TRAINREADY_HOME": str(places.home.root)}
+        self.env = os.environ | places.variables() | {"TRAINREADY_HOME": str(places.home.root)}
         self.lock = threading.RLock()  # callers also take it, to check for a job and then start one
         self._children: dict[str, process.Child] = {}
         self._read: dict[Path, Job] = {}

@@ -9,11 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from trainready.core.errors import BadInput
 from trainready.studio import stamps
 from trainready.studio.allowed_folders import AllowedFolders
+from trainready.studio.form_values import Problems, parse_fields
 from trainready.train import paths as run_places
 from trainready.train.conflicts import METHODS_OF
-from trainready.train.options import SPECS, Mode, Values, checked, flag, spec_of
+from trainready.train.folder import Folder
+from trainready.train.options import SPECS, Mode, Values, flag
 from trainready.train.request import TrainRequest, make_request, require_free, require_ours
 from trainready_runtime.core.settings import Settings, each_source
 
@@ -30,6 +33,7 @@ def form() -> list[dict[str, Any]]:
             "help": spec.option.help,
             "default": spec.default,
             "choices": ("yes", "no") if spec.kind is bool else spec.choices,
+            "many": spec.many,
             "methods": METHODS_OF.get(name),
         }
         for name, spec in SPECS.items()
@@ -64,29 +68,60 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _lines(text: str) -> list[str]:
-    """Splits the field of a repeatable option, which has one value a line."""
-    return [line for line in text.split("\n") if line.strip()]
+def inherited(settings: Settings) -> dict[str, Any]:
+    """Returns the settings that an earlier stage's adapter decides, in place of their defaults."""
+    if not settings.from_adapter or settings.method == "full":
+        return {}
+    return {name: getattr(settings, name) for name in ADAPTER_SHAPE}
+
+
+def _require_new(request: TrainRequest, folder: Folder) -> None:
+    """Refuses an output folder that is taken. `train`'s own advice is about flags that the page lacks."""
+    try:
+        require_ours(request, folder)
+        require_free(request, folder)
+    except BadInput as error:
+        hint = "give `--output` another folder, or clear it for a new one"
+        raise BadInput(error.message, hint=hint) from None
 
 
 class TrainForm:
     def __init__(self, places: AllowedFolders) -> None:
         self.places = places
 
+    def check(self, typed: Mapping[str, str]) -> tuple[Values, Problems]:
+        """Returns the values of the form's non-blank fields, and what is wrong with each field by itself."""
+        values, problems = parse_fields(typed)
+        for name in filter(values.__contains__, PATHS):
+            try:
+                self._require_inside(values[name])
+            except BadInput as error:
+                problems[name] = error
+        return values, problems
+
     def values(self, typed: Mapping[str, str]) -> Values:
-        """Parses the form's non-blank fields as `train` parses its flags."""
-        specs = ((spec_of(key, "the form"), text) for key, text in typed.items() if text.strip())
-        return {
-            spec.name: checked(spec, _lines(text) if spec.many else text, f"`{flag(spec.name)}`")
-            for spec, text in specs
-            if spec.name not in asdict(Mode())  # the page overwrites no run
-        }
+        """Returns the values of the form's non-blank fields, or raises the first problem."""
+        values, problems = parse_fields(typed)
+        for error in problems.values():
+            raise error
+        return values
+
+    def _require_inside(self, value: str | tuple[str, ...]) -> None:
+        for text in _as_tuple(value):
+            self.places.inside(text)
+
+    def source(self, text: str) -> str:
+        """Returns a data source's full path, or its name if it is on the Hub."""
+        self._require_inside(self.values({"data": text})["data"])
+        (source,) = each_source(run_places.located(Settings(data=text)).data)
+        if Path(source).is_absolute():
+            self.places.tree_inside(source)
+        return source
 
     def request(self, values: Values) -> TrainRequest:
         """Validates the values and their paths, and returns `train`'s request."""
         for name in filter(values.__contains__, PATHS):  # before anything says whether such a file exists
-            for text in _as_tuple(values[name]):
-                self.places.inside(text)
+            self._require_inside(values[name])
         request = make_request(values)
         outputs = [Path(request.settings.output)] if request.settings.output else []
         for path in run_places.local_inputs(request.settings) + outputs:
@@ -99,24 +134,16 @@ class TrainForm:
         self.request(values)
         return argv_of(values)
 
-    def stamp(self, typed: Mapping[str, str]) -> str:
+    def stamp(self, settings: Settings) -> str:
         """Returns a stamp of what a dry run depends on: the settings, their files and the environment."""
-        settings = self._dry_run_settings(typed)
         return stamps.stamp(
             run_places.local_inputs(settings), settings, stamps.environment_stamp(self.places.home)
         )
 
-    def inherited(self, typed: Mapping[str, str]) -> dict[str, Any]:
-        """Returns the settings that an earlier stage's adapter decides, in place of their defaults."""
-        settings = self._dry_run_settings(typed)
-        if not settings.from_adapter or settings.method == "full":
-            return {}
-        return {name: getattr(settings, name) for name in ADAPTER_SHAPE}
-
     def _dry_run_values(self, typed: Mapping[str, str]) -> Values:
         return self.values({**typed, "output": ""}) | {"dry_run": True}
 
-    def _dry_run_settings(self, typed: Mapping[str, str]) -> Settings:
+    def dry_run_settings(self, typed: Mapping[str, str]) -> Settings:
         return self.request(self._dry_run_values(typed)).settings
 
     def training(self, typed: Mapping[str, str]) -> tuple[list[str], Path]:
@@ -131,6 +158,5 @@ class TrainForm:
             values["output"] = self.places.short(folder)
         request = self.request(values)
         if folder_of_run := request.folder:
-            require_ours(request, folder_of_run)
-            require_free(request, folder_of_run)
+            _require_new(request, folder_of_run)
         return argv_of(values), Path(request.settings.output)

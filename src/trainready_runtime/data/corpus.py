@@ -18,7 +18,6 @@ from trainready_runtime.core.protocol import DataReport, Sample
 from trainready_runtime.core.settings import Settings, Sources, each_source
 from trainready_runtime.data.columns import parse_mapping
 from trainready_runtime.data.examples import Example, Row
-from trainready_runtime.data.files import format_of
 from trainready_runtime.data.formatting import FormattedRow, RowFormatter
 from trainready_runtime.data.image_rows import ImageFormatter, ImageOptions, TemplateChanged
 from trainready_runtime.data.images import StoredImage
@@ -30,7 +29,7 @@ from trainready_runtime.data.records import input_error, quoted
 from trainready_runtime.data.row_layouts import LayoutFinder
 from trainready_runtime.data.samples import as_sample
 from trainready_runtime.data.skipped_rows import LEFT_OUT, TOO_LONG
-from trainready_runtime.data.sources import Rows, read_sources
+from trainready_runtime.data.sources import Rows, has_several_tables, read_sources
 from trainready_runtime.data.store import RowStore
 from trainready_runtime.data.tokens import Tokenizer
 
@@ -174,7 +173,7 @@ class _CorpusReader:
     def _read(self, folder: Path, *, legacy: bool) -> Corpus:
         tokenizer, settings = self.tokenizer, self.settings
         limit = _token_limit(tokenizer, settings, self.max_length)
-        one_of_many = self.validation or len(self.sources) > 1 or _has_several_tables(self.sources[0])
+        one_of_many = self.validation or len(self.sources) > 1 or has_several_tables(self.sources[0])
         layouts = LayoutFinder(settings, one_of_many, legacy)
         images = ImageFormatter(None if legacy else self.images, tokenizer, settings)
 
@@ -264,10 +263,6 @@ class _CorpusReader:
     def _name(self) -> str:
         names = [Path(source).name for source in self.sources]
         return names[0] if len(names) == 1 else f"the data in {quoted(names)}"
-
-
-def _has_several_tables(source: str) -> bool:
-    return Path(source).expanduser().is_dir() or format_of(source) == "workbook"
 
 
 def _capped(notices: list[str]) -> list[str]:

@@ -52,10 +52,12 @@ def read_sources(
     progress: Callable[[str], None],
     *,
     validation: bool = False,
+    one_of_many: bool = False,
 ) -> list[Rows]:
     """Opens the sources, and returns an iterator over the rows of each.
 
-    `--split` and `--subset` apply to each source that has any.
+    `--split` and `--subset` apply to each source that has any. That must be one of these, unless they are
+    only `one_of_many`.
     """
     wanted = parse_split(settings.split or "train")
     opener = _Opener(settings, read_options, scratch)
@@ -64,7 +66,7 @@ def read_sources(
         progress(f"opening {name}")
         with _source_errors(name, local=Path(text).expanduser().exists()):
             sources.append(opener.open(text, name))
-    if not (validation or read_options.legacy):
+    if not (validation or one_of_many or read_options.legacy):
         _require_applicable(sources, wanted, settings)
 
     def rows_of(source: DataSource) -> Rows:
@@ -74,6 +76,10 @@ def read_sources(
                 yield from source.read(selection)
 
     return [rows_of(source) for source in sources]
+
+
+def has_several_tables(source: str) -> bool:
+    return Path(source).expanduser().is_dir() or format_of(source) == "workbook"
 
 
 def short_names(texts: Sequence[str]) -> list[str]:

@@ -23,14 +23,20 @@ from trainready_runtime.data.tables import (
 )
 
 
-def open_sheets(path: Path, name: str, read_options: ReadOptions, only: str | None = None) -> dict[str, Part]:
-    """Returns the visible sheets that have rows, or just the sheet `only`. It warns of the others."""
+def sheet_titles(path: Path, name: str) -> tuple[list[str], list[str]]:
+    """Returns the titles of all worksheets, and of the hidden ones."""
     with _workbook(path, name) as book:
         from python_calamine import SheetTypeEnum, SheetVisibleEnum
 
         sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
         titles = [sheet.name for sheet in sheets]
         hidden = [sheet.name for sheet in sheets if sheet.visible != SheetVisibleEnum.Visible]
+    return titles, hidden
+
+
+def open_sheets(path: Path, name: str, read_options: ReadOptions, only: str | None = None) -> dict[str, Part]:
+    """Returns the visible sheets that have rows, or just the sheet `only`. It warns of the others."""
+    titles, hidden = sheet_titles(path, name)
     if only and only not in titles:
         raise input_error(f"{name} has no sheet `{only}`", f"give `--subset` one of: {', '.join(titles)}")
 

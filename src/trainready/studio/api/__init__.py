@@ -18,8 +18,13 @@ from trainready.studio.api.train import TrainApi
 
 def routes(services: Services) -> list[tuple[str, str, Callable[..., object]]]:
     """Returns the verb, the path and the function of every endpoint."""
-    machine = MachineApi(services)
-    views = (machine, TrainApi(services, machine), RunsApi(services), ChatApi(services), ToolsApi(services))
+    views = (
+        MachineApi(services),
+        TrainApi(services),
+        RunsApi(services),
+        ChatApi(services),
+        ToolsApi(services),
+    )
     found = []
     for view in views:
         for name in dir(view):

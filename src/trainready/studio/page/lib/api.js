@@ -68,9 +68,9 @@ export async function download(path, body) {
 }
 
 /** Uploads a file. Uses XMLHttpRequest, because fetch does not report an upload's progress. */
-export async function upload(file, onProgress) {
+export async function upload(file, onProgress, query = {}) {
   const xhr = new XMLHttpRequest();
-  xhr.open("POST", `api/upload?${new URLSearchParams({ name: file.name })}`);
+  xhr.open("POST", `api/upload?${new URLSearchParams({ name: file.name, ...query })}`);
   xhr.setRequestHeader("Authorization", authorization());
   xhr.upload.onprogress = (event) => onProgress(event.loaded / (event.total || 1));
   await new Promise((resolve) => {

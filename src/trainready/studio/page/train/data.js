@@ -1,114 +1,173 @@
-// The data picker: upload a file, choose one from studio's folders, or type a path or Hub name.
+// The data picker: upload, choose from studio's folders, or type a path or Hub name. Each source is
+// shown with its first rows.
 
-import { get, post, StudioError, upload } from "../lib/api.js";
+import { get, post } from "../lib/api.js";
 import {
   button,
   errorBox,
   input,
-  progressBar,
+  loading,
+  note,
   removeButton,
   whenLoaded,
 } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { memorySize } from "../lib/format.js";
-import { icon } from "../lib/icons.js";
+import { joinPresent } from "../lib/format.js";
+import { fieldError, invalidProps, reword } from "./messages.js";
+import { TAB_ID } from "./preview.js";
+import { tablePreview } from "./table.js";
+import { dropZone } from "./uploads.js";
+import { sourceRows, sourcesOf, withRows, withSources } from "./values.js";
 
-const FILE_TYPES = "JSON, JSONL, CSV, TSV, Excel, Parquet or text";
+const newRow = (path) => ({ path, weight: "" });
 
-function checkUpload(files, limit) {
-  if (files.length > 1) {
-    throw new StudioError({
-      message: "only one file can be uploaded at a time",
-      hint: "drop one file, or type the path of a folder that holds them all",
-    });
-  }
-  if (files[0].size > limit) {
-    throw new StudioError({
-      message: `${files[0].name} is larger than ${memorySize(limit)}`,
-      hint: "copy it into one of studio's folders, and choose it there",
-    });
-  }
-}
-
-/** Returns a function that draws the picker, given the selected path. */
-export function dataPicker(screen, onSelect) {
-  const about = screen.poll(() => get("about"));
+/** Returns `{draw, readRolesAgain}`. `currentStamp` identifies the sources' rows. */
+export function dataPicker(screen, form, currentStamp) {
   const listing = screen.poll(() => get("data"));
-  let uploadedFraction = 0;
-  let isDraggingOver = false;
+  const downloads = []; // the Hub datasets that the user has asked to see
+  const previews = screen.derive(
+    () => (sourcesOf(form.values).length > 0 ? currentStamp() : null),
+    () => post("tables", { options: form.toSend(), downloads, tab: TAB_ID }),
+  );
 
-  const send = screen.action(async (files) => {
-    if (files.length === 0) return;
-    checkUpload(files, about.value?.upload_limit);
-    uploadedFraction = 0;
-    const { path } = await upload(files[0], (fraction) => {
-      uploadedFraction = fraction;
-      screen.redraw();
-    });
-    onSelect(path);
+  function setRows(rows) {
+    form.setValues(withSources(form.values, rows, previews.value?.tables));
+  }
+
+  function add(paths) {
+    const rows = sourceRows(form.values).filter(({ path }) => path.trim());
+    const fresh = paths.filter((path) => !sourcesOf(form.values).includes(path));
+    setRows([...rows, ...fresh.map(newRow)]);
+  }
+
+  /** Fills the row that waits for a source, or else replaces all of them. */
+  function choose(paths) {
+    if (sourceRows(form.values).at(-1).path.trim()) setRows(paths.map(newRow));
+    else add(paths);
+  }
+
+  const drawDropZone = dropZone(screen, form.uploadLimits, async (paths) => {
+    choose(paths);
     await listing.refresh();
   });
-  const remove = screen.action(async ({ name, path }, selected) => {
+
+  const remove = screen.action(async ({ name, path }) => {
     const question = `Delete the uploaded copy of ${name}? A run that used it could not be resumed.`;
     if (!confirm(question)) return;
     await post("upload/delete", { name });
-    if (path === selected) onSelect("");
+    setRows(sourceRows(form.values).filter((row) => row.path !== path));
     await listing.refresh();
   });
 
-  function onDrag(event) {
-    isDraggingOver = event.type === "dragover";
-    if (event.type === "drop") send.run([...event.dataTransfer.files]);
-    screen.redraw();
-  }
-
-  function onFileChosen({ target }) {
-    send.run([...target.files]);
-    target.value = ""; // so that the same file can be chosen again
-  }
-
-  function dropZoneStatus() {
-    if (send.busy) {
-      const percent = Math.round(uploadedFraction * 100);
-      return [h("b", `Uploading, ${percent}%`), progressBar("Upload", uploadedFraction)];
-    }
-    const limit = memorySize(about.value?.upload_limit);
-    return [h("b", "Drop a file here, or choose one"), h("small", `${FILE_TYPES}, up to ${limit}`)];
-  }
-
-  function dropZone() {
-    return h(
-      "label.drop",
-      { class: isDraggingOver && "over", ondragover: onDrag, ondragleave: onDrag, ondrop: onDrag },
-      h("input.visually-hidden", { type: "file", onchange: onFileChosen }),
-      icon("upload"),
-      dropZoneStatus(),
-    );
-  }
-
-  function fileEntry(file, selected) {
-    const label = h("span", h("b", file.name), h("small", file.uploaded ? "uploaded" : file.path));
-    const props = { class: "choice", "aria-pressed": String(file.path === selected) };
+  function fileEntry(file, sources) {
+    const isChosen = sources.includes(file.path);
+    const place = joinPresent([file.uploaded ? "uploaded" : file.path, file.is_folder && "folder"]);
+    const label = h("span", h("b", file.name), h("small", place));
+    const addProps = { class: "plain", "aria-label": `Add ${file.name}` };
     return h(
       "li",
-      button(label, () => onSelect(file.path), props),
-      file.uploaded && removeButton(`Delete ${file.name}`, () => remove.run(file, selected)),
+      button(label, () => choose([file.path]), { class: "choice", "aria-pressed": `${isChosen}` }),
+      sources.length > 0 && !isChosen && button("Add", () => add([file.path]), addProps),
+      file.uploaded && removeButton(`Delete ${file.name}`, () => remove.run(file)),
     );
   }
 
-  function fileList(files, selected) {
+  function fileList(files) {
     if (files.length === 0) return null;
-    const entries = files.map((file) => fileEntry(file, selected));
+    const entries = files.map((file) => fileEntry(file, sourcesOf(form.values)));
     return h("ul.choices", { "aria-label": "Data files" }, entries);
   }
 
-  return (selected) => [
-    dropZone(),
-    errorBox(send.error ?? remove.error),
-    input(selected, onSelect, {
-      "aria-label": "Data path",
-      placeholder: "Or a path, or a Hub dataset",
-    }),
-    whenLoaded(listing, (files) => fileList(files, selected)),
-  ];
+  /** Draws what is wrong or odd about a source, unless the form already shows that as an error. */
+  function remarks(problem, notices = []) {
+    const texts = notices.map((text) => reword(text, form.options));
+    const message = problem && reword(problem.message, form.options);
+    if (message && !Object.values(form.errors).some((error) => error.message === message)) {
+      texts.push(joinPresent([message, reword(problem.hint, form.options)], "; "));
+    }
+    return texts.map((text) => note(text));
+  }
+
+  function download(source) {
+    downloads.push(source);
+    previews.restart();
+  }
+
+  function preview(source) {
+    if (!source) return null;
+    if (previews.error) {
+      return [remarks(previews.error), h("div.row", button("Read it again", previews.restart))];
+    }
+    const { tables, problems, on_hub: onHub } = previews.value ?? {};
+    if (tables && Object.hasOwn(tables, source)) {
+      const table = tables[source];
+      return [tablePreview(table, form), remarks(table.problem, table.notices)];
+    }
+    if (problems && Object.hasOwn(problems, source)) return remarks(problems[source]);
+    if (!onHub?.includes(source)) return loading("Reading the first rows");
+    return h(
+      "div.row",
+      button("Download and show its rows", () => download(source)),
+      h("small", "No file has this name, so it is taken for a Hub dataset."),
+    );
+  }
+
+  function sourceBlock({ path, weight }, index, rows) {
+    const { errors, values, setValues } = form;
+    const changed = (change) => rows.with(index, { path, weight, ...change });
+    const isOneOfMany = rows.length > 1;
+    const number = index > 0 ? ` ${index + 1}` : "";
+    const pathInput = input(path, (text) => setRows(changed({ path: text })), {
+      name: "data",
+      "aria-label": `Data path${number}`,
+      placeholder: index > 0 ? "Choose above, or type a path" : "Or a path, or a Hub dataset",
+      ...invalidProps("data", !isOneOfMany && errors.data),
+    });
+    const setWeight = (text) => setValues(withRows(values, changed({ weight: text })));
+    const weightInput = input(weight, setWeight, {
+      name: "data_weights",
+      class: "weight",
+      "aria-label": `Weight of source ${index + 1}`,
+      placeholder: "Weight",
+      ...invalidProps("data_weights", errors.data_weights),
+    });
+    const removeRow = () => setRows(rows.toSpliced(index, 1));
+    return h(
+      "div.stack.source",
+      h(
+        "div.search-bar",
+        pathInput,
+        isOneOfMany && [weightInput, removeButton(`Remove source ${index + 1}`, removeRow)],
+      ),
+      preview(path.trim()),
+    );
+  }
+
+  function footer(rows) {
+    const { values, setValues } = form;
+    const addRow = () => setValues(withRows(values, [...rows, newRow("")]));
+    return [
+      rows.length > 1 &&
+        h("small", "Weights such as 3 and 1 set each source's share. Without them, its size does."),
+      h(
+        "div.row",
+        rows.at(-1).path.trim() && button("Add another source", addRow),
+        values.columns && button("Reset the roles", () => setValues({ ...values, columns: "" })),
+      ),
+    ];
+  }
+
+  function draw() {
+    const rows = sourceRows(form.values);
+    return [
+      drawDropZone(),
+      errorBox(remove.error),
+      whenLoaded(listing, fileList),
+      h("div.stack", rows.map(sourceBlock)),
+      ["data", "columns", "data_weights"].map((name) => fieldError(form.errors[name])),
+      footer(rows),
+    ];
+  }
+
+  return { draw, readRolesAgain: previews.refresh };
 }

@@ -14,8 +14,8 @@ import { memorySize } from "../lib/format.js";
 import { planSummary } from "../runs/plan.js";
 
 const POLL_SECONDS = 0.5;
-// The server keeps one dry run for each tab.
-const TAB_ID = crypto.getRandomValues(new Uint32Array(2)).join("-");
+// The server keeps one dry run, and one reading of tables, for each tab.
+export const TAB_ID = crypto.getRandomValues(new Uint32Array(2)).join("-");
 
 /** Returns a resource with the dry run's job. A new stamp starts a new job. */
 export function dryRunner(screen, currentStamp, currentOptions) {
@@ -40,17 +40,18 @@ function memoryGauge({ plan, fits }) {
   );
 }
 
-export function dryRunResult(dryRun) {
+/** Draws a dry run that has not failed. `reword` puts its notices in the form's words. */
+export function dryRunProgress(dryRun, reword) {
   const activity = "Reading the data and planning the memory";
   const job = dryRun.value;
-  const error = dryRun.error ?? job?.error;
-  if (error) return h("div.stack", errorBox(error, dryRun.restart));
+  if (dryRun.error) return h("div.stack", errorBox(dryRun.error, dryRun.restart));
   if (!job) return h("div.stack", loading(activity));
-  if (job.running) return h("div.stack", jobProgress(job, activity));
+  if (job.running)
+    return h("div.stack", jobProgress({ ...job, lines: job.lines.map(reword) }, activity));
   return h(
     "div.stack",
     memoryGauge(job.result),
-    warningNotes(job.notices),
+    warningNotes(job.notices.map(reword)),
     !job.result.fits && h("div.row", button("Check again", dryRun.restart)),
     planSummary(job.result.plan),
   );

@@ -3,15 +3,18 @@
 import { h } from "../lib/dom.js";
 import { baseName, escapeControls, integer, joinPresent, plural } from "../lib/format.js";
 
-function piece([text, isTrained]) {
+function piece([text, isTrained], images) {
   const escaped = escapeControls(text);
+  const isImage = images.some(({ marker }) => marker === text);
+  if (isImage) return h("span.image-place", escaped);
   return isTrained ? h("mark", escaped) : escaped;
 }
 
-function sample({ where, label, tokens, trained_tokens: trainedTokens, pieces }) {
+function sample({ where, label, tokens, trained_tokens: trainedTokens, pieces, images = [] }) {
   const source = joinPresent([baseName(where), label], ", ");
   const caption = `${source}: ${plural(tokens, "token")}, ${integer(trainedTokens)} trained`;
-  return h("div.sample", h("small", caption), h("pre", { tabindex: 0 }, pieces.map(piece)));
+  const text = pieces.map((each) => piece(each, images));
+  return h("div.sample", h("small", caption), h("pre", { tabindex: 0 }, text));
 }
 
 function legend(method) {

@@ -1,26 +1,14 @@
 // The form fields for `train`'s options. The server lists the options, so new ones appear here too.
 
-import { button, collapsible, field, input, select } from "../lib/components.js";
+import { button, collapsible, field, input, note, select, withCode } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { capitalize, decimal, withSpaces } from "../lib/format.js";
+import { decimal, joinPresent } from "../lib/format.js";
+import { fieldError, invalidProps, optionLabel, reword } from "./messages.js";
+import { rewardPicker } from "./rewards.js";
+import { methodOf, optionsForMethod } from "./values.js";
 
-const OPTIONS_WITH_PICKERS = ["model", "data"];
-const MAIN_OPTIONS = ["method", "reward", "epochs", "max_steps", "learning_rate", "rank", "output"];
-
-const optionLabel = (name) => capitalize(withSpaces(name));
-const optionFlag = (name) => `--${name.replaceAll("_", "-")}`;
-
-/** Returns the options that apply to the selected method. */
-function optionsForMethod(options, values) {
-  const method = values.method || options.find(({ name }) => name === "method")?.default;
-  return options.filter(({ methods }) => !methods || methods.includes(method));
-}
-
-/** Returns the form's values, without blank ones and those that the method does not use. */
-export function valuesToSend(options, values) {
-  const used = optionsForMethod(options, values).filter(({ name }) => values[name]?.trim());
-  return Object.fromEntries(used.map(({ name }) => [name, values[name]]));
-}
+const OPTIONS_WITH_PICKERS = ["model", "data", "data_weights", "columns", "reward"];
+const MAIN_OPTIONS = ["method", "epochs", "max_steps", "learning_rate", "rank", "output"];
 
 /**
  * Describes what a blank field means: the value that an earlier stage decides, or else the option's
@@ -42,58 +30,91 @@ function focusField(name) {
   control?.focus();
 }
 
-/** Returns the names of the options whose flags the texts mention. */
-export function mentionedOptions(options, texts) {
-  const flags = texts.join(" ").match(/--[a-z\d-]+/g) ?? [];
-  return options.map(({ name }) => name).filter((name) => flags.includes(optionFlag(name)));
-}
-
-/** Draws a button for each of the named options, which jumps to that field of the form. */
-export function fieldShortcuts(names) {
+/** Draws a button for each of the named options, which jumps to that field, and then `more`. */
+export function fieldShortcuts(names, { options, values }, more) {
+  const offered = optionsForMethod(options, values).map(({ name }) => name);
   const buttons = [...new Set(names)]
-    .filter((name) => !OPTIONS_WITH_PICKERS.includes(name))
+    .filter((name) => offered.includes(name))
     .map((name) => button(`Set “${optionLabel(name)}”`, () => focusField(name)));
-  return buttons.length > 0 && h("div.row", buttons);
+  return (buttons.length > 0 || more) && h("div.row", buttons, more);
 }
 
-function optionControl(option, value, onChange, planned) {
-  const { name, choices } = option;
+function optionControl(option, value, onChange, planned, error) {
+  const { name, choices, many } = option;
+  const props = { name, ...invalidProps(name, error) };
   if (!choices?.length) {
-    const placeholder = name === "reward" ? "" : defaultText(option, planned);
-    return input(value, onChange, { name, placeholder });
+    props.placeholder = defaultText(option, planned);
+    if (!many) return input(value, onChange, props);
+    const oninput = (event) => onChange(event.target.value);
+    const rows = value.split("\n").length;
+    return h("textarea", { ...props, value, oninput, rows, spellcheck: "false" });
   }
   // Once a value is chosen, the dry run reflects that value and no longer the default.
   const blankTitle = `${defaultText(option, value ? { inherited: planned.inherited } : planned)} (default)`;
   const others = choices.filter((choice) => choice !== option.default || choice === value);
+  if (value && !others.includes(value)) others.push(value); // a link may give any text
   const entries = [["", blankTitle], ...others.map((choice) => [choice, choice])];
-  return select(entries, value, onChange, { name });
+  return select(entries, value, onChange, props);
 }
 
-/** Draws the main options, and the others in a collapsed section. `planned` is the dry run's plan. */
-export function settingsForm(options, values, setValue, planned) {
-  function optionField(option) {
-    const { name, help } = option;
-    const onChange = (text) => setValue(name, text);
-    const control = optionControl(option, values[name] ?? "", onChange, planned);
-    return h("div", { key: name }, field(optionLabel(name), control, help));
+/** Names the fields that were filled in for another method, and are hidden now. */
+function leftOutNote({ options, values }) {
+  const offered = optionsForMethod(options, values);
+  const names = options
+    .filter((option) => !offered.includes(option) && values[option.name]?.trim())
+    .map(({ name }) => `“${optionLabel(name)}”`);
+  if (names.length === 0) return null;
+  return note(
+    `left out, because ${methodOf(options, values)} has no use for it: ${names.join(", ")}`,
+  );
+}
+
+/**
+ * Returns a function that draws the main options, and the others in a collapsed section. It takes
+ * the dry run's plan.
+ */
+export function settingsForm(screen, form) {
+  const drawRewards = rewardPicker(screen, form);
+
+  function optionField(option, planned) {
+    const { name } = option;
+    const error = form.errors[name];
+    const onChange = (text) => form.setValue(name, text);
+    const control = optionControl(option, form.values[name] ?? "", onChange, planned, error);
+    // The error takes the place of the help, right under the control.
+    const help = !error && withCode(reword(option.help, form.options));
+    return h("div", { key: name }, field(optionLabel(name), control, help), fieldError(error));
   }
 
-  const offered = optionsForMethod(options, values).filter(
-    ({ name }) => !OPTIONS_WITH_PICKERS.includes(name),
-  );
-  const mainFields = MAIN_OPTIONS.map((name) => {
-    const option = offered.find((each) => each.name === name);
-    return option && optionField(option);
-  });
+  function moreSettings(options, planned) {
+    const groupTitles = [...new Set(options.map(({ group }) => group))];
+    const groups = groupTitles.map((title) => {
+      const own = options.filter(({ group }) => group === title);
+      const fields = own.map((option) => optionField(option, planned));
+      return h("fieldset", h("legend", title), h("div.fields", fields));
+    });
+    const changed = options.filter(({ name }) => form.values[name]).length;
+    const wrong = options.filter(({ name }) => form.errors[name]).length;
+    const counts = joinPresent(
+      [changed && `${changed} changed`, wrong && `${wrong} to correct`],
+      ", ",
+    );
+    return collapsible(counts ? `More settings (${counts})` : "More settings", groups);
+  }
 
-  const advanced = offered.filter(({ name }) => !MAIN_OPTIONS.includes(name));
-  const groupTitles = [...new Set(advanced.map(({ group }) => group))];
-  const groups = groupTitles.map((title) => {
-    const fields = advanced.filter(({ group }) => group === title).map(optionField);
-    return h("fieldset", h("legend", title), h("div.fields", fields));
-  });
-  const changedCount = advanced.filter(({ name }) => values[name]).length;
-  const title = changedCount > 0 ? `More settings (${changedCount} changed)` : "More settings";
-
-  return [h("div.fields", mainFields), collapsible(title, groups)];
+  return (planned) => {
+    const offered = optionsForMethod(form.options, form.values);
+    const mainFields = MAIN_OPTIONS.map((name) => {
+      const option = offered.find((each) => each.name === name);
+      return option && optionField(option, planned);
+    });
+    const placed = [...MAIN_OPTIONS, ...OPTIONS_WITH_PICKERS];
+    const advanced = offered.filter(({ name }) => !placed.includes(name));
+    return [
+      h("div.fields", mainFields),
+      offered.some(({ name }) => name === "reward") && drawRewards(),
+      leftOutNote(form),
+      moreSettings(advanced, planned),
+    ];
+  };
 }

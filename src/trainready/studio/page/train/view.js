@@ -1,128 +1,202 @@
 // The Train view: a form that builds a `train` command, previews it with a dry run, and starts it.
 
 import { get, post } from "../lib/api.js";
-import { button, card, codeBlock, errorBox, pageHeader, whenLoaded } from "../lib/components.js";
+import {
+  button,
+  card,
+  codeBlock,
+  errorBox,
+  note,
+  pageHeader,
+  whenLoaded,
+} from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { viewUrl } from "../lib/screen.js";
 import { loadDraft, saveDraft } from "../lib/storage.js";
 import { dataPicker } from "./data.js";
+import { formError, mentionedOptions, reword } from "./messages.js";
 import { modelPicker } from "./models.js";
-import { dryRunner, dryRunResult } from "./preview.js";
+import { dryRunner, dryRunProgress } from "./preview.js";
 import { sampleList } from "./samples.js";
-import { fieldShortcuts, mentionedOptions, settingsForm, valuesToSend } from "./settings.js";
+import { fieldShortcuts, settingsForm } from "./settings.js";
+import { BLANK_FORM, methodOf, valuesToSend } from "./values.js";
 
 // A dry run is slow, because it imports torch. So it starts only after a pause in the typing.
 const DEBOUNCE_MILLISECONDS = 600;
 const STAMP_POLL_SECONDS = 2;
 const INCOMPLETE_HINT = "Choose a model and data to see whether the run fits, and its command.";
 const MEMORY_LIMITS = ["max_memory", "max_host_memory"];
-const BLANK_FORM = { model: "", data: "" };
 
 /** Returns the options as text, without the output folder, on which a dry run does not depend. */
 const dryRunInputs = (options) => JSON.stringify({ ...options, output: undefined });
+const roleInputs = ({ columns, method, shape }) => JSON.stringify([columns, method, shape]);
+const isAboutInput = (error) => [400, 403].includes(error.status);
 
-/** Returns a function that draws the form for `train`'s `options`, and its preview. */
-function trainForm(screen, options) {
-  let values = { ...BLANK_FORM, ...JSON.parse(loadDraft("train")) };
+/** Returns the draft. Options in the URL's query, as in a link from a run, replace it. */
+function initialValues(options, query) {
+  const given = [...query].filter(([key]) => options.some(({ name }) => name === key));
+  if (given.length > 0) {
+    saveDraft("train", JSON.stringify(Object.fromEntries(given)));
+    history.replaceState(null, "", "#/train"); // or a reload would undo later edits
+  }
+  return { ...BLANK_FORM, ...JSON.parse(loadDraft("train")) };
+}
+
+/** Has the server check the options. If they are complete and valid, the result has their `command`. */
+async function checkOptions(options) {
+  const result = await post("form/check", { options });
+  result.inputs = dryRunInputs(options);
+  if (!options.model || !options.data || Object.keys(result.problems).length > 0) return result;
+  try {
+    return { ...result, command: await post("command", { options }) };
+  } catch (error) {
+    if (!isAboutInput(error)) throw error;
+    return { ...result, conflict: error };
+  }
+}
+
+/** Returns a function that draws the form for `train`'s options, and its preview. */
+function trainForm(screen, { options, roles, uploads }, query) {
   let typingTimer = null;
-  let isStarting = false;
-  const currentOptions = () => valuesToSend(options, values);
-  const hasModelAndData = () => Boolean(values.model.trim() && values.data.trim());
+  let checkedRoles = null;
 
-  // The server validates the options, and returns the command line and a stamp of its inputs.
-  async function loadCommand(previous) {
-    if (!hasModelAndData()) return null;
-    if (typingTimer && !command.error) return previous ?? null;
-    const sent = currentOptions();
-    return { ...(await post("command", { options: sent })), inputs: dryRunInputs(sent) };
-  }
+  // What the parts of the form share.
+  const form = {
+    options,
+    roles,
+    uploadLimits: uploads,
+    values: initialValues(options, query),
+    errors: {}, // by field; set before each draw
+    isStarting: false,
+    setValues,
+    setValue: (name, value) => setValues({ ...form.values, [name]: value }),
+    toSend: () => valuesToSend(options, form.values),
+    maxMemory: () => check.value?.max_memory,
+    dryRunResult: () => !dryRun.value?.error && dryRun.value?.result,
+  };
 
-  function currentStamp() {
-    const isCurrent = !command.error && command.value?.inputs === dryRunInputs(currentOptions());
+  const check = screen.poll(
+    (previous) => (typingTimer && previous ? previous : checkOptions(form.toSend())),
+    () => STAMP_POLL_SECONDS,
+  );
+
+  function dryRunStamp() {
+    const isCurrent = !check.error && check.value?.inputs === dryRunInputs(form.toSend());
     // A dry run must not take memory from a run that is starting.
-    return isCurrent && !isStarting ? command.value.stamp : null;
+    return (isCurrent && !form.isStarting && check.value.command?.stamp) || null;
   }
 
-  const command = screen.poll(loadCommand, () => STAMP_POLL_SECONDS);
-  const dryRun = dryRunner(screen, currentStamp, currentOptions);
+  const dryRun = dryRunner(screen, dryRunStamp, form.toSend);
+  const data = dataPicker(screen, form, () => check.value?.tables_stamp);
+  const drawModels = modelPicker(screen, form);
+  const drawSettings = settingsForm(screen, form);
 
   function setValues(newValues) {
-    values = newValues;
-    saveDraft("train", JSON.stringify(values));
+    checkedRoles ??= roleInputs(form.values);
+    form.values = newValues;
+    saveDraft("train", JSON.stringify(newValues));
     start.error = null;
     clearTimeout(typingTimer);
-    typingTimer = setTimeout(() => {
-      typingTimer = null;
-      command.refresh();
-    }, DEBOUNCE_MILLISECONDS);
+    typingTimer = setTimeout(afterTyping, DEBOUNCE_MILLISECONDS);
     screen.drawNow();
   }
 
-  const setValue = (name, value) => setValues({ ...values, [name]: value });
+  function afterTyping() {
+    typingTimer = null;
+    check.refresh();
+    if (checkedRoles !== roleInputs(form.values)) data.readRolesAgain();
+    checkedRoles = null;
+  }
 
   const start = screen.action(async () => {
-    isStarting = true;
+    form.isStarting = true;
     try {
-      const { path } = await post("train", { options: currentOptions() });
-      saveDraft("train", JSON.stringify({ ...values, output: "" })); // the next run needs its own
+      const { path } = await post("train", { options: form.toSend() });
+      saveDraft("train", JSON.stringify({ ...form.values, output: "" })); // the next run needs its own
       location.hash = viewUrl("run", { path });
     } catch (error) {
-      isStarting = false;
+      form.isStarting = false;
       throw error;
     }
   });
-  const drawModels = modelPicker(screen, (name) => setValue("model", name));
-  const drawData = dataPicker(screen, (path) => setValue("data", path));
 
   function reset() {
     if (confirm("Clear the model, the data and all settings?")) setValues(BLANK_FORM);
   }
 
-  function formColumn(job) {
-    const { output, inherited } = command.value ?? {};
-    const planned = { ...job?.result?.plan, output, inherited };
-    return h(
-      "div.stack",
-      card("Model", drawModels(values.model)),
-      card("Data", drawData(values.data)),
-      card(["Settings", button("Reset", reset)], settingsForm(options, values, setValue, planned)),
+  /** Returns the errors that keep the run from starting, in the form's words. */
+  function blockingErrors() {
+    if (check.error) return [formError(check.error, options, form.values, null)];
+    const { problems = {}, conflict } = check.value ?? {};
+    const errors = Object.entries(problems).map(([name, problem]) =>
+      formError(problem, options, form.values, name),
     );
+    const other = conflict ?? dryRun.value?.error;
+    return other ? [...errors, formError(other, options, form.values)] : errors;
   }
 
-  /** Returns the names of the options that may remedy an error, or a run that does not fit. */
-  function remedies(job) {
-    const error = command.error ?? job?.error;
-    if (error) return mentionedOptions(options, [error.message, error.details, error.hint]);
+  /** Returns the names of the options that may remedy the errors, or a run that does not fit. */
+  function remedies(errors, job) {
+    if (errors.length > 0) return errors.flatMap(({ field, remedies }) => [field, ...remedies]);
     if (job?.result?.fits !== false) return [];
-    const limits = MEMORY_LIMITS.filter((name) => values[name]?.trim());
-    const names = [...limits, ...mentionedOptions(options, job.notices)];
+    const limits = MEMORY_LIMITS.filter((name) => form.values[name]?.trim());
+    const names = [...limits, ...mentionedOptions(job.notices, options)];
     return names.length > 0 ? names : ["method", "max_length"];
   }
 
-  function previewColumn(job) {
-    const isValid = hasModelAndData() && !command.error;
-    const startButton = button(isStarting ? "Starting…" : "Start training", start.run, {
-      class: "primary large",
-      disabled: !isValid || Boolean(job?.error) || job?.result?.fits === false,
-    });
-    const summary = card(
+  function summary(errors, job) {
+    const { model, data: sources } = form.toSend();
+    const isComplete = Boolean(model && sources);
+    const isValid = isComplete && errors.length === 0;
+    const command = !check.error && isComplete && check.value?.command;
+    const startError = start.error && formError(start.error, options, form.values);
+    const isNew = !errors.some(({ message }) => message === startError?.message);
+    return card(
       "Before you start",
-      hasModelAndData() ? errorBox(command.error) : h("p.muted", INCOMPLETE_HINT),
-      isValid && !isStarting && dryRunResult(dryRun),
-      fieldShortcuts(remedies(job)),
-      isValid && command.value && codeBlock("The same in a terminal", command.value.command),
-      start.error?.message !== command.error?.message && errorBox(start.error),
-      startButton,
+      !isComplete && h("p.muted", INCOMPLETE_HINT),
+      // An error that has a field is shown in full there.
+      errors.map((error) => (error.field ? note(error.message, "bad") : errorBox(error))),
+      isValid && !form.isStarting && dryRunProgress(dryRun, (text) => reword(text, options)),
+      fieldShortcuts(
+        remedies(errors, job),
+        form,
+        job?.error && button("Try again", dryRun.restart),
+      ),
+      command && codeBlock("The same in a terminal", command.command),
+      isNew && errorBox(startError),
+      button(form.isStarting ? "Starting…" : "Start training", start.run, {
+        class: "primary large",
+        disabled: !isValid || job?.result?.fits === false,
+      }),
     );
-    const samples = job?.result?.samples;
-    return h("div.stack", summary, samples && card("Examples", sampleList(samples, values.method)));
   }
 
-  return () => h("div.columns", formColumn(dryRun.value), previewColumn(dryRun.value));
+  return () => {
+    const job = dryRun.value;
+    const errors = blockingErrors();
+    form.errors = Object.fromEntries(errors.filter(({ field }) => field).map((e) => [e.field, e]));
+    const { output, inherited } = check.value?.command ?? {};
+    const planned = { ...job?.result?.plan, output, inherited };
+    const samples = job?.result?.samples;
+    return h(
+      "div.columns.train",
+      h(
+        "div.stack",
+        card("Model", drawModels()),
+        card("Data", data.draw()),
+        card(["Settings", button("Reset", reset)], drawSettings(planned)),
+      ),
+      h(
+        "div.stack",
+        summary(errors, job),
+        samples && card("Examples", sampleList(samples, methodOf(options, form.values))),
+      ),
+    );
+  };
 }
 
-export function trainView(screen) {
-  const form = screen.poll(async () => trainForm(screen, await get("form")));
+export function trainView(screen, query) {
+  const form = screen.poll(async () => trainForm(screen, await get("form"), query));
   return () => [
     pageHeader("Train", "Choose a model and your data. The rest has sensible defaults."),
     whenLoaded(form, (drawForm) => drawForm()),
