@@ -3,7 +3,7 @@
 import gguf
 
 from tests.serve.tiny import TEMPLATE, write_model
-from trainready.serve.gguf_metadata import read_metadata
+from trainready.llamacpp.gguf_metadata import read_metadata
 from trainready.serve.models import ChatSettings, Model
 
 

@@ -13,8 +13,8 @@ from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.core.text import some
 from trainready.env.store import state
+from trainready.llamacpp.gguf_metadata import MAGIC, read_metadata
 from trainready.serve.gguf_files import SHARD, models_among, shards_of
-from trainready.serve.gguf_metadata import MAGIC, read_metadata
 
 HUB_NAME = re.compile(
     r"(?:(?:https?://)?(?:hf|huggingface)\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})/?(?::(.{1,500}))?",
