@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from ci.loopback import serve
 from tests.serve.local_hub import pointed_at
-from tests.serve.tiny import write_model
+from tests.serve.pictures import RED
+from tests.serve.tiny import write_model, write_projector
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
@@ -93,6 +94,18 @@ def test_a_model_in_shards_is_fetched_once_and_then_answers_offline(command, hub
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert command("chat", f"hf.co/{REPO.lower()}:Q8_0", "Hi").out == "Eight.\n"
     assert "is not cached, and HF_HUB_OFFLINE is set" in command("chat", f"{REPO}:Q4_K_M", "Hi", status=2).err
+
+
+def test_one_projector_is_fetched_with_the_model_and_found_offline(command, hub, user, monkeypatch):
+    (hub.storage.root / "Q8_0").mkdir()
+    write_model(hub.storage.root / "Q8_0/eye-Q8_0.gguf", sees=True)
+    for kind in ("BF16", "F16", "F32"):
+        write_projector(hub.storage.root / f"mmproj-{kind}.gguf")
+    (user.folder / "red.png").write_bytes(RED)
+    assert command("chat", f"{REPO}:Q8_0", "--image", "red.png").out == "Red.\n"
+    assert sorted(hub.storage.sent) == ["eye-Q8_0.gguf", "mmproj-F16.gguf"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert command("chat", f"{REPO}:Q8_0", "--image", "red.png").out == "Red.\n"
 
 
 def test_a_file_is_fetched_again_only_when_it_has_changed(hub, find):

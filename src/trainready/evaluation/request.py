@@ -26,6 +26,8 @@ OPTIONS = {
     "subset": "The dataset's subset, or one sheet of a workbook.",
     "encoding": "The encoding of text files. Default: the run's.",
     "max_length": "The maximum sequence length in tokens. Default: the run's, or the model's.",
+    "image_size": "The longer side that images are scaled down to, in pixels. Default: the run's.",
+    "fetch_images": "Download the images that rows name by URL.",
     "skip_bad_rows": "Skip and count the rows that cannot be read, instead of failing.",
     "precision": "The compute precision. Default: the run's.",
     "max_memory": "A VRAM limit, such as 6GiB.",

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MAGIC = b"GGUF"
+ARCHITECTURE = "general.architecture"
 STRING, ARRAY = 8, 9
 SCALAR_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 MAX_HEADER_BYTES = 256 * 2**20  # many times the largest vocabulary
@@ -19,8 +20,8 @@ MAX_HEADER_BYTES = 256 * 2**20  # many times the largest vocabulary
 Metadata = dict[str, str | float | None]
 
 
-def read_metadata(path: Path) -> Metadata:
-    """Returns the file's keys and values, with None in place of each array.
+def read_metadata(path: Path, *, until: str | None = None) -> Metadata:
+    """Returns the file's keys and values, with None in place of each array. It stops after the key `until`.
 
     Of a damaged header, it returns the keys before the damage, and leaves the error to llama.cpp.
     """
@@ -35,6 +36,8 @@ def read_metadata(path: Path) -> Metadata:
         for _ in range(count):
             key = _string(content)
             metadata[key] = _value(content)
+            if key == until:
+                break
     return metadata
 
 

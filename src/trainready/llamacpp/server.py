@@ -26,6 +26,7 @@ LOOPBACK = "127.0.0.1"
 LOADING_SECONDS = 900  # since the last line in the log; reading weights from a slow disk prints nothing
 LESS_MEMORY = "choose a smaller model, a smaller quant or a shorter `--context`"
 _BAD_TEMPLATE = "export the model again, with a chat template that llama.cpp can read"
+_BAD_PROJECTOR = "check that the projector is whole, is this model's own, and is not newer than llama.cpp"
 # The hint for each pattern in the log. The first pattern that matches a line wins.
 CAUSES: dict[str, Hint] = {
     "unknown (model architecture|pre-tokenizer)": (
@@ -33,6 +34,7 @@ CAUSES: dict[str, Hint] = {
         Command("install", "--llama-cpp", "PATH"),
     ),
     r"out of (device )?memory|OutOf\w+Memory|failed to allocate": LESS_MEMORY,
+    "clip_init: failed|mtmd_init_from_file: error|failed to load multimodal model": _BAD_PROJECTOR,
     "couldn't bind": "run it again, or name another port",
     "error while handling argument|error: invalid argument": "`llama-server --help` lists the options",
     "failed to open GGUF file": "check that path",
@@ -44,6 +46,10 @@ CAUSES: dict[str, Hint] = {
 
 class ChatTemplateError(TrainreadyError):
     """llama-server cannot parse the model's chat template."""
+
+
+class ProjectorError(TrainreadyError):
+    """llama-server loads the model, but not its projector."""
 
 
 @dataclass
@@ -68,7 +74,11 @@ class Server:
         """Returns the error that explains why the server does not answer."""
         what, hint = explain(self._program.exit(timeout=2))
         details = f"Its log is {self._log}." if self._log else ""
-        error = ChatTemplateError if hint is _BAD_TEMPLATE else TrainreadyError
+        errors: dict[Hint, type[TrainreadyError]] = {
+            _BAD_TEMPLATE: ChatTemplateError,
+            _BAD_PROJECTOR: ProjectorError,
+        }
+        error = errors.get(hint, TrainreadyError)
         return error(f"llama-server {what}", hint=hint, details=details)
 
 

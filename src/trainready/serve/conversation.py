@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,10 @@ COMPARED_TOKENS = 512
 
 Listener = Callable[[str, bool], None]
 """Takes the next piece of text, and whether it is the model's reasoning."""
+
+
+Content = str | list[dict[str, Any]]
+"""A message's text, or its parts."""
 
 
 class Reply(Struct, kw_only=True):
@@ -41,6 +45,28 @@ def sampling(
     return (temperature or 0.0, max_tokens or COMPARED_TOKENS) if compare else (temperature, max_tokens)
 
 
+def _content(text: str, pictures: Sequence[str] = ()) -> Content:
+    """Returns a message's content. Its pictures come first, as in training."""
+    # A terminal in another encoding gives lone surrogates, which JSON cannot carry.
+    text = text.encode(errors="replace").decode()
+    if not pictures:
+        return text
+    parts: list[dict[str, Any]] = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
+    return [*parts, {"type": "text", "text": text}]
+
+
+def _text_and_pictures(messages: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[str]]:
+    """Returns the messages without their pictures, and the pictures' URLs."""
+    without, pictures = [], []
+    for message in messages:
+        content = message["content"]
+        if isinstance(content, list):
+            pictures += [part["image_url"]["url"] for part in content if part["type"] == "image_url"]
+            content = "\n".join(part["text"] for part in content if part["type"] == "text")
+        without.append(message | {"content": content})
+    return without, pictures
+
+
 @dataclass
 class Conversation:
     server: Server
@@ -48,15 +74,16 @@ class Conversation:
     system: str | None = None
     temperature: float | None = None
     max_tokens: int | None = None
-    turns: list[tuple[str, str]] = field(default_factory=list)
+    turns: list[tuple[Content, str]] = field(default_factory=list)
     forgotten: int = 0  # how many old turns were dropped to fit the last question
+    _picture_tokens: dict[int, int] = field(default_factory=dict, init=False)  # by the hash of each URL
 
-    def ask(self, question: str, listener: Listener) -> Reply:
-        """Streams the answer to `listener`.
+    def ask(self, text: str, listener: Listener, pictures: Sequence[str] = ()) -> Reply:
+        """Streams the answer to `listener`. `pictures` are data URLs.
 
         An exception stops it, and the partial answer stays in the history.
         """
-        reply, kept = Reply(), self.turns
+        reply, kept, question = Reply(), self.turns, _content(text, pictures)
         try:
             while kept and self._is_too_long({"messages": self._messages(kept, question)}):
                 kept = kept[1:]
@@ -69,21 +96,39 @@ class Conversation:
                 self.turns = [*kept, (question, reply.text)]
         return reply
 
-    def _messages(self, turns: list[tuple[str, str]], question: str) -> list[dict[str, str]]:
-        history = [("system", self.system)] if self.system else []
+    def _messages(self, turns: list[tuple[Content, str]], question: Content) -> list[dict[str, Any]]:
+        history = [("system", _content(self.system))] if self.system else []
         for asked, answered in turns:
             history += [("user", asked), ("assistant", answered)]
-        # A terminal in another encoding gives lone surrogates, which JSON cannot carry.
-        return [
-            {"role": role, "content": text.encode(errors="replace").decode()}
-            for role, text in [*history, ("user", question)]
-        ]
+        return [{"role": role, "content": content} for role, content in [*history, ("user", question)]]
 
     def _is_too_long(self, request: dict[str, Any]) -> bool:
-        post = self.server.client.post
-        prompt = self._ok(post("/apply-template", json=request).json())["prompt"]
-        tokens = self._ok(post("/tokenize", json={"content": prompt}).json())["tokens"]
-        return len(tokens) > self.context * HISTORY_SHARE
+        messages, pictures = _text_and_pictures(request["messages"])
+        prompt = self._post("/apply-template", request | {"messages": messages})["prompt"]
+        tokens = self._text_tokens(prompt) + sum(map(self._tokens_of_picture, pictures))
+        return tokens > self.context * HISTORY_SHARE
+
+    def _post(self, path: str, request: dict[str, Any]) -> dict[str, Any]:
+        return self._ok(self.server.client.post(path, json=request).json())
+
+    def _text_tokens(self, text: str) -> int:
+        return len(self._post("/tokenize", {"content": text})["tokens"])
+
+    def _tokens_of_picture(self, url: str) -> int:
+        """Returns how many tokens a picture takes, including the chat template's few for one message.
+
+        `/tokenize` takes no pictures. But llama-server refuses a prompt that is beyond its context before
+        it computes anything, and then gives the prompt's length.
+        """
+        if hash(url) not in self._picture_tokens:
+            filler = " a" * self.context
+            request = {"messages": [{"role": "user", "content": _content(filler, [url])}], "max_tokens": 1}
+            answer = self.server.client.post("/v1/chat/completions", json=request).json()
+            total = (
+                answer.get("error", {}).get("n_prompt_tokens") or self._ok(answer)["usage"]["prompt_tokens"]
+            )
+            self._picture_tokens[hash(url)] = total - self._text_tokens(filler)
+        return self._picture_tokens[hash(url)]
 
     def _stream(
         self,

@@ -1,9 +1,10 @@
-"""Tells from the names of GGUF files which are models, shards and quants."""
+"""Tells from the names of GGUF files which are models, projectors, shards and quants."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
 
 from trainready.core.errors import BadInput
 from trainready.core.text import listed
@@ -16,6 +17,7 @@ QUANT = re.compile(
 AUXILIARY = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)[-/]", re.IGNORECASE)
 UNSAFE_PATH = re.compile(r"(^|/)(\.*/)|[\\:\x00-\x1f]")  # it could point outside the folder that holds it
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+PROJECTOR_QUANTS = ("F16", "BF16", "Q8_0", "F32")  # in order of preference; every backend is fast in F16
 
 
 def shards_of(name: str) -> list[str]:
@@ -27,9 +29,35 @@ def shards_of(name: str) -> list[str]:
 
 def models_among(names: Iterable[str]) -> list[str]:
     """Returns the first shard of each model whose shards are all among `names`."""
-    files = {name for name in names if name.lower().endswith(".gguf")}
-    files = {name for name in files if not AUXILIARY.search(name) and not UNSAFE_PATH.search(name)}
+    files = {name for name in _gguf_files(names) if not AUXILIARY.search(name)}
     return sorted({shards[0] for shards in map(shards_of, files) if files.issuperset(shards)})
+
+
+def projectors_among(names: Iterable[str], model: str) -> list[str]:
+    """Returns the projectors among `names`, the likeliest one for the file `model` first."""
+
+    def rank(name: str) -> tuple[bool, bool, bool, int, str]:
+        named_for, quant = model_name_of(name), quant_of(name)
+        return (
+            PurePosixPath(name).name != f"mmproj-{PurePosixPath(model).name}",  # as our export names it
+            named_for != model_name_of(model),
+            bool(named_for),
+            PROJECTOR_QUANTS.index(quant) if quant in PROJECTOR_QUANTS else len(PROJECTOR_QUANTS),
+            name,
+        )
+
+    return sorted((name for name in _gguf_files(names) if "mmproj" in name.lower()), key=rank)
+
+
+def model_name_of(name: str) -> str:
+    """Returns what the names of all of a model's files share. That is empty for `mmproj-model-f16.gguf`."""
+    stem = PurePosixPath(SHARD.sub("", name)).stem
+    words = re.findall(r"[^\W_]+", QUANT.sub("", stem).lower())
+    return "-".join(word for word in words if word not in ("mmproj", "model"))
+
+
+def _gguf_files(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.lower().endswith(".gguf") and not UNSAFE_PATH.search(name)]
 
 
 def quant_of(name: str) -> str:

@@ -20,9 +20,11 @@ from trainready.core.reporter import Reporter
 from trainready.core.storage import is_locked, locked
 from trainready.env.store.home_layout import SERVER_NAME
 from trainready.llamacpp.build import LlamaCpp
-from trainready.llamacpp.server import LOOPBACK, Server, new_key, running
+from trainready.llamacpp.projector import Projector
+from trainready.llamacpp.server import LOOPBACK, ProjectorError, Server, new_key, running
 from trainready.serve.limits import fitting_arguments
 from trainready.serve.models import Model
+from trainready.serve.projectors import chosen_projector
 from trainready.serve.system_messages import tolerant
 from trainready_runtime.core.host_limits import read_host_limits
 from trainready_runtime.core.storage import replace_file
@@ -39,6 +41,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     file: str
     context: int
     tools: bool  # whether the chat template supports tool calls
+    images: bool = False  # whether the model takes pictures
     device: str
     log: str
 
@@ -73,12 +76,14 @@ def hosted(
     arguments: Sequence[str] = (),
     host: str = LOOPBACK,
     port: int = 0,
+    fetch_images: bool = False,
 ) -> Iterator[tuple[Server, Endpoint]]:
     """Runs llama-server for the model until the block ends.
 
     Without a `context`, llama-server takes the longest one that leaves all layers on the GPU.
+    A model with a projector is reached through the gateway, which prepares its pictures.
     """
-    chat = model.chat_settings()
+    chat, projector = model.chat_settings(), chosen_projector(model.projector, arguments)
     own = ["--model", str(model.file), "--alias", model.name]
     own += fitting_arguments(read_host_limits(), on_gpu=bool(llama.devices))
     own += ["--ctx-size", str(context)] if context else []
@@ -91,14 +96,33 @@ def hosted(
     device = ", ".join(each.name for each in llama.devices) or "CPU"
     log, key = _new_log(home), stored_api_key(home, reporter)
     has_own_template = any(word.startswith("--chat-template") for word in arguments)
+
+    def start(projector: Projector | None) -> Server:
+        words = [*own, *arguments]
+        if not projector:
+            return stack.enter_context(running(llama, words, log=log, host=host, port=port, key=key))
+        from trainready.serve.gateway import gateway
+        from trainready.serve.pictures import converter
+
+        upstream = stack.enter_context(running(llama, [*projector.arguments(), *words], log=log))
+        convert = converter(projector, fetch=fetch_images)
+        return stack.enter_context(gateway(upstream, convert, host=host, port=port, key=key))
+
     with ExitStack() as stack:
         with reporter.working(f"Loading {model.name} on {device}"), TemporaryDirectory() as folder:
             if not has_own_template and (template := tolerant(chat.template)):
                 Path(folder, "chat.jinja").write_bytes(template.encode())
                 own += ["--chat-template-file", str(Path(folder, "chat.jinja"))]
-            server = stack.enter_context(
-                running(llama, [*own, *arguments], log=log, host=host, port=port, key=key)
-            )
+            try:
+                server = start(projector)
+            except ProjectorError as error:
+                if not projector or projector != model.projector:  # the user has named it
+                    raise
+                reporter.warn(
+                    f"{model.name} will take no pictures, since {projector.file} did not load: "
+                    f"{error.message}; {error.hint}"
+                )
+                server = start(None)
         if not has_own_template and not chat.template:
             reporter.warn(
                 f"{model.name} has no chat template, so it gets ChatML, and may answer with nonsense"
@@ -112,6 +136,7 @@ def hosted(
                 file=str(model.file),
                 context=facts["default_generation_settings"]["n_ctx"],
                 tools=facts.get("chat_template_caps", {}).get("supports_tools", True),
+                images=facts.get("modalities", {}).get("vision", False),
                 device=device,
                 log=str(log),
             ),

@@ -14,7 +14,9 @@ from trainready.core.reporter import Reporter
 from trainready.core.text import some
 from trainready.env.store import state
 from trainready.llamacpp.gguf_metadata import MAGIC, read_metadata
+from trainready.llamacpp.projector import Projector, is_projector
 from trainready.serve.gguf_files import SHARD, models_among, shards_of
+from trainready.serve.projectors import projector_beside
 
 HUB_NAME = re.compile(
     r"(?:(?:https?://)?(?:hf|huggingface)\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})/?(?::(.{1,500}))?",
@@ -33,6 +35,7 @@ class ChatSettings(Struct, frozen=True):
 class Model(Struct, frozen=True):
     name: str  # as clients see it; safe in any command line or settings file
     file: Path
+    projector: Projector | None = None  # without one, the model cannot see pictures
 
     def chat_settings(self) -> ChatSettings:
         metadata = read_metadata(self.file)
@@ -51,6 +54,7 @@ def find_model(source: str, home: Home, reporter: Reporter) -> Model:
         if any((path / name).is_file() for name in CONVERTIBLE):
             return _converted(str(path), path.name, home, reporter)
         models = models_among(each.name for each in path.iterdir())
+        models = [name for name in models if not is_projector(path / name)]
         if len(models) == 1:
             return _gguf(path / models[0])
         if models:
@@ -62,8 +66,8 @@ def find_model(source: str, home: Home, reporter: Reporter) -> Model:
     state.active_generation(home)  # fail before the download if nothing is installed
     from trainready.serve.hub import fetch_gguf
 
-    if file := fetch_gguf(named[1], named[2], home.models, reporter):
-        return _gguf(file)
+    if fetched := fetch_gguf(named[1], named[2], home.models, reporter):
+        return _gguf(fetched.model, fetched.projector)
     return _converted(named[1], named[1].partition("/")[2], home, reporter)
 
 
@@ -82,21 +86,26 @@ def _local(source: str) -> Path:
 def _converted(source: str, name: str, home: Home, reporter: Reporter, *, base: bool = False) -> Model:
     from trainready.export.cache import gguf_of
 
-    return Model(_safe(name), gguf_of(source, home, reporter, base=base))
+    file = gguf_of(source, home, reporter, base=base)
+    return Model(_safe(name), file, projector_beside(file))
 
 
-def _gguf(path: Path) -> Model:
-    """Checks that a file is a complete GGUF model, and returns it."""
+def _gguf(path: Path, projector: Path | None = None) -> Model:
+    """Checks that a file is a complete GGUF model, and returns it. By default its projector is beside it."""
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise BadInput(f"{path} is not a GGUF file", hint=WHAT_TO_NAME)
     if "adapter.type" in read_metadata(path):
         hint = "name its run, or `trainready serve BASE.gguf -- --lora FILE`"
         raise BadInput(f"{path} is a LoRA adapter, not a whole model", hint=hint)
+    if is_projector(path):
+        hint = "name the model's own GGUF file; its projector is found if it is in the same folder"
+        raise BadInput(f"{path} is a model's vision projector, not a whole model", hint=hint)
     shards = shards_of(path.name)
     if missing := [name for name in shards if not path.with_name(name).is_file()]:
         raise BadInput(f"{path} is a part of a model, and {some(missing)} is not beside it", hint="fetch all")
-    return Model(_safe(Path(SHARD.sub("", path.name)).stem), path.with_name(shards[0]))
+    name, first = _safe(Path(SHARD.sub("", path.name)).stem), path.with_name(shards[0])
+    return Model(name, first, Projector.read(projector) if projector else projector_beside(first))
 
 
 def _safe(name: str) -> str:

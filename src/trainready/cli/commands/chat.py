@@ -20,12 +20,14 @@ from trainready.cli.render.serving import warn_if_context_reduced
 from trainready.cli.subcommand import subcommand
 from trainready.core.errors import BadInput
 from trainready.llamacpp.provide import require_llama
+from trainready.serve.attachments import attached, takes_no_pictures
 from trainready.serve.conversation import Conversation, sampling
 from trainready.serve.hosting import hosted
 from trainready.serve.models import find_base, find_model
 
 DEFAULT_CONTEXT = 8192  # the longest that fits would be slow to allocate, and leave no memory for `--compare`
 MAX_PROMPT_BYTES = 8 * 2**20
+PICTURE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 
 
 def _parse_temperature(text: str) -> float:
@@ -42,6 +44,12 @@ def command(
         typer.Argument(metavar="PROMPT", help="Answer this and exit. Text piped to stdin is appended."),
     ] = None,
     *,
+    images: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--image", metavar="FILE", help="Attach a picture to the first message. May be repeated."
+        ),
+    ] = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also ask the base model that the run started from.")
     ] = False,
@@ -67,37 +75,47 @@ def command(
     context_length: Annotated[int | None, options.context_option(str(DEFAULT_CONTEXT))] = None,
     as_json: options.Json = False,
 ) -> None:
-    prompt = _full_prompt(prompt, as_json=as_json)
+    pictures = [attached(name) for name in images or ()]
+    prompt = _full_prompt(prompt, as_json=as_json, has_pictures=bool(pictures))
     home = ready_home()
     reporter = ConsoleReporter(home.log)
     models = {"base": find_base(model, home, reporter)} if compare else {}
     models["tuned"] = find_model(model, home, reporter)
+    for found in models.values():
+        if pictures and not found.projector:  # known before the model loads
+            raise takes_no_pictures(found.name)
     llama = require_llama(home, reporter)
     limits = sampling(temperature, max_tokens, compare=compare)
     with ExitStack() as stack:
-        chats = {}
+        chats, text_only = {}, None
         for label, found in models.items():
             hosting = hosted(llama, found, home, reporter, context=context_length or DEFAULT_CONTEXT)
             server, endpoint = stack.enter_context(hosting)
             warn_if_context_reduced(context_length, endpoint, reporter)
             chats[label] = Conversation(server, endpoint.context, system, *limits)
+            if not endpoint.images:
+                text_only = found.name
+        if pictures and text_only:
+            raise takes_no_pictures(text_only)
         if prompt is None:
-            converse(chats)
+            converse(chats, pictures, text_only)
         elif as_json:
-            replies = {label: asdict(chat.ask(prompt, lambda *_: None)) for label, chat in chats.items()}
+            replies = {
+                label: asdict(chat.ask(prompt, lambda *_: None, pictures)) for label, chat in chats.items()
+            }
             output.show_json(replies["tuned"] | {"base": replies.get("base")})
         else:
-            answer(chats, prompt)
+            answer(chats, prompt, pictures)
 
 
-def _full_prompt(argument: str | None, *, as_json: bool) -> str | None:
+def _full_prompt(argument: str | None, *, as_json: bool, has_pictures: bool) -> str | None:
     """Returns the argument followed by any piped text, or None for an interactive chat."""
     is_terminal = sys.stdin is not None and sys.stdin.isatty()
     if is_terminal and argument is None and not as_json:
         return None
     piped = "" if is_terminal or sys.stdin is None else _read_stdin()
     prompt = "\n\n".join(part for part in (argument, piped) if part and part.strip())
-    if not prompt:
+    if not prompt and not has_pictures:
         raise BadInput("there is no prompt to answer", hint='trainready chat MODEL "Hello"')
     return prompt
 
@@ -111,6 +129,8 @@ def _read_stdin() -> str:
         notice.cancel()
     if len(raw) > MAX_PROMPT_BYTES:
         raise BadInput(f"stdin has more than {MAX_PROMPT_BYTES // 2**20} MiB", hint="send a shorter text")
+    if raw.startswith(PICTURE_SIGNATURES):
+        raise BadInput("stdin is a picture, and only text is read there", hint="name it with `--image FILE`")
     if b"\0" in raw:
         raise BadInput("stdin is not UTF-8 text: it contains NUL bytes", hint="save the file as UTF-8")
     return raw.decode("utf-8-sig", errors="replace").replace("\r\n", "\n").rstrip("\n")

@@ -26,7 +26,9 @@ from trainready.serve.hosting import DEFAULT_PORT, announced, hosted
 from trainready.serve.models import find_model
 
 # These would make llama-server load another model, or listen elsewhere, than we tell the user.
-RESERVED_FLAGS = re.compile(r"-m|-a|--(model|alias|host|port|api-key(-file)?|api-prefix|ssl-\w+-file)")
+RESERVED_FLAGS = re.compile(
+    r"-m|-a|-mmu|--(model|alias|host|port|api-key(-file)?|api-prefix|ssl-\w+-file|mmproj-url)"
+)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -38,6 +40,9 @@ def command(
     port: options.Port = DEFAULT_PORT,
     host: options.Host = LOOPBACK,
     context_length: Annotated[int | None, options.context_option("the longest that fits")] = None,
+    fetch_images: Annotated[
+        bool, typer.Option("--fetch-images", help="Download the pictures that clients name by URL.")
+    ] = False,
     as_json: options.Json = False,
 ) -> int:
     arguments = passed_on(context)
@@ -53,7 +58,15 @@ def command(
             "beyond a network that you trust, use an SSH tunnel or a TLS proxy"
         )
     hosting = hosted(
-        llama, found, home, reporter, context=context_length, arguments=arguments, host=host, port=port
+        llama,
+        found,
+        home,
+        reporter,
+        context=context_length,
+        arguments=arguments,
+        host=host,
+        port=port,
+        fetch_images=fetch_images,
     )
     with hosting as (server, endpoint), announced(home, endpoint, reporter), suppress(KeyboardInterrupt):
         for number in STOP_SIGNALS:

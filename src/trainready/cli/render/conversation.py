@@ -5,24 +5,33 @@ from __future__ import annotations
 import re
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 
 from trainready.cli.render import output
-from trainready.core.errors import Interrupted
-from trainready.serve.conversation import Conversation, Rejected, Reply
+from trainready.core.errors import BadInput, Interrupted
+from trainready.core.text import plural
+from trainready.serve.attachments import attached, takes_no_pictures, typed_path
+from trainready.serve.conversation import Conversation, Reply
 
 FENCE = '"""'
 HELP = f"Ctrl-C stops an answer, {FENCE} encloses several lines, /clear starts over, and /bye ends the chat."
+PICTURE_HELP = "/image FILE attaches a picture to your next message. An empty line sends it alone."
 CUT = {"length": "cut at `--max-tokens`", "context": "cut because the context is full: see `--context`"}
 
 
-def converse(chats: dict[str, Conversation]) -> None:
-    """Reads messages and prints each model's replies, until the user leaves."""
+def converse(chats: dict[str, Conversation], pictures: Sequence[str], text_only: str | None) -> None:
+    """Reads messages and prints each model's replies, until the user leaves.
+
+    `pictures` go with the first message. `text_only` names a model in the chat that takes none.
+    """
     with suppress(ImportError):  # line editing and history, if this Python has them
         import_module("readline")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Interrupted.exit_status))  # Ctrl-C only stops a reply
-    output.say(HELP, sys.stderr)
+    help_text = HELP if text_only else f"{HELP}\n{PICTURE_HELP}"
+    output.say(help_text, sys.stderr)
+    waiting = list(pictures)
     while True:
         try:
             message = _read_message()
@@ -30,18 +39,25 @@ def converse(chats: dict[str, Conversation]) -> None:
             if command in ("/bye", "/exit", "/quit"):
                 return
             if command == "/clear":
+                waiting.clear()
                 for chat in chats.values():
                     chat.turns.clear()
+            elif named := re.fullmatch(r"/image(?:\s+(.+))?", message.strip(), re.IGNORECASE):
+                if text_only:
+                    raise takes_no_pictures(text_only)
+                waiting.append(attached(typed_path(named[1] or "")))
+                output.say(f"Your next message will have {plural(len(waiting), 'picture')}.", sys.stderr)
             elif re.fullmatch(r"/[a-z?]*", command):
-                output.say(HELP, sys.stderr)
-            elif command:
-                answer(chats, message)
+                output.say(help_text, sys.stderr)
+            elif command or waiting:
+                sent, waiting = waiting, []
+                answer(chats, message, sent)
         except EOFError:
             output.say(stream=sys.stderr)
             return
         except KeyboardInterrupt:
             output.say("\nStopped. /bye ends the chat.", sys.stderr)
-        except Rejected as error:
+        except BadInput as error:
             output.show_error(error)
 
 
@@ -63,12 +79,12 @@ def _read_message() -> str:
     return text.rstrip()[len(FENCE) : -len(FENCE)].strip("\n")
 
 
-def answer(chats: dict[str, Conversation], message: str) -> None:
+def answer(chats: dict[str, Conversation], message: str, pictures: Sequence[str]) -> None:
     """Streams each model's reply to one message."""
     for label, chat in chats.items():
         if len(chats) > 1:
             output.say_styled(f"{label}:", "label")
-        reply = chat.ask(message, _ReplyPrinter())
+        reply = chat.ask(message, _ReplyPrinter(), pictures)
         print(flush=True)
         output.say(f"  [{'; '.join(_statistics(reply, chat.forgotten))}]", sys.stderr)
 

@@ -10,6 +10,7 @@ from trainready.serve.hosting import Endpoint
 def show_endpoint(endpoint: Endpoint, key: str) -> None:
     rows = {
         "Model": f"{endpoint.model}, on {endpoint.device}, {endpoint.context:,} tokens of context",
+        "Takes": "text and pictures" if endpoint.images else "text only",
         "OpenAI": f"{endpoint.url}/v1",
         "Anthropic": endpoint.url,
         "API key": key,
