@@ -1,12 +1,14 @@
 """The Chat view in Chromium, with a real llama.cpp."""
 
+import io
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
-from tests.serve.tiny import TEMPLATE, write_model
+from tests.serve.tiny import TEMPLATE, write_model, write_projector
 from tests.stored.test_format_1 import copy_into
 from tests.studio.saved_chats import save, turn
 from trainready.core.home import Home
@@ -191,6 +193,30 @@ def test_a_text_file_is_attached_and_a_refused_one_leaves_its_reason(studio, fol
     press(page, "Ask again")
     expect(page.locator(".markdown")).to_contain_text("Hello")
     expect(page.locator(".attachment")).to_have_text(["pasted.md", "dropped.py"])
+
+
+def test_a_photo_reaches_a_vision_model_upright_and_another_model_says_that_it_cannot_see(
+    studio, folder, hello, browse
+):
+    (studio.work / "vision").mkdir()
+    seeing = write_model(studio.work / "vision/eyes.gguf", sees=True)
+    write_projector(studio.work / "vision/mmproj-eyes.gguf")
+    # As a phone stores it: large, and upside down with a tag that says so. Upright, its top is blue.
+    photo, tags, file = Image.new("RGB", (2600, 400), "red"), Image.Exif(), io.BytesIO()
+    photo.paste("blue", (0, 200, 2600, 400))
+    tags[ExifTags.Base.Orientation] = 3
+    photo.save(file, "JPEG", exif=tags)
+
+    page = browse(studio, f"chat?model={hello}")
+    attach(page, "photo.jpg", file.getvalue(), "image/jpeg")
+    sent = send(page, "Which colour?")
+    expect(sent.get_by_role("alert")).to_contain_text("hello.gguf cannot see pictures")
+    page.get_by_label("Model", exact=True).select_option(str(seeing))
+    press(page, "Regenerate")
+    expect(page.locator(".markdown")).to_have_text("Blue.")
+    expect(sent.get_by_role("img", name="photo.jpg")).to_have_js_property("naturalWidth", 2048)
+    page.get_by_label("Model", exact=True).select_option(str(hello))
+    expect(send(page, "And now?")).to_contain_text("the earlier ones were left out")
 
 
 def test_the_base_model_gets_the_same_history_as_the_tuned_one(studio, folder, browse, monkeypatch):

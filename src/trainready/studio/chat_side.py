@@ -82,7 +82,7 @@ class ChatSide(Conversation):
         limits = sampling(setup.temperature, setup.max_tokens, compare=setup.compare)
         super().__init__(server, endpoint.context, setup.system, *limits)
         self.side, self.tools, self.native = side, tools, endpoint.tools
-        self.attachments, self.sees_pictures = attachments, False  # no projector is loaded yet
+        self.attachments, self.sees_pictures = attachments, endpoint.images
         self.streamed_calls: dict[int, dict[str, str]] = defaultdict(lambda: {"name": "", "arguments": ""})
 
     def check_pictures(self, turns: Sequence[Turn], reporter: Reporter) -> None:
