@@ -78,7 +78,14 @@ _GEMMA3 = _Kind(
 )
 _GEMMA4 = _Kind(
     "<|image|>",
-    {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"},
+    {
+        "image_token": "<|image|>",
+        "boi_token": "<|image>",
+        "eoi_token": "<image|>",
+        "audio_token": "<|audio|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
+    },
     {"processor_class": "Gemma4Processor"},
     {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
     {"boi_token_id": "boi_token", "eoi_token_id": "eoi_token"},

@@ -23,7 +23,6 @@ from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.models import lora
 from trainready_runtime.models.families import family_of
-from trainready_runtime.models.targets import PROJECTIONS
 from trainready_runtime.train import builder, model_plan
 from trainready_runtime.verify.fine_tune import FineTune
 from trainready_runtime.verify.smoke_model import real_model
@@ -33,6 +32,7 @@ pytestmark = pytest.mark.slow
 TOWER = re.compile(r"vis(ual|ion)|audio|projector|connector")
 ROUTER = re.compile(r"\.(router|gate|shared_expert_gate)\.")
 MIXTURES = ["qwen3.5-moe", "gemma4-moe", "qwen3-moe", "glm4-moe", "gpt-oss", "granite-moe"]
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 QUICK = {"max_steps": 2, "batch_size": 2, "learning_rate": 1e-2}
 
 

@@ -54,19 +54,19 @@ def operations_here():
     return reference_operations() if DEVICE == "cpu" else triton_operations()
 
 
-def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), **options):  # noqa: B008
+def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), images=None, **options):  # noqa: B008
     """Returns a backend and its trained parameters. It works on a copy, since a backend changes its model."""
     own = copy.deepcopy(model)
     operations = operations_here()
     if backend_name == "generic":
-        backend = HFBackend(own.to(compute.device), compute, operations)
+        backend = HFBackend(own.to(compute.device), compute, operations, images)
     else:
         spec = describe(own.get_base_model() if isinstance(own, PeftModel) else own)
         attention = choose_attention(compute, spec.head_shapes)
         if backend_name == "patched":
-            backend = PatchedHFBackend(own.to(compute.device), compute, operations, attention)
+            backend = PatchedHFBackend(own.to(compute.device), compute, operations, attention, images)
         else:
-            backend = Engine(own, compute, operations, attention, plan, **options)
+            backend = Engine(own, compute, operations, attention, plan, images=images, **options)
     backend.arrange(plan)
     if backend_name == "generic":
         backend.probe()

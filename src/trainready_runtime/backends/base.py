@@ -12,7 +12,7 @@ from trainready_kernels import Operations
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models.spec import ModelSpec
-from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.batches import Batch, Images
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,20 @@ class Backend(Protocol):
         """Tells the backend that the parameters have changed."""
 
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """Divides rows into micro-batches."""
+        """Divides rows into micro-batches, and starts to load their images in that order."""
 
     def losses(
         self, batch: Batch, *, per_token: bool = False, adapters: bool = True, temperature: float = 1.0
     ) -> Tensor:
         """Returns the cross-entropy of each of the batch's targets, or by default their sum."""
 
-    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
-        """Samples one completion for each prompt, from the weights that are being trained."""
+    def generate(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, images: Sequence[Images] = ()
+    ) -> list[list[int]]:
+        """Samples one completion for each prompt, from the weights that are being trained.
+
+        `images` has each prompt's images, if any prompt has some.
+        """
 
 
 class Head(NamedTuple):

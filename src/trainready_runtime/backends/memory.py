@@ -16,6 +16,16 @@ _LIBRARY_WORKSPACE = 160 * 2**20
 
 
 @dataclass(frozen=True)
+class VisionLoad:
+    """What a run's images cost, beyond the decoder's work on their tokens."""
+
+    parameters: int  # of the vision tower and the projector
+    working_bytes: int  # at the peak of one call of the tower
+    token_bytes: int  # for each token of a micro-batch: features, and what a tower that trains saves
+    token_flops: int  # for an average token of the data
+
+
+@dataclass(frozen=True)
 class Workload:
     """Everything about a run that its memory depends on."""
 
@@ -47,7 +57,7 @@ class Workload:
     generated_length: int = 0  # of a prompt with its completion
     generated_rows: int = 0
     quantizable_parameters: int | None = None  # those that `four_bit` shrinks; by default all in the layers
-    tower_parameters: int = 0  # of vision and audio encoders, which never train
+    tower_parameters: int = 0  # of the vision and audio encoders that stay frozen
     adapted_expert_parameters: int = 0
     expert_rank_parameters: int = 0  # what adapters on all experts would have for each unit of rank
     expert_parameters: int = 0
@@ -55,6 +65,7 @@ class Workload:
     stored_quantized: bool = False
     has_bitsandbytes: bool = True
     resident_weights: bool = False  # the caller's model shares the weights, so none may be offloaded
+    vision: VisionLoad | None = None  # None if the data has no images
 
     @property
     def updated_parameters(self) -> int:
@@ -155,6 +166,11 @@ def loss_bytes(work: Workload, tokens: int, rows: int) -> int:
     return logits + scratch + 5 * tokens * work.hidden * work.itemsize
 
 
+def vision_parts(work: Workload, tokens: int) -> dict[str, int]:
+    """Returns what images add to a plan's parts, but for the tower's weights."""
+    return {"images": work.vision.working_bytes + tokens * work.vision.token_bytes} if work.vision else {}
+
+
 def reserve_bytes(budget: DeviceBudget, short_lived: int) -> int:
     """Estimates what the libraries and fragmentation take."""
     return budget.used + _LIBRARY_WORKSPACE + int(budget.fragmentation * short_lived)
@@ -212,6 +228,7 @@ def _autograd_plan(
         "gradients and optimizer": work.updated_parameters * (4 + work.optimizer_bytes) // work.shards,
         "activations": saved,
         "working space": working + reserve_bytes(budget, saved + working),
+        **vision_parts(work, tokens),
     }
     available = budget.free - sum(parts.values()) + saved
     cache_bytes = 2 * work.layers * work.keys * work.generated_length * work.itemsize

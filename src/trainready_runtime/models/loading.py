@@ -137,6 +137,7 @@ def load_model(
     lazy_experts: bool = False,
     four_bit: bool = False,
     all_linears: bool = False,
+    images: bool = False,
     layers: int | None = None,
     text_only: bool = False,
     trust_remote_code: bool = False,
@@ -146,6 +147,7 @@ def load_model(
     `as_stored` leaves it on the CPU in its own dtype instead, with the weights mapped from their files.
     With `lazy_experts` too, experts that cannot be mapped stay in their files, for the engine to read.
     With `all_linears`, `four_bit` also covers routers and the linear layers that are read directly.
+    For a run with `images`, it leaves the vision tower in 16 bits.
     `layers` limits its depth. `text_only` takes the class without towers, where there is one.
     """
     config = load_config(folder, layers=layers, trust_remote_code=trust_remote_code)
@@ -162,7 +164,7 @@ def load_model(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=compute.dtype,
-            llm_int8_skip_modules=None if all_linears else skipped_modules(empty),
+            llm_int8_skip_modules=None if all_linears else skipped_modules(empty, images=images),
         )
     cut_later = layers is not None and _depth_is_fixed(config.get_text_config())
     options |= {

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import added_tokens, targets, untrained_tokens
-from trainready_runtime.models.structure import Structure, structure_of
+from trainready_runtime.models.structure import Structure, is_within, structure_of
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -44,6 +44,8 @@ def _new_config(model: Any, settings: Settings, token_rows: Sequence[int]) -> Lo
     chosen = targets.choose_targets(model, parts, settings.targets)
     if settings.dropout:
         targets.refuse_dropout_on_experts(parts, chosen)
+    if settings.train_vision:
+        chosen |= targets.vision_targets(model, parts, dropout=bool(settings.dropout))
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
@@ -112,10 +114,15 @@ def adapted_names(model: Any) -> list[str]:
     return names
 
 
-def adapted_modules(model: Any) -> list[str]:
-    """Returns what has an adapter, by its name within a layer, such as `self_attn.q_proj`."""
+def adapted_modules(model: Any, towers: Sequence[str] = ()) -> list[str]:
+    """Returns what has an adapter, by its name within a layer, such as `self_attn.q_proj`.
+
+    It leaves out the adapters in `towers`.
+    """
     names = []
     for name in adapted_names(model):
+        if is_within(name, towers):
+            continue
         words = name.removesuffix(".weight").split(".")
         numbered = [index for index, word in enumerate(words) if word.isdigit()]
         within_layer = words[numbered[0] + 1 :] if numbered else words[-1:]
@@ -126,7 +133,7 @@ def adapted_modules(model: Any) -> list[str]:
 def adapted_expert_parameters(model: Any) -> int:
     """Counts the weights that PEFT copies in each forward pass, to add their adapters to them."""
     wrappers: list[Any] = [module for module in model.modules() if isinstance(module, ParamWrapper)]
-    return sum(wrapper.get_param().numel() for wrapper in wrappers)
+    return sum(wrapper.get_param().numel() for wrapper in wrappers if wrapper.get_param().ndim == 3)
 
 
 def save_adapters(

@@ -24,11 +24,16 @@ _ORIGINAL = "give the 16-bit model that it was made from"
 
 def stored_quantization(config: Any) -> str | None:
     """Returns how the checkpoint is quantised: `4-bit` for bitsandbytes' NF4 and FP4, else the method."""
-    stored = getattr(config, "quantization_config", None)
+    stored = _stored_options(config)
     if not stored:
         return None
-    stored = stored if isinstance(stored, dict) else stored.to_dict()
     return "4-bit" if stored.get("load_in_4bit") else str(stored.get("quant_method", "an unknown method"))
+
+
+def _stored_options(config: Any) -> dict[str, Any]:
+    """Returns `quantization_config`, which is a dict in a file and an object in a loaded model."""
+    stored = getattr(config, "quantization_config", None) or {}
+    return stored if isinstance(stored, dict) else dict(stored.to_dict())
 
 
 def choose_four_bit(settings: Settings, config: Any, disabled: Mapping[Feature, str]) -> bool:
@@ -84,12 +89,14 @@ def _require_backward_pass(name: str, config: Any, stored: str) -> None:
         raise Failure(cause, blame="input", hint=_ORIGINAL)
 
 
-def skipped_modules(meta_model: Any) -> list[str]:
-    """Lists the linear layers left in 16 bits: the head, routers, and those read directly or unaligned."""
+def skipped_modules(meta_model: Any, *, images: bool = False) -> list[str]:
+    """Lists the linear layers left in 16 bits: the head, routers, and those read directly or unaligned.
+
+    In a run with `images` the vision tower is among them, as it is in the engine.
+    """
     if stored_quantization(meta_model.config) not in (None, *DEQUANTIZED):
-        stored = meta_model.config.quantization_config
-        stored = stored if isinstance(stored, dict) else stored.to_dict()
-        return list(stored.get("llm_int8_skip_modules") or get_keys_to_not_convert(meta_model))
+        skipped = _stored_options(meta_model.config).get("llm_int8_skip_modules")
+        return list(skipped or get_keys_to_not_convert(meta_model))
     parts = structure_of(meta_model)
     # On a CPU, bitsandbytes dequantises wrongly where a block of weights spans two rows.
     unaligned = [
@@ -97,12 +104,13 @@ def skipped_modules(meta_model: Any) -> list[str]:
         for name, module in meta_model.named_modules()
         if type(module) is Linear and module.in_features % NF4_BLOCK and not is_within(name, parts.towers)
     ]
-    return [*get_keys_to_not_convert(meta_model), *parts.routers, *parts.read_directly, *unaligned]
+    towers = parts.vision_towers if images else []
+    return [*get_keys_to_not_convert(meta_model), *parts.routers, *parts.read_directly, *unaligned, *towers]
 
 
-def quantizable_parameters(meta_model: Any) -> int:
+def quantizable_parameters(meta_model: Any, *, images: bool = False) -> int:
     """Counts the weights that bitsandbytes quantises: linear layers, but no embeddings or stacked experts."""
-    skipped = skipped_modules(meta_model)
+    skipped = skipped_modules(meta_model, images=images)
     return sum(
         module.weight.numel()
         for name, module in meta_model.named_modules()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.nn import Embedding, Linear, Module, ModuleList, Parameter
+from torch.nn import Embedding, Linear, Module, ModuleList, MultiheadAttention, Parameter
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -31,6 +31,11 @@ class Structure:
     read_directly: list[str]  # layers whose weight is used without a call, so an adapter would be ignored
     towers: list[str]  # what text never passes through: vision and audio encoders, and their projectors
     layers: list[str]  # the decoder layers, if the model declares that they can be checkpointed
+
+    @property
+    def vision_towers(self) -> list[str]:
+        """Lists the towers and projectors that images pass through."""
+        return [name for name in self.towers if not _is_for_audio(name)]
 
 
 def structure_of(model: Any) -> Structure:
@@ -60,6 +65,34 @@ def structure_of(model: Any) -> Structure:
     embeddings = [name for name, module in text.items() if isinstance(module, Embedding)]
     layers = _layers(model, text) if model.supports_gradient_checkpointing else []
     return Structure(embedding, head, linears, embeddings, experts, routers, read_directly, towers, layers)
+
+
+def vision_weights(model: Any, parts: Structure) -> tuple[list[str], list[str]]:
+    """Lists what can take an adapter in the vision towers: linear layers, and bare projection matrices."""
+    towers = parts.vision_towers
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if is_within(name, towers) and not _is_for_audio(name)
+    }
+    # PyTorch's own attention reads the weight of its `out_proj` directly.
+    read_directly = {name for name, module in modules.items() if isinstance(module, MultiheadAttention)}
+    linears = [
+        name
+        for name, module in modules.items()
+        if isinstance(module, Linear) and not is_within(name, read_directly)
+    ]
+    matrices = [
+        f"{name}.{own}"
+        for name, module in modules.items()
+        for own, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 2 and "projection" in own
+    ]
+    return linears, matrices
+
+
+def _is_for_audio(name: str) -> bool:
+    return "audio" in name or "speech" in name
 
 
 def name_of(model: Any, module: Module) -> str:

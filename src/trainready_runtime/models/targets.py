@@ -1,7 +1,7 @@
 """Chooses the weights that get LoRA adapters, and turns that choice into PEFT's options.
 
 By default a known family adapts what its spec lists, and any other model every linear layer of its language
-model and its experts. Routers and towers never get an adapter.
+model and its experts. Routers never get an adapter, and the vision tower only with `--train-vision`.
 """
 
 from __future__ import annotations
@@ -12,10 +12,9 @@ from typing import Any
 
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.models.families import find_spec
-from trainready_runtime.models.structure import Structure, is_within
+from trainready_runtime.models.structure import Structure, is_within, vision_weights
 
 ALL_LINEAR = "all-linear"
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 # What other architectures call the usual projections, or the matrix that they are fused into.
 _OTHER_NAMES = {
@@ -45,6 +44,12 @@ def choose_targets(model: Any, parts: Structure, targets: Sequence[str]) -> set[
     return chosen
 
 
+def vision_targets(model: Any, parts: Structure, *, dropout: bool) -> set[str]:
+    """Returns the full names of what `--train-vision` adapts. PEFT has no dropout for a bare matrix."""
+    linears, matrices = vision_weights(model, parts)
+    return set(linears) if dropout else {*linears, *matrices}
+
+
 def refuse_dropout_on_experts(parts: Structure, chosen: Collection[str]) -> None:
     """Refuses dropout on experts. PEFT adds their adapters to the weights, so no input can be dropped."""
     if not any(name in parts.experts for name in chosen):
@@ -62,19 +67,23 @@ def peft_options(model: Any, parts: Structure, chosen: Collection[str]) -> dict[
     """Returns PEFT's target options. They use short names, so that they also match a text-only class."""
     # Beside experts, PEFT would take a bare `down_proj` to mean theirs too, and change their rank.
     ambiguous = ("gate_proj", "up_proj", "down_proj", "gate_up_proj") if parts.experts else ()
+    all_modules = dict(model.named_modules())
     modules = {
-        _ending(name, 2 if name.endswith(ambiguous) else 1) for name in chosen if name not in parts.experts
+        _ending(name, 2 if name.endswith(ambiguous) or is_within(name, parts.towers) else 1)
+        for name in chosen
+        if name in all_modules
     }
-    experts = {_ending(name, 2) for name in chosen if name in parts.experts}
+    parameters = {_ending(name, 2) for name in chosen if name not in all_modules}
 
     endings = tuple(f".{name}" for name in modules)
-    unwanted = [name for name, _ in model.named_modules() if name.endswith(endings) and name not in chosen]
-    towers = [tower for tower in parts.towers if any(is_within(name, [tower]) for name in unwanted)]
+    unwanted = [name for name in all_modules if name.endswith(endings) and name not in chosen]
+    frozen = [tower for tower in parts.towers if not any(is_within(name, [tower]) for name in chosen)]
+    towers = [tower for tower in frozen if any(is_within(name, [tower]) for name in unwanted)]
     patterns = [rf"{re.escape(tower)}(\..*)?" for tower in towers]
     patterns += [re.escape(name) for name in unwanted if not is_within(name, towers)]
     return {
         "target_modules": sorted(modules),
-        "target_parameters": sorted(experts) or None,
+        "target_parameters": sorted(parameters) or None,
         "exclude_modules": "|".join(patterns) or None,
     }
 
@@ -105,5 +114,7 @@ def _refusal(target: str, model: Any, parts: Structure, adaptable: Iterable[str]
         cause = f"the model reads the weight of `{target}` directly, so an adapter there would have no effect"
     elif named and all(is_within(name, parts.towers) for name in named):
         cause = f"`{target}` is only in the vision or audio tower, which text does not train"
+        if any(is_within(name, parts.vision_towers) for name in named):
+            return Failure(cause, blame="input", hint="with images, `--train-vision` adapts the whole tower")
     names = ", ".join(sorted({_short(name) for name in adaptable}))
     return Failure(cause, blame="input", hint=f"`--targets` takes `{ALL_LINEAR}` and these: {names}")

@@ -74,8 +74,8 @@ class Vision:
         """Runs the tower and the projector on one image."""
         output = self.module.get_image_features(**inputs, return_dict=True)
         if not self.deepstack_layers:
-            return _rows(output.pooler_output)
-        return torch.cat([_rows(each) for each in (output.pooler_output, *output.deepstack_features)], 1)
+            return rows_of(output.pooler_output)
+        return torch.cat([rows_of(each) for each in (output.pooler_output, *output.deepstack_features)], 1)
 
     def grid(self, inputs: Mapping[str, Tensor]) -> Grid:
         return ()
@@ -112,7 +112,7 @@ def has_tower(model: Any) -> bool:
     return hasattr(model.model, "get_image_features") and model.config.vision_config is not None
 
 
-def _rows(features: Tensor | Sequence[Tensor]) -> Tensor:
+def rows_of(features: Tensor | Sequence[Tensor]) -> Tensor:
     """Returns features as [tokens, dim]. Models give them whole, by image or by tile."""
     pieces = [features] if isinstance(features, Tensor) else features
     return torch.cat([piece.flatten(0, -2) for piece in pieces])

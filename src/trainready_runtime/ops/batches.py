@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from trainready_runtime.data.examples import Example, Row
+from trainready_runtime.data.images import StoredImage
 
 # On the generic path a row joins longer ones only while it is at least this share of their length.
 _LEAST_FILL = 0.7
+
+Images = tuple[StoredImage, ...]  # of one example, in their order
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Batch:
     targets: Tensor  # those tokens
     lengths: tuple[int, ...]
     target_counts: tuple[int, ...]
+    images: tuple[Images, ...] = ()  # by example; empty if no example has any
 
     def to(self, device: torch.device) -> Batch:
         moved: dict[str, Any] = {
@@ -42,6 +46,7 @@ def pack(examples: Sequence[Example]) -> Batch:
     cut = list(zip(examples, lengths, strict=True))
     predicting = np.flatnonzero(np.concatenate([example.trained[1 : n + 1] for example, n in cut]))
     following = np.concatenate([example.tokens[1 : n + 1] for example, n in cut])
+    images = tuple(example.cut(n).images for example, n in cut)
     return Batch(
         tokens=torch.from_numpy(np.concatenate([example.tokens[:n] for example, n in cut])),
         positions=torch.from_numpy(np.concatenate([np.arange(n) for n in lengths])),
@@ -50,6 +55,7 @@ def pack(examples: Sequence[Example]) -> Batch:
         targets=torch.from_numpy(following[predicting]),
         lengths=tuple(lengths),
         target_counts=tuple(int(example.trained[1:].sum()) for example in examples),
+        images=images if any(images) else (),
     )
 
 

@@ -18,6 +18,7 @@ from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.disk import Disk
 from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.hf import HFBackend, PatchedHFBackend
+from trainready_runtime.backends.images.inputs import ImageSource
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, release_memory
 from trainready_runtime.core.errors import is_out_of_memory
@@ -75,6 +76,7 @@ class ModelBuilder:
     token_rows: tuple[int, ...] = ()
     token_pieces: added_tokens.Pieces = field(default_factory=dict)  # of `--add-tokens`
     scratch: Path | None = None  # for weights that are streamed from disk, but differ from the checkpoint's
+    images: ImageSource | None = None  # None if the data has none
 
     @property
     def precision(self) -> str:
@@ -99,12 +101,13 @@ class ModelBuilder:
                 lazy_experts=self.backend_name == "engine",
                 four_bit=self.four_bit and not as_stored,
                 all_linears=self.linears_only,
+                images=self.images is not None,
                 layers=layers,
                 text_only=trained is not None and needs_text_class(config, trained),
                 trust_remote_code=settings.trust_remote_code,
             )
         if full:
-            _freeze_towers(model, checkpoint)
+            _freeze_towers(model, checkpoint, train_vision=settings.train_vision)
             if not self.sharded:  # a 16-bit weight would round most updates away
                 model.to(self.compute.device, torch.float32)
             if settings.from_adapter and not checkpoint:
@@ -145,11 +148,15 @@ class ModelBuilder:
                 disk=Disk(model, self.files.folder, self.scratch, self.compute.device)
                 if self.scratch
                 else None,
+                images=self.images,
             )
+            # An earlier stage may have left adapters in a tower that this stage's text never loads.
+            for parameter in lora.trained_parameters(model).values():
+                parameter.data = parameter.data.to(self.compute.device)
         elif self.backend_name == "patched":
-            backend = PatchedHFBackend(model, self.compute, self.operations, self.attention)
+            backend = PatchedHFBackend(model, self.compute, self.operations, self.attention, self.images)
         else:
-            backend = HFBackend(model, self.compute, self.operations)
+            backend = HFBackend(model, self.compute, self.operations, self.images)
         backend.arrange(plan)
         if self.sharded:
             shard(backend, self.compute, world)
@@ -199,9 +206,11 @@ class ModelBuilder:
         )
 
 
-def _freeze_towers(model: Any, checkpoint: Path | None) -> None:
-    """Freezes the towers. Text gives them no gradient, but weight decay would shrink them."""
-    towers = [model.get_submodule(name) for name in structure_of(model).towers]
+def _freeze_towers(model: Any, checkpoint: Path | None, *, train_vision: bool) -> None:
+    """Freezes the towers that do not train. Even without a gradient, weight decay would shrink them."""
+    parts = structure_of(model)
+    trained = parts.vision_towers if train_vision else []
+    towers = [model.get_submodule(name) for name in parts.towers if name not in trained]
     frozen = {parameter for tower in towers for parameter in tower.parameters()}
     if checkpoint and frozen:
         # The optimizer's state goes by position, so a run that began with its towers in it keeps them there.

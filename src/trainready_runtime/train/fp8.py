@@ -11,7 +11,7 @@ from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, device_name, release_memory
 from trainready_runtime.core.errors import Failure, describe
-from trainready_runtime.data.examples import Row
+from trainready_runtime.data.examples import Example, Row
 from trainready_runtime.ops.batches import continued
 from trainready_runtime.ops.matrices import Fp8Matrix, Matrix
 from trainready_runtime.train.builder import BackendName
@@ -50,13 +50,17 @@ def _unmet_requirement(compute: Compute, backend: BackendName, four_bit: bool) -
     return None
 
 
+def _scored(example: Example) -> Example:
+    """Makes the loss cover all tokens of a text, since GRPO's rows have no completions."""
+    text = example.tokens.tolist()
+    return example if example.images else continued(text[:1], text[1:] or text)
+
+
 @torch.no_grad()
 def quantize_fp8(engine: Backend, rows: Sequence[Row]) -> str:
     """Converts the frozen weights to FP8. Returns a notice of how far that moved the loss on `rows`."""
     assert isinstance(engine, Engine)
-    # The loss covers all of their tokens, since GRPO's rows have no completions.
-    texts = [row.examples[0].tokens.tolist() for row in rows]
-    rows = [Row((continued(text[:1], text[1:] or text),), {}) for text in texts]
+    rows = [Row((_scored(row.examples[0]),), {}) for row in rows]
 
     def mean_loss() -> float:
         batches = [batch_of(group) for group in engine.groups(rows)]

@@ -265,6 +265,8 @@ class MemoryPlanner:
         more = "close other programs that hold memory"
         if cap and cap <= plan.bytes:
             more = f"raise `--max-memory` to {gibibytes(plan.bytes + _VARIATION, math.ceil).replace(' ', '')}"
+        if self.work.vision and not self.resumed:
+            more += ", lower `--image-size`"
         if self.settings.max_host_memory:
             more += ", raise `--max-host-memory`"
         return f"{more}, or take a smaller model"
@@ -288,6 +290,8 @@ class MemoryPlanner:
             return
         pair = 2 if settings.method in PAIR_METHODS else 1
         lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
+        if work.vision:  # an image cannot be cut, and the answer comes after it
+            lengths = []
         for flags, changes in self._methods().items():
             tries = [(flags, changed(**changes))] if flags else []
             for length in lengths:

@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from safetensors import SafetensorError
 
-from trainready_runtime.backends.family_check import CannotCheck, find_mismatch
+from trainready_runtime.backends.family_check import CannotCheck, find_image_mismatch, find_mismatch
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
@@ -31,10 +31,12 @@ from trainready_runtime.models.loading import (
 )
 from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.spec import ModelSpec
-from trainready_runtime.models.structure import Structure, structure_of
+from trainready_runtime.models.structure import Structure, is_within, structure_of
+from trainready_runtime.models.towers import VisionTowers
 from trainready_runtime.models.weights import read_model
 from trainready_runtime.train import checkpoints
 from trainready_runtime.train.memory_planner import describe_model, gibibytes
+from trainready_runtime.train.vision_load import TowerShape
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class ModelPlan:
     token_rows: tuple[int, ...] = ()  # tokens whose rows in the embedding and the head train too
     # A run that 0.1.0 began keeps its 4-bit base model: all linear layers but the head, and no experts.
     linears_only: bool = False
+    text_only: bool = False  # a multimodal model is loaded as its text-only class
+    trained_towers: tuple[str, ...] = ()  # the full names of those that have adapters, or train whole
+    tower: TowerShape | None = None  # in a run with images
 
     def quantized_parameters(self, *, engine: bool) -> int:
         """Counts the weights that are held in 4 bits. Only the engine holds experts so."""
@@ -83,8 +88,7 @@ class ModelPlan:
     @property
     def frozen_modules(self) -> list[str]:
         """Lists what one might expect to train but does not: the towers and, with adapters, the routers."""
-        names = [name.rpartition(".")[2] for name in self.structure.towers]
-        names = ["cross_attn" if name.isdigit() else name for name in names]
+        names = _short_names(name for name in self.structure.towers if name not in self.trained_towers)
         if self.trained_modules:
             routers = {
                 ".".join(name.split(".")[-2:]).lstrip("0123456789.") for name in self.structure.routers
@@ -141,6 +145,32 @@ class ModelPlan:
         if beyond <= {getattr(tokenizer, "image_token", None)}:
             return []
         return [f"{mismatch}; the data uses none of the extra tokens, and the model cannot read them"]
+
+    def with_images(self) -> ModelPlan:
+        """Returns the plan for data with images, which may have to take the generic path."""
+        if not self.structure.vision_towers:
+            cause, hint = f"`{self.files.name}` has no vision tower", "take an image-text model"
+            if self.text_only:
+                cause = (
+                    f"{self.settings.from_adapter} was trained on the model's class without a vision tower"
+                )
+                hint = MERGE_HINT
+            raise Failure(f"the data has images, but {cause}", blame="input", hint=hint)
+        model = meta_model(self.config, trust_remote_code=self.settings.trust_remote_code)
+        sizes = self.sizes | {
+            "quantizable_parameters": quantization.quantizable_parameters(model, images=True)
+        }
+        plan = replace(self, sizes=sizes, tower=TowerShape.of(model))
+        if not self.spec:
+            return plan
+        if not self.spec.vision:
+            return replace(
+                plan, spec=None, why_generic=f"the fast path takes only text for `{self.config.model_type}`"
+            )
+        mismatch, notice = _check_family(self.config, images=True)
+        if mismatch:
+            plan = replace(plan, spec=None, why_generic=mismatch)
+        return replace(plan, check_notice=notice or self.check_notice)
 
     def with_added_tokens(self, tokenizer: Any) -> ModelPlan:
         """Adds `--add-tokens` to the tokenizer, and returns a plan that trains their rows."""
@@ -222,6 +252,8 @@ class ModelPlan:
         added = {n for n, token in tokenizer.added_tokens_decoder.items() if n < size and str(token).strip()}
         spare = added | set(range(len(tokenizer), size))
         added.difference_update(self.token_pieces)  # these train anyway
+        if corpus.processor:
+            added.discard(corpus.processor.image_token_id)  # features take the place of its embedding
         if self.padding_token is not None and not embedding[self.padding_token].any():
             added.discard(self.padding_token)  # torch makes this row zero on purpose
         usage = untrained_tokens.usage_of(_rows(corpus), added, self.sizes["vocabulary"])
@@ -234,20 +266,33 @@ def _rows(*corpora: Corpus) -> Iterator[Row]:
             yield corpus[index]
 
 
+def _short_names(towers: Iterable[str]) -> list[str]:
+    names = (name.rpartition(".")[2] for name in towers)
+    return list(dict.fromkeys("cross_attn" if name.isdigit() else name for name in names))
+
+
 def _checked_spec(model: Any) -> tuple[ModelSpec | None, str | None, str | None]:
     """Returns what `find_spec` does, and a notice. A family that disagrees with transformers is not used."""
     spec, why_generic = find_spec(model)
+    if not spec:
+        return None, why_generic, None
+    mismatch, notice = _check_family(model.config, images=False)
+    return None if mismatch else spec, mismatch, notice
+
+
+def _check_family(config: Any, *, images: bool) -> tuple[str | None, str | None]:
+    """Returns how the family disagrees with transformers, and a notice. Either may be None."""
     try:
-        mismatch = find_mismatch(model.config) if spec else None
+        mismatch = find_image_mismatch(config) if images else find_mismatch(config)
     except CannotCheck as reason:
-        return spec, None, f"the fast path could not be checked against transformers: {reason}"
+        return None, f"the fast path could not be checked against transformers: {reason}"
     if not mismatch:
-        return spec, why_generic, None
+        return None, None
     notice = (
-        f"`{model.config.model_type}` trains on the slower generic path, because {mismatch}; "
+        f"`{config.model_type}` trains on the slower generic path, because {mismatch}; "
         f"please report this, with transformers' version: {transformers.__version__}"
     )
-    return None, mismatch, notice
+    return mismatch, notice
 
 
 def plan_model(
@@ -279,6 +324,10 @@ def plan_model(
     model_class = class_name(model)
     spec, why_generic, check_notice = _checked_spec(model)
     trained_modules: list[str] = []
+    trained_towers: list[str] = []
+    if full and settings.train_vision:
+        trained_towers = structure.vision_towers
+        sizes["tower_parameters"] -= sum(each.numel() for each in VisionTowers(model).parameters())
     if not full:
         fast_targets = spec.lora_targets(model) if spec else []
         if settings.from_adapter and not checkpoint:
@@ -286,10 +335,16 @@ def plan_model(
             stored = adapted.peft_config["default"]
         else:
             adapted = lora.add_adapters(model, settings, stored=stored)
-        others = [name for name in lora.adapted_names(adapted) if name not in fast_targets]
+        names = lora.adapted_names(adapted)
+        trained_towers = [
+            tower for tower in structure.vision_towers if any(is_within(name, [tower]) for name in names)
+        ]
+        # The fast path runs a family's tower as transformers' own modules, with whatever adapters they have.
+        fast_towers = trained_towers if spec and spec.vision else []
+        others = [name for name in names if name not in fast_targets and not is_within(name, fast_towers)]
         if spec and others:
             spec, why_generic = None, f"the fast path has no adapters for `{others[0].rpartition('.')[2]}`"
-        trained_modules = lora.adapted_modules(adapted)
+        trained_modules = [*lora.adapted_modules(adapted, trained_towers), *_short_names(trained_towers)]
         sizes |= {
             "trained_parameters": sum(each.numel() for each in lora.trained_parameters(adapted).values()),
             "adapted_expert_parameters": lora.adapted_expert_parameters(adapted),
@@ -314,6 +369,8 @@ def plan_model(
         padding_token=getattr(embedding, "padding_idx", None),
         base_vocabulary=base_vocabulary,
         token_rows=lora.token_rows_of(stored),
+        text_only=text_only,
+        trained_towers=tuple(trained_towers),
     )
 
 

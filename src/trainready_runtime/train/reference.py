@@ -16,7 +16,7 @@ from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.settings import SFT_METHODS, Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import lora
-from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.batches import Batch, Images
 from trainready_runtime.train import checkpoints
 from trainready_runtime.train.distributed import full_tensor, shard_like
 
@@ -52,8 +52,10 @@ class ReferenceAdapter:
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
         return self.backend.groups(rows)
 
-    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
-        return self.backend.generate(prompts, sampling)
+    def generate(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, images: Sequence[Images] = ()
+    ) -> list[list[int]]:
+        return self.backend.generate(prompts, sampling, images)
 
     def losses(
         self, batch: Batch, *, per_token: bool = False, adapters: bool = True, temperature: float = 1.0

@@ -75,7 +75,8 @@ def require_same_tokens(
     if checkpoint.fingerprint == plan["data"]["fingerprint"]:
         return
     if checkpoint.tokenisation == TOKENISATION:
-        raise Failure(_CHANGED, blame="input", hint=_RESTORE_HINT)
+        cause = _CHANGED.replace("the data", "the data, an image") if "images" in plan["data"] else _CHANGED
+        raise Failure(cause, blame="input", hint=_RESTORE_HINT)
     _require_untouched_files(plan, settings)
     notice(
         "the data is unchanged, but this version of trainready tokenizes it differently than the one that "

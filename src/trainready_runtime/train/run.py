@@ -154,8 +154,8 @@ def _train(
 
 
 def _tokenizer_files(run: PreparedRun, scratch: Path) -> list[str]:
-    """Returns the names of the tokenizer's files. The only way to learn them is to save it."""
-    run.tokenizer.save_pretrained(scratch)
+    """Returns the names of the tokenizer's and the processor's files. Only saving them tells those."""
+    run.save_tokenizer_and_processor(scratch)
     return ownership.files_in(scratch)
 
 

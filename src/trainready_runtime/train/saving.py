@@ -47,7 +47,7 @@ class Saver:
 
         def fill(folder: Path) -> None:
             self.builder.save(self.model, values, folder, final=False)
-            self.run.tokenizer.save_pretrained(folder)  # its chat template may not be the model's
+            self.run.save_tokenizer_and_processor(folder)
             torch.save(state, folder / run_files.OPTIMIZER)
             if reference_values:
                 save_file(reference_values, folder / REFERENCE_FILE)
@@ -108,7 +108,7 @@ class Saver:
         def fill(folder: Path) -> None:
             self.builder.save(self.model, values, folder, final=True)
             self.builder.save_generation_config(self.model, tuple(self.run.end_tokens), folder)
-            self.run.tokenizer.save_pretrained(folder)
+            self.run.save_tokenizer_and_processor(folder)
 
         values = self.builder.gather(self.model, self.world, final=True)
         if self.world.rank == 0:

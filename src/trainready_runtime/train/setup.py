@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,19 +11,22 @@ from typing import Any
 import torch
 
 from trainready_runtime.backends.engine.autotune import choose_lora_ops
+from trainready_runtime.backends.images.inputs import ImageSource
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import Feature, Stage
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.stages import MERGE_HINT
+from trainready_runtime.data.processor import Processor, saved_image_size
 from trainready_runtime.models.hub import fetch_weights
-from trainready_runtime.models.loading import load_tokenizer
+from trainready_runtime.models.loading import PROCESSOR_FILES, load_tokenizer
 from trainready_runtime.models.quantization import already_quantized
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.ops.operations import choose_operations
-from trainready_runtime.train import row_length, stages
+from trainready_runtime.train import row_length, stages, vision_load
 from trainready_runtime.train.builder import BackendName, ModelBuilder, choose_backend
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
@@ -68,6 +72,8 @@ class PreparedRun:
     earlier_stages: list[Stage]
     end_tokens: list[int]  # at which the result stops: the earlier stages', and the data's
     tokenizer: Any
+    tokenizer_folder: Path  # where it came from: the base model, or an earlier stage
+    processor: Processor | None  # None if the data has no images
     training: Rows
     validation: Rows
     max_length: int
@@ -84,6 +90,15 @@ class PreparedRun:
     @property
     def rewards(self) -> Sequence[Reward]:
         return self.objective.rewards if isinstance(self.objective, GRPO) else ()
+
+    def save_tokenizer_and_processor(self, folder: Path) -> None:
+        """Saves what turns data into the model's inputs. The template and the image size may be the run's."""
+        self.tokenizer.save_pretrained(folder)
+        if self.processor:
+            self.processor.save(folder)
+        elif saved_image_size(self.tokenizer_folder):  # an earlier stage trained on images
+            for path in self.tokenizer_folder.glob(PROCESSOR_FILES):
+                shutil.copyfile(path, folder / path.name)
 
 
 def prepare_run(
@@ -102,13 +117,17 @@ def prepare_run(
     tokenizer_files = stages.tokenizer_files(settings, model.files, resumed)
     tokenizer = load_tokenizer(tokenizer_files, trust_remote_code=settings.trust_remote_code)
     model = model.with_added_tokens(tokenizer)
+    features_folder = scratch / "image-features"  # the ranks get other rows in each epoch, so they share it
     scratch /= str(world.rank)
-    reader = Reader(settings, tokenizer, scratch, callbacks.on_progress, resumed)
+    reader = Reader(settings, tokenizer, scratch, callbacks.on_progress, resumed, model.files.folder)
 
     max_length = row_length.choose_max_length(settings, model.config, resumed)
     may_shorten = not settings.max_length and not resumed
     data = reader.read(max_length)
     require_same_data(data.training.corpus, world)
+    if data.processor:
+        model = model.with_images()
+        _require_trained_tower(settings, model)
     if may_shorten:
         advice = "shorten those rows, or take a model with a longer context"
         row_length.require_most_rows_whole(data.corpora, max_length, "the model takes", advice)
@@ -121,6 +140,9 @@ def prepare_run(
         reward.check_columns(data.training.corpus[0].fields)
 
     strategies = _Strategies(settings, hardware, model, data, resumed=resumed is not None)
+    if data.processor and not settings.image_size and not resumed and not strategies.fits(max_length):
+        _shrink_images(strategies, reader, max_length, callbacks)
+        data = strategies.data
     can_fit = strategies.can_fit(max_length, may_shorten)
     if not can_fit:
         can_fit = strategies.allow_disk(max_length, may_shorten, scratch)
@@ -149,19 +171,23 @@ def prepare_run(
     if memory.disk_layers and memory.bytes <= planner.budget.free:
         callbacks.on_notice(planner.disk_notice(memory))
     end_tokens = [*stages.earlier_end_tokens(settings, resumed), *data.training.corpus.end_tokens]
+    schedule = Schedule(settings, len(data.training), planner.work.hidden, data.mix)
+    cache_folder = features_folder if schedule.steps > schedule.epoch_steps else None
     return PreparedRun(
         settings=settings,
         world=world,
         resumed=resumed,
         model=model,
-        builder=_make_builder(strategies, backend, planner, callbacks, scratch),
+        builder=_make_builder(strategies, backend, planner, callbacks, scratch, cache_folder),
         earlier_stages=stages.earlier_stages(settings, resumed),
         end_tokens=list(dict.fromkeys(end_tokens)),
         tokenizer=tokenizer,
+        tokenizer_folder=tokenizer_files.folder,
+        processor=data.processor,
         training=data.training,
         validation=data.validation,
         max_length=max_length,
-        schedule=Schedule(settings, len(data.training), planner.work.hidden, data.mix),
+        schedule=schedule,
         objective=make_objective(settings, tokenizer, rewards, data),
         planner=planner,
         memory=memory,
@@ -174,6 +200,8 @@ def plan_inference(
 ) -> tuple[ModelBuilder, MemoryPlan]:
     """Plans forward passes over `data`, and for `grpo` generation too. It takes training's plan for that."""
     max_length = max(int(corpus.lengths.max()) for corpus in data.corpora) + settings.max_new_tokens
+    if data.processor:
+        model = model.with_images()
     strategies = _Strategies(settings, hardware, model, data, resumed=False)
     if not strategies.fits(max_length):
         strategies.allow_disk(max_length, False, scratch)
@@ -192,7 +220,8 @@ class _Strategies:
     def __init__(
         self, settings: Settings, hardware: Hardware, model: ModelPlan, data: Data, *, resumed: bool
     ) -> None:
-        self.settings, self.hardware, self.model, self.data = settings, hardware, model, data
+        self.settings, self.hardware, self.model = settings, hardware, model
+        self.use(data)
         self.world, self.resumed = hardware.world, resumed
         fused_attention = "fused_attention" not in hardware.disabled
         self.compute = Compute(self.world.device, _choose_dtype(settings, hardware), fused_attention)
@@ -206,6 +235,9 @@ class _Strategies:
             attention=self.attention,
         )
 
+    def use(self, data: Data) -> None:
+        self.data, self.image_sizes = data, vision_load.ImageSizes.of(data)
+
     def choose(self, max_length: int) -> tuple[BackendName, MemoryPlanner]:
         """Uses FSDP where it is asked for, or where the run does not fit on one device."""
         settings = self.settings
@@ -213,8 +245,12 @@ class _Strategies:
         if settings.parallel == "fsdp" and not can_shard:
             cause = "FSDP cannot shard 4-bit weights or an 8-bit optimizer, and cannot generate for grpo"
             raise Failure(cause, blame="input", hint="leave out `--parallel fsdp`")
+        # Under FSDP all ranks must call the tower equally often, and their rows have different images.
+        if settings.parallel == "fsdp" and self.image_sizes:
+            hint = "leave out `--parallel fsdp`, so that each GPU holds the whole model"
+            raise Failure("FSDP cannot train on images", blame="input", hint=hint)
         backend, planner = self._strategy(max_length, shards=1)
-        if self.world.size == 1 or not can_shard or settings.parallel == "ddp":
+        if self.world.size == 1 or not can_shard or self.image_sizes or settings.parallel == "ddp":
             return backend, planner
         if settings.parallel == "fsdp" or not planner.fits():
             return self._strategy(max_length, shards=self.world.size)
@@ -255,6 +291,11 @@ class _Strategies:
         if model.four_bit and not model.can_quantize(engine=backend == "engine"):
             raise already_quantized(settings, model.config)
         sizes = workload_sizes(model, self.compute, self.hardware, backend)
+        if model.tower and self.image_sizes:
+            trained = bool(model.trained_towers)
+            sizes["vision"] = vision_load.estimate(
+                model.tower, self.image_sizes, model.spec, self.compute, sizes["hidden"], trained=trained
+            )
         work = replace(describe_workload(settings, self.world, self.data, sizes, max_length), shards=shards)
         return backend, MemoryPlanner(work, self.budget, settings, backend == "engine", self.resumed)
 
@@ -283,13 +324,43 @@ def _plan_model(
     return replace(model, linears_only=resumed is not None and resumed.linears_only)
 
 
+def _require_trained_tower(settings: Settings, model: ModelPlan) -> None:
+    if not settings.train_vision or model.trained_towers:
+        return
+    cause, hint = (
+        f"the vision tower of `{model.files.name}` has no layer that takes an adapter",
+        "leave it out",
+    )
+    if settings.from_adapter:
+        cause = f"the adapter in {settings.from_adapter} does not cover the tower, and cannot grow"
+        hint = f"leave it out, or {MERGE_HINT}"
+    raise Failure(f"`--train-vision` cannot apply: {cause}", blame="input", hint=hint)
+
+
+def _shrink_images(strategies: _Strategies, reader: Reader, max_length: int, callbacks: Callbacks) -> None:
+    """Reads the data again with ever smaller images, until the run fits. If none fit, nothing changes."""
+    original = strategies.data
+    _, planner = strategies.choose(1)
+    if not replace(planner, work=replace(planner.work, vision=None)).fits():  # the weights alone are too much
+        return
+    while strategies.data.processor and (size := strategies.data.processor.smaller_size()):
+        strategies.use(reader.read(max_length, size))
+        if strategies.fits(max_length):
+            callbacks.on_notice(
+                f"the free memory allows images of up to {size:,} pixels on their longer side"
+            )
+            return
+    strategies.use(original)
+
+
 def _shorten_rows(strategies: _Strategies, reader: Reader, max_length: int, callbacks: Callbacks) -> int:
     """Reads the data again with a limit that fits in memory, if there is one. Returns the limit in force."""
     limit = strategies.shorter_length()
     if not limit:
         return max_length
     _, planner = strategies.choose(max_length)
-    strategies.data = reader.read(limit)
+    processor = strategies.data.processor
+    strategies.use(reader.read(limit, processor.image_size if processor else None))
     advice = planner.advice(planner.plan())
     row_length.require_most_rows_whole(strategies.data.corpora, limit, "the free memory allows", advice)
     callbacks.on_notice(f"the free memory allows rows of up to {limit:,} tokens")
@@ -315,7 +386,12 @@ def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows) -> Attenti
 
 
 def _make_builder(
-    strategies: _Strategies, backend: BackendName, planner: MemoryPlanner, callbacks: Callbacks, scratch: Path
+    strategies: _Strategies,
+    backend: BackendName,
+    planner: MemoryPlanner,
+    callbacks: Callbacks,
+    scratch: Path,
+    cache_folder: Path | None = None,
 ) -> ModelBuilder:
     settings, model, compute = strategies.settings, strategies.model, strategies.compute
     operations = choose_operations(compute.device, strategies.hardware.disabled)
@@ -326,6 +402,7 @@ def _make_builder(
     lora_ops = None
     if backend == "engine":
         lora_ops = choose_lora_ops(compute, operations.passes, planner.work)
+    processor = strategies.data.processor
     return ModelBuilder(
         files=model.files,
         settings=settings,
@@ -340,4 +417,5 @@ def _make_builder(
         token_rows=model.token_rows,
         token_pieces=model.token_pieces,
         scratch=scratch,
+        images=ImageSource(processor, cache_folder) if processor else None,
     )

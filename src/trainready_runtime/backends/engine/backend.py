@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from trainready_runtime.backends.engine import generation
 from trainready_runtime.backends.engine.cuda_graphs import CapturedPass, GraphCache
 from trainready_runtime.backends.engine.stack import Stack
 from trainready_runtime.backends.engine.token_rows import TokenRows
+from trainready_runtime.backends.images.encoder import ImageEncoder
+from trainready_runtime.backends.images.inputs import ImageSource
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
@@ -26,8 +29,10 @@ from trainready_runtime.models.blocks.parts import Loader
 from trainready_runtime.models.mapped_pages import MappedPages
 from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.spec import Layer
+from trainready_runtime.models.towers import VisionTowers
+from trainready_runtime.models.vision import PlacedImages
 from trainready_runtime.ops.attention import Attention
-from trainready_runtime.ops.batches import Batch, packed_groups
+from trainready_runtime.ops.batches import Batch, Images, packed_groups
 from trainready_runtime.ops.context import Context, RopeTables
 
 
@@ -47,6 +52,7 @@ class Engine:
         quantize: bool = False,
         plain_experts: bool = False,
         disk: Disk | None = None,
+        images: ImageSource | None = None,
     ) -> None:
         self.compute, self.operations, self.attention = compute, operations, attention
         self.lora_ops = lora_ops or LoraOps(operations.passes)
@@ -75,6 +81,13 @@ class Engine:
         for table in tables:
             table.data = table.data.to(compute.device, compute.dtype, copy=True)
         spec.embedding.to(spec.embedding.weight.device)  # its buffers
+        self.encoder: ImageEncoder | None = None
+        if images:
+            assert spec.vision
+            towers = VisionTowers(model.get_base_model())
+            towers.load(compute)
+            towers.prepare()
+            self.encoder = ImageEncoder(spec.vision, towers, images, compute)
         mapped.release()
 
     @property
@@ -93,7 +106,10 @@ class Engine:
             self.graphs.captured.stale = True
 
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
-        return packed_groups(rows, self.plan.tokens)
+        groups = packed_groups(rows, self.plan.tokens)
+        if self.encoder:
+            self.encoder.expect(groups)
+        return groups
 
     def losses(
         self,
@@ -127,7 +143,8 @@ class Engine:
         self, batch: Batch, *, adapters: bool = True, inputs_embeds: Tensor | None = None
     ) -> Tensor:
         """Returns the head's input for each token that `batch.predicting` names."""
-        tokens = batch.tokens
+        images = self.place_images(batch, adapters=adapters)
+        tokens = images.tokens if images else batch.tokens
         if self.token_rows:
             self.token_rows.write_head(adapters=adapters)
         if inputs_embeds is None:
@@ -135,12 +152,15 @@ class Engine:
         else:
             embeds = inputs_embeds.to(self.compute.dtype, copy=True)  # the stack may offload its input
         batch = batch.to(self.compute.device)
-        context = self.context(batch, batch.positions, self.rope_tables(batch.positions))
+        rope = self.rope_tables(images.rope_positions if images else batch.positions)
+        context = self.context(batch, batch.positions, rope)
         context.adapters = adapters
-        hidden = self.spec.first_hidden(tokens, embeds, context)
-        del embeds
+        hidden = self.spec.first_hidden(tokens, embeds, context, images)
+        # A CUDA graph keeps the RoPE tables and the attention of its capture, which depend on all of this.
+        shape = batch.lengths, adapters, images.layout if images else None
+        del embeds, images
         if torch.is_grad_enabled():
-            runner = self.graphs.runner((batch.lengths, adapters), hidden, context)
+            runner = self.graphs.runner(shape, hidden, context)
             anchor = torch.empty(0, requires_grad=True)  # makes autograd call the backward pass
             hidden = _Pass.apply(anchor, runner, context, hidden, *context.side.values())  # type: ignore[no-untyped-call]
         else:
@@ -150,10 +170,20 @@ class Engine:
             hidden = hidden.index_select(0, batch.predicting)
         return self.spec.norm(hidden, context)
 
-    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[list[int]]:
+    def generate(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, images: Sequence[Images] = ()
+    ) -> list[list[int]]:
         if self.token_rows:
             self.token_rows.write_head()
-        return generation.generate(self, prompts, sampling)
+        return generation.generate(self, prompts, sampling, images)
+
+    def place_images(self, batch: Batch, *, adapters: bool = True) -> PlacedImages | None:
+        """Encodes the images of a batch that is on the host, if it has any."""
+        if not batch.images:
+            return None
+        assert self.encoder
+        with nullcontext() if adapters else self.encoder.towers.without_adapters():
+            return self.encoder.place(batch)
 
     def embed(self, tokens: Tensor, *, adapters: bool = True) -> Tensor:
         """Looks the tokens up, wherever the table is, and returns their embeddings on the device."""

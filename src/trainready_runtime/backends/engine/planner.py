@@ -132,6 +132,7 @@ class _CostModel:
             generated_length=work.generated_length,
             triton=work.triton,
             plain_experts=work.plain_experts,
+            image_attention=self.spec.vision.attention if work.vision and self.spec.vision else None,
         )
         self.costs = {block: block.cost(sizing) for block in self.spec.blocks}
         side_inputs = self.spec.side_inputs.cost(sizing) if self.spec.side_inputs else Cost()
@@ -191,7 +192,10 @@ class _CostModel:
             "weights": streaming.device_bytes + table_bytes + budget.overflow(least_on_host),
             "adapters, gradients and optimizer": work.trained_parameters * (8 + work.optimizer_bytes),
             "working space": working + overhead + (_GRAPHS_BYTES if graphs else 0),
+            **memory.vision_parts(work, tokens),
         }
+        if work.vision:
+            parts["weights"] += work.itemsize * work.vision.parameters
 
         available = int((budget.free - sum(parts.values())) / (1 + _ACTIVATION_OVERHEAD))
         saved = on_device = tokens * checkpointing.saved_bytes
@@ -272,6 +276,8 @@ class _CostModel:
         recomputed = checkpointing.recompute_flops * (tokens + _READING_TOKENS)
         forward = (matmuls_and_head + total.mixer_flops * tokens) / rate
         backward = (matmuls_and_head + 2.5 * total.mixer_flops * tokens + recomputed) / rate
+        if work.vision:
+            forward += work.vision.token_flops * tokens / rate
 
         if self.budget.link:
             link = self.budget.link * _LINK_EFFICIENCY

@@ -7,7 +7,7 @@ answer's reward above the KL divergence between the two models, and an undesirab
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.memory import MemoryPlan
-from trainready_runtime.data.examples import Example, Row
+from trainready_runtime.data.examples import Row
 from trainready_runtime.train.objectives.base import LocalBatch, MeanLoss, log_ratios, token_counts
 
 
@@ -69,7 +69,8 @@ def mismatched(rows: Sequence[Row], max_length: int) -> list[Row]:
         prompt = example.tokens[: example.trained.argmax()]
         other = examples[index - 1]
         tokens = np.concatenate([prompt, other.tokens[other.trained]])[:max_length]
-        result.append(Row((Example(tokens, np.arange(len(tokens)) >= len(prompt)),), {}))
+        trained = np.arange(len(tokens)) >= len(prompt)
+        result.append(Row((replace(example.cut(len(prompt)), tokens=tokens, trained=trained),), {}))
     return result
 
 

@@ -7,7 +7,7 @@ one's. As in TRL, the SFT term covers the prompt too.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ class ORPO:
     beta: float
 
     def annotate(self, rows: Sequence[Row], mean_loss: MeanLoss) -> list[Row]:
-        """Adds the chosen example's prompt to its loss mask.
+        """Adds the chosen example's prompt to its loss mask, but for its images.
 
         The trainer averages over pairs, so `sft_weight` makes the SFT term a mean over the step's tokens.
         """
@@ -61,7 +61,10 @@ class ORPO:
 def _with_prompt_trained(example: Example) -> Example:
     positions = np.arange(len(example))
     last = np.flatnonzero(example.trained)[-1]
-    return Example(example.tokens, (positions > 0) & (positions <= last))
+    trained = (positions > 0) & (positions <= last)
+    for start, end in example.image_spans:
+        trained[start:end] = False
+    return replace(example, trained=trained)
 
 
 def _log_odds(answers: Sequence[Tensor]) -> Tensor:

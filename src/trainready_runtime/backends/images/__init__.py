@@ -1,0 +1,1 @@
+"""Brings images to a model: prepares them ahead of time, runs the tower, and caches its features."""
