@@ -166,13 +166,13 @@ def placeholders(packages):
     ]
 
 
-def private_authority(folder):
-    """Returns a root certificate, and a certificate with its key that the root has signed for 127.0.0.1."""
+def private_authority(folder, names=("IP:127.0.0.1",)):
+    """Returns a root certificate, and a certificate with its key that the root has signed for the names."""
     new = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     root = "-subj /CN=root -keyout root.key -out root.pem -addext keyUsage=keyCertSign"
     server = (
         "-subj /CN=server -keyout server.key -out server.crt -CA root.pem -CAkey root.key "
-        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        f"-addext subjectAltName={','.join(names)} -addext basicConstraints=CA:FALSE"
     )
     for arguments in (root, server):
         subprocess.run([*new, *arguments.split()], cwd=folder, check=True, capture_output=True)

@@ -19,7 +19,8 @@ from trainready.studio.chat_side import ChatSide
 from trainready.studio.conversations import Call, Chat, Conversations
 from trainready.studio.engines import DEFAULT_CONTEXT, Engines
 from trainready.studio.jobs import problem
-from trainready.studio.tools import Tool, Tools
+from trainready.studio.tool import Tool
+from trainready.studio.tools import Tools
 
 MAX_STEPS = 20
 SAVE_SECONDS = 2  # a killed server loses no more of an answer than this
@@ -119,12 +120,9 @@ class Answerer:
         models = [
             (find_base if side == "base" else find_model)(source, home, answer) for side in turns[-1].answers
         ]
-        tools: dict[str, Tool] = {}
         if setup.tools:
             answer.report_progress("Starting the tools")
-            tools = self.tools.offered()
-            for server, cause in self.tools.failures.items():
-                answer.warn(f"the tools of `{server}` may be missing: {cause}")
+        tools = self.tools.offered(setup.builtin_tools, servers=setup.tools, reporter=answer)
 
         with self.engines.using(models, setup.context or DEFAULT_CONTEXT, answer) as engines:
             sides = list(zip(turns[-1].answers, engines, strict=True))
@@ -149,8 +147,9 @@ class Answerer:
         answer.save()
         if answer.consent_to(call):
             answer.save()
-            succeeded, call.result = self.tools.call(tool, call.arguments, lambda: answer.stopped)
-            call.status = "done" if succeeded else "failed"
+            outcome = self.tools.call(tool, call.arguments, lambda: answer.stopped)
+            call.result, call.sources = outcome.text, outcome.sources
+            call.status = "done" if outcome.succeeded else "failed"
         else:
             call.status, call.result = "refused", "The user did not allow this call."
         answer.save()

@@ -16,7 +16,7 @@ from trainready.studio import calls
 from trainready.studio.attachments import Attachments, Content
 from trainready.studio.conversations import Call, Setup, Step, Turn
 from trainready.studio.engines import Engine
-from trainready.studio.tools import Tool
+from trainready.studio.tool import Tool
 
 FIRST_REACH = 32  # turns
 HOW_TO_CALL = (

@@ -13,6 +13,7 @@ from trainready.core.errors import BadInput, Damaged
 from trainready.serve.conversation import Reply
 from trainready.studio.allowed_folders import Missing
 from trainready.studio.attachments import Attachment
+from trainready.studio.tool import BuiltinName, Source
 
 MAX_BYTES = documents.MAX_BYTES * 3 // 4  # the rest is left for the last answer
 
@@ -25,6 +26,7 @@ class Call(Struct, kw_only=True):
     repaired: bool
     status: Literal["asking", "allowed", "refused", "done", "failed"] = "asking"
     result: str = ""
+    sources: tuple[Source, ...] = ()
 
 
 class Step(Reply, kw_only=True):
@@ -38,7 +40,8 @@ class Step(Reply, kw_only=True):
 class Setup(Struct, kw_only=True):
     model: str
     compare: bool = False
-    tools: bool = False
+    tools: bool = False  # those of the MCP servers
+    builtin_tools: list[BuiltinName] = []
     system: str = ""
     temperature: Annotated[float, Meta(ge=0, le=10)] | None = None
     max_tokens: Annotated[int, Meta(ge=1, le=2**24)] | None = None

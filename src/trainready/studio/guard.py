@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 # With Trusted Types and no policy, the browser refuses any text as markup, whatever our scripts do.
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "frame-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 HEADERS = {
@@ -24,6 +24,18 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cross-Origin-Resource-Policy": "same-origin",
+}
+# The frame in which a model's page runs. It may use only what it carries inline.
+CANVAS_PATH = "/chat/canvas.html"
+CANVAS_HEADERS = HEADERS | {
+    "Content-Security-Policy": (
+        "sandbox allow-scripts allow-forms; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
+        "style-src 'unsafe-inline'; img-src data: blob:; media-src data: blob:; font-src data:; "
+        "frame-src 'none'; base-uri about:; form-action 'none'; frame-ancestors 'self'"
+    ),
+    # These cover what that policy does not, in the browsers that know them: WebRTC and connection hints.
+    "Connection-Allowlist": "(); webrtc=block",
+    "X-DNS-Prefetch-Control": "off",
 }
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
 ADDRESS_HINT = "open the address that `trainready studio` printed"
@@ -84,7 +96,8 @@ class Guard:
             if message["type"] == "http.response.start":
                 is_private = _is_api(scope["path"]) or scope["path"].startswith("/download/")
                 caching = "no-store" if is_private else "no-cache"
-                MutableHeaders(scope=message).update(HEADERS | {"Cache-Control": caching})
+                headers = CANVAS_HEADERS if scope["path"] == CANVAS_PATH else HEADERS
+                MutableHeaders(scope=message).update(headers | {"Cache-Control": caching})
             await send(message)
 
         app = self.app

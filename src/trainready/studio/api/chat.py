@@ -8,7 +8,6 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from trainready.core.errors import BadInput
 from trainready.serve.conversation import COMPARED_TOKENS
 from trainready.studio.api.services import Services
 from trainready.studio.attachments import Attachment, FileName, StoredName
@@ -16,8 +15,6 @@ from trainready.studio.chat_view import Window
 from trainready.studio.chats import Place
 from trainready.studio.conversations import Setup
 from trainready.studio.engines import DEFAULT_CONTEXT
-from trainready.studio.jobs import problem
-from trainready.studio.tools import read_servers
 
 Count = Annotated[int, Meta(ge=0)]
 SearchText = Annotated[str, Meta(max_length=200)]
@@ -33,16 +30,12 @@ class ChatApi:
     def get_chat_choices(self) -> object:
         files = self.catalog.found(anew=True).ggufs
         runs = [run for run in self.history.listing()["runs"] if run["status"] == "finished"]
-        try:
-            servers, fault = list(read_servers(self.chats.tools.file)), None
-        except BadInput as error:
-            servers, fault = [], problem(error)
         return {
             "runs": [{"path": run["path"], "name": self.places.short(Path(run["path"]))} for run in runs],
             "files": [{"path": str(file), "name": self.places.short(file)} for file in files],
             "default_context": DEFAULT_CONTEXT,
             "compared_tokens": COMPARED_TOKENS,
-            "tools": {"file": str(self.chats.tools.file), "servers": servers, "problem": fault},
+            "tools": self.chats.tools.configuration(),
         }
 
     def get_chats(self, search: SearchText = "", limit: Count = 50) -> object:

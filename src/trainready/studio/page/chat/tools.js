@@ -1,4 +1,4 @@
-// The user's MCP servers, and the tool calls that a model makes.
+// The switches for tools, the user's MCP servers, and the tool calls that a model makes.
 
 import { get } from "../lib/api.js";
 import {
@@ -14,6 +14,12 @@ import { h } from "../lib/dom.js";
 import { escapeControls } from "../lib/format.js";
 
 const EXAMPLE_CONFIG = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": ["..."]}}}';
+const BUILTIN_TOOLS = [
+  ["search", "Web search", "The model may send a query to public search engines, if you allow it"],
+  ["python", "Python", "The model may run code in a sandbox without files or network"],
+  ["canvas", "Canvas", "Web pages in the model's answers get a button that runs them in a sandbox"],
+];
+const SHORT_RESULT_LENGTH = 500; // characters; a longer result is folded
 const STATUS_BADGES = {
   asking: ["needs your consent", "warning"],
   allowed: ["running", "live"],
@@ -21,6 +27,22 @@ const STATUS_BADGES = {
   failed: ["failed", "bad"],
   refused: ["not allowed"],
 };
+
+/** Draws a checkbox for each kind of tool. `change(name, value)` sets one of the `settings`. */
+export function toolSwitches(settings, { servers }, change) {
+  const builtinSwitches = BUILTIN_TOOLS.map(([name, label, title]) => {
+    const others = settings.builtin_tools.filter((each) => each !== name);
+    const onChange = (isOn) => change("builtin_tools", isOn ? [...others, name] : others);
+    const box = checkbox(settings.builtin_tools.includes(name), onChange);
+    return h("label.check", { title }, box, label);
+  });
+  const serversBox = checkbox(settings.tools, (isOn) => change("tools", isOn));
+  return [
+    builtinSwitches,
+    servers.length > 0 &&
+      h("label.check", { title: servers.join(", ") }, serversBox, "MCP servers"),
+  ];
+}
 
 function serverEntry({ name, tools, failure }) {
   if (failure) return h("li", h("b", name), errorBox({ message: failure }));
@@ -39,25 +61,18 @@ export function toolList(screen) {
       "div.stack",
       h(
         "p.muted",
-        "Tools, such as web search or running code, come from the MCP servers in ",
+        "Web search sends the model's query to public search engines. ",
+        "More tools can come from the MCP servers in ",
         h("code", file),
         ". Every call waits for your consent.",
       ),
       errorBox(problem ?? start.error),
       servers.length > 0
         ? h("div.row", button(`List the tools of ${servers.join(", ")}`, start.run))
-        : codeBlock("Write that file like this, then reload", EXAMPLE_CONFIG),
+        : codeBlock("Write that file like this", EXAMPLE_CONFIG),
       start.busy && loading("Starting the servers"),
       h("ul.divided-list", startedServers.map(serverEntry)),
     );
-}
-
-/** Draws the switches of a chat's tools. `change(name, value)` sets one of its settings. */
-export function toolSwitches(settings, { servers }, change) {
-  const disabled = servers.length === 0;
-  const box = checkbox(settings.tools && !disabled, (isOn) => change("tools", isOn), { disabled });
-  const title = disabled && "No MCP server is set up; see Options";
-  return h("label.check", { title }, box, "Use tools");
 }
 
 function argumentEntry([name, value]) {
@@ -65,9 +80,25 @@ function argumentEntry([name, value]) {
   return [h("dt", escapeControls(name)), h("dd", h("pre", escapeControls(text)))];
 }
 
+function sourceEntry({ title, url }) {
+  const link = h(
+    "a",
+    { href: url, title: url, target: "_blank", rel: "noreferrer" },
+    escapeControls(title),
+  );
+  // Anyone can give a page any title, so its host is shown too.
+  return h("li", link, h("small.muted", url.split("/")[2]));
+}
+
+function drawResult({ result, sources }) {
+  const text = h("pre.log", result);
+  const isFolded = sources.length > 0 || result.length > SHORT_RESULT_LENGTH;
+  return isFolded ? collapsible("Result", text) : text;
+}
+
 /** Draws one tool call. With `decide(id, allow)`, a call that needs consent gets its buttons. */
 export function toolCall(call, decide) {
-  const { id, server, name, repaired, status, result } = call;
+  const { id, server, name, repaired, status, sources } = call;
   const title = h(
     "div.row",
     h("b", name),
@@ -87,6 +118,7 @@ export function toolCall(call, decide) {
     title,
     h("dl.detail-list", Object.entries(call.arguments).map(argumentEntry)),
     status === "asking" && decide && consentButtons,
-    hasResult && collapsible("Result", h("pre.log", result)),
+    sources.length > 0 && h("ol.sources", { "aria-label": "Sources" }, sources.map(sourceEntry)),
+    hasResult && drawResult(call),
   );
 }

@@ -3,6 +3,7 @@
 import { badge, collapsible, errorBox, note, warningNotes } from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { integer, joinPresent, plural } from "../lib/format.js";
+import { canvasButtons } from "./canvas.js";
 import { markdown } from "./markdown.js";
 import { toolCall } from "./tools.js";
 
@@ -47,11 +48,12 @@ function endingMark(turn, last) {
 }
 
 /** Draws one reply. An answer has several replies if the model calls tools in between. */
-function drawReply(reply, text, { isStreaming, controls }) {
+function drawReply(reply, text, { isStreaming, hasCanvas, controls }) {
   const calls = reply.calls.map((call) => toolCall(call, isStreaming && controls.decide));
   return [
     reply.reasoning && collapsible("Reasoning", h("p.muted.pre-wrap", reply.reasoning)),
     text,
+    hasCanvas && !isStreaming && canvasButtons(reply),
     h("div.stack", calls),
     reply.calls.length > 0 && h("small.speed", speed(reply)),
   ];
@@ -117,7 +119,7 @@ function systemPrompt({ system }, previous) {
   return h("p.system.pre-wrap", h("b", "System prompt: "), system);
 }
 
-/** Draws a turn. `context` has `isStreaming`, the `previous` turn, and the messages' `controls`. */
+/** Draws a turn. `context` has `isStreaming`, `hasCanvas`, the `previous` turn and `controls`. */
 export function drawTurn(turn, context) {
   const { index, answers, forgotten, warnings, error } = turn;
   const sides = ["tuned", "base"].filter((side) => side in answers);

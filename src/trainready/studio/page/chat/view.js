@@ -82,7 +82,8 @@ export function chatView(screen, query) {
     const isAnswering = conversation.isAnswering();
     const drawnTurns = turns.map((turn, position) => {
       const isStreaming = isAnswering && turn.index === count - 1;
-      return drawTurn(turn, { isStreaming, previous: turns[position - 1], controls });
+      const hasCanvas = setup.settings().builtin_tools.includes("canvas");
+      return drawTurn(turn, { isStreaming, hasCanvas, previous: turns[position - 1], controls });
     });
     const props = {
       role: "log",
