@@ -1,6 +1,6 @@
 """Measures how many more requests end in a correct tool call because studio repairs malformed calls.
 
-    python -m benchmarks.tool_calls MODEL [--seed N] [--threads N] [--show]
+    python -m benchmarks.tool_calls MODEL [--requests N] [--seed N] [--threads N] [--show]
 
 It uses the install in TRAINREADY_HOME, and studio's own code with its default sampling. Each request is asked
 in two ways: with the tools in the model's chat template, and with the system prompt that studio uses for
@@ -14,6 +14,8 @@ import argparse
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,9 +25,10 @@ from trainready.core.reporter import Reporter
 from trainready.llamacpp.provide import require_llama
 from trainready.serve.hosting import hosted
 from trainready.serve.models import find_model
+from trainready.studio.attachments import Attachments
 from trainready.studio.chat_side import ChatSide
 from trainready.studio.conversations import Setup, Step, Turn
-from trainready.studio.engines import CONTEXT, Engine
+from trainready.studio.engines import DEFAULT_CONTEXT, Engine
 from trainready.studio.tool import Outcome, Tool
 from trainready.studio.tools import BUILTIN_TOOLS
 
@@ -39,11 +42,17 @@ SEARCHES = [
     "the opening hours of the Prado", "the symptoms of measles",
 ]  # fmt: skip
 COMPUTATIONS = [
-    ("the product of 1234 and 5678", "5678"), ("the square root of 7921", "7921"), ("2 to the power 77", "77"),
-    ("the factorial of 23", "23"), ("the sum of the numbers from 1 to 500", "50"), ("17% of 2340", "2340"),
-    ('the word "stressed" reversed', "stressed"), ("the mean of 12, 19 and 44", "44"),
-    ('the length of "antidisestablishment"', "antidis"), ("987654 modulo 37", "987654"),
-]  # fmt: skip
+    ("the product of 1234 and 5678", "5678"),
+    ("the square root of 7921", "7921"),
+    ("2 to the power 77", "77"),
+    ("the factorial of 23", "23"),
+    ("the sum of the numbers from 1 to 500", "50"),
+    ("17% of 2340", "2340"),
+    ('the word "stressed" reversed', "stressed"),
+    ("the mean of 12, 19 and 44", "44"),
+    ('the length of "antidisestablishment"', "antidis"),
+    ("987654 modulo 37", "987654"),
+]
 CITIES = ["Oslo", "Lima", "Hanoi", "Perth", "Cairo", "Quebec", "Seville", "Nairobi", "Osaka", "Denver"]
 CHORES = ["tea", "laundry", "pasta", "eggs", "meeting", "bread", "parking", "yoga", "rice", "train"]
 
@@ -82,7 +91,7 @@ def tools() -> dict[str, Tool]:
 
 
 def answer(engine: Engine, request: Request) -> Step:
-    side = ChatSide(engine, Setup(model="", max_tokens=MAX_TOKENS), "tuned", tools())
+    side = ChatSide(engine, Setup(model="", max_tokens=MAX_TOKENS), "tuned", tools(), Attachments(Path()))
     return side.step([Turn(question=request.question, model="", answers={"tuned": []})], lambda: None)
 
 
@@ -98,6 +107,7 @@ def verdict(request: Request, step: Step) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
+    parser.add_argument("--requests", type=int, default=40, help="the first 20 are for studio's own tools")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=-1)
     parser.add_argument("--show", action="store_true", help="print each answer")
@@ -107,13 +117,16 @@ def main() -> None:
     options = ["--seed", str(arguments.seed), "--threads", str(arguments.threads)]
 
     rows = [["tools", *VERDICTS], ["---"] * (1 + len(VERDICTS))]
-    with hosted(llama, model, home, reporter, context=CONTEXT, arguments=options) as (server, endpoint):
+    with hosted(llama, model, home, reporter, context=DEFAULT_CONTEXT, arguments=options) as (
+        server,
+        endpoint,
+    ):
         for way, is_native in WAYS.items():
             if is_native and not endpoint.tools:
                 continue
             engine = server, msgspec.structs.replace(endpoint, tools=is_native)
             counts: Counter[str] = Counter()
-            for request in requests():
+            for request in islice(requests(), arguments.requests):
                 step = answer(engine, request)
                 counts[found := verdict(request, step)] += 1
                 if arguments.show:
