@@ -342,6 +342,7 @@ def test_eval_compares_a_run_with_its_base_until_the_data_changes(studio, browse
     card.get_by_label("Upload a file").set_input_files(folder / "data.jsonl")
     card.get_by_text("More options").click()
     card.get_by_label("Max new tokens").fill("2")
+    card.get_by_label("Samples").select_option("10")
     button(page, "Evaluate").click()
     expect(button(page, "Stop the evaluation")).to_be_visible()
     assert "an evaluation is using" in delete(studio, folder / "lora-run", 400)["message"]
@@ -355,7 +356,7 @@ def test_eval_compares_a_run_with_its_base_until_the_data_changes(studio, browse
     expect(cells).to_contain_text(["Lossbetter", f"{base:.4g}", f"{tuned:.4g}", f"{tuned - base:.4g}"])
     expect(card).to_contain_text("The training data also had 16 of these rows")
     card.get_by_text("Answers side by side").click()
-    expect(card.locator(".answer-pair")).to_have_count(3)
+    expect(card.locator(".answer-pair")).to_have_count(10)
     assert_fits_both_widths(page)
 
     renamed = studio.post("run/rename", path=str(folder / "lora-run"), name="evaluated")["path"]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from trainready.evaluation.request import DEFAULT_SAMPLES
 from trainready.export.request import Format
 from trainready.studio.api.services import Services
 from trainready.studio.runs import settings
@@ -16,6 +17,7 @@ from trainready.studio.runs.renaming import Renaming
 from trainready.train.folder import Folder
 
 WeightType = Annotated[str, Meta(pattern=r"^[a-z0-9_]{0,20}\Z")]  # it becomes part of a file's name
+Samples = Annotated[int, Meta(ge=0, le=100)]
 
 
 class RunsApi:
@@ -85,8 +87,8 @@ class RunsApi:
             "url": self.services.downloads.offer(self.exports.downloadable(self.history.find(path), file))
         }
 
-    def post_run_eval(self, path: str, options: dict[str, str], against: str = "") -> object:
+    def post_run_eval(self, path: str, options: dict[str, str], against: str = "", samples: Samples = DEFAULT_SAMPLES) -> object:
         run = self.history.find(path)
-        argv = self.evaluations.command(run, options, against)
+        argv = self.evaluations.command(run, options, against, samples)
         self.services.free_memory()
         return self.evaluations.start(run, argv)

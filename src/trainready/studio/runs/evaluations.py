@@ -32,7 +32,7 @@ class Evaluations:
     def __init__(self, places: AllowedFolders, jobs: Jobs) -> None:
         self.places, self.jobs = places, jobs
 
-    def command(self, run: Run, typed: Mapping[str, str], against: str) -> list[str]:
+    def command(self, run: Run, typed: Mapping[str, str], against: str, samples: int) -> list[str]:
         """Checks the fields and their paths, and returns `eval`'s arguments."""
         values = self._values(typed)
         path = self.places.tree_inside(run.path)
@@ -41,7 +41,8 @@ class Evaluations:
         located = {name: getattr(settings, name) for name in values}
         for file in local_inputs(Settings(**located)):
             self.places.tree_inside(file)
-        return ["eval", str(path), *as_argv(located), *(["--against", other] if other else [])]
+        argv = ["eval", str(path), *as_argv(located), "--samples", str(samples)]
+        return [*argv, "--against", other] if other else argv
 
     def _values(self, typed: Mapping[str, str]) -> Values:
         texts = {name: text for name in FIELDS if (text := typed.get(name, "").strip())}

@@ -23,6 +23,8 @@ const MORE_FIELDS = [
   ["columns", "Columns", "Such as prompt=question. Default: the run's."],
   ["max_new_tokens", "Max new tokens", "The longest generated answer. Default: the run's."],
 ];
+const SAMPLE_COUNTS = ["0", "3", "10", "30"].map((count) => [count, count]);
+const SAMPLES_HELP = "Answers to show side by side. Generating needs all weights in VRAM.";
 
 function evaluation(job, index) {
   if (job.outdated) {
@@ -55,7 +57,7 @@ function baselines(run, allRuns) {
 
 /** Returns a function that draws the card for the run at `path`. */
 export function evaluateCard(screen, path, refreshRun) {
-  const values = { data: "", against: "" };
+  const values = { data: "", against: "", samples: "3" };
   const choices = screen.poll(async () => {
     const [files, { runs }] = await Promise.all([get("data"), get("runs")]);
     return { files, runs };
@@ -66,9 +68,9 @@ export function evaluateCard(screen, path, refreshRun) {
     screen.drawNow();
   };
   const startOrStop = screen.action(async (runningJob) => {
-    const { against, ...options } = values;
+    const { against, samples, ...options } = values;
     if (runningJob) await post("job/stop", { id: runningJob.id });
-    else await post("run/eval", { path, options, against });
+    else await post("run/eval", { path, options, against, samples: Number(samples) });
     await refreshRun();
   });
   const uploading = screen.action(async (file) => {
@@ -88,6 +90,7 @@ export function evaluateCard(screen, path, refreshRun) {
     const { files = [], runs = [] } = choices.value ?? {};
     const suggestions = files.map((file) => h("option", { value: file.path }));
     const dataInput = input(values.data, setter("data"), { list: "data-files" });
+    const samples = select(SAMPLE_COUNTS, values.samples, setter("samples"));
     const more = MORE_FIELDS.map(([name, label, help]) =>
       field(label, input(values[name] ?? "", setter(name)), help),
     );
@@ -98,7 +101,7 @@ export function evaluateCard(screen, path, refreshRun) {
         field("Compare with", select(baselines(run, runs), values.against, setter("against"))),
       ),
       h("datalist", { id: "data-files" }, suggestions),
-      collapsible("More options", h("div.wide-fields", more)),
+      collapsible("More options", h("div.wide-fields", more, field("Samples", samples, SAMPLES_HELP))),
     ];
   }
 
