@@ -23,6 +23,7 @@ from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.jobs import MAX_KEPT_JOBS, Jobs
 from trainready.train import index
 from trainready_runtime.core import ownership
+from trainready_runtime.core.protocol import IMAGE_FOLDERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -322,6 +323,7 @@ def test_a_terminals_run_is_stopped_and_resumed_and_cannot_be_renamed_or_deleted
     button(page, "Resume").click()
     expect(page.get_by_role("img", name="Loss from 6 to 2")).to_be_visible()
     expect(page.get_by_role("link", name="Chat with it")).to_be_visible()
+    assert IMAGE_FOLDERS not in json.loads((studio.user.folder / "worker-0.json").read_text())["env"]
 
     # Nothing says that the user trained a copy, so its inputs must be in studio's folders.
     copy = shutil.copytree(studio.user.folder / "resumed", studio.user.folder / "copy")

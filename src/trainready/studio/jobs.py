@@ -60,12 +60,16 @@ def problem(error: TrainreadyError) -> dict[str, str]:
 class Jobs:
     def __init__(self, places: AllowedFolders) -> None:
         self.root = places.own / "jobs"
-        self.env = os.environ | places.variables() | {"TRAINREADY_HOME": str(places.home.root)}
+        self.env = os.environ | {"TRAINREADY_HOME": str(places.home.root)}
+        self.confined_env = self.env | places.variables()
         self.lock = threading.RLock()  # callers also take it, to check for a job and then start one
         self._children: dict[str, process.Child] = {}
         self._read: dict[Path, Job] = {}
 
-    def start(self, kind: str, argv: list[str], subject: str = "", stamp: str = "") -> Job:
+    def start(
+        self, kind: str, argv: list[str], subject: str = "", stamp: str = "", *, confined: bool = True
+    ) -> Job:
+        """Starts a command. If `confined`, it reads only the images that are in the allowed folders."""
         with self.lock:
             for old in self.all()[MAX_KEPT_JOBS:]:
                 if old.kind not in KEPT_WITH_THEIR_RUN or not Path(old.subject, "run.json").is_file():
@@ -77,7 +81,7 @@ class Jobs:
             with (folder / "result").open("wb") as result, (folder / "log").open("wb") as log:
                 self._children[job.id] = process.spawn(
                     [*PYTHON, "trainready.studio.job", str(folder), *argv, "--json"],
-                    env=self.env,
+                    env=self.confined_env if confined else self.env,
                     stdout=result,
                     stderr=log,
                     own_group=True,

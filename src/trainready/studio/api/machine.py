@@ -14,7 +14,7 @@ from trainready.env.api.choices import Choices
 from trainready.env.store import state
 from trainready.hardware.manifests import load_manifests
 from trainready.install.plan import make_plan
-from trainready.studio import stamps, uploads
+from trainready.studio import stamps
 from trainready.studio.api.services import Services
 from trainready.studio.jobs import problem
 from trainready.studio.load import Load
@@ -30,7 +30,7 @@ class MachineApi:
 
     def get_about(self) -> object:
         folders = list(map(str, self.places.folders))
-        return {"version": __version__, "folders": folders, "upload_limit": uploads.MAX_BYTES}
+        return {"version": __version__, "folders": folders}
 
     def get_load(self) -> object:
         return self.load.read()

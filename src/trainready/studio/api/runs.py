@@ -87,7 +87,9 @@ class RunsApi:
             "url": self.services.downloads.offer(self.exports.downloadable(self.history.find(path), file))
         }
 
-    def post_run_eval(self, path: str, options: dict[str, str], against: str = "", samples: Samples = DEFAULT_SAMPLES) -> object:
+    def post_run_eval(
+        self, path: str, options: dict[str, str], against: str = "", samples: Samples = DEFAULT_SAMPLES
+    ) -> object:
         run = self.history.find(path)
         argv = self.evaluations.command(run, options, against, samples)
         self.services.free_memory()

@@ -79,6 +79,11 @@ def status_of(record: RunRecord | None, job: dict[str, Any] | None, *, locked: b
     return "interrupted" if job and job["stopping"] else "failed"
 
 
+def _is_studios(record: RunRecord) -> bool:
+    """Returns whether the last attempt looks like a job of studio's, which always asks for JSON."""
+    return "--json" in record.command
+
+
 def labels(paths: Iterable[Path]) -> dict[Path, str]:
     """Names each run by its folder, with as many parent folders as it takes to tell it from the others."""
     by_name = defaultdict(list)
@@ -140,9 +145,7 @@ class History:
             error = problem(failure)
         state: dict[str, Any] | None = self.jobs.state(job) | {"created": job.created} if job else None
         if state and not state["running"]:
-            trained_in_terminal = (
-                record and record.started > state["created"] and "--json" not in record.command
-            )
+            trained_in_terminal = record and record.started > state["created"] and not _is_studios(record)
             output_was_deleted = (state["result"] or {}).get("plan") and not record
             if trained_in_terminal or output_was_deleted:
                 state = None
@@ -168,24 +171,26 @@ class History:
     def curves(self, text: str, names: tuple[str, ...] = CHARTED) -> dict[str, Any]:
         return self._metrics(self.places.inside(Folder(self._folder(text)).metrics)).read(names)
 
-    def start(self, argv: list[str], path: Path) -> dict[str, str]:
+    def start(self, argv: list[str], path: Path, *, confined: bool = True) -> dict[str, str]:
         with self.jobs.lock:
             job = self._job(path)
             if (job and self.jobs.is_running(job)) or is_lock_held(path / LOCK):
                 raise Folder(path).busy()
-            self.jobs.start("train", argv, str(path))
+            self.jobs.start("train", argv, str(path), confined=confined)
         return {"path": str(path)}
 
     def resume(self, text: str) -> dict[str, str]:
         run = self.find(text)
-        path, nodes = run.path, run.require_record().settings.nodes
-        if nodes > 1:
+        path, record = run.path, run.require_record()
+        if (nodes := record.settings.nodes) > 1:
             hint = "repeat each machine's command in its terminal, with `--resume`"
             raise BadInput(f"{path.name} trains on {nodes} machines, and studio starts only one", hint=hint)
         argv, values = ["train", "--output", str(path), "--resume"], {"output": str(path), "resume": True}
         if self._was_trained_here(path):
             make_request(values)
-            return self.start(argv, path)
+            # Studio's own run may have skipped rows for their images, and must go on with the same rows.
+            confined = record.settings.skip_bad_rows and _is_studios(record)
+            return self.start(argv, path, confined=confined)
         try:
             self.form.request(values)
         except BadInput as error:

@@ -8,13 +8,12 @@ from typing import Any
 
 from trainready.core.text import command_line
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.train_form import argv_of
+from trainready.studio.train_form import PATHS, argv_of
 from trainready.train.conflicts import METHODS_OF
 from trainready.train.folder import RunRecord
 from trainready.train.options import SPECS, Values
 from trainready_runtime.core.settings import Settings
 
-PATHS = ("model", "from_adapter", "data", "output", "validation_data", "chat_template", "reward")
 PLAN_KEYS = {"max_steps": "steps"}  # the plan has most of its choices under the option's own name
 
 

@@ -4,7 +4,8 @@ import { get } from "../lib/api.js";
 import { chart } from "../lib/chart.js";
 import { card, emptyState, errorBox, loading, table } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { optionLabel, optionValue } from "./settings.js";
+import { optionLabel } from "../train/messages.js";
+import { optionValue } from "./settings.js";
 
 const SFT_METHODS = ["lora", "qlora", "full"];
 

@@ -101,7 +101,10 @@ export function evaluateCard(screen, path, refreshRun) {
         field("Compare with", select(baselines(run, runs), values.against, setter("against"))),
       ),
       h("datalist", { id: "data-files" }, suggestions),
-      collapsible("More options", h("div.wide-fields", more, field("Samples", samples, SAMPLES_HELP))),
+      collapsible(
+        "More options",
+        h("div.wide-fields", more, field("Samples", samples, SAMPLES_HELP)),
+      ),
     ];
   }
 

@@ -2,19 +2,19 @@
 
 import { card, codeBlock, collapsible, detailList } from "../lib/components.js";
 import { h } from "../lib/dom.js";
-import { capitalize, decimal, memorySize, withSpaces } from "../lib/format.js";
+import { decimal, memorySize } from "../lib/format.js";
 import { viewUrl } from "../lib/screen.js";
+import { optionLabel } from "../train/messages.js";
 
 // Shown even at their defaults, since they say the most about a run.
 const MAIN_OPTIONS = ["method", "rank", "batch_size", "learning_rate"];
-
-export const optionLabel = (name) => capitalize(withSpaces(name));
 
 /** Returns an option's value. For one that was left open, that is what the run chose. */
 export function optionValue({ name, text, chosen }) {
   if (text) return name.endsWith("_memory") ? memorySize(Number(text)) : text;
   if (chosen == null) return "not set";
-  return `${typeof chosen === "number" && !Number.isInteger(chosen) ? decimal(chosen) : chosen} (automatic)`;
+  const isFraction = typeof chosen === "number" && !Number.isInteger(chosen);
+  return `${isFraction ? decimal(chosen) : chosen} (automatic)`;
 }
 
 function optionList(options) {
