@@ -68,16 +68,27 @@ def main():
 
     from trainready_runtime.core.errors import Failure
     from trainready_runtime.core.settings import Settings
+    from trainready_runtime.data.image_sources import ImageStore
     from trainready_runtime.data.reading import ReadOptions
+    from trainready_runtime.data.records import BadRow
     from trainready_runtime.data.sources import read_sources
 
     # Both would contact other hosts.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     datasets.config.USE_PARQUET_EXPORT = False
+
+    def with_image_width(part, record):
+        if "image" not in record.content:
+            return record
+        try:
+            return ImageStore(ROOT / "images", fetch=False).add(record.content["image"], part).width
+        except BadRow as bad:
+            return bad.problem
+
     for name in sys.argv[2:]:
         try:
             [rows] = read_sources([name], Settings(), ReadOptions(len, print), ROOT, lambda _: None)
-            print(json.dumps([record for _, record in rows]))
+            print(json.dumps([with_image_width(*each) for each in rows]))
         except Failure as failure:
             print(json.dumps(failure.cause))
 

@@ -148,7 +148,13 @@ def test_rows_may_have_no_image_or_several(load):
 def test_an_image_alone_is_the_prompt_of_its_caption(load, refused, column):
     corpus = load(f"file_name,{column}\na.png,A fox\n", "metadata.csv")
     assert (shown(corpus), corpus.report["shape"]) == ([f"u:{A}</s>a:«A fox</s>»"], "captions")
-    assert "line 3: the row has a" in refused(f"file_name,{column}\na.png,x\n,y\n", "metadata.csv")
+    assert "line 3: the row has no image" in refused(f"file_name,{column}\na.png,x\n,y\n", "metadata.csv")
+
+
+def test_a_question_is_not_taken_for_a_caption(load, refused):
+    rows = [{"image": "a.png", "text": "q", "answer": "a"}]
+    assert shown(load(rows, columns=hinted(refused(rows))[0])) == [f"u:{A}q</s>a:«a</s>»"]
+    assert "match no known row format" in refused([{"image": "a.png", "frage": "q", "answer": "a"}])
 
 
 def test_a_text_corpus_with_file_names_stays_raw_text(load):
@@ -213,6 +219,7 @@ def test_a_bad_image_is_a_bad_row(load, refused, row, problem):
 def test_the_image_token_is_never_trained_as_text(load, refused):
     for rows in ([QA | {"question": "<image>\nq"}], [{"text": "an <image> tag"}]):
         assert "the text has `<image>` where there is no image" in refused(rows)
+    assert "d.txt: the text has `<image>`" in refused("an <image> tag", "d.txt", skip_bad_rows=True)
     for_text_model = load([QA | {"question": "<image>"}], tokenizer="chatml", images=None)
     assert "trained with `<image>` as plain text" in for_text_model.notices[0]
 

@@ -7,6 +7,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from tests.data.tiny import chat, learnt
 
@@ -71,12 +72,26 @@ def test_hub_datasets_and_their_errors(tmp_path):
     parquet(tmp_path / "arrow/train.parquet", ROWS[:1])
     (tmp_path / "lines").mkdir()
     (tmp_path / "lines/train.jsonl").write_text(json.dumps(ROWS[1]))
-    names = ["org/arrow", "org/lines", "org/gated", "org/missing"]
+    for name in ("named", "folder"):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (7, 5)).save(tmp_path / name / "a.png")
+    named = [json.dumps({"image": path}) for path in ("./a.png", "gone.png", "../folder/a.png")]
+    (tmp_path / "named/train.jsonl").write_text("\n".join(named))
+    (tmp_path / "folder/metadata.csv").write_text("file_name,caption\na.png,c\n")
+    names = ["org/arrow", "org/lines", "org/named", "org/folder", "org/gated", "org/missing"]
     command = [sys.executable, Path(__file__).with_name("hub_stand_in.py"), tmp_path, *names]
     output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     assert list(map(json.loads, output.splitlines())) == [
         [["org/arrow, row 1", ROWS[0]]],
         [["org/lines/train.jsonl, line 1", ROWS[1]]],
+        [
+            7,
+            *(
+                f"the image `{path}` is not among the dataset's files"
+                for path in ("gone.png", "../folder/a.png")
+            ),
+        ],
+        [7],
         "`org/gated` is gated",
         "`org/missing` is not a file or folder, and the Hub does not have it or refuses it",
     ]

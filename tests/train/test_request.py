@@ -69,6 +69,10 @@ def test_local_paths_become_absolute_and_hub_names_stay(tmp_path):
         ({"method": "full", "rank": 16, "four_bit": True}, "does not use `--rank` and `--four-bit`"),
         ({"method": "qlora", "parallel": "fsdp"}, "cannot be combined with `--method qlora`"),
         ({"optimizer": "adamw-8bit", "parallel": "fsdp"}, "cannot be combined with `--optimizer adamw-8bit`"),
+        (
+            {"method": "grpo", "reward": ("exact",), "image_size": 512},
+            "`--method grpo` cannot train on images",
+        ),
         ({"fp8": True, "method": "full"}, "`--fp8` cannot be combined with `--method full`"),
         ({"fp8": True, "method": "qlora", "dropout": 0.1}, "with `--method qlora` and `--dropout`"),
         ({"fp8": True, "four_bit": True, "precision": "fp16"}, "with `--four-bit` and `--precision fp16`"),

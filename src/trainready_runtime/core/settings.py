@@ -64,7 +64,7 @@ class Settings:
 
     data_weights: tuple[float, ...] = option((), DATA, "Each `--data` source's share of the examples, such as 3,1. Default: in proportion to their sizes.", "N", least=1e-6, most=10**9, fixed=True)
     shape: Shape | None = option(None, DATA, "The format of a row. Default: detected from the columns.", fixed=True)
-    columns: tuple[str, ...] = option((), DATA, "Map columns to roles, such as prompt=question,completion=answer. ignore=NAME drops a column.", "ROLE=NAME", fixed=True)
+    columns: tuple[str, ...] = option((), DATA, "Map columns to roles, such as prompt=question,completion=answer,image=photo. ignore=NAME drops a column.", "ROLE=NAME", fixed=True)
     split: str | None = option(None, DATA, "The dataset's split, or a slice such as train[:1000]. Default: train.", "NAME", fixed=True)
     subset: str | None = option(None, DATA, "The dataset's subset, or one sheet of a workbook.", "NAME", fixed=True)
     encoding: str | None = option(None, DATA, "The encoding of text files, such as cp1252. Default: UTF-8.", "NAME", local=True)
@@ -72,7 +72,7 @@ class Settings:
     template_option: tuple[str, ...] = option((), DATA, "A variable for the chat template, such as enable_thinking=false.", "NAME=VALUE", fixed=True)
     add_tokens: tuple[str, ...] = option((), DATA, "New tokens for the vocabulary, such as '<sql>,</sql>'. Their embeddings are trained.", "TEXT", fixed=True)
     max_length: int | None = option(None, DATA, "The maximum sequence length in tokens. Longer examples are truncated.", "N", least=2, most=2**24, fixed=True)
-    image_size: int | None = option(None, DATA, "The longest side of an image in pixels. Larger images are scaled down. Default: chosen for the model and the memory.", "N", least=16, most=16384, fixed=True)
+    image_size: int | None = option(None, DATA, "The longest side of an image in pixels. Larger images are scaled down. Default: 1024, or less to fit the memory.", "N", least=16, most=16384, fixed=True)
     fetch_images: bool = option(False, DATA, "Download the images that the data names by URL.")
     skip_bad_rows: bool = option(False, DATA, "Skip and count the rows that cannot be read, instead of failing.")
     validation: float = option(0.0, DATA, "Hold out rows for validation: a fraction such as 0.1 or 10%, or a number of rows.", "FRACTION", least=0, most=10**9, fixed=True)

@@ -21,7 +21,7 @@ from trainready_runtime.data.image_places import MARKER, count_error
 from trainready_runtime.data.image_rows import ImageFormatter, require_text_answers
 from trainready_runtime.data.messages import Chat
 from trainready_runtime.data.reading import Part
-from trainready_runtime.data.records import BadRow, Document, Record, check_limits, input_error, is_blank
+from trainready_runtime.data.records import BadRow, Document, Record, check_limits, input_error
 from trainready_runtime.data.row_layouts import LayoutFinder
 from trainready_runtime.data.skipped_rows import IssueCounts
 from trainready_runtime.data.structures import is_json_answer
@@ -88,14 +88,18 @@ class RowFormatter:
         self.shapes["text"] = None
         # Editors differ in the blank lines that they leave at the end.
         pieces = ((text.rstrip() if last else text, last) for text, last in split_at_spaces(document.blocks))
-        yield from self._raw_text(where, pieces)
+        for piece in self._raw_text(where, pieces):
+            try:
+                self._images.require_no_media_token(piece.texts[0].text)
+            except BadRow as bad:  # too late to skip the file, whose earlier pieces are stored
+                raise input_error(f"{where}: {bad.problem}", "reword the text") from bad
+            yield piece
 
     def _raw_text(self, where: str, pieces: Iterable[tuple[str, bool]]) -> Iterator[FormattedRow]:
         for number, (text, last) in enumerate(pieces):
             if last and not number and not text.strip():
                 self.issues.note("no answer", where)
             else:
-                self._images.require_no_media_token(text)
                 yield FormattedRow(where, "end of text" if last else "text", [MarkedText(text, [])], {})
 
     def _row(self, part: Part, where: str, row: dict[str, Any]) -> Iterator[FormattedRow]:
@@ -118,31 +122,14 @@ class RowFormatter:
             yield from self._text(where, as_text(cells["text"]))
             return
         assert self.format
-        if (
-            found.listed
-            and "messages" not in cells
-            and is_blank(cells.get("prompt"))
-            and is_blank(cells["input"])
-        ):
+        if found.listed and shapes.lacks_prompt(cells):
             cells["prompt"] = MARKER * len(found.listed)  # the images are the whole prompt
         if layout.shape == "captions" and self.format.formatted(as_text(cells["completion"])):
             raise formatted_images_error()
 
         chats, fields = shapes.conversations(layout, cells, found.rest if found.listed else row)
         chat, *rejected = self._completed(chats, found, part, where)
-        kind: RowKind = "answers"
-        if layout.shape == "prompts":
-            kind, texts = "prompt", [self.format.prompt(chat)]
-        elif layout.shape == "pairs":
-            kind, texts = "pair", self.format.pair(chat, *rejected)
-        elif layout.needs_label:
-            texts = [self.format.last_answer(chat)]
-        else:
-            if not self._legacy:
-                shapes.require_closed_reasoning(chat)
-            texts = self.format.pieces(chat, self._limit)
-            if shapes.has_inner_end(texts, self.format.ends):
-                self.issues.note("inner end", where)
+        kind, texts = self._rendered(where, layout, chat, rejected)
         yield FormattedRow(where, kind, self._images.expand(texts, chat), fields)
         if roles.is_lettered:
             self.issues.note("lettered", where)
@@ -150,6 +137,23 @@ class RowFormatter:
             self.issues.note("tools as text", where)
         if layout.shape != "prompts" and is_json_answer(cells.get("completion", cells.get("chosen"))):
             self.issues.note("answer as json", where)
+
+    def _rendered(
+        self, where: str, layout: Layout, chat: Chat, rejected: list[Chat]
+    ) -> tuple[RowKind, list[MarkedText]]:
+        assert self.format
+        if layout.shape == "prompts":
+            return "prompt", [self.format.prompt(chat)]
+        if layout.shape == "pairs":
+            return "pair", self.format.pair(chat, *rejected)
+        if layout.needs_label:
+            return "answers", [self.format.last_answer(chat)]
+        if not self._legacy:
+            shapes.require_closed_reasoning(chat)
+        texts = self.format.pieces(chat, self._limit)
+        if shapes.has_inner_end(texts, self.format.ends):
+            self.issues.note("inner end", where)
+        return "answers", texts
 
     def _completed(self, chats: list[Chat], found: RowImages, part: Part, where: str) -> list[Chat]:
         """Reads the tools that a row's conversations spell out, and attaches its images."""
@@ -173,7 +177,7 @@ class RowFormatter:
         return chats
 
     def _text(self, where: str, text: str) -> Iterator[FormattedRow]:
-        self._images.require_no_media_token(text)  # before any piece of the row is yielded
+        self._images.require_no_media_token(text)
         if self.format and (formatted := self.format.formatted(text)):
             if not self._has_template:
                 self.template = "the model's"
@@ -195,7 +199,7 @@ class RowFormatter:
                 raise input_error(f"{where}: the row has an image, but only raw text beside it", hint)
             self._adopt_layout(layout)
         if layout.shape == "captions" and not found.listed:
-            raise BadRow(f"the row has a `{layout.required['completion']}`, but no image")
+            raise BadRow(f"the row has no image for its `{layout.required['completion']}`")
         return layout
 
     def _adopt_layout(self, layout: Layout) -> None:

@@ -114,12 +114,9 @@ class ImageFormatter:
     def notices(self) -> list[str]:
         asked = self._settings.image_size
         if not self.processor:
-            unused = asked or self._settings.fetch_images
-            return (
-                ["the data has no images, so `--image-size` and `--fetch-images` do nothing"]
-                if unused
-                else []
-            )
+            if asked or self._settings.fetch_images:
+                return ["the data has no images, so `--image-size` and `--fetch-images` do nothing"]
+            return []
         size = self.processor.image_size
         if asked and size > asked:
             return [f"`--image-size {asked}` cannot apply: this model takes images at {size} pixels or more"]
@@ -188,13 +185,14 @@ class ImageFormatter:
 
     def _better_template(self, processor: Processor) -> str | None:
         """Returns a template that shows images, if the tokenizer's own does not."""
-        if shows_images(Template.of(self._tokenizer), processor.placeholder):
+        template = Template.of(self._tokenizer)
+        if shows_images(template, processor.placeholder):
             return None
         own = processor.chat_template  # older models keep theirs for images apart from the tokenizer's
-        if isinstance(own, str) and shows_images(
-            replace(Template.of(self._tokenizer), sources={"default": own}), processor.placeholder
-        ):
-            return own
+        if isinstance(own, str):
+            template = replace(template, sources={"default": own})
+            if shows_images(template, processor.placeholder):
+                return own
         return built_in_with_images(self._tokenizer, processor.marker)
 
     def _no_processor_error(self, columns: list[str]) -> Failure:

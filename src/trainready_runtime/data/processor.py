@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainready_runtime.core.errors import Failure
+from trainready_runtime.core.errors import Failure, describe
 from trainready_runtime.data.image_sizes import FixedSize, Sizing, default_size, known_sizing
 from trainready_runtime.data.images import StoredImage
 from trainready_runtime.data.processor_files import (
@@ -49,10 +49,12 @@ class Processor:
 
         trained_size = saved_image_size(folder)
         size = image_size or trained_size or default_size(self.image_processor)
-        self.sizing = known_sizing(self.image_processor, size, as_saved=size == trained_size) or self._probe(
-            size
-        )
-        outputs = self._call(self.placeholder, [_blank(64, 64)], self.sizing.settings())
+        try:
+            known = known_sizing(self.image_processor, size, as_saved=size == trained_size)
+            self.sizing = known or self._probe(size)
+            outputs = self._call(self.placeholder, [_blank(64, 64)], self.sizing.settings())
+        except Exception as error:  # there are many processors, and each may need other arguments
+            raise self._unsupported(f"fails on a plain image: {describe(error)}") from error
         self.token_type_key = next((key for key in _TOKEN_TYPE_KEYS if key in outputs), None)
 
     @property

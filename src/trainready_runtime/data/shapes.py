@@ -10,7 +10,7 @@ from trainready_runtime.data.content import as_text
 from trainready_runtime.data.image_places import as_marked_text
 from trainready_runtime.data.messages import Chat, Message, build_chat, is_messages, prompt_messages, turns
 from trainready_runtime.data.reasoning import THINK
-from trainready_runtime.data.records import BadRow
+from trainready_runtime.data.records import BadRow, is_blank
 from trainready_runtime.data.tokens import MarkedText
 
 
@@ -24,6 +24,10 @@ def conversations(
     if layout.shape == "pairs":
         return list(pair(cells)), {}
     return [conversation(cells)], {"label": cells["label"]} if layout.needs_label else {}
+
+
+def lacks_prompt(cells: dict[str, Any]) -> bool:
+    return "messages" not in cells and is_blank(cells.get("prompt")) and is_blank(cells["input"])
 
 
 def conversation(cells: dict[str, Any]) -> Chat:

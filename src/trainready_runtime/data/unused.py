@@ -250,6 +250,8 @@ def _entries_to_use(suspects: list[str], layout: Layout, row: dict[str, Any], ro
             return []
         entries += _entries("ignore", reasonings + answers)
         reasonings, answers = [], []
+    elif answers and layout.shape == "captions":  # what was taken for the caption is the question
+        entries.append(f"prompt={layout.required['completion']}")
     elif answers and is_prose:  # such as a dialogue that is to be summarised
         entries.append(f"prompt={conversation}")
     for name in answers:

@@ -124,11 +124,9 @@ class Reader:
     ) -> Corpus:
         self.scratch.mkdir(parents=True, exist_ok=True)
         folder = Path(mkdtemp(prefix="validation-" if validation else "training-", dir=self.scratch))
-        images = (
-            ImageOptions(self.model_folder, self.scratch / "images", image_size)
-            if self.model_folder
-            else None
-        )
+        images = None
+        if self.model_folder:
+            images = ImageOptions(self.model_folder, self.scratch / "images", image_size)
         # The first release read no images, so its rules cannot apply to a run that has them.
         may_be_legacy = self.resumed if not self._resumed_image_size else None
         return prepare(
