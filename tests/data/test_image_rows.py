@@ -157,6 +157,13 @@ def test_a_question_is_not_taken_for_a_caption(load, refused):
     assert "match no known row format" in refused([{"image": "a.png", "frage": "q", "answer": "a"}])
 
 
+def test_captions_mix_with_a_source_whose_columns_are_named(load, tmp_path):
+    (tmp_path / "text.csv").write_text("src,tgt\nq,a\n")
+    (tmp_path / "images.csv").write_text("image,caption\na.png,c\n")
+    corpus = load((tmp_path / "text.csv", tmp_path / "images.csv"), columns=("prompt=src", "completion=tgt"))
+    assert shown(corpus) == ["u:q</s>a:«a</s>»", f"u:{A}</s>a:«c</s>»"]
+
+
 def test_a_text_corpus_with_file_names_stays_raw_text(load):
     corpus = load("file_name,text\nnotes.txt,Once\n", "metadata.csv")
     assert (corpus.report["shape"], corpus.processor, "images" in corpus.report) == ("text", None, False)

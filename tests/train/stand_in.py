@@ -28,6 +28,9 @@ PLAN = {
 }  # fmt: skip
 PIECES = [["<s>Ask\n\x1b[2J", False], ["Answer</s>", True]]
 SAMPLE = {"where": "data.jsonl, line 1", "label": "", "tokens": 9, "trained_tokens": 2, "pieces": PIECES}
+if SETTINGS["image_size"]:
+    PLAN["data"] |= {"images": 20, "image_tokens": 1280, "image_size": 512}
+    SAMPLE |= {"images": [{"marker": "[a.png]"}], "pieces": [["[a.png]", False], *PIECES]}
 
 
 def send(event, **fields):

@@ -86,6 +86,14 @@ def test_a_run_is_shown_and_recorded(trainer):
     assert (out / "loss.svg").read_text().count("<circle") == 3
 
 
+def test_a_run_on_images_shows_them_and_loads_with_its_processor(trainer):
+    options = ("--image-size", "600", "--columns", "image=front,image=back")
+    shown = trainer.run(*TRAIN, *options, "--dry-run").stdout
+    assert "  image   | [a.png]\n  masked  | <s>Ask" in shown
+    assert "20 at `--image-size 512`, with 64 tokens each on average" in shown
+    assert "  processor = AutoProcessor.from_pretrained(" in trainer.run(*TRAIN, *options).stdout
+
+
 def test_a_dry_run_tells_trained_from_masked_and_writes_nothing(trainer):
     assert trainer.run(*TRAIN[:5], "--dry-run").stdout == (
         "data.jsonl, line 1: 9 tokens, 2 trained\n"

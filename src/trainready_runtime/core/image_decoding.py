@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 80_000_000
 # Pillow knows more, but some are not pictures, and it would run Ghostscript for EPS.
@@ -99,7 +99,7 @@ def _opened(source: bytes | Path) -> Iterator[Image.Image]:
             raise
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise UnreadableImage(too_large, "scale it down") from error
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise UnreadableImage(_what_it_is(start), "save it as PNG, JPEG or WebP") from error
         except Exception as error:  # Pillow's decoders raise many types for damaged data
             raise UnreadableImage(f"is damaged: {error}", "replace it with a whole copy") from error

@@ -116,10 +116,14 @@ def find_layout(columns: Collection[str], settings: Settings, *, one_of_many: bo
     raise error
 
 
-def caption_layout(columns: Collection[str], settings: Settings) -> Layout | None:
+def caption_layout(columns: Collection[str], settings: Settings, *, one_of_many: bool) -> Layout | None:
     """Returns the layout in which an image alone is the prompt, if these columns beside it allow that."""
     mapping = parse_mapping(settings.columns)
     present = [name for name in map(normalize_name, columns) if name not in mapping.get("ignore", ())]
+    if one_of_many:  # the entries for columns that this file lacks are meant for another
+        mapping = {
+            role: names for role, names in mapping.items() if role in _OPTIONAL or set(names) & set(present)
+        }
     prompts = {*KNOWN_COLUMNS["prompt"], *KNOWN_COLUMNS["messages"]}
     if settings.method in PAIR_METHODS or mapping.keys() & {"prompt", "messages"}:
         return None

@@ -49,7 +49,7 @@ def load_processor(folder: Path, tokenizer: Tokenizer, *, trust_remote_code: boo
     try:
         processor_class = _processor_class(folder)
         if processor_class is None:
-            return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)  # type: ignore[no-untyped-call]
+            return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
         def check_part(processor: Any, name: str, part: Any) -> Any:
             return part and processor_class.check_argument_for_proper_class(processor, name, part)
@@ -59,7 +59,7 @@ def load_processor(folder: Path, tokenizer: Tokenizer, *, trust_remote_code: boo
         )
         config, _ = processor_class.get_processor_dict(folder)
         config |= dict.fromkeys(processor_class.get_attributes())
-        config["image_processor"] = AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+        config["image_processor"] = AutoImageProcessor.from_pretrained(
             folder, trust_remote_code=trust_remote_code
         )
         config["tokenizer"] = deepcopy(tokenizer)  # some processors add tokens to theirs
@@ -100,13 +100,14 @@ def _own_modules(source: Path, configs: list[dict[str, Any]]) -> list[str]:
 
 def _processor_class(folder: Path) -> Any:
     """Returns the class in transformers that the folder names, or None."""
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
+    from transformers.models.auto import processing_auto
 
     files = (_PROCESSOR, _IMAGE_PROCESSOR, "tokenizer_config.json")
     names = [_read(folder / file).get("processor_class") for file in files]
-    names.append(PROCESSOR_MAPPING_NAMES.get(_read(folder / "config.json").get("model_type", "")))
+    model_type = _read(folder / "config.json").get("model_type", "")
+    names.append(processing_auto.PROCESSOR_MAPPING_NAMES.get(model_type))  # type: ignore[attr-defined]
     name = next(filter(None, names), None)
-    return processor_class_from_name(name) if name else None
+    return processing_auto.processor_class_from_name(name) if name else None
 
 
 def _load_error(error: Exception) -> Failure:

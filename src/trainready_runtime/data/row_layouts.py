@@ -31,13 +31,13 @@ class LayoutFinder:
         """Counts the columns of a header that would be used. Raises `BadRow` if they are not enough."""
         mapping = parse_mapping(self.settings.columns)
         others = [column for column in columns if not may_name_images(column, mapping)]
-        if len(others) < len(columns) and not self.legacy and caption_layout(others, self.settings):
+        if len(others) < len(columns) and not self.legacy and self._as_captions(others):
             return 2
         return len(self._by_names(columns).required)
 
     def of_row(self, row: dict[str, Any], *, has_images: bool = False) -> Layout:
         """Returns the layout of a row without its image columns. Messages count under any name."""
-        captions = caption_layout(row, self.settings) if has_images else None
+        captions = self._as_captions(row) if has_images else None
         try:
             layout = self._by_names(row)
         except BadRow:
@@ -49,6 +49,9 @@ class LayoutFinder:
         texts = [column for column in row if normalize_name(column) == layout.required["text"]]
         conversation = self._conversation_in(row, texts) if self.settings.shape != "text" else None
         return conversation or captions or layout
+
+    def _as_captions(self, columns: Collection[str]) -> Layout | None:
+        return caption_layout(columns, self.settings, one_of_many=self.one_of_many)
 
     def _by_names(self, columns: Collection[str]) -> Layout:
         return find_layout(columns, self.settings, one_of_many=self.one_of_many)
