@@ -27,11 +27,14 @@ class Projector(Struct, frozen=True):
         stored = {name: metadata.get(f"trainready.{name}") for name in cls.__struct_fields__[1:]}
         return cls(file, **{name: value for name, value in stored.items() if isinstance(value, int)})
 
-    def arguments(self) -> list[str]:
-        """Returns llama-server's arguments. It takes the last of each, so put the user's own after them."""
+    def arguments(self, *, presized: bool = False) -> list[str]:
+        """Returns llama-server's arguments. It takes the last of each, so put the user's own after them.
+
+        `presized` says that pictures arrive at their final size, so that none may be scaled up.
+        """
         arguments = ["--mmproj", str(self.file)]
         if self.image_min_tokens:
-            arguments += ["--image-min-tokens", str(self.image_min_tokens)]
+            arguments += ["--image-min-tokens", str(1 if presized else self.image_min_tokens)]
         if self.image_max_tokens:
             arguments += ["--image-max-tokens", str(self.image_max_tokens)]
         if tokens := self.image_batch_tokens:

@@ -124,9 +124,8 @@ class Conversation:
             filler = " a" * self.context
             request = {"messages": [{"role": "user", "content": _content(filler, [url])}], "max_tokens": 1}
             answer = self.server.client.post("/v1/chat/completions", json=request).json()
-            total = (
-                answer.get("error", {}).get("n_prompt_tokens") or self._ok(answer)["usage"]["prompt_tokens"]
-            )
+            refused = answer.get("error", {}).get("n_prompt_tokens")
+            total = refused or self._ok(answer)["usage"]["prompt_tokens"]
             self._picture_tokens[hash(url)] = total - self._text_tokens(filler)
         return self._picture_tokens[hash(url)]
 

@@ -104,7 +104,8 @@ def hosted(
         from trainready.serve.gateway import gateway
         from trainready.serve.pictures import converter
 
-        upstream = stack.enter_context(running(llama, [*projector.arguments(), *words], log=log))
+        words = [*projector.arguments(presized=True), *words]
+        upstream = stack.enter_context(running(llama, words, log=log))
         convert = converter(projector, fetch=fetch_images)
         return stack.enter_context(gateway(upstream, convert, host=host, port=port, key=key))
 
