@@ -48,6 +48,7 @@ class Difference(TypedDict):
 class AnswerPair(TypedDict):
     where: str
     prompt: str  # its last message
+    images: list[str]  # the names of those in the whole prompt
     expected: str | None
     base: str
     tuned: str

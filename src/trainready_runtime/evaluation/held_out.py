@@ -13,6 +13,7 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Method, Settings, each_source
 from trainready_runtime.data.columns import KNOWN_COLUMNS, Layout, find_layout, normalize_name, parse_mapping
 from trainready_runtime.data.corpus import Corpus, prepare
+from trainready_runtime.data.image_rows import ImageOptions
 from trainready_runtime.data.labels import KTO_COLUMNS
 from trainready_runtime.data.reading import ReadOptions
 from trainready_runtime.data.records import BadRow, input_error
@@ -43,6 +44,7 @@ def read_held_out(
     *,
     samples: int,
     after_kto: bool,
+    images: ImageOptions,
 ) -> HeldOut:
     """Reads `settings.data`, whichever kind of rows it has. It need not be the kind that was trained on.
 
@@ -61,6 +63,7 @@ def read_held_out(
             callbacks.on_progress,
             text_length=settings.max_length or TEXT_LENGTH,
             validation=not settings.split,  # takes a dataset's validation or test split
+            images=images,
         )
 
     columns = _first_columns(settings, scratch / "first-row", callbacks)

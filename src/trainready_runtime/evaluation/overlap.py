@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.evaluation import Overlap
@@ -19,6 +20,7 @@ from trainready_runtime.core.settings import Settings, each_source
 from trainready_runtime.core.stages import describe_stage
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.data.examples import Example
+from trainready_runtime.data.processor_files import saved_image_size
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.row_length import TEXT_LENGTH
 from trainready_runtime.train.rows import Reader, Rows
@@ -28,20 +30,29 @@ class OverlapFinder:
     """Compares rows as the model sees them, so a file's format and its columns' names do not matter."""
 
     def __init__(
-        self, held_out: Corpus, tokenizer: Any, settings: Settings, scratch: Path, callbacks: Callbacks
+        self,
+        held_out: Corpus,
+        tokenizer: Any,
+        settings: Settings,
+        model_folder: Path,
+        scratch: Path,
+        callbacks: Callbacks,
     ) -> None:
         self.held_out, self.tokenizer, self.settings = held_out, tokenizer, settings
-        self.scratch, self.callbacks = scratch, callbacks
+        self.model_folder, self.scratch, self.callbacks = model_folder, scratch, callbacks
         self.by_row: dict[bytes, list[int]] = defaultdict(list)
         self.by_prompt: dict[bytes, list[int]] = defaultdict(list)
+        self.by_image: dict[str, list[int]] = defaultdict(list)
         # Only a conversation's last answer counts, since many open with the same greeting.
         last_of_group = {group: index for index, group in enumerate(held_out.groups.tolist())}
         for index in last_of_group.values():
             example = held_out[index].examples[0]
             if example.trained.any():
-                self.by_row[_digest(example.tokens.tobytes())].append(index)
+                self.by_row[_row_key(example)].append(index)
             for key in self._prompt_keys(example)[-1:]:
                 self.by_prompt[key].append(index)
+            for image in example.images:
+                self.by_image[image.digest].append(index)
 
     def search(self, stages: Sequence[Stage]) -> tuple[list[Overlap], list[str]]:
         """Returns the rows that were trained on, and the stages whose data is no longer as it was."""
@@ -71,10 +82,12 @@ class OverlapFinder:
             chat_template=self.settings.chat_template,
             template_option=self.settings.template_option,
             validation_data=None,
+            fetch_images=self.settings.fetch_images,
         )
-        reader = Reader(settings, copy(self.tokenizer), scratch, self.callbacks.on_progress, None)
+        progress, image_size = self.callbacks.on_progress, saved_image_size(Path(stage["folder"]))
+        reader = Reader(settings, copy(self.tokenizer), scratch, progress, None, self.model_folder)
         try:
-            rows = reader.read(stage["max_length"] or TEXT_LENGTH).training
+            rows = reader.read(stage["max_length"] or TEXT_LENGTH, image_size).training
         except Failure as failure:
             return None, f"its data cannot be read now: {failure.cause}"
         if rows.corpus.report["fingerprint"] != stage["data_fingerprint"]:
@@ -83,13 +96,21 @@ class OverlapFinder:
 
     def _matches(self, rows: Rows, stage: Stage) -> list[Overlap]:
         found: dict[int, tuple[Literal["row", "prompt"], int]] = {}
+        with_seen_image: set[int] = set()
         for trained in rows.indexes.tolist():
             example = rows.corpus[trained].examples[0]
             for key in self._prompt_keys(example):
                 for index in self.by_prompt.get(key, ()):
                     found.setdefault(index, ("prompt", trained))
-            for index in self.by_row.get(_digest(example.tokens.tobytes()), ()):
+            for index in self.by_row.get(_row_key(example), ()):
                 found[index] = ("row", trained)
+            for image in example.images:
+                with_seen_image.update(self.by_image.get(image.digest, ()))
+        if others := sorted(with_seen_image - found.keys()):
+            self.callbacks.on_notice(
+                f"{describe_stage(stage)} was trained on an image of {len(others):,} of the rows, "
+                f"with another prompt; the first is {self.held_out.where(others[0])}"
+            )
         return [
             Overlap(
                 where=self.held_out.where(index),
@@ -101,11 +122,24 @@ class OverlapFinder:
         ]
 
     def _prompt_keys(self, example: Example) -> list[bytes]:
-        """Hashes the text before each answer. White space is left out, as it may go to either side."""
+        """Hashes what precedes each answer. White space is left out, as it may go to either side."""
         ends = (np.flatnonzero(example.trained[1:] & ~example.trained[:-1]) + 1).tolist() or [len(example)]
-        prompts = [example.tokens[:end].tolist() for end in ends if end > 1]  # raw text has no prompt
-        return [_digest("".join(self.tokenizer.decode(prompt).split()).encode()) for prompt in prompts]
+        prompts = [example.cut(end) for end in ends if end > 1]  # raw text has no prompt
+        texts = ["".join(self.tokenizer.decode(_text_tokens(each).tolist()).split()) for each in prompts]
+        return [_digest(text.encode(), prompt) for text, prompt in zip(texts, prompts, strict=True)]
 
 
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()
+def _row_key(example: Example) -> bytes:
+    return _digest(_text_tokens(example).tobytes(), example)
+
+
+def _text_tokens(example: Example) -> NDArray[np.int64]:
+    """Returns the tokens without those of the images, whose number depends on `--image-size`."""
+    is_text = np.ones(len(example), np.bool_)
+    for start, end in example.image_spans:
+        is_text[start:end] = False
+    return example.tokens[is_text]
+
+
+def _digest(text: bytes, example: Example) -> bytes:
+    return hashlib.sha256(text + "".join(image.digest for image in example.images).encode()).digest()

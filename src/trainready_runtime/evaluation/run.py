@@ -18,6 +18,8 @@ from trainready_runtime.core.evaluation import CONFIDENCE, AnswerPair, EvalRepor
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.core.stages import end_tokens_of
 from trainready_runtime.data.corpus import Corpus
+from trainready_runtime.data.image_rows import ImageOptions
+from trainready_runtime.data.processor_files import has_vision_tower, saved_image_size
 from trainready_runtime.data.replies import ReplyReader
 from trainready_runtime.evaluation.held_out import HeldOut, read_held_out
 from trainready_runtime.evaluation.overlap import OverlapFinder
@@ -85,6 +87,8 @@ def _evaluate(
         row_length.choose_max_length(model.settings, model.config, None)
     limit = min(row_length.model_limit(model.config) for model in (tuned, base))
     after_kto = any((stage["settings"] or {}).get("method") == "kto" for stage in request["stages"])
+    trained = Path(request["tuned"]["adapter"] or request["tuned"]["model"])
+    image_size = settings.image_size or saved_image_size(trained)
     held_out = read_held_out(
         settings,
         tokenizer,
@@ -93,14 +97,16 @@ def _evaluate(
         warnings,
         samples=request["samples"],
         after_kto=after_kto,
+        images=ImageOptions(tuned.files.folder, scratch / "images", image_size),
     )
     _check_rows(held_out, (tuned, base), tokenizer, rewards, warnings)
-    finder = OverlapFinder(held_out.corpora[0], tokenizer, settings, scratch / "stages", warnings)
+    finder = OverlapFinder(
+        held_out.corpora[0], tokenizer, settings, tuned.files.folder, scratch / "stages", warnings
+    )
     overlap, unchecked = finder.search(request["stages"])
 
     prompts = 0 if held_out.prompts is None else len(held_out.prompts)
     answered = prompts if rewards else min(prompts, request["samples"])
-    trained = Path(request["tuned"]["adapter"] or request["tuned"]["model"])
     end_tokens = tuple(dict.fromkeys([*held_out.corpora[-1].end_tokens, *end_tokens_of(trained)]))
     scorer = Scorer(held_out, answered, end_tokens, hardware, warnings, scratch)
     tuned_outputs = scorer.run(tuned, "tuned")
@@ -162,6 +168,9 @@ def _check_rows(
         for notice in corpus.notices:
             callbacks.on_notice(notice)
     for model in models:
+        if held_out.corpora[0].processor and not has_vision_tower(model.files.folder):
+            cause = f"the rows have images, and `{model.files.name}` takes only text"
+            raise Failure(cause, blame="input", hint="give `--against` a model of the same family")
         for notice in model.notices(tokenizer, held_out.corpora):
             callbacks.on_notice(notice)
     for reward in rewards:
@@ -229,6 +238,7 @@ def _samples(
             AnswerPair(
                 where=prompts.where(index),
                 prompt=_last_text(prompt),
+                images=[image.name for image in prompts[index].examples[0].images],
                 expected=None if expected is None else _last_text(expected),
                 base=tokenizer.decode(base.completions[index], skip_special_tokens=True),
                 tuned=tokenizer.decode(tuned.completions[index], skip_special_tokens=True),

@@ -124,7 +124,9 @@ class Scorer:
         completions = []
         for chunk in _chunks(self.answered, batch_size):
             self.callbacks.on_progress(f"asking the {label} model: {chunk[0]:,} of {self.answered:,} prompts")
-            completions += backend.generate([prompts[n].examples[0].tokens.tolist() for n in chunk], sampling)
+            examples = [prompts[index].examples[0] for index in chunk]
+            tokens, images = [each.tokens.tolist() for each in examples], [each.images for each in examples]
+            completions += backend.generate(tokens, sampling, images)
         return completions
 
 

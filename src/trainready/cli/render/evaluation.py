@@ -40,6 +40,8 @@ def _interval(change: Difference) -> str:
 
 def _show_sample(sample: AnswerPair) -> None:
     output.say_styled(sample["where"], "label", f": {_one_line(sample['prompt'])}")
+    if sample["images"]:
+        output.say(f"images: {_one_line(', '.join(sample['images']))}")
     if sample["expected"] is not None:
         output.say(f"expected: {_one_line(sample['expected'])}")
     output.say_styled(f"  {'base':<{_COLUMN}} | tuned", "label")
