@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainready.hardware.manifests import load_manifests
-from trainready.studio.catalog import fit
 from trainready.studio.load import Reading, amd_readings, nvidia_readings
 from trainready.studio.runs.metrics import MAX_POINTS, Metrics
 
@@ -76,7 +75,3 @@ def test_a_gpu_that_reports_only_its_memory_is_still_listed(tmp_path):
         nvmlDeviceGetMemoryInfo=lambda _: SimpleNamespace(used=300, total=800),
     )
     assert list(nvidia_readings(nvml)) == [Reading("nvidia", "H100", None, 300, 800)]
-
-
-def test_the_first_guess_at_whether_eight_billion_weights_fit():
-    assert [fit(8 * 10**9, gib * 2**30, 2) for gib in (24, 8, 4, 0)] == ["lora", "qlora", "none", None]

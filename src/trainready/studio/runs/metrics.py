@@ -91,7 +91,7 @@ class Series:
                 self.values[start : start + self._bucket_size],
             )
             exact = sum(values) / len(values), min(values), max(values)
-            mean, least, most = (float(f"{each:.5g}") for each in exact)
+            mean, least, most = (float(f"{each:.8g}") for each in exact)
             self._points.append(((steps[0] + steps[-1]) // 2, mean, least, most))
         return list(self._points)
 
