@@ -85,7 +85,7 @@ def assert_fits_the_phone(page):
 @pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
 def test_columns_are_chosen_on_the_table_and_reset_with_the_file(studio, browse, screen):
     page = browse(studio, "train", **screen)
-    button(page, "odd.csv odd.csv").click()
+    button(page, "odd.csv").click()
     expect(page.get_by_role("table").get_by_role("cell")).to_have_text(
         ["1", "Warum?", "Darum.", "2", "Wo?", "Hier."]
     )
@@ -109,8 +109,8 @@ def test_columns_are_chosen_on_the_table_and_reset_with_the_file(studio, browse,
         columns = f"--columns {prompt} --columns {completion}"
         expect_command(page, f"--data odd.csv --output runs/model-odd {columns}")
 
-    button(page, "plain.csv plain.csv").click()
-    expect_role(page, "question", "Prompt (detected)")
+    button(page, "plain.csv").click()
+    expect_role(page, "question", "Prompt (auto)")
     expect(button(page, "Reset the roles")).to_have_count(0)
 
 
@@ -126,7 +126,7 @@ def test_a_sheet_of_a_workbook_is_mixed_with_another_file(studio, browse):
     role_of(page, "Kunde").select_option("prompt")
     role_of(page, "Team").select_option("completion")
     button(page, "Add plain.csv").click()
-    expect_role(page, "answer", "Completion (detected)")
+    expect_role(page, "answer", "Completion (auto)")
     page.get_by_label("Weight of source 1").fill("3")
     expect(card(page, "Data").get_by_role("alert")).to_contain_text("A source has no weight")
     page.get_by_label("Weight of source 2").fill("0,5")
@@ -149,7 +149,7 @@ def test_a_folder_of_pictures_is_uploaded_and_none_comes_from_outside(studio, br
     (folder.parent / "notes.docx").write_text("x")
     page = browse(studio, "train?model=owner/model")
     page.get_by_label("Choose a folder").set_input_files(folder.parent)
-    expect_role(page, "file_name", "Image (detected)")
+    expect_role(page, "file_name", "Image (auto)")
     expect(page.get_by_role("img", name="Picture")).to_have_js_property("naturalHeight", 48)
     expect(card(page, "Data")).to_contain_text("1 file, such as my pets/notes.docx")
     expect(page.locator(".sample")).to_be_visible()
@@ -176,10 +176,26 @@ def test_several_files_are_uploaded_at_once_and_a_broken_upload_leaves_nothing(s
     page.get_by_label("Choose files").set_input_files([file("a.csv"), file("b.png")])
     expect(page.get_by_role("alert")).to_contain_text("b.png could not be uploaded")
     uploads = studio.user.home / "studio/uploads"
-    assert not [*uploads.glob(".batch-*"), *uploads.glob("pictures*")]
+    assert not list(uploads.glob("*/a.csv"))
     page.get_by_label("Choose files").set_input_files([file("one.csv"), file("two.tsv")])
     expect(page.get_by_role("table")).to_have_count(2)
     expect(page.get_by_label("Data path 2")).to_have_value(str(uploads / "two.tsv"))
+
+
+def test_a_table_is_dropped_together_with_its_folder_of_pictures(studio, browse):
+    (folder := studio.user.folder / "dropped/photos").mkdir(parents=True)
+    Image.new("RGB", (8, 8)).save(folder / "a.jpg")
+    (table := folder.parent / "rows.csv").write_text("picture,caption\nphotos/a.jpg,Black\n")
+    page = browse(studio, "train")
+    expect(button(page, "plain.csv")).to_be_visible()
+    box = page.locator(".drop").bounding_box()
+    data = {"items": [], "files": [str(table), str(folder)], "dragOperationsMask": 1}
+    devtools = page.context.new_cdp_session(page)  # a script's own drop cannot hold a folder
+    for step in ("dragEnter", "dragOver", "drop"):
+        event = {"type": step, "x": box["x"] + 20, "y": box["y"] + box["height"] / 2, "data": data}
+        devtools.send("Input.dispatchDragEvent", event)
+    expect(page.get_by_role("img", name="Picture")).to_have_js_property("naturalHeight", 8)
+    expect_role(page, "caption", "Completion (auto)")
 
 
 def test_the_examples_show_where_each_image_stands(studio, browse):

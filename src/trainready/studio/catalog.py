@@ -10,10 +10,12 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from trainready.core.errors import BadInput
+from trainready.llamacpp.projector import is_projector
 from trainready.serve.gguf_files import models_among
 from trainready.studio.allowed_folders import AllowedFolders
 
@@ -110,7 +112,7 @@ class Catalog:
                     files = [name for name, each in entries.items() if each.is_file(follow_symlinks=False)]
                     found.data += self._data_among(folder, sorted(files))
                     found.scripts += [folder / name for name in sorted(files) if name.endswith(".py")]
-                    found.ggufs += [folder / name for name in models_among(files)]
+                    found.ggufs += filterfalse(is_projector, (folder / name for name in models_among(files)))
         return found
 
     def _data_among(self, folder: Path, files: list[str]) -> list[Path]:
@@ -149,7 +151,7 @@ class Catalog:
                 "uploaded": path in uploads,
                 "is_folder": path.is_dir(),
             }
-            for path in [*uploads, *self.found().data[:200]]
+            for path in [*uploads, *self.found(anew=True).data[:200]]
             if "\n" not in str(path)  # the form has one source a line
         ]
 

@@ -23,7 +23,7 @@ class Tables:
     def __init__(self, form: TrainForm) -> None:
         self.form, self.places = form, form.places
         self._lock = threading.Lock()
-        self._stops: dict[str, threading.Event] = {}  # of each tab's request in progress
+        self._newest: dict[str, tuple[int, threading.Event]] = {}  # each tab's request: its number and stop
 
     def stamp(self, typed: Mapping[str, str]) -> str:
         """Returns a stamp of what the rows depend on. Their roles are not part of it."""
@@ -32,7 +32,7 @@ class Tables:
         options = [typed.get(name) for name in ("data", *ROW_OPTIONS)]
         return stamps.stamp(paths, options, stamps.environment_stamp(self.places.home))
 
-    def read(self, typed: Mapping[str, str], tab: str, downloads: list[str]) -> dict[str, Any]:
+    def read(self, typed: Mapping[str, str], downloads: list[str], tab: str, number: int) -> dict[str, Any]:
         """Returns a table or a problem for each source. A Hub dataset must be among the `downloads`."""
         sources, problems = self._located(typed)
         wanted = {
@@ -45,7 +45,7 @@ class Tables:
             sources=list(wanted.values()),
             one_of_many=len(sources) + len(problems) > 1,
         )
-        tables = dict(zip(wanted, self._run(job, tab), strict=True)) if wanted else {}
+        tables = dict(zip(wanted, self._run(job, tab, number), strict=True)) if wanted else {}
         return {"tables": tables, "problems": problems, "on_hub": sorted(sources.keys() - wanted.keys())}
 
     def _located(self, typed: Mapping[str, str]) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
@@ -58,11 +58,15 @@ class Tables:
                 problems[text] = problem(error)
         return sources, problems
 
-    def _run(self, job: TablesJob, tab: str) -> list[Any]:
-        """Runs the job in place of that tab's earlier one."""
+    def _run(self, job: TablesJob, tab: str, number: int) -> list[Any]:
+        """Runs the job. Of a tab's requests, only the one with the highest number goes on."""
         stop = threading.Event()
         with self._lock:
-            self._stops.get(tab, threading.Event()).set()
-            self._stops[tab] = stop
+            other_number, other_stop = self._newest.get(tab, (number, threading.Event()))
+            if number >= other_number:
+                other_stop.set()
+                self._newest[tab] = number, stop
+            else:
+                stop.set()
         environment = verified_environment(self.places.home)
         return list(inspection.answers(environment, job, self.places.variables(), stop))

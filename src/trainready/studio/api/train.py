@@ -51,8 +51,8 @@ class TrainApi:
             "tables_stamp": self.tables.stamp(options),
         }
 
-    def post_tables(self, options: dict[str, str], downloads: list[str], tab: str = "") -> object:
-        return self.tables.read(options, tab, downloads)
+    def post_tables(self, options: dict[str, str], downloads: list[str], tab: str, number: int) -> object:
+        return self.tables.read(options, downloads, tab, number)
 
     def get_models(self, search: str = "") -> object:
         if not search.strip():

@@ -19,6 +19,7 @@ import { tablePreview } from "./table.js";
 import { dropZone } from "./uploads.js";
 import { sourceRows, sourcesOf, withRows, withSources } from "./values.js";
 
+let requestCount = 0; // requests may overtake each other, and the server serves the newest
 const newRow = (path) => ({ path, weight: "" });
 
 /** Returns `{draw, readRolesAgain}`. `currentStamp` identifies the sources' rows. */
@@ -27,7 +28,8 @@ export function dataPicker(screen, form, currentStamp) {
   const downloads = []; // the Hub datasets that the user has asked to see
   const previews = screen.derive(
     () => (sourcesOf(form.values).length > 0 ? currentStamp() : null),
-    () => post("tables", { options: form.toSend(), downloads, tab: TAB_ID }),
+    () =>
+      post("tables", { options: form.toSend(), downloads, tab: TAB_ID, number: ++requestCount }),
   );
 
   function setRows(rows) {
@@ -61,8 +63,9 @@ export function dataPicker(screen, form, currentStamp) {
 
   function fileEntry(file, sources) {
     const isChosen = sources.includes(file.path);
-    const place = joinPresent([file.uploaded ? "uploaded" : file.path, file.is_folder && "folder"]);
-    const label = h("span", h("b", file.name), h("small", place));
+    const place = file.uploaded ? "uploaded" : file.path !== file.name && file.path;
+    const details = joinPresent([place, file.is_folder && "folder"]);
+    const label = h("span", h("b", file.name), details && h("small", details));
     const addProps = { class: "plain", "aria-label": `Add ${file.name}` };
     return h(
       "li",

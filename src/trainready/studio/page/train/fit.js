@@ -10,13 +10,13 @@ const SETTLED_POLL_SECONDS = 10;
 const METHODS = { lora: "LoRA", qlora: "QLoRA" };
 const PLACEMENTS = { device: "fits", host: "with offloading", disk: "from disk" };
 
-/** Returns `{badge, detail}` for the planner's answer, within the form's limit on memory. */
+/** Returns a `badge` within the form's limit on memory, and the `detail` or `reason` behind it. */
 function verdict({ ways, available_bytes: availableBytes, problem }, maxMemory) {
-  if (problem) return { badge: badge("no estimate"), detail: problem.message.replaceAll("`", "") };
+  if (problem) return { badge: badge("no estimate"), reason: problem.message.replaceAll("`", "") };
   const limit = Math.min(availableBytes, maxMemory ?? Infinity);
   const way = ways.find(({ bytes }) => bytes <= limit);
   const bytes = way?.bytes ?? Math.min(...ways.map((each) => each.bytes));
-  const detail = `needs ${memorySize(bytes)} or more`;
+  const detail = `from ${memorySize(bytes)}`;
   if (!way) return { badge: badge("too large", "bad"), detail };
   const tone = way.method === "lora" && way.placement === "device" ? "good" : "warning";
   return { badge: badge(`${METHODS[way.method]} ${PLACEMENTS[way.placement]}`, tone), detail };
@@ -50,7 +50,7 @@ export function fitEstimates(screen, form, currentNames) {
     const length = integer(value.assumed_length);
     return h(
       "small",
-      `Estimates assume rows of ${length} tokens, default settings and an idle device.`,
+      `The least memory for rows of ${length} tokens, with default settings on an idle device.`,
     );
   }
 

@@ -26,7 +26,7 @@ function parseFlags(text, options) {
 }
 
 function describeRoles(entries) {
-  if (!entries) return "the columns' roles";
+  if (!entries) return "“Columns”";
   const roles = entries.split(",").map((entry) => {
     const [, role, column] = entry.match(/^([^=]*)=?(.*)/s);
     const label = `“${roleLabel(role)}”`;

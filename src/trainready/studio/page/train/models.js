@@ -17,13 +17,11 @@ function modelLabel({ name, source, parameters, downloads, gated }, fit) {
     downloads > 1 && `${compact(downloads)} downloads`,
     gated && "gated",
   ]);
-  const text = h(
-    "span",
-    h("b", name),
-    h("small", details),
-    h("small", { title: fit.detail }, fit.detail),
-  );
-  return [text, fit.badge];
+  const reason = fit.reason && h("small", { title: fit.reason }, fit.reason);
+  return [
+    h("span", h("b", name), h("small", details), reason),
+    h("span.fit", fit.badge, h("small", fit.detail)),
+  ];
 }
 
 /** Returns a function that draws the picker. */

@@ -18,10 +18,11 @@ const ROLE_HELP = {
   label: "whether the answer is good",
 };
 
-function roleChoices(roles, column, chosen) {
+function roleChoices(roles, table, column, chosen) {
   // Until the table is read again, `role` may still be one that the user has just taken away.
   const wasChosen = Object.keys(column.entries).length > 0;
-  let automatic = column.role ? `${roleLabel(column.role)} (detected)` : "Choose a role";
+  let automatic = table.problem ? "Choose a role" : "No role";
+  if (column.role) automatic = `${roleLabel(column.role)} (auto)`;
   if (chosen || wasChosen) automatic = "Automatic";
   const titled = roles.map((role) => {
     const help = role !== chosen && ROLE_HELP[role];
@@ -45,12 +46,12 @@ function grid(table, form) {
   const headings = table.columns.map((column) => {
     const chosen = chosenRole(values, column);
     const onChange = (role) => setValues(withRole(values, table, column, role));
-    const control = select(roleChoices(roles, column, chosen), chosen, onChange, {
+    const control = select(roleChoices(roles, table, column, chosen), chosen, onChange, {
       name: "columns",
       "aria-label": `Role of ${column.name}`,
       disabled: !column.key,
     });
-    const name = h("span", { title: column.name }, escapeControls(column.name));
+    const name = h("span.cell-text", { title: column.name }, escapeControls(column.name));
     return h("th", { class: tone(column), scope: "col" }, h("label", name, control));
   });
   // A click anywhere in a column opens its list of roles.
@@ -91,7 +92,12 @@ export function tablePreview(table, form) {
   const text = !hasColumns && table.rows[0]?.[0].text;
   return [
     sheetField(table, form),
-    hasColumns && h("small", `First rows of ${table.name}. Click a column to say what it holds.`),
+    hasColumns &&
+      h(
+        "small",
+        h("b", "Columns"),
+        ` of ${table.name} (${table.columns.length}). Click one to say what it holds.`,
+      ),
     hasColumns && grid(table, form),
     text && h("div.sample", h("small", `${table.name}: raw text`), h("pre", escapeControls(text))),
   ];

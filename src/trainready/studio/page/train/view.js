@@ -30,6 +30,8 @@ const MEMORY_LIMITS = ["max_memory", "max_host_memory"];
 /** Returns the options as text, without the output folder, on which a dry run does not depend. */
 const dryRunInputs = (options) => JSON.stringify({ ...options, output: undefined });
 const roleInputs = ({ columns, method, shape }) => JSON.stringify([columns, method, shape]);
+// Other data gets a new stamp, and is read again anyway.
+const changesOnlyRoles = (old, now) => old.data === now.data && roleInputs(old) !== roleInputs(now);
 const isAboutInput = (error) => [400, 403].includes(error.status);
 
 /** Returns the draft. Options in the URL's query, as in a link from a run, replace it. */
@@ -58,7 +60,7 @@ async function checkOptions(options) {
 /** Returns a function that draws the form for `train`'s options, and its preview. */
 function trainForm(screen, { options, roles, uploads }, query) {
   let typingTimer = null;
-  let checkedRoles = null;
+  let valuesBeforeTyping = null;
 
   // What the parts of the form share.
   const form = {
@@ -92,7 +94,7 @@ function trainForm(screen, { options, roles, uploads }, query) {
   const drawSettings = settingsForm(screen, form);
 
   function setValues(newValues) {
-    checkedRoles ??= roleInputs(form.values);
+    valuesBeforeTyping ??= form.values;
     form.values = newValues;
     saveDraft("train", JSON.stringify(newValues));
     start.error = null;
@@ -104,8 +106,8 @@ function trainForm(screen, { options, roles, uploads }, query) {
   function afterTyping() {
     typingTimer = null;
     check.refresh();
-    if (checkedRoles !== roleInputs(form.values)) data.readRolesAgain();
-    checkedRoles = null;
+    if (changesOnlyRoles(valuesBeforeTyping, form.values)) data.readRolesAgain();
+    valuesBeforeTyping = null;
   }
 
   const start = screen.action(async () => {
