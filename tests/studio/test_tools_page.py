@@ -7,11 +7,11 @@ import select
 import signal
 import socket
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from tests.serve.conftest import serving_user
 from tests.serve.tiny import write_model
@@ -44,23 +44,24 @@ document.querySelector("form").onsubmit = () => {
   misspelt();
 };
 ```"""
-# Each way in which a page can ask for the network. TCP and UDP stand for the addresses of the test's sockets.
+# The usual ways in which a page asks for the network. The addresses are those of the test's own sockets.
 ONLINE_PAGE = """<html>
-<link rel="preconnect" href="http://TCP"><link rel="prefetch" href="http://TCP/prefetch">
-<img src="http://TCP/image"><iframe src="http://TCP/frame"></iframe>
-<form action="http://TCP/form"></form><a href="http://TCP/link">Link</a>
-<button onclick="document.forms[0].submit(); open('http://TCP/popup')">Submit</button>
-<button onclick="location = 'http://TCP/away'">Leave</button>
+<link rel="preconnect" href="http://TCP_ADDRESS"><link rel="prefetch" href="http://TCP_ADDRESS/prefetch">
+<img src="http://TCP_ADDRESS/image"><iframe src="http://TCP_ADDRESS/frame"></iframe>
+<form action="http://TCP_ADDRESS/form"></form><a href="http://TCP_ADDRESS/link">Link</a>
+<button onclick="document.forms[0].submit(); open('http://TCP_ADDRESS/popup')">Submit</button>
+<button onclick="location = 'http://TCP_ADDRESS/away'">Leave</button>
 <script>
-  fetch("http://TCP/fetch").catch(() => {});
-  navigator.sendBeacon("http://TCP/beacon");
-  try { new WebSocket("ws://TCP/socket"); } catch {}
+  fetch("http://TCP_ADDRESS/fetch").catch(() => {});
+  navigator.sendBeacon("http://TCP_ADDRESS/beacon");
+  try { new WebSocket("ws://TCP_ADDRESS/socket"); } catch {}
 </script>
-<iframe srcdoc="<script>
-  const call = new RTCPeerConnection({ iceServers: [{ urls: 'stun:UDP' }] });
-  call.createDataChannel('');
+<script id="webrtc">
+  const call = new RTCPeerConnection({ iceServers: [{ urls: "stun:UDP_ADDRESS" }] });
+  call.createDataChannel("");
   call.setLocalDescription();
-</script>"></iframe>
+</script>
+<iframe id="spare"></iframe>
 </html>"""
 
 
@@ -215,7 +216,7 @@ def online_page():
     with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
         udp.bind(("127.0.0.1", 0))
         tcp_address, udp_address = (f"127.0.0.1:{each.getsockname()[1]}" for each in (tcp, udp))
-        yield ONLINE_PAGE.replace("TCP", tcp_address).replace("UDP", udp_address), [tcp, udp]
+        yield ONLINE_PAGE.replace("TCP_ADDRESS", tcp_address).replace("UDP_ADDRESS", udp_address), [tcp, udp]
 
 
 def test_the_canvas_reaches_neither_the_token_nor_the_api_nor_the_network(studio, chromium):
@@ -243,6 +244,12 @@ def test_the_canvas_reaches_neither_the_token_nor_the_api_nor_the_network(studio
         page.get_by_role("button", name="Restart").click()
         canvas.get_by_role("button", name="Leave").click(no_wait_after=True)
         expect(canvas.get_by_role("button", name="Leave")).to_have_count(0)
+        page.get_by_role("button", name="Restart").click()
+        expect(canvas.locator("#spare")).to_be_attached()
+        assert body.evaluate("() => typeof RTCPeerConnection") == "undefined"
+        # A new frame has WebRTC again. Chromium then ends the canvas's process, so this comes last.
+        with suppress(Error):
+            body.evaluate("() => { spare.srcdoc = webrtc.outerHTML }")
 
         # Outside the canvas, the same page does reach its sockets. That also gives the canvas time to.
         control_html, control_sockets = control
