@@ -20,6 +20,8 @@ from trainready_runtime.core import imports
 from trainready_runtime.core.settings import Settings
 
 if TYPE_CHECKING:
+    import torch
+
     from trainready_runtime.bench.contenders import Stopwatch
 
 REWARD = (
@@ -32,6 +34,7 @@ UNSLOTH_TARGETS = [
 ]
 FIRST_IMPORTS = {
     "unsloth": ("unsloth", "trl.trainer.sft_trainer"),
+    "unsloth-images": ("unsloth", "trl.trainer.sft_trainer"),
     "liger": ("liger_kernel.transformers",),
     "trl": ("trl.trainer.grpo_trainer",),
     "accelerate": ("trl.trainer.sft_trainer",),
@@ -119,6 +122,43 @@ def unsloth(
     return results[best] | {"plan": f"{best}, {unsloth_attention()}", "all": results}
 
 
+def unsloth_images(settings: Settings, watch: Stopwatch, micro_batch: int) -> dict[str, Any]:
+    """Times Unsloth on rows with images, with the vision tower frozen and the images at their own size."""
+    import torch
+
+    package, trl = map(importlib.import_module, ("unsloth", "trl"))
+    model, processor = package.FastVisionModel.from_pretrained(
+        settings.model,
+        max_seq_length=settings.max_length,
+        dtype=torch.bfloat16,
+        load_in_4bit=False,
+        use_gradient_checkpointing="unsloth",
+    )
+    model = package.FastVisionModel.get_peft_model(
+        model, r=settings.rank, lora_alpha=2 * settings.rank, lora_dropout=0, finetune_vision_layers=False
+    )
+    file = Path(str(settings.data))
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    for row in rows:
+        image_part = row["messages"][0]["content"][0]
+        image_part["image"] = str(file.with_name(image_part["image"]))
+    collator = importlib.import_module("unsloth.trainer").UnslothVisionDataCollator
+    config = trl.SFTConfig(
+        **trainer_options(settings, settings.batch_size, micro_batch),
+        max_length=settings.max_length,
+        remove_unused_columns=False,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    trainer = trl.SFTTrainer(
+        model=model,
+        processing_class=processor,
+        data_collator=collator(model, processor, resize="max"),
+        train_dataset=rows,
+        args=config,
+    )
+    return run_trainer(trainer, watch)
+
+
 def unsloth_attention() -> str:
     """Returns the name of the attention implementation that Unsloth uses here."""
     dispatch = importlib.import_module("unsloth.utils.attention_dispatch")
@@ -175,11 +215,28 @@ def trl_grpo(settings: Settings, watch: Stopwatch) -> dict[str, Any]:
     return run_trainer(trainer, watch)
 
 
+def make_subjects(request: dict[str, Any], device: torch.device) -> None:
+    """Writes the table's model, unless it is there already, and its data."""
+    from benchmarks import image_subjects
+    from trainready_runtime.bench import shapes, subjects
+
+    shape, model, file = shapes.SHAPES[request["shape"]], Path(request["model"]), Path(request["file"])
+    is_new = not (model / "tokenizer.json").exists()
+    if request["data"] == "images":
+        if is_new:
+            image_subjects.write_model(shape, model, device)
+        image_subjects.write_data(file, request["rows"] * request["steps"], request["tokens"])
+    else:
+        if is_new:
+            subjects.write_model(shape, model, device)
+        subjects.write_data(shape, file, request["data"], request["rows"], request["tokens"])
+
+
 def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
     """Runs the request, and returns the metrics and the time at which each step ended."""
     import torch
 
-    from trainready_runtime.bench import contenders, shapes, subjects
+    from trainready_runtime.bench import contenders, shapes
     from trainready_runtime.core import devices
 
     device = devices.torch_device(backend)
@@ -188,7 +245,7 @@ def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str,
     dtype = torch.bfloat16 if devices.has_bf16(device) else torch.float32
     compute = devices.Compute(device, dtype, True)
     model, watch = Path(request["model"]), contenders.Stopwatch(device)
-    longest = request["tokens"] * (1 if request["data"] == "text" else 4)
+    longest = request["tokens"] * (1 if request["data"] in ("text", "images") else 4)
     settings = Settings(
         str(model),
         request["file"],
@@ -198,9 +255,7 @@ def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str,
         **request["settings"],
     )
     if kind == "make":
-        if not (model / "tokenizer.json").exists():
-            subjects.write_model(shape, model, device)
-        subjects.write_data(shape, Path(request["file"]), request["data"], request["rows"], request["tokens"])
+        make_subjects(request, device)
         return {}, []
     if kind == "ours":
         if settings.method == "grpo":
@@ -220,6 +275,8 @@ def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str,
         result = contenders.transformers_and_peft(settings, watch, compute, **options, progress=print)
     elif kind == "unsloth":
         result = unsloth(settings, watch, **options)
+    elif kind == "unsloth-images":
+        result = unsloth_images(settings, watch, **options)
     else:
         result = trl_grpo(settings, watch)
     return result, watch.ends
@@ -244,4 +301,5 @@ def main(kind: str, backend: Any, started: str) -> None:
 
 
 if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])  # for the package `benchmarks`
     main(*sys.argv[1:])

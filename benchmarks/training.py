@@ -116,6 +116,15 @@ TABLES = {
     ),
     "gemma4-e2b": Table(shape="Gemma-4-E2B", contenders=with_cap(4)),
     "moe": Table(shape="Qwen3-30B-A3B-12-layers", contenders=against_unsloth(2) | {"ours": ("ours", {})}),
+    "images": Table(
+        shape="Qwen3.5-9B-vision",
+        data="images",
+        contenders={
+            "Unsloth": ("unsloth-images", {"micro_batch": 2}),
+            "ours, at its peak": ("ours", AT_PEERS_PEAK),
+            "ours": ("ours", {}),
+        },
+    ),
     "cpu": Table(
         shape="SmolLM2-135M",
         data="chat",

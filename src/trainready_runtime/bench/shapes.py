@@ -37,6 +37,12 @@ def llama(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocab: 
     return Shape("llama", sizes)
 
 
+_QWEN_MARKER_IDS = {
+    "image_token_id": 4,
+    "video_token_id": 5,
+    "vision_start_token_id": 6,
+    "vision_end_token_id": 7,
+}
 _GEMMA_4 = {"final_logit_softcapping": 30.0, "head_dim": 256, "global_head_dim": 512}
 
 SHAPES = {
@@ -44,6 +50,7 @@ SHAPES = {
     "Llama-3.2-1B": llama(16, 2048, 8192, 32, 8, 128256, tied=True),
     "SmolLM2-135M": llama(30, 576, 1536, 9, 3, 49152, tied=True),
     "Qwen3.5-9B": Shape("qwen3_5_text", {}),
+    "Qwen3.5-9B-vision": Shape("qwen3_5", {"vision_config": {"out_hidden_size": 4096}, **_QWEN_MARKER_IDS}),
     "Qwen3.5-2B": Shape(
         "qwen3_5_text",
         {

@@ -22,6 +22,11 @@ _TEMPLATE = (
 
 
 def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
+    write_weights(shape, folder, device)
+    _write_tokenizer(shape.config().vocab_size, folder)
+
+
+def write_weights(shape: Shape, folder: Path, device: torch.device) -> None:
     """Writes a random model, one layer to a file so that it is never in memory all at once."""
     config = shape.config()
     model = meta_model(config)
@@ -37,7 +42,9 @@ def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
         save_file(weights, folder / file, metadata={"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
-    words = [*_SPECIAL, *(f"w{number}" for number in range(len(_SPECIAL), config.vocab_size))]
+
+def _write_tokenizer(vocab_size: int, folder: Path) -> None:
+    words = [*_SPECIAL, *(f"w{number}" for number in range(len(_SPECIAL), vocab_size))]
     word_tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
     word_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = dict(zip(("unk_token", "bos_token", "eos_token", "pad_token"), _SPECIAL, strict=False))
@@ -47,7 +54,7 @@ def write_model(shape: Shape, folder: Path, device: torch.device) -> None:
 
 
 def _file_of(weight_name: str) -> str:
-    part = weight_name.split(".")[2] if ".layers." in weight_name else "ends"
+    part = weight_name.partition(".layers.")[2].partition(".")[0] or "ends"
     return f"model-{part}.safetensors"
 
 
