@@ -167,6 +167,8 @@ def test_captions_mix_with_a_source_whose_columns_are_named(load, tmp_path):
 def test_a_text_corpus_with_file_names_stays_raw_text(load):
     corpus = load("file_name,text\nnotes.txt,Once\n", "metadata.csv")
     assert (corpus.report["shape"], corpus.processor, "images" in corpus.report) == ("text", None, False)
+    wrapped = json.dumps({"name": "n", "description": "d", "data": [QA, QA]})
+    assert len(load(wrapped, "d.json")) == 2
 
 
 def test_preference_rows_keep_their_images(load):

@@ -65,7 +65,12 @@ def split_images(row: dict[str, Any], mapping: Names, *, is_metadata: bool = Fal
 def may_name_images(column: str, mapping: Names) -> bool:
     """Returns whether a column could hold images, going by its name alone."""
     name = normalize_name(column)
-    return name in mapping.get("image", ()) or _is_image_name(name)
+    is_too_common = name in (
+        "name",
+        "names",
+        "files",
+    )  # as in `{"name": ..., "description": ..., "data": []}`
+    return name in mapping.get("image", ()) or (_is_image_name(name) and not is_too_common)
 
 
 def images_in(cell: Any) -> list[Any]:
