@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import MllamaForConditionalGeneration
+from transformers.models.mllama import processing_mllama as mllama
 
 from tests.runtime.cuda_graphs import graphs  # noqa: F401
 from tests.runtime.tiny import FP32, MODELS, gradients, lean_plan, network_of, worst_error
@@ -277,6 +279,29 @@ def test_the_prefetcher_holds_few_results_and_raises_where_one_is_asked_for():
         prefetcher.get(0)
     assert [prefetcher.get(key) for key in (2, 4, -1)] == [0.5, 0.25, -1]
     assert max(loaded) <= 4 + prefetch.AHEAD
+
+
+def test_the_prefetcher_keeps_what_it_loaded_for_the_next_step():
+    loaded = []
+    prefetcher = prefetch.Prefetcher(loaded.append)
+    prefetcher.expect("ab")
+    prefetcher.expect("cd", afterwards=True)
+    for step, keys in enumerate(["ab", "cd"]):
+        if step:
+            prefetcher.expect(keys)
+        for key in keys:
+            prefetcher.get(key)
+    assert sorted(loaded) == ["a", "b", "c", "d"]
+
+
+def test_a_model_with_cross_attention_gets_the_mask_that_its_processor_makes():
+    tokens, tiles = torch.tensor([1, 63, 63, 4, 5, 63, 6]), [2, 1, 3]
+    sparse = mllama.get_cross_attention_token_mask(tokens.tolist(), IMAGE_TOKEN)
+    expected = mllama.convert_sparse_cross_attention_mask_to_dense([sparse], [tiles], 4, len(tokens))
+    source = ImageSource(SimpleNamespace(image_token_id=IMAGE_TOKEN, token_type_key=None))
+    pixels = {"aspect_ratio_mask": (torch.arange(4) < torch.tensor(tiles)[:, None]).long()[None]}
+    inputs = source.forward_inputs(MllamaForConditionalGeneration, tokens, pixels)
+    assert inputs["cross_attention_mask"].tolist() == expected.tolist()
 
 
 def test_an_image_after_the_last_trained_token_is_left_out():

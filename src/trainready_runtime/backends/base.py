@@ -37,6 +37,9 @@ class Backend(Protocol):
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
         """Divides rows into micro-batches, and starts to load their images in that order."""
 
+    def expect_next(self, rows: Sequence[Row]) -> None:
+        """Says which rows follow those that `groups` was last given, so that their images load in time."""
+
     def losses(
         self, batch: Batch, *, per_token: bool = False, adapters: bool = True, temperature: float = 1.0
     ) -> Tensor:

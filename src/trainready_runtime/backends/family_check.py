@@ -124,7 +124,9 @@ def _run(config: Any, tiny_image: Callable[[], dict[str, Tensor]] | None) -> _Ca
         if source and example.images:
             inputs = source.forward_inputs(model, tokens, pixels)
         logits = model(input_ids=tokens[None], use_cache=False, **inputs).logits[0, :-1]
-        losses.append(cross_entropy(logits, tokens[1:], reduction="none")[example.trained[1:]])
+        losses.append(
+            cross_entropy(logits, tokens[1:], reduction="none")[torch.from_numpy(example.trained[1:])]
+        )
     return _Case(model, examples, source, torch.cat(losses))
 
 

@@ -21,7 +21,7 @@ from trainready_runtime.backends.base import Head, Sampling, head_losses
 from trainready_runtime.backends.images.encoder import ImageEncoder
 from trainready_runtime.backends.images.inputs import ForwardInputs, ImageSource
 from trainready_runtime.backends.memory import MemoryPlan
-from trainready_runtime.backends.opaque_head import OpaqueHead, probe_head
+from trainready_runtime.backends.opaque_head import OpaqueHead, Run, probe_head
 from trainready_runtime.backends.opaque_layers import OpaqueLayers, WeightUsedOutsideItsLayer
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
@@ -112,6 +112,10 @@ class HFBackend(torch.nn.Module):
             self.image_inputs.expect(groups)
         return groups
 
+    def expect_next(self, rows: Sequence[Row]) -> None:
+        if self.image_inputs:
+            self.image_inputs.expect(padded_groups(rows, self.plan.tokens), afterwards=True)
+
     def losses(
         self, batch: Batch, *, per_token: bool = False, adapters: bool = True, temperature: float = 1.0
     ) -> Tensor:
@@ -173,7 +177,7 @@ class HFBackend(torch.nn.Module):
 
     def _outputs(self, rows: Tensor, **image_inputs: Any) -> Tensor:
         """Returns the head's input [rows, length, dim], or the logits if the head is not known."""
-        run = partial(self._logits, **image_inputs)
+        run: Run = partial(self._logits, **image_inputs)
         return self.head.inputs(run, rows) if self.head else run(rows)
 
     def _predicting_outputs(self, batch: Batch) -> Tensor:
@@ -242,6 +246,10 @@ class PatchedHFBackend(HFBackend):
         if self.encoder:
             self.encoder.expect(groups)
         return groups
+
+    def expect_next(self, rows: Sequence[Row]) -> None:
+        if self.encoder:
+            self.encoder.expect(packed_groups(rows, self.plan.tokens), afterwards=True)
 
     def _decoder_layers(self) -> list[Any]:
         return [layer.module for layer in self.spec.layers]

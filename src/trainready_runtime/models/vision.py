@@ -96,7 +96,7 @@ class Vision:
                 hint="give the model the processor's files that it was published with",
             )
         runs, grids = _runs(is_image, batch), tuple(image.grid for image in images)
-        padding_token = config.get_text_config().pad_token_id or 0
+        padding_token = max(config.get_text_config().pad_token_id or 0, 0)  # some give -1 for none
         return PlacedImages(
             tokens=batch.tokens.masked_fill(is_image, padding_token),
             indices=to_device(indices, device),

@@ -339,9 +339,8 @@ def plan_model(
         trained_towers = [
             tower for tower in structure.vision_towers if any(is_within(name, [tower]) for name in names)
         ]
-        # The fast path runs a family's tower as transformers' own modules, with whatever adapters they have.
-        fast_towers = trained_towers if spec and spec.vision else []
-        others = [name for name in names if name not in fast_targets and not is_within(name, fast_towers)]
+        # Towers run as transformers' own modules on any path, with whatever adapters they have.
+        others = [name for name in names if name not in fast_targets and not is_within(name, trained_towers)]
         if spec and others:
             spec, why_generic = None, f"the fast path has no adapters for `{others[0].rpartition('.')[2]}`"
         trained_modules = [*lora.adapted_modules(adapted, trained_towers), *_short_names(trained_towers)]

@@ -52,6 +52,9 @@ class ReferenceAdapter:
     def groups(self, rows: Sequence[Row]) -> list[list[Row]]:
         return self.backend.groups(rows)
 
+    def expect_next(self, rows: Sequence[Row]) -> None:
+        self.backend.expect_next(rows)
+
     def generate(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, images: Sequence[Images] = ()
     ) -> list[list[int]]:

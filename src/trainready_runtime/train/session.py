@@ -104,7 +104,9 @@ class Session(ExitStack):
         has_validation = len(self.run.validation) > 0
         baseline = self._validate() if has_validation and step == 1 else {}
         rows = self.run.training.take(schedule.indexes(step))
-        metrics = self.trainer.step(step, rows, schedule.rate(step))
+        has_next_images = self.run.processor and step < schedule.steps
+        upcoming = self.run.training.take(schedule.indexes(step + 1)) if has_next_images else []
+        metrics = self.trainer.step(step, rows, schedule.rate(step), upcoming)
         # Step 1 may replace an earlier run, and no later loss would reveal a bad last update.
         if step in (1, schedule.steps):
             self._require_finite_weights(step)

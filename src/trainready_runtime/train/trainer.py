@@ -71,15 +71,19 @@ class Trainer:
         self.optimizer = make_optimizer(self.parameters, self.settings)
         self.weights_step: int | None = 0  # the last step applied to the weights; None during an update
         self.scale = FP16_FIRST_SCALE if self.compute.dtype == torch.float16 else 1.0
+        self._upcoming: Sequence[Row] = ()  # this rank's rows of the next step, if they are known
         if not self.sharded:
             # The all-reduce needs every gradient on every rank, even one that the rank's rows never reach.
             for parameter in self.parameters:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
 
-    def step(self, number: int, rows: Sequence[Row], learning_rate: float) -> dict[str, float]:
-        """Trains on one global batch, and returns the step's metrics."""
+    def step(
+        self, number: int, rows: Sequence[Row], learning_rate: float, upcoming: Sequence[Row] = ()
+    ) -> dict[str, float]:
+        """Trains on one global batch, and returns its metrics. The images of `upcoming` load meanwhile."""
         started = time.perf_counter()
+        self._upcoming = share(upcoming, self.world.rank, self.world.size)
         batch, count, metrics = self._prepare(number, self.objective, rows)
         losses, grad_norm = self._compute_gradients(number, batch, count)
         self._update(number, learning_rate)
@@ -156,6 +160,8 @@ class Trainer:
         if loss_scale:
             self.optimizer.zero_grad(set_to_none=self.sharded)
         micro_batches = self.backend.groups(batch.rows)
+        if loss_scale and self._upcoming:
+            self.backend.expect_next(self._upcoming)
         weighted = len(micro_batches) if batch.count else 0  # how many of the passes count
         if self.sharded:  # all ranks must make the same number of passes, so pad with passes of weight 0
             missing = max(self.world.gather(len(micro_batches))) - len(micro_batches)

@@ -111,6 +111,10 @@ class Engine:
             self.encoder.expect(groups)
         return groups
 
+    def expect_next(self, rows: Sequence[Row]) -> None:
+        if self.encoder:
+            self.encoder.expect(packed_groups(rows, self.plan.tokens), afterwards=True)
+
     def losses(
         self,
         batch: Batch,

@@ -36,11 +36,13 @@ class ImageEncoder:
         # A frozen tower's features of the last batch, which a reference model's pass needs too.
         self._recent: dict[str, EncodedImage] = {}
 
-    def expect(self, groups: Iterable[Sequence[Row]]) -> None:
+    def expect(self, groups: Iterable[Sequence[Row]], *, afterwards: bool = False) -> None:
         """Starts to load the images of these micro-batches."""
         if self.cache:
             self.cache.write_arrived()
-        self._loaded.expect(image for images in images_of(groups) for image in images)
+        self._loaded.expect(
+            (image for images in images_of(groups) for image in images), afterwards=afterwards
+        )
 
     def place(self, batch: Batch) -> PlacedImages:
         """Encodes the images of a batch that is on the host. Autograd traces a tower that trains."""

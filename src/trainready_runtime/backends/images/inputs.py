@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 from trainready_runtime.backends.images.prefetch import Prefetcher
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.data.examples import Row
-from trainready_runtime.data.images import StoredImage
 from trainready_runtime.ops.batches import Images
 from trainready_runtime.ops.transfers import to_device
 
@@ -68,8 +67,8 @@ class ForwardInputs:
         )
         self._last: tuple[Images, dict[str, Any]] = (), {}  # both examples of a pair have the same images
 
-    def expect(self, groups: Iterable[Sequence[Row]]) -> None:
-        self._pixels.expect(images for images in images_of(groups) if images)
+    def expect(self, groups: Iterable[Sequence[Row]], *, afterwards: bool = False) -> None:
+        self._pixels.expect(filter(None, images_of(groups)), afterwards=afterwards)
 
     def of(self, tokens: Tensor, images: Images) -> dict[str, Any]:
         """Returns the keyword arguments beside `input_ids`, on the device. `tokens` are on the host."""
@@ -82,7 +81,7 @@ class ForwardInputs:
         return moved
 
 
-def images_of(groups: Iterable[Sequence[Row]]) -> list[tuple[StoredImage, ...]]:
+def images_of(groups: Iterable[Sequence[Row]]) -> list[Images]:
     """Lists each example's images, in the order in which these micro-batches will need them."""
     return [example.images for rows in groups for row in rows for example in row.examples]
 

@@ -24,9 +24,15 @@ class Prefetcher(Generic[Key, Value]):
         self._waiting: deque[Key] = deque()
         self._started: dict[Key, Future[Value]] = {}
 
-    def expect(self, keys: Iterable[Key]) -> None:
-        """Says which keys will be asked for next, in their order. It replaces what was expected before."""
-        self._waiting, self._started = deque(dict.fromkeys(keys)), {}
+    def expect(self, keys: Iterable[Key], *, afterwards: bool = False) -> None:
+        """Says which keys will be asked for, in their order: next, or `afterwards` those already expected."""
+        if afterwards:
+            self._waiting.extend(keys)
+        else:
+            self._waiting, earlier, self._started = deque(dict.fromkeys(keys)), self._started, {}
+            while self._waiting and self._waiting[0] in earlier:
+                key = self._waiting.popleft()
+                self._started[key] = earlier[key]
         self._start_more()
 
     def get(self, key: Key) -> Value:
@@ -42,4 +48,5 @@ class Prefetcher(Generic[Key, Value]):
     def _start_more(self) -> None:
         while self._waiting and len(self._started) < AHEAD:
             key = self._waiting.popleft()
-            self._started[key] = self._pool.submit(self._load, key)
+            if key not in self._started:
+                self._started[key] = self._pool.submit(self._load, key)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,12 @@ class QwenVision(Vision):
         derived = {"interp_indices": indices, "interp_weights": weights, "position_ids": positions}
         return super().tower_inputs(inputs) | derived
 
+    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        patch_embedding = self.module.visual.patch_embed.proj
+        if isinstance(patch_embedding, torch.nn.Conv3d):  # and has no adapter
+            patch_embedding.forward = partial(_convolve_whole_patches, patch_embedding)  # type: ignore[method-assign]
+        return super().features(inputs)
+
     def grid(self, inputs: Mapping[str, Tensor]) -> Grid:
         return tuple((inputs["image_grid_thw"][0, 1:] // self.module.visual.spatial_merge_size).tolist())
 
@@ -67,6 +74,11 @@ class QwenVision(Vision):
             positions[:, start:end] = positions[0, start] + np.indices((1, rows, columns)).reshape(3, -1)
             positions[:, end : example_ends[example_start]] -= rows * columns - max(rows, columns)
         return torch.from_numpy(positions)
+
+
+def _convolve_whole_patches(convolution: Any, patches: Tensor) -> Tensor:
+    """A kernel as large as its input is a matmul. Without cuDNN, Conv3d would loop over the patches."""
+    return torch.nn.functional.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
 
 
 class DeepstackMlp(MixerBlock):
