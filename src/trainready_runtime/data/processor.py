@@ -133,7 +133,8 @@ class Processor:
         if replacements := outputs.get("text_replacement_offsets", [[]])[0]:
             return str(replacements[0]["replacement"])
         # Not every processor reports what it wrote.
-        return str(self._tokenizer.decode(outputs["input_ids"][0], clean_up_tokenization_spaces=False))
+        text = str(self._tokenizer.decode(outputs["input_ids"][0], clean_up_tokenization_spaces=False))
+        return text.replace(self._tokenizer.bos_token or "", "")  # Mllama's adds one to a text that lacks it
 
     def _probe(self, size: int) -> Sizing:
         """Finds out whether an image's size changes its tokens."""
