@@ -215,6 +215,8 @@ def test_the_command_can_be_interrupted_and_run_again(installed, tuned):
         "check",
         "url",
         "warnings",
+        "projector",
+        "image_check",
     }
     assert (result["kind"], result["check"]["loaded_by"]) == ("merged", "transformers")
     assert "`--overwrite` replaces it" in installed.run(*words, status=2).stderr

@@ -8,17 +8,20 @@ import pytest
 import torch
 
 from tests.export.parts import listing, logits, save_adapter, save_model
+from tests.export.seeing import TILE, save_run, save_seeing
 from tests.support.indexes import Package, wheelhouse
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.export import tools
+from trainready_runtime.data.processor import saved_image_size
 from trainready_runtime.export import gguf_mapping
+from trainready_runtime.export.vision import Vision
 
 
 @pytest.fixture
 def tree(tmp_path_factory, monkeypatch):
     tree = tmp_path_factory.mktemp("release")
     shutil.copyfile(Path(__file__).with_name("stand_in_converter.py"), tree / "convert_hf_to_gguf.py")
-    (tree / "conversion.py").write_text("KNOWN = ['LlamaForCausalLM']")
+    (tree / "conversion.py").write_text("KNOWN = ['LlamaForCausalLM']\nTOWERS = []")
     packages = [
         Package("sentencepiece", "1.0", ["torch==1.0"], {"sentencepiece.py": ""}),
         Package("protobuf", "1.0"),
@@ -56,6 +59,22 @@ def test_it_gets_the_merged_model_and_its_file_is_checked(exported, tree, home, 
     with pytest.raises(TrainreadyError, match="converter failed on this `llama` model") as caught:
         exported(base)
     assert "FileNotFoundError" in caught.value.details
+
+
+@pytest.mark.slow
+def test_it_writes_the_projector_of_a_tower_that_has_no_mapping(exported, tree, tmp_path, monkeypatch):
+    base = save_seeing(tmp_path / "base")
+    run = save_run(tmp_path / "run", base, image_size=2 * TILE)
+    assert exported(run, "gguf", "f16", output=str(tree / "prepared.gguf")).warnings == []
+    monkeypatch.setattr(Vision, "mapping", None)
+
+    with pytest.raises(BadInput, match="cannot convert the vision tower of a model of type `idefics3`"):
+        exported(run)
+    (tree / "conversion.py").write_text("TOWERS = ['Idefics3ForConditionalGeneration']")
+    result = exported(run)
+    assert result.image_check.loaded_by == "llama.cpp"
+    assert Path(result.projector).read_bytes() == (tree / "mmproj-prepared.gguf").read_bytes()
+    assert saved_image_size(tree / "given") == 2 * TILE
 
 
 def test_an_architecture_that_llama_cpp_cannot_convert(exported, tree, tmp_path):

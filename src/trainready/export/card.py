@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
+from trainready.export.parity import ParityCheck
 from trainready.export.request import ExportRequest
 from trainready.train.folder import RunRecord
-from trainready_runtime.core.protocol import Comparison
 
 _DESCRIPTIONS = {
     "adapter": "a PEFT adapter",
@@ -20,8 +23,20 @@ _DESCRIPTIONS = {
 _LIBRARY = {"adapter": "peft", "merged": "transformers"}
 
 
+class Sight(Struct, frozen=True):
+    """What the card says of an export that takes images."""
+
+    check: ParityCheck | None  # on the test image
+    image_size: int | None  # of training
+    server_options: Sequence[str] = ()  # what llama-server needs to size images as training did
+
+
 def model_card(
-    request: ExportRequest, comparison: Comparison, repository: str | None, model_class: str
+    request: ExportRequest,
+    check: ParityCheck,
+    repository: str | None,
+    model_class: str,
+    sight: Sight | None = None,
 ) -> str:
     """Returns the card as Markdown. `model_class` is the transformers class that loads the model."""
     source, run = request.source, request.source.run
@@ -31,7 +46,7 @@ def model_card(
     methods = [stage.get("method", "an adapter from elsewhere") for stage in stages]
     metadata = {
         "library_name": _LIBRARY.get(request.format, "gguf"),
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if sight else "text-generation",
         "base_model": base,
         "datasets": list(dict.fromkeys(datasets)),
         "tags": ["trainready", *dict.fromkeys(stage["method"] for stage in stages if stage)],
@@ -52,12 +67,17 @@ def model_card(
         }
         rows = [f"| {label} | {value} |" for label, value in facts.items() if value]
         lines += ["| training | |", "|---|---|", *rows, ""]
-    same = f"{comparison['same_tokens']} of {comparison['positions']}"
+    same = f"{check.same_tokens} of {check.positions}"
     lines += [
         f"When trainready exported it, it chose the trained model's token at {same} test positions.",
         "",
     ]
-    return "\n".join([*lines, *_usage(request, repository or request.output.name, model_class), ""])
+    if sight and sight.check:
+        same = f"{sight.check.same_tokens} of {sight.check.positions}"
+        lines += [f"Asked about a test image, it did so at {same} positions.", ""]
+    if sight and sight.image_size:
+        lines += [f"In training, images were scaled down to a longer side of {sight.image_size} pixels.", ""]
+    return "\n".join([*lines, *_usage(request, repository or request.output.name, model_class, sight), ""])
 
 
 def _stage_settings(run: RunRecord | None) -> list[dict[str, Any]]:
@@ -76,13 +96,22 @@ def _on_hub(name: str | None) -> str | None:
     return name if name and not Path(name).is_absolute() else None
 
 
-def _usage(request: ExportRequest, location: str, model_class: str) -> list[str]:
+def _usage(request: ExportRequest, location: str, model_class: str, sight: Sight | None) -> list[str]:
     """Returns a code block that shows how to load the export."""
     if not request.is_folder:
         file = json.dumps(request.output.name, ensure_ascii=False)
         model = file if request.format == "gguf" else f"BASE.gguf --lora {file}"
+        if sight:
+            projector = json.dumps(request.projector.name, ensure_ascii=False)
+            model = " ".join([model, "--mmproj", projector, *sight.server_options])
         return ["```sh", f"llama-server --model {model}", "```"]
-    return ["```python", *_python_usage(request, location, model_class), "```"]
+    code = _python_usage(request, location, model_class)
+    if sight:
+        code += [
+            "from transformers import AutoProcessor",
+            f"processor = AutoProcessor.from_pretrained({location!r})",
+        ]
+    return ["```python", *code, "```"]
 
 
 def _python_usage(request: ExportRequest, location: str, model_class: str) -> list[str]:

@@ -39,6 +39,27 @@ def require_free(request: ExportRequest) -> None:
             raise BadInput(f"{path} exists", hint=f"`--overwrite` {outcome}; or {ANOTHER_PLACE}")
 
 
+def require_projector_free(request: ExportRequest) -> None:
+    """Refuses a file in the projector's place, unless it is the one of the export that is replaced."""
+    file = request.projector
+    if not os.path.lexists(file):
+        return
+    is_unchanged = receipts.check(receipts.beside(request.output)).get(file.name)
+    if is_unchanged is None:
+        raise BadInput(f"{file} exists, and is not known to be an earlier export", hint=_MOVE_IT)
+    if not is_unchanged:
+        raise BadInput(f"{file} has changed since it was exported", hint=_MOVE_IT)
+    if not request.overwrite:
+        raise BadInput(f"{file} exists", hint=f"`--overwrite` replaces it; or {ANOTHER_PLACE}")
+
+
+def remove_earlier_projector(request: ExportRequest) -> bool:
+    """Deletes the projector of the export that is replaced. Returns False if another file is in its place."""
+    if request.overwrite and receipts.check(receipts.beside(request.output)).get(request.projector.name):
+        request.projector.unlink()
+    return not os.path.lexists(request.projector)
+
+
 def may_write_modelfile(request: ExportRequest, text: bytes) -> bool:
     """Returns False if the user has edited the Modelfile, or put their own in its place."""
     modelfile = request.modelfile

@@ -32,6 +32,7 @@ class ExportRequest(Struct, frozen=True, kw_only=True):
     overwrite: bool = False
     repository: str | None = None
     public: bool = False
+    with_projector: bool | None = None  # None: for a vision model
 
     @property
     def is_folder(self) -> bool:
@@ -40,6 +41,11 @@ class ExportRequest(Struct, frozen=True, kw_only=True):
     @property
     def modelfile(self) -> Path | None:
         return self.output.with_suffix(".Modelfile") if self.format == "gguf" else None
+
+    @property
+    def projector(self) -> Path:
+        """Where a GGUF export's projector goes, if it has one."""
+        return self.output.with_name(f"mmproj-{self.output.name}")
 
 
 def make_request(
@@ -51,6 +57,7 @@ def make_request(
     overwrite: bool = False,
     repository: str | None = None,
     public: bool = False,
+    with_projector: bool | None = None,
 ) -> ExportRequest:
     """Checks the options, and fills in the default type and output path."""
     if "adapter" in format and not source.parts["adapter"]:
@@ -62,6 +69,9 @@ def make_request(
             raise BadInput(f"{repository[:200]!r} is not a Hub name", hint="give `--push-to-hub OWNER/NAME`")
     elif public:
         raise BadInput("`--public` is for a push", hint="give `--push-to-hub OWNER/NAME`")
+    if with_projector is not None and format in ("merged", "adapter"):
+        flag = "--projector" if with_projector else "--no-projector"
+        raise BadInput(f"`{flag}` is for GGUF; a folder always keeps the model's sight", hint="leave it out")
     kind = _type(format, kind)
     name = re.sub(r"[^\w.-]+", "-", source.name).strip(".-") or "model"
     if format in ("merged", "adapter"):
@@ -80,6 +90,7 @@ def make_request(
         overwrite=overwrite,
         repository=repository,
         public=public,
+        with_projector=with_projector,
     )
 
 

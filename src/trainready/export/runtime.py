@@ -21,7 +21,14 @@ from trainready.env.runtime_wheel import runtime_command
 from trainready.train import launch
 from trainready_runtime import startup
 from trainready_runtime.core import protocol
-from trainready_runtime.core.protocol import Comparison, ExportSource, ExportStep, ExportStepName, Reply
+from trainready_runtime.core.protocol import (
+    Comparison,
+    ExportSource,
+    ExportStep,
+    ExportStepName,
+    Outcome,
+    Reply,
+)
 
 Show = Callable[[str], None]
 
@@ -57,8 +64,11 @@ class Runtime(Struct, frozen=True):
     def write_gguf_adapter(self, path: Path, kind: str, name: str) -> None:
         self._step("write_gguf_adapter", path=str(path), kind=kind, name=name)
 
-    def modelfile(self, file: str) -> str:
-        return str(self._step("modelfile", file=file))
+    def write_projector(self, path: Path, kind: str, name: str) -> None:
+        self._image_step("write_projector", path=str(path), kind=kind, name=name)
+
+    def modelfile(self, file: str, projector: str | None, *, needs_projector: bool) -> str:
+        return str(self._step("modelfile", file=file, projector=projector, needs_projector=needs_projector))
 
     def questions(self) -> dict[str, Any]:
         return cast("dict[str, Any]", self._step("questions"))
@@ -66,11 +76,23 @@ class Runtime(Struct, frozen=True):
     def compare(self, replies: list[Reply]) -> Comparison:
         return cast("Comparison", self._step("compare", replies=replies))
 
-    def compare_folder(self, folder: Path) -> Comparison:
-        return cast("Comparison", self._step("compare_folder", folder=str(folder)))
+    def image_question(self) -> dict[str, Any]:
+        return cast("dict[str, Any]", self._image_step("image_question"))
+
+    def compare_image(self, reply: Reply, prompt_tokens: int, tolerance: float) -> dict[str, Any]:
+        result = self._image_step(
+            "compare_image", reply=reply, prompt_tokens=prompt_tokens, tolerance=tolerance
+        )
+        return cast("dict[str, Any]", result)
+
+    def compare_folder(self, folder: Path, *, on_image: bool = False) -> Comparison:
+        return cast("Comparison", self._step("compare_folder", folder=str(folder), on_image=on_image))
 
     def compare_gguf(self, path: Path) -> Comparison:
         return cast("Comparison", self._step("compare_gguf", path=str(path)))
+
+    def compare_projector(self, model: Path, path: Path) -> Comparison:
+        return cast("Comparison", self._image_step("compare_projector", model=str(model), path=str(path)))
 
     def repository(self, name: str) -> str:
         return str(self._step("repository", name=name))
@@ -78,6 +100,13 @@ class Runtime(Struct, frozen=True):
     def push(self, name: str, files: Mapping[str, Path], card: str, *, public: bool) -> str:
         paths = {file: str(path) for file, path in files.items()}
         return str(self._step("push", name=name, files=paths, card=card, public=public))
+
+    def _image_step(self, step: ExportStepName, /, **arguments: object) -> object:
+        """Runs a step whose failure leaves the runtime running."""
+        outcome = cast("Outcome", self._step(step, **arguments))
+        if outcome["failure"]:
+            raise runtime_failure(*outcome["failure"])
+        return outcome["value"]
 
     def _step(self, step: ExportStepName, /, **arguments: object) -> object:
         return self.call(ExportStep(format=protocol.FORMAT, step=step, arguments=arguments), self.show)

@@ -80,13 +80,22 @@ class Converter:
 
     def convert(self, folder: str, output: Path, kind: str, *, base: str | None = None) -> None:
         """Converts a model's folder. With `base`, the folder holds an adapter, which is converted alone."""
-        script = "convert_lora_to_gguf.py" if base else "convert_hf_to_gguf.py"
-        arguments = [folder, "--outfile", str(output), "--outtype", kind]
         if base:
-            arguments += ["--base", base]
+            self._convert("convert_lora_to_gguf.py", [folder, "--base", base], output, kind, "a model")
+        else:
+            self._convert("convert_hf_to_gguf.py", [folder], output, kind, "a model")
+
+    def convert_projector(self, folder: str, output: Path, kind: str) -> None:
+        """Converts a model's vision tower."""
+        self._convert(
+            "convert_hf_to_gguf.py", [folder, "--mmproj"], output, kind, "the vision tower of a model"
+        )
+
+    def _convert(self, script: str, inputs: list[str], output: Path, kind: str, what: str) -> None:
+        arguments = [*inputs, "--outfile", str(output), "--outtype", kind]
         with self._reporter.working(f"Converting with llama.cpp's {script}") as show:
             ended = self._script(script, arguments, show)
-        self._refuse_if_unknown(ended)
+        self._refuse_if_unknown(ended, what)
         if ended.signal_name:
             raise process_error("llama.cpp's converter", ended)
         if ended.status or not output.is_file():
@@ -99,9 +108,9 @@ class Converter:
             self._reporter.log(ended.output)
         return ended
 
-    def _refuse_if_unknown(self, ended: Exit) -> None:
+    def _refuse_if_unknown(self, ended: Exit, what: str = "a model") -> None:
         if ended.status and re.search(r"Model \S+ is not supported", ended.output):
-            raise BadInput(f"llama.cpp cannot convert a model of type `{self._model_type}`", hint=MERGED_HINT)
+            raise BadInput(f"llama.cpp cannot convert {what} of type `{self._model_type}`", hint=MERGED_HINT)
 
 
 def converter_packages(home: Home, python: Path, reporter: Reporter) -> Path:

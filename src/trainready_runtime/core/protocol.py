@@ -55,11 +55,15 @@ ExportStepName = Literal[
     "write_merged",
     "write_gguf",
     "write_gguf_adapter",
+    "write_projector",
     "modelfile",
     "questions",
     "compare",
+    "image_question",
+    "compare_image",
     "compare_folder",
     "compare_gguf",
+    "compare_projector",
     "repository",
     "push",
 ]
@@ -102,6 +106,13 @@ class Comparison(TypedDict):
     adapter_effect: float | None  # between those two models
 
 
+class Outcome(TypedDict):
+    """The answer of a step that an export can do without, and whose failure does not end the runtime."""
+
+    value: Any
+    failure: tuple[str, Blame, str] | None  # its cause, what is to blame, and a hint
+
+
 class ExportSteps(Protocol):
     """The steps of an export that need torch or a tokenizer. Arguments and results are JSON values."""
 
@@ -120,8 +131,11 @@ class ExportSteps(Protocol):
     def write_gguf_adapter(self, path: str, kind: str, name: str) -> None:
         """Writes the adapter as a GGUF LoRA."""
 
-    def modelfile(self, file: str) -> str:
-        """Returns an Ollama Modelfile for the GGUF file."""
+    def write_projector(self, path: str, kind: str, name: str) -> Outcome:
+        """Writes the merged vision tower as llama.cpp's `mmproj` file."""
+
+    def modelfile(self, file: str, projector: str | None = None, *, needs_projector: bool = False) -> str:
+        """Returns an Ollama Modelfile for the GGUF file. A projector that is not needed is commented out."""
 
     def questions(self) -> dict[str, Any]:
         """Returns the prompts and texts for the parity check."""
@@ -129,11 +143,20 @@ class ExportSteps(Protocol):
     def compare(self, replies: list[Reply]) -> Comparison:
         """Compares an exported model's replies to those prompts with the trained model."""
 
-    def compare_folder(self, folder: str) -> Comparison:
+    def image_question(self) -> Outcome:
+        """Returns the image and the prompt for the check of a projector."""
+
+    def compare_image(self, reply: Reply, prompt_tokens: int, tolerance: float) -> Outcome:
+        """Compares llama.cpp's reply to that prompt with the trained model. `reply` has no prompt tokens."""
+
+    def compare_folder(self, folder: str, *, on_image: bool = False) -> Comparison:
         """Compares an exported adapter or merged model with the trained model."""
 
     def compare_gguf(self, path: str) -> Comparison:
         """Compares a GGUF file with the trained model, by running its tensors in transformers."""
+
+    def compare_projector(self, model: str, path: str) -> Outcome:
+        """Does the same on an image, for a GGUF file and its projector."""
 
     def repository(self, name: str) -> str:
         """Returns the full name of the Hub repository to push to."""

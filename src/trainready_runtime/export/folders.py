@@ -20,11 +20,11 @@ from trainready_runtime.data.traits import thinking_is_off
 from trainready_runtime.export.gguf_file import require_f16
 from trainready_runtime.export.merging import merge
 from trainready_runtime.export.source_model import SourceModel
-from trainready_runtime.models.loading import PROCESSOR_FILES
+from trainready_runtime.export.vision import Vision
 from trainready_runtime.models.weights import INDEX, SINGLE, Weights
 
 SHARD_BYTES = 5 * 10**9
-_COPIED_FILES = ("tokenizer.model", "*.tiktoken", PROCESSOR_FILES, "LICENSE*")
+_COPIED_FILES = ("tokenizer.model", "*.tiktoken", "LICENSE*")
 
 
 def write_adapter(trained: SourceModel, folder: Path) -> None:
@@ -109,5 +109,7 @@ def _write_shards(
 
 
 def _write_tokenizer(trained: SourceModel, folder: Path) -> None:
+    """Writes the tokenizer, with the processor and the generation config that go with it."""
     trained.tokenizer.save_pretrained(folder)
+    Vision(trained).copy_processor(folder)
     trained.generation_config.to_json_file(folder / "generation_config.json")

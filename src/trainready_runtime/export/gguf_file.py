@@ -24,7 +24,15 @@ from trainready_runtime.models.weights import Weight, Weights
 
 _VALUES_AT_ONCE = 2**22  # quantising makes several copies
 # llama.cpp requires f32 for vectors, biases and convolutions. Rounding a router would change its choices.
-_ALWAYS_F32 = (".bias", "ssm_conv1d.weight", "ffn_gate_inp.weight")
+_ALWAYS_F32: tuple[str, ...] = (
+    ".bias",
+    "ssm_conv1d.weight",
+    "ffn_gate_inp.weight",
+    "patch_embd.weight",
+    "patch_embd.weight.1",
+)
+# llama.cpp resizes or transposes these as it runs, which not every backend can do in 16 bits.
+_ALWAYS_F32 += ("v.position_embd.weight", "mm.input_projection.weight")
 
 
 def write(

@@ -36,6 +36,15 @@ class Target:
     transforms: Sequence[Transform]
     fused: Fused | None  # how the weight is split, if there are several
 
+    def tensors(self, weight: Weight) -> Weights:
+        """Returns the GGUF tensors by name, each converted only when it is loaded."""
+
+        def load(index: int) -> Tensor:
+            return self.convert(weight.load())[index]
+
+        shapes = [tuple(part.shape) for part in self.convert(torch.empty(weight.shape, device="meta"))]
+        return {name: weight.computed_by(partial(load, n), shapes[n]) for n, name in enumerate(self.names)}
+
     def convert(self, tensor: Tensor) -> Sequence[Tensor]:
         for transform in self.transforms:
             tensor = transform.apply(tensor.float())
@@ -91,17 +100,10 @@ def describe(whole_config: Any) -> GGUFWriter:
 
 def tensors(config: Any, weights: Weights) -> Weights:
     """Returns the model's weights under GGUF's names and in its layout."""
-
-    def load(target: Target, weight: Weight, index: int) -> Tensor:
-        return target.convert(weight.load())[index]
-
-    mapping, converted = _mapping(config), {}
+    mapping = _mapping(config)
+    converted: Weights = {}
     for name, weight in weights.items():
-        target = target_of(config, name)
-        for index, part in enumerate(target.convert(torch.empty(weight.shape, device="meta"))):
-            converted[target.names[index]] = weight.computed_by(
-                partial(load, target, weight, index), tuple(part.shape)
-            )
+        converted |= target_of(config, name).tensors(weight)
     if config.tie_word_embeddings:
         converted.pop(HEAD, None)
     elif mapping.needs_tied_head:

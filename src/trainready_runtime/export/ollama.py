@@ -10,8 +10,12 @@ from trainready_runtime.export.source_model import SourceModel
 _PLACEHOLDER = "TRAINREADYMARK"
 
 
-def modelfile(trained: SourceModel, file: str) -> str:
+def modelfile(trained: SourceModel, file: str, projector: str | None, *, needs_projector: bool) -> str:
     lines = [f'FROM "./{file}"']
+    if projector and needs_projector:
+        lines.append(f'FROM "./{projector}"')
+    elif projector:  # some releases of Ollama refuse a model that they would run without its projector
+        lines.append(f'# To give it images, remove the "# " below.\n# FROM "./{projector}"')
     if template := _template(trained):
         lines.append(f'TEMPLATE """{template}"""')
     ends = (trained.tokenizer.decode([token]) for token in trained.generation_config.eos_token_id)

@@ -82,7 +82,7 @@ class SourceModel:
         name = self.source["origin"]
         return self._find(name, self.source["revision"]) if name else self.files
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str | None:
+    def render_chat(self, messages: list[dict[str, Any]]) -> str | None:
         """Applies the chat template. Returns None if there is none, or it rejects these messages."""
         with suppress(Exception):  # a template is a program, and may raise anything
             return str(

@@ -113,8 +113,13 @@ class Vocabulary:
             return name if _PHI3_NAME.search(name) else f"{name} (phi3)"
         return _PHI3_NAME.sub(r"\1 3", name)
 
-    def write(self, writer: GGUFWriter, size: int, generation_config: Any) -> None:
-        """Adds the tokenizer's metadata. `size` is the embedding's row count."""
+    def write(
+        self, writer: GGUFWriter, size: int, generation_config: Any, template: str | None = None
+    ) -> None:
+        """Adds the tokenizer's metadata. `size` is the embedding's row count.
+
+        `template` takes the place of the tokenizer's own chat template.
+        """
         tokens, types = self._tokens(size)
         merges = self._model["merges"]
         writer.add_token_list(tokens)
@@ -140,7 +145,7 @@ class Vocabulary:
         self._write_special_tokens(writer, size, generation_config.eos_token_id)
         if generation_config.suppress_tokens:  # such as the placeholders of images
             writer.add_array("tokenizer.ggml.suppress_tokens", generation_config.suppress_tokens)
-        self._write_chat_template(writer)
+        self._write_chat_template(writer, template or self._tokenizer.chat_template)
 
     def _write_special_tokens(self, writer: GGUFWriter, size: int, ends: list[int]) -> None:
         tokenizer = self._tokenizer
@@ -158,8 +163,7 @@ class Vocabulary:
         writer.add_add_bos_token(self.adds_start)
         writer.add_add_eos_token(False)
 
-    def _write_chat_template(self, writer: GGUFWriter) -> None:
-        template = self._tokenizer.chat_template
+    def _write_chat_template(self, writer: GGUFWriter, template: Any) -> None:
         if isinstance(template, dict):
             template = [{"name": name, "template": text} for name, text in template.items()]
         if template:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from trainready_runtime.models.gguf import Fused, Transform
-from trainready_runtime.models.gguf_projector import Departure, ProjectorMapping, write_encoder
+from trainready_runtime.models.gguf_projector import Departure, ProjectorMapping, oblong, write_encoder
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -109,10 +109,8 @@ class Gemma4(ProjectorMapping):
     def batch_tokens(self, config: Any, images: Any) -> int:
         return int(images.max_soft_tokens)
 
-    def test_size(self, config: Any, images: Any, longest_side: int) -> tuple[int, int]:
-        tokens, side = images.max_soft_tokens, _token_side(config)
-        height = max(rows for rows in range(1, math.isqrt(tokens) + 1) if tokens % rows == 0)
-        return tokens // height * side, height * side
+    def test_size(self, config: Any, images: Any) -> tuple[int, int]:
+        return oblong(images.max_soft_tokens, _token_side(config))
 
     def departures(self, config: Any, images: Any) -> list[Departure]:
         return [_NormAfterProjection(), _AlwaysBidirectional()]

@@ -5,6 +5,7 @@ Here `config` is the whole model's, and `images` is transformers' image processo
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -47,13 +48,14 @@ class ProjectorMapping(ABC):
     # its `weight` and its `bias`. Other weights are named in full.
     names: ClassVar[Mapping[str, str | Fused]]
     unused: tuple[str, ...] = ()  # the prefixes of the towers' weights that no image passes through
+    test_settings: ClassVar[Mapping[str, Any]] = {}  # what the image processor needs to keep `test_size`
 
     @abstractmethod
     def write_settings(self, writer: GGUFWriter, config: Any, images: Any) -> None:
         """Writes the tower's sizes, and what llama.cpp reads about resizing."""
 
     @abstractmethod
-    def test_size(self, config: Any, images: Any, longest_side: int) -> tuple[int, int]:
+    def test_size(self, config: Any, images: Any) -> tuple[int, int]:
         """Returns the width and height of an image that llama.cpp neither pads nor crops."""
 
     def token_limits(self, config: Any, images: Any) -> tuple[int, int] | None:
@@ -90,6 +92,12 @@ class ProjectorMapping(ABC):
 
 def name_within_tower(full_name: str) -> str:
     return _TOWER_PREFIX.sub("", full_name, count=1)
+
+
+def oblong(tokens: int, token_side: int) -> tuple[int, int]:
+    """Returns the width and height of an image of this many tokens. A square would hide swapped axes."""
+    rows = max((rows for rows in range(1, math.isqrt(tokens - 1) + 1) if tokens % rows == 0), default=1)
+    return tokens // rows * token_side, rows * token_side
 
 
 def write_encoder(writer: GGUFWriter, vision: Any, *, layers: int, heads: int, eps: float, size: int) -> None:

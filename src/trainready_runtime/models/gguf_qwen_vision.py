@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from trainready_runtime.models.gguf import Fused
-from trainready_runtime.models.gguf_projector import Departure, ProjectorMapping, write_encoder
+from trainready_runtime.models.gguf_projector import Departure, ProjectorMapping, oblong, write_encoder
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
@@ -74,6 +74,7 @@ class Qwen3Vl(ProjectorMapping):
         "deepstack_merger_list.{}.linear_fc1": "v.deepstack.{}.fc1",
         "deepstack_merger_list.{}.linear_fc2": "v.deepstack.{}.fc2",
     }
+    test_settings: ClassVar[Mapping[str, Any]] = {"do_resize": False}
 
     def layer_number(self, config: Any, name: str, number: int) -> int:
         if name.startswith("deepstack"):  # llama.cpp numbers these by the layer that they read
@@ -91,21 +92,11 @@ class Qwen3Vl(ProjectorMapping):
     def token_limits(self, config: Any, images: Any) -> tuple[int, int]:
         area = _token_side(config) ** 2
         most = max(1, images.size["longest_edge"] // area)  # Qwen's `size` counts pixels
-        return min(most, max(1, images.size["shortest_edge"] // area)), most
+        return min(most, math.ceil(images.size["shortest_edge"] / area)), most
 
-    def test_size(self, config: Any, images: Any, longest_side: int) -> tuple[int, int]:
-        side, (least, most) = _token_side(config), self.token_limits(config, images)
-        across = range(1, max(1, min(longest_side // side, most, 64)) + 1)
-        grids = [(width, height) for width in across for height in across if height <= width]
-
-        def unsuitability(grid: tuple[int, int]) -> tuple[bool, bool, float]:
-            width, height = grid
-            tokens = width * height
-            # A square would hide a mix-up of rows and columns.
-            return not least <= tokens <= most, width == height, abs(tokens - _TEST_TOKENS) + width / height
-
-        width, height = min(grids, key=unsuitability)
-        return width * side, height * side
+    def test_size(self, config: Any, images: Any) -> tuple[int, int]:
+        least, most = self.token_limits(config, images)
+        return oblong(min(max(_TEST_TOKENS, least), most), _token_side(config))
 
     def departures(self, config: Any, images: Any) -> list[Departure]:
         return [_UnalignedPositions()]

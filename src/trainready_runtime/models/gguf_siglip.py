@@ -82,7 +82,7 @@ class Idefics3(ProjectorMapping):
         one_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
         return one_tile, one_tile  # newer builds would otherwise tile an image at its own size
 
-    def test_size(self, config: Any, images: Any, longest_side: int) -> tuple[int, int]:
+    def test_size(self, config: Any, images: Any) -> tuple[int, int]:
         tiles, width = self._tiles_across(config, images), images.size["longest_edge"]
         if tiles == 1:
             width = min(width, config.vision_config.image_size)
@@ -118,5 +118,5 @@ class Gemma3(ProjectorMapping):
     def batch_tokens(self, config: Any, images: Any) -> int:
         return int(config.mm_tokens_per_image)
 
-    def test_size(self, config: Any, images: Any, longest_side: int) -> tuple[int, int]:
+    def test_size(self, config: Any, images: Any) -> tuple[int, int]:
         return config.vision_config.image_size, config.vision_config.image_size

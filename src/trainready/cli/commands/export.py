@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,8 +16,10 @@ from trainready.core import process
 from trainready.core.errors import Command
 from trainready.core.text import download_size
 from trainready.export.export import Exported, export
+from trainready.export.parity import ParityCheck
 from trainready.export.request import Format, make_request
 from trainready.export.source import find_source
+from trainready.llamacpp.projector import Projector
 
 LOADERS = {"gguf": "the gguf package read it back", "llama.cpp": "llama.cpp loaded it"}
 
@@ -45,6 +48,13 @@ def command(
             "--output", metavar="PATH", help="A .gguf file or a folder. Default: in the current folder."
         ),
     ] = None,
+    with_projector: Annotated[
+        bool | None,
+        typer.Option(
+            "--projector/--no-projector",
+            help="Require, or leave out, the second GGUF file that a vision model needs for images.",
+        ),
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
     base: Annotated[
         str | None,
@@ -66,7 +76,14 @@ def command(
 ) -> None:
     model = find_source(source, base, trust_remote_code=trust_remote_code)
     request = make_request(
-        model, file_format, weight_type, path, overwrite=overwrite, repository=repository, public=public
+        model,
+        file_format,
+        weight_type,
+        path,
+        overwrite=overwrite,
+        repository=repository,
+        public=public,
+        with_projector=with_projector,
     )
     home = ready_home()
     exported = export(request, home, ConsoleReporter(home.log))
@@ -78,10 +95,13 @@ def command(
 
 def _show(exported: Exported) -> None:
     check = exported.check
-    output.say(f"Exported {exported.output} ({download_size(exported.bytes)})")
-    tokens = f"{check.same_tokens} of {check.positions} top tokens match the trained model's"
-    logits = f"the logits' deviation is {check.deviation:.2g} (limit {check.tolerance})"
-    output.say(f"  {LOADERS.get(check.loaded_by, 'transformers loaded it')}: {tokens}, and {logits}")
+    files = exported.output
+    if exported.projector:
+        files += f" and its projector for images, {Path(exported.projector).name}"
+    output.say(f"Exported {files} ({download_size(exported.bytes)})")
+    output.say(f"  {LOADERS.get(check.loaded_by, 'transformers loaded it')}: {_result(check)}")
+    if exported.image_check:
+        output.say(f"  On a test image: {_result(exported.image_check)}")
     if exported.url:
         output.say(f"  It is on the Hub, at {exported.url}")
     if exported.modelfile:
@@ -89,4 +109,12 @@ def _show(exported: Exported) -> None:
         output.say(f"  {Command('chat', exported.output)}")
         output.say(f"  {process.quote(['ollama', 'create', 'NAME', '--file', exported.modelfile])}")
     elif exported.kind == "gguf-adapter":
-        output.say(f"\nTo use it:\n  {Command('serve', 'BASE.gguf', '--', '--lora', exported.output)}")
+        serve = Command("serve", "BASE.gguf", "--", "--lora", exported.output)
+        if exported.projector:
+            serve = serve.plus(*Projector.read(Path(exported.projector)).arguments())
+        output.say(f"\nTo use it:\n  {serve}")
+
+
+def _result(check: ParityCheck) -> str:
+    tokens = f"{check.same_tokens} of {check.positions} top tokens match the trained model's"
+    return f"{tokens}, and the logits' deviation is {check.deviation:.2g} (limit {check.tolerance:.2g})"
