@@ -113,8 +113,8 @@ def _refusal(target: str, model: Any, parts: Structure, adaptable: Iterable[str]
     elif any(is_within(name, parts.read_directly) for name in named):
         cause = f"the model reads the weight of `{target}` directly, so an adapter there would have no effect"
     elif named and all(is_within(name, parts.towers) for name in named):
-        cause = f"`{target}` is only in the vision or audio tower, which text does not train"
+        cause = f"`{target}` is only in the vision or audio tower, which `--targets` does not reach"
         if any(is_within(name, parts.vision_towers) for name in named):
-            return Failure(cause, blame="input", hint="with images, `--train-vision` adapts the whole tower")
+            cause += "; `--train-vision` adapts the whole vision tower"
     names = ", ".join(sorted({_short(name) for name in adaptable}))
     return Failure(cause, blame="input", hint=f"`--targets` takes `{ALL_LINEAR}` and these: {names}")

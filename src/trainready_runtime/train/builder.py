@@ -107,7 +107,7 @@ class ModelBuilder:
                 trust_remote_code=settings.trust_remote_code,
             )
         if full:
-            _freeze_towers(model, checkpoint, train_vision=settings.train_vision)
+            _freeze_towers(model, checkpoint, settings)
             if not self.sharded:  # a 16-bit weight would round most updates away
                 model.to(self.compute.device, torch.float32)
             if settings.from_adapter and not checkpoint:
@@ -206,10 +206,10 @@ class ModelBuilder:
         )
 
 
-def _freeze_towers(model: Any, checkpoint: Path | None, *, train_vision: bool) -> None:
+def _freeze_towers(model: Any, checkpoint: Path | None, settings: Settings) -> None:
     """Freezes the towers that do not train. Even without a gradient, weight decay would shrink them."""
     parts = structure_of(model)
-    trained = parts.vision_towers if train_vision else []
+    trained = parts.vision_towers if settings.train_vision else []
     towers = [model.get_submodule(name) for name in parts.towers if name not in trained]
     frozen = {parameter for tower in towers for parameter in tower.parameters()}
     if checkpoint and frozen:
