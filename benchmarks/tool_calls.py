@@ -92,7 +92,7 @@ def tools() -> dict[str, Tool]:
 
 def answer(engine: Engine, request: Request) -> Step:
     side = ChatSide(engine, Setup(model="", max_tokens=MAX_TOKENS), "tuned", tools(), Attachments(Path()))
-    return side.step([Turn(question=request.question, model="", answers={"tuned": []})], lambda: None)
+    return side.step([Turn(question=request.question, model="", answers={"tuned": []})], lambda _: None)
 
 
 def verdict(request: Request, step: Step) -> str:

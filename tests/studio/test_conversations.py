@@ -1,6 +1,7 @@
 """Versions, search and attachments of saved conversations, and how they follow their models."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,8 +10,9 @@ from trainready.core.errors import BadInput
 from trainready.core.home import Home
 from trainready.studio import conversations, versions
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.chat_side import first_that_fits
+from trainready.studio.chat_side import ChatSide, first_that_fits
 from trainready.studio.chats import Chats, Place
+from trainready.studio.conversations import Setup, Step
 
 
 @pytest.fixture
@@ -57,6 +59,20 @@ def test_the_history_is_trimmed_by_no_more_than_needed(last):
         for needed in range(last + 2):
             found = first_that_fits(lowest, last, lambda first, needed=needed: first >= needed)
             assert found == min(max(needed, lowest), last)
+
+
+def test_a_slow_prompts_progress_is_shown_until_the_answer_begins():
+    endpoint = SimpleNamespace(context=8192, tools=True, images=False)
+    side = ChatSide((None, endpoint), Setup(model=""), "tuned", {}, None)
+    stages = []
+    for event in (
+        {"prompt_progress": {"total": 200, "processed": 0, "time_ms": 3}},
+        {"prompt_progress": {"total": 200, "processed": 50, "time_ms": 9000}},
+        {},
+    ):
+        side._take(event | {"choices": []}, Step(), print)
+        stages.append(side.stage)
+    assert stages == ["", "Reading the conversation: 25%", ""]
 
 
 def test_search_ignores_case_finds_hidden_versions_and_sees_changed_files(chats):

@@ -41,7 +41,8 @@ class Answering(Reporter):
         self._saved, self._saved_at = saved, time.monotonic()
 
     def save(self) -> None:
-        self._saved.write(self.chat)
+        with self.updates:  # a closing server saves from another thread
+            self._saved.write(self.chat)
         self._saved_at = time.monotonic()
 
     def changed(self, stage: str | None = None) -> None:

@@ -19,6 +19,7 @@ from trainready.studio.engines import Engine
 from trainready.studio.tool import Tool
 
 FIRST_REACH = 32  # turns
+SLOW_PROMPT_MILLISECONDS = 500  # a quicker one's progress would only flicker
 HOW_TO_CALL = (
     "You can use these tools:\n{tools}\n"
     'To use one, answer only with <tool_call>{{"name": "NAME", "arguments": {{...}}}}</tool_call>'
@@ -83,6 +84,7 @@ class ChatSide(Conversation):
         super().__init__(server, endpoint.context, setup.system, *limits)
         self.side, self.tools, self.native = side, tools, endpoint.tools
         self.attachments, self.sees_pictures = attachments, endpoint.images
+        self.stage = ""
         self.streamed_calls: dict[int, dict[str, str]] = defaultdict(lambda: {"name": "", "arguments": ""})
 
     def check_pictures(self, turns: Sequence[Turn], reporter: Reporter) -> None:
@@ -113,8 +115,11 @@ class ChatSide(Conversation):
         messages = messages_of(turns, self.side, system, self._content, native=self.native)
         return request | {"messages": messages}
 
-    def step(self, turns: Sequence[Turn], changed: Callable[[], None]) -> Step:
-        """Streams the model's next step into the last turn. An exception from `changed` stops the model."""
+    def step(self, turns: Sequence[Turn], changed: Callable[[str], None]) -> Step:
+        """Streams the model's next step into the last turn.
+
+        `changed` is told what the user is waiting for, if anything. An exception from it stops the model.
+        """
         turn = turns[-1]
         if turn.forgotten < len(turns) - 1:
             turn.forgotten = first_that_fits(
@@ -126,12 +131,19 @@ class ChatSide(Conversation):
         step = Step()
         turn.answers[self.side].append(step)
         self.streamed_calls.clear()
-        self._stream(request, step, lambda *_: None, changed)
+        self.stage = "Reading the pictures" if any(each.is_picture for each in turn.attachments) else ""
+        changed(self.stage)
+        self._stream(request, step, lambda *_: None, lambda: changed(self.stage))
         self._find_calls(step)
         return step
 
     def _take(self, event: dict[str, Any], reply: Reply, listener: Callable[[str, bool], None]) -> None:
         super()._take(event, reply, listener)
+        progress = event.get("prompt_progress")
+        if not progress:
+            self.stage = ""
+        elif progress["time_ms"] > SLOW_PROMPT_MILLISECONDS:
+            self.stage = f"Reading the conversation: {progress['processed'] / progress['total']:.0%}"
         for choice in event["choices"]:
             for piece in choice["delta"].get("tool_calls") or ():
                 for key in ("name", "arguments"):

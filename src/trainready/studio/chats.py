@@ -213,6 +213,8 @@ class Chats:
         self.stop_all()
         if answer := self._current:
             with answer.updates:
-                answer.updates.wait_for(lambda: answer.is_done, 3)
+                if not answer.updates.wait_for(lambda: answer.is_done, 3):  # the model is still reading
+                    answer.chat.turns[-1].stopped = True
+                    answer.save()
         self.engines.unload()
         self.tools.close()
