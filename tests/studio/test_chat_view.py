@@ -157,6 +157,16 @@ def test_a_chat_whose_model_is_gone_says_so_and_goes_on_with_another(studio, fol
     page = browse(studio, f"chat?id={save(folder, turn('Old'), model='gone.gguf')}")
     expect(page.get_by_text("model has been deleted or moved")).to_be_visible()
     page.get_by_label("Model", exact=True).select_option(str(hello))
+
+    # A message that cannot be sent is kept, and the reason is shown once, until the server is back.
+    page.route("**/api/**", lambda route: route.abort())
+    page.get_by_label("Message").fill("Newer")
+    press(page, "Send")
+    expect(page.get_by_role("button", name="Try again")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    page.unroute_all()
+    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(page.get_by_label("Message")).to_have_value("Newer")
     expect(send(page, "Newer")).to_contain_text("Hello")
     expect(page.get_by_text("model has been deleted or moved")).to_have_count(0)
 

@@ -153,10 +153,17 @@ export function messageControls(screen, conversation, setup, scrolling) {
     command.run(() => conversation.decide(call, allow));
   }
 
+  /** Draws what has failed. A lost connection fails both loading and actions, and is shown once. */
+  function drawStatus(loadingError) {
+    const errors = [change.error, command.error];
+    const others = errors.filter((error) => error?.message !== loadingError?.message);
+    return [others.map((error) => errorBox(error)), attachments.drawStatus()];
+  }
+
   return {
     composer,
     dropTarget: dropTarget((files) => attachments.add(files, newMessage)),
-    drawStatus: () => [errorBox(change.error), errorBox(command.error), attachments.drawStatus()],
+    drawStatus,
     drawAttachments: (turn) => attachments.draw(turn.attachments, turn.index),
     isRaw: (key) => shownRaw.has(key),
     editor,

@@ -117,7 +117,7 @@ export function chatView(screen, query) {
       toolbar(true),
       setup.draw(),
       transcript(conversation.value),
-      h("div.stack.status", failure, controls.drawStatus()),
+      h("div.stack.status", failure, controls.drawStatus(failed?.error)),
       controls.composer(),
     );
   }
