@@ -40,7 +40,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["POWERSHELL_TELEMETRY_OPTOUT"] = "1"  # it also takes nearly half of each start
 
-LONGEST_FILES = ("test_readme", "test_air_gap", "test_whole_job", "test_smoke")
+LONGEST_FILES = ("test_readme", "test_picture_names", "test_air_gap", "test_whole_job", "test_smoke")
 
 
 @pytest.fixture
