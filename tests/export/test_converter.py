@@ -12,6 +12,7 @@ from tests.export.seeing import TILE, save_run, save_seeing
 from tests.support.indexes import Package, wheelhouse
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.export import tools
+from trainready.llamacpp.projector import Projector
 from trainready_runtime.data.processor import saved_image_size
 from trainready_runtime.export import gguf_mapping
 from trainready_runtime.export.vision import Vision
@@ -65,7 +66,9 @@ def test_it_gets_the_merged_model_and_its_file_is_checked(exported, tree, home, 
 def test_it_writes_the_projector_of_a_tower_that_has_no_mapping(exported, tree, tmp_path, monkeypatch):
     base = save_seeing(tmp_path / "base")
     run = save_run(tmp_path / "run", base, image_size=2 * TILE)
-    assert exported(run, "gguf", "f16", output=str(tree / "prepared.gguf")).warnings == []
+    with monkeypatch.context() as patch:
+        patch.setattr(Vision, "trained_size", None)  # the converter's file has no such key
+        assert exported(run, "gguf", "f16", output=str(tree / "prepared.gguf")).warnings == []
     monkeypatch.setattr(Vision, "mapping", None)
 
     with pytest.raises(BadInput, match="cannot convert the vision tower of a model of type `idefics3`"):
@@ -73,7 +76,7 @@ def test_it_writes_the_projector_of_a_tower_that_has_no_mapping(exported, tree, 
     (tree / "conversion.py").write_text("TOWERS = ['Idefics3ForConditionalGeneration']")
     result = exported(run)
     assert result.image_check.loaded_by == "llama.cpp"
-    assert Path(result.projector).read_bytes() == (tree / "mmproj-prepared.gguf").read_bytes()
+    assert Projector.read(Path(result.projector)).image_size == 2 * TILE
     assert saved_image_size(tree / "given") == 2 * TILE
 
 

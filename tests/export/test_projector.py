@@ -13,6 +13,8 @@ from tests.export.parts import listing, save_model
 from tests.export.seeing import TILE, save_run, save_seeing
 from tests.export.test_hub import hub  # noqa: F401
 from tests.export.test_overwriting import edit
+from tests.runtime.jobs import Place
+from tests.runtime.test_image_runs import data_of
 from trainready.core import receipts
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.reporter import Reporter
@@ -24,6 +26,7 @@ from trainready_runtime.export.image_prompt import draw
 from trainready_runtime.export.merging import merge
 from trainready_runtime.export.source_model import SourceModel
 from trainready_runtime.models.gguf_siglip import Idefics3
+from trainready_runtime.train import model_plan
 
 pytestmark = pytest.mark.slow
 
@@ -197,3 +200,11 @@ def test_a_merged_model_that_lost_the_towers_adapter_fails(run, exported, monkey
     monkeypatch.setattr(adapters, "merge", decoder_only)
     with pytest.raises(parity.AdapterLost, match="vision tower"):
         exported(run, "merged", "f32")
+
+
+def test_a_run_that_trained_gemma_3s_projection_matrix_exports(exported, tmp_path, monkeypatch):
+    """That matrix is a bare parameter, stored the other way round from a linear layer's."""
+    monkeypatch.setattr(model_plan, "find_mismatch", lambda config: None)  # it has tests of its own
+    place = Place(tmp_path, save_seeing(tmp_path / "gemma", "gemma3"))
+    place.train(data=data_of(place), max_steps=2, batch_size=3, learning_rate=2e-2, train_vision=True)
+    assert exported(tmp_path / "out", "gguf", "f16").image_check.deviation < 0.005

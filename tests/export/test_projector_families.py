@@ -18,13 +18,12 @@ SIZES = {
 }
 
 
-@pytest.fixture(scope="module", params=SIZES)
-def run(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seeing")
-    base = save_seeing(folder / "base", request.param)
-    return save_run(folder / "run", base, image_size=SIZES[request.param])
+@pytest.fixture
+def run(name, tmp_path):
+    return save_run(tmp_path / "run", save_seeing(tmp_path / "base", name), image_size=SIZES[name])
 
 
+@pytest.mark.parametrize("name", SIZES)
 def test_llama_cpp_sees_as_transformers_does(run, exported, monkeypatch):
     # Without the rounding of an f16 cache, the tolerance can be tight enough to show any wrong tensor.
     running, precise = parity.running, ["-ctk", "f32", "-ctv", "f32", "--flash-attn", "off"]
@@ -36,6 +35,7 @@ def test_llama_cpp_sees_as_transformers_does(run, exported, monkeypatch):
     assert not [warning for warning in result.warnings if "a message with an image" in warning]
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])  # these reshape some of their weights
 def test_the_projector_is_read_back_without_llama_cpp(run, exported, monkeypatch):
     monkeypatch.setattr(provide, "local_llama", lambda *_: None)
     check = exported(run, "gguf", "f32").image_check

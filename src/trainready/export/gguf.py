@@ -128,7 +128,10 @@ class GgufWriter:
         job, kind = self._job, projector_type(self._type)
         if reason := self._plan.why_converter:
             job.reporter.say(f"Using llama.cpp's own converter for the projector, because {reason}")
-            self._converter.convert_projector(str(self._merged_folder(base=False)), file, kind)
+            converted = file.with_name("mmproj-converted.gguf") if job.model["vision"]["image_size"] else file
+            self._converter.convert_projector(str(self._merged_folder(base=False)), converted, kind)
+            if converted != file:
+                job.runtime.add_image_size(converted, file)
         else:
             with job.stage(f"Writing the projector as {kind}") as steps:
                 steps.write_projector(file, kind, job.request.source.name)

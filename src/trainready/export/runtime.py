@@ -67,6 +67,9 @@ class Runtime(Struct, frozen=True):
     def write_projector(self, path: Path, kind: str, name: str) -> None:
         self._image_step("write_projector", path=str(path), kind=kind, name=name)
 
+    def add_image_size(self, converted: Path, path: Path) -> None:
+        self._image_step("add_image_size", converted=str(converted), path=str(path))
+
     def modelfile(self, file: str, projector: str | None, *, needs_projector: bool) -> str:
         return str(self._step("modelfile", file=file, projector=projector, needs_projector=needs_projector))
 

@@ -56,6 +56,7 @@ ExportStepName = Literal[
     "write_gguf",
     "write_gguf_adapter",
     "write_projector",
+    "add_image_size",
     "modelfile",
     "questions",
     "compare",
@@ -133,6 +134,9 @@ class ExportSteps(Protocol):
 
     def write_projector(self, path: str, kind: str, name: str) -> Outcome:
         """Writes the merged vision tower as llama.cpp's `mmproj` file."""
+
+    def add_image_size(self, converted: str, path: str) -> Outcome:
+        """Copies a projector from llama.cpp's converter to `path`, with the run's image size."""
 
     def modelfile(self, file: str, projector: str | None = None, *, needs_projector: bool = False) -> str:
         """Returns an Ollama Modelfile for the GGUF file. A projector that is not needed is commented out."""

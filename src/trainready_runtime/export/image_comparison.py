@@ -80,7 +80,7 @@ class ImageCheck:
         best = as_trained = Departure()
         logits = trained_logits = self._logits(model, answer)
         for departure in filter(same_length, self._departures()):
-            if same_length(best) and deviation(logits) <= tolerance:
+            if same_length(best) and deviation(logits) <= tolerance / 2:  # well within the limit
                 break
             candidate = self._logits(model, answer, departure)
             if not same_length(best) or deviation(candidate) < deviation(logits):

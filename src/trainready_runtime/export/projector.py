@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from gguf import GGUFType, GGUFWriter
+from gguf import GGUFReader, GGUFType, GGUFValueType, GGUFWriter
+from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
 from trainready_runtime.export import gguf_file
 from trainready_runtime.export.gguf_mapping import Target
@@ -14,6 +15,7 @@ from trainready_runtime.export.vision import Vision
 from trainready_runtime.models.gguf_projector import name_within_tower
 from trainready_runtime.models.weights import Weights
 
+_IMAGE_SIZE = "trainready.image_size"
 _DEFAULT_MICRO_BATCH = 512  # llama-server's `--ubatch-size`
 
 
@@ -25,6 +27,12 @@ def write(vision: Vision, path: Path, kind: str, name: str, progress: Callable[[
     writer = _describe(vision)
     writer.add_name(name)
     gguf_file.write(writer, tensors, kind, path, progress)
+
+
+def copy_with_image_size(vision: Vision, converted: Path, path: Path) -> None:
+    """Copies a projector from llama.cpp's converter, and adds the image size of training."""
+    size = {_IMAGE_SIZE: MetadataDetails(GGUFValueType.UINT32, vision.trained_size)}
+    copy_with_new_metadata(GGUFReader(converted), GGUFWriter(path, "clip"), size, [])
 
 
 def target_of(vision: Vision, full_name: str) -> Target:
@@ -55,7 +63,7 @@ def _describe(vision: Vision) -> GGUFWriter:
 
     # llama.cpp takes these only as flags. `chat` and `serve` read them here, and pass them on.
     if vision.trained_size:
-        writer.add_uint32("trainready.image_size", vision.trained_size)
+        writer.add_uint32(_IMAGE_SIZE, vision.trained_size)
     if limits := mapping.token_limits(config, images):
         writer.add_uint32("trainready.image_min_tokens", limits[0])
         writer.add_uint32("trainready.image_max_tokens", limits[1])

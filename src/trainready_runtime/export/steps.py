@@ -113,6 +113,9 @@ class Exporter:
     def write_projector(self, path: str, kind: str, name: str) -> Outcome:
         return _outcome_of(lambda: projector.write(self._vision, Path(path), kind, name, self._progress))
 
+    def add_image_size(self, converted: str, path: str) -> Outcome:
+        return _outcome_of(lambda: projector.copy_with_image_size(self._vision, Path(converted), Path(path)))
+
     def modelfile(self, file: str, projector: str | None = None, *, needs_projector: bool = False) -> str:
         return ollama.modelfile(self._trained, file, projector, needs_projector=needs_projector)
 

@@ -38,6 +38,7 @@ def steps_by_name(exporter: ExportSteps) -> dict[ExportStepName, Callable[..., o
         "write_gguf": exporter.write_gguf,
         "write_gguf_adapter": exporter.write_gguf_adapter,
         "write_projector": exporter.write_projector,
+        "add_image_size": exporter.add_image_size,
         "modelfile": exporter.modelfile,
         "questions": exporter.questions,
         "compare": exporter.compare,
