@@ -7,11 +7,11 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from PIL.Image import Image
 from torch import Tensor
 
 from trainready_runtime.core.errors import as_failure
@@ -23,6 +23,9 @@ from trainready_runtime.export.image_prompt import MARKER, QUESTION, ImagePrompt
 from trainready_runtime.export.parity_prompts import ANSWER_TOKENS
 from trainready_runtime.export.vision import Vision
 from trainready_runtime.models.gguf_projector import Departure
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _ANSWER = "There is a red circle, a blue square and a green triangle."
 
@@ -42,6 +45,8 @@ class ImageCheck:
             return "its adapter was made for the language model alone"
         if not self._vision.processor_folder:
             return "its files have no image processor (`preprocessor_config.json`)"
+        if not find_spec("PIL"):
+            return "this environment lacks Pillow (`trainready install` brings it up to date)"
         try:
             _ = self.prompt
         except Exception as error:  # no processor may stop the export of a model that was tuned on text

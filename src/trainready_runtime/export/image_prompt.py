@@ -10,11 +10,13 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass
-
-from PIL import Image, ImageDraw, ImageFilter
+from typing import TYPE_CHECKING
 
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.export.vision import Vision
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 QUESTION = "Describe the shapes and their colours."
 _MARKER_START, _MARKER_END = "<__media_", "__>"  # llama-server puts random letters between them
@@ -24,7 +26,7 @@ _USUAL_SIDE = 448
 
 @dataclass(frozen=True)
 class ImagePrompt:
-    image: Image.Image
+    image: Image
     rendered: str  # with the template's placeholder for the image
     expanded: str  # as in training, with the image's tokens
     marked: str  # the same, with `MARKER` for what llama.cpp itself inserts
@@ -57,11 +59,13 @@ def _size_for(vision: Vision) -> tuple[int, int]:
     return side, side
 
 
-def draw(size: tuple[int, int], *, other: bool = False) -> Image.Image:
+def draw(size: tuple[int, int], *, other: bool = False) -> Image:
     """Draws three shapes, without symmetry. `other` gives an image that differs in every part.
 
     The edges are soft, so that the resizing filter matters little.
     """
+    from PIL import Image, ImageDraw, ImageFilter  # here, since a model of text exports without Pillow
+
     width, height = size
 
     def at(*fractions: float) -> list[float]:
