@@ -25,10 +25,10 @@ from trainready.core.reporter import Reporter
 from trainready.llamacpp.provide import require_llama
 from trainready.serve.hosting import hosted
 from trainready.serve.models import find_model
-from trainready.studio.attachments import Attachments
-from trainready.studio.chat_side import ChatSide
-from trainready.studio.conversations import Setup, Step, Turn
-from trainready.studio.engines import DEFAULT_CONTEXT, Engine
+from trainready.studio.chat.attachments import Attachments
+from trainready.studio.chat.conversations import Setup, Step, Turn
+from trainready.studio.chat.engines import DEFAULT_CONTEXT, Engine
+from trainready.studio.chat.side import ChatSide
 from trainready.studio.tool import Outcome, Tool
 from trainready.studio.tools import BUILTIN_TOOLS
 

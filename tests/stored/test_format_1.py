@@ -14,7 +14,7 @@ from trainready.env.store.generation import numbered
 from trainready.hardware.snapshot import read_snapshot
 from trainready.llamacpp import store
 from trainready.packages.lock import lockfile
-from trainready.studio.conversations import Conversations
+from trainready.studio.chat.conversations import Conversations
 from trainready.train.folder import Folder
 
 STORED = Path(__file__).with_name("format-1")

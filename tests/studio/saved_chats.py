@@ -3,7 +3,7 @@
 import secrets
 
 from trainready.core import documents
-from trainready.studio.conversations import Chat, Setup, Step, Turn
+from trainready.studio.chat.conversations import Chat, Setup, Step, Turn
 
 
 def turn(question, answer="Fine.", *, base=None, finish="stop", **fields):

@@ -8,11 +8,11 @@ import pytest
 from tests.studio.saved_chats import save, turn
 from trainready.core.errors import BadInput
 from trainready.core.home import Home
-from trainready.studio import conversations, versions
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.chat_side import ChatSide, first_that_fits
-from trainready.studio.chats import Chats, Place
-from trainready.studio.conversations import Setup, Step
+from trainready.studio.chat import conversations, versions
+from trainready.studio.chat.chats import Chats, Place
+from trainready.studio.chat.conversations import Setup, Step
+from trainready.studio.chat.side import ChatSide, first_that_fits
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from msgspec import Meta
 
 from trainready.serve.conversation import COMPARED_TOKENS
 from trainready.studio.api.services import Services
-from trainready.studio.attachments import Attachment, FileName, StoredName
-from trainready.studio.chat_view import Window
-from trainready.studio.chats import Place
-from trainready.studio.conversations import Setup
-from trainready.studio.engines import DEFAULT_CONTEXT
+from trainready.studio.chat.attachments import Attachment, FileName, StoredName
+from trainready.studio.chat.chats import Place
+from trainready.studio.chat.conversations import Setup
+from trainready.studio.chat.engines import DEFAULT_CONTEXT
+from trainready.studio.chat.window import Window
 
 Count = Annotated[int, Meta(ge=0)]
 SearchText = Annotated[str, Meta(max_length=200)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainready.studio import catalog, train_form
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.chats import Chats
+from trainready.studio.chat.chats import Chats
 from trainready.studio.downloads import Downloads
 from trainready.studio.fits import Fits
 from trainready.studio.jobs import Job, Jobs

@@ -12,7 +12,7 @@ from trainready.core.errors import BadInput
 from trainready.core.text import some
 from trainready.export import cache
 from trainready.studio import stamps
-from trainready.studio.chats import Chats
+from trainready.studio.chat.chats import Chats
 from trainready.studio.runs import dependents, export_files
 from trainready.studio.runs.exports import Exports
 from trainready.studio.runs.history import History, Run

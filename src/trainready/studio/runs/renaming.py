@@ -10,7 +10,7 @@ from pathlib import Path
 from trainready.core.errors import BadInput
 from trainready.core.text import some
 from trainready.export import cache
-from trainready.studio.chats import Chats
+from trainready.studio.chat.chats import Chats
 from trainready.studio.moves import relocate_in, relocated
 from trainready.studio.runs import dependents, export_files
 from trainready.studio.runs.exports import Exports

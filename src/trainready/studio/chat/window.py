@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from trainready.studio import markdown
-from trainready.studio.conversations import Chat, Turn
+from trainready.studio.chat import markdown
+from trainready.studio.chat.conversations import Chat, Turn
 
 PAGE_TURNS = 20
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from trainready.core.errors import BadInput
-from trainready.studio.conversations import Step, Turn
+from trainready.studio.chat.conversations import Step, Turn
 
 
 def with_new_version(turns: Sequence[Turn], index: int, turn: Turn) -> list[Turn]:

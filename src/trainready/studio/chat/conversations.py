@@ -12,7 +12,7 @@ from trainready.core import documents
 from trainready.core.errors import BadInput, Damaged
 from trainready.serve.conversation import Reply
 from trainready.studio.allowed_folders import Missing
-from trainready.studio.attachments import Attachment
+from trainready.studio.chat.attachments import Attachment
 from trainready.studio.tool import BuiltinName, Source
 
 MAX_BYTES = documents.MAX_BYTES * 3 // 4  # the rest is left for the last answer

@@ -13,14 +13,14 @@ from typing import Any
 import msgspec
 
 from trainready.core.errors import BadInput
-from trainready.studio import chat_view, versions
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.answering import Answerer, Answering
-from trainready.studio.attachments import Attachment, Attachments
-from trainready.studio.chat_index import ChatIndex, title_of
-from trainready.studio.chat_view import Window
-from trainready.studio.conversations import Chat, Conversations, Setup, Turn
-from trainready.studio.engines import Engines
+from trainready.studio.chat import versions
+from trainready.studio.chat.answering import Answerer, Answering
+from trainready.studio.chat.attachments import Attachment, Attachments
+from trainready.studio.chat.conversations import Chat, Conversations, Setup, Turn
+from trainready.studio.chat.engines import Engines
+from trainready.studio.chat.index import ChatIndex, title_of
+from trainready.studio.chat.window import Window, part_of
 from trainready.studio.tools import Tools
 
 WAIT_SECONDS = 20  # proxies drop a request that is silent for long
@@ -199,7 +199,7 @@ class Chats:
         # Read before the chat, so that no update is missed.
         version = answer.version if answer and not answer.is_done else 0
         chat = answer.chat if answer else self._read(name)
-        return chat_view.part_of(chat, window or Window()) | {
+        return part_of(chat, window or Window()) | {
             "version": version,
             "stage": answer.stage if answer else "",
         }

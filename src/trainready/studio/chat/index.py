@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from trainready.core.errors import TrainreadyError
 from trainready.studio.allowed_folders import Missing
-from trainready.studio.conversations import Chat, Conversations, Turn
-from trainready.studio.versions import in_all_versions
+from trainready.studio.chat.conversations import Chat, Conversations, Turn
+from trainready.studio.chat.versions import in_all_versions
 
 TITLE_LENGTH = 80
 EXCERPT_BEFORE, EXCERPT_AFTER = 20, 80  # characters around a match

@@ -14,10 +14,10 @@ from trainready.core.errors import Command, TrainreadyError
 from trainready.core.reporter import Reporter, redact
 from trainready.serve.models import find_base, find_model
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.attachments import Attachments
-from trainready.studio.chat_side import ChatSide
-from trainready.studio.conversations import Call, Chat, Conversations
-from trainready.studio.engines import DEFAULT_CONTEXT, Engines
+from trainready.studio.chat.attachments import Attachments
+from trainready.studio.chat.conversations import Call, Chat, Conversations
+from trainready.studio.chat.engines import DEFAULT_CONTEXT, Engines
+from trainready.studio.chat.side import ChatSide
 from trainready.studio.jobs import problem
 from trainready.studio.tool import Tool
 from trainready.studio.tools import Tools

@@ -13,9 +13,9 @@ from trainready.core.errors import BadInput
 from trainready.core.reporter import Reporter
 from trainready.serve.conversation import Conversation, Rejected, Reply, sampling
 from trainready.studio import calls
-from trainready.studio.attachments import Attachments, Content
-from trainready.studio.conversations import Call, Setup, Step, Turn
-from trainready.studio.engines import Engine
+from trainready.studio.chat.attachments import Attachments, Content
+from trainready.studio.chat.conversations import Call, Setup, Step, Turn
+from trainready.studio.chat.engines import Engine
 from trainready.studio.tool import Tool
 
 FIRST_REACH = 32  # turns
