@@ -153,6 +153,9 @@ def test_plain_http_clients(eye):
     with client_for(eye.url, eye.api_key) as client:
         in_chunks = client.post("/v1/chat/completions", content=iter([body[:50], body[50:]]))
         assert in_chunks.json()["choices"][0]["message"]["content"] == "Blue."
+        as_curl_sends = {"Content-Type": "application/x-www-form-urlencoded", "Expect": "100-continue"}
+        large = json.dumps(json.loads(body) | {"user": "x" * 2**21})
+        assert "Blue." in client.post("/v1/chat/completions", content=large, headers=as_curl_sends).text
         broken = client.post("/v1/chat/completions", content=body[:-1])
         assert (broken.status_code, "not JSON" in broken.text) == (400, True)
         marker = client.get("/props").json()["media_marker"]
@@ -162,7 +165,9 @@ def test_plain_http_clients(eye):
 
 def test_the_key_is_demanded_before_a_picture_is_read(eye):
     with pytest.raises(openai.AuthenticationError):
-        gpt(eye, "theirs").chat.completions.create(model="any", messages=asking(data_url(b"no picture")))
+        gpt(eye, "theirs").chat.completions.create(
+            model="any", messages=asking(data_url(b"no picture" * 10**6))
+        )
     assert httpx.get(f"{eye.url}/health", trust_env=False).status_code == 200
 
 

@@ -24,8 +24,11 @@ class Projector(Struct, frozen=True):
     @classmethod
     def read(cls, file: Path) -> Projector:
         metadata = read_metadata(file)
-        stored = {name: metadata.get(f"trainready.{name}") for name in cls.__struct_fields__[1:]}
-        return cls(file, **{name: value for name, value in stored.items() if isinstance(value, int)})
+        numbers: dict[str, int] = {}
+        for name in cls.__struct_fields__[1:]:
+            if isinstance(value := metadata.get(f"trainready.{name}"), int):
+                numbers[name] = value
+        return cls(file, **numbers)
 
     def arguments(self, *, presized: bool = False) -> list[str]:
         """Returns llama-server's arguments. It takes the last of each, so put the user's own after them.

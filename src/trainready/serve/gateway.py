@@ -29,13 +29,18 @@ MAX_REQUEST_MIB = 100  # llama-server's own limit
 SILENCE_SECONDS = 600  # how long a client may stall while it sends or receives
 BLOCK_BYTES = 2**16
 KEY_HEADERS = (b"authorization", b"x-api-key")
-REWRITTEN_HEADERS = (*KEY_HEADERS, b"connection", b"content-length", b"transfer-encoding", b"expect")
+REWRITTEN_HEADERS = (
+    *KEY_HEADERS,
+    b"connection",
+    b"content-length",
+    b"content-type",
+    b"transfer-encoding",
+    b"expect",
+)
 
 
 class TooLarge(BadInput):
-    def __init__(self) -> None:
-        message = f"the request takes more than {MAX_REQUEST_MIB} MiB, with its pictures as PNG"
-        super().__init__(message, hint="send fewer or smaller pictures")
+    """The request is beyond llama-server's limit."""
 
 
 @contextmanager
@@ -83,6 +88,10 @@ class _Exchange(socketserver.BaseRequestHandler):
                 is_large = isinstance(error, TooLarge)
                 status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE if is_large else HTTPStatus.BAD_REQUEST
                 self._refuse(status, f"{error.message}; {error.hint}")
+            # Closing while the client is still sending would reset the connection, and lose the response.
+            self.request.shutdown(socket.SHUT_WR)
+            while self.request.recv(BLOCK_BYTES):
+                pass
 
     def _next_event(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -95,10 +104,12 @@ class _Exchange(socketserver.BaseRequestHandler):
         One without the key goes on without its body, for llama-server to refuse or to answer with its page.
         """
         has_key = self._has_key(head)
-        body = self._read_body(keep=has_key)
+        body = self._read_body(head) if has_key else b""
         body = _with_pictures_converted(body, self.server.convert) if body else b""
         headers = [(name, value) for name, value in head.headers if name not in REWRITTEN_HEADERS]
         headers += [(b"connection", b"close"), (b"content-length", b"%d" % len(body))]
+        # curl's default type is that of a form, which llama-server limits to less than a photo takes.
+        headers.append((b"content-type", b"application/json"))
         if has_key:
             headers.append((b"authorization", f"Bearer {self.server.upstream.key}".encode()))
         if b"host" not in dict(headers):  # HTTP/1.0 needs none
@@ -110,18 +121,16 @@ class _Exchange(socketserver.BaseRequestHandler):
         given = [value.removeprefix(b"Bearer ") for name, value in head.headers if name in KEY_HEADERS]
         return any(secrets.compare_digest(each, self.server.key.encode()) for each in given)
 
-    def _read_body(self, *, keep: bool) -> bytes:
-        """Reads to the end even what it discards: a client that is still sending would miss the response."""
+    def _read_body(self, head: h11.Request) -> bytes:
+        _require_within_limit(int(dict(head.headers).get(b"content-length", 0)))
         if self.http.they_are_waiting_for_100_continue:
-            self.request.sendall(self.http.send(h11.InformationalResponse(status_code=100, headers=[])))
-        blocks, size = [], 0
+            go_on = h11.InformationalResponse(status_code=100, reason="Continue", headers=[])
+            self.request.sendall(self.http.send(go_on))
+        body = bytearray()
         while isinstance(event := self._next_event(), h11.Data):
-            size += len(event.data)
-            if keep and size <= MAX_REQUEST_MIB * 2**20:
-                blocks.append(event.data)
-        if keep and size > MAX_REQUEST_MIB * 2**20:
-            raise TooLarge
-        return b"".join(blocks)
+            body += event.data
+            _require_within_limit(len(body))
+        return bytes(body)
 
     def _relay(self, request: bytes) -> None:
         """Copies the response to the client. If the client hangs up, so do we, which ends generation."""
@@ -163,6 +172,11 @@ def _with_pictures_converted(body: bytes, convert: Convert) -> bytes:
         encoded = json.dumps(document).encode()
     except (ValueError, RecursionError) as error:
         raise BadInput(f"the request is not JSON: {error}", hint="send a JSON object, in UTF-8") from None
-    if len(encoded) > MAX_REQUEST_MIB * 2**20:
-        raise TooLarge
+    _require_within_limit(len(encoded))
     return encoded
+
+
+def _require_within_limit(size: int) -> None:
+    if size > MAX_REQUEST_MIB * 2**20:
+        message = f"the request takes more than {MAX_REQUEST_MIB} MiB, as sent or with its pictures as PNG"
+        raise TooLarge(message, hint="send fewer or smaller pictures")

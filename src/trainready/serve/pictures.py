@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import io
 import re
+import warnings
 from functools import lru_cache
 
 import httpx
@@ -24,6 +25,9 @@ from trainready_runtime.core.image_decoding import UnreadableImage, decode_image
 
 MAX_DOWNLOAD_MIB = 20
 REMEMBERED_PICTURES = 8  # a chat sends its earlier pictures again with every message
+
+# Pillow warns of odd EXIF data, and of huge pictures, which we refuse. Threads rule out `catch_warnings`.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def converter(projector: Projector, *, fetch: bool) -> Convert:
