@@ -130,17 +130,41 @@ def test_undesirable_answers_are_not_imitated(load, refused):
     [
         ({"images": ["a.jpg"]}, "the row has an image, and `m` takes only text"),
         ({"file_name": "a.PNG"}, "the row has an image, and `m` takes only text"),
-        ({"image_url": "x"}, "the row has an image, and `m` takes only text"),
+        ({"image_url": "data:image/png;base64,AAAA"}, "the row has an image, and `m` takes only text"),
         ({"Audio": {"path": "a"}}, "audio and video cannot be trained on, and the row has `Audio`"),
         ({"file_name": "a.mp4"}, "audio and video cannot be trained on, and the row has `file_name`"),
     ],
 )
-def test_media_that_the_model_cannot_take_is_refused_until_it_is_left_out(load, refused, media, cause):
+def test_media_that_a_model_cannot_take_is_refused_until_left_out(load, refused, tmp_path, media, cause):
+    (tmp_path / "a.PNG").touch()
     rows, columns = [QA, QA | media], ("prompt=question", "completion=answer")
     said = refused(rows, model="m", columns=columns, skip_bad_rows=True)
     assert said.startswith(f"d.jsonl, line 2: {cause}")
     assert len(load(rows, columns=hinted(said)[0])) == 2
     assert cause in refused([media | {"caption": "c"}], model="m")
+
+
+@pytest.mark.parametrize(
+    "mention",
+    [
+        {"image": "https://example.invalid/a.jpg"},
+        {"image_url": "https://example.invalid/a.jpg"},
+        {"product_image": "a.jpg"},
+        {"image_filename": "gone.jpg"},
+        {"files": ["a.py", "logo.png"]},
+        {"avatar": "data:image/png;base64,AAAA"},
+    ],
+)
+def test_text_that_only_refers_to_images_trains_a_text_model(load, mention):
+    corpus = load([QA | mention])
+    assert corpus.report["fingerprint"] == load([QA]).report["fingerprint"]
+    assert f"unused columns in d.jsonl: `{next(iter(mention))}`" in corpus.notices[0]
+
+
+def test_a_marker_is_text_for_a_text_model_unless_the_row_names_its_image(load, refused):
+    row = QA | {"question": "What is <image>?"}
+    assert load([row | {"images": []}]).report["fingerprint"] == load([row]).report["fingerprint"]
+    assert "takes only text" in refused([row | {"image_url": "https://example.invalid/a.jpg"}])
 
 
 def test_typed_images_are_refused_without_being_decoded(refused, tmp_path):

@@ -5,6 +5,7 @@ import json
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import datasets
 import pytest
@@ -17,7 +18,9 @@ from tests.runtime.image_models import save_image_model, save_picture
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.protocol import IMAGE_FOLDERS
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.data import image_sources
 from trainready_runtime.data.image_rows import ImageOptions
+from trainready_runtime.data.images import store_image_file
 from trainready_runtime.train.rows import Reader
 
 QA = {"question": "q", "answer": "a"}
@@ -240,6 +243,64 @@ def test_images_in_other_columns_are_not_dropped_silently(load, refused):
         assert A not in shown(load(rows, columns=ignore))[0]
     corpus = load([QA | {"image": "a.png", "image_url": "http://example.invalid/a.png"}])
     assert "unused columns in d.jsonl: `image_url`" in corpus.notices[0]
+
+
+def test_the_name_of_a_file_that_is_not_there_is_no_image(load, refused):
+    for column in ("source", "source_file_name"):
+        assert fingerprint(load([QA | {column: "scan.tif"}])) == fingerprint(load([QA]))
+    rows = [QA | {"image_url": "https://example.invalid/a.png"}]
+    assert fingerprint(load(rows, columns=hinted(refused(rows))[0])) == fingerprint(load([QA]))
+
+
+def test_a_path_may_be_written_as_on_windows_or_macos(load, refused, tmp_path):
+    (tmp_path / "Photos").mkdir()
+    save_picture(tmp_path / "Photos/Cafe\u0301.PNG", 0)
+    names = ["photos\\caf\u00e9.png", '"Photos\\Cafe\u0301.PNG"', f"file://localhost{tmp_path}/A.png"]
+    expected = fingerprint(load([QA | {"image": "a.png"}] * len(names)))
+    assert fingerprint(load([QA | {"image": name} for name in names])) == expected
+
+    save_picture(tmp_path / "Photos/c.png", 1)
+    for name in ("c.png", "C:\\Users\\me\\Photos\\c.png", "/home/me/Photos/c.png"):
+        assert "write `Photos/c.png`" in refused([QA | {"image": name}])
+    save_picture(tmp_path / "Photos/C.png", 2)
+    assert "does not exist" in refused([QA | {"image": "Photos/c.PNG"}])  # it could be either
+
+
+def test_each_image_is_checked_once_and_ahead_of_its_row(load, refused, tmp_path, monkeypatch):
+    checked = []
+
+    def store(path):
+        checked.append((path.name, threading.current_thread() is threading.main_thread()))
+        return store_image_file(path)
+
+    monkeypatch.setattr(image_sources, "store_image_file", store)
+    names = [Path(save_picture(tmp_path / f"{seed}.png", seed)).name for seed in range(12)]
+    rows = [{"messages": chat("q", "a"), "image": name} for name in names[:6] for _ in range(2)]
+    rows += [asking({"type": "image", "image": name}, "q") for name in names[6:] for _ in range(2)]
+    corpus = load(rows)
+    assert [corpus[row].examples[0].images[0].name for row in range(0, 24, 2)] == names
+    assert fingerprint(load(rows)) == fingerprint(corpus)
+    assert sorted(checked) == sorted((name, name == "0.png") for name in names)
+    gone = [{"messages": chat("q", "a"), "image": name} for name in ("first.png", "second.png")]
+    assert refused(rows + gone).startswith("d.jsonl, line 25: the image `first.png`")
+
+
+def test_the_cauldrons_rows_are_conversations(load):
+    texts = [{"user": "q", "assistant": "a", "source": "s"}, {"user": "r", "assistant": "b", "source": "s"}]
+    corpus = load([{"images": ["a.png"], "texts": texts}, {"images": [], "texts": texts[:1]}])
+    assert shown(corpus) == [f"u:{A}q</s>a:«a</s>»u:r</s>a:«b</s>»", "u:q</s>a:«a</s>»"]
+
+
+def test_a_folders_metadata_displaces_other_data_only_if_it_names_images(load, tmp_path):
+    folder = tmp_path / "set"
+    folder.mkdir()
+    save_picture(folder / "a.png", 0)
+    (folder / "a.txt").write_text("A fox")
+    assert "without the images beside them" in load(folder).notices[0]
+    (folder / "metadata.jsonl").write_text(json.dumps(QA))
+    assert load(folder).report["rows"] == 2
+    (folder / "metadata.jsonl").write_text(json.dumps(QA | {"file_name": "a.png"}))
+    assert shown(load(folder)) == [f"u:{A}q</s>a:«a</s>»"]
 
 
 def test_a_folder_of_images_asks_for_a_table(load, refused, tmp_path):

@@ -18,12 +18,14 @@ _MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf|Nifti)\(")
 def read_parquet(path: Path, name: str, read_options: ReadOptions) -> Iterator[Record]:
     """Reads with pyarrow, since `datasets` reads ahead by row groups, and one may be the whole file."""
     from datasets import Features  # type: ignore[import-untyped]
+    from pyarrow import default_memory_pool  # type: ignore[import-untyped]
     from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
 
     with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         features = Features.from_arrow_schema(file.schema_arrow)
         batches = file.iter_batches(_batch_rows(features), use_threads=False)
         yield from _records(batches, features, name, read_options)
+    default_memory_pool().release_unused()  # a page is read whole, and may hold a thousand images
 
 
 def read_dataset(dataset: Any, name: str, read_options: ReadOptions) -> Iterator[Record]:

@@ -39,7 +39,7 @@ _SYNONYMS = {
     "response": "completion", "context": "input", "images": "image", "caption": "completion",
 }  # fmt: skip
 _OPTIONAL = ("input", "system", "history", "tools", "reasoning", "label", "image", "ignore")
-_CAPTIONS = ("caption", "text", "description", "transcription", "label")
+_CAPTIONS = ("caption", "text", "description", "transcription", "label", "class")
 # The roles that suffice for a method, in order of preference.
 _SFT_ROLE_SETS = [("messages",), ("prompt", "completion"), ("text",)]
 _PAIR_ROLE_SETS = [

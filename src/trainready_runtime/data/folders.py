@@ -42,8 +42,8 @@ def list_folder(folder: Path, output: str) -> Listing:
         skipped += readmes
     if any(format_of(name) != "text" for name in data) and any(map(IMAGE_FILE.search, skipped)):
         skipped = [name for name in skipped if not IMAGE_FILE.search(name)]  # the rows name those they use
-        if tables := [name for name in data if is_metadata_file(name)]:
-            skipped += [name for name in data if not is_metadata_file(name)]
+        if tables := [name for name in data if is_metadata_file(name) and _names_images(folder / name)]:
+            skipped += [name for name in data if name not in tables]
             data = tables
     return Listing(sorted(data), sorted(skipped))
 
@@ -51,6 +51,23 @@ def list_folder(folder: Path, output: str) -> Listing:
 def is_metadata_file(name: str) -> bool:
     """Returns whether a file is the table that describes a folder of images, as `datasets` names it."""
     return PurePosixPath(name.lower()).name.partition(".")[0] == "metadata"
+
+
+def _names_images(path: Path) -> bool:
+    """Returns whether a table seems to name images. Other data has a `metadata.json` too."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(2**16).replace(b"\0", b"")  # it may be UTF-16
+    except OSError:  # reading it will say why
+        return True
+    is_text = path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl")
+    return not is_text or bool(re.search(rb"file.?name|image", start, re.IGNORECASE))
+
+
+def has_caption_files(listing: Listing) -> bool:
+    """Returns whether each data file is a `.txt` file beside an image of the same name."""
+    images = {PurePosixPath(name).with_suffix(".txt") for name in listing.skipped if IMAGE_FILE.search(name)}
+    return all(PurePosixPath(name) in images for name in listing.data)
 
 
 def has_card_with_configs(folder: Path) -> bool:

@@ -11,12 +11,11 @@ from trainready_runtime.core.settings import SFT_METHODS, Settings
 from trainready_runtime.data import shapes
 from trainready_runtime.data.cells import assign_roles, assign_roles_legacy
 from trainready_runtime.data.chat import ChatFormat
-from trainready_runtime.data.columns import Layout, parse_mapping
+from trainready_runtime.data.columns import Layout
 from trainready_runtime.data.content import as_text
 from trainready_runtime.data.files import split_at_spaces
-from trainready_runtime.data.folders import is_metadata_file
 from trainready_runtime.data.formatted import formatted_images_error
-from trainready_runtime.data.image_columns import RowImages, split_images
+from trainready_runtime.data.image_columns import RowImages
 from trainready_runtime.data.image_places import MARKER, count_error
 from trainready_runtime.data.image_rows import ImageFormatter, require_text_answers
 from trainready_runtime.data.messages import Chat
@@ -51,7 +50,6 @@ class RowFormatter:
         self._tokenizer, self._layouts, self._images, self._limit = tokenizer, layouts, images, limit
         self._settings: Settings = layouts.settings
         self._legacy = layouts.legacy
-        self._mapping = parse_mapping(self._settings.columns)
         self._part: Part | None = None
         self._layout: Layout | None = None
         self._has_template = False
@@ -63,7 +61,7 @@ class RowFormatter:
         self.template = "none"
 
     def formatted_rows(self, records: Iterable[tuple[Part, Record]]) -> Iterator[FormattedRow]:
-        for part, (where, content) in records:
+        for part, (where, content) in self._images.checked_ahead(records):
             if part is not self._part:
                 self._part, self._layout = part, None
             self.rows += 1
@@ -105,15 +103,13 @@ class RowFormatter:
     def _row(self, part: Part, where: str, row: dict[str, Any]) -> Iterator[FormattedRow]:
         check_limits(row)
         self.unused.see(row)
-        found = RowImages([], [], row)
-        if not self._legacy:
-            found = split_images(row, self._mapping, is_metadata=is_metadata_file(part.name))
-        layout = self._layout_for(where, found)
+        found = RowImages([], [], row) if self._legacy else self._images.find(row, part)
+        layout = self._layout_for(part, where, found)
         try:
             roles = assign_roles_legacy(layout, row) if self._legacy else assign_roles(layout, found.rest)
         except Failure as failure:  # a fault of the whole file: `--skip-bad-rows` must not hide it
             raise _located(where, failure) from failure
-        self.unused.check(part.name, where, layout, found, roles)
+        self.unused.check(part, where, layout, found, roles)
         cells = roles.cells
         if roles.is_undesirable:
             self.issues.note("undesirable", where)
@@ -185,14 +181,14 @@ class RowFormatter:
         else:
             yield from self._raw_text(where, split_at_spaces([text]))
 
-    def _layout_for(self, where: str, found: RowImages) -> Layout:
+    def _layout_for(self, part: Part, where: str, found: RowImages) -> Layout:
         """Returns the file's layout. Text is no longer raw once it has an image beside it."""
         layout = self._layout
         if layout is None or (found.listed and layout.shape == "text"):
             try:
                 layout = self._layouts.of_row(found.rest, has_images=bool(found.listed))
             except BadRow:
-                self.unused.refuse_media(where, found.rest, found.columns)
+                self.unused.refuse_media(part, where, found.rest, found.columns)
                 raise
             if found.listed and layout.shape == "text":
                 hint = "name the question and the answer with `--columns prompt=NAME,completion=NAME`"

@@ -26,6 +26,7 @@ _LOCATORS = (
     re.compile(rf"{_WORD}_?(url|uri|link)s?"),
 )
 _ANY_FILE = _LOCATORS[2]
+_ROLES = ("user", "assistant")
 _NO_IMAGE = {"", "[]", "{}", "none", "null", "nan", "n/a"}  # as a table's cell spells it
 _FLAGS = {"true", "false", "yes", "no", "0", "1"}  # a column may only say whether there is an image
 _IMAGE_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*|RIFF....WEBP", re.DOTALL)
@@ -59,18 +60,22 @@ def split_images(row: dict[str, Any], mapping: Names, *, is_metadata: bool = Fal
     # Any other column with an image stays in the row, where it stops the run as unused.
     spare = tuple(names[name] for name in filled if name not in chosen and _is_locator(name))
     rest = {column: value for column, value in row.items() if column not in {*columns, *empty, *spare}}
+    if (columns or empty) and _is_exchanges(rest.get("texts")):
+        rest["texts"] = [{"role": role, "content": each[role]} for each in rest["texts"] for role in _ROLES]
     return RowImages(listed, columns, rest, spare, has_empty_column=bool(columns or empty) and not listed)
 
 
 def may_name_images(column: str, mapping: Names) -> bool:
     """Returns whether a column could hold images, going by its name alone."""
     name = normalize_name(column)
-    is_too_common = name in (
-        "name",
-        "names",
-        "files",
-    )  # as in `{"name": ..., "description": ..., "data": []}`
+    # These are also the keys of wrappers, as in `{"name": ..., "description": ..., "data": []}`.
+    is_too_common = name in ("name", "names", "files")
     return name in mapping.get("image", ()) or (_is_image_name(name) and not is_too_common)
+
+
+def is_named_image(column: str) -> bool:
+    """Returns whether a column's name says that it is the image, as `image` does and `image_url` does not."""
+    return bool(_PLAIN.fullmatch(normalize_name(column)))
 
 
 def images_in(cell: Any) -> list[Any]:
@@ -108,6 +113,12 @@ def _chosen(filled: dict[str, Any]) -> list[str]:
     return [name for pattern in _LOCATORS for name in filled if pattern.fullmatch(name)][:1]
 
 
+def _is_exchanges(value: Any) -> bool:
+    """Returns whether a cell lists questions with their answers, as in The Cauldron and FineVision."""
+    items = value if isinstance(value, list) else []
+    return bool(items) and all(isinstance(item, dict) and item.keys() >= set(_ROLES) for item in items)
+
+
 def _is_locator(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in _LOCATORS)
 
@@ -127,7 +138,8 @@ def _is_about_images(name: str, value: Any, is_metadata: bool) -> bool:
         return True
     if is_metadata and name in ("file_name", "file_names") and "." not in str(first or ""):
         return True
-    return any(isinstance(item, str) and IMAGE_FILE.search(item) for item in images_in(value))
+    files = images_in(value)
+    return bool(files) and all(isinstance(file, str) and IMAGE_FILE.search(file) for file in files)
 
 
 def _is_absent(item: Any) -> bool:

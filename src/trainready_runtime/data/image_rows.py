@@ -1,28 +1,35 @@
-"""Gives a conversation its images, and replaces their placeholders by the processor's tokens."""
+"""Finds a row's images, and gives them to its conversation."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.data.image_columns import RowImages
+from trainready_runtime.data.columns import normalize_name, parse_mapping
+from trainready_runtime.data.content import as_text, is_parts
+from trainready_runtime.data.folders import is_metadata_file
+from trainready_runtime.data.image_columns import RowImages, is_named_image, split_images
+from trainready_runtime.data.image_lookahead import checked_ahead
+from trainready_runtime.data.image_paths import URL
 from trainready_runtime.data.image_places import MARKER, PLACE, count_error, place_images
 from trainready_runtime.data.image_sizes import Sizing
-from trainready_runtime.data.image_sources import ImageStore
+from trainready_runtime.data.image_sources import ImageStore, is_at_hand
+from trainready_runtime.data.image_tokens import ImageExpander
 from trainready_runtime.data.images import StoredImage
-from trainready_runtime.data.messages import Chat, Message, is_trained
+from trainready_runtime.data.messages import Chat, Message, images_of, is_messages, turns
 from trainready_runtime.data.processor import Processor
 from trainready_runtime.data.processor_files import has_processor, has_vision_tower, media_tokens
 from trainready_runtime.data.reading import Part
-from trainready_runtime.data.records import BadRow, input_error
+from trainready_runtime.data.records import BadRow, Record, check_limits, input_error
 from trainready_runtime.data.templates import Template, built_in_with_images, shows_images
-from trainready_runtime.data.tokens import MarkedText, PlacedImage, Tokenizer
+from trainready_runtime.data.tokens import MarkedText, Tokenizer
 from trainready_runtime.data.unused import columns_flag
 
 _MODEL_HINT = "take an image-text model, such as `Qwen/Qwen3.5-4B` or `HuggingFaceTB/SmolVLM-256M-Instruct`"
@@ -46,9 +53,49 @@ class ImageFormatter:
         self._options, self._tokenizer, self._settings = options, tokenizer, settings
         self._media_tokens = media_tokens(options.model_folder, tokenizer) if options else []
         self.is_supported = bool(options and has_processor(options.model_folder))
+        self._mapping = parse_mapping(settings.columns)
         self._store: ImageStore | None = None
-        self._checked_counts: set[int] = set()
+        self._has_stored = False
+        self._expander: ImageExpander | None = None
         self.processor: Processor | None = None
+
+    def checked_ahead(self, records: Iterable[tuple[Part, Record]]) -> Iterator[tuple[Part, Record]]:
+        """Yields the records. From the first image on, it checks the next rows' images meanwhile."""
+        remaining = iter(records)
+        for record in remaining:
+            yield record
+            if self._store:
+                yield from checked_ahead(remaining, self._expected_images, self._store.add)
+
+    def _expected_images(self, part: Part, record: Record) -> list[Any]:
+        if not isinstance(record.content, dict):
+            return []
+        ignored = self._mapping.get("ignore", ())
+        try:
+            check_limits(record.content)
+            found = self.find(record.content, part)
+            cells = [cell for column, cell in found.rest.items() if normalize_name(column) not in ignored]
+            chats = [turns(cell, "user") for cell in cells if is_messages(cell) or is_parts(cell)]
+        except (BadRow, Failure):  # reported when the row's turn comes
+            return []
+        return found.listed + [image for messages in chats for image in images_of(messages) if image]
+
+    def find(self, row: dict[str, Any], part: Part) -> RowImages:
+        """Takes the images out of a row's columns."""
+        found = split_images(row, self._mapping, is_metadata=is_metadata_file(part.name))
+        if self.is_supported or self._needs_images(found, part):
+            return found
+        return RowImages([], [], row)
+
+    def _needs_images(self, found: RowImages, part: Part) -> bool:
+        """Tells a task about images from text that only refers to some, as a catalogue's `image_url` does."""
+        if not found.listed:
+            return False
+        if "image" in self._mapping or self._settings.fetch_images or MARKER in as_text(found.rest):
+            return True
+        if is_named_image(found.columns[0]) and not URL.match(str(found.listed[0])):
+            return True
+        return any(is_at_hand(image, part) for image in found.listed)
 
     def attach(self, chat: Chat, found: RowImages, part: Part) -> Chat:
         """Returns the conversation with each image as a `StoredImage`, in the message that shows it."""
@@ -57,7 +104,7 @@ class ImageFormatter:
         if not in_parts and not found.listed:
             return chat
         store = self._start(found.columns)
-        listed = [store.add(image, part) for image in found.listed]
+        listed = self._stored(store, found, part)
         if not in_parts:
             if not any(message["role"] == "user" for message in messages):
                 raise BadRow("the row has an image, and no user turn to show it in")
@@ -83,6 +130,20 @@ class ImageFormatter:
             )
         return Chat(messages, chat.tools)
 
+    def _stored(self, store: ImageStore, found: RowImages, part: Part) -> list[StoredImage]:
+        """Stores the images of a row's columns. If the very first fails, the data may be meant as text."""
+        try:
+            images = [store.add(image, part) for image in found.listed]
+        except (BadRow, Failure) as error:
+            if not self._has_stored:
+                error.hint = f"{error.hint}; {self._text_only_hint(found.columns)}"
+            raise
+        self._has_stored = True
+        return images
+
+    def _text_only_hint(self, columns: list[str]) -> str:
+        return f"or train on the text alone with {columns_flag(self._settings, 'ignore', columns)}"
+
     def require_no_media_token(self, value: Any) -> None:
         """Rejects text that spells one of the tokens which the model replaces by an image's features."""
         if not self._media_tokens:
@@ -94,22 +155,10 @@ class ImageFormatter:
             raise BadRow(problem, hint)
 
     def expand(self, texts: list[MarkedText], chat: Chat) -> list[MarkedText]:
-        """Expands the examples of a conversation. Each shows the images before its last answer."""
         if not chat.has_images:
             return texts
-        assert self.processor
-        expanded = [self._expanded(marked, images_of(chat.messages), self.processor) for marked in texts]
-        # A template that drops an image would shift the later ones to wrong places.
-        messages = chat.messages
-        ends = [index for index, message in enumerate(messages) if is_trained(message)]
-        if not any(marked.spans for marked in texts):  # a prompt
-            ends = [len(messages)]
-        expected = [len(images_of(messages[:end])) for end in ends]
-        shown = {len(marked.images) for marked in expanded if marked.text}
-        if shown and not (shown <= set(expected) and expected[-1] in shown):
-            hint = "put the images in user turns, or give a template that shows them with `--chat-template`"
-            raise BadRow("the chat template leaves out an image", hint)
-        return expanded
+        assert self._expander
+        return self._expander.expand(texts, chat)
 
     def notices(self) -> list[str]:
         asked = self._settings.image_size
@@ -126,41 +175,6 @@ class ImageFormatter:
                 "for: scale them down likewise when you use the trained model"
             ]
         return []
-
-    def _expanded(self, marked: MarkedText, images: list[StoredImage], processor: Processor) -> MarkedText:
-        first, *rest = marked.text.split(processor.placeholder)
-        if len(rest) > len(images):
-            raise BadRow(
-                f"the chat template writes `{processor.placeholder}` more often than there are images"
-            )
-        text, placed = first, []
-        growth: list[tuple[int, int]] = []  # each placeholder's position, and how much longer it became
-        position = len(first)
-        for image, after in zip(images, rest, strict=False):
-            expansion = self._expansion(image, processor)
-            # Line breaks around an image may merge with those of the text into one token.
-            start = len(text) + len(expansion) - len(expansion.lstrip())
-            placed.append(PlacedImage(image, start, start + len(expansion.strip())))
-            growth.append((position, len(expansion) - len(processor.placeholder)))
-            text += expansion + after
-            position += len(processor.placeholder) + len(after)
-        if rest and len(rest) not in self._checked_counts:
-            processor.require_own_tokens(marked.text, len(rest))
-            self._checked_counts.add(len(rest))
-
-        def moved(offset: int) -> int:
-            return offset + sum(added for at, added in growth if at < offset)
-
-        return MarkedText(text, [(moved(start), moved(end)) for start, end in marked.spans], tuple(placed))
-
-    def _expansion(self, image: StoredImage, processor: Processor) -> str:
-        try:
-            expansion = processor.expansion(image)
-        except ValueError as error:  # such as Qwen's limit on the aspect ratio
-            problem = f"the model's processor rejects `{image.name}` ({image.width}x{image.height})"
-            raise BadRow(f"{problem}: {describe(error)}", "crop or pad the image") from error
-        processor.sizing.see(image.width, image.height)
-        return expansion
 
     def _start(self, columns: list[str]) -> ImageStore:
         """Loads the processor, or says why this model cannot take images."""
@@ -180,6 +194,7 @@ class ImageFormatter:
             raise TemplateChanged
         image_token = self._tokenizer.convert_ids_to_tokens(self.processor.image_token_id)
         self._media_tokens += [self.processor.placeholder, image_token]
+        self._expander = ImageExpander(self.processor)
         self._store = ImageStore(options.scratch, fetch=settings.fetch_images)
         return self._store
 
@@ -202,14 +217,8 @@ class ImageFormatter:
             return input_error(
                 cause, "copy `preprocessor_config.json` and `processor_config.json` from its base"
             )
-        hint = _MODEL_HINT
-        if columns:
-            hint += f"; or train on the text alone with {columns_flag(self._settings, 'ignore', columns)}"
+        hint = f"{_MODEL_HINT}; {self._text_only_hint(columns)}" if columns else _MODEL_HINT
         return input_error(f"the row has an image, and `{model}` takes only text", hint)
-
-
-def images_of(messages: list[Message]) -> list[Any]:
-    return [image for message in messages for image in message.get("images", ())]
 
 
 def require_text_answers(chat: Chat) -> None:

@@ -62,6 +62,10 @@ class Chat:
         return any("images" in message for message in self.messages)
 
 
+def images_of(messages: list[Message]) -> list[Any]:
+    return [image for message in messages for image in message.get("images", ())]
+
+
 def is_trained(message: Message) -> bool:
     has_content = message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
     return bool(message["role"] == "assistant" and has_content and message.get("weight") != 0)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainready_runtime.core.settings import Settings
+from trainready_runtime.core.settings import SFT_METHODS, Settings
 from trainready_runtime.data.columns import (
     KNOWN_COLUMNS,
     Layout,
@@ -19,6 +19,11 @@ from trainready_runtime.data.image_columns import may_name_images
 from trainready_runtime.data.messages import is_messages
 from trainready_runtime.data.records import BadRow
 from trainready_runtime.data.structures import is_python_messages
+
+_IMAGE_COLUMNS_HINT = (
+    "name them with `--columns prompt=NAME,completion=NAME` or `--columns messages=NAME`, "
+    "or if the image alone is the prompt, with `--columns completion=NAME`"
+)
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,11 @@ class LayoutFinder:
         captions = self._as_captions(row) if has_images else None
         try:
             layout = self._by_names(row)
-        except BadRow:
+        except BadRow as bad:
             if found := self._conversation_in(row, list(row)) or captions:
                 return found
+            if has_images and self.settings.method in SFT_METHODS and not self.settings.columns:
+                bad.hint = _IMAGE_COLUMNS_HINT
             raise
         if layout.shape != "text" or self.legacy:
             return layout

@@ -14,7 +14,7 @@ from trainready_runtime.core.errors import Failure, as_failure, describe
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.arrow import read_dataset, read_parquet
 from trainready_runtime.data.files import format_of, read_file
-from trainready_runtime.data.folders import has_card_with_configs, list_folder
+from trainready_runtime.data.folders import has_caption_files, has_card_with_configs, list_folder
 from trainready_runtime.data.hub_images import cache_folders, downloader_beside
 from trainready_runtime.data.image_columns import IMAGE_FILE
 from trainready_runtime.data.reading import Part, ReadOptions
@@ -187,7 +187,7 @@ class _Opener:
             return self._saved_dataset(folder, name)
         if self._read_options.legacy or has_card_with_configs(folder):
             return self._dataset(str(folder), name, local=True)
-        files, skipped = list_folder(folder, self._settings.output)
+        files, skipped = listing = list_folder(folder, self._settings.output)
         has_archives = any(file.lower().endswith(_READ_BY_DATASETS) for file in skipped)
         if has_archives and all(Path(file).stem.lower() in ("readme", "license") for file in files):
             return self._dataset(str(folder), name, local=True)
@@ -195,6 +195,11 @@ class _Opener:
             found = f"only {quoted(skipped)}" if skipped else "nothing"
             hint = _METADATA_HINT if any(map(IMAGE_FILE.search, skipped)) else _SOURCE_HINT
             raise input_error(f"`{name}` has no data file: it holds {found}", hint)
+        if has_caption_files(listing):
+            self._read_options.notice(
+                f"the text files in `{name}` are trained as raw text, without the images beside them; "
+                f"to train on those, {_METADATA_HINT}"
+            )
         splits = self._splits(files)
         for others, why in ((skipped, "not data"), (_without_split(files, splits), "in no split")):
             if others:

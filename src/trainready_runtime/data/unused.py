@@ -23,7 +23,9 @@ from trainready_runtime.data.image_columns import (
     RowImages,
     is_embedded_image,
 )
+from trainready_runtime.data.image_paths import is_local_file
 from trainready_runtime.data.messages import is_messages
+from trainready_runtime.data.reading import Part
 from trainready_runtime.data.records import SPEAKERS, input_error, is_blank, quoted
 from trainready_runtime.data.structures import ONE_CHOICE, is_python_messages, is_within, texts_in
 
@@ -62,7 +64,7 @@ _MEDIA_COLUMN = re.compile(
     r"(\w+_)?(?P<kind>image|img|picture|photo|screenshot|audio|video)s?"
     r"(_?(\d+|path|url|file|file_name|bytes|base64)s?)?"
 )
-_FILE_COLUMN = re.compile(r"(file_?)?(name|path)s?|files?|\w+_file_names?")
+_FILE_COLUMN = re.compile(r"(file_?)?(name|path)s?|files?")
 
 
 class UnusedColumns:
@@ -84,33 +86,33 @@ class UnusedColumns:
         if self._unseen:
             raise input_error(f"no row has the column {quoted(sorted(self._unseen))}", "correct `--columns`")
 
-    def refuse_media(self, where: str, values: dict[str, Any], image_columns: list[str]) -> None:
-        """Raises if a column has audio or video, or an image that would not be trained on."""
-        # With a model that takes images, a row that has none probably means the file that it names.
-        any_name = self._takes_images and not image_columns
-        kinds = {
-            name: _media_kind(name, value, any_name=any_name)
-            for name, value in values.items()
-            if normalize_name(name) not in self._ignored
-        }
+    def refuse_media(self, part: Part, where: str, values: dict[str, Any], image_columns: list[str]) -> None:
+        """Raises if a column has audio or video, or an image that the model could be shown and would not."""
+        values = {name: value for name, value in values.items() if normalize_name(name) not in self._ignored}
+        kinds = {name: _media_kind(name, value) for name, value in values.items()}
         if refused := [name for name, kind in kinds.items() if kind == "audio or video"]:
             cause = f"{where}: audio and video cannot be trained on, and the row has {quoted(refused)}"
             raise input_error(
                 cause, f"to train on the rest, add {columns_flag(self._settings, 'ignore', refused)}"
             )
-        if images := [name for name, kind in kinds.items() if kind == "image"]:
+        if not self._takes_images:
+            return
+        images = [name for name, kind in kinds.items() if kind == "image"]
+        if not images and not image_columns:  # a row with no image probably means the file that it names
+            images = [name for name, value in values.items() if _names_image_file(value, part)]
+        if images:
             use = columns_flag(self._settings, "image", image_columns + images)
             ignore = columns_flag(self._settings, "ignore", images)
             hint = f"use them with {use}, or leave them out with {ignore}"
             raise input_error(f"{where}: the images in {quoted(images)} would not be trained on", hint)
 
-    def check(self, part: str, where: str, layout: Layout, row: RowImages, roles: RowRoles) -> None:
+    def check(self, part: Part, where: str, layout: Layout, row: RowImages, roles: RowRoles) -> None:
         """Notes a row's unused columns, and raises if one looks like part of the task."""
         self._fields.update(dict.fromkeys(roles.unread_fields))
         if not roles.unused and not row.spare:
             return
-        self._by_part[part].update(dict.fromkeys([*roles.unused, *row.spare]))
-        self.refuse_media(where, roles.unused, row.columns)
+        self._by_part[part.name].update(dict.fromkeys([*roles.unused, *row.spare]))
+        self.refuse_media(part, where, roles.unused, row.columns)
         if layout.mapped >= layout.required.keys() or self._settings.shape == "text":
             return  # the user has said what a row is made of
         if layout.shape == "text" and any(_is_speaker(*cell) for cell in roles.unused.items()):
@@ -175,15 +177,18 @@ def _is_speaker(column: str, value: Any) -> bool:
     )
 
 
-def _media_kind(column: str, value: Any, *, any_name: bool) -> Literal["image", "audio or video"] | None:
+def _names_image_file(value: Any, part: Part) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, str) and bool(IMAGE_FILE.search(first[-16:])) and is_local_file(first, part)
+
+
+def _media_kind(column: str, value: Any) -> Literal["image", "audio or video"] | None:
     if _is_empty_cell(value) or isinstance(value, int | float):
         return None
     name, first = normalize_name(column), value[0] if isinstance(value, list) else value
     path = str(first) if _FILE_COLUMN.fullmatch(name) else ""
     if isinstance(first, dict):
         path = str(first.get("path"))
-    elif any_name and isinstance(first, str) and "://" not in first and IMAGE_FILE.search(first[-16:]):
-        path = first
     named = _MEDIA_COLUMN.fullmatch(name) if parse_label(value, named=True) is None else None
     if AUDIO_OR_VIDEO_FILE.search(path) or (named and named["kind"] in ("audio", "video")):
         return "audio or video"
