@@ -32,6 +32,9 @@ def upright():
     [
         (2, Image.Transpose.FLIP_LEFT_RIGHT),
         (3, Image.Transpose.ROTATE_180),
+        (4, Image.Transpose.FLIP_TOP_BOTTOM),
+        (5, Image.Transpose.TRANSPOSE),
+        (7, Image.Transpose.TRANSVERSE),
         (6, Image.Transpose.ROTATE_90),
         (8, Image.Transpose.ROTATE_270),
     ],
@@ -67,6 +70,8 @@ def palette():
         (encoded(Image.fromarray(np.full((8, 8), 100 * 257, np.uint16))), (100, 100, 100)),
         (encoded(Image.new("F", (8, 8), 0.4), "TIFF"), (102, 102, 102)),
         (encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), RED),
+        (encoded(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", icc_profile=b"damaged"), RED),
+        (encoded(Image.new("RGB", (8, 8), RED), exif=b"damaged"), RED),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
 )

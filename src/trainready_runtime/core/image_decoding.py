@@ -5,14 +5,24 @@ from __future__ import annotations
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 MAX_PIXELS = 80_000_000
 # Pillow knows more, but some are not pictures, and it would run Ghostscript for EPS.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+# By EXIF orientation. Pillow's `exif_transpose` also rewrites the metadata, and fails where that is odd.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
@@ -33,17 +43,13 @@ def decode_image(source: bytes | Path) -> Image.Image:
 
 def check_image(source: bytes | Path) -> tuple[int, int]:
     """Makes sure that the whole image decodes, and returns its upright width and height."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about large images and odd EXIF data
-        return _checked_size(source)
-
-
-def _checked_size(source: bytes | Path) -> tuple[int, int]:
+    # Pillow warns about odd metadata. `catch_warnings` is not safe in threads.
+    warnings.filterwarnings("ignore", module=r"PIL\.(Image|\w+ImagePlugin)$")
     with _opened(source) as image:
         if image.format not in ("JPEG", "MPO"):
             return as_seen(image).size
         width, height = image.size
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        is_turned = _orientation(image) in _QUARTER_TURNS
         image.draft(None, (1, 1))  # reads all of the file, but computes only a 64th of the pixels
         as_seen(image)
         return (height, width) if is_turned else (width, height)
@@ -51,12 +57,15 @@ def _checked_size(source: bytes | Path) -> tuple[int, int]:
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Applies an open image's orientation, transparency and colour mode."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF upright by itself
+    if (orientation := _orientation(image)) in _TURNS:
+        image = image.transpose(_TURNS[orientation])
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _to_eight_bits(image)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         srgb = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        with suppress(ImageCms.PyCMSError, OSError):  # a viewer does without a damaged profile
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
@@ -71,6 +80,14 @@ def shrink(image: Image.Image, longest_side: int) -> Image.Image:
         return image
     width, height = (max(round(side * scale), 1) for side in image.size)
     return image.resize((width, height), Image.Resampling.LANCZOS)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Returns the EXIF orientation. Damaged metadata counts as none, as it does in a viewer."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Pillow's parser raises many types
+        return 1
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
