@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError
 
 from trainready_runtime.backends.family_check import CannotCheck, find_image_mismatch, find_mismatch
 from trainready_runtime.core.errors import Failure
@@ -16,9 +15,7 @@ from trainready_runtime.core.protocol import Feature
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.core.stages import MERGE_HINT
 from trainready_runtime.data.corpus import Corpus
-from trainready_runtime.data.examples import Row
-from trainready_runtime.models import added_tokens, earlier_adapter, lora, quantization, untrained_tokens
-from trainready_runtime.models.checkpoint import Checkpoint
+from trainready_runtime.models import added_tokens, earlier_adapter, lora, quantization
 from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.generative import require_causal
 from trainready_runtime.models.hub import ModelFiles
@@ -33,10 +30,10 @@ from trainready_runtime.models.quantization import stored_quantization
 from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.models.structure import Structure, is_within, structure_of
 from trainready_runtime.models.towers import VisionTowers
-from trainready_runtime.models.weights import read_model
 from trainready_runtime.train import checkpoints
 from trainready_runtime.train.memory_planner import describe_model, gibibytes
 from trainready_runtime.train.vision_load import TowerShape
+from trainready_runtime.train.vocabulary import check_vocabulary
 
 
 @dataclass(frozen=True)
@@ -98,7 +95,7 @@ class ModelPlan:
 
     def notices(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
         """Lists what may surprise the user. Refuses data with a token that the model cannot read."""
-        notices = self._check_vocabulary(tokenizer, corpora)
+        notices = check_vocabulary(self.files.name, self.sizes["vocabulary"], tokenizer, corpora)
         if self.check_notice:
             notices.append(self.check_notice)
         return notices
@@ -121,30 +118,6 @@ class ModelPlan:
             if engine:  # which quantises, offloads or streams only what is already loaded
                 notices[-1] += " of RAM while it loads, whatever the plan and the memory limits say"
         return notices
-
-    def _check_vocabulary(self, tokenizer: Any, corpora: Iterable[Corpus]) -> list[str]:
-        size = self.sizes["vocabulary"]
-        beyond = {token for token, number in tokenizer.get_vocab().items() if number >= size}
-        if not beyond:
-            return []
-        mismatch = (
-            f"the tokenizer of `{self.files.name}` is larger than the model's embedding "
-            f"({len(tokenizer):,} tokens against {size:,} rows)"
-        )
-        for row in _rows(*corpora):
-            largest = max(int(example.tokens.max()) for example in row.examples)
-            if largest >= size:
-                raise Failure(
-                    f"{mismatch}, and the data uses `{tokenizer.convert_ids_to_tokens(largest)}`, "
-                    "which has no row",
-                    blame="input",
-                    hint="give the model its own tokenizer, or call "
-                    "`model.resize_token_embeddings(len(tokenizer))` and save the model again",
-                )
-        # Gemma 3's text models come with the image token of their multimodal siblings.
-        if beyond <= {getattr(tokenizer, "image_token", None)}:
-            return []
-        return [f"{mismatch}; the data uses none of the extra tokens, and the model cannot read them"]
 
     def with_images(self) -> ModelPlan:
         """Returns the plan for data with images, which may have to take the generic path."""
@@ -177,7 +150,7 @@ class ModelPlan:
         settings = self.settings
         if not settings.add_tokens:
             return self
-        if self._adapts_token_tables:
+        if self.adapts_token_tables:
             cause = "`--add-tokens` cannot be combined with an adapter on the embedding or the head"
             raise Failure(cause, blame="input", hint="leave those two out of `--targets`")
         pieces = added_tokens.add_to_tokenizer(tokenizer, settings.add_tokens)
@@ -189,14 +162,14 @@ class ModelPlan:
         if settings.method == "full":
             return plan
         # The adapter holds every new row, so that nothing depends on how its user resizes the model.
-        return plan._with_token_rows({*pieces, *range(self.base_vocabulary, size)})
+        return plan.with_token_rows({*pieces, *range(self.base_vocabulary, size)})
 
     @property
-    def _adapts_token_tables(self) -> bool:
+    def adapts_token_tables(self) -> bool:
         tables = (self.structure.embedding, self.structure.head or "")
         return any(name.rpartition(".")[2] in self.trained_modules for name in tables)
 
-    def _with_token_rows(self, tokens: Iterable[int]) -> ModelPlan:
+    def with_token_rows(self, tokens: Iterable[int]) -> ModelPlan:
         rows = tuple(sorted({*self.token_rows, *tokens}))
         count = (len(rows) - len(self.token_rows)) * self.embedding_width * (1 if self.tied else 2)
         sizes = self.sizes | {
@@ -204,66 +177,6 @@ class ModelPlan:
             "trains_token_rows": True,
         }
         return replace(self, token_rows=rows, sizes=sizes)
-
-    def with_untrained_tokens(
-        self, tokenizer: Any, corpus: Corpus, notice: Callable[[str], None]
-    ) -> ModelPlan:
-        """Returns a plan that also trains the rows of the data's tokens that the model never learnt."""
-        if self.settings.method == "full" or self._adapts_token_tables:  # these reach the rows already
-            return self
-        found = self._untrained_tokens(tokenizer, corpus)
-        tokens = tuple(token for token in found if token not in self.token_rows)
-        if not tokens:
-            return self
-        if self.settings.method in ("dpo", "kto", "grpo"):  # they only rank what the model can write
-            notice(
-                f"`{self.files.name}` has never learnt `{tokenizer.convert_ids_to_tokens(tokens[-1])}`, and "
-                f"{self.settings.method} cannot teach it; start from an instruct model, or from a "
-                "`--method lora` run"
-            )
-            return self
-        if self.settings.from_adapter:
-            notice(
-                f"`{self.files.name}` has never learnt `{tokenizer.convert_ids_to_tokens(tokens[-1])}`, and "
-                f"the adapter in {self.settings.from_adapter} does not train its row; to do so, {MERGE_HINT}"
-            )
-            return self
-        return self._with_token_rows(tokens)
-
-    def _untrained_tokens(self, tokenizer: Any, corpus: Corpus) -> tuple[int, ...]:
-        """Finds the untrained tokens, if the weights are on disk as safetensors."""
-        try:
-            stored = read_model(self.files.folder)
-        except (OSError, SafetensorError):  # a dry run downloads no weights, and loading reports damaged ones
-            return ()
-        if not stored:
-            return ()
-        model = meta_model(self.config, trust_remote_code=self.settings.trust_remote_code)
-        weights = Checkpoint(stored, model).weights
-        embedding_name = f"{self.structure.embedding}.weight"
-        head_name = embedding_name if self.tied else f"{self.structure.head}.weight"
-        if embedding_name not in weights or head_name not in weights:
-            return ()
-        embedding, head = weights[embedding_name].load(), weights[head_name].load()
-        size = self.base_vocabulary
-        if len(embedding) != size or len(head) != size:  # loading the model will say so
-            return ()
-
-        added = {n for n, token in tokenizer.added_tokens_decoder.items() if n < size and str(token).strip()}
-        spare = added | set(range(len(tokenizer), size))
-        added.difference_update(self.token_pieces)  # these train anyway
-        if corpus.processor:
-            added.discard(corpus.processor.image_token_id)  # features take the place of its embedding
-        if self.padding_token is not None and not embedding[self.padding_token].any():
-            added.discard(self.padding_token)  # torch makes this row zero on purpose
-        usage = untrained_tokens.usage_of(_rows(corpus), added, self.sizes["vocabulary"])
-        return untrained_tokens.find_untrained(embedding, head, usage, spare)
-
-
-def _rows(*corpora: Corpus) -> Iterator[Row]:
-    for corpus in dict.fromkeys(corpora):  # held-out rows are in the training corpus
-        for index in range(len(corpus)):
-            yield corpus[index]
 
 
 def _short_names(towers: Iterable[str]) -> list[str]:

@@ -8,7 +8,7 @@ from trainready_kernels import reference_operations
 from trainready_runtime.core import devices
 from trainready_runtime.core.fingerprints import model_fingerprint
 from trainready_runtime.core.protocol import RunPlan
-from trainready_runtime.train.setup import PreparedRun
+from trainready_runtime.train.preparation import PreparedRun
 
 # A forward pass takes about half a step. DPO adds one for the reference, and KTO two more for the KL.
 _STEP_TIME_FACTORS = {"dpo": 1.5, "kto": 2.5}

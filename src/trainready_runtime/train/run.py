@@ -22,8 +22,9 @@ from trainready_runtime.train.distributed import World
 from trainready_runtime.train.metrics import require_reporters
 from trainready_runtime.train.objectives.rewards import load_rewards
 from trainready_runtime.train.plan_summary import summarize
+from trainready_runtime.train.preparation import PreparedRun, prepare_run
 from trainready_runtime.train.session import Session
-from trainready_runtime.train.setup import Hardware, PreparedRun, prepare_run
+from trainready_runtime.train.setup import Hardware
 
 SAMPLES = 3  # how many tokenized examples `on_plan` gets
 

@@ -13,9 +13,9 @@ from trainready_runtime.train import checkpoints
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.checkpoints import Checkpoint
 from trainready_runtime.train.distributed import full_tensor, shard_like
+from trainready_runtime.train.preparation import PreparedRun
 from trainready_runtime.train.reference import REFERENCE_FILE, ReferenceAdapter
 from trainready_runtime.train.resuming import TOKENISATION, Inputs
-from trainready_runtime.train.setup import PreparedRun
 from trainready_runtime.train.trainer import Trainer
 
 

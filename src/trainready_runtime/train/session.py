@@ -25,10 +25,10 @@ from trainready_runtime.train.memory_planner import gibibytes
 from trainready_runtime.train.metrics import MetricsLogger
 from trainready_runtime.train.objectives.grpo import GRPO
 from trainready_runtime.train.objectives.vllm import Vllm
+from trainready_runtime.train.preparation import PreparedRun
 from trainready_runtime.train.reference import ReferenceAdapter, needs_reference_adapter
 from trainready_runtime.train.resuming import Inputs
 from trainready_runtime.train.saving import Saver
-from trainready_runtime.train.setup import PreparedRun
 from trainready_runtime.train.trainer import Diverged, Trainer
 
 SECONDS_BETWEEN_CHECKPOINTS = 300
