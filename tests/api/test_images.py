@@ -1,5 +1,6 @@
 """`trainready.finetune` on images in memory."""
 
+import json
 from pathlib import Path
 
 import datasets
@@ -8,6 +9,7 @@ from PIL import Image
 
 import trainready
 from tests.runtime.image_models import save_image_model, save_picture
+from trainready.api.data import StagedData
 
 pytestmark = pytest.mark.slow
 QA = {"question": "q", "answer": "a"}
@@ -35,12 +37,38 @@ def test_every_form_in_memory_gives_the_image(model):
         [QA | {"image": {"bytes": Path("a.png").read_bytes(), "path": None}}],
         [{"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "a"}]}],
         by_path,
+        [QA | {"image": "a.png; A.PNG"}],
+        [
+            {
+                "messages": [
+                    {"role": "user", "content": [{"image": "a.png"}]},
+                    {"role": "assistant", "content": "a"},
+                ]
+            }
+        ],
         by_path.cast_column("image", datasets.Image()),
         datasets.Dataset.from_list([QA | {"images": [picture]}]),
         by_path.cast_column("image", datasets.Image()).to_iterable_dataset(),
     ]
     report = trainready.finetune(model, sources, dry_run=True, image_size=16, progress=False).plan["data"]
-    assert (report["examples"], report["images"], report["image_size"]) == (9, 9, 16)
+    assert (report["examples"], report["images"], report["image_size"]) == (11, 12, 16)
+
+
+def test_a_path_that_is_text_is_trained_as_it_is_written(tmp_path):
+    arguments = {"path": "a.png", "image": "a.png", "url": "a.png"}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "crop", "arguments": arguments}}]}
+    rows = [
+        {
+            "messages": [
+                {"role": "user", "content": "q"},
+                call,
+                {"role": "tool", "content": {"image": "a.png"}},
+            ]
+        },
+        {"question": "q", "answer": {"image": "a.png"}, "file_name": "a.png"},
+    ]
+    [staged] = StagedData(tmp_path, ["input=file_name"]).sources(rows, "data")
+    assert list(map(json.loads, Path(staged).read_text().splitlines())) == rows
 
 
 def test_a_run_resumes_from_its_copy_until_an_image_changes(model, tmp_path, monkeypatch):

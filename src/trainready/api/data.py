@@ -111,7 +111,8 @@ def _write_dataset(dataset: Any, path: Path, images: StagedImages) -> None:
         return
     with ParquetWriter(path, schema) as writer:
         for batch in dataset.with_format("arrow").iter(_IMAGE_BATCH_ROWS):
-            writer.write_table(Table.from_pylist(images.with_absolute_paths(batch.to_pylist()), schema))
+            rows = [images.with_absolute_paths(row) for row in batch.to_pylist()]
+            writer.write_table(Table.from_pylist(rows, schema))
 
 
 def _write_rows(rows: Iterable[Any], path: Path, option: str, images: StagedImages) -> None:
