@@ -158,6 +158,14 @@ def test_a_folder_of_pictures_is_uploaded_and_none_comes_from_outside(studio, br
     allowed = json.loads((studio.work / "worker-0.json").read_text())["env"]["TRAINREADY_IMAGE_FOLDERS"]
     assert json.loads(allowed) == [str(studio.work), str(uploaded.parent)]
 
+    # A lone file's pictures are watched too, though they are not in a folder that the form names.
+    (studio.work / "lone.csv").write_text("image,question,answer\nlate.png,Who?,Tom\n")
+    page.get_by_label("Data path").fill("lone.csv")
+    expect(card(page, "Data")).to_contain_text("late.png does not exist")
+    Image.new("RGB", (300, 75), "red").save(studio.work / "late.png")
+    expect(page.get_by_role("img", name="Picture")).to_have_js_property("naturalHeight", 24)
+
+    page.get_by_label("Data path").fill(str(uploaded))
     (uploaded / "metadata.csv").write_text(f'file_name,question,answer\n"{folder}/tom, 1.png",Who?,Tom\n')
     expect(card(page, "Data")).to_contain_text("leads outside the folders that studio was given")
     expect(page.get_by_role("img", name="Picture")).to_have_count(0)

@@ -25,6 +25,7 @@ from trainready.core.text import command_line
 from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.moves import relocate_in
 from trainready.studio.stamps import modified
+from trainready_runtime.core.image_log import IMAGE_LOG, changed_images
 from trainready_runtime.core.protocol import PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
@@ -67,9 +68,19 @@ class Jobs:
         self._read: dict[Path, Job] = {}
 
     def start(
-        self, kind: str, argv: list[str], subject: str = "", stamp: str = "", *, confined: bool = True
+        self,
+        kind: str,
+        argv: list[str],
+        subject: str = "",
+        stamp: str = "",
+        *,
+        confined: bool = True,
+        image_log: Path | None = None,
     ) -> Job:
-        """Starts a command. If `confined`, it reads only the images that are in the allowed folders."""
+        """Starts a command. If `confined`, it reads only the images that are in the allowed folders.
+
+        It logs the images that it looks for in `image_log`, or else in its own folder.
+        """
         with self.lock:
             for old in self.all()[MAX_KEPT_JOBS:]:
                 if old.kind not in KEPT_WITH_THEIR_RUN or not Path(old.subject, "run.json").is_file():
@@ -78,10 +89,11 @@ class Jobs:
             job = Job(name, kind, subject, argv, documents.now(), stamp)
             folder = self.root / job.id
             folder.mkdir()
+            env = self.confined_env if confined else self.env
             with (folder / "result").open("wb") as result, (folder / "log").open("wb") as log:
                 self._children[job.id] = process.spawn(
                     [*PYTHON, "trainready.studio.job", str(folder), *argv, "--json"],
-                    env=self.confined_env if confined else self.env,
+                    env=env | {IMAGE_LOG: str(image_log or folder / "images")},
                     stdout=result,
                     stderr=log,
                     own_group=True,
@@ -112,6 +124,9 @@ class Jobs:
     def ended(self, job: Job) -> float:
         """Returns the time at which a job that is no longer running last wrote anything."""
         return max(modified(self.root / job.id / name) for name in ("result", "log"))
+
+    def has_changed_images(self, job: Job) -> bool:
+        return bool(changed_images(self.root / job.id / "images"))
 
     def stop(self, job: Job) -> None:
         if self.is_running(job):

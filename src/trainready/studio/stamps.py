@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from trainready.core.errors import TrainreadyError
 from trainready.core.home import Home
 from trainready.env.store import state
+from trainready_runtime.core.image_log import changed_images
 
 MAX_FILES = 2000  # of each folder, so that polling stays quick
 
@@ -23,6 +27,26 @@ def stamp(paths: Iterable[Path], *values: object) -> str:
     """Returns a hash of the values, and of the names, sizes and times of the files at or under `paths`."""
     versions = [_version(file) for path in paths for file in islice(_files(path), MAX_FILES)]
     return hashlib.sha256(ascii((versions, values)).encode()).hexdigest()[:16]
+
+
+class DataStamp(NamedTuple):
+    """The stamp of a job that reads data. Only the job finds out which images the data names."""
+
+    text: str
+    image_log: Path  # where the job is to log those images
+
+
+def data_stamp(paths: Iterable[Path], *values: object) -> DataStamp:
+    """Like `stamp`, and it also changes with the images that a job on these inputs has logged."""
+    without_images = stamp(paths, *values)
+    log = Path(_image_logs().name, without_images)
+    return DataStamp(stamp([], without_images, changed_images(log)), log)
+
+
+@cache
+def _image_logs() -> tempfile.TemporaryDirectory[str]:
+    """Returns a folder that is removed when studio exits."""
+    return tempfile.TemporaryDirectory(prefix="trainready-studio-", ignore_cleanup_errors=True)
 
 
 def environment_stamp(home: Home) -> str:

@@ -13,6 +13,7 @@ from trainready.studio.form_values import lines, parse_fields
 from trainready.studio.jobs import problem
 from trainready.studio.train_form import TrainForm
 from trainready.train.launch import verified_environment
+from trainready_runtime.core.image_log import IMAGE_LOG
 from trainready_runtime.core.inspection import TablesJob
 
 ROW_OPTIONS = ("split", "subset", "encoding")  # these decide which rows there are
@@ -25,12 +26,12 @@ class Tables:
         self._lock = threading.Lock()
         self._newest: dict[str, tuple[int, threading.Event]] = {}  # each tab's request: its number and stop
 
-    def stamp(self, typed: Mapping[str, str]) -> str:
+    def stamp(self, typed: Mapping[str, str]) -> stamps.DataStamp:
         """Returns a stamp of what the rows depend on. Their roles are not part of it."""
         sources, _ = self._located(typed)
         paths = [path for path in map(Path, sources.values()) if path.is_absolute()]
         options = [typed.get(name) for name in ("data", *ROW_OPTIONS)]
-        return stamps.stamp(paths, options, stamps.environment_stamp(self.places.home))
+        return stamps.data_stamp(paths, options, stamps.environment_stamp(self.places.home))
 
     def read(self, typed: Mapping[str, str], downloads: list[str], tab: str, number: int) -> dict[str, Any]:
         """Returns a table or a problem for each source. A Hub dataset must be among the `downloads`."""
@@ -45,7 +46,8 @@ class Tables:
             sources=list(wanted.values()),
             one_of_many=len(sources) + len(problems) > 1,
         )
-        tables = dict(zip(wanted, self._run(job, tab, number), strict=True)) if wanted else {}
+        answers = self._run(job, self.stamp(typed).image_log, tab, number) if wanted else []
+        tables = dict(zip(wanted, answers, strict=True))
         return {"tables": tables, "problems": problems, "on_hub": sorted(sources.keys() - wanted.keys())}
 
     def _located(self, typed: Mapping[str, str]) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
@@ -58,7 +60,7 @@ class Tables:
                 problems[text] = problem(error)
         return sources, problems
 
-    def _run(self, job: TablesJob, tab: str, number: int) -> list[Any]:
+    def _run(self, job: TablesJob, image_log: Path, tab: str, number: int) -> list[Any]:
         """Runs the job. Of a tab's requests, only the one with the highest number goes on."""
         stop = threading.Event()
         with self._lock:
@@ -69,4 +71,5 @@ class Tables:
             else:
                 stop.set()
         environment = verified_environment(self.places.home)
-        return list(inspection.answers(environment, job, self.places.variables(), stop))
+        variables = self.places.variables() | {IMAGE_LOG: str(image_log)}
+        return list(inspection.answers(environment, job, variables, stop))

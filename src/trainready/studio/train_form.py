@@ -134,9 +134,9 @@ class TrainForm:
         self.request(values)
         return argv_of(values)
 
-    def stamp(self, settings: Settings) -> str:
+    def stamp(self, settings: Settings) -> stamps.DataStamp:
         """Returns a stamp of what a dry run depends on: the settings, their files and the environment."""
-        return stamps.stamp(
+        return stamps.data_stamp(
             run_places.local_inputs(settings), settings, stamps.environment_stamp(self.places.home)
         )
 

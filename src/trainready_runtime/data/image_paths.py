@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from trainready_runtime.core.image_log import ImageLog
 from trainready_runtime.core.protocol import IMAGE_FOLDERS
 from trainready_runtime.data.reading import Part
 from trainready_runtime.data.records import BadRow, input_error
@@ -23,7 +24,7 @@ _FILE_URL = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
 _MAX_SEARCHED_FOLDERS = 32
 
 
-def locate(text: str, part: Part) -> Path:
+def locate(text: str, part: Part, log: ImageLog) -> Path:
     """Returns the file that a path names, relative to the data file. Raises `BadRow` if there is none."""
     if part.download and not Path(text).is_absolute():  # `datasets` gives absolute paths into its cache
         return part.download(text.replace("\\", "/"))
@@ -31,6 +32,7 @@ def locate(text: str, part: Part) -> Path:
     if not _is_allowed(path, part):
         cause = f"the image `{short_name(text)}` leads outside the folders that studio was given"
         raise input_error(cause, "name its folder when you start: `trainready studio . FOLDER`")
+    log.note(path)
     if not _is_file(path):
         raise _missing_error(text, part)
     return path.absolute()

@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from trainready_runtime.core.errors import Failure, describe
+from trainready_runtime.core.image_log import ImageLog
 from trainready_runtime.core.storage import rename
 from trainready_runtime.data.content import audio_or_video_error
 from trainready_runtime.data.image_columns import AUDIO_OR_VIDEO_FILE
@@ -40,6 +41,7 @@ class ImageStore:
     def __init__(self, folder: Path, *, fetch: bool) -> None:
         self._folder, self._fetch = folder, fetch
         self._located = lru_cache(maxsize=256)(locate)  # which asks the Hub, for a dataset there
+        self._log = ImageLog()
         self._writing = threading.Lock()
 
     def add(self, image: Any, part: Part) -> StoredImage:
@@ -62,7 +64,7 @@ class ImageStore:
                 f"the image `{short_name(text)}` is not a file or an HTTP URL",
                 "download it, and give its path",
             )
-        return self._checked(self._located(text, part), short_name(text))
+        return self._checked(self._located(text, part, self._log), short_name(text))
 
     def _embedded(self, data: bytes, name: str) -> StoredImage:
         return self._checked(self._written(content_digest(data), lambda: data), name)

@@ -48,7 +48,7 @@ class TrainApi:
         return {
             "problems": {name: problem(error) for name, error in problems.items()},
             "max_memory": values.get("max_memory"),
-            "tables_stamp": self.tables.stamp(options),
+            "tables_stamp": self.tables.stamp(options).text,
         }
 
     def post_tables(self, options: dict[str, str], downloads: list[str], tab: str, number: int) -> object:
@@ -86,7 +86,7 @@ class TrainApi:
             "command": command_line(argv),
             "output": self.places.short(folder),
             "inherited": train_form.inherited(settings),
-            "stamp": self.form.stamp(settings),
+            "stamp": self.form.stamp(settings).text,
         }
 
     def post_preview(self, options: dict[str, str], tab: str = "") -> object:
@@ -95,7 +95,7 @@ class TrainApi:
         with self.jobs.lock:
             previews = self.jobs.all("preview")
             own = [job for job in previews if job.subject == tab]
-            if own and own[0].stamp == stamp:
+            if own and own[0].stamp == stamp.text:
                 earlier = self.jobs.state(own[0])
                 # A failure or a lack of memory may have a cause that no stamp covers, so it is tried again.
                 is_good = earlier["running"] or (earlier["result"] or {}).get("fits")
@@ -103,7 +103,8 @@ class TrainApi:
                     return earlier
             self.services.discard(own + previews[MAX_PREVIEWS:])
             self.chats.engines.unload()
-            return self.jobs.state(self.jobs.start("preview", argv, tab, stamp))
+            job = self.jobs.start("preview", argv, tab, stamp.text, image_log=stamp.image_log)
+            return self.jobs.state(job)
 
     def post_train(self, options: dict[str, str]) -> object:
         argv, folder = self.form.training(options)

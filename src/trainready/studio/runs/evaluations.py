@@ -72,7 +72,7 @@ class Evaluations:
         state = self.jobs.state(job)
         state["data"] = self.places.short(Path(flag_values(job.argv, "--data")[0]))
         state["against"] = next(iter(flag_values(job.argv, "--against")), None)
-        if not state["running"] and job.stamp != _stamp(job.argv):
+        if not state["running"] and (job.stamp != _stamp(job.argv) or self.jobs.has_changed_images(job)):
             return state | {"outdated": True, "result": None, "error": None}
         for name, change in (state["result"] or {}).get("difference", {}).items():
             change["verdict"] = verdict(name, change)
