@@ -48,7 +48,7 @@ def write_run(studio, name, *, has_checkpoint=True, **options):
         checkpoints.write(path, checkpoints.Checkpoint(3, "", None, 1, 1.0, "fp32", stages=earlier), fill)
     if record["status"] == "finished":
         checkpoints.publish(path, fill)
-    index.note(Home(studio.user.home), path)
+    index.write(Home(studio.user.home), index.Entry(str(path)))
     return path
 
 

@@ -24,6 +24,7 @@ from trainready.studio.jobs import MAX_KEPT_JOBS, Jobs
 from trainready.train import index
 from trainready_runtime.core import ownership
 from trainready_runtime.core.protocol import IMAGE_FOLDERS
+from trainready_runtime.core.settings import Settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
@@ -241,7 +242,7 @@ def test_two_runs_of_one_name_are_compared_across_a_reload_and_a_rename(studio, 
     write_run(studio, "tuesday/twin", losses=(6, 5, 4, 3), rank=32)
     for number in range(120):
         write_logs(path := studio.user.folder / f"sweep/{number}")
-        index.note(Home(studio.user.home), path)
+        index.write(Home(studio.user.home), index.Entry(str(path)))
     page = browse(studio, "runs", **DESKTOP)
     expect(page.get_by_role("checkbox", checked=True)).to_have_count(3)
     for _ in range(3):
@@ -330,6 +331,31 @@ def test_a_terminals_run_is_stopped_and_resumed_and_cannot_be_renamed_or_deleted
     assert "in a terminal" in studio.post("run/resume", 403, path=str(copy))["hint"]
     delete(studio, copy)
     assert not copy.exists()
+
+    # Nor may an edited record, or another run's in the same place, name other files or code.
+    (reward := tmp_path / "reward.py").write_text("def score(completions): ...")
+    record = json.loads((file := copy.with_name("resumed") / "run.json").read_text())
+    edits = [
+        ({"method": "grpo", "reward": [str(reward)]}, "leads outside"),
+        ({"validation_data": str(shutil.copy(data, tmp_path / "other.jsonl"))}, "leads outside"),
+        ({"trust_remote_code": True}, "would run the code of owner/model"),
+    ]
+    for edit, refusal in edits:
+        file.write_text(json.dumps(record | {"settings": record["settings"] | edit}))
+        assert refusal in studio.post("run/resume", 403, path=str(file.parent))["message"]
+    file.write_text(json.dumps(record))
+
+
+def test_only_a_terminals_command_lets_a_run_read_outside(tmp_path, monkeypatch):
+    home = Home(tmp_path)
+    settings = Settings("owner/model", str(tmp_path / "data.jsonl"), trust_remote_code=True)
+    index.note(home, tmp_path / "typed", settings)
+    monkeypatch.setenv(IMAGE_FOLDERS, "[]")  # as in a job of studio's
+    index.note(home, tmp_path / "clicked", settings)
+    typed, clicked = (index.read(home, tmp_path / name) for name in ("typed", "clicked"))
+    assert (typed.allows_inputs(settings), clicked.allows_inputs(settings)) == (True, False)
+    assert clicked.allows_code(settings)
+    assert not clicked.allows_code(Settings("another/model", trust_remote_code=True))
 
 
 def test_eval_compares_a_run_with_its_base_until_the_data_changes(studio, browse, tmp_path):

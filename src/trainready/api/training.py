@@ -56,7 +56,7 @@ def train(
             require_free(request, folder)
             staged.require_free(folder)
             if home := environment.find_home():
-                index.note(home, folder.path)  # so that studio lists the run
+                index.note(home, folder.path, stored.settings)  # so that studio lists the run
         argv = [
             "train",
             *as_argv({name: getattr(stored.settings, name, value) for name, value in given.items()}),

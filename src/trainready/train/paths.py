@@ -40,6 +40,7 @@ def located(settings: Settings) -> Settings:
     return replace(
         settings,
         model=model,
+        from_adapter=settings.from_adapter and str(Path(settings.from_adapter).absolute()),
         data=_sources(settings.data, "data"),
         output=settings.output and str(absolute(settings.output, "output")),
         validation_data=settings.validation_data and _sources(settings.validation_data, "validation_data"),

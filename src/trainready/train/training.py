@@ -76,7 +76,7 @@ def _train(request: TrainRequest, home: Home, watcher: Watcher, argv: Sequence[s
         journal = Journal(request, environment.evidence, argv, watcher.show)
         _check_environment(environment, home, journal)
         if folder:
-            index.note(home, folder.path)
+            index.note(home, folder.path, request.settings)
         try:
             ended = _run(environment, home, scratch, journal, watcher)
         except BaseException as error:

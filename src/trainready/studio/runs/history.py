@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from trainready.core.errors import BadInput, Command, TrainreadyError
-from trainready.studio.allowed_folders import AllowedFolders, Missing
+from trainready.studio.allowed_folders import AllowedFolders, Forbidden, Missing
 from trainready.studio.catalog import Catalog
 from trainready.studio.jobs import Job, Jobs, is_lock_held, problem
 from trainready.studio.runs.metrics import CHARTED, Line, Metrics, last_line
 from trainready.studio.train_form import TrainForm
 from trainready.train import index
 from trainready.train.folder import LOCK, Folder, RunRecord
+from trainready.train.options import Values
 from trainready.train.request import make_request
 from trainready_runtime.core.stages import describe_stage
 
@@ -186,24 +187,24 @@ class History:
             hint = "repeat each machine's command in its terminal, with `--resume`"
             raise BadInput(f"{path.name} trains on {nodes} machines, and studio starts only one", hint=hint)
         argv, values = ["train", "--output", str(path), "--resume"], {"output": str(path), "resume": True}
-        if self._was_trained_here(path):
-            make_request(values)
-            # Studio's own run may have skipped rows for their images, and must go on with the same rows.
-            confined = record.settings.skip_bad_rows and _is_studios(record)
-            return self.start(argv, path, confined=confined)
         try:
-            self.form.request(values)
-        except BadInput as error:
-            advice = (error.advice, f"; or in a terminal: {Command(*argv)}")
-            raise type(error)(error.message, hint=advice, details=error.details) from None
-        return self.start(argv, path)
+            confined = self._check_resume(path, values)
+        except Forbidden as error:
+            advice = (error.advice, "; or in a terminal: ", Command(*argv))
+            raise Forbidden(error.message, hint=advice) from None
+        return self.start(argv, path, confined=confined)
 
-    def _was_trained_here(self, path: Path) -> bool:
-        """Returns whether the user's own `train` wrote the run, which may then read its inputs anywhere.
-
-        A `run.json` that was copied or uploaded could name any file, and a reward is code.
-        """
-        return index.is_noted(self.places.home, path) and not path.is_relative_to(self.places.uploads)
+    def _check_resume(self, path: Path, values: Values) -> bool:
+        """Refuses a file or code that only `run.json` names. Returns whether the run must be confined."""
+        entry = index.read(self.places.home, path) or index.Entry(str(path))
+        settings = make_request(values).settings
+        if not entry.allows_code(settings):
+            message = f"{path.name} would run the code of {settings.model}, which you have not allowed here"
+            raise Forbidden(message, hint="if you trust that code, press “Use for a new run”")
+        if entry.allows_inputs(settings):  # the user has named these same files in a terminal
+            return False
+        self.form.request(values)
+        return True
 
     def stop(self, text: str, *, at_once: bool = False) -> None:
         """Asks a run to write a checkpoint and stop. Asking again does nothing, unless `at_once`."""

@@ -7,6 +7,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from trainready.core.errors import BadInput
 from trainready.core.text import some
 from trainready.export import cache
@@ -101,8 +103,9 @@ class Renaming:
     def _update_records(self, former_path: Path, old: Path, new: Path) -> None:
         """Updates the paths that a run and its checkpoints have stored."""
         path, home = Path(relocated(str(former_path), old, new)), self.places.home
-        if path != former_path:
-            index.move(home, former_path, path)
+        if entry := index.read(home, former_path):
+            index.forget(home, former_path)
+            index.write(home, replace(entry, path=str(path), inputs=relocated(entry.inputs, old, new)))
         relocate_in(Folder(path).record_file, old, new)
         name = run_files.CHECKPOINT_RECORD
         for folder in run_files.step_folders(path).values():
