@@ -71,7 +71,7 @@ _BY_NAME = {
         _STAGED_FILE,
     ),
     "studio/packages": _any_of(rf"lock|({_HEX}(\.part)?|partial)/.*"),
-    "studio/jobs": _any_of(rf"{_HEX}/(job\.json|result|log|lock|stop|stopping)", _STAGED_FILE),
+    "studio/jobs": _any_of(rf"{_HEX}/(job\.json|result|log|lock|stop|stopping|images)", _STAGED_FILE),
     "studio/runs": _any_of(r"[0-9a-f]{16}\.json", _STAGED_FILE),
 }
 SERVER_NAME = r"\d{8}-\d{6}-[0-9a-f]{4}"
