@@ -106,7 +106,9 @@ def test_a_dry_run_tells_trained_from_masked_and_writes_nothing(trainer):
     wanted = {"learning_rate": 2e-4, "rank": 8, "rslora": False, "epochs": None, "max_steps": 5}
     assert wanted.items() <= stored(trainer, "worker-0.json")["job"]["settings"].items()
     assert not (trainer.folder / "runs").exists()
-    capped = trainer.json(*TRAIN, "--dry-run", "--max-memory", "1GiB")
+    capped = trainer.json(*TRAIN, "--dry-run", "--max-memory", "1GiB", "--epochs", "2", "--max-steps", "5")
+    ignored = "`--max-steps 5` sets the length of the run, so `--epochs 2` is ignored"
+    assert (document["warnings"].count(ignored), capped["warnings"].count(ignored)) == (0, 1)
     assert (document["fits"], capped["fits"]) == (True, False)
 
 

@@ -92,6 +92,8 @@ class _Attempt(Events):
     def run(self, request: TrainRequest, functions: Mapping[str, RewardFunction]) -> Result:
         """`request` names the staged data, where the journal's names the copies in the output folder."""
         journal = self.journal
+        for warning in request.warnings:
+            journal.notice(warning)
         try:
             with self._deferring_interrupt():
                 outcome = run.train(

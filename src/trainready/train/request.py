@@ -29,6 +29,7 @@ class TrainRequest(Struct, frozen=True):
     mode: Mode
     earlier: RunRecord | None  # the run that is already in the output folder
     continues: bool  # whether this request resumes that run
+    warnings: tuple[str, ...] = ()  # about the options
 
     @property
     def folder(self) -> Folder | None:
@@ -96,7 +97,14 @@ def make_request(given: Values) -> TrainRequest:
             _require_checkpoint(earlier, folder)
     for message, hint in conflicts(settings, given):
         raise BadInput(message, hint=hint)
-    return TrainRequest(settings, mode, earlier, continues)
+    return TrainRequest(settings, mode, earlier, continues, _warnings(given))
+
+
+def _warnings(given: Values) -> tuple[str, ...]:
+    if given.get("epochs") and given.get("max_steps"):
+        steps, epochs = f"`--max-steps {given['max_steps']}`", f"`--epochs {given['epochs']:g}`"
+        return (f"{steps} sets the length of the run, so {epochs} is ignored",)
+    return ()
 
 
 def _require_stored_inputs(earlier: RunRecord, values: Values, given: Values, folder: Folder) -> None:

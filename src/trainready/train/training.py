@@ -74,6 +74,8 @@ def _train(request: TrainRequest, home: Home, watcher: Watcher, argv: Sequence[s
         stack.callback(os.close, startup.hold(str(environment.generation.venv)))
         scratch = stack.enter_context(scratch_folder(environment.generation, say))
         journal = Journal(request, environment.evidence, argv, watcher.show)
+        for warning in request.warnings:
+            journal.notice(warning)
         _check_environment(environment, home, journal)
         if folder:
             index.note(home, folder.path, request.settings)
