@@ -157,7 +157,7 @@ def _layout(columns: Collection[str], mapping: Names, settings: Settings) -> Lay
     if roles is None:
         if {"role", "from"} & set(present) and {"value", "message"} & set(present):
             raise BadRow(*ONE_MESSAGE_PER_ROW)
-        cause = f"the columns {quoted(list(columns))} match no known row format"
+        cause = f"the columns {quoted([name for name in columns if name])} match no known row format"
         raise BadRow(cause, _mapping_hint(role_sets, candidates))
     required = {role: candidates[role][0] for role in roles}
     if repeated := [column for column in required.values() if present.count(column) > 1]:
