@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.export.parts import edit_json, listing, logits, save_adapter, save_model
+from trainready.cli.commands import export as export_command
 from trainready.core import documents
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.reporter import Reporter
@@ -23,8 +24,11 @@ from trainready.export.cache import gguf_of
 from trainready.export.export import export
 from trainready.export.request import make_request
 from trainready.export.source import find_source
+from trainready.studio.allowed_folders import AllowedFolders
+from trainready.studio.jobs import Jobs
 from trainready.train import silence
 from trainready.train.folder import RunRecord
+from trainready_runtime.core.protocol import IMAGE_FOLDERS
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.export.steps import Exporter
 
@@ -154,6 +158,19 @@ def test_disk_space_is_checked_first(exported, tuned, tmp_path, monkeypatch):
         with pytest.raises(TrainreadyError, match="not enough disk space"):
             exported(tuned, kind)
     assert listing(tmp_path) == ["x.Modelfile", "x.gguf"]
+
+
+def test_the_command_leaves_one_record_of_a_runs_export_for_studio(place, home, monkeypatch):
+    run = trained(place)
+    home.root.mkdir(exist_ok=True)
+    monkeypatch.setattr(export_command, "ready_home", lambda: home)
+    words = [str(run), "--format", "adapter", "--output"]
+    export_command.command([*words, str(place.folder / "typed")], standalone_mode=False)
+    monkeypatch.setenv(IMAGE_FOLDERS, "[]")  # as in studio, which has its own record of the job
+    export_command.command([*words, str(place.folder / "clicked")], standalone_mode=False)
+    jobs = Jobs(AllowedFolders(home, ()))
+    (job,) = jobs.all("export", str(run))
+    assert (job.stamp, jobs.state(job)["result"]["output"]) == ("x", str(place.folder / "typed"))
 
 
 def test_the_hint_for_a_missing_base_names_the_adapter_to_export(tuned, tmp_path):

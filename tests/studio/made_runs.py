@@ -2,12 +2,11 @@
 
 import json
 import secrets
-import time
 
 from tests.stored.test_format_1 import CONVERSATION, HOME, STORED
-from trainready.core import documents, receipts
+from trainready.core import receipts
 from trainready.core.home import Home
-from trainready.studio.jobs import Job
+from trainready.studio.jobs import record_finished
 from trainready.train import index
 from trainready_runtime.core import ownership, stages
 from trainready_runtime.train import checkpoints
@@ -52,9 +51,9 @@ def write_run(studio, name, *, has_checkpoint=True, **options):
     return path
 
 
-def write_gguf_export(studio, run, content=b"GGUF"):
+def write_gguf_export(studio, run, content=b"GGUF", folder="exports"):
     """Writes a GGUF file with a projector and a Modelfile."""
-    output = studio.user.folder / f"exports/{run.name}-q8_0.gguf"
+    output = studio.user.folder / folder / f"{run.name}-q8_0.gguf"
     projector = output.with_name(f"mmproj-{output.name}")
     modelfile = f'FROM "./{output.name}"\nFROM "./{projector.name}"\n'.encode()
     files = {output: content, projector: b"projector", output.with_suffix(".Modelfile"): modelfile}
@@ -75,13 +74,10 @@ def write_folder_export(studio, run):
 
 
 def _with_job(studio, run, output, kind):
-    folder = studio.user.home / f"studio/jobs/{time.time_ns():x}0000"
-    folder.mkdir()
     check = {"loaded_by": "llama.cpp", "same_tokens": 8, "positions": 8}
     result = {"output": str(output), "kind": kind, "bytes": 1, "check": check, "warnings": []}
-    (folder / "result").write_text(json.dumps(result))
     argv, attempt = ["export", str(run), "--output", str(output)], stages.run_record(run)["attempt"]
-    documents.write(folder / "job.json", Job(folder.name, "export", str(run), argv, documents.now(), attempt))
+    record_finished(Home(studio.user.home), "export", argv, str(run), attempt, result=result)
     return output
 
 

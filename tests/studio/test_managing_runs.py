@@ -101,6 +101,19 @@ def test_exports_chats_and_later_stages_follow_a_renamed_run(studio, browse):
     expect(page.get_by_role("alert")).to_contain_text("may have been renamed")
 
 
+def test_an_export_follows_within_its_run_and_is_not_listed_outside_the_folders(studio, tmp_path):
+    run = write_run(studio, "placing/old")
+    write_gguf_export(studio, run, folder=run)
+    outside = write_gguf_export(studio, run, folder=tmp_path)
+    new = run.with_name("new")
+    studio.post("run/rename", path=str(run), name="new")
+    (export,) = studio.get("run", path=str(new))["exports"]
+    assert export["result"]["output"] == str(new / "new-q8_0.gguf")
+    assert studio.get("run/deletion", path=str(new))["kept"] == []
+    delete(studio, new)
+    assert (new.exists(), outside.exists()) == (False, True)
+
+
 def test_delete_asks_first_and_keeps_the_users_files(studio, browse):
     run = write_run(studio, "deleting/noted")
     gguf, merged = write_gguf_export(studio, run), write_folder_export(studio, run)
@@ -282,12 +295,15 @@ def test_two_runs_of_one_name_are_compared_across_a_reload_and_a_rename(studio, 
 
 def test_a_runs_settings_are_shown_and_fill_the_form_for_another_run_or_the_next_stage(studio, browse):
     data = str(studio.user.folder / "data.jsonl")
-    run = write_run(studio, "tuned", data=data, rank=2, targets=["q_proj", "v_proj"], learning_rate=None)
+    run = write_run(
+        studio, "tuned", data=data, rank=2, targets=["q_proj", "v_proj"], learning_rate=None, epochs=9
+    )
     page = open_run(browse, studio, run)
     settings = page.get_by_role("region", name="Settings")
     for text in ("Rank2", "Targetsq_proj v_proj", "Learning rate0.003 (automatic)", "Datadata.jsonl"):
         expect(settings.locator("dl").first).to_contain_text(text)
     expect(settings).not_to_contain_text("Beta")
+    expect(settings).not_to_contain_text("Epochs9")  # its `max_steps` won
     assert_fits_both_widths(page)
     page.get_by_role("link", name="Use for a new run").click()
     expect(page.get_by_role("region", name="Before you start")).to_contain_text(

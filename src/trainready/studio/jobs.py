@@ -19,6 +19,7 @@ from msgspec import Struct, field
 
 from trainready.core import documents, process
 from trainready.core.errors import Damaged, TrainreadyError
+from trainready.core.home import Home
 from trainready.core.reporter import redact
 from trainready.core.storage import is_locked
 from trainready.core.text import command_line
@@ -26,7 +27,7 @@ from trainready.studio.allowed_folders import AllowedFolders, Missing
 from trainready.studio.moves import relocate_in
 from trainready.studio.stamps import modified
 from trainready_runtime.core.image_log import IMAGE_LOG, changed_images
-from trainready_runtime.core.protocol import PYTHON_FLAGS
+from trainready_runtime.core.protocol import IMAGE_FOLDERS, PYTHON_FLAGS
 
 PYTHON = (sys.executable, *PYTHON_FLAGS, "-m")  # -I: the user's folder may hold a json.py
 MAX_KEPT_JOBS = 100
@@ -40,6 +41,25 @@ class Job(Struct, frozen=True):
     argv: list[str] = field(name="words")
     created: str
     stamp: str = ""  # identifies its inputs, to tell later whether its result is out of date
+
+
+def _new_id() -> str:
+    return f"{time.time_ns():x}{secrets.token_hex(2)}"  # ids sort by time
+
+
+def record_finished(
+    home: Home, kind: str, argv: list[str], subject: str, stamp: str, *, result: object
+) -> None:
+    """Records a command that ran in a terminal, so that studio shows its result. Errors are ignored."""
+    if IMAGE_FOLDERS in os.environ:  # studio has started this command, so it is a job already
+        return
+    job = Job(_new_id(), kind, subject, argv, documents.now(), stamp)
+    folder = home.studio / "jobs" / job.id
+    with suppress(OSError, UnicodeError):
+        home.studio.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir(parents=True)
+        documents.write(folder / "result", result)
+        documents.write(folder / "job.json", job)
 
 
 def flag_values(argv: list[str], flag: str) -> list[str]:
@@ -85,8 +105,7 @@ class Jobs:
             for old in self.all()[MAX_KEPT_JOBS:]:
                 if old.kind not in KEPT_WITH_THEIR_RUN or not Path(old.subject, "run.json").is_file():
                     self.forget(old)
-            name = f"{time.time_ns():x}{secrets.token_hex(2)}"
-            job = Job(name, kind, subject, argv, documents.now(), stamp)
+            job = Job(_new_id(), kind, subject, argv, documents.now(), stamp)
             folder = self.root / job.id
             folder.mkdir()
             env = self.confined_env if confined else self.env

@@ -20,6 +20,7 @@ from trainready.export.parity import ParityCheck
 from trainready.export.request import Format, make_request
 from trainready.export.source import find_source
 from trainready.llamacpp.projector import Projector
+from trainready.studio.jobs import record_finished
 
 LOADERS = {"gguf": "the gguf package read it back", "llama.cpp": "llama.cpp loaded it"}
 
@@ -87,6 +88,9 @@ def command(
     )
     home = ready_home()
     exported = export(request, home, ConsoleReporter(home.log))
+    if model.run and not model.is_checkpoint:
+        argv = ["export", str(model.folder), "--format", file_format, "--output", exported.output]
+        record_finished(home, "export", argv, str(model.folder), model.run.attempt, result=exported)
     if as_json:
         output.show_json(exported)
     else:

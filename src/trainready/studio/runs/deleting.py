@@ -81,10 +81,12 @@ class Deleting:
         self._require_deletable(run, runs)
         outputs = self.exports.outputs(run)
         contents, exports = Contents.of_run(run), self._unused(outputs, runs)
+        exported = {file for output in outputs for file in export_files.all_files(output)}
+        exported.update(file for each in exports for file in each.ours)
         return {
             "stamp": self._stamp(run, outputs),
             "bytes": contents.size(),
-            "kept": [os.path.relpath(file, run.path) for file in contents.kept],
+            "kept": [os.path.relpath(file, run.path) for file in contents.kept if file not in exported],
             "exports": [self.places.short(each.path) for each in exports],
             "export_bytes": sum(each.size() for each in exports),
             "kept_exports": [

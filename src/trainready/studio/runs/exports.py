@@ -38,7 +38,8 @@ class Exports:
     def of(self, run: Run) -> list[dict[str, Any]]:
         """Returns the export jobs of the run's present weights, without results that were moved or changed.
 
-        A finished one has `downloads`: its folder, or its file and those that go with it.
+        Those made in a terminal count too, if they are in an allowed folder. A finished one has
+        `downloads`: its folder, or its file and those that go with it.
         """
         exports = []
         for job in self.jobs.all("export", str(run.path)):
@@ -52,15 +53,15 @@ class Exports:
         return exports
 
     def _is_in_place(self, output: Path, job: Job) -> bool:
-        if not output.exists() or output.is_symlink():
+        if not self.places.allows(output) or not output.exists() or output.is_symlink():
             return False
         newest = max(map(modified, [output, *export_files.in_folder(output)]))
         return newest <= self.jobs.ended(job) + CLOCK_SLACK_SECONDS
 
     def outputs(self, run: Run) -> list[Path]:
-        """Returns the file or the folder of each finished export, if it is in an allowed folder."""
+        """Returns the file or the folder of each finished export."""
         outputs = (Path(job["result"]["output"]) for job in self.of(run) if "downloads" in job)
-        return list(filter(self.places.allows, dict.fromkeys(outputs)))
+        return list(dict.fromkeys(outputs))
 
     def downloadable(self, run: Run, text: str) -> Path:
         """Returns the path of one of the run's downloads. No other file can be downloaded."""

@@ -68,7 +68,7 @@ class Renaming:
             with self.chats.following({old: new}):
                 rename(old, new)
             self.jobs.follow_move(old, new)
-            for output in outputs:
+            for output in (Path(relocated(str(each), old, new)) for each in outputs):  # it may lie in the run
                 with suppress(BadInput, OSError):  # it is in use, and works as well under its old name
                     dependents.require_idle(output, runs, self.jobs, self.places)
                     self._rename_export(output, old.name, new.name)
