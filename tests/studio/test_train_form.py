@@ -3,7 +3,7 @@ import pytest
 from trainready.core.errors import BadInput
 from trainready.core.home import Home
 from trainready.studio.allowed_folders import AllowedFolders, Forbidden
-from trainready.studio.form_values import parse_fields
+from trainready.studio.form_values import as_text, parse_fields
 from trainready.studio.train_form import TrainForm
 from trainready.studio.uploads import path_in_batch
 
@@ -50,6 +50,12 @@ def test_a_point_that_may_separate_thousands_is_refused(name, text, hint):
 )
 def test_a_number_with_one_reading_is_taken(name, text, value):
     assert parse_fields({name: text}) == ({name: value}, {})
+
+
+@pytest.mark.parametrize("text", ["100MiB", "6GiB", "24GB", "1536MiB", "500MB", "123456789"])
+def test_a_size_is_written_back_as_people_type_it(text):
+    values, _ = parse_fields({"max_memory": text})
+    assert as_text("max_memory", values["max_memory"]) == text
 
 
 def test_a_comma_in_one_weight_does_not_stand_for_a_missing_one():

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from msgspec.structs import replace
 
 from trainready.core.errors import BadInput
-from trainready.train.options import Mode, Spec, Values, checked, flag, shown, spec_of
+from trainready.train.options import SPECS, UNITS, Mode, Spec, Values, checked, flag, shown, spec_of
 
 CORRECT_IT = "correct it, or clear it for the default"
 # In much of the world, `1.000` is a thousand.
@@ -22,6 +22,21 @@ Problems = dict[str, BadInput]
 def lines(text: str) -> list[str]:
     """Splits the field of a repeatable option, which has one value a line."""
     return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def as_text(name: str, value: object) -> str:
+    """Returns an option's value as the form takes it. A repeatable option has one value a line."""
+    if isinstance(value, tuple):
+        return "\n".join(as_text(name, each) for each in value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
+    if isinstance(value, int) and value and SPECS[name].option.metavar == "SIZE":
+        for unit in ("GiB", "GB", "MiB", "MB"):
+            if value % UNITS[unit.lower()] == 0:
+                return f"{value // UNITS[unit.lower()]}{unit}"
+    return "" if value is None else str(value)
 
 
 def parse_fields(typed: Mapping[str, str]) -> tuple[Values, Problems]:

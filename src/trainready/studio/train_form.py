@@ -12,7 +12,7 @@ from typing import Any
 from trainready.core.errors import BadInput
 from trainready.studio import stamps
 from trainready.studio.allowed_folders import AllowedFolders
-from trainready.studio.form_values import Problems, parse_fields
+from trainready.studio.form_values import Problems, as_text, parse_fields
 from trainready.train import paths as run_places
 from trainready.train.conflicts import METHODS_OF
 from trainready.train.folder import Folder
@@ -59,7 +59,7 @@ def argv_of(values: Values) -> list[str]:
             argv.append(flag(name if value else f"no_{name}"))
             continue
         for each in _as_tuple(value):
-            text = str(each).removesuffix(".0") if isinstance(each, float) else str(each)
+            text = as_text(name, each)
             argv += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
     return argv
 
@@ -102,8 +102,8 @@ class TrainForm:
     def values(self, typed: Mapping[str, str]) -> Values:
         """Returns the values of the form's non-blank fields, or raises the first problem."""
         values, problems = parse_fields(typed)
-        for error in problems.values():
-            raise error
+        if problems:
+            raise next(iter(problems.values()))
         return values
 
     def _require_inside(self, value: str | tuple[str, ...]) -> None:

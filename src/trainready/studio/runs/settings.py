@@ -8,6 +8,7 @@ from typing import Any
 
 from trainready.core.text import command_line
 from trainready.studio.allowed_folders import AllowedFolders
+from trainready.studio.form_values import as_text
 from trainready.studio.train_form import PATHS, argv_of
 from trainready.train.conflicts import METHODS_OF
 from trainready.train.folder import RunRecord
@@ -25,7 +26,7 @@ def describe(record: RunRecord, path: Path, places: AllowedFolders) -> dict[str,
         {
             "name": name,
             "group": SPECS[name].option.group,
-            "text": as_text(value),
+            "text": as_text(name, value),
             "is_default": name not in given,
             "chosen": record.plan.get(PLAN_KEYS.get(name, name)) if value is None else None,
         }
@@ -36,6 +37,8 @@ def describe(record: RunRecord, path: Path, places: AllowedFolders) -> dict[str,
 
 def _values(settings: Settings, path: Path, places: AllowedFolders) -> Values:
     values = asdict(settings) | {"output": str(path)}  # the folder may have been moved
+    if settings.max_steps:  # a terminal takes both, and then ignores the epochs
+        values["epochs"] = None
     return {
         name: _shortened(value, places) if name in PATHS else value
         for name, value in values.items()
@@ -47,14 +50,3 @@ def _shortened(value: Any, places: AllowedFolders) -> Any:
     if isinstance(value, tuple):
         return tuple(_shortened(each, places) for each in value)
     return places.short(Path(value)) if value and Path(value).is_absolute() else value
-
-
-def as_text(value: object) -> str:
-    """Returns a value as the Train form takes it. A repeatable option has one value a line."""
-    if isinstance(value, tuple):
-        return "\n".join(map(as_text, value))
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return str(value).removesuffix(".0")
-    return "" if value is None else str(value)
