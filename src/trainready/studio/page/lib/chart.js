@@ -52,11 +52,11 @@ function pointAt(points, step) {
 }
 
 /** Returns the axes' ticks, and functions `x` and `y` that map data to fractions of the plot. */
-function makeAxes(points, { lastStep, unit, fromZero }) {
+function makeAxes(points, { lastStep, unitFor, fromZero }) {
   const maxStep = Math.max(lastStep ?? 0, 1, ...points.map((point) => point[STEP]));
   const low = Math.min(...points.map((point) => point[MIN]), fromZero ? 0 : Infinity);
   const high = Math.max(...points.map((point) => point[MAX]));
-  const yTicks = ticks(low, high, { unit });
+  const yTicks = ticks(low, high, { unit: unitFor(high) });
   const top = yTicks.at(-1);
   return {
     maxStep,
@@ -115,7 +115,11 @@ function cursorMarks(step, readings, axes) {
  * Returns a function that draws a list of series, each `{name, points, colour}`.
  * The legend shows the latest values, or those under a cursor that the pointer and arrow keys move.
  */
-export function chart(screen, title, { format = decimal, unit = 1, fromZero = false } = {}) {
+export function chart(
+  screen,
+  title,
+  { format = decimal, unitFor = () => 1, fromZero = false } = {},
+) {
   let cursor = null; // a step
 
   function moveCursor(step) {
@@ -170,7 +174,7 @@ export function chart(screen, title, { format = decimal, unit = 1, fromZero = fa
 
   return (allSeries, { lastStep = 0, label = title } = {}) => {
     const points = allSeries.flatMap((series) => series.points);
-    const axes = makeAxes(points, { lastStep, unit, fromZero });
+    const axes = makeAxes(points, { lastStep, unitFor, fromZero });
     const readings = allSeries.map((series) => ({
       series,
       point: cursor === null ? series.points.at(-1) : pointAt(series.points, cursor),

@@ -25,6 +25,8 @@ export function decimal(value) {
   return fourDigits(value);
 }
 
+export const memoryUnit = (bytes) => (bytes >= GIB ? GIB : MIB);
+
 export function memorySize(bytes) {
   if (bytes == null) return MISSING;
   return bytes >= GIB ? `${(bytes / GIB).toFixed(1)} GiB` : `${Math.round(bytes / MIB)} MiB`;
@@ -32,7 +34,8 @@ export function memorySize(bytes) {
 
 export function fileSize(bytes) {
   if (bytes == null) return MISSING;
-  return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Math.ceil(bytes / 1e6)} MB`;
+  if (bytes >= 1e9) return `${(bytes / 1e9).toFixed(1)} GB`;
+  return `${Math.max(Math.round(bytes / 1e6), 1)} MB`;
 }
 
 export function duration(seconds) {

@@ -26,9 +26,10 @@ function checkRow({ name, status, error, tolerance, detail }) {
 }
 
 function checkTable(checks) {
-  const passed = checks.filter((check) => check.status === "passed");
+  const count = (status) => checks.filter((check) => check.status === status).length;
+  const statuses = [...new Set(checks.map(({ status }) => status))];
   return collapsible(
-    `${passed.length} of ${checks.length} checks passed`,
+    `Checks: ${statuses.map((status) => `${count(status)} ${status}`).join(", ")}`,
     table("Checks", ["Check", "Result", "Error", "Tolerance"], checks.map(checkRow)),
   );
 }

@@ -2,7 +2,7 @@
 
 import { chart } from "../lib/chart.js";
 import { h } from "../lib/dom.js";
-import { compact, memorySize } from "../lib/format.js";
+import { compact, memorySize, memoryUnit } from "../lib/format.js";
 
 const SMALL_CHARTS = [
   { metric: "reward", name: "Reward" },
@@ -18,7 +18,7 @@ const SMALL_CHARTS = [
     name: "Memory",
     fromZero: true,
     format: memorySize,
-    unit: 2 ** 30,
+    unitFor: memoryUnit,
   },
 ];
 

@@ -1,6 +1,6 @@
 // A source's first rows. Above each column is a control that gives it a role.
 
-import { field, select } from "../lib/components.js";
+import { field, select, withCode } from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { escapeControls } from "../lib/format.js";
 import { roleLabel } from "./messages.js";
@@ -96,7 +96,7 @@ export function tablePreview(table, form) {
       h(
         "small",
         h("b", "Columns"),
-        ` of ${table.name} (${table.columns.length}). Click one to say what it holds.`,
+        withCode(` of ${table.name} (${table.columns.length}). Click one to say what it holds.`),
       ),
     hasColumns && grid(table, form),
     text && h("div.sample", h("small", `${table.name}: raw text`), h("pre", escapeControls(text))),
