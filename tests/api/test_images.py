@@ -37,6 +37,7 @@ def test_every_form_in_memory_gives_the_image(model):
         [QA | {"image": {"bytes": Path("a.png").read_bytes(), "path": None}}],
         [{"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "a"}]}],
         by_path,
+        datasets.Dataset.from_list([QA | {"images": ["a.png"]}]).to_pandas().to_dict("records"),
         [QA | {"image": "a.png; A.PNG"}],
         [
             {
@@ -51,7 +52,7 @@ def test_every_form_in_memory_gives_the_image(model):
         by_path.cast_column("image", datasets.Image()).to_iterable_dataset(),
     ]
     report = trainready.finetune(model, sources, dry_run=True, image_size=16, progress=False).plan["data"]
-    assert (report["examples"], report["images"], report["image_size"]) == (11, 12, 16)
+    assert (report["examples"], report["images"], report["image_size"]) == (12, 13, 16)
 
 
 def test_a_path_that_is_text_is_trained_as_it_is_written(tmp_path):
