@@ -232,6 +232,7 @@ def test_the_image_token_is_never_trained_as_text(load, refused):
     for rows in ([QA | {"question": "<image>\nq"}], [{"text": "an <image> tag"}]):
         assert "the text has `<image>` where there is no image" in refused(rows)
     assert "d.txt: the text has `<image>`" in refused("an <image> tag", "d.txt", skip_bad_rows=True)
+    assert "trained without its image" in refused([QA | {"question": "Picture 1: <img>a.png</img>\nq"}])
     for_text_model = load([QA | {"question": "<image>"}], tokenizer="chatml", images=None)
     assert "trained with `<image>` as plain text" in for_text_model.notices[0]
 

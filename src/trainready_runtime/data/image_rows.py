@@ -33,6 +33,7 @@ from trainready_runtime.data.tokens import MarkedText, Tokenizer
 from trainready_runtime.data.unused import columns_flag
 
 _MODEL_HINT = "take an image-text model, such as `Qwen/Qwen3.5-4B` or `HuggingFaceTB/SmolVLM-256M-Instruct`"
+_INLINE_PATH = re.compile(r"<img>[^<>]{1,2000}</img>")  # as in the first Qwen-VL's data
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class ImageFormatter:
         return f"or train on the text alone with {columns_flag(self._settings, 'ignore', columns)}"
 
     def require_no_media_token(self, value: Any) -> None:
-        """Rejects text that spells one of the tokens which the model replaces by an image's features."""
+        """Rejects text that spells one of the model's image tokens, or names an image inline."""
         if not self._media_tokens:
             return
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
@@ -153,6 +154,9 @@ class ImageFormatter:
             problem = f"the text has `{found[0]}` where there is no image, and the model reserves that token"
             hint = f"give the row its image, with `{MARKER}` for its place in a user turn, or reword the text"
             raise BadRow(problem, hint)
+        if found := _INLINE_PATH.search(text):
+            hint = f"write `{MARKER}` there, and put the file's name in an `images` column"
+            raise BadRow(f"the text has `{found[0][:80]}`, which would be trained without its image", hint)
 
     def expand(self, texts: list[MarkedText], chat: Chat) -> list[MarkedText]:
         if not chat.has_images:
