@@ -1,6 +1,6 @@
-"""The size that a model's own processor gives a picture in transformers, and so in training.
+"""Resizes a picture as a model's own processor does in transformers, and so as in training.
 
-The processors stretch a picture to that size, while llama.cpp pads it with black. It leaves a picture that
+The processors stretch a picture to their size, while llama.cpp pads it with black. It leaves a picture that
 already has the size as it is.
 """
 
@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from PIL.Image import Image, Resampling
+
 from trainready.llamacpp.gguf_metadata import Metadata
 from trainready.llamacpp.projector import Projector
 
@@ -17,11 +19,11 @@ MOST_PIXELS = 4096 * 32**2  # llama.cpp gives a picture at most 4,096 tokens by 
 QWEN = ("qwen2vl_merger", "qwen2.5vl_merger", "qwen3vl_merger")
 
 Size = tuple[int, int]
-Sizing = Callable[[int, int], Size]
+Resize = Callable[[Image], Image]
 
 
-def sizing_of(projector: Projector, metadata: Metadata) -> Sizing:
-    """Returns the function from a picture's width and height to those that llama-server should get."""
+def resizer_of(projector: Projector, metadata: Metadata) -> Resize:
+    """Returns the function from a picture to the one that llama-server should get."""
 
     def number(key: str, default: int = 0) -> int:
         value = metadata.get(f"clip.vision.{key}")
@@ -30,24 +32,29 @@ def sizing_of(projector: Projector, metadata: Metadata) -> Sizing:
     kind = metadata.get("clip.projector_type") or metadata.get("clip.vision.projector_type")
     side, patch = number("image_size"), number("patch_size")
     if kind == "gemma3":
-        return lambda *_: (side, side)
+        return lambda picture: picture.resize((side, side), Resampling.BILINEAR)
     if kind == "idefics3":
-        return partial(_in_tiles, side, number("preproc_image_size") or side)
+        return partial(_in_tiles, side, number("preproc_image_size") or projector.image_size or side)
     if kind == "gemma4v" and projector.image_max_tokens:
-        return partial(_filling, patch * number("projector.scale_factor", 3), projector.image_max_tokens)
-    if kind in QWEN and projector.image_max_tokens:
-        return partial(_within_areas, patch * number("spatial_merge_size", 2), projector)
-    return partial(_scaled_down, projector.image_size)
+        size_for = partial(_filling, patch * number("projector.scale_factor", 3), projector.image_max_tokens)
+    elif kind in QWEN and projector.image_max_tokens:
+        size_for = partial(_within_areas, patch * number("spatial_merge_size", 2), projector)
+    else:
+        size_for = partial(_scaled_down, projector.image_size)
+    return lambda picture: picture.resize(size_for(*picture.size), Resampling.BICUBIC)
 
 
-def _in_tiles(tile: int, longer_side: int, width: int, height: int) -> Size:
-    """SmolVLM scales the longer side up or down to a set length, and then each side up to whole tiles."""
+def _in_tiles(tile: int, longer_side: int, picture: Image) -> Image:
+    """SmolVLM scales the longer side up or down to a set length, and then each side up to whole tiles.
 
-    def tiled(side: int) -> int:
-        scaled = max(side * longer_side // max(width, height), 1)
-        return math.ceil(scaled / tile) * tile
-
-    return tiled(width), tiled(height)
+    One step would give a sharper picture than the model was trained on.
+    """
+    shorter_side = min(picture.size) * longer_side // max(picture.size)
+    shorter_side = max(shorter_side + shorter_side % 2, 1)
+    is_wide = picture.width >= picture.height
+    scaled = (longer_side, shorter_side) if is_wide else (shorter_side, longer_side)
+    width, height = (math.ceil(side / tile) * tile for side in scaled)
+    return picture.resize(scaled, Resampling.LANCZOS).resize((width, height), Resampling.LANCZOS)
 
 
 def _filling(token_side: int, tokens: int, width: int, height: int) -> Size:

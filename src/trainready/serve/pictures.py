@@ -20,7 +20,7 @@ from trainready.llamacpp.projector import Projector
 from trainready.packages.sources.network import open_client
 from trainready.packages.sources.settings import read_settings
 from trainready.serve.image_parts import SEND_IT_INLINE, Convert
-from trainready.serve.picture_sizes import sizing_of
+from trainready.serve.picture_sizes import resizer_of
 from trainready_runtime.core.image_decoding import UnreadableImage, decode_image
 
 MAX_DOWNLOAD_MIB = 20
@@ -32,13 +32,12 @@ warnings.filterwarnings("ignore", module=r"PIL\.")
 
 def converter(projector: Projector, *, fetch: bool) -> Convert:
     """Returns the function that prepares pictures for this projector. Only with `fetch` does it download."""
-    size_for = sizing_of(projector, read_metadata(projector.file))
+    resized = resizer_of(projector, read_metadata(projector.file))
 
     @lru_cache(maxsize=REMEMBERED_PICTURES)
     def prepared(content: bytes) -> str:
-        picture, file = decoded(content, "a picture in the request"), io.BytesIO()
-        picture = picture.resize(size_for(*picture.size), Image.Resampling.BICUBIC)
-        picture.save(file, "PNG", compress_level=1)
+        file = io.BytesIO()
+        resized(decoded(content, "a picture in the request")).save(file, "PNG", compress_level=1)
         return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def convert(url: str) -> str:
