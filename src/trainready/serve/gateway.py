@@ -169,7 +169,7 @@ def _with_pictures_converted(body: bytes, convert: Convert) -> bytes:
         document = json.loads(body)
         if isinstance(document, dict):
             rewrite_pictures(document, convert)
-        encoded = json.dumps(document).encode()
+        encoded = json.dumps(document, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise BadInput(f"the request is not JSON: {error}", hint="send a JSON object, in UTF-8") from None
     _require_within_limit(len(encoded))
