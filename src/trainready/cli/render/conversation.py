@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from trainready.cli.render import output
-from trainready.core.errors import BadInput, Interrupted
+from trainready.core.errors import BadInput, Interrupted, TrainreadyError
 from trainready.core.text import plural
 from trainready.serve.attachments import attached, takes_no_pictures, typed_path
 from trainready.serve.conversation import Conversation, Reply
@@ -84,7 +84,13 @@ def answer(chats: dict[str, Conversation], message: str, pictures: Sequence[str]
     for label, chat in chats.items():
         if len(chats) > 1:
             output.say_styled(f"{label}:", "label")
-        reply = chat.ask(message, _ReplyPrinter(), pictures)
+        printer = _ReplyPrinter()
+        try:
+            reply = chat.ask(message, printer, pictures)
+        except TrainreadyError:
+            if printer.has_printed:  # the error starts on a line of its own
+                print(flush=True)
+            raise
         print(flush=True)
         output.say(f"  [{'; '.join(_statistics(reply, chat.forgotten))}]", sys.stderr)
 
@@ -93,11 +99,12 @@ class _ReplyPrinter:
     """Prints a reply as it arrives, with the model's reasoning on stderr."""
 
     thinking = False
+    has_printed = False
 
     def __call__(self, text: str, thinking: bool) -> None:
         if thinking != self.thinking:
             print("thinking: " if thinking else "\n\n", end="", file=sys.stderr, flush=True)
-        self.thinking = thinking
+        self.thinking, self.has_printed = thinking, True
         print(output.plain(text), end="", file=sys.stderr if thinking else sys.stdout, flush=True)
 
 
