@@ -18,7 +18,7 @@ from tests.runtime.test_image_runs import data_of
 from trainready.core import receipts
 from trainready.core.errors import BadInput, TrainreadyError
 from trainready.core.reporter import Reporter
-from trainready.export import cache, parity
+from trainready.export import cache, image_parity, parity
 from trainready.llamacpp import provide
 from trainready.llamacpp.projector import Projector
 from trainready_runtime.export import adapters, projector
@@ -75,6 +75,7 @@ def tile_otherwise(monkeypatch):
         write(self, writer, config, images)
         writer.add_vision_preproc_image_size(2 * TILE)
 
+    monkeypatch.setattr(Idefics3, "token_limits", lambda *_: None)  # newer builds would obey these
     monkeypatch.setattr(Idefics3, "write_settings", write_with_more_tiles)
 
 
@@ -108,6 +109,18 @@ def test_a_wrong_projector_fails_the_export(plant, words, run, exported, tmp_pat
         exported(run, "gguf", "f16")
     assert "--no-projector" in caught.value.hint
     assert listing(tmp_path) == []
+
+
+def test_an_image_check_that_q8_0_disturbs_is_repeated_in_f16(run, exported, monkeypatch):
+    judge = image_parity.judge_reply
+
+    def strict_on_q8_0(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setitem(parity.TOLERANCE, "q8_0", 1e-4)
+            return judge(*arguments)
+
+    monkeypatch.setattr(image_parity, "judge_reply", strict_on_q8_0)
+    assert exported(run).image_check.tolerance == parity.TOLERANCE["f16"]
 
 
 def test_a_gguf_adapter_has_the_towers_adapter_in_its_projector(run, exported):

@@ -55,13 +55,7 @@ class GgufWriter:
         if not llama:
             self._check_without_llama(model_file, model_type)
             return
-        try:
-            self._check_in_llama(llama, model_file, model_type)
-            self._check_image_in_llama(llama, model_file, model_type)
-        except parity.Deviates:
-            if not self._may_route_otherwise(model_type):
-                raise
-            self._check_through_f16(llama, model_file)
+        self._check_conversion(llama, model_file, model_type)
         if needs_quantize:
             tools.quantize(llama, model_file, job.staged, self._type, job.reporter)
             model_file.unlink()
@@ -77,12 +71,23 @@ class GgufWriter:
             tower_bytes = model["vision"]["parameters"] * BITS[projector_type(self._type)] / 8
         self._job.require_disk_space(bits + (model["bits"] if self._needs_converter else 0), tower_bytes)
 
-    def _may_route_otherwise(self, kind: str) -> bool:
-        """Whether rounding may make a router choose other experts, which looks like a wrong conversion."""
-        return kind == "q8_0" and self._job.model["has_experts"]
+    def _check_conversion(self, llama: LlamaCpp, model_file: Path, kind: str) -> None:
+        """Checks the file on text and on an image. Where q8_0's rounding may be the fault, f16 decides."""
+        is_rounded = kind == "q8_0"
+        # Rounding may make a router choose other experts. Under an adapter, the rounded file is not exported.
+        may_retry = is_rounded and (self._job.model["has_experts"] or self._adapter_only)
+        try:
+            self._check_in_llama(llama, model_file, kind)
+            # Once the text has passed, the image is a check of the projector, which is never rounded.
+            may_retry = may_retry or (is_rounded and self._plan.required)
+            self._check_image_in_llama(llama, model_file, kind, retried=may_retry)
+        except parity.Deviates:
+            if not may_retry:
+                raise
+            self._check_through_f16(llama, model_file)
 
     def _check_through_f16(self, llama: LlamaCpp, q8_file: Path) -> None:
-        """Checks a mixture of experts as the smaller types are checked: the conversion, then the rounding."""
+        """Checks q8_0 as the smaller types are checked: the conversion, then the rounding."""
         job = self._job
         job.reporter.say("Rounding to q8_0 changes this model's answers, so the conversion is checked in f16")
         job.require_disk_space(BITS["f16"] + (job.model["bits"] if job.model["why_converter"] else 0))
@@ -173,12 +178,14 @@ class GgufWriter:
             comparison = job.runtime.compare(replies)
         job.require_parity("llama.cpp", comparison, kind, warnings, lossy=lossy)
 
-    def _check_image_in_llama(self, llama: LlamaCpp, model_file: Path, kind: str) -> None:
+    def _check_image_in_llama(
+        self, llama: LlamaCpp, model_file: Path, kind: str, *, retried: bool = False
+    ) -> None:
         if not self.projector:
             return
         job, tolerance = self._job, parity.tolerance_of(kind, lossy=False)
         adapter = job.staged if self._adapter_only else None
-        with self._projector_errors(retried=self._may_route_otherwise(kind)):
+        with self._projector_errors(retried=retried):
             with job.reporter.working(COMPARING_ON_IMAGE):
                 question = job.runtime.image_question()
                 reply, tokens, warnings = image_parity.query_server(

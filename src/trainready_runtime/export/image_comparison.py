@@ -72,7 +72,7 @@ class ImageCheck:
     def compare_reply(self, reply: Reply, prompt_tokens: int, tolerance: float) -> dict[str, Any]:
         """Compares llama.cpp's reply with the trained model, which it read `prompt_tokens` to give.
 
-        If they differ, it looks for a known departure of llama.cpp that explains the difference.
+        If they differ, it looks for the known departure of llama.cpp that best explains the difference.
         """
         model, answer = self._trained.reference, reply["tokens"]
 
@@ -84,9 +84,8 @@ class ImageCheck:
 
         best = as_trained = Departure()
         logits = trained_logits = self._logits(model, answer)
-        for departure in filter(same_length, self._departures()):
-            if same_length(best) and deviation(logits) <= tolerance / 2:  # well within the limit
-                break
+        is_as_trained = same_length(best) and deviation(logits) <= tolerance / 2  # well within the limit
+        for departure in [] if is_as_trained else filter(same_length, self._departures()):
             candidate = self._logits(model, answer, departure)
             if not same_length(best) or deviation(candidate) < deviation(logits):
                 best, logits = departure, candidate
