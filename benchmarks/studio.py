@@ -26,11 +26,9 @@ from urllib.parse import quote
 import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 
+from benchmarks.chromium import FLAGS
+
 LONG_STEPS = 100_000
-FLAGS = [
-    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync",
-]  # fmt: skip
 # For each view, an element that appears only once the server has answered.
 USABLE = {
     "machine": ".facts",

@@ -4,13 +4,9 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.chromium import FLAGS
 from tests.serve.conftest import serving_user
 from tests.studio.running import TIMEOUT_SECONDS, started
-
-FLAGS = [
-    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync",
-]  # fmt: skip
 
 
 @pytest.fixture(scope="module")
