@@ -34,7 +34,8 @@ def notes(studio):
 
 def ask(studio, name, tools=True, **model):
     write_model(studio.work / name, **model)
-    return studio.post("chat", question="Buy milk", setup={"model": name, "tools": tools})["id"]
+    setup = {"model": name, "tools": tools, "context": model.get("context")}
+    return studio.post("chat", question="Buy milk", setup=setup)["id"]
 
 
 def calls_of(studio, chat):
@@ -104,11 +105,12 @@ def test_a_call_stays_text_where_tools_are_off_and_one_broken_server_spoils_no_o
 
 
 def test_an_answer_streams_is_stopped_and_stays_until_it_is_deleted(studio):
-    chat = ask(studio, "endless.gguf", tools=False, says="la", endless=True, context=8192)
+    chat = ask(studio, "endless.gguf", tools=False, says="la", endless=True, context=2**16)
     until(
         lambda: studio.get("chat", id=chat)["turns"][0]["answers"]["tuned"],
         lambda steps: steps and steps[0]["text"],
     )
+    assert "is not finished" in studio.post("unload", 400)["message"]
     studio.post("chat/stop", id=chat)
     assert last_answer(studio, chat)["finish"] == "interrupted"
     stored = studio.user.home / f"studio/conversations/{chat}.json"
@@ -161,7 +163,7 @@ def without_nohup():
 @pytest.mark.usefixtures("without_nohup")
 def test_a_closed_terminal_keeps_the_answer_so_far(studio, browse):
     with started(studio.user, "work") as closing_studio:
-        chat = ask(closing_studio, "hangup.gguf", tools=False, says="la", endless=True, context=8192)
+        chat = ask(closing_studio, "hangup.gguf", tools=False, says="la", endless=True, context=2**16)
         seen = until(
             lambda: closing_studio.get("chat", id=chat)["turns"][0]["answers"]["tuned"],
             lambda steps: steps and steps[0]["text"],

@@ -11,8 +11,8 @@ from trainready.core.home import Home
 from trainready.studio.allowed_folders import AllowedFolders
 from trainready.studio.chat import conversations, versions
 from trainready.studio.chat.chats import Chats, Place
-from trainready.studio.chat.conversations import Setup, Step
-from trainready.studio.chat.side import ChatSide, first_that_fits
+from trainready.studio.chat.conversations import Call, Setup, Step
+from trainready.studio.chat.side import NO_ANSWER, ChatSide, first_that_fits, messages_of
 
 
 @pytest.fixture
@@ -51,6 +51,17 @@ def test_every_version_can_be_reached_again():
 def test_only_an_unanswered_repeat_leaves_no_version(turns, kept):
     (new,) = versions.with_new_version(turns, 0, turn("a"))
     assert (len(new.other_versions), new.version) == (kept, kept)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_stopped_turn_stays_in_the_history_with_its_calls_and_a_failed_one_does_not(native):
+    call = Call(id="1", server="mine", name="pay", arguments={}, repaired=False, status="done", result="Paid")
+    calling = turn("Pay", stopped=True)
+    calling.answers["tuned"] = [Step(calls=[call]), Step(reasoning="So")]
+    turns = [calling, turn("Huge", "", error={"message": "too long"}), turn("Wait", ""), turn("And?", "")]
+    messages = messages_of(turns, "tuned", "", lambda each: each.question, native=native)
+    pay, _, result, *rest = (message["content"] for message in messages)
+    assert (pay, "Paid" in result, rest) == ("Pay", True, [NO_ANSWER, "Wait", NO_ANSWER, "And?"])
 
 
 @pytest.mark.parametrize("last", [1, 5, 32, 33, 1000])

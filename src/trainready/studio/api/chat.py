@@ -85,4 +85,4 @@ class ChatApi:
         self.chats.delete(id)
 
     def post_unload(self) -> None:
-        self.chats.engines.unload()
+        self.chats.unload_models()

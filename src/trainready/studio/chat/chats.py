@@ -47,6 +47,11 @@ class Chats:
         answer = self._current
         return answer if answer and answer.chat.id == name and not answer.is_done else None
 
+    def _require_idle(self) -> None:
+        if self._current and not self._current.is_done:
+            title = title_of(self._current.chat)[:40]
+            raise BadInput(f"an answer in “{title}” is not finished", hint="wait for it, or stop it there")
+
     def _read(self, name: str) -> Chat:
         """Returns a saved conversation, and closes any tool calls that a killed server left open."""
         chat = self.saved.read(name)
@@ -101,11 +106,7 @@ class Chats:
         """
         turn = self._new_turn(question, attachments, setup)
         with self._lock:
-            if self._current and not self._current.is_done:
-                title = title_of(self._current.chat)[:40]
-                raise BadInput(
-                    f"an answer in “{title}” is not finished", hint="wait for it, or stop it there"
-                )
+            self._require_idle()
             if name:
                 chat = self._read_to_change(name, replacing)
             else:
@@ -149,6 +150,10 @@ class Chats:
         if answer := self._answering(name):
             answer.stopped = True
             answer.changed("Stopping")
+
+    def unload_models(self) -> None:
+        self._require_idle()
+        self.engines.unload()
 
     def delete(self, name: str) -> None:
         """Deletes a conversation, and the attachments that no other one has."""

@@ -20,6 +20,8 @@ from trainready.studio.tool import Tool
 
 FIRST_REACH = 32  # turns
 SLOW_PROMPT_MILLISECONDS = 500  # a quicker one's progress would only flicker
+# Closes a turn that has no final answer, since many templates require user and assistant to alternate.
+NO_ANSWER = "[No answer was given.]"
 HOW_TO_CALL = (
     "You can use these tools:\n{tools}\n"
     'To use one, answer only with <tool_call>{{"name": "NAME", "arguments": {{...}}}}</tool_call>'
@@ -42,7 +44,9 @@ def messages_of(
         is_earlier = turn is not turns[-1]
         steps = [step for step in turn.answers["tuned" if is_earlier else side] if step.text or step.calls]
         if is_earlier and (not steps or steps[-1].calls):
-            continue  # an unanswered turn; many templates require user and assistant to alternate
+            if turn.error:
+                continue  # what made it fail, such as its length, would make every later turn fail too
+            steps.append(Step(text=NO_ANSWER))
         messages.append({"role": "user", "content": content_of(turn)})
         for step in steps:
             made = [(call, json.dumps(call.arguments, ensure_ascii=False)) for call in step.calls]
