@@ -45,6 +45,10 @@ def test_a_failure_names_its_cause(code, parts, monkeypatch):
     assert (succeeded, [part for part in parts if part not in text]) == (False, []), text
 
 
+def test_a_traceback_quotes_the_code_as_it_was_written():
+    assert run("x = 0\nprint(1 / x)").text.splitlines()[2:4] == ["    print(1 / x)", "          ~~~~~"]
+
+
 def test_a_long_output_is_cut_and_its_error_kept():
     text = run("for i in range(20_000): print(i)\nraise ValueError('the end')").text
     assert (text[:4], "[cut]" in text, text[-19:]) == ("0\n1\n", True, "ValueError: the end")

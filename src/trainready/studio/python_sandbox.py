@@ -6,6 +6,7 @@ Monty reaches the host only through the functions, mounts and handlers that it i
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from contextlib import suppress
 from importlib import metadata
@@ -44,7 +45,8 @@ ADVICE = {
 }
 UNAVAILABLE = "The Python sandbox has no build for this Python. On Windows on ARM, use an x64 Python."
 # The value is formatted within the sandbox, because its repr can take any amount of time and memory.
-PRINT_LAST_VALUE = "if _ is not None: print(repr(_))"
+KEEP_LAST_VALUE = "__last = "
+PRINT_LAST_VALUE = "if __last is not None: print(repr(__last))"
 
 
 class Output:
@@ -105,7 +107,8 @@ def _execute(session: MontySession, code: str) -> Outcome:
             session.feed_run(f"{snippet}\nNone", print_callback=output.write)
     except (MontyRuntimeError, MontySyntaxError) as error:
         advice = ADVICE.get(type(error.exception()).__name__, "")
-        failure = f"{error.display('traceback')[-MAX_TRACEBACK_LENGTH:]}\n{advice}"
+        traceback = _as_written(error.display("traceback"))
+        failure = f"{traceback[-MAX_TRACEBACK_LENGTH:]}\n{advice}"
     except MontyCrashedError as error:
         cause = ADVICE["TimeoutError"] if error.timed_out else str(error)
         failure = f"The sandbox was stopped. {cause}"
@@ -126,8 +129,14 @@ def snippets(code: str) -> list[str]:
         return [code]
     lines = code.encode().splitlines(keepends=True)  # ast counts columns in bytes
     line = lines[last.lineno - 1]
-    lines[last.lineno - 1] = line[: last.col_offset] + b"_ = " + line[last.col_offset :]
+    lines[last.lineno - 1] = line[: last.col_offset] + KEEP_LAST_VALUE.encode() + line[last.col_offset :]
     return [b"".join(lines).decode(), PRINT_LAST_VALUE]
+
+
+def _as_written(traceback: str) -> str:
+    """Removes what `snippets` has added from a traceback, and moves the underline back with the code."""
+    indent = " " * len(KEEP_LAST_VALUE)
+    return re.sub(rf"{KEEP_LAST_VALUE}(.*\n)(?:{indent}(?= *~))?", r"\1", traceback)
 
 
 TOOL = builtin(DESCRIPTION, "code", run)
