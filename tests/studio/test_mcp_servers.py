@@ -67,6 +67,11 @@ def test_a_call_that_crashes_its_server_is_not_repeated_and_the_next_one_works(t
     assert trace.read_text() == "ran\n"
 
 
+def test_a_missing_program_is_named(tools):
+    _, (warning,) = offered(tools, files={"command": "no-such-program"})
+    assert warning.endswith("`no-such-program` was not found; install it, or give its full path")
+
+
 def test_a_server_by_url_gets_its_headers_and_is_found_again_after_a_restart(tools, tmp_path):
     with serving_http() as (port, pid):
         entry = {"url": f"http://127.0.0.1:{port}/mcp", "headers": {"Authorization": KEY}}

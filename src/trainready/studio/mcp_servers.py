@@ -54,7 +54,7 @@ def read_servers(file: Path) -> dict[str, Entry]:
 def _cause(error: BaseException) -> str:
     while inner := getattr(error, "exceptions", None):
         error = inner[0]
-    return redact(str(error) or type(error).__name__)[:300]
+    return redact(str(error) or type(error).__name__)[:300].rstrip(".")
 
 
 async def _list_tools(client: Client, seconds: float) -> list[Any]:
@@ -137,6 +137,9 @@ class McpServer:
         }
 
     def _explain(self, error: Exception) -> str:
+        if self.entry.command and isinstance(error, FileNotFoundError):
+            missing = error.filename or self.entry.command
+            return f"`{missing}` was not found; install it, or give its full path"
         cause = "it did not answer in time" if isinstance(error, TimeoutError) else _cause(error)
         if self.entry.url:
             return f"{cause}; check its `url` and `headers`, and that it is running"

@@ -8,7 +8,7 @@ import { baseName } from "../lib/format.js";
 import { icon } from "../lib/icons.js";
 import { chatDraft } from "./drafts.js";
 import { NUMBER_FIELDS, parseNumber } from "./numbers.js";
-import { toolList, toolSwitches } from "./tools.js";
+import { hasServers, toolList, toolSwitches } from "./tools.js";
 
 const CHOICES_POLL_SECONDS = 15;
 const DEFAULTS = { model: "", compare: false, tools: false, builtin_tools: [], system: "" };
@@ -143,7 +143,7 @@ export function chatSetup(screen, conversation, linkedModel) {
       ...all,
       model: currentModel(),
       compare: isComparing(),
-      tools: all.tools && choices.value.tools.servers.length > 0,
+      tools: all.tools && hasServers(choices.value.tools),
       system: all.system.trim() ? all.system : "",
     };
   }
@@ -160,9 +160,7 @@ export function chatSetup(screen, conversation, linkedModel) {
   /** Prepares a new chat, which takes over only the model and whether it is compared. */
   function startNew() {
     if (!choices.value || !conversation.value) return;
-    const kept = { model: currentModel(), compare: isComparing() };
-    if (conversation.value.id) changesOf(null).update(kept);
-    else changesOf(null).set(kept);
+    changesOf(null).set({ model: currentModel(), compare: isComparing() });
     screen.redraw();
   }
 

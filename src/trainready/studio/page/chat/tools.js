@@ -28,8 +28,11 @@ const STATUS_BADGES = {
   refused: ["not allowed"],
 };
 
+/** A file that cannot be read counts too, or a chat would lose its tools without a word. */
+export const hasServers = ({ servers, problem }) => servers.length > 0 || Boolean(problem);
+
 /** Draws a checkbox for each kind of tool. `change(name, value)` sets one of the `settings`. */
-export function toolSwitches(settings, { servers }, change) {
+export function toolSwitches(settings, mcp, change) {
   const builtinSwitches = BUILTIN_TOOLS.map(([name, label, title]) => {
     const others = settings.builtin_tools.filter((each) => each !== name);
     const onChange = (isOn) => change("builtin_tools", isOn ? [...others, name] : others);
@@ -39,8 +42,8 @@ export function toolSwitches(settings, { servers }, change) {
   const serversBox = checkbox(settings.tools, (isOn) => change("tools", isOn));
   return [
     builtinSwitches,
-    servers.length > 0 &&
-      h("label.check", { title: servers.join(", ") }, serversBox, "MCP servers"),
+    hasServers(mcp) &&
+      h("label.check", { title: mcp.servers.join(", ") }, serversBox, "MCP servers"),
   ];
 }
 
