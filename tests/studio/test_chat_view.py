@@ -126,6 +126,24 @@ def test_a_stored_chat_opens_whole_and_its_system_prompt_is_seen_and_not_carried
     assert (setup["system"], setup["max_tokens"], Path(setup["model"]).name) == ("", None, "hello.gguf")
 
 
+def test_a_new_chat_has_no_options_of_an_abandoned_one(studio, folder, browse):
+    save(folder, turn("Old"))
+    page = browse(studio, "chat")
+    page.get_by_label("Python").check()
+    page.get_by_role("link", name="Old").click()
+    expect(page.locator(".question")).to_have_text("Old")
+    page.get_by_role("link", name="New chat").click()
+    expect(page.get_by_text("Ask your model something")).to_be_visible()
+    expect(page.get_by_label("Python")).not_to_be_checked()
+
+    # Only this view has been loaded. Another one that fails to load says so.
+    page.route("**/runs/view.js", lambda route: route.abort(), times=1)
+    page.get_by_role("link", name="Runs", exact=True).click()
+    expect(page.get_by_role("alert")).to_contain_text("could not be loaded")
+    press(page, "Try again")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Runs")
+
+
 def test_an_answer_that_is_stopped_or_cut_off_is_marked(studio, folder, browse):
     model = write_model(studio.work / "endless.gguf", says="la ", endless=True, context=2**16)
     name = save(folder, turn("Killed", "Half", finish="interrupted"), turn("Whole"), model=str(model))
