@@ -18,6 +18,7 @@ from tests.serve.tiny import write_model
 from tests.studio import fake_cloudflared
 from tests.studio.granite import write_granite
 from tests.studio.running import TIMEOUT_SECONDS, started, until
+from tests.studio.saved_chats import save, turn
 from tests.studio.search_engine import search_engine
 from tests.studio.test_command import with_cloudflared
 from tests.support.indexes import private_authority
@@ -39,7 +40,7 @@ h1 { color: rgb(0, 128, 0); }
 ```js
 document.querySelector("form").onsubmit = () => {
   localStorage.setItem("task", document.querySelector("input").value);
-  document.querySelector("h1").textContent = localStorage.getItem("task");
+  document.querySelector("h1").textContent = localStorage.getItem(localStorage.key(0));
   alert("<b>Added</b>");
   misspelt();
 };
@@ -175,6 +176,13 @@ def test_a_crashed_mcp_server_is_started_again(studio, browse, request):
     assert int(allow(page, "process_id", 1).locator(".log").inner_text()) != first
     stop(page)
 
+    # A typing error in the file must not just switch the tools off.
+    (studio.user.home / "studio/mcp.json").write_text("{,}")
+    page.reload()
+    send(page, "And now?")
+    expect(page.get_by_role("alert")).to_contain_text("mcp.json: Expecting property name")
+    (studio.user.home / "studio/mcp.json").unlink()
+
 
 def test_a_page_runs_in_the_canvas_on_a_phone_through_the_tunnel(studio, chromium):
     url = f"https://{fake_cloudflared.NAME}"
@@ -208,6 +216,27 @@ def test_a_page_runs_in_the_canvas_on_a_phone_through_the_tunnel(studio, chromiu
         expect(canvas.get_by_role("heading")).to_have_text("Nothing to do")
         page.get_by_role("button", name="Close").click()
         expect(page.locator("iframe")).to_have_count(0)
+
+
+def test_a_page_waits_for_consent_where_the_allowlist_is_not_enforced_and_then_gets_the_keys(studio, browse):
+    def without_allowlist(route):
+        response = route.fetch()
+        headers = {name: value for name, value in response.headers.items() if name != "connection-allowlist"}
+        route.fulfill(response=response, headers=headers)
+
+    game = "```html\n<h1>Ready</h1><body onkeydown='document.body.textContent = event.code'>\n```"
+    chat = save(studio.user.home / "studio/conversations", turn("A game", game), builtin_tools=["canvas"])
+    page = browse(studio, f"chat?id={chat}")
+    page.route("**/chat/canvas*.html", without_allowlist)
+    page.get_by_role("button", name="Open in the canvas").click()
+    expect(page.get_by_role("dialog")).to_contain_text("may not keep the page off the network")
+    expect(page.locator("iframe")).to_have_count(0)
+    page.get_by_role("button", name="Run it anyway").click()
+    expect(canvas_of(page).get_by_role("heading")).to_have_text("Ready")
+    body = canvas_of(page).locator("body")
+    until(lambda: body.evaluate("() => document.hasFocus()"))
+    page.keyboard.press("Space")
+    expect(body).to_have_text("Space")
 
 
 @contextmanager

@@ -26,7 +26,6 @@ HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
 }
 # The frame in which a model's page runs. It may use only what it carries inline.
-CANVAS_PATH = "/chat/canvas.html"
 CANVAS_HEADERS = HEADERS | {
     "Content-Security-Policy": (
         "sandbox allow-scripts allow-forms; default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
@@ -37,6 +36,11 @@ CANVAS_HEADERS = HEADERS | {
     "Connection-Allowlist": "(); webrtc=block",
     "X-DNS-Prefetch-Control": "off",
 }
+# An empty frame in which only the allowlist forbids requests, to check that the browser enforces it.
+CANVAS_CHECK_HEADERS = CANVAS_HEADERS | {
+    "Content-Security-Policy": "default-src 'none'; connect-src 'self'; frame-ancestors 'self'"
+}
+HEADERS_BY_PATH = {"/chat/canvas.html": CANVAS_HEADERS, "/chat/canvas-check.html": CANVAS_CHECK_HEADERS}
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::\d{1,5})?")
 ADDRESS_HINT = "open the address that `trainready studio` printed"
 
@@ -96,7 +100,7 @@ class Guard:
             if message["type"] == "http.response.start":
                 is_private = _is_api(scope["path"]) or scope["path"].startswith("/download/")
                 caching = "no-store" if is_private else "no-cache"
-                headers = CANVAS_HEADERS if scope["path"] == CANVAS_PATH else HEADERS
+                headers = HEADERS_BY_PATH.get(scope["path"], HEADERS)
                 MutableHeaders(scope=message).update(headers | {"Cache-Control": caching})
             await send(message)
 

@@ -1,8 +1,9 @@
 // The canvas: a dialog that runs a web page from a model's answer. canvas.html is its sandbox.
 
-import { button } from "../lib/components.js";
+import { button, loading, note } from "../lib/components.js";
 import { h, render } from "../lib/dom.js";
 import { escapeControls } from "../lib/format.js";
+import { enforcesAllowlist } from "./canvas_check.js";
 
 const PAGE_LANGUAGES = ["html", "htm", "svg"];
 const PAGE_START = /^\s*<(!doctype html|html|svg)\b/i;
@@ -46,15 +47,30 @@ function pagesIn({ text, tree }) {
     });
 }
 
-function openCanvas(page) {
+function networkWarning(onAccept) {
+  return h(
+    "div.stack",
+    note("This browser may not keep the page off the network, so the page has not been run."),
+    h(
+      "p",
+      "Ordinary requests are blocked. But a page that is written to do so could still send its ",
+      "contents, and what you type into it, through WebRTC or a connection hint. ",
+      "Chrome and Edge block those from version 152.",
+    ),
+    h("div.row", button("Run it anyway", onAccept)),
+  );
+}
+
+async function openCanvas(page) {
   const dialog = document.createElement("dialog");
   dialog.className = "canvas";
   dialog.ariaLabel = "Canvas";
   const listening = new AbortController();
   let notices = [];
+  let isChecking = true;
   let runs = 0;
 
-  function restart() {
+  function run() {
     notices = [];
     runs += 1;
     draw();
@@ -77,17 +93,18 @@ function openCanvas(page) {
         h("h2", "Canvas"),
         h("small.muted", "A model wrote this page. Type no secrets here."),
       ),
-      button("Restart", restart),
+      runs > 0 && button("Restart", run),
       button("Close", () => dialog.close()),
     );
     const items = notices.map((text) => h("li", text));
-    render(dialog, [header, frame, h("ul", { role: "status" }, items)]);
+    const waiting = isChecking ? h("div.stack", loading()) : networkWarning(run);
+    render(dialog, [header, runs > 0 ? frame : waiting, h("ul", { role: "status" }, items)]);
   }
 
   // The model's page can send anything, so only known kinds are shown, and only as short text.
   function onMessage({ source, data }) {
     const label = NOTICE_LABELS.get(data?.kind);
-    if (source !== dialog.querySelector("iframe").contentWindow) return;
+    if (source !== dialog.querySelector("iframe")?.contentWindow) return;
     if (!label || typeof data.text !== "string") return;
     const notice = `${label}: ${escapeControls(data.text.slice(0, MAX_NOTICE_LENGTH))}`;
     notices = [...notices.filter((each) => each !== notice), notice].slice(-MAX_NOTICES);
@@ -104,6 +121,11 @@ function openCanvas(page) {
   draw();
   document.body.append(dialog);
   dialog.showModal();
+
+  const isOffline = await enforcesAllowlist();
+  isChecking = false;
+  if (isOffline) run();
+  else draw();
 }
 
 /** Draws a button for each web page in a finished reply. A page runs only when its button is pressed. */
