@@ -10,11 +10,12 @@ import re
 import time
 from collections.abc import Set
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from trainready.core.errors import BadInput
+from trainready.serve.conversation import Content
 from trainready.studio.stamps import modified
 from trainready_runtime.core.storage import replace_file
 
@@ -25,8 +26,6 @@ UNSENT_SECONDS = 7 * 24 * 3600  # for so long, a tab may still hold a file in an
 
 StoredName = Annotated[str, Meta(pattern=STORED_NAME)]
 FileName = Annotated[str, Meta(max_length=255)]
-Content = str | list[dict[str, Any]]
-"""A message's content, as OpenAI's chat API takes it."""
 
 
 class Attachment(Struct, frozen=True):

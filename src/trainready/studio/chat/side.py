@@ -11,9 +11,9 @@ from typing import Any
 
 from trainready.core.errors import BadInput
 from trainready.core.reporter import Reporter
-from trainready.serve.conversation import Conversation, Rejected, Reply, sampling
+from trainready.serve.conversation import Content, Conversation, Rejected, Reply, sampling
 from trainready.studio import calls
-from trainready.studio.chat.attachments import Attachments, Content
+from trainready.studio.chat.attachments import Attachments
 from trainready.studio.chat.conversations import Call, Setup, Step, Turn
 from trainready.studio.chat.engines import Engine
 from trainready.studio.tool import Tool
