@@ -4,6 +4,9 @@ import { button } from "../lib/components.js";
 import { h } from "../lib/dom.js";
 import { icon } from "../lib/icons.js";
 
+// An on-screen keyboard has no Shift+Enter, so there Enter must start a new line.
+const enterSends = () => !matchMedia("(pointer: coarse)").matches;
+
 export const isBlank = ({ text, attachments }) => !text.trim() && !attachments?.length;
 
 /** Returns the handlers with which an element takes dropped files. */
@@ -73,7 +76,7 @@ export function messageForm(screen, draft, attachments, options) {
     onkeydown(event) {
       if (event.isComposing) return;
       if (event.key === "Escape") onCancel?.();
-      if (event.key === "Enter" && !event.shiftKey) {
+      if (event.key === "Enter" && !event.shiftKey && enterSends()) {
         event.preventDefault();
         onSubmit();
       }
