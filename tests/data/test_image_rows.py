@@ -379,10 +379,10 @@ def read(model, folder, rows, **options):
     ).read(512)
 
 
-def test_the_default_size_does_not_scale_small_images_up(model, tmp_path):
-    for side, size in ((3, 16), (20, 32), (500, 64)):
-        Image.new("RGB", (side, 3)).save(tmp_path / "a.png")
-        assert read(model, tmp_path, [QA | {"image": "a.png"}]).processor.image_size == size
+def test_small_images_get_several_tiles_by_default(model, tmp_path):
+    """llama.cpp would show the model a single tile twice."""
+    Image.new("RGB", (3, 3)).save(tmp_path / "a.png")
+    assert read(model, tmp_path, [QA | {"image": "a.png"}]).processor.image_size == 64
 
 
 def test_options_that_do_not_suit_the_data_are_named(model, tmp_path):

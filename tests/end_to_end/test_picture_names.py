@@ -89,6 +89,7 @@ def test_from_a_folder_of_pictures_to_a_served_name(installed):
     # Each step has both rows, so their order cannot matter. A CPU that emulates bf16 would be far slower.
     options = shlex.split(
         "--epochs 12 --batch-size 2 --lr 1e-3 --schedule constant --precision fp32 --seed 0"
+        " --image-size 512"  # one tile, where the default has five
     )
     trained = user.json("train", "--model", model, "--data", "pictures", "--output", "run", *options)
     assert (trained["status"], trained["warnings"]) == ("finished", [])

@@ -80,10 +80,6 @@ class Corpus:
         """The image with the most tokens, and their count."""
         return self._store.largest_image
 
-    @property
-    def longest_image_side(self) -> int:
-        return self._store.longest_image_side
-
     def where(self, index: int) -> str:
         """Returns a row's place in its file, such as `data.jsonl, line 3`."""
         return self._store.read(index)[0]

@@ -45,10 +45,6 @@ class Sizing:
         smaller = self.size * 3 // 4 // 64 * 64
         return smaller if smaller >= _SMALLEST_DEFAULT else None
 
-    def enough_for(self, longest_side: int) -> int:
-        """Returns the least size that loses nothing of images up to this large."""
-        return self.size
-
 
 class FixedSize(Sizing):
     """Every image becomes the same number of tokens, as in Gemma 3. Scaling it down would only blur it."""
@@ -87,9 +83,6 @@ class Tiles(Sizing):
 
     def smaller_size(self) -> int | None:
         return self.size - self._tile if self.size > self._tile else None
-
-    def enough_for(self, longest_side: int) -> int:
-        return min(self.size, math.ceil(longest_side / self._tile) * self._tile)
 
 
 class TokenBudget(Sizing):

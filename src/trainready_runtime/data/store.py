@@ -27,7 +27,7 @@ class RowStore:
         self._image_tokens = array("q")
         self.largest_image: tuple[StoredImage, int] | None = None
         self.digest = hashlib.sha256()
-        self.trained_tokens = self.longest = self.longest_image_side = 0
+        self.trained_tokens = self.longest = 0
 
     def __enter__(self) -> RowStore:
         self._file = self._path.open("wb")
@@ -64,7 +64,6 @@ class RowStore:
                 if not self.largest_image or end - start > self.largest_image[1]:
                     self.largest_image = image, end - start
                 self.digest.update(image.digest.encode())
-                self.longest_image_side = max(self.longest_image_side, image.width, image.height)
         images = [(example.images, example.image_spans) for example in examples]
         written = self._file.write(pickle.dumps((where, packed, images, fields)))
         self._offsets.append(self._offsets[-1] + written)

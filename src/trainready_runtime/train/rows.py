@@ -82,11 +82,6 @@ class Reader:
         )
         corpus = self._corpus(self.settings.data, max_length, image_size, validation=False)
         _require_suitable_images(self.settings, corpus)
-        if corpus.processor and not image_size:
-            # A processor that scales images up would spend tokens and time on no more detail.
-            enough = corpus.processor.sizing.enough_for(corpus.longest_image_side)
-            if enough < corpus.processor.image_size:
-                return self.read(max_length, enough)
         trained, held_out = self._split(corpus)
         mix = Mix.of(self.settings, corpus.sources[trained]) if self.settings.data_weights else None
         if not self.settings.validation_data:
