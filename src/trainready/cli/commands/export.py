@@ -19,7 +19,6 @@ from trainready.export.export import Exported, export
 from trainready.export.parity import ParityCheck
 from trainready.export.request import Format, make_request
 from trainready.export.source import find_source
-from trainready.llamacpp.projector import Projector
 from trainready.studio.jobs import record_finished
 
 LOADERS = {"gguf": "the gguf package read it back", "llama.cpp": "llama.cpp loaded it"}
@@ -114,8 +113,8 @@ def _show(exported: Exported) -> None:
         output.say(f"  {process.quote(['ollama', 'create', 'NAME', '--file', exported.modelfile])}")
     elif exported.kind == "gguf-adapter":
         serve = Command("serve", "BASE.gguf", "--", "--lora", exported.output)
-        if exported.projector:
-            serve = serve.plus(*Projector.read(Path(exported.projector)).arguments())
+        if exported.projector:  # `serve` reads the run's image size from it
+            serve = serve.plus("--mmproj", exported.projector)
         output.say(f"\nTo use it:\n  {serve}")
 
 
