@@ -43,7 +43,8 @@ def test_every_library_that_the_runtime_imports_has_a_tested_version():
                 modules.add(node.module.partition(".")[0])
     pinned_by_the_build = {"torch", "triton", "bitsandbytes"}
     modules -= {*sys.stdlib_module_names, *pinned_by_the_build, "trainready_runtime", "trainready_kernels"}
-    assert {canonicalize_name(module) for module in modules} - TESTED.keys() == set()
+    packages = {"pillow" if module == "PIL" else canonicalize_name(module) for module in modules}
+    assert packages - TESTED.keys() == set()
 
 
 @pytest.fixture
