@@ -21,7 +21,7 @@ ROCm       7.14.0 on the system; an environment brings its own
 Build      torch 2.15.0+rocm10.2.0 for ROCm 10.2, on Python 3.12 or another supported one
 Why        the newest torch that runs on 2 x gfx1201, with Triton and bitsandbytes
 With       Triton 3.9, bitsandbytes, transformers, PEFT
-Size       about 1.8 GB to download
+Size       about 1.9 GB to download
 Sets       TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1
            HIP_VISIBLE_DEVICES=0,1
 Fallbacks  2.14.0+rocm10.1.0, 2.13.0+rocm10.0.0, 2.12.0+rocm7.14.0 and 3 more

@@ -17,6 +17,7 @@ from tests.runtime.tiny import ROWS, model_of
 from tests.stored.test_format_1 import copy_into
 from trainready.core.errors import BadInput
 from trainready.export.card import model_card
+from trainready.export.parity import ParityCheck
 from trainready.export.request import make_request as export_request
 from trainready.export.source import find_source
 from trainready.train.request import make_request
@@ -141,7 +142,7 @@ def test_anyones_lora_adapter_is_a_first_stage_and_the_card_names_the_chain(plac
 
     train_stage(place, "third", place.folder / "second/checkpoints/step-000002", method="qlora", max_steps=1)
     request = export_request(find_source(str(place.folder / "third")), output=str(place.folder / "a.gguf"))
-    card = model_card(request, {"same_tokens": 1, "positions": 1}, None, "AutoModelForCausalLM")
+    card = model_card(request, ParityCheck("gguf", 1, 1, 0.0, 0.1), None, "AutoModelForCausalLM")
     assert "| earlier stages | an adapter from elsewhere, then lora |" in card
     assert str(place.folder) not in card
 

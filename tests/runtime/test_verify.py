@@ -1,5 +1,6 @@
 """Verification, mostly in a child process. `TRAINREADY_TEST_DEVICE=cuda` runs these on a GPU."""
 
+import importlib.util
 import json
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from trainready_runtime.verify.smoke import SmokeTest
 
 pytestmark = pytest.mark.slow
 
+ABSENT = set() if importlib.util.find_spec("torchvision") else {"torchvision"}  # its check is then skipped
 KERNELS = ["rms_norm", "rope", "head_norm", "swiglu", "linear_cross_entropy"]
 FOUR_BIT = ["bitsandbytes_import", "four_bit_product", "four_bit_training"]
 # On the CPU, the test of install.sh verifies the second.
@@ -70,10 +72,10 @@ def test_a_working_environment_passes_every_check(passing_run):
     assert passing_run.outcome == {
         "format": 1, "event": "finished", "passed": True, "blame": None, "cause": "", "hint": ""
     }  # fmt: skip
-    assert (set(passing_run.with_status("passed")) | {"bf16"}) - {"torchvision"} == {
+    assert set(passing_run.with_status("passed")) | {"bf16", *ABSENT} == {
         *["imports", "device", "model", "bf16", "attention", "triton_import", *KERNELS, *FOUR_BIT],
         *["adapter_gradients", "placement", "training", "adapter_reload", "gguf_export", "generation"],
-        *["delta_net", "experts", "sliced_attention", "images"],
+        *["delta_net", "experts", "sliced_attention", "images", "torchvision"],
     }
     assert passing_run.switched_off == {}
     losses = [step["loss"] for step in passing_run.of_kind("step")]
@@ -269,7 +271,7 @@ def test_disabled_features_are_not_tried():
     run = run_runtime("broken:triton", "broken:bitsandbytes", "attention_gives_zeros", disabled=disabled)
     assert run.outcome["passed"], run.outcome
     assert run.switched_off == {}
-    assert {name: run.checks[name]["detail"] for name in run.with_status("skipped")} == {
+    assert {name: run.checks[name]["detail"] for name in set(run.with_status("skipped")) - ABSENT} == {
         **dict.fromkeys(["triton_import", *KERNELS, "delta_net", "experts"], "triton crashed"),
         **dict.fromkeys(FOUR_BIT, "four_bit crashed"),
         "attention": "fused_attention crashed",
@@ -290,6 +292,6 @@ def test_a_real_model_passes(name):
     model = real_model(name)
     run = run_runtime(model=model)
     assert run.outcome["passed"], run.outcome
-    assert set(run.with_status("skipped")) <= {"bf16"}
+    assert set(run.with_status("skipped")) <= {"bf16", *ABSENT}
     assert run.facts["model"] == model
     assert len(run.facts["model_revision"] or "") == (40 if model == name else 0)
