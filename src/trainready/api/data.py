@@ -101,8 +101,8 @@ def _is_plain_dataset(data: Any) -> bool:
 
 def _write_dataset(dataset: Any, path: Path, images: StagedImages) -> None:
     """Writes a dataset as Parquet. One with images is written in small parts, with absolute paths."""
-    from pyarrow import Table  # type: ignore[import-untyped]
-    from pyarrow.parquet import ParquetWriter  # type: ignore[import-untyped]
+    from pyarrow import Table
+    from pyarrow.parquet import ParquetWriter
 
     schema = dataset.features.arrow_schema
     nested = re.findall(r"(\w+): ", " ".join(map(str, schema.types)))

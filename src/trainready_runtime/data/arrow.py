@@ -18,8 +18,8 @@ _MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf|Nifti)\(")
 def read_parquet(path: Path, name: str, read_options: ReadOptions) -> Iterator[Record]:
     """Reads with pyarrow, since `datasets` reads ahead by row groups, and one may be the whole file."""
     from datasets import Features  # type: ignore[import-untyped]
-    from pyarrow import default_memory_pool  # type: ignore[import-untyped]
-    from pyarrow.parquet import ParquetFile  # type: ignore[import-untyped]
+    from pyarrow import default_memory_pool
+    from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         features = Features.from_arrow_schema(file.schema_arrow)
