@@ -179,7 +179,8 @@ def test_piped_from_a_server_it_ends_in_a_passed_smoke_test(newcomer, wheel, rea
     model = "distilbert/distilgpt2"
     evidence = newcomer.json("verify", "--model", model, command=trainready(newcomer), HOME=str(Path.home()))
     assert (evidence["passed"], evidence["model"], len(evidence["model_revision"])) == (True, model, 40)
-    assert {check["name"] for check in evidence["checks"] if check["status"] == "skipped"} <= {"bf16"}
+    skipped = {check["name"] for check in evidence["checks"] if check["status"] == "skipped"}
+    assert skipped - {"bf16"} == (set() if any(others.glob("torchvision-*")) else {"torchvision"})
     assert evidence["losses"][-1] <= 0.8 * evidence["losses"][0]
 
     newcomer.run("uninstall", "--yes", command=trainready(newcomer))

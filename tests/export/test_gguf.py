@@ -77,6 +77,8 @@ LIMITS = {
     "Ministral 3": ["splits 2 of 11"],
     "Phi-4-mini": ["splits 2 of 11"],
 }
+# These are saved here without an image processor.
+LIMITS |= dict.fromkeys(["Gemma 3", "Qwen3.5", "Qwen3-VL"], ("has no projector for images",))
 
 
 @pytest.fixture(scope="module")

@@ -66,7 +66,8 @@ def test_a_search_of_the_hub(monkeypatch, tmp_path):
         },
         {"id": "c/d"},
     ]
-    answers, asked = ["<html>Log in to this network</html>", json.dumps(hits)], []
+    # Last first: the text models, the image-text models, and the next search.
+    answers, asked = ["<html>Log in to this network</html>", json.dumps(hits[:1]), json.dumps(hits[1:])], []
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -76,7 +77,7 @@ def test_a_search_of_the_hub(monkeypatch, tmp_path):
             self.wfile.write(answers.pop().encode())
 
     with HTTPServer(("127.0.0.1", 0), Hub) as hub, pointed_at(hub.server_port, tmp_path, monkeypatch):
-        threading.Thread(target=lambda: [hub.handle_request() for _ in range(2)], daemon=True).start()
+        threading.Thread(target=lambda: [hub.handle_request() for _ in range(3)], daemon=True).start()
         monkeypatch.setenv("HF_TOKEN", "hf_mine")
         found = [(hit["name"], hit["parameters"], hit["gated"]) for hit in catalog.search_hub("x&limit=9")]
         with pytest.raises(TrainreadyError) as failure:

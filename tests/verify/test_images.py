@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from PIL import ImageOps
+from PIL import Image
 
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.verify.grading import Skip
@@ -13,7 +13,7 @@ from trainready_runtime.verify.torchvision_ops import check_torchvision
 
 def test_an_image_that_stays_sideways_fails_the_check(monkeypatch):
     assert check_images().acceptable
-    monkeypatch.setattr(ImageOps, "exif_transpose", lambda image: image)
+    monkeypatch.setattr(Image.Image, "getexif", lambda image: Image.Exif())
     assert not check_images().acceptable
 
 
