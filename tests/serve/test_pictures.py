@@ -18,6 +18,7 @@ from tests.serve.test_clients import claude, gpt
 from tests.serve.test_serve import llama_server
 from tests.serve.tiny import write_model, write_projector
 from trainready.llamacpp.server import client_for
+from trainready.serve import gateway
 from trainready.serve.attachments import typed_path
 
 QUESTION = "Colour?"
@@ -169,6 +170,11 @@ def test_the_key_is_demanded_before_a_picture_is_read(eye):
             model="any", messages=asking(data_url(b"no picture" * 10**6))
         )
     assert httpx.get(f"{eye.url}/health", trust_env=False).status_code == 200
+
+
+def test_text_that_is_not_ascii_does_not_grow_on_its_way():
+    body = json.dumps({"prompt": "日本語" * 100}, ensure_ascii=False).encode()
+    assert gateway._with_pictures_converted(body, convert=None) == body
 
 
 def test_a_request_beyond_the_limit_is_refused(eye):
