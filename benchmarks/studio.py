@@ -31,13 +31,14 @@ from benchmarks.chromium import FLAGS
 LONG_STEPS = 100_000
 # For each view, an element that appears only once the server has answered.
 USABLE = {
-    "machine": ".facts",
+    "machine": ".detail-list",
     "train": "[name=method]",
     "runs": ".history",
     "run?path=long": ".curve",
     "chat": ".composer, .empty",
 }
-PAINTED = """window.usable = new Promise((done) => {
+PAINTED = """window.usable = new Promise((done, fail) => {
+  setTimeout(() => fail(new Error("the view's element never appeared")), 30000);
   const look = () => document.querySelector(%s)
     ? requestAnimationFrame(() => done(performance.now())) : requestAnimationFrame(look);
   look();
