@@ -14,11 +14,13 @@ from hypothesis import strategies as st
 
 from tests.serve.conftest import assert_no_server_is_left, served, servers_of
 from tests.serve.tiny import write_model
-from trainready.core.errors import Command
+from tests.support.llama import real_llama
+from trainready.core.errors import Command, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
-from trainready.llamacpp.server import client_for, explain
+from trainready.llamacpp.build import LlamaCpp
+from trainready.llamacpp.server import client_for, explain, running
 from trainready.serve.hosting import being_served, stored_api_key
 from trainready.serve.limits import fitting_arguments
 from trainready_runtime.core.host_limits import HostLimits, read_host_limits
@@ -143,6 +145,21 @@ def test_what_llama_server_refuses_is_explained(command, user):
         said = command("serve", "--port", 0, *words, status=1).err
         assert cause in said and f"hint: {hint}" in said and "Its log is" in said, said
     assert_no_server_is_left(user)
+
+
+@pytest.mark.linux
+def test_a_server_that_loses_its_last_words_is_started_again_for_them(tmp_path):
+    write_model(tmp_path / "new.gguf", architecture="newfangled")
+    real = real_llama().program("llama-server")
+    silent_at_first = f'[ -e "$0.ran" ] && exec "{real}" "$@"\n: > "$0.ran"\nexit 1\n'
+    (tmp_path / "llama-server").write_text(f"#!/bin/sh\n{silent_at_first}")
+    (tmp_path / "llama-server").chmod(0o755)
+    llama = LlamaCpp(folder=str(tmp_path), origin="path")
+    with (
+        pytest.raises(TrainreadyError, match="unknown model architecture"),
+        running(llama, ["--model", str(tmp_path / "new.gguf")]),
+    ):
+        pass
 
 
 def test_an_error_that_it_survived_is_not_why_it_ended():

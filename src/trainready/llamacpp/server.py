@@ -10,7 +10,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -24,6 +24,8 @@ from trainready.llamacpp.build import LlamaCpp
 
 LOOPBACK = "127.0.0.1"
 LOADING_SECONDS = 900  # since the last line in the log; reading weights from a slow disk prints nothing
+START_ATTEMPTS = 4
+_UNKNOWN_CAUSE = Command("doctor")
 LESS_MEMORY = "choose a smaller model, a smaller quant or a shorter `--context`"
 _BAD_TEMPLATE = "export the model again, with a chat template that llama.cpp can read"
 _BAD_PROJECTOR = "check that the projector is whole, is this model's own, and is not newer than llama.cpp"
@@ -70,6 +72,11 @@ class Server:
         while not self.ended():
             time.sleep(0.25)  # on Windows, Ctrl-C interrupts a sleep but not a wait for a process
 
+    def gave_no_reason(self) -> bool:
+        """Returns whether the server gave up with no cause in its log."""
+        ended = self._program.exit()
+        return ended.status == 1 and explain(ended)[1] == _UNKNOWN_CAUSE
+
     def failure(self) -> TrainreadyError:
         """Returns the error that explains why the server does not answer."""
         what, hint = explain(self._program.exit(timeout=2))
@@ -97,7 +104,7 @@ def explain(ended: Exit) -> tuple[str, Hint]:
             if re.search(pattern, line, re.IGNORECASE):
                 without_timestamp = re.sub(r"^[0-9.]+ [A-Z] ", "", line)
                 return f"{ended.describe()}: {without_timestamp.strip()[:300]}", hint
-    return ended.describe(), Command("doctor")
+    return ended.describe(), _UNKNOWN_CAUSE
 
 
 def new_key() -> str:
@@ -164,11 +171,18 @@ def running(
     with (
         log.open("a+b") if log else tempfile.TemporaryFile("a+b") as output,
         client_for(url, key) as client,
-        process.watched(command, output, env=env) as program,
+        ExitStack() as programs,
     ):
-        server = Server(url, key, client, program, log)
+        # llama-server logs from a thread that it does not wait for at exit. On a busy machine the lines
+        # with the cause can be lost, and only another start gives them.
+        for attempt in range(1, START_ATTEMPTS + 1):
+            program = programs.enter_context(process.watched(command, output, env=env))
+            server = Server(url, key, client, program, log)
+            if _wait_until_loaded(server, output, timeout):
+                break
+            if attempt == START_ATTEMPTS or not server.gave_no_reason():
+                raise server.failure()
         try:
-            _wait_until_loaded(server, output, timeout)
             yield server
         except httpx.TransportError as error:
             if not str(error.request.url).startswith(url):
@@ -176,15 +190,16 @@ def running(
             raise server.failure() from None
 
 
-def _wait_until_loaded(server: Server, output: IO[bytes], timeout: float) -> None:
+def _wait_until_loaded(server: Server, output: IO[bytes], timeout: float) -> bool:
+    """Returns False if the server ends or hangs instead."""
     log_size = 0
     deadline = time.monotonic() + timeout
     while not server.ended(within=0.03) and time.monotonic() < deadline:
         with suppress(httpx.TransportError):
             if server.client.get("/health", timeout=2).is_success:
-                return
+                return True
         size = os.fstat(output.fileno()).st_size
         if size > log_size:
             log_size = size
             deadline = time.monotonic() + timeout
-    raise server.failure()
+    return False
