@@ -17,8 +17,10 @@ from contextlib import closing, contextmanager, suppress
 from typing import IO, TypedDict, cast
 
 from trainready.core import process
-from trainready.core.errors import Damaged
+from trainready.core.errors import Damaged, TrainreadyError, runtime_failure
+from trainready.core.home import Home
 from trainready.core.process import Argv, Child, Env, Exit
+from trainready.core.reporter import Reporter
 from trainready.env.store.generation import REBUILD
 from trainready_runtime.core import protocol
 from trainready_runtime.core.evaluation import EvalJob
@@ -97,6 +99,30 @@ def start_runtime(
         else:
             process.kill(child)
         runtime.close_input()
+
+
+def await_answer(
+    runtime: RuntimeClient,
+    show: Callable[[str], None],
+    home: Home,
+    reporter: Reporter,
+    explain_crash: Callable[[Exit], TrainreadyError],
+) -> object:
+    """Reports the runtime's progress and notices until it answers. Raises if it fails or dies instead."""
+    for event in filter(None, runtime.events):
+        if event["event"] == "answer":
+            return event["value"]
+        if event["event"] == "progress":
+            show(event["message"])
+        elif event["event"] == "notice":
+            reporter.warn(event["message"])
+        elif event["event"] == "finished":
+            reporter.log(runtime.output())
+            details = f"The traceback is in {home.log}." if event["blame"] == "internal" else ""
+            raise runtime_failure(event["cause"], event["blame"], event["hint"], details=details)
+    ended = Exit(runtime.wait(), runtime.output())
+    reporter.log(ended.output)
+    raise explain_crash(ended)
 
 
 def run_job(

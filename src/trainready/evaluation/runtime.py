@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import cast
 
-from trainready.core.errors import TrainreadyError, runtime_failure
+from trainready.core.errors import TrainreadyError
 from trainready.core.home import Home
 from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
-from trainready.env.runtime_client import RuntimeClient, start_runtime
+from trainready.env.runtime_client import await_answer, start_runtime
 from trainready.env.runtime_wheel import runtime_command
 from trainready.train import crashes, launch
 from trainready.train.scratch import scratch_folder
@@ -42,26 +41,11 @@ def evaluate(request: EvalRequest, home: Home, reporter: Reporter) -> EvalReport
         client.send(job)
         client.close_input()
         with reporter.working("Evaluating") as show:
-            return _await_report(client, show, home, reporter)
+            return cast("EvalReport", await_answer(client, show, home, reporter, _explain_crash))
 
 
-def _await_report(
-    client: RuntimeClient, show: Callable[[str], None], home: Home, reporter: Reporter
-) -> EvalReport:
-    for event in filter(None, client.events):
-        if event["event"] == "answer":
-            return cast("EvalReport", event["value"])
-        if event["event"] == "progress":
-            show(event["message"])
-        elif event["event"] == "notice":
-            reporter.warn(event["message"])
-        elif event["event"] == "finished":
-            reporter.log(client.output())
-            details = f"The traceback is in {home.log}." if event["blame"] == "internal" else ""
-            raise runtime_failure(event["cause"], event["blame"], event["hint"], details=details)
-    ended = Exit(client.wait(), client.output())
-    reporter.log(ended.output)
+def _explain_crash(ended: Exit) -> TrainreadyError:
     cause, hint = crashes.explain(ended)
     if ended.out_of_memory:
         hint = "close other programs, or use less with `--max-memory SIZE` or `--max-length N`"
-    raise TrainreadyError(cause, details=ended.last_line, hint=hint)
+    return TrainreadyError(cause, details=ended.last_line, hint=hint)

@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from trainready.core.errors import Command, TrainreadyError, runtime_failure
 from trainready.core.home import Home
 from trainready.core.process import Exit
 from trainready.core.reporter import Reporter
-from trainready.env.runtime_client import start_runtime
+from trainready.env.runtime_client import await_answer, start_runtime
 from trainready.env.runtime_wheel import runtime_command
 from trainready.train import launch
 from trainready_runtime import startup
@@ -128,20 +129,7 @@ def started(home: Home, reporter: Reporter) -> Iterator[Runtime]:
 
         def call(step: ExportStep, show: Show) -> Any:
             client.send(step)
-            for event in filter(None, client.events):
-                if event["event"] == "answer":
-                    return event["value"]
-                if event["event"] == "progress":
-                    show(event["message"])
-                elif event["event"] == "notice":
-                    reporter.warn(event["message"])
-                elif event["event"] == "finished":
-                    reporter.log(client.output())
-                    details = f"The traceback is in {home.log}." if event["blame"] == "internal" else ""
-                    raise runtime_failure(event["cause"], event["blame"], event["hint"], details=details)
-            ended = Exit(client.wait(), client.output())
-            reporter.log(ended.output)
-            raise process_error("the export", ended)
+            return await_answer(client, show, home, reporter, partial(process_error, "the export"))
 
         yield Runtime(generation.python, environment.env, call)
 
