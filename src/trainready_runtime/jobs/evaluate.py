@@ -4,22 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from trainready_runtime.core import imports
 from trainready_runtime.core.evaluation import EvalJob
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.jobs.channel import Channel
-from trainready_runtime.jobs.train import EventCallbacks
+from trainready_runtime.jobs.train import EventCallbacks, import_libraries
 
 
 def evaluate(job: EvalJob, channel: Channel) -> None:
-    settings = Settings.from_json(job["request"]["settings"])
-    has_reward_file = any(".py" in reward.lower() for reward in settings.reward)
-    imports.import_for_training(
-        job["device"],
-        job["disabled"],
-        unified=job["unified_memory"],
-        external_code=settings.trust_remote_code or has_reward_file,
-    )
+    import_libraries(job, Settings.from_json(job["request"]["settings"]))
 
     from trainready_runtime.core.devices import torch_device
     from trainready_runtime.evaluation import run

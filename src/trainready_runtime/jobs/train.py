@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainready_runtime.core import imports
+from trainready_runtime.core.evaluation import EvalJob
 from trainready_runtime.core.events import Events, finite
 from trainready_runtime.core.protocol import RunPlan, Sample, TrainJob
 from trainready_runtime.core.settings import Settings
@@ -24,12 +25,8 @@ if TYPE_CHECKING:
     import torch
 
 
-def train(job: TrainJob, channel: Channel) -> None:
-    settings = Settings.from_json(job["settings"])
-    channel.quiet = os.environ.get("LOCAL_RANK", "0") != "0"
-    require_reporters(settings.report_to)  # before the slow imports
-    # A cluster's scheduler sends SIGTERM to every process, not only to the manager.
-    signal.signal(signal.SIGTERM, lambda *_: Path(job["stop_file"]).touch())
+def import_libraries(job: TrainJob | EvalJob, settings: Settings) -> None:
+    """Imports torch and the model libraries for this job's device."""
     has_reward_file = any(".py" in reward.lower() for reward in settings.reward)
     imports.import_for_training(
         job["device"],
@@ -37,6 +34,15 @@ def train(job: TrainJob, channel: Channel) -> None:
         unified=job["unified_memory"],
         external_code=settings.trust_remote_code or has_reward_file,
     )
+
+
+def train(job: TrainJob, channel: Channel) -> None:
+    settings = Settings.from_json(job["settings"])
+    channel.quiet = os.environ.get("LOCAL_RANK", "0") != "0"
+    require_reporters(settings.report_to)  # before the slow imports
+    # A cluster's scheduler sends SIGTERM to every process, not only to the manager.
+    signal.signal(signal.SIGTERM, lambda *_: Path(job["stop_file"]).touch())
+    import_libraries(job, settings)
 
     from trainready_runtime.train import run
     from trainready_runtime.train.distributed import World
