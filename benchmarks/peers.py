@@ -1,17 +1,18 @@
 """Runs one contender for training.py, as `peers.py KIND BACKEND START_TIME`.
 
-It imports the contender's libraries, reads a JSON request from stdin, and writes the metrics to stdout.
+It imports the contender's libraries, reads a JSON request from stdin, and warms up. It says so on stdout, and
+waits for another line. Then it runs the timed steps, and writes the metrics.
 """
 
 from __future__ import annotations
 
-import gc
 import importlib
 import json
 import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,8 +21,6 @@ from trainready_runtime.core import imports
 from trainready_runtime.core.settings import Settings
 
 if TYPE_CHECKING:
-    import torch
-
     from trainready_runtime.bench.contenders import Stopwatch
 
 REWARD = (
@@ -53,7 +52,8 @@ def run_trainer(trainer: Any, watch: Stopwatch) -> dict[str, Any]:
     watch.start()
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return watch.metrics() | {"losses": losses}
+    trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
+    return watch.metrics() | {"losses": losses, "trained_parameters": trained}
 
 
 def trainer_options(settings: Settings, rows: int, micro_batch: int) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def trainer_options(settings: Settings, rows: int, micro_batch: int) -> dict[str
 def unsloth(
     settings: Settings, watch: Stopwatch, micro_batch: int, checkpointing: bool = True
 ) -> dict[str, Any]:
-    """Times Unsloth with padding-free batches on and off, and returns the faster run."""
+    """Times Unsloth's `SFTTrainer`, as its notebooks set it up."""
     import torch
 
     from trainready_runtime.bench.contenders import tokenised
@@ -99,27 +99,18 @@ def unsloth(
         target_modules=UNSLOTH_TARGETS,
         use_gradient_checkpointing=checkpointing_mode,
     )
-    data = datasets.Dataset.from_list(tokenised(settings))
-    variants: list[dict[str, bool]] = [{}]  # by default, Unsloth turns padding-free on where it can
-    if micro_batch > 1:  # a single row has no padding
-        variants.append({"padding_free": False})
-    results, first_ends = {}, []
-    for variant in variants:
-        options = trainer_options(settings, settings.batch_size, micro_batch) | variant
-        config = trl.SFTConfig(
-            **options, max_length=settings.max_length, gradient_checkpointing=checkpointing
-        )
-        trainer = trl.SFTTrainer(model=model, processing_class=tokenizer, train_dataset=data, args=config)
-        watch.ends = []
-        label = "padding-free on" if trainer.args.padding_free else "padding-free off"
-        results[label] = run_trainer(trainer, watch)
-        print(results, flush=True)  # into the log, which is all that a run that is cut short leaves
-        first_ends.append(watch.ends[0])
-        del trainer
-        gc.collect()
-    watch.ends = first_ends
-    best = min(results, key=lambda name: results[name]["seconds"])
-    return results[best] | {"plan": f"{best}, {unsloth_attention()}", "all": results}
+    rows = tokenised(settings)
+    options = trainer_options(settings, settings.batch_size, micro_batch)
+    if micro_batch > 1 and len({len(row["input_ids"]) for row in rows}) == 1:
+        options["padding_free"] = False  # with no padding to remove, Unsloth is faster without it
+    trainer = trl.SFTTrainer(
+        model=model,
+        processing_class=tokenizer,
+        train_dataset=datasets.Dataset.from_list(rows),
+        args=trl.SFTConfig(**options, max_length=settings.max_length, gradient_checkpointing=checkpointing),
+    )
+    padding = "padding-free on" if trainer.args.padding_free else "padding-free off"
+    return run_trainer(trainer, watch) | {"plan": f"{padding}, {unsloth_attention()}"}
 
 
 def unsloth_images(settings: Settings, watch: Stopwatch, micro_batch: int) -> dict[str, Any]:
@@ -215,11 +206,13 @@ def trl_grpo(settings: Settings, watch: Stopwatch) -> dict[str, Any]:
     return run_trainer(trainer, watch)
 
 
-def make_subjects(request: dict[str, Any], device: torch.device) -> None:
+def make_subjects(request: dict[str, Any], backend: Any) -> None:
     """Writes the table's model, unless it is there already, and its data."""
     from benchmarks import image_subjects
     from trainready_runtime.bench import shapes, subjects
+    from trainready_runtime.core import devices
 
+    device = devices.torch_device(backend)
     shape, model, file = shapes.SHAPES[request["shape"]], Path(request["model"]), Path(request["file"])
     is_new = not (model / "tokenizer.json").exists()
     if request["data"] == "images":
@@ -232,8 +225,10 @@ def make_subjects(request: dict[str, Any], device: torch.device) -> None:
         subjects.write_data(shape, file, request["data"], request["rows"], request["tokens"])
 
 
-def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str, Any], list[float]]:
-    """Runs the request, and returns the metrics and the time at which each step ended."""
+def contend(
+    kind: str, backend: Any, request: dict[str, Any], when_warm: Callable[[float], None]
+) -> dict[str, Any]:
+    """Runs the request, and returns the metrics."""
     import torch
 
     from trainready_runtime.bench import contenders, shapes
@@ -244,7 +239,7 @@ def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str,
     options = request.get("options", {})
     dtype = torch.bfloat16 if devices.has_bf16(device) else torch.float32
     compute = devices.Compute(device, dtype, True)
-    model, watch = Path(request["model"]), contenders.Stopwatch(device)
+    model, watch = Path(request["model"]), contenders.Stopwatch(device, when_warm)
     longest = request["tokens"] * (1 if request["data"] in ("text", "images") else 4)
     settings = Settings(
         str(model),
@@ -254,9 +249,6 @@ def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str,
         max_length=longest,
         **request["settings"],
     )
-    if kind == "make":
-        make_subjects(request, device)
-        return {}, []
     if kind == "ours":
         if settings.method == "grpo":
             reward_file = Path(tempfile.mkdtemp(dir=Path.cwd()), "varied.py")
@@ -268,7 +260,7 @@ def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str,
     elif kind == "accelerate":
         result = accelerated_sft(settings, watch, **options)
     elif kind == "limit":
-        result = contenders.limit(shape, request["rows"], request["tokens"], request["steps"], compute)
+        result = contenders.limit(shape, request["rows"], request["tokens"], request["steps"], compute, watch)
     elif kind in ("peft", "liger"):
         if kind == "liger":
             importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
@@ -279,7 +271,7 @@ def contend(kind: str, backend: Any, request: dict[str, Any]) -> tuple[dict[str,
         result = unsloth_images(settings, watch, **options)
     else:
         result = trl_grpo(settings, watch)
-    return result, watch.ends
+    return result | {"peak_host_bytes": devices.peak_memory_bytes(torch.device("cpu"))}
 
 
 def main(kind: str, backend: Any, started: str) -> None:
@@ -290,12 +282,21 @@ def main(kind: str, backend: Any, started: str) -> None:
         imports.import_for_training(backend, (), unified=False)
     for module in (*FIRST_IMPORTS.get(kind, ()), "trainready_runtime.bench.contenders"):
         importlib.import_module(module)
-    import_seconds = time.time() - float(started)
-    request = json.load(sys.stdin)
+    importing = float(started), time.time()
+    request = json.loads(input())
     requested_at = time.time()
-    result, ends = contend(kind, backend, request)
-    if ends:
-        result |= {"import_seconds": import_seconds, "start_seconds": import_seconds + ends[0] - requested_at}
+
+    def wait_for_turn(first_step_end: float) -> None:
+        start_up = importing, (requested_at, first_step_end)
+        print(json.dumps({"start_up": start_up}), file=results, flush=True)
+        input()
+
+    result = {}
+    if kind == "make":
+        for table in request["tables"]:
+            make_subjects(table, backend)
+    else:
+        result = contend(kind, backend, request, wait_for_turn)
     print(json.dumps(result), file=results, flush=True)
     os._exit(0)
 

@@ -40,10 +40,13 @@ LEARNING_RATE = 2e-4
 
 
 class Stopwatch:
-    """Times from the end of one step to the end of the next, so that no overhead is missed."""
+    """Times from the end of one step to the end of the next, so that no overhead is missed.
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    `when_warm` gets the time at which the first step ended. The timed steps begin when it returns.
+    """
+
+    def __init__(self, device: torch.device, when_warm: Callable[[float], None] = lambda _: None) -> None:
+        self.device, self.when_warm = device, when_warm
         self.ends: list[float] = []
         self.losses: list[float] = []
         self.held: list[int] = []  # VRAM allocated between steps, which would show a leak
@@ -56,6 +59,8 @@ class Stopwatch:
 
     def step(self, loss: float | None = None) -> None:
         devices.synchronize(self.device)
+        if len(self.ends) == WARM_STEPS - 1:
+            self.when_warm(self.ends[0])
         self.ends.append(time.time())
         if loss is not None:
             self.losses.append(loss)
@@ -84,6 +89,8 @@ class _TimingCallbacks(Callbacks):
     def on_plan(self, plan: RunPlan, samples: list[Sample]) -> None:
         self.details["plan"] = f"{plan['micro_batch_tokens']} tokens at a time; {plan['memory_strategy']}"
         self.details["expected_memory_bytes"] = sum(plan["memory"].values())
+        self.details["expected_step_seconds"] = plan["expected_step_seconds"]
+        self.details["trained_parameters"] = plan["trained_parameters"]
         self.details["path"] = plan["path_reason"]
 
     def on_notice(self, message: str) -> None:
@@ -190,7 +197,9 @@ def transformers_and_peft(
     return watch.metrics()
 
 
-def limit(shape: Shape, rows: int, tokens: int, steps: int, compute: Compute) -> dict[str, Any]:
+def limit(
+    shape: Shape, rows: int, tokens: int, steps: int, compute: Compute, watch: Stopwatch
+) -> dict[str, Any]:
     """Times only a Llama's frozen matmuls and attention, which no exact method can avoid.
 
     The inputs are random, since zeros would run faster.
@@ -214,7 +223,7 @@ def limit(shape: Shape, rows: int, tokens: int, steps: int, compute: Compute) ->
     head = 0.02 * random_tensor(config.vocab_size, hidden)
     inputs = {count: random_tensor(tokens, count) for size in (*sizes, head.shape) for count in size}
     qkv = [random_tensor(tokens, count, head_dim).requires_grad_() for count in (heads, kv_heads, kv_heads)]
-    batch, watch = pack([continued([0], [0] * tokens)]).to(compute.device), Stopwatch(compute.device)
+    batch = pack([continued([0], [0] * tokens)]).to(compute.device)
 
     def forward_and_backward(weight: Tensor) -> None:
         torch.mm(inputs[weight.shape[1]], weight.T)

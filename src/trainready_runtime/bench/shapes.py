@@ -63,6 +63,16 @@ SHAPES = {
             "tie_word_embeddings": True,
         },
     ),
+    "Qwen3.5-27B": Shape(
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 64,
+            "hidden_size": 5120,
+            "intermediate_size": 17408,
+            "num_attention_heads": 24,
+            "linear_num_value_heads": 48,
+        },
+    ),
     "Gemma-4-12B": Shape(
         "gemma4_text",
         {
@@ -92,10 +102,10 @@ SHAPES = {
             "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
         },
     ),
-    "Qwen3-30B-A3B-12-layers": Shape(
+    "Qwen3-30B-A3B": Shape(
         "qwen3_moe",
         {
-            "num_hidden_layers": 12,
+            "num_hidden_layers": 48,
             "hidden_size": 2048,
             "moe_intermediate_size": 768,
             "num_attention_heads": 32,
@@ -107,6 +117,7 @@ SHAPES = {
         },
     ),
 }
+SHAPES["Qwen3-30B-A3B-12-layers"] = SHAPES["Qwen3-30B-A3B"].with_layers(12)
 # For `trainready bench`, which must fit a small disk. Six layers hold both kinds of Gemma's attention.
 SHAPES["Gemma-4-12B-6-layers"] = SHAPES["Gemma-4-12B"].with_layers(6)
-SHAPES["Qwen3-30B-A3B-2-layers"] = SHAPES["Qwen3-30B-A3B-12-layers"].with_layers(2)
+SHAPES["Qwen3-30B-A3B-2-layers"] = SHAPES["Qwen3-30B-A3B"].with_layers(2)

@@ -70,8 +70,7 @@ def benchmark(
             raise
         results["trainready"]["notices"].append("transformers + PEFT ran out of memory, and is left out")
     if family == "llama":
-        gc.collect()
-        results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute)
+        results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute, watch())
     return {"shape": name, "rows": rows, "tokens": tokens, "contenders": results}
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ from transformers import PreTrainedTokenizerFast
 from trainready_runtime.bench.shapes import Shape
 from trainready_runtime.models.loading import meta_model
 
+_WRITERS = 4
 _SPECIAL = ["<unk>", "<s>", "</s>", "<pad>", "user", "assistant"]
 _TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }} {{ turn.content }}</s>{% endfor %}"
@@ -36,10 +39,16 @@ def write_weights(shape: Shape, folder: Path, device: torch.device) -> None:
     if config.tie_word_embeddings:
         del sizes["lm_head.weight"]
     index = {name: _file_of(name) for name in sizes}
-    torch.manual_seed(0)
-    for file in dict.fromkeys(index.values()):
-        weights = {name: _random_weight(size, device) for name, size in sizes.items() if index[name] == file}
+
+    def write_file(seed: int, file: str) -> None:
+        generator = torch.Generator(device).manual_seed(seed)
+        weights = {
+            name: _random_weight(size, generator) for name, size in sizes.items() if index[name] == file
+        }
         save_file(weights, folder / file, metadata={"format": "pt"})
+
+    with ThreadPoolExecutor(_WRITERS) as threads:
+        list(threads.map(write_file, count(), dict.fromkeys(index.values())))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
@@ -58,9 +67,10 @@ def _file_of(weight_name: str) -> str:
     return f"model-{part}.safetensors"
 
 
-def _random_weight(size: torch.Size, device: torch.device) -> torch.Tensor:
+def _random_weight(size: torch.Size, generator: torch.Generator) -> torch.Tensor:
     mean = 1.0 if len(size) == 1 else 0.0  # the vectors are mostly norms' weights
-    return (0.02 * torch.randn(size, device=device) + mean).bfloat16().cpu()
+    weight = torch.empty(size, dtype=torch.bfloat16, device=generator.device)
+    return weight.normal_(mean, 0.02, generator=generator).cpu()
 
 
 def write_data(shape: Shape, file: Path, kind: str, rows: int, tokens: int) -> None:
@@ -68,8 +78,8 @@ def write_data(shape: Shape, file: Path, kind: str, rows: int, tokens: int) -> N
     rng = random.Random(0)
     vocab_size = shape.config().vocab_size
 
-    def words(count: float) -> str:
-        return " ".join(f"w{rng.randrange(len(_SPECIAL), vocab_size)}" for _ in range(max(1, int(count))))
+    def words(length: float) -> str:
+        return " ".join(f"w{rng.randrange(len(_SPECIAL), vocab_size)}" for _ in range(max(1, int(length))))
 
     def row() -> dict[str, str]:
         if kind == "text":

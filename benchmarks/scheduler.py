@@ -1,0 +1,159 @@
+"""Lets slow peers compile in the background, and pauses every other process while a contender is timed."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.contender import Contender, ContenderFailed
+from benchmarks.tables import AT_PEERS_PEAK, GIB, MODEL_GIB, TABLES, Json
+
+DRAIN_SECONDS = 0.5  # for the work that paused processes have queued on the GPU
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One contender of one table."""
+
+    table: str
+    name: str
+    backend: str
+
+    @property
+    def shape(self) -> str:
+        return TABLES[self.table].shape
+
+    @property
+    def kind(self) -> str:
+        return TABLES[self.table].contenders[self.name][0]
+
+    @property
+    def options(self) -> Json:
+        return TABLES[self.table].contenders[self.name][1]
+
+    @property
+    def peer(self) -> Turn:
+        """Returns the table's first turn, with which the others are compared."""
+        return Turn(self.table, next(iter(TABLES[self.table].contenders)), self.backend)
+
+
+class Scheduler:
+    """Runs trainready's turns one at a time, while up to `peers` other trainers warm up.
+
+    A random model is written when the disk has room for it, and deleted after its last turn.
+    """
+
+    def __init__(self, turns: list[Turn], folder: Path, peers: int, timeout: float) -> None:
+        self.waiting, self.folder, self.peers, self.timeout = list(turns), folder, peers, timeout
+        self.active: dict[Future[Json], Turn] = {}
+        self.results: dict[Turn, Json] = {}
+        self.models: dict[str, Future[None]] = {}  # those on disk, or being written
+        self.disk_gib = shutil.disk_usage(folder).free / GIB
+        self.processes: set[Contender] = set()
+        self.timing = threading.Lock()  # no process starts or ends while another is timed
+        self.own_turn = threading.Lock()
+
+    def run(self) -> Iterator[Turn]:
+        """Yields each turn when its result is in `results`."""
+        with ThreadPoolExecutor(2 * len(self.waiting)) as threads:
+            try:
+                while self.waiting or self.active:
+                    self._start_what_can_start(threads)
+                    for future in wait(self.active, return_when=FIRST_COMPLETED).done:
+                        turn = self.active.pop(future)
+                        self.results[turn] = future.result()
+                        self._delete_if_unused(turn.shape)
+                        yield turn
+            finally:
+                for contender in list(self.processes):
+                    contender.kill()
+
+    def _start_what_can_start(self, threads: ThreadPoolExecutor) -> None:
+        for turn in list(self.waiting):
+            if turn.shape not in self.models and self._has_room(turn.shape):
+                tables = {each.table for each in self.waiting if each.shape == turn.shape}
+                self.models[turn.shape] = threads.submit(self._write_model, tables, turn.backend)
+            if turn.shape in self.models and self._may_start(turn):
+                self.waiting.remove(turn)
+                self.active[threads.submit(self._take, turn)] = turn
+
+    def _has_room(self, shape: str) -> bool:
+        if not self.models:
+            return True
+        return bool(self.peers) and sum(MODEL_GIB[each] for each in (*self.models, shape)) < self.disk_gib
+
+    def _may_start(self, turn: Turn) -> bool:
+        active = list(self.active.values())
+        if not self.peers:
+            return not active
+        if turn.options == AT_PEERS_PEAK and turn.peer in (*self.waiting, *active):
+            return False
+        own = sum(each.kind == "ours" for each in active)
+        if turn.kind == "ours":
+            return own < 2  # the second only imports its libraries
+        return len(active) - own < self.peers
+
+    def _delete_if_unused(self, shape: str) -> None:
+        if all(turn.shape != shape for turn in (*self.waiting, *self.active.values())):
+            del self.models[shape]
+            shutil.rmtree(self.folder / shape, ignore_errors=True)
+
+    def _request(self, name: str) -> Json:
+        table = TABLES[name]
+        places = {"model": str(self.folder / table.shape), "file": str(self.folder / f"{name}.jsonl")}
+        return vars(table) | places | {"contenders": None}
+
+    def _write_model(self, tables: set[str], backend: str) -> None:
+        with self._process("make", backend, "make") as maker:
+            maker.ask({"tables": [self._request(name) for name in tables]})
+
+    def _take(self, turn: Turn) -> Json:
+        """Returns the contender's metrics, or under "failed" the end of its log."""
+        options = turn.options
+        if options == AT_PEERS_PEAK:
+            options = {"max_memory": self.results.get(turn.peer, {}).get("peak_memory_bytes")}
+            if not options["max_memory"]:
+                return {"failed": "its peer gave no peak to keep within"}
+        # In each table, our first run starts with an empty Triton cache. The peers share theirs.
+        cache = turn.table if turn.kind == "ours" else "peers"
+        try:
+            with self._process(turn.kind, turn.backend, cache) as contender:
+                self.models[turn.shape].result()
+                with self.own_turn if turn.kind == "ours" else nullcontext():
+                    return self._warm_up_and_time(contender, self._request(turn.table) | {"options": options})
+        except ContenderFailed as error:
+            return {"failed": str(error)}
+
+    def _warm_up_and_time(self, contender: Contender, request: Json) -> Json:
+        with contender.killed_after(self.timeout):
+            start_up = contender.ask(request)["start_up"]
+            with self._others_paused(contender):
+                result = contender.ask({})
+        return result | {"start_seconds": sum(contender.running_seconds(*span) for span in start_up)}
+
+    @contextmanager
+    def _others_paused(self, contender: Contender) -> Iterator[None]:
+        with self.timing, ExitStack() as stack:
+            for other in self.processes - {contender}:
+                other.pause()
+                stack.callback(other.resume)
+            time.sleep(DRAIN_SECONDS)
+            yield
+
+    @contextmanager
+    def _process(self, kind: str, backend: str, cache: str) -> Iterator[Contender]:
+        with self.timing:
+            contender = Contender(kind, backend, self.folder / "triton" / cache)
+            self.processes.add(contender)
+        try:
+            yield contender
+        finally:
+            contender.close()
+            with self.timing:
+                self.processes.remove(contender)
