@@ -153,6 +153,7 @@ def run_operations(model: Model, dtype: torch.dtype, length: int, target: str) -
         run_fused_products(model, dtype, length, target)
         if model.delta_net_head:
             run_delta_net(model.delta_net_head, dtype, length)
+        run_softmax(dtype, length)
     if model.expert_dims and has_matrix_units(target) and dtype.itemsize == 2:
         run_experts(*model.expert_dims, dtype, length)
 
@@ -189,6 +190,16 @@ def run_delta_net(dim: int, dtype: torch.dtype, length: int) -> None:
     positions, packing = empty(length, dtype=torch.int64), Packing([length], empty(2, dtype=torch.int32))
     layer.recur(layer.convolve(layer.split(projected)[0], positions), projected, packing, out)
     layer.backward(projected, positions, packing, out)
+
+
+def run_softmax(dtype: torch.dtype, length: int) -> None:
+    from trainready_kernels import softmax
+
+    keys = length + -length % softmax.KEY_ALIGNMENT
+    scores, first_keys = torch.empty(1, 16 * length, keys, device=META), torch.arange(length, device=META)
+    mask = softmax.CausalMask(first_keys, slice(0, length), slice(0, keys))
+    softmax.causal_softmax(scores, mask, dtype)
+    softmax.causal_softmax_backward(scores, mask, scores, dtype)
 
 
 def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype | None) -> None:

@@ -16,6 +16,7 @@ KERNELS = {
     "_rms_norm_weight_gradient",
     "_rope_rotate",
     "_head_norm",
+    "_causal_softmax",
     "_swiglu_forward",
     "_swiglu_backward",
     "_cross_entropy_rows",

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.runtime.tiny import FP32
+from tests.support.triton_mode import HAS_TRITON, choose_triton_mode
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.ops import sliced_attention
 from trainready_runtime.ops.attention import AttentionKernels, Heads, HeadShape
@@ -62,6 +63,19 @@ def test_slices_give_the_definition(lengths, window, softcap, sinks, monkeypatch
     assert worst_error(AttentionKernels(fused=False), lengths, Heads(0, 0.4, window, softcap), inputs) < 1e-5
 
 
+@pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+@pytest.mark.parametrize(("kv_heads", "window"), [(1, None), (2, 11)])
+def test_slices_with_the_triton_softmax_give_it(kv_heads, window, monkeypatch):
+    choose_triton_mode(monkeypatch)
+    monkeypatch.setattr(sliced_attention, "SHORTEST_SLICE", 8)
+    monkeypatch.setattr(sliced_attention, "LONGEST_SLICE", 16)
+    kernels, inputs = (
+        AttentionKernels(fused=False, triton_softmax=True),
+        inputs_of(37, HeadShape(2, kv_heads, 8), False),
+    )
+    assert worst_error(kernels, [21, 1, 15], Heads(0, 0.4, window), inputs) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("shape", "window", "sinks"),
     [
@@ -73,7 +87,8 @@ def test_slices_give_the_definition(lengths, window, softcap, sinks, monkeypatch
     ],
 )
 def test_the_chosen_kernels_give_it_in_bf16(shape, window, sinks):
-    attention = choose_attention(Compute(DEVICE, torch.bfloat16, fused_attention=True), [shape])
+    attention = choose_attention(Compute(DEVICE, torch.bfloat16, fused_attention=True), [shape], triton=True)
+    assert attention.kernels(shape).triton_softmax == (DEVICE.type == "cuda" and shape.dim > 256)
     lengths = [150, 3, 77] if DEVICE.type == "cpu" else [1031, 3, 700]
     inputs = inputs_of(sum(lengths), shape, sinks, torch.bfloat16)
     assert worst_error(attention, lengths, Heads(0, shape.dim**-0.5, window), inputs) < 2**-6

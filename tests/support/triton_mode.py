@@ -25,3 +25,4 @@ if HAS_TRITON:
         choose_triton_mode(during_import)
         triton_operations()
         importlib.import_module("trainready_kernels.fused_adapters")
+        importlib.import_module("trainready_kernels.softmax")

@@ -96,8 +96,9 @@ class Runner:
     def _build_engine(self, model: Any, spec: ModelSpec, shadow: Shadow, lengths: Sequence[int]) -> None:
         compute, device, disabled = self.compute, self.compute.device, self.options.disabled
         operations = choose_operations(device, disabled)
+        common_length = lengths[0] if len(set(lengths)) == 1 else None
         attention = choose_attention(
-            compute, spec.head_shapes, lengths[0] if len(set(lengths)) == 1 else None
+            compute, spec.head_shapes, common_length, triton="triton" not in disabled
         )
         budget = measure_budget(
             compute,

@@ -70,8 +70,9 @@ class Stopwatch:
             self.peaks["peak_reserved_bytes"] = torch.cuda.max_memory_reserved(self.device)
 
     def metrics(self) -> dict[str, Any]:
-        seconds = statistics.median(end - start for start, end in pairwise(self.ends[WARM_STEPS - 1 :]))
-        return {"seconds": seconds, **self.peaks, "losses": self.losses, "held_bytes": self.held}
+        seconds = [end - start for start, end in pairwise(self.ends[WARM_STEPS - 1 :])]
+        history = {"step_seconds": seconds, "losses": self.losses, "held_bytes": self.held}
+        return {"seconds": statistics.median(seconds), **self.peaks, **history}
 
 
 class _Done(Exception):
@@ -211,7 +212,7 @@ def limit(
     config = shape.config()
     hidden, head_dim = config.hidden_size, config.head_dim
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    attention = choose_attention(compute, [HeadShape(heads, kv_heads, head_dim)], tokens)
+    attention = choose_attention(compute, [HeadShape(heads, kv_heads, head_dim)], tokens, triton=False)
     sizes = [
         (hidden + 2 * kv_heads * head_dim, hidden),
         (hidden, hidden),

@@ -49,6 +49,7 @@ class AttentionKernels:
     packed: bool = False  # FlashAttention over all examples of a batch at once
     packed_windows: bool = False  # the same, with a sliding window
     packed_sinks: bool = False  # the same, with sinks
+    triton_softmax: bool = False  # between the matmuls of slices
     cudnn_length: int | None = None  # cuDNN compiles for each length, so it serves only the commonest
 
     def method(self, heads: Heads, head_dim: int, longest: int, *, sinks: bool) -> Method:
@@ -68,7 +69,7 @@ class AttentionKernels:
         longest = max(batch.lengths)
         method = self.method(heads, q.shape[2], longest, sinks=sinks is not None)
         if method == "sliced":
-            return sliced_attention(batch, heads, q, k, v, sinks)
+            return sliced_attention(batch, heads, q, k, v, sinks, triton=self.triton_softmax)
         if sinks is not None:
             out: Tensor = _PackedWithSinks.apply(q, k, v, sinks, batch, heads)  # type: ignore[no-untyped-call]
             return out

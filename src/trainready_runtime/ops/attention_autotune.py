@@ -21,22 +21,28 @@ _LONGEST_UNCHECKED = 2048  # where PyTorch's attention may keep all scores, as i
 
 
 def choose_attention(
-    compute: Compute, shapes: Iterable[HeadShape], common_length: int | None = None
+    compute: Compute, shapes: Iterable[HeadShape], common_length: int | None = None, *, triton: bool
 ) -> Attention:
     """Autotunes each distinct shape of heads. `common_length` is the length that most examples have."""
     if not compute.fused_attention or compute.device.type == "cpu":
         return Attention(AttentionKernels(compute.fused_attention))
     if compute.device.type != "cuda" or compute.dtype == torch.float32:
         return Attention(AttentionKernels(longest_fused=_LONGEST_UNCHECKED))
-    fusable = {shape for shape in shapes if shape.dim <= MAX_FUSED_DIM}
-    return Attention(tuned={shape: _choose_kernels(compute, shape, common_length) for shape in fusable})
+    return Attention(
+        tuned={shape: _choose_kernels(compute, shape, common_length, triton) for shape in set(shapes)}
+    )
 
 
-def _choose_kernels(compute: Compute, shape: HeadShape, common_length: int | None) -> AttentionKernels:
+def _choose_kernels(
+    compute: Compute, shape: HeadShape, common_length: int | None, triton: bool
+) -> AttentionKernels:
     def is_right(kernels: AttentionKernels, window: int | None = None, sinks: bool = False) -> bool:
         case = _Case(compute, shape, _CHECKED_LENGTHS, window, sinks=sinks)
         return case.agrees(kernels, AttentionKernels(fused=False))
 
+    sliced = AttentionKernels(fused=False, triton_softmax=triton)
+    if shape.dim > MAX_FUSED_DIM:
+        return AttentionKernels(triton_softmax=triton and is_right(sliced))
     chosen = AttentionKernels(packed=True)
     if is_right(chosen):
         if is_right(windowed := replace(chosen, packed_windows=True), _CHECKED_WINDOW):
@@ -49,6 +55,8 @@ def _choose_kernels(compute: Compute, shape: HeadShape, common_length: int | Non
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]), catch_warnings():
             simplefilter("ignore")  # it warns of each kernel that it cannot use
             chosen = AttentionKernels(fused=is_right(AttentionKernels()))
+    if triton and not chosen.packed_windows:  # some layers may need slices
+        chosen = replace(chosen, triton_softmax=is_right(sliced, _CHECKED_WINDOW))
     if common_length and chosen.fused and not torch.version.hip:
         length = min(common_length, _TIMED_TOKENS)
         case, cudnn = _Case(compute, shape, [length]), replace(chosen, cudnn_length=length)
@@ -91,7 +99,7 @@ class _Case:
     def agrees(self, tried: AttentionKernels, trusted: AttentionKernels) -> bool:
         try:
             pairs = list(zip(self.run(tried), self.run(trusted), strict=True))
-        except RuntimeError:
+        except Exception:  # Triton raises classes of its own
             return False
         return all((a - b).float().norm() <= _TOLERANCE * b.float().norm() for a, b in pairs)
 

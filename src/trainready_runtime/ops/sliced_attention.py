@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch, a slice of queries at a time, so that its memory is linear in the tokens.
+"""Attention as plain matmuls, a slice of queries at a time, so that its memory is linear in the tokens.
 
 It runs on any device and at any head size. The backward pass recomputes each slice's probabilities. The query
 heads that share a KV head become rows of one matmul, and a slice may span examples, so launches are few.
@@ -20,11 +20,12 @@ from torch.nn.functional import pad
 from trainready_runtime.ops.batches import Batch
 
 if TYPE_CHECKING:
+    from trainready_kernels.softmax import CausalMask
     from trainready_runtime.ops.attention import Heads
 
 # A slice is as long as it can be without having more scores than the shortest would have against all keys.
 SHORTEST_SLICE, LONGEST_SLICE = 128, 512
-_ALIGNMENT = 8  # of the number of keys; matrix units are several times slower on other sizes
+_ALIGNMENT = 8  # of the number of keys; matrix units and the Triton softmax need it to load vectors
 
 
 class Slice(NamedTuple):
@@ -56,15 +57,26 @@ def slices(lengths: Sequence[int], window: int | None) -> Iterator[Slice]:
 
 def working_bytes(query_heads: int, itemsize: int, *, softcap: bool) -> int:
     """Returns the bytes of scores that the backward pass holds at its peak, for each token of the batch."""
-    fp32_copies = 3 if softcap else 2
-    return SHORTEST_SLICE * query_heads * (4 * fp32_copies + itemsize)
+    bytes_of_a_score = 3 * 4 + itemsize if softcap else 2 * 4 + 2 * itemsize
+    return SHORTEST_SLICE * query_heads * bytes_of_a_score
 
 
 def sliced_attention(
-    batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+    batch: Batch,
+    heads: Heads,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    triton: bool = False,
 ) -> Tensor:
-    """Computes causal attention within each example. q, k and v are [tokens, heads, head_dim]."""
-    out: Tensor = _SlicedAttention.apply(q.to(v.dtype), k.to(v.dtype), v, sinks, batch, heads)  # type: ignore[no-untyped-call]
+    """Computes causal attention within each example. q, k and v are [tokens, heads, head_dim].
+
+    With `triton`, a kernel does all that lies between the matmuls, unless there are sinks or a cap.
+    """
+    kind = _TritonSoftmaxInputs if triton and sinks is None and not heads.softcap else _Inputs
+    out: Tensor = _SlicedAttention.apply(q.to(v.dtype), k.to(v.dtype), v, sinks, batch, heads, kind)  # type: ignore[no-untyped-call]
     return out
 
 
@@ -96,8 +108,7 @@ class _Inputs:
         self.sinks = None if sinks is None else sinks.float().view(self.kv_heads, 1, -1, 1)
         self.indices = torch.arange(max(len(k), LONGEST_SLICE), device=k.device)
         reach = batch.positions.clamp(max=heads.window - 1) if heads.window else batch.positions
-        self.first_keys = (self.indices[: len(k)] - reach)[:, None, None]
-        self.future = self.indices[:LONGEST_SLICE] > self.indices[:LONGEST_SLICE, None, None]
+        self.first_keys = self.indices[: len(k)] - reach
 
     def by_kv_head(self, x: Tensor) -> Tensor:
         """Views [tokens, heads, dim] as [kv_heads, tokens, heads of a group, dim]."""
@@ -107,91 +118,128 @@ class _Inputs:
         rows = self.by_kv_head(q).flatten(1, 2)
         return rows if self.heads.scale == 1 else rows * self.heads.scale
 
-    def probabilities(self, scores: Tensor, part: Slice) -> Tensor:
-        """Masks the slice's scores in place, and returns their probabilities."""
+    def probabilities(self, queries: Tensor, part: Slice) -> Tensor:
+        """Returns the probabilities of a slice's scaled queries, in their dtype."""
+        return self._softmax(self.scores(queries, part), part).to(queries.dtype)
+
+    def softmax_backward(
+        self, queries: Tensor, part: Slice, grad_out: Tensor, grad_sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the probabilities and the gradient of the scores. Adds to `grad_sinks`."""
+        scores, softcap = self.scores(queries, part), self.heads.softcap
+        cap_slope = (scores / softcap).square_().neg_().add_(1) if softcap else None
+        probabilities = self._softmax(scores, part)
+        del scores
+
+        # The softmax's gradient is p·g - p·sum(p·g).
+        weighted = self.grad_probabilities(grad_out, part).mul_(probabilities)
+        totals = weighted.sum(2, keepdim=True)
+        if grad_sinks is not None:
+            per_query = (probabilities.sum(2, keepdim=True) - 1) * totals
+            grad_sinks += per_query.view(self.kv_heads, -1, grad_sinks.shape[2], 1).sum(1, keepdim=True)
+        grad_scores = torch.empty_like(weighted, dtype=queries.dtype)
+        torch.addcmul(weighted, probabilities, totals, value=-1, out=grad_scores)
+        del weighted
+        if cap_slope is not None:
+            grad_scores *= cap_slope
+        return probabilities.to(queries.dtype), grad_scores
+
+    def scores(self, queries: Tensor, part: Slice) -> Tensor:
+        return scores_of(queries, self.k[:, part.keys], self.heads.softcap)
+
+    def grad_probabilities(self, grad_out: Tensor, part: Slice) -> Tensor:
+        return _fp32_matmul(grad_out, self.v[:, part.keys].mT)
+
+    def _softmax(self, scores: Tensor, part: Slice) -> Tensor:
+        """Masks the slice's scores in place, and returns their probabilities in fp32."""
         queries, keys = part.queries, part.keys
         count = queries.stop - queries.start
         by_query = scores.view(self.kv_heads, count, -1, scores.shape[2])
         own = by_query[..., queries.start - keys.start :]
-        own.masked_fill_(self.future[:count, :, : own.shape[3]], -torch.inf)
+        own.masked_fill_(self._future[:count, :, : own.shape[3]], -torch.inf)
         if part.common_start > keys.start:
-            too_early = self.indices[keys.start : part.common_start] < self.first_keys[queries]
+            too_early = self.indices[keys.start : part.common_start] < self.first_keys[queries, None, None]
             by_query[..., : too_early.shape[2]].masked_fill_(too_early, -torch.inf)
         return probabilities_of(by_query, self.sinks).view(scores.shape)
+
+    @functools.cached_property
+    def _future(self) -> Tensor:
+        return self.indices[:LONGEST_SLICE] > self.indices[:LONGEST_SLICE, None, None]
+
+
+class _TritonSoftmaxInputs(_Inputs):
+    """Its imports are late, because other devices have no Triton."""
+
+    def probabilities(self, queries: Tensor, part: Slice) -> Tensor:
+        from trainready_kernels.softmax import causal_softmax
+
+        return causal_softmax(self.scores(queries, part), self._mask(part), queries.dtype)
+
+    def softmax_backward(
+        self, queries: Tensor, part: Slice, grad_out: Tensor, grad_sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        from trainready_kernels.softmax import causal_softmax_backward
+
+        scores, grad = self.scores(queries, part), self.grad_probabilities(grad_out, part)
+        return causal_softmax_backward(scores, self._mask(part), grad, queries.dtype)
+
+    def _mask(self, part: Slice) -> CausalMask:
+        from trainready_kernels.softmax import CausalMask
+
+        return CausalMask(self.first_keys, part.queries, part.keys)
 
 
 class _SlicedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batch: Batch, heads: Heads
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        batch: Batch,
+        heads: Heads,
+        kind: type[_Inputs],
     ) -> Tensor:
         ctx.save_for_backward(q, k, v, sinks)
-        ctx.batch, ctx.heads = batch, heads
-        inputs, out = _Inputs(k, v, sinks, batch, heads), q.new_empty(q.shape)
+        ctx.batch, ctx.heads, ctx.kind = batch, heads, kind
+        inputs, out = kind(k, v, sinks, batch, heads), q.new_empty(q.shape)
         for part in slices(batch.lengths, heads.window):
-            scores = scores_of(inputs.scaled_queries(q[part.queries]), inputs.k[:, part.keys], heads.softcap)
-            scores = inputs.probabilities(scores, part)
-            target = inputs.by_kv_head(out[part.queries])
-            target.copy_(torch.bmm(scores.to(v.dtype), inputs.v[:, part.keys]).view(target.shape))
-            del scores  # before the next slice allocates its own
+            probabilities = inputs.probabilities(inputs.scaled_queries(q[part.queries]), part)
+            _matmul_into(inputs.by_kv_head(out[part.queries]), probabilities, inputs.v[:, part.keys])
+            del probabilities  # before the next slice allocates its own
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks = ctx.saved_tensors
-        inputs = _Inputs(k, v, sinks, ctx.batch, ctx.heads)
+        inputs = ctx.kind(k, v, sinks, ctx.batch, ctx.heads)
         grad_q = q.new_empty(q.shape)
         grad_k, grad_v = (torch.zeros_like(x, dtype=torch.float32) for x in (inputs.k, inputs.v))
-        grad_sinks = torch.zeros_like(inputs.sinks) if ctx.needs_input_grad[3] else None  # type: ignore[arg-type]
+        grad_sinks = torch.zeros_like(inputs.sinks) if ctx.needs_input_grad[3] else None
         for part in slices(ctx.batch.lengths, ctx.heads.window):
-            _slice_backward(inputs, part, q, grad, grad_q, grad_k, grad_v, grad_sinks)
+            queries = inputs.scaled_queries(q[part.queries])
+            grad_out = inputs.by_kv_head(grad[part.queries]).flatten(1, 2)
+            probabilities, grad_scores = inputs.softmax_backward(queries, part, grad_out, grad_sinks)
+            grad_v[:, part.keys].add_(_fp32_matmul(probabilities.mT, grad_out))
+            grad_k[:, part.keys].add_(_fp32_matmul(grad_scores.mT, queries))
+            _matmul_into(inputs.by_kv_head(grad_q[part.queries]), grad_scores, inputs.k[:, part.keys])
+            del probabilities, grad_scores
         if ctx.heads.scale != 1:
             grad_q *= ctx.heads.scale
         grad_k, grad_v = (x.transpose(0, 1)[: len(k)].to(v.dtype) for x in (grad_k, grad_v))
         if grad_sinks is not None:
             grad_sinks = grad_sinks.flatten().to(sinks.dtype)
-        return grad_q, grad_k, grad_v, grad_sinks, None, None
+        return grad_q, grad_k, grad_v, grad_sinks, None, None, None
 
 
-def _slice_backward(
-    inputs: _Inputs,
-    part: Slice,
-    q: Tensor,
-    grad: Tensor,
-    grad_q: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    grad_sinks: Tensor | None,
-) -> None:
-    """Writes the gradient of the slice's scaled queries, and adds to the other gradients."""
-    queries, keys, softcap = (
-        inputs.scaled_queries(q[part.queries]),
-        inputs.k[:, part.keys],
-        inputs.heads.softcap,
-    )
-    scores = scores_of(queries, keys, softcap)
-    cap_slope = (scores / softcap).square_().neg_().add_(1) if softcap else None
-    probabilities = inputs.probabilities(scores, part)
-    del scores
-
-    grad_out = inputs.by_kv_head(grad[part.queries]).flatten(1, 2)
-    rounded = probabilities.to(q.dtype)
-    grad_v[:, part.keys].add_(_fp32_matmul(rounded.mT, grad_out))
-
-    # The softmax's gradient is p·g - p·sum(p·g). It overwrites `rounded`.
-    weighted = _fp32_matmul(grad_out, inputs.v[:, part.keys].mT).mul_(probabilities)
-    totals = weighted.sum(2, keepdim=True)
-    if grad_sinks is not None:
-        per_query = (probabilities.sum(2, keepdim=True) - 1) * totals
-        grad_sinks += per_query.view(len(keys), -1, grad_sinks.shape[2], 1).sum(1, keepdim=True)
-    grad_scores = torch.addcmul(weighted, probabilities, totals, value=-1, out=rounded)
-    if cap_slope is not None:
-        grad_scores *= cap_slope
-
-    target = inputs.by_kv_head(grad_q[part.queries])
-    target.copy_(torch.bmm(grad_scores, keys).view(target.shape))
-    grad_k[:, part.keys].add_(_fp32_matmul(grad_scores.mT, queries))
+def _matmul_into(target: Tensor, left: Tensor, right: Tensor) -> None:
+    """Writes a product into [kv_heads, queries, heads of a group, dim]. With one KV head it needs no copy."""
+    if target.is_contiguous():
+        torch.bmm(left, right, out=target.flatten(1, 2))
+    else:
+        target.copy_(torch.bmm(left, right).view(target.shape))
 
 
 def _fp32_matmul(left: Tensor, right: Tensor) -> Tensor:

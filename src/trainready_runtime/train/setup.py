@@ -80,7 +80,7 @@ class Strategies:
         self.world, self.resumed = hardware.world, resumed
         fused_attention = "fused_attention" not in hardware.disabled
         self.compute = Compute(self.world.device, _choose_dtype(settings, hardware), fused_attention)
-        self.attention = _choose_attention(self.compute, model, data.training)
+        self.attention = _choose_attention(self.compute, model, data.training, hardware.has_triton)
         self.budget = measure_budget(
             self.compute,
             self.world,
@@ -179,13 +179,13 @@ def _choose_dtype(settings: Settings, hardware: Hardware) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.float16
 
 
-def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows) -> Attention:
+def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows, triton: bool) -> Attention:
     if not model.spec:
         return Attention()
     usual_length = None
     if share_of_longest(rows, model.settings) > 0.5:
         usual_length = int(rows.lengths.max()) - 1  # an example's last token is a label, never an input
-    return choose_attention(compute, model.spec.head_shapes, usual_length)
+    return choose_attention(compute, model.spec.head_shapes, usual_length, triton=triton)
 
 
 def make_builder(

@@ -12,7 +12,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from trainready_kernels import Operations
+from trainready_kernels import Operations, reference_operations
 from trainready_runtime.backends.base import Backend
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute, free_host_memory_bytes
@@ -56,7 +56,8 @@ class FineTune:
         self.world, self.batch = World(compute.device), batch_of(smoke_model.rows)
         spec, _ = find_spec(meta_model(load_config(smoke_model.files.folder)))
         backend_name = choose_backend(spec, SETTINGS, compute.device)
-        attention = choose_attention(compute, spec.head_shapes) if spec else Attention()
+        triton = operations != reference_operations()
+        attention = choose_attention(compute, spec.head_shapes, triton=triton) if spec else Attention()
         self.builder = ModelBuilder(smoke_model.files, SETTINGS, compute, operations, attention, backend_name)
 
     def check_gradients(self) -> Deviation:

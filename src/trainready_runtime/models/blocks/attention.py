@@ -18,7 +18,8 @@ from trainready_runtime.ops.attention import Heads, HeadShape
 from trainready_runtime.ops.context import Context
 
 DEFAULT_ROPE = "default"
-_FLOPS_OF_A_STORED_SCORE = 4000  # a GPU computes about so many while it moves a score through VRAM
+# A GPU computes about so many FLOPs while it moves a score through VRAM.
+_FLOPS_OF_A_STORED_SCORE, _WITH_TRITON_SOFTMAX = 4000, 2000
 
 
 class SelfAttention(Mixer):
@@ -79,9 +80,10 @@ class SelfAttention(Mixer):
             scores = sliced_attention.working_bytes(shape.query_heads, itemsize, softcap=bool(heads.softcap))
             # The gradients of the output and of q, padded copies of k and v, and their fp32 gradients.
             gradients = itemsize * 2 * (queries + keys) + 4 * 3 * keys
+            moving = _WITH_TRITON_SOFTMAX if kernels.triton_softmax else _FLOPS_OF_A_STORED_SCORE
             return Cost(
                 working_bytes=gradients + max(scores, grad_projected),  # the scores are freed first
-                mixer_flops=mean_keys * shape.query_heads * (4 * shape.dim + _FLOPS_OF_A_STORED_SCORE),
+                mixer_flops=mean_keys * shape.query_heads * (4 * shape.dim + moving),
             )
         return Cost(
             # PyTorch's attention saves k and v repeated, and an output of its own.

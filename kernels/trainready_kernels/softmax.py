@@ -1,0 +1,97 @@
+"""The masked softmax of attention's scores and its gradient, for heads that no fused attention takes."""
+
+# mypy: allow-untyped-decorators
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trainready_kernels.launch import Tile, launch
+
+KEY_ALIGNMENT = 8  # the number of keys is a multiple of this, so that rows load as vectors
+_TILE = Tile(rows=1, columns=1024, warps=4)
+
+
+class CausalMask(NamedTuple):
+    """Query i sees the keys from `first_keys[i]` to i. Both are indices into the packed batch."""
+
+    first_keys: Tensor
+    queries: slice  # those that the scores have, and likewise the keys
+    keys: slice
+
+
+@triton.jit(do_not_specialize=["query_start", "queries", "group", "key_start", "key_groups"])
+def _causal_softmax(
+    scores_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, grad_scores_ptr: tl.tensor,
+    first_keys_ptr: tl.tensor, query_start: tl.tensor, queries: tl.tensor, group: tl.tensor,
+    key_start: tl.tensor, key_groups: tl.tensor, ALIGNMENT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes one row's probabilities, and also the scores' gradient if it is given theirs."""
+    row, width = tl.program_id(0), key_groups * ALIGNMENT
+    query = query_start + row // group % queries
+    first, last = tl.load(first_keys_ptr + query).to(tl.int32) - key_start, query - key_start
+    offset = row.to(tl.int64) * width
+
+    # One pass finds the largest score and the sums, rescaling them as the maximum grows.
+    largest = tl.load(scores_ptr + offset + last)
+    total, weighted = 0.0, 0.0
+    for start in range(0, width, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        scores = _load_visible(scores_ptr + offset, columns, width, first, last, -float("inf"))
+        grown = tl.maximum(largest, tl.max(scores, 0))
+        rescale, exponentials = tl.exp(largest - grown), tl.exp(scores - grown)
+        total = total * rescale + tl.sum(exponentials, 0)
+        if grad_ptr is not None:
+            grad = _load_visible(grad_ptr + offset, columns, width, first, last, 0.0)
+            weighted = weighted * rescale + tl.sum(exponentials * grad, 0)
+        largest = grown
+
+    for start in range(0, width, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        scores = _load_visible(scores_ptr + offset, columns, width, first, last, -float("inf"))
+        probabilities = tl.exp(scores - largest) * (1 / total)
+        tl.store(out_ptr + offset + columns, probabilities, columns < width)
+        if grad_ptr is not None:
+            grad = _load_visible(grad_ptr + offset, columns, width, first, last, 0.0)
+            grad_scores = probabilities * (grad - weighted / total)
+            tl.store(grad_scores_ptr + offset + columns, grad_scores, columns < width)
+
+
+@triton.jit
+def _load_visible(
+    row_ptr: tl.tensor, columns: tl.tensor, width: tl.tensor, first: tl.tensor, last: tl.tensor,
+    hidden: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    values = tl.load(row_ptr + columns, columns < width, 0.0)
+    return tl.where((columns >= first) & (columns <= last), values, hidden)
+
+
+def causal_softmax(scores: Tensor, mask: CausalMask, dtype: torch.dtype) -> Tensor:
+    """Returns the probabilities of contiguous fp32 scores [kv_heads, queries * heads of a group, keys]."""
+    probabilities = torch.empty_like(scores, dtype=dtype)
+    _launch(scores, mask, None, probabilities, None)
+    return probabilities
+
+
+def causal_softmax_backward(
+    scores: Tensor, mask: CausalMask, grad: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Returns the probabilities and the scores' gradient. `grad` is the probabilities', like `scores`."""
+    probabilities, grad_scores = (torch.empty_like(scores, dtype=dtype) for _ in range(2))
+    _launch(scores, mask, grad, probabilities, grad_scores)
+    return probabilities, grad_scores
+
+
+def _launch(
+    scores: Tensor, mask: CausalMask, grad: Tensor | None, out: Tensor, grad_scores: Tensor | None
+) -> None:
+    kv_heads, rows, width = scores.shape
+    assert width % KEY_ALIGNMENT == 0
+    queries = mask.queries.stop - mask.queries.start
+    places = mask.queries.start, queries, rows // queries, mask.keys.start, width // KEY_ALIGNMENT
+    arguments = scores, grad, out, grad_scores, mask.first_keys, *places
+    launch(_causal_softmax, kv_heads * rows, _TILE, *arguments, ALIGNMENT=KEY_ALIGNMENT)
