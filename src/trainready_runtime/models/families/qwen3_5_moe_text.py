@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.experts import Experts, Router
 from trainready_runtime.models.blocks.mixture import MixtureBlock, SharedExpert
-from trainready_runtime.models.families import llama, qwen3_5_text
+from trainready_runtime.models.families import llama, qwen3_5_text, qwen3_vl
 from trainready_runtime.models.gguf import Names, Transform, expert_names, squeezed, write_experts
 from trainready_runtime.models.spec import Family, ModelSpec
 
@@ -27,7 +27,7 @@ def blocks(layer: Any, config: Any) -> list[Block]:
 
 
 def describe(model: Any) -> ModelSpec:
-    return llama.describe(model, blocks, qwen3_5_text.norm)
+    return qwen3_vl.with_multimodal_rope(llama.describe(model, blocks, qwen3_5_text.norm))
 
 
 class Gguf(qwen3_5_text.Gguf):

@@ -13,7 +13,7 @@ from trainready_runtime.models.blocks.gated_attention import GatedAttention
 from trainready_runtime.models.blocks.mixer import MixerBlock
 from trainready_runtime.models.blocks.parts import Norm, Unsupported, Weight
 from trainready_runtime.models.blocks.projection import Projection
-from trainready_runtime.models.families import llama
+from trainready_runtime.models.families import llama, qwen3_vl
 from trainready_runtime.models.spec import TINY, Family, ModelSpec
 from trainready_runtime.ops.attention import Heads, HeadShape
 
@@ -72,7 +72,7 @@ def blocks(layer: Any, config: Any) -> list[Block]:
 
 
 def describe(model: Any) -> ModelSpec:
-    return llama.describe(model, blocks, norm)
+    return qwen3_vl.with_multimodal_rope(llama.describe(model, blocks, norm))
 
 
 class Gguf(gguf.GgufMapping):

@@ -115,10 +115,16 @@ def blocks(layer: Any, config: Any) -> list[Block]:
     ]
 
 
+def with_multimodal_rope(spec: ModelSpec) -> ModelSpec:
+    """Gives the rotary module three positions for each token, which transformers 5.17 needs even for text."""
+    assert spec.rope
+    return replace(spec, rope=MultimodalRope(spec.rope.module))
+
+
 def with_vision(spec: ModelSpec, model: Any, deepstack_layers: int = 0) -> ModelSpec:
     """Adds Qwen's images and their RoPE to the spec of a decoder."""
     vision = QwenVision(model.model, deepstack_layers=deepstack_layers)
-    return replace(spec, rope=MultimodalRope(model.get_decoder().rotary_emb), vision=vision)
+    return replace(with_multimodal_rope(spec), vision=vision)
 
 
 def describe(model: Any) -> ModelSpec:
