@@ -109,6 +109,17 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 @contextmanager
+def one_cpu_thread() -> Iterator[None]:
+    """For thousands of small operations. On a busy machine, each would wait for its slowest thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
 def forked_rng(device: torch.device) -> Iterator[None]:
     """Restores the random state of the CPU and of all GPUs like `device`, which `torch.manual_seed` seeds."""
     if device.type == "cpu":

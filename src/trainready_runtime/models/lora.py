@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from transformers.pytorch_utils import Conv1D
 
+from trainready_runtime.core.devices import one_cpu_thread
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import added_tokens, targets, untrained_tokens
 from trainready_runtime.models.structure import Structure, is_within, structure_of
@@ -33,7 +34,8 @@ def add_adapters(
     added_tokens.grow(model, rows_needed(config))
     config.base_model_name_or_path = None  # or PEFT warns that the Hub name became its folder in the cache
     torch.manual_seed(settings.seed)
-    adapted = get_peft_model(model, config)
+    with one_cpu_thread():
+        adapted = get_peft_model(model, config)
     if token_rows and not stored:
         _fill_blank_rows(adapted.get_input_embeddings().token_adapter)
     return adapted

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from trainready_runtime.backends.family_check import CannotCheck, find_image_mismatch, find_mismatch
@@ -247,7 +248,8 @@ def plan_model(
             adapted = earlier_adapter.add_empty(model, settings)
             stored = adapted.peft_config["default"]
         else:
-            adapted = lora.add_adapters(model, settings, stored=stored)
+            with torch.device("meta"):  # or PEFT would draw every adapter's values
+                adapted = lora.add_adapters(model, settings, stored=stored)
         names = lora.adapted_names(adapted)
         trained_towers = [
             tower for tower in structure.vision_towers if any(is_within(name, [tower]) for name in names)
