@@ -284,12 +284,14 @@ def main(kind: str, backend: Any, started: str) -> None:
         importlib.import_module(module)
     importing = float(started), time.time()
     request = json.loads(input())
-    requested_at = time.time()
+    requested_at, uncached = time.time(), []
 
     def wait_for_turn(first_step_end: float) -> None:
         start_up = importing, (requested_at, first_step_end)
         print(json.dumps({"start_up": start_up}), file=results, flush=True)
         input()
+        if request["uncached"]:
+            uncached.append(importlib.import_module("benchmarks.page_cache").Uncached(Path(request["model"])))
 
     result = {}
     if kind == "make":
@@ -297,6 +299,8 @@ def main(kind: str, backend: Any, started: str) -> None:
             make_subjects(table, backend)
     else:
         result = contend(kind, backend, request, wait_for_turn)
+    if uncached:
+        result |= uncached[0].metrics(len(result["step_seconds"]))
     print(json.dumps(result), file=results, flush=True)
     os._exit(0)
 

@@ -120,8 +120,8 @@ class Scheduler:
             options = {"max_memory": self.results.get(turn.peer, {}).get("peak_memory_bytes")}
             if not options["max_memory"]:
                 return {"failed": "its peer gave no peak to keep within"}
-        # In each table, our first run starts with an empty Triton cache. The peers share theirs.
-        cache = turn.table if turn.kind == "ours" else "peers"
+        # Our first run on each shape starts with an empty Triton cache. The peers share theirs.
+        cache = turn.shape if turn.kind == "ours" else "peers"
         try:
             with self._process(turn.kind, turn.backend, cache) as contender:
                 self.models[turn.shape].result()

@@ -22,6 +22,7 @@ class Table:
     rows: int = 8
     tokens: int = 2048  # in each row
     steps: int = 6
+    uncached: bool = False  # the timed steps find none of the model's files in the page cache
     settings: Json = field(default_factory=dict)
     contenders: dict[str, Entry]
 
@@ -108,7 +109,8 @@ TABLES = {
     "moe": Table(shape="Qwen3-30B-A3B-12-layers", contenders=against_unsloth(2) | DEFAULT),
     "27b": Table(
         shape="Qwen3.5-27B",
-        steps=4,
+        steps=3,
+        uncached=True,
         contenders={
             "ours, in 12 and 24 GiB": ("ours", {"max_memory": 12 * GIB, "max_host_memory": 24 * GIB})
         },

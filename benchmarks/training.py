@@ -38,7 +38,11 @@ def table_row(name: str, result: Json, peer: Json) -> str:
     memory = [f"{result[key] / GIB:.1f}" if key in result else "" for key in MEMORY_COLUMNS.values()]
     ratio = f"{peer['seconds'] / result['seconds']:.2f}x" if "seconds" in peer else ""
     start = f"{result['start_seconds']:.0f}"
-    cells = [name, f"{result['seconds']:.3f}", ratio, *memory, start, result.get("plan", "")]
+    how = result.get("plan", "")
+    if "reading_seconds" in result:
+        gib, seconds = result["drive_bytes"] / GIB, result["reading_seconds"]
+        how += f"; only reading its {gib:.0f} GiB takes {seconds:.1f} s"
+    cells = [name, f"{result['seconds']:.3f}", ratio, *memory, start, how]
     return f"| {' | '.join(cells)} |"
 
 

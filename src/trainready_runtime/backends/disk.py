@@ -32,7 +32,7 @@ from trainready_runtime.models.loading import meta_model
 from trainready_runtime.models.weights import read_model, shard_files
 
 READ_AHEAD_BLOCKS = 2  # whose weights are in the host's pages, or on their way there
-_THREADS = 4  # an NVMe drive needs several reads under way to reach its rate
+THREADS = 4  # an NVMe drive needs several reads under way to reach its rate
 _MEASURED_BYTES, _MEASURED_SCRATCH_BYTES = 256 * 2**20, 64 * 2**20
 
 
@@ -53,7 +53,7 @@ class Disk:
     def __init__(self, model: Any, folder: Path, scratch: Path, device: torch.device) -> None:
         self.model, self.folder, self.scratch = model, folder, scratch
         self.device = device
-        self._threads = ThreadPoolExecutor(_THREADS, "read weights")
+        self._threads = ThreadPoolExecutor(THREADS, "read weights")
         self._pages: deque[tuple[Tensor, Any]] = deque()  # each with the event after which it is free
 
     @cached_property
@@ -248,16 +248,16 @@ def _read_rates(path: Path) -> ReadRates:
             drop_cache(file.fileno(), 0, size, getattr(os, "POSIX_FADV_DONTNEED"))  # noqa: B009
     source = FileRange.of(path, 0, torch.uint8, (size,))
     pieces = list(source.split(offload.PAGE_BYTES))
-    pages = [torch.zeros(offload.PAGE_BYTES, dtype=torch.uint8) for _ in range(_THREADS)]
+    pages = [torch.zeros(offload.PAGE_BYTES, dtype=torch.uint8) for _ in range(THREADS)]
 
     def read_share(thread: int) -> None:
-        for piece in pieces[thread::_THREADS]:
+        for piece in pieces[thread::THREADS]:
             piece.read_into(pages[thread])
 
     def rate() -> float:
         start = time.perf_counter()
-        with ThreadPoolExecutor(_THREADS) as threads:
-            list(threads.map(read_share, range(_THREADS)))
+        with ThreadPoolExecutor(THREADS) as threads:
+            list(threads.map(read_share, range(THREADS)))
         return size / (time.perf_counter() - start)
 
     drive = rate()
