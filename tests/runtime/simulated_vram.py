@@ -89,7 +89,7 @@ def counted_allocations():
     with (
         patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
         patch.object(torch.UntypedStorage, "resize_", counted_resize),
-        patch.object(offload.CopyStreams, "page", lambda _: None),
+        patch.object(offload.CopyStreams, "pages", lambda _, count: [None] * count),
         patch.object(offload.OffloadedTensors, "_pairs", lambda _: []),
         patch.object(sliced_attention, "_multiplies_into_fp32", lambda *_: True),
         allocations,

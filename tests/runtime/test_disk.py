@@ -115,8 +115,8 @@ def test_a_new_plan_moves_weights_between_disk_host_and_device(tmp_path):
 
 def test_the_buffer_does_not_grow_with_the_model_and_no_pass_reads_more_than_the_model(tmp_path, monkeypatch):
     pages, reads = [], []
-    page, read_into = offload.CopyStreams.page, disk.FileRange.read_into
-    monkeypatch.setattr(offload.CopyStreams, "page", lambda own: pages.append(1) or page(own))
+    take, read_into = offload.CopyStreams.pages, disk.FileRange.read_into
+    monkeypatch.setattr(offload.CopyStreams, "pages", lambda own, n: pages.extend(range(n)) or take(own, n))
     monkeypatch.setattr(
         disk.FileRange, "read_into", lambda own, to: reads.append(own.bytes) or read_into(own, to)
     )

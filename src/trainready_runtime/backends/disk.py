@@ -78,7 +78,7 @@ class Disk:
         return DiskTensors([*zeroed, *others], self, chunks, zeroed, scratch_file)
 
     def start_read(self, chunk: _Chunk) -> tuple[Tensor, Future[None]]:
-        page, free = self._pages.popleft() if self._pages else (self.streams.page(), None)
+        page, free = self._pages.popleft() if self._pages else (self.streams.pages(1)[0], None)
 
         def read() -> None:
             if free is not None:

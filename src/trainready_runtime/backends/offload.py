@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainready_runtime.backends.pinned import pinned_pages
+
 # torch rounds each pinned allocation up to a power of two, so host memory is taken in pages of such a size.
 PAGE_BYTES = 16 * 2**20
 
@@ -25,16 +27,10 @@ class CopyStreams:
         self.to_host, self.to_device = self._new_stream(), self._new_stream()
         self.free_pages: list[Tensor] = []
 
-    def page(self) -> Tensor:
-        if self.free_pages:
-            return self.free_pages.pop()
-        try:
-            return torch.empty(PAGE_BYTES, dtype=torch.uint8, pin_memory=self.pinned)
-        except RuntimeError:  # Windows and WSL limit pinned memory; pageable memory is only slower
-            if not self.pinned:
-                raise
-            self.pinned = False
-            return self.page()
+    def pages(self, count: int) -> list[Tensor]:
+        if count > len(self.free_pages):
+            self.free_pages += self._new_pages(count - len(self.free_pages))
+        return [self.free_pages.pop() for _ in range(count)]
 
     def copy(self, stream: Any, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
         """Copies each (target, source) as `run` does."""
@@ -54,6 +50,14 @@ class CopyStreams:
         with torch.cuda.stream(stream):
             work()
             return stream.record_event()
+
+    def _new_pages(self, count: int) -> list[Tensor]:
+        if self.pinned:
+            try:
+                return pinned_pages(count, PAGE_BYTES, self.device)
+            except RuntimeError:  # Windows and WSL limit pinned memory; pageable memory is only slower
+                self.pinned = False
+        return [torch.empty(PAGE_BYTES, dtype=torch.uint8) for _ in range(count)]
 
     def _new_stream(self) -> Any:
         return torch.cuda.Stream(self.device) if self.pinned else None  # type: ignore[no-untyped-call]
@@ -79,7 +83,7 @@ class OffloadedTensors:
     def send(self) -> None:
         """Starts the copy to the host, unless there is one already."""
         if not self.pages:
-            self.pages = [self.streams.page() for _ in range(-(-self.bytes // PAGE_BYTES))]
+            self.pages = self.streams.pages(-(-self.bytes // PAGE_BYTES))
             self._copied = self.streams.copy(self.streams.to_host, self._pairs())
 
     def release(self) -> None:

@@ -32,6 +32,11 @@ def hide(package: str) -> None:
     sys.modules[package] = cast(Any, None)
 
 
+def is_plain_linux() -> bool:
+    """Returns False under WSL, where the GPU's memory is managed by Windows."""
+    return sys.platform == "linux" and "microsoft" not in platform.release().lower()
+
+
 def import_for_training(
     device: Device, disabled: Collection[Feature], *, unified: bool, external_code: bool = False
 ) -> None:
@@ -41,8 +46,7 @@ def import_for_training(
     """
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would compile its CPU operations, which is slow
     user_configured = any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ)
-    plain_linux = sys.platform == "linux" and "microsoft" not in platform.release().lower()
-    if device == "cuda" and plain_linux and not (user_configured or unified):
+    if device == "cuda" and is_plain_linux() and not (user_configured or unified):
         # Batches of mixed lengths would fragment the default allocator's pool.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if device == "cpu":
