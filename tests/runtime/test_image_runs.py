@@ -241,7 +241,7 @@ def test_the_plan_counts_the_tower_and_a_lack_of_memory_lowers_the_default_size(
     monkeypatch.setattr(model_plan, "find_image_mismatch", lambda config: None)
     free = [2**40]
     monkeypatch.setattr(
-        setup, "measure_budget", lambda *a, **k: replace(measure(*a, **k), free=free[0], used=0)
+        setup, "measure_budget", lambda *a, **k: replace(measure(*a, **k), free=free[0], used=0, link=0.0)
     )
     picture = save_picture(place.folder / "large.png", 0, (1024, 1024))
     data = place.data([{"messages": question(picture) + answer("Ada")}])

@@ -163,7 +163,7 @@ def transformers_and_peft(
 ) -> dict[str, Any]:
     """Times transformers and PEFT in a plain loop with SDPA. Every step trains on all rows."""
     model: Any = AutoModelForCausalLM.from_pretrained(
-        settings.model, dtype=compute.dtype, device_map={"": compute.device}
+        settings.model, dtype=compute.dtype, device_map={"": compute.device}, use_kernels=False
     )
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
