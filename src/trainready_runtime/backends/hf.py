@@ -235,7 +235,7 @@ class PatchedHFBackend(HFBackend):
         self.encoder: ImageEncoder | None = None
         if images:
             assert self.spec.vision and self.towers
-            self.encoder = ImageEncoder(self.spec.vision, self.towers, images, compute)
+            self.encoder = ImageEncoder(self.spec.vision, self.towers, images, compute, operations)
 
     def probe(self) -> list[str]:
         """Does nothing, since the spec says it all."""

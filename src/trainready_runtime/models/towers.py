@@ -1,4 +1,4 @@
-"""The vision tower and the projector of any model. They always run as transformers' own modules."""
+"""The vision tower and the projector of any model. They run as transformers' own modules."""
 
 from __future__ import annotations
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainready_kernels import Operations
+from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.ops.batches import Batch
 from trainready_runtime.ops.context import Context
@@ -64,6 +66,9 @@ class Vision:
     deepstack_layers: int = 0  # how many of the first layers get further features added to their output
 
     host_inputs: ClassVar[tuple[str, ...]] = ()  # those of the tower's inputs that stay on the host
+
+    def prepare(self, operations: Operations, compute: Compute, usual_pixel_values: int) -> None:
+        """Lets a family speed up its tower. Kernels may be tuned for images of `usual_pixel_values`."""
 
     def tower_inputs(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Turns the processor's output for one image into the tower's inputs. A worker thread calls it."""

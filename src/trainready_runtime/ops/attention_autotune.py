@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from warnings import catch_warnings, simplefilter
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from trainready_runtime.core.devices import Compute, seconds_of
 from trainready_runtime.ops.attention import MAX_FUSED_DIM, Attention, AttentionKernels, Heads, HeadShape
@@ -65,6 +67,34 @@ def _choose_kernels(
     return chosen
 
 
+def cudnn_suits_tower(compute: Compute, heads: int, dim: int, patches: int) -> bool:
+    """Tests cuDNN's forward pass on the patches of one image, which all see each other."""
+    if compute.device.type != "cuda" or torch.version.hip or compute.dtype == torch.float32 or not patches:
+        return False
+    generator = torch.Generator(compute.device).manual_seed(0)
+    size = 1, patches, 3, heads, dim
+    qkv = torch.randn(size, generator=generator, device=compute.device, dtype=compute.dtype)
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    q, k = q.clone(), k.clone()  # as RoPE leaves them
+
+    def attend(backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(q, k, v)
+
+    cudnn, flash = partial(attend, SDPBackend.CUDNN_ATTENTION), partial(attend, SDPBackend.FLASH_ATTENTION)
+    try:
+        with catch_warnings():
+            simplefilter("ignore")
+            agrees = _is_close(cudnn(), flash())
+    except RuntimeError:
+        return False
+    return agrees and seconds_of(cudnn, compute.device) < seconds_of(flash, compute.device)
+
+
+def _is_close(tried: Tensor, trusted: Tensor) -> bool:
+    return bool((tried - trusted).float().norm() <= _TOLERANCE * trusted.float().norm())
+
+
 class _Case:
     """Random inputs on which kernels are compared and timed."""
 
@@ -101,7 +131,7 @@ class _Case:
             pairs = list(zip(self.run(tried), self.run(trusted), strict=True))
         except Exception:  # Triton raises classes of its own
             return False
-        return all((a - b).float().norm() <= _TOLERANCE * b.float().norm() for a, b in pairs)
+        return all(_is_close(*pair) for pair in pairs)
 
     def seconds(self, kernels: AttentionKernels) -> float:
         return seconds_of(lambda: self.run(kernels), self.grad_out.device)

@@ -205,7 +205,9 @@ def make_builder(
     lora_ops = None
     if backend == "engine":
         lora_ops = choose_lora_ops(compute, operations.passes, planner.work)
-    processor = strategies.data.processor
+    images = None
+    if strategies.data.processor and strategies.image_sizes:
+        images = ImageSource(strategies.data.processor, cache_folder, strategies.image_sizes.pixel_values)
     return ModelBuilder(
         files=model.files,
         settings=settings,
@@ -220,5 +222,5 @@ def make_builder(
         token_rows=model.token_rows,
         token_pieces=model.token_pieces,
         scratch=scratch,
-        images=ImageSource(processor, cache_folder) if processor else None,
+        images=images,
     )

@@ -87,7 +87,7 @@ class Engine:
             towers = VisionTowers(model.get_base_model())
             towers.load(compute)
             towers.prepare()
-            self.encoder = ImageEncoder(spec.vision, towers, images, compute)
+            self.encoder = ImageEncoder(spec.vision, towers, images, compute, operations)
         mapped.release()
 
     @property

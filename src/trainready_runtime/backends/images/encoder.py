@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from trainready_kernels import Operations
 from trainready_runtime.backends.images.feature_cache import FeatureCache
 from trainready_runtime.backends.images.inputs import ImageSource, images_of
 from trainready_runtime.backends.images.prefetch import Prefetcher
@@ -27,8 +28,17 @@ class ImageEncoder:
     cached ones are exactly those that would be computed again.
     """
 
-    def __init__(self, vision: Vision, towers: VisionTowers, source: ImageSource, compute: Compute) -> None:
+    def __init__(
+        self,
+        vision: Vision,
+        towers: VisionTowers,
+        source: ImageSource,
+        compute: Compute,
+        operations: Operations,
+    ) -> None:
         self.vision, self.towers, self.source, self.compute = vision, towers, source, compute
+        # Only the forward pass of a tuned kernel is checked.
+        vision.prepare(operations, compute, 0 if towers.are_trained else source.largest_pixel_values)
         self.cache = None
         if source.cache_folder and not towers.are_trained:
             self.cache = FeatureCache(source.cache_folder)

@@ -37,6 +37,7 @@ class ImageSource:
 
     processor: ImageProcessor
     cache_folder: Path | None = None  # for a frozen tower's features, if they will be needed again
+    largest_pixel_values: int = 0  # of an image in the data; many have that size, as it is the limit
 
     def pixel_inputs(self, images: Sequence[Any], dtype: torch.dtype) -> dict[str, Any]:
         """Returns the processor's output for the images of one example, on the host."""

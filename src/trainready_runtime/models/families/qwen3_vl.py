@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,9 @@ import torch
 from torch import Tensor
 from transformers import vision_utils
 
-from trainready_runtime.models import gguf_qwen_vision
+from trainready_kernels import Operations
+from trainready_runtime.core.devices import Compute
+from trainready_runtime.models import gguf_qwen_vision, qwen_tower
 from trainready_runtime.models.blocks.attention import DEFAULT_ROPE
 from trainready_runtime.models.blocks.base import Block
 from trainready_runtime.models.blocks.mixer import Mixer, MixerBlock
@@ -58,11 +59,8 @@ class QwenVision(Vision):
         derived = {"interp_indices": indices, "interp_weights": weights, "position_ids": positions}
         return super().tower_inputs(inputs) | derived
 
-    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        patch_embedding = self.module.visual.patch_embed.proj
-        if isinstance(patch_embedding, torch.nn.Conv3d):  # and has no adapter
-            patch_embedding.forward = partial(_convolve_whole_patches, patch_embedding)  # type: ignore[method-assign]
-        return super().features(inputs)
+    def prepare(self, operations: Operations, compute: Compute, usual_pixel_values: int) -> None:
+        qwen_tower.speed_up(self.module.visual, operations, compute, usual_pixel_values)
 
     def grid(self, inputs: Mapping[str, Tensor]) -> Grid:
         return tuple((inputs["image_grid_thw"][0, 1:] // self.module.visual.spatial_merge_size).tolist())
@@ -74,11 +72,6 @@ class QwenVision(Vision):
             positions[:, start:end] = positions[0, start] + np.indices((1, rows, columns)).reshape(3, -1)
             positions[:, end : example_ends[example_start]] -= rows * columns - max(rows, columns)
         return torch.from_numpy(positions)
-
-
-def _convolve_whole_patches(convolution: Any, patches: Tensor) -> Tensor:
-    """A kernel as large as its input is a matmul. Without cuDNN, Conv3d would loop over the patches."""
-    return torch.nn.functional.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
 
 
 class DeepstackMlp(MixerBlock):
