@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -27,12 +26,12 @@ class ContenderFailed(Exception):
 class Contender:
     """A process of peers.py. It imports its libraries at once, and then answers each line with a line."""
 
-    def __init__(self, kind: str, backend: str, triton_cache: Path) -> None:
+    def __init__(self, python: str, kind: str, backend: str, triton_cache: Path) -> None:
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.folder = tempfile.TemporaryDirectory()  # Unsloth writes its compiled code where it runs
         self.pauses: list[tuple[float, float]] = []
         self.child = subprocess.Popen(
-            [sys.executable, str(SCRIPT), kind, backend, repr(time.time())],
+            [python, str(SCRIPT), kind, backend, repr(time.time())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,

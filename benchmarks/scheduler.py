@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -49,8 +50,9 @@ class Scheduler:
     A random model is written when the disk has room for it, and deleted after its last turn.
     """
 
-    def __init__(self, turns: list[Turn], folder: Path, peers: int, timeout: float) -> None:
+    def __init__(self, turns: list[Turn], folder: Path, peers: int, timeout: float, peer_python: str) -> None:
         self.waiting, self.folder, self.peers, self.timeout = list(turns), folder, peers, timeout
+        self.peer_python = peer_python
         self.active: dict[Future[Json], Turn] = {}
         self.results: dict[Turn, Json] = {}
         self.models: dict[str, Future[None]] = {}  # those on disk, or being written
@@ -148,8 +150,10 @@ class Scheduler:
 
     @contextmanager
     def _process(self, kind: str, backend: str, cache: str) -> Iterator[Contender]:
+        # The peers' transformers writes the models too, since it may be the older one.
+        python = sys.executable if kind in ("ours", "accelerate") else self.peer_python
         with self.timing:
-            contender = Contender(kind, backend, self.folder / "triton" / cache)
+            contender = Contender(python, kind, backend, self.folder / "triton" / cache)
             self.processes.add(contender)
         try:
             yield contender

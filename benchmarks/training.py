@@ -66,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="N",
         help="how many peers may warm up at once, beside ours",
     )
+    parser.add_argument("--peer-python", default=sys.executable, help="of the peers' own environment")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each contender")
     arguments = parser.parse_args()
 
@@ -93,7 +94,9 @@ def main() -> int:
     arguments = parse_arguments()
     turns = list(chosen_turns(arguments))
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        scheduler = Scheduler(turns, Path(folder).resolve(), arguments.background, arguments.timeout)
+        scheduler = Scheduler(
+            turns, Path(folder).resolve(), arguments.background, arguments.timeout, arguments.peer_python
+        )
         results = scheduler.results
         for turn in scheduler.run():
             print(table_row(f"{turn.table}: {turn.name}", results[turn], {}), file=sys.stderr, flush=True)

@@ -1,5 +1,7 @@
 """The scheduler, with real processes that only sleep and note the time in place of training."""
 
+import sys
+
 import pytest
 
 from benchmarks import contender, scheduler, tables, training
@@ -45,7 +47,7 @@ def make(tmp_path, monkeypatch):
 
     def make(names, peers, timeout=60):
         turns = [Turn(table, name, "cpu") for table in names for name in CONTENDERS]
-        return Scheduler(turns, tmp_path / "models", peers, timeout)
+        return Scheduler(turns, tmp_path / "models", peers, timeout, sys.executable)
 
     return make
 
