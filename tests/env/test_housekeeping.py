@@ -74,6 +74,14 @@ def test_clean_says_what_it_freed_and_keeps_what_is_needed(tiny_env):
     tiny_env.assert_torch_works()
 
 
+def test_clean_deletes_the_weights_that_a_killed_run_was_streaming(tiny_env):
+    left = tiny_env.environment() / "scratch/run-abcd1234"
+    left.mkdir(parents=True)
+    (left / "weights-1").write_bytes(bytes(2_000_000))
+    assert tiny_env.json("clean", "--yes")["freed"]["temporary files of killed runs"] == 2_000_000
+    assert not left.exists()
+
+
 def test_installs_and_repairs_survive_kill_9_at_random_moments(tiny_env, monkeypatch, capsys):
     monkeypatch.setattr(kill_installs, "COMPUTE", "import torch; assert torch.ones(3).sum() == 3")
     monkeypatch.chdir(tiny_env.folder)

@@ -15,7 +15,7 @@ from trainready.env.store.generation import Generation
 @contextmanager
 def scratch_folder(generation: Generation, say: Callable[[str], None]) -> Iterator[Path]:
     """Yields a new locked folder, after deleting those that killed runs left behind."""
-    root = generation.folder / "scratch"
+    root = generation.scratch
     root.mkdir(exist_ok=True)
     with ExitStack() as stack:
         # Without this lock, a folder that is not yet locked would look stale.

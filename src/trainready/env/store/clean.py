@@ -51,6 +51,8 @@ def clean(home: Home, *, everything: bool) -> Cleaned:
             of_name = f" of {place.name}" if place.name else ""
             cleaned.count(f"environment {generation.number}{of_name}", size)
 
+    cleaned.delete("temporary files of killed runs", _left_by_killed_runs(home))
+
     needed = {inventory.NAME}
     if not everything:
         needed |= _locked_files(home)
@@ -71,6 +73,17 @@ def clean(home: Home, *, everything: bool) -> Cleaned:
             with gc.unless_disk_full():  # a state that still names a deleted generation does no harm
                 documents.write(place.state, state.State(number))
     return cleaned
+
+
+def _left_by_killed_runs(home: Home) -> Survey:
+    whole = Survey()
+    for generation in named.all_generations(home):
+        folders = list(generation.scratch.glob("run-????????"))  # first, in case a run starts meanwhile
+        if not generation.is_in_use():
+            for found in (survey(folder, lambda _: None) for folder in folders):
+                whole.files += found.files
+                whole.folders += found.folders
+    return whole
 
 
 def _locked_files(home: Home) -> set[str]:

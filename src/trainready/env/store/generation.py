@@ -67,6 +67,11 @@ class Generation(Struct, frozen=True):
         require_exec(self.venv)
 
     @property
+    def scratch(self) -> Path:
+        """Returns the folder that holds each run's temporary folder."""
+        return self.folder / "scratch"
+
+    @property
     def record_file(self) -> Path:
         return self.folder / "environment.json"
 
