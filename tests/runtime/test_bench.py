@@ -8,6 +8,7 @@ import torch
 from tests.runtime.running import DEVICE
 from tests.runtime.tiny import FP32
 from trainready_runtime.bench import contenders, shapes, short, subjects
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 
 TINY_LLAMA = shapes.llama(1, 32, 64, 4, 2, 99, tied=True)
@@ -26,6 +27,13 @@ def test_every_contender_trains_on_the_stated_number_of_tokens(tmp_path):
     assert [len(row["input_ids"]) for row in contenders.tokenised(settings)] == [40, 40, 40]
     ours = contenders.ours(settings, contenders.Stopwatch(cpu), "cpu", {}, unified=False, progress=print)
     assert ours["tokens"] == 3 * 40
+
+
+def test_a_full_disk_is_refused_before_the_model_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(short.shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * 10**8))
+    with pytest.raises(Failure, match=r"needs 3.7 GB in .*, which has 0.3 GB free"):
+        short.benchmark("moe", DEVICE, FP32, {}, tmp_path, print)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_peer_that_runs_out_of_memory_is_left_out(tmp_path, monkeypatch):

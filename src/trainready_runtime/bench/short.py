@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 
 from trainready_runtime.bench import contenders
 from trainready_runtime.bench.contenders import Stopwatch
-from trainready_runtime.bench.shapes import SHAPES
+from trainready_runtime.bench.shapes import SHAPES, Shape
 from trainready_runtime.bench.subjects import write_data, write_model
 from trainready_runtime.core.devices import Compute, free_memory_bytes
-from trainready_runtime.core.errors import is_out_of_memory
+from trainready_runtime.core.errors import Failure, is_out_of_memory
 from trainready_runtime.core.protocol import BenchFamily, Device, Feature
 from trainready_runtime.core.settings import Settings
+from trainready_runtime.models.loading import meta_model
 
 STEPS = 5
 _VRAM_FOR_1B = 10 * 2**30  # what transformers and PEFT need
@@ -47,6 +49,7 @@ def benchmark(
     else:
         rows, tokens = 8, 1024
     shape, folder, data = SHAPES[name], scratch / "timed", scratch / "timed.jsonl"
+    _require_disk_space(shape, scratch)
     progress(f"writing a model of the shape of {name}")
     write_model(shape, folder, compute.device)
     write_data(shape, data, "text", rows, tokens)
@@ -72,6 +75,14 @@ def benchmark(
     if family == "llama":
         results["the limit"] = contenders.limit(shape, rows, tokens, STEPS, compute, watch())
     return {"shape": name, "rows": rows, "tokens": tokens, "contenders": results}
+
+
+def _require_disk_space(shape: Shape, scratch: Path) -> None:
+    needed, free = 2 * meta_model(shape.config()).num_parameters(), shutil.disk_usage(scratch).free
+    if needed > free:
+        place = f"{scratch.parent}, which has {free / 1e9:.1f} GB free"
+        cause = f"its random model needs {needed / 1e9:.1f} GB in {place}"
+        raise Failure(cause, blame="machine", hint="free some space there, and run `trainready bench` again")
 
 
 def _shares_memory(device: torch.device) -> bool:

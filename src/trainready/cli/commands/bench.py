@@ -68,7 +68,7 @@ def _failure(home: Home, request: VerifyRequest, evidence: Evidence) -> Trainrea
     if evidence.blame == "internal" and not request.python:
         return InternalError(cause, details=f"The traceback is in {home.log}.")
     hint = ("check that nothing else is using the device or its memory, and run ", Command("bench"), " again")
-    return TrainreadyError(cause, hint=hint)
+    return TrainreadyError(cause, hint=evidence.hint or hint)
 
 
 def _show(benchmark: Benchmark, evidence: Evidence) -> None:
