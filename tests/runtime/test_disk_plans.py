@@ -1,5 +1,6 @@
 """When the planner leaves weights on disk, and whole runs that do."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -94,3 +95,21 @@ def test_a_limit_that_not_even_disk_can_meet_is_named(deep):
     with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
         deep.train(max_host_memory=2**20)
     assert caught.value.blame == "input" and "raise `--max-host-memory`" in caught.value.hint
+    assert "close other programs" not in caught.value.hint
+
+
+def test_weights_that_need_scratch_space_are_named_and_refused_without_it(deep, monkeypatch):
+    options = {"method": "qlora", "max_length": 64, "batch_size": 2, "rank": 2}
+    options["max_host_memory"] = least_in_memory(deep, **options) - 2**19
+    assert "GiB are first written to" in deep.train(dry_run=True, **options).notices[0]
+    usage = shutil.disk_usage(deep.folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
+    with pytest.raises(Failure, match=r"read from disk need .* MB in .*, which has 0.1 MB free") as caught:
+        deep.train(**options)
+    assert "TRAINREADY_HOME" in caught.value.hint
+
+
+def test_on_a_cpu_moving_the_weights_adds_to_the_computing():
+    cpu = replace(DESKTOP, link=0.0, flops=1e12, cached_disk=1e10, launch_seconds=0.0)
+    overlapped, added = (planner(9, budget=replace(cpu, cpu_copy=rate)).plan() for rate in (0.0, 1e9))
+    assert added.step_seconds > overlapped.step_seconds + 2 * added.disk_bytes / 1e9

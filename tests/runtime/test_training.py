@@ -234,10 +234,15 @@ def test_the_first_line_has_the_validation_loss_before_training(place):
     assert len(rest) == 5 and not any("initial_validation_loss" in line for line in rest)
 
 
-def test_a_peak_over_the_cap_is_said_once(place, monkeypatch):
-    monkeypatch.setattr("trainready_runtime.train.trainer.peak_memory_bytes", lambda _: 2**41)
-    (notice,) = place.train(max_memory=2**40).notices
-    assert "2048.0 GiB, more than the 1024.0 GiB of `--max-memory`" in notice
+@pytest.mark.parametrize("option", ["max_memory", "max_host_memory"])
+def test_a_peak_over_the_cap_is_said_once(place, monkeypatch, option):
+    def peak(device):
+        monkeypatch.setattr("trainready_runtime.core.devices.process_memory_bytes", lambda: 2**41)
+        return 2**41
+
+    monkeypatch.setattr("trainready_runtime.train.trainer.peak_memory_bytes", peak)
+    (notice,) = place.train(**{option: 2**40}).notices
+    assert f"2048.0 GiB, more than the 1024.0 GiB of `--{option.replace('_', '-')}`" in notice
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

@@ -30,7 +30,7 @@ OPTIONS = {
     "fetch_images": "Download the images that rows name by URL.",
     "skip_bad_rows": "Skip and count the rows that cannot be read, instead of failing.",
     "precision": "The compute precision. Default: the run's.",
-    "max_memory": "A VRAM limit, such as 6GiB.",
+    "max_memory": "A limit on VRAM, or on a CPU on RAM, such as 6GiB.",
     "seed": "The seed for the confidence intervals. Default: 0.",
     "trust_remote_code": "Run the code that comes with the model.",
 }

@@ -123,10 +123,11 @@ class Disk:
         storages = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors)}
         targets = [offload.bytes_of(storage) for storage in storages.values()]
         self.scratch.mkdir(parents=True, exist_ok=True)
+        buffer = torch.empty(offload.PAGE_BYTES, dtype=torch.uint8)  # since numpy would fix a storage's size
         with tempfile.NamedTemporaryFile(dir=self.scratch, prefix="weights-", delete=False) as file:
             for target in targets:
                 for piece in torch.split(target, offload.PAGE_BYTES):
-                    file.write(piece.to("cpu", copy=True).numpy().data)  # numpy would fix a storage's size
+                    file.write(buffer[: len(piece)].copy_(piece).numpy().data)
         chunks: list[_Chunk] = []
         path, offset = Path(file.name), 0
         for target in targets:

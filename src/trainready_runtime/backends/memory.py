@@ -89,6 +89,7 @@ class DeviceBudget:
     strict_host: bool = False  # no plan may go past `host`, even a little
     disk: float = 0.0  # bytes a second that weights can be read at; 0 where they may not stay on disk
     cached_disk: float = 0.0  # the same, from the page cache
+    cpu_copy: float = 0.0  # bytes a second at which a CPU moves read weights into place; 0 on a GPU
     free_ram: int = 0  # what the run leaves of this can serve as page cache
     flops: float = 2e11
     link: float = 0.0  # bytes a second to the host; 0 where offloading would gain nothing
@@ -124,6 +125,7 @@ class MemoryPlan:
     cuda_graphs: bool = False
     host_bytes: int = 0  # that offloading takes
     disk_bytes: int = 0  # that each pass reads
+    scratch_bytes: int = 0  # those of them that are first written to a scratch folder
     step_seconds: float | None = None  # estimated, where the planner compares plans by time
     parts: dict[str, int] = field(default_factory=dict)  # the expected bytes, by what takes them
 

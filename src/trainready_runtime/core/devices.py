@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import sys
 from collections.abc import Callable, Iterator
@@ -188,6 +189,12 @@ def release_memory(device: torch.device) -> None:
     synchronize(device)
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+def trim_host_memory() -> None:
+    """Returns freed RAM to the system. glibc keeps what lies between allocations that are still in use."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def reset_peak_memory(device: torch.device) -> None:

@@ -31,6 +31,7 @@ _CAPPED_HOST_SHARE = 0.9  # with `--max-host-memory`, the user has said what the
 _HOST_GROWTH = 2**30  # of the process itself: compiled kernels, and temporaries while the model loads
 _NOMINAL_DISK = 1e9  # bytes a second, to learn whether disk would help before it is measured
 _NOMINAL_LINK = 1e10  # the same, from the host to the device
+_COPIED_BYTES = 64 * 2**20
 _HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
 
 
@@ -117,6 +118,9 @@ def with_measured_disk(
     rates = measure_read_rates(checkpoint, scratch)
     free_ram = devices.free_host_memory_bytes() // world.local_size
     own = replace(budget, disk=rates.drive, cached_disk=rates.cached, free_ram=free_ram, flops=flops)
+    if compute.device.type == "cpu":
+        weights = torch.ones(_COPIED_BYTES, dtype=torch.uint8)
+        own = replace(own, cpu_copy=_COPIED_BYTES / _mean_seconds(weights.clone))
     budgets: list[DeviceBudget] = world.gather(own)
     return min(budgets, key=lambda each: each.disk)
 
@@ -130,7 +134,14 @@ def _matmul_rate(compute: Compute) -> float:
         torch.mm(x, x)
         devices.synchronize(compute.device)
 
-    return 2 * size**3 / min(timeit.repeat(multiply, number=1, repeat=3))
+    return 2 * size**3 / _mean_seconds(multiply)
+
+
+def _mean_seconds(work: Callable[[], object]) -> float:
+    """Times `work` for at least 0.2 s, so that other programs' load counts as it will in training."""
+    work()
+    count, seconds = timeit.Timer(work).autorange()
+    return seconds / count
 
 
 def _link_rate(x: torch.Tensor) -> float:
@@ -245,31 +256,41 @@ class MemoryPlanner:
         cause = f"this run needs at least {needed} of {self.budget.name}, and {limit} {free}"
         return Failure(cause, blame="input" if flag else "machine", hint=self.advice(plan))
 
-    def disk_notice(self, plan: MemoryPlan) -> str:
+    def disk_notice(self, plan: MemoryPlan, scratch: Path) -> str:
         """Says what reading weights from disk costs, and which options would avoid it."""
         size, rate = gibibytes(plan.disk_bytes), self.budget.disk / 1e9
         notice = (
             f"the model does not fit in memory, so each forward and each backward pass reads "
             f"{size} of its weights from disk; the drive reads about {rate:.1f} GB/s"
         )
+        if written := self.scratch_bytes(plan):
+            notice += f"; {gibibytes(written)} are first written to {scratch.parent}"
         in_memory = replace(self, budget=replace(self.budget, disk=0.0))
         ways = [flags for flags, other in in_memory._alternatives(plan) if other.fits()]
         return f"{notice}; `{ways[0]}` would fit without that" if ways else notice
+
+    def scratch_bytes(self, plan: MemoryPlan) -> int:
+        """Returns how much of the streamed weights must be written to the scratch folder."""
+        in_checkpoint = plan.disk_bytes - plan.scratch_bytes
+        return plan.scratch_bytes + (in_checkpoint // 2 if self.settings.fp8 else 0)
 
     def advice(self, plan: MemoryPlan) -> str:
         """Suggests changes of options, but only ones that are expected to fit."""
         ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
         if ways:
             return "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
-        cap = self.settings.max_memory
-        more = "close other programs that hold memory"
+        steps = []
+        cap, host_cap = self.settings.max_memory, self.settings.max_host_memory
         if cap and cap <= plan.bytes:
-            more = f"raise `--max-memory` to {gibibytes(plan.bytes + _VARIATION, math.ceil).replace(' ', '')}"
+            enough = gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
+            steps.append(f"raise `--max-memory` to {enough}")
+        elif host_cap != self.budget.free:
+            steps.append("close other programs that hold memory")
         if self.work.vision and not self.resumed:
-            more += ", lower `--image-size`"
-        if self.settings.max_host_memory:
-            more += ", raise `--max-host-memory`"
-        return f"{more}, or take a smaller model"
+            steps.append("lower `--image-size`")
+        if host_cap:
+            steps.append("raise `--max-host-memory`")
+        return f"{', '.join(steps)}, or take a smaller model"
 
     def _alternatives(self, plan: MemoryPlan) -> Iterator[tuple[str, MemoryPlanner]]:
         """Yields the flags of each leaner way to run, with the planner that those flags would give."""

@@ -143,7 +143,7 @@ def prepare_run(
     callbacks.on_memory_budget(world.device, planner.budget.free)  # before autotuning, which takes memory
     memory = planner.plan(resumed.micro_batch_tokens if resumed else None)
     if memory.disk_layers and memory.bytes <= planner.budget.free:
-        callbacks.on_notice(planner.disk_notice(memory))
+        callbacks.on_notice(planner.disk_notice(memory, scratch))
     end_tokens = [*stages.earlier_end_tokens(settings, resumed), *data.training.corpus.end_tokens]
     schedule = Schedule(settings, len(data.training), planner.work.hidden, data.mix)
     cache_folder = features_folder if schedule.steps > schedule.epoch_steps else None

@@ -127,6 +127,7 @@ def _train(
 ) -> TrainResult:
     if not run.fits:
         raise run.planner.refusal()
+    _require_scratch_space(scratch, run.planner.scratch_bytes(run.memory) * run.world.local_size)
     output = Path(run.settings.output)
     tokenizer_files: list[str] = []
     if run.world.rank == 0:
@@ -158,6 +159,16 @@ def _tokenizer_files(run: PreparedRun, scratch: Path) -> list[str]:
     """Returns the names of the tokenizer's and the processor's files. Only saving them tells those."""
     run.save_tokenizer_and_processor(scratch)
     return ownership.files_in(scratch)
+
+
+def _require_scratch_space(scratch: Path, needed: int) -> None:
+    if needed and needed > (free := shutil.disk_usage(scratch).free):
+        cause = (
+            f"the weights that are read from disk need {needed / 1e6:,.1f} MB in {scratch.parent}, "
+            f"which has {free / 1e6:,.1f} MB free"
+        )
+        hint = "free some space, or use a larger disk: for `TRAINREADY_HOME`, or from Python for `TMPDIR`"
+        raise Failure(cause, blame="machine", hint=hint)
 
 
 def _require_disk_space(output: Path, plan: RunPlan, settings: Settings) -> None:

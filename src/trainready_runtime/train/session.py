@@ -86,7 +86,7 @@ class Session(ExitStack):
                 metrics = self._train_step(step)
             self.history.append(metrics)
             self.callbacks.on_step(metrics)
-            self._check_memory_cap(int(metrics["peak_memory_bytes"]))
+            self._check_memory_caps(int(metrics["peak_memory_bytes"]))
             due = self._is_checkpoint_due(step, saved_at)
             with self._saving_on_failure():
                 votes = self.world.sum({"stop": self.callbacks.should_stop(), "due": due})
@@ -210,15 +210,20 @@ class Session(ExitStack):
             )
         return Failure(error.cause, blame="machine", hint=hint)
 
-    def _check_memory_cap(self, peak: int) -> None:
-        """Warns once if the run exceeds `--max-memory`. torch can enforce the cap on a GPU, not on a CPU."""
-        cap = self.settings.max_memory
-        if cap and peak > cap and not self._warned_of_memory_cap:
-            self._warned_of_memory_cap = True
-            self.callbacks.on_notice(
-                f"this run has used {gibibytes(peak)}, more than the {gibibytes(cap)} of `--max-memory`; "
-                "lower `--micro-batch-tokens`, or turn on gradient checkpointing with `--recompute`"
-            )
+    def _check_memory_caps(self, peak: int) -> None:
+        """Warns once if the run exceeds a limit. torch can enforce one on VRAM, but not on RAM."""
+        host = peak if self.world.device.type == "cpu" else devices.process_memory_bytes()
+        limits = {
+            "--max-memory": (peak, self.settings.max_memory),
+            "--max-host-memory": (host, self.settings.max_host_memory),
+        }
+        for flag, (used, cap) in limits.items():
+            if cap and used > cap and not self._warned_of_memory_cap:
+                self._warned_of_memory_cap = True
+                self.callbacks.on_notice(
+                    f"this run has used {gibibytes(used)}, more than the {gibibytes(cap)} of `{flag}`; "
+                    f"the estimate was too low, so lower the limit by {gibibytes(used - cap, math.ceil)}"
+                )
 
     def _require_finite_weights(self, step: int) -> None:
         """Raises Diverged if the update of `step` has left NaN or infinite weights or losses."""

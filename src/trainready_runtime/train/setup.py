@@ -62,7 +62,10 @@ def plan_inference(
         strategies.allow_disk(max_length, False, scratch)
     backend, planner = strategies.choose(max_length)
     if not planner.fits():
-        hint = "close other programs, or score shorter rows with `--max-length N`"
+        more = (
+            "raise `--max-memory`" if settings.max_memory == planner.budget.free else "close other programs"
+        )
+        hint = f"{more}, or score shorter rows with `--max-length N`"
         if settings.method == "grpo":
             hint += "; with `--samples 0` and no reward, nothing is generated and weights can be offloaded"
         raise Failure(planner.refusal().cause, blame="machine", hint=hint)

@@ -22,7 +22,7 @@ from trainready_runtime.backends.engine.token_rows import TokenRows
 from trainready_runtime.backends.images.encoder import ImageEncoder
 from trainready_runtime.backends.images.inputs import ImageSource
 from trainready_runtime.backends.memory import MemoryPlan
-from trainready_runtime.core.devices import Compute
+from trainready_runtime.core.devices import Compute, trim_host_memory
 from trainready_runtime.data.examples import Row
 from trainready_runtime.models import families
 from trainready_runtime.models.blocks.parts import Loader
@@ -72,6 +72,7 @@ class Engine:
             on_layer_loaded(layer)
             if plan.disk_layers:
                 _unmap_small_weights(layer.module)
+                trim_host_memory()
             mapped.release()
         for part in spec.outer_parts:
             part.load(loader)

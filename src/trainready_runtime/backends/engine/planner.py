@@ -42,6 +42,7 @@ class _DiskShare(NamedTuple):
     layers: frozenset[int]
     bytes: int
     buffer_bytes: int  # of the host pages that they are read through
+    scratch_bytes: int
 
 
 @dataclass(frozen=True)
@@ -221,6 +222,7 @@ class _CostModel:
             cuda_graphs=graphs,
             host_bytes=host_tables + host_weights + host_activations,
             disk_bytes=on_disk.bytes,
+            scratch_bytes=on_disk.scratch_bytes,
             parts=parts,
         )
 
@@ -234,10 +236,9 @@ class _CostModel:
         return seconds
 
     def _disk_share(self, layers: frozenset[int]) -> _DiskShare:
-        sizes = [
-            self.costs[block].weight_bytes for layer in layers for block in self.spec.layers[layer].blocks
-        ]
-        return _DiskShare(layers, sum(sizes), disk.buffer_bytes(sizes))
+        costs = [self.costs[block] for layer in layers for block in self.spec.layers[layer].blocks]
+        sizes, scratch = [cost.weight_bytes for cost in costs], sum(cost.scratch_bytes for cost in costs)
+        return _DiskShare(layers, sum(sizes), disk.buffer_bytes(sizes), scratch)
 
     def _least_on_disk(self, streaming: _Streaming, host: int) -> _DiskShare:
         """Leaves on disk the layers that `host` bytes cannot hold, or all if host memory is of no use."""
@@ -290,6 +291,9 @@ class _CostModel:
 
         if plan.disk_bytes:
             reading = self._reading_seconds(plan)
+            if self.budget.cpu_copy:  # the cores that compute also copy: into a page, and then out of it
+                copying = plan.disk_bytes * (1 / self.budget.cached_disk + 1 / self.budget.cpu_copy)
+                forward, backward = forward + copying, backward + copying
             forward = max(forward, reading) + _COPIES_SLOW_COMPUTE * reading
             backward = max(backward, reading) + _COPIES_SLOW_COMPUTE * reading
 

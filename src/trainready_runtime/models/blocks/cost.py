@@ -30,6 +30,7 @@ class Cost:
     # Whatever the number of tokens:
     weights: int = 0  # frozen weights that a pass reads
     weight_bytes: int = 0
+    scratch_bytes: int = 0  # those of them that cannot be read from the checkpoint again
     host_bytes: int = 0  # weights that always stay in host memory
     unpacked_bytes: int = 0  # 16-bit copies of 4-bit weights, which exist while the block runs
 

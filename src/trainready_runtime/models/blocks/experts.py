@@ -109,6 +109,7 @@ class Experts(Part):
         return Cost(
             weights=weights,
             weight_bytes=weight_bytes,
+            scratch_bytes=weight_bytes,
             unpacked_bytes=sizing.itemsize * unpacked + 4 * adapters,  # with the adapters' new gradients
             saved_bytes=sizing.itemsize * (hidden + self.top_k * 2 * (inner + rank)),
             resident_bytes=self.top_k * _INDEX_BYTES,

@@ -53,9 +53,11 @@ class Projection(Part):
     def cost(self, sizing: Sizing) -> Cost:
         padding = rank_padding(len(self.modules) * sizing.rank)
         weights = (self.outputs + padding) * (self.inputs + padding)
+        weight_bytes = int(weights * (FOUR_BIT_BYTES if sizing.four_bit else sizing.itemsize))
         return Cost(
             weights=weights,
-            weight_bytes=int(weights * (FOUR_BIT_BYTES if sizing.four_bit else sizing.itemsize)),
+            weight_bytes=weight_bytes,
+            scratch_bytes=weight_bytes if sizing.four_bit else 0,
             unpacked_bytes=weights * sizing.itemsize if sizing.four_bit else 0,
             resident_bytes=padding * sizing.itemsize,  # x·Aᵀ
             matmul_flops=2 * weights,
