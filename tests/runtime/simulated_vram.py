@@ -20,6 +20,7 @@ from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import lora
+from trainready_runtime.models.blocks import experts
 from trainready_runtime.models.loading import meta_model
 from trainready_runtime.ops import sliced_attention
 from trainready_runtime.ops.batches import continued, pack
@@ -92,20 +93,22 @@ def counted_allocations():
         patch.object(offload.CopyStreams, "pages", lambda _, count: [None] * count),
         patch.object(offload.OffloadedTensors, "_pairs", lambda _: []),
         patch.object(sliced_attention, "_multiplies_into_fp32", lambda *_: True),
+        patch.object(experts, "architecture", lambda _: "sm_90"),
         allocations,
     ):
         yield allocations
 
 
-def simulate_step(config, plan, attention, row_tokens):
-    """Returns the allocations of one micro-batch of bf16 LoRA, with AdamW's state."""
+def simulate_step(config, plan, attention, row_tokens, *, four_bit):
+    """Returns the allocations of one micro-batch of bf16 LoRA or QLoRA, with AdamW's state."""
     model = meta_model(config).to(torch.bfloat16).to_empty(device="cpu")
     model.tie_weights()
     model = lora.add_adapters(model, Settings())
     compute, operations = Compute(torch.device("cpu"), torch.bfloat16, True), triton_operations()
     batch = pack([continued([0], [0] * (row_tokens - 1))] * (plan.tokens // row_tokens))
+    lora_ops = FusedLoraOps(operations.passes)
     with counted_allocations() as allocations:
-        engine = Engine(model, compute, operations, attention, plan, lora_ops=FusedLoraOps(operations.passes))
+        engine = Engine(model, compute, operations, attention, plan, lora_ops=lora_ops, quantize=four_bit)
         adapters = lora.trained_parameters(model).values()
         for parameter in adapters:
             allocations.note(parameter.untyped_storage())

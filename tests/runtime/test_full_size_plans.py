@@ -31,6 +31,6 @@ def test_a_capped_plan_covers_the_peak_with_little_to_spare(shape, gib):
     sizes["trained_parameters"] = sum(each.numel() for each in adapters)
     work = Workload(**sizes, spec=spec, longest=2048, step_tokens=16384, triton=True)
     plan = plan_engine(work, replace(CARD, free=gib * GIB), None, None)
-    allocations = simulate_step(config, plan, FLASH, work.longest)
+    allocations = simulate_step(config, plan, FLASH, work.longest, four_bit=False)
     # The rest is for the libraries' workspaces and for fragmentation.
     assert 0.7 * plan.bytes < allocations.peak < 0.9 * plan.bytes <= gib * GIB, allocations.where

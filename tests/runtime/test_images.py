@@ -12,6 +12,7 @@ from transformers.models.mllama import processing_mllama as mllama
 
 from tests.runtime.cuda_graphs import graphs  # noqa: F401
 from tests.runtime.tiny import FP32, MODELS, gradients, lean_plan, network_of, worst_error
+from trainready_kernels import reference_operations
 from trainready_runtime.backends import offload
 from trainready_runtime.backends.base import Sampling
 from trainready_runtime.backends.family_check import find_image_mismatch
@@ -22,7 +23,7 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
 from trainready_runtime.data.images import StoredImage
-from trainready_runtime.models import tiny
+from trainready_runtime.models import qwen_tower, tiny
 from trainready_runtime.models.families import describe, family_of, qwen3_vl
 from trainready_runtime.models.lora import add_adapters, trained_parameters
 from trainready_runtime.models.structure import is_within, structure_of
@@ -139,6 +140,17 @@ def test_adapters_train_in_the_tower_and_the_projector_with_checkpointing_and_of
 def test_full_fine_tuning_has_them_too(name):
     plan = MemoryPlan(checkpointed_blocks=frozenset({0}))
     assert Subject(name, Settings(method="full")).assert_matches("patched", plan=plan)[1]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+@torch.no_grad()
+def test_qwens_faster_tower_keeps_several_images_of_one_call_apart(name):
+    subject = Subject(name)
+    model, pixels = subject.base.model, subject.model_inputs(subject.rows[2].examples[0].images)
+    expected = model.get_image_features(**pixels, return_dict=True).pooler_output
+    qwen_tower.speed_up(model.visual, reference_operations(), replace(FP32, device=torch.device("cpu")), 0)
+    actual = model.get_image_features(**pixels, return_dict=True).pooler_output
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_each_deepstack_layer_gets_its_own_features():

@@ -17,7 +17,7 @@ from trainready_runtime.ops.attention_autotune import cudnn_suits_tower
 
 
 def speed_up(tower: Any, operations: Operations, compute: Compute, usual_pixel_values: int) -> None:
-    """Afterwards the tower takes only one image at a time."""
+    """Replaces the modules' `forward`. cuDNN may serve images of `usual_pixel_values`."""
     embedding = tower.patch_embed
     if isinstance(embedding.proj, torch.nn.Conv3d):  # and has no adapter
         embedding.proj.forward = partial(_convolve_whole_patches, embedding.proj)  # type: ignore[method-assign]
@@ -42,15 +42,19 @@ def _attend(
     cudnn_patches: int | None,
     hidden_states: Tensor,
     *,
+    cu_seqlens: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    **_: Any,
+    **options: Any,
 ) -> Tensor:
     """Lets every patch see all others. transformers' RoPE would take a quarter of the tower's time."""
+    if len(cu_seqlens) > 2:  # several images, which must not see each other
+        out: Tensor = type(module).forward(module, hidden_states, cu_seqlens, position_embeddings, **options)
+        return out
     patches, (cos, sin) = len(hidden_states), position_embeddings
     qkv = module.qkv(hidden_states).view(1, patches, 3, module.num_heads, module.head_dim)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
     q, k = operations.rope(q, k, cos[None].float(), sin[None].float())
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if patches == cudnn_patches else nullcontext():
         attended = scaled_dot_product_attention(q, k, v, scale=module.scaling)
-    out: Tensor = module.proj(attended.transpose(1, 2).reshape(patches, -1))
+    out = module.proj(attended.transpose(1, 2).reshape(patches, -1))
     return out
