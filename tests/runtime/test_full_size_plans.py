@@ -19,8 +19,16 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("shape", "gib"), [("Llama-3.1-8B", 6), ("Gemma-4-12B", 8), ("Gemma-4-E2B", 4)])
-def test_a_capped_plan_covers_the_peak_with_little_to_spare(shape, gib):
+@pytest.mark.parametrize(
+    ("shape", "gib", "four_bit", "most_share"),
+    [
+        ("Llama-3.1-8B", 6, False, 0.9),
+        ("Gemma-4-12B", 8, False, 0.9),
+        ("Gemma-4-E2B", 4, False, 0.9),
+        ("Qwen3-30B-A3B", 12, True, 0.97),  # mostly adapters and their state, which need no reserve
+    ],
+)
+def test_a_capped_plan_covers_the_peak_with_little_to_spare(shape, gib, four_bit, most_share):
     from tests.runtime.simulated_vram import simulate_step
 
     config = SHAPES[shape].config()
@@ -29,8 +37,9 @@ def test_a_capped_plan_covers_the_peak_with_little_to_spare(shape, gib):
     with torch.device("meta"):
         adapters = lora.trained_parameters(lora.add_adapters(model, Settings())).values()
     sizes["trained_parameters"] = sum(each.numel() for each in adapters)
-    work = Workload(**sizes, spec=spec, longest=2048, step_tokens=16384, triton=True)
+    work = Workload(**sizes, spec=spec, longest=2048, step_tokens=16384, triton=True, four_bit=four_bit)
     plan = plan_engine(work, replace(CARD, free=gib * GIB), None, None)
-    allocations = simulate_step(config, plan, FLASH, work.longest, four_bit=False)
+    assert plan.bytes <= gib * GIB
+    allocations = simulate_step(config, plan, FLASH, work.longest, four_bit=four_bit)
     # The rest is for the libraries' workspaces and for fragmentation.
-    assert 0.7 * plan.bytes < allocations.peak < 0.9 * plan.bytes <= gib * GIB, allocations.where
+    assert 0.7 * plan.bytes < allocations.peak < most_share * gib * GIB, allocations.where

@@ -45,16 +45,14 @@ def _attend(
     cu_seqlens: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     **options: Any,
-) -> Tensor:
+) -> Any:
     """Lets every patch see all others. transformers' RoPE would take a quarter of the tower's time."""
     if len(cu_seqlens) > 2:  # several images, which must not see each other
-        out: Tensor = type(module).forward(module, hidden_states, cu_seqlens, position_embeddings, **options)
-        return out
+        return type(module).forward(module, hidden_states, cu_seqlens, position_embeddings, **options)
     patches, (cos, sin) = len(hidden_states), position_embeddings
     qkv = module.qkv(hidden_states).view(1, patches, 3, module.num_heads, module.head_dim)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
     q, k = operations.rope(q, k, cos[None].float(), sin[None].float())
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if patches == cudnn_patches else nullcontext():
         attended = scaled_dot_product_attention(q, k, v, scale=module.scaling)
-    out = module.proj(attended.transpose(1, 2).reshape(patches, -1))
-    return out
+    return module.proj(attended.transpose(1, 2).reshape(patches, -1))
