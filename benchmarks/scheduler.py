@@ -113,7 +113,11 @@ class Scheduler:
 
     def _write_model(self, tables: set[str], backend: str) -> None:
         with self._process("make", backend, "make") as maker:
-            maker.ask({"tables": [self._request(name) for name in tables]})
+            try:
+                maker.ask({"tables": [self._request(name) for name in tables]})
+            except ContenderFailed as error:
+                hint = "" if backend == "cpu" else "; without a GPU, ask for the table `cpu`"
+                raise ContenderFailed(f"{str(error).strip()}; no model could be written{hint}") from None
 
     def _take(self, turn: Turn) -> Json:
         """Returns the contender's metrics, or under "failed" the end of its log."""

@@ -28,7 +28,7 @@ COLUMNS = ("contender", "s a step", "speed", *MEMORY_COLUMNS, "s to the first st
 
 
 def last_line(log: str) -> str:
-    return log.strip().rpartition("\n")[2][:200]
+    return log.strip().rpartition("\n")[2][-300:]
 
 
 def table_row(name: str, result: Json, peer: Json) -> str:
