@@ -95,7 +95,7 @@ def test_a_limit_that_not_even_disk_can_meet_is_named(deep):
     with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
         deep.train(max_host_memory=2**20)
     assert caught.value.blame == "input" and "raise `--max-host-memory`" in caught.value.hint
-    assert "close other programs" not in caught.value.hint
+    assert caught.value.hint.startswith("raise `--max-host-memory` to 0.")
 
 
 def test_weights_that_need_scratch_space_are_named_and_refused_without_it(deep, monkeypatch):

@@ -279,16 +279,17 @@ class MemoryPlanner:
         ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
         if ways:
             return "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
-        steps = []
         cap, host_cap = self.settings.max_memory, self.settings.max_host_memory
+        enough = gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
+        steps = []
         if cap and cap <= plan.bytes:
-            enough = gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
             steps.append(f"raise `--max-memory` to {enough}")
-        elif host_cap != self.budget.free:
-            steps.append("close other programs that hold memory")
+        if host_cap == self.budget.free:  # the device's memory is the host's
+            steps.append(f"raise `--max-host-memory` to {enough}")
+        steps = steps or ["close other programs that hold memory"]
         if self.work.vision and not self.resumed:
             steps.append("lower `--image-size`")
-        if host_cap:
+        if host_cap and host_cap != self.budget.free:
             steps.append("raise `--max-host-memory`")
         return f"{', '.join(steps)}, or take a smaller model"
 
