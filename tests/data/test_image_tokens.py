@@ -123,6 +123,18 @@ def test_the_saved_processor_gives_what_was_trained(load, model, template, tmp_p
     )
 
 
+@pytest.mark.parametrize("sides", [(1500, 1000), (333, 1000), (900, 900), (150, 90)])
+def test_the_guides_area_makes_qwens_saved_processor_match_training(model, sides, tmp_path, monkeypatch):
+    tokenizer, size = AutoTokenizer.from_pretrained(model("qwen3_vl")), 512
+    ours, image = Processor(model("qwen3_vl"), tokenizer, size), Image.effect_noise(sides, 50).convert("RGB")
+    tokenizer.save_pretrained(tmp_path)
+    ours.save(tmp_path)
+    processor = plain_processor(tmp_path, monkeypatch)
+    processor.image_processor.size["longest_edge"] = size * size * min(sides) // max(sides) + 1
+    theirs = processor.image_processor([image], return_tensors="pt")
+    torch.testing.assert_close(ours.model_inputs([image]), dict(theirs), rtol=0, atol=0)
+
+
 def test_the_real_smolvlm_loads_and_agrees_in_plain_transformers(load, tmp_path):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     folder = tmp_path.joinpath(snapshot_download(name, allow_patterns=["*.json", "*.txt"]))

@@ -201,5 +201,10 @@ def show_result(request: TrainRequest, outcome: RunOutcome) -> None:
     output.say(f"\n{trained}.")
     output.say(f"The {'model' if settings.method == 'full' else 'adapter'} is in {settings.output}")
     output.say("\nTo load it, in `trainready run -- python`:")
-    for line in loading_code(settings, cast("RunPlan", outcome.plan)):
+    plan = cast("RunPlan", outcome.plan)
+    for line in loading_code(settings, plan):
         output.say(f"  {line}")
+    if plan["four_bit"]:
+        output.say("The run's base model was in 4 bits, so on a 16-bit one the answers differ somewhat.")
+    if "images" in plan["data"]:
+        output.say("If the processor asks for torchvision, run `trainready add torchvision`.")
