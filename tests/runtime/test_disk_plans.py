@@ -8,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.runtime.jobs import save_tiny_model, sums
+from tests.runtime.test_evaluation import report_of
 from tests.runtime.test_memory import CARD, GIB, planner
 from trainready_runtime.backends import memory, offload
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.train import memory_planner
+from trainready_runtime.train.setup import plan_inference
 
 # A consumer card with an NVMe drive.
 DESKTOP = replace(
@@ -96,6 +98,46 @@ def test_a_limit_that_not_even_disk_can_meet_is_named(deep):
         deep.train(max_host_memory=2**20)
     assert caught.value.blame == "input" and "raise `--max-host-memory`" in caught.value.hint
     assert caught.value.hint.startswith("raise `--max-host-memory` to 0.")
+
+
+def test_a_run_that_only_its_dropout_keeps_from_disk_is_told_so(deep):
+    options = {"max_length": 64, "batch_size": 2, "rank": 2}
+    needs = [least_in_memory(deep, dropout=dropout, **options) for dropout in (0.0, 0.05)]
+    options["max_host_memory"] = min(needs) - 2**19
+    with pytest.raises(Failure) as caught:
+        deep.train(dropout=0.05, **options)
+    assert caught.value.hint.startswith("this would fit: `--dropout 0`")
+    assert deep.train(dry_run=True, **options).plan["disk_bytes"]
+
+    with pytest.raises(Failure) as caught:
+        deep.train(dropout=0.05, **options | {"max_host_memory": 2**20})
+    assert "--dropout" not in caught.value.hint
+
+
+@pytest.mark.slow
+def test_eval_within_a_host_limit_reads_from_disk_and_gives_the_same_losses(deep, monkeypatch):
+    monkeypatch.setattr("tests.runtime.test_evaluation.DEVICE", "cpu")
+    deep.train("tuned", max_steps=2, max_length=64, batch_size=2, rank=2)
+    plans = []
+
+    def recorded(*arguments):
+        builder, plan = plan_inference(*arguments)
+        plans.append(plan)
+        return builder, plan
+
+    def losses(**options):
+        report = report_of(deep, deep.folder / "tuned", list(sums(12))[8:], **options)
+        return report["base"]["loss"], report["tuned"]["loss"]
+
+    monkeypatch.setattr("trainready_runtime.evaluation.scoring.plan_inference", recorded)
+    in_memory = losses()
+    limit = plans[0].parts["weights"]
+    assert losses(max_host_memory=limit) == pytest.approx(in_memory, rel=1e-5)
+    assert [bool(plan.disk_bytes) for plan in plans] == [False, False, True, True]
+
+    with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
+        losses(max_host_memory=2**20)
+    assert caught.value.hint.startswith("raise `--max-host-memory`")
 
 
 def test_weights_that_need_scratch_space_are_named_and_refused_without_it(deep, monkeypatch):

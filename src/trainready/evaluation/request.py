@@ -31,6 +31,7 @@ OPTIONS = {
     "skip_bad_rows": "Skip and count the rows that cannot be read, instead of failing.",
     "precision": "The compute precision. Default: the run's.",
     "max_memory": "A limit on VRAM, or on a CPU on RAM, such as 6GiB.",
+    "max_host_memory": "A limit on RAM, such as 24GiB. Weights that fit nowhere else are read from disk.",
     "seed": "The seed for the confidence intervals. Default: 0.",
     "trust_remote_code": "Run the code that comes with the model.",
 }

@@ -215,6 +215,13 @@ class MemoryPlanner:
     settings: Settings
     engine: bool
     resumed: bool = False
+    without_dropout: MemoryPlanner | None = None  # the engine's, if only `--dropout` keeps the run out of it
+
+    @property
+    def limiting_flag(self) -> str | None:
+        """The option that sets the device's budget, or None if its free memory does."""
+        caps = {self.settings.max_host_memory: "--max-host-memory", self.settings.max_memory: "--max-memory"}
+        return caps.get(self.budget.free)
 
     def plan(self, most_tokens: int | None = None) -> MemoryPlan:
         """Returns the fastest plan that fits. If none does, it returns the leanest."""
@@ -249,8 +256,7 @@ class MemoryPlanner:
     def refusal(self) -> Failure:
         """Returns the error for a run that is not expected to fit."""
         plan = self.plan()
-        caps = {self.settings.max_host_memory: "--max-host-memory", self.settings.max_memory: "--max-memory"}
-        flag = caps.get(self.budget.free)
+        flag = self.limiting_flag
         limit = f"`{flag}` allows" if flag else "there are"
         needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.budget.free, math.floor)
         cause = f"this run needs at least {needed} of {self.budget.name}, and {limit} {free}"
@@ -310,6 +316,8 @@ class MemoryPlanner:
             yield "--recompute", replace(self, settings=replace(settings, recompute=True))
         if self.resumed:  # `--resume` refuses another method, optimizer or length
             return
+        if self.without_dropout:
+            yield "--dropout 0", replace(self.without_dropout, budget=self._engine_budget())
         pair = 2 if settings.method in PAIR_METHODS else 1
         lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
         if work.vision:  # an image cannot be cut, and the answer comes after it
@@ -323,6 +331,10 @@ class MemoryPlanner:
             mildest = next((each for each in tries if each[1].fits()), None)
             if mildest:
                 yield mildest
+
+    def _engine_budget(self) -> DeviceBudget:
+        """Returns this budget with the disk, from which the engine can read weights unless it generates."""
+        return self.budget if self.settings.method == "grpo" else with_nominal_disk(self.budget)
 
     def _methods(self) -> dict[str, dict[str, Any]]:
         """Maps the flags of each leaner method that is possible here to its changes of the workload."""

@@ -62,9 +62,7 @@ def plan_inference(
         strategies.allow_disk(max_length, False, scratch)
     backend, planner = strategies.choose(max_length)
     if not planner.fits():
-        more = (
-            "raise `--max-memory`" if settings.max_memory == planner.budget.free else "close other programs"
-        )
+        more = f"raise `{planner.limiting_flag}`" if planner.limiting_flag else "close other programs"
         hint = f"{more}, or score shorter rows with `--max-length N`"
         if settings.method == "grpo":
             hint += "; with `--samples 0` and no reward, nothing is generated and weights can be offloaded"
@@ -144,10 +142,22 @@ class Strategies:
         return limit if too_long.mean() <= row_length.MOST_CUT else None
 
     def _strategy(self, max_length: int, *, shards: int) -> tuple[BackendName, MemoryPlanner]:
-        model, settings = self.model, self.settings
-        backend = choose_backend(model.spec, settings, self.world.device, sharded=shards > 1)
+        model, settings, device = self.model, self.settings, self.world.device
+        backend = choose_backend(model.spec, settings, device, sharded=shards > 1)
         if model.four_bit and not model.can_quantize(engine=backend == "engine"):
             raise already_quantized(settings, model.config)
+        planner = self._planner(settings, backend, max_length, shards)
+        no_dropout = replace(settings, dropout=0.0)
+        if choose_backend(model.spec, no_dropout, device, sharded=shards > 1) != backend:
+            planner = replace(
+                planner, without_dropout=self._planner(no_dropout, "engine", max_length, shards)
+            )
+        return backend, planner
+
+    def _planner(
+        self, settings: Settings, backend: BackendName, max_length: int, shards: int
+    ) -> MemoryPlanner:
+        model = self.model
         sizes = workload_sizes(model, self.compute, self.hardware, backend)
         if model.tower and self.image_sizes:
             trained = bool(model.trained_towers)
@@ -155,7 +165,7 @@ class Strategies:
                 model.tower, self.image_sizes, model.spec, self.compute, sizes["hidden"], trained=trained
             )
         work = replace(describe_workload(settings, self.world, self.data, sizes, max_length), shards=shards)
-        return backend, MemoryPlanner(work, self.budget, settings, backend == "engine", self.resumed)
+        return MemoryPlanner(work, self.budget, settings, backend == "engine", self.resumed)
 
 
 def workload_sizes(
