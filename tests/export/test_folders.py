@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GPT2Config, GPT2Model
 
 from tests.export.parts import VOCABULARY, edit_json, listing, logits, save_adapter, save_model, tokenizer_of
+from tests.support.four_bit import save_packed_and_rounded
 from trainready.core.errors import BadInput
 from trainready.llamacpp import provide
 from trainready_runtime.export import adapters, folders
@@ -113,6 +114,16 @@ def test_a_base_in_four_bits_is_unpacked_or_replaced(exported, tmp_path, monkeyp
     assert 0.01 < (logits(result.output) - logits(base, tuned)).std() < 0.5
     monkeypatch.setattr(provide, "local_llama", lambda *_: None)
     assert exported(tuned).check.loaded_by == "gguf"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use_dora", [False, True], ids=["streamed", "in memory"])
+def test_four_bit_rows_that_are_no_whole_blocks_merge_at_their_stored_values(exported, tmp_path, use_dora):
+    packed, rounded = save_packed_and_rounded(save_model(tmp_path / "base", intermediate_size=96), tmp_path)
+    tuned = save_adapter(tmp_path / "tuned", rounded, use_dora=use_dora)
+    edit_json(tuned / "adapter_config.json", base_model_name_or_path=str(packed))
+    merged = exported(tuned, "merged", "f32").output
+    torch.testing.assert_close(logits(merged), logits(rounded, tuned), atol=1e-4, rtol=0)
 
 
 def test_a_model_in_the_old_format(exported, base, tmp_path):

@@ -90,12 +90,10 @@ def _merge_lazily(source: SourceModel) -> tuple[Weights, bool]:
 
 
 def _merge_in_memory(source: SourceModel, in_fp32: bool) -> Any:
-    model = source.load()
+    model = _load_dequantized(source)
     if not source.adapter:
         return model
     source.resize_for(model, source.adapter)
-    if stored_quantization(source.config) == "4-bit":
-        model = model.dequantize()
     tuned = source.with_adapter(model.float() if in_fp32 else model, source.adapter)
     _untie_adapted_head(tuned)
     if not hasattr(tuned.base_model, "merge_and_unload"):
@@ -105,9 +103,14 @@ def _merge_in_memory(source: SourceModel, in_fp32: bool) -> Any:
     return _with_towers(source, merged) if source.text_only and not source.lacks_towers else merged
 
 
+def _load_dequantized(source: SourceModel, *, with_towers: bool = False) -> Any:
+    model = source.load(with_towers=with_towers)
+    return model.dequantize() if stored_quantization(source.config) == "4-bit" else model
+
+
 def _with_towers(source: SourceModel, text_model: Any) -> Any:
     """Puts a language model that was merged on its own back into the multimodal model."""
-    whole = source.load(with_towers=True)
+    whole = _load_dequantized(source, with_towers=True)
     whole.set_submodule(name_of(whole, decoder_of(whole)), decoder_of(text_model))
     whole.set_output_embeddings(text_model.get_output_embeddings())
     return whole

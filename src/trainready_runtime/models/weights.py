@@ -13,6 +13,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from trainready_runtime.models import four_bit
+
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 MXFP4_BLOCK = 32  # weights that share a scale
 
@@ -90,15 +92,10 @@ def _dequantize_four_bit(weights: Weights) -> None:
     """Replaces each of bitsandbytes' packed weights, and the tensors that describe it, by its values."""
 
     def load(packed: Weight, parts: Weights) -> Tensor:
-        from bitsandbytes.functional import QuantState, dequantize_4bit
+        from bitsandbytes.functional import QuantState
 
         state = QuantState.from_dict({name: part.load() for name, part in parts.items()}, torch.device("cpu"))
-        # On a CPU, bitsandbytes gives wrong values if a block spans two rows, so each block becomes a row.
-        shape = state.shape
-        if shape.numel() % state.blocksize == 0:
-            state.shape = torch.Size([shape.numel() // state.blocksize, state.blocksize])
-        tensor: Tensor = dequantize_4bit(packed.load(), state)
-        return tensor.reshape(shape)
+        return four_bit.unpack(packed.load(), state)
 
     for state in [name for name in weights if ".quant_state.bitsandbytes__" in name]:
         name = state.partition(".quant_state.")[0]
