@@ -16,7 +16,6 @@ KERNELS = {
     "_rms_norm_weight_gradient",
     "_rope_rotate",
     "_head_norm",
-    "_causal_softmax",
     "_swiglu_forward",
     "_swiglu_backward",
     "_cross_entropy_rows",
@@ -24,6 +23,7 @@ KERNELS = {
     "_dequantize",
 }
 FUSED = {"_fill_and_lora_down", "_add_partials", "_lora_up_backward", "_glu_lora_backward"}
+SOFTMAX = {"_causal_softmax"}  # four warps for each row of scores
 EXPERTS = {"_grouped_matmul", "_factor_gradient", "_copy_factor", "_expert_glu"}
 DELTA_NET = {
     "_conv",
@@ -53,8 +53,10 @@ def test_no_kernel_is_left_out():
     assert status == 0
     for name, target in targets.items():
         fp8 = set() if name == "gfx1100" else {"_quantize_rows"}
-        assert {kernel["name"] for kernel in target["kernels"]} == KERNELS | FUSED | DELTA_NET | EXPERTS | fp8
+        expected = KERNELS | SOFTMAX | FUSED | DELTA_NET | EXPERTS | fp8
+        assert {kernel["name"] for kernel in target["kernels"]} == expected
         assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in KERNELS | fp8} == {512}
+        assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in SOFTMAX} == {128}
 
 
 def test_exceeded_limits_and_an_unknown_target_fail():
