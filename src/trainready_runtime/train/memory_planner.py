@@ -215,7 +215,13 @@ class MemoryPlanner:
     settings: Settings
     engine: bool
     resumed: bool = False
-    without_dropout: MemoryPlanner | None = None  # the engine's, if only `--dropout` keeps the run out of it
+    # The planner that `--dropout 0` would give, if that would move the run to the engine.
+    without_dropout: MemoryPlanner | None = None
+
+    @property
+    def can_read_from_disk(self) -> bool:
+        """Whether weights may stay on disk. In GRPO, each generated token would read them all."""
+        return self.engine and self.settings.method != "grpo"
 
     @property
     def limiting_flag(self) -> str | None:
@@ -316,8 +322,9 @@ class MemoryPlanner:
             yield "--recompute", replace(self, settings=replace(settings, recompute=True))
         if self.resumed:  # `--resume` refuses another method, optimizer or length
             return
-        if self.without_dropout:
-            yield "--dropout 0", replace(self.without_dropout, budget=self._engine_budget())
+        if other := self.without_dropout:
+            budget = with_nominal_disk(self.budget) if other.can_read_from_disk else self.budget
+            yield "--dropout 0", replace(other, budget=budget)
         pair = 2 if settings.method in PAIR_METHODS else 1
         lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
         if work.vision:  # an image cannot be cut, and the answer comes after it
@@ -331,10 +338,6 @@ class MemoryPlanner:
             mildest = next((each for each in tries if each[1].fits()), None)
             if mildest:
                 yield mildest
-
-    def _engine_budget(self) -> DeviceBudget:
-        """Returns this budget with the disk, from which the engine can read weights unless it generates."""
-        return self.budget if self.settings.method == "grpo" else with_nominal_disk(self.budget)
 
     def _methods(self) -> dict[str, dict[str, Any]]:
         """Maps the flags of each leaner method that is possible here to its changes of the workload."""

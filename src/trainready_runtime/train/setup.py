@@ -121,8 +121,8 @@ class Strategies:
 
     def allow_disk(self, max_length: int, may_shorten: bool, scratch: Path) -> bool:
         """Lets the engine read weights from disk, as a last resort. Returns whether the run then fits."""
-        backend, _ = self._strategy(max_length, shards=1)
-        if backend != "engine" or self.settings.method == "grpo":  # each generated token would read them all
+        _, planner = self._strategy(max_length, shards=1)
+        if not planner.can_read_from_disk:
             return False
         self.budget = with_nominal_disk(self.budget)
         if not self.can_fit(max_length, may_shorten):
