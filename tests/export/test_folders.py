@@ -8,9 +8,17 @@ import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GPT2Config, GPT2Model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GPT2Config,
+    GPT2Model,
+)
 
 from tests.export.parts import VOCABULARY, edit_json, listing, logits, save_adapter, save_model, tokenizer_of
+from tests.runtime.image_models import save_image_model
 from tests.support.four_bit import save_packed_and_rounded
 from trainready.core.errors import BadInput
 from trainready.llamacpp import provide
@@ -118,12 +126,25 @@ def test_a_base_in_four_bits_is_unpacked_or_replaced(exported, tmp_path, monkeyp
 
 @pytest.mark.slow
 @pytest.mark.parametrize("use_dora", [False, True], ids=["streamed", "in memory"])
-def test_four_bit_rows_that_are_no_whole_blocks_merge_at_their_stored_values(exported, tmp_path, use_dora):
+def test_unaligned_four_bit_layers_merge_at_their_stored_values(exported, tmp_path, use_dora):
     packed, rounded = save_packed_and_rounded(save_model(tmp_path / "base", intermediate_size=96), tmp_path)
     tuned = save_adapter(tmp_path / "tuned", rounded, use_dora=use_dora)
     edit_json(tuned / "adapter_config.json", base_model_name_or_path=str(packed))
     merged = exported(tuned, "merged", "f32").output
     torch.testing.assert_close(logits(merged), logits(rounded, tuned), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text_only", [False, True], ids=["whole model", "text model"])
+@pytest.mark.parametrize("use_dora", [False, True], ids=["streamed", "in memory"])
+def test_a_four_bit_tower_is_exported_at_its_stored_values(exported, tmp_path, use_dora, text_only):
+    packed, rounded = save_packed_and_rounded(save_image_model(tmp_path / "base", "qwen3_5"), tmp_path)
+    options = {"use_dora": use_dora, "text_only": text_only, "target_modules": ["gate_proj"]}
+    tuned = save_adapter(tmp_path / "tuned", rounded, **options)
+    edit_json(tuned / "adapter_config.json", base_model_name_or_path=str(packed))
+    merged = exported(tuned, "merged", "f32").output
+    actual, expected = (AutoModelForImageTextToText.from_pretrained(each) for each in (merged, rounded))
+    torch.testing.assert_close(actual.model.visual.state_dict(), expected.model.visual.state_dict())
 
 
 def test_a_model_in_the_old_format(exported, base, tmp_path):

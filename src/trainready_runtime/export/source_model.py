@@ -23,7 +23,7 @@ from trainready_runtime.export.adapters import Adapter, NotStreamable
 from trainready_runtime.export.vocabulary import Vocabulary
 from trainready_runtime.models import added_tokens
 from trainready_runtime.models.checkpoint import Checkpoint
-from trainready_runtime.models.four_bit import unpack_unaligned_layers
+from trainready_runtime.models.four_bit import dequantize_unaligned_layers
 from trainready_runtime.models.hub import ModelFiles, fetch_weights, find_model
 from trainready_runtime.models.loading import (
     load_config,
@@ -149,7 +149,7 @@ class SourceModel:
             model = load_model(
                 folder, _CPU, as_stored=True, text_only=text_only, trust_remote_code=self.trust_remote_code
             )
-        unpack_unaligned_layers(model)
+        dequantize_unaligned_layers(model)
         return model
 
     def load_lazily(self) -> tuple[Any, Weights]:

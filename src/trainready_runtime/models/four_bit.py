@@ -1,4 +1,4 @@
-"""Unpacks bitsandbytes' 4-bit weights on a CPU, where its own code is wrong if a block spans two rows."""
+"""Dequantizes bitsandbytes' 4-bit weights on a CPU, where its own code is wrong if a block spans two rows."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from torch.nn import Linear, Parameter
 from trainready_runtime.models.structure import is_within
 
 
-def unpack(packed: Tensor, state: Any) -> Tensor:
-    """Returns the values of a weight of any shape. `state` is its `QuantState`, which is used up."""
+def dequantize(packed: Tensor, state: Any) -> Tensor:
+    """Like bitsandbytes' `dequantize_4bit`, for a weight of any shape. It overwrites `state.shape`."""
     from bitsandbytes.functional import dequantize_4bit
 
     shape = state.shape
-    count = shape.numel()
-    row = count if count % state.blocksize else state.blocksize
-    state.shape = torch.Size([count // row, row])
+    blocks, remainder = divmod(shape.numel(), state.blocksize)
+    # No block spans two rows if each block is a row, or if there is only one row.
+    if remainder == 0:
+        state.shape = torch.Size([blocks, state.blocksize])
+    else:
+        state.shape = torch.Size([1, shape.numel()])
     values: Tensor = dequantize_4bit(packed, state)
     return values.reshape(shape)
 
 
-def unpack_unaligned_layers(model: Any, within: list[str] | None = None) -> None:
+def dequantize_unaligned_layers(model: Any, within: list[str] | None = None) -> None:
     """Replaces each 4-bit layer whose rows are not a whole number of blocks by a plain linear layer.
 
     `within` limits this to the modules of those names.
@@ -35,6 +38,6 @@ def unpack_unaligned_layers(model: Any, within: list[str] | None = None) -> None
         if within is not None and not is_within(name, within):
             continue
         plain = Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-        plain.weight = Parameter(unpack(layer.weight.data, state).to(model.dtype), requires_grad=False)
+        plain.weight = Parameter(dequantize(layer.weight.data, state).to(model.dtype), requires_grad=False)
         plain.bias = layer.bias
         model.set_submodule(name, plain)

@@ -95,7 +95,7 @@ def _dequantize_four_bit(weights: Weights) -> None:
         from bitsandbytes.functional import QuantState
 
         state = QuantState.from_dict({name: part.load() for name, part in parts.items()}, torch.device("cpu"))
-        return four_bit.unpack(packed.load(), state)
+        return four_bit.dequantize(packed.load(), state)
 
     for state in [name for name in weights if ".quant_state.bitsandbytes__" in name]:
         name = state.partition(".quant_state.")[0]

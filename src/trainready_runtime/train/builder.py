@@ -25,7 +25,7 @@ from trainready_runtime.core.errors import is_out_of_memory
 from trainready_runtime.core.run_files import OPTIMIZER
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import added_tokens, earlier_adapter, lora
-from trainready_runtime.models.four_bit import unpack_unaligned_layers
+from trainready_runtime.models.four_bit import dequantize_unaligned_layers
 from trainready_runtime.models.hub import ModelFiles
 from trainready_runtime.models.loading import (
     PROCESSOR_FILES,
@@ -108,9 +108,9 @@ class ModelBuilder:
                 trust_remote_code=settings.trust_remote_code,
             )
         if self.compute.device.type == "cpu" and stored_quantization(config) == "4-bit":
-            # The engine unpacks the decoder's weights itself.
+            # The engine dequantizes the decoder's weights itself.
             within = structure_of(model).towers if self.backend_name == "engine" else None
-            unpack_unaligned_layers(model, within)
+            dequantize_unaligned_layers(model, within)
         if full:
             _freeze_towers(model, checkpoint, settings)
             if not self.sharded:  # a 16-bit weight would round most updates away
