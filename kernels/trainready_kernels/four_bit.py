@@ -10,24 +10,25 @@ from torch import Tensor
 from trainready_kernels import reference_passes
 from trainready_kernels.launch import TILE_ELEMENTS, Tile, ceil_div, launch
 
-_TILES = 4  # a program takes this many usual tiles, since each thread loads only four bytes
+_WORD_WEIGHTS = 8
+# Four usual tiles, since a thread loads only four bytes for each.
+_TILE = Tile(4 * TILE_ELEMENTS // _WORD_WEIGHTS, _WORD_WEIGHTS)
 
 
 @triton.jit
 def _dequantize(
     packed_ptr: tl.tensor, scales_ptr: tl.tensor, code_ptr: tl.tensor, out_ptr: tl.tensor,
-    block_count: tl.tensor, out_stride: tl.tensor,
-    BLOCKS_ACROSS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    word_count: tl.tensor, out_stride: tl.tensor,
+    BLOCK_WORDS: tl.constexpr, ROW_WORDS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Dequantises one quantisation block in each row of the tile. A 32-bit word holds eight weights."""
-    blocks = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    words, places = tl.arange(0, COLUMNS // 8)[None, :, None], tl.arange(0, 8)[None, None, :]
-    live = blocks < block_count
-    word = tl.load(packed_ptr + blocks.to(tl.int64) * (COLUMNS // 8) + words, live, 0)
+    """Dequantises one 32-bit word in each row of the tile, so neighbouring threads store side by side."""
+    words = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    places, live = tl.arange(0, COLUMNS)[None, :], words < word_count
     # `places ^ 1`, because the first weight of each byte is its high nibble.
-    values = tl.load(code_ptr + ((word >> ((places ^ 1) * 4)) & 15)) * tl.load(scales_ptr + blocks, live, 0.0)
-    starts = (blocks // BLOCKS_ACROSS).to(tl.int64) * out_stride + blocks % BLOCKS_ACROSS * COLUMNS
-    tl.store(out_ptr + starts + words * 8 + places, values, live)
+    indices = (tl.load(packed_ptr + words, live, 0) >> ((places ^ 1) * 4)) & 15
+    values = tl.load(code_ptr + indices) * tl.load(scales_ptr + words // BLOCK_WORDS, live, 0.0)
+    starts = (words // ROW_WORDS).to(tl.int64) * out_stride + words % ROW_WORDS * COLUMNS
+    tl.store(out_ptr + starts + places, values, live)
 
 
 def dequantize(packed: Tensor, scales: Tensor, code: Tensor, out: Tensor) -> None:
@@ -36,8 +37,7 @@ def dequantize(packed: Tensor, scales: Tensor, code: Tensor, out: Tensor) -> Non
     if out.shape[1] % block:  # a block runs on into the next row
         reference_passes.dequantize(packed, scales, code, out)
         return
-    tile = Tile(_TILES * TILE_ELEMENTS // block, block)
-    arguments = packed.flatten().view(torch.int32), scales, code, out, len(scales), out.stride(0)
-    launch(
-        _dequantize, ceil_div(len(scales), tile.rows), tile, *arguments, BLOCKS_ACROSS=out.shape[1] // block
-    )
+    words = packed.flatten().view(torch.int32)
+    arguments = words, scales, code, out, len(words), out.stride(0)
+    sizes = {"BLOCK_WORDS": block // _WORD_WEIGHTS, "ROW_WORDS": out.shape[1] // _WORD_WEIGHTS}
+    launch(_dequantize, ceil_div(len(words), _TILE.rows), _TILE, *arguments, **sizes)

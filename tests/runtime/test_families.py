@@ -20,7 +20,6 @@ from trainready_runtime.backends.engine.planner import plan_engine
 from trainready_runtime.backends.family_check import find_mismatch
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
 from trainready_runtime.core.settings import Settings
-from trainready_runtime.models.blocks.mlp import GatedMlp
 from trainready_runtime.models.families import all_families, describe, find_spec
 from trainready_runtime.models.loading import meta_model
 from trainready_runtime.train.memory_planner import describe_model
@@ -60,12 +59,12 @@ def test_full_fine_tuning_has_them_with_gradient_checkpointing(name):
 @each_model
 def test_checkpointing_and_offloading_change_nothing(name, monkeypatch):
     monkeypatch.setattr(offload, "PAGE_BYTES", 5000)
-    monkeypatch.setattr(GatedMlp, "chunk_tokens", 13)
     model = model_of(name)
     lean = lean_plan(model)
     blocks = frozenset(range(len(describe(model.get_base_model()).blocks)))
     everything_offloaded = MemoryPlan(offloaded_layers=lean.offloaded_layers | {0}, activation_budget=0)
-    for plan in lean, everything_offloaded, replace(lean, checkpointed_blocks=blocks, activation_budget=None):
+    all_checkpointed = replace(lean, checkpointed_blocks=blocks, activation_budget=None)
+    for plan in lean, replace(everything_offloaded, chunk_tokens=13), all_checkpointed:
         assert_matches_transformers("engine", model, plan=plan)
 
 

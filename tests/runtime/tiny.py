@@ -74,13 +74,14 @@ def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), images=None
 
 
 def lean_plan(model):
-    """Returns a plan that checkpoints some blocks, and offloads activations and all layers but the first."""
+    """Returns a plan with chunks, some checkpointed blocks, offloaded activations and one resident layer."""
     spec = describe(model.get_base_model())
     return MemoryPlan(
         checkpointed_blocks=frozenset(index for index in range(len(spec.blocks)) if index % 3 != 2),
         offloaded_layers=frozenset(range(1, len(spec.layers))),
         activation_budget=20_000,
         saved_token_bytes=3000,
+        chunk_tokens=30,
     )
 
 

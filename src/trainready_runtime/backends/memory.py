@@ -8,6 +8,7 @@ from trainready_kernels.chunked_loss import LOGITS_BUDGET_BYTES, SCRATCH_BUDGET_
 from trainready_runtime.backends import schedule
 from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.ops.attention import Attention
+from trainready_runtime.ops.context import CHUNK_TOKENS
 from trainready_runtime.ops.matrices import FOUR_BIT_BYTES
 
 ENOUGH_TOKENS = 4096  # larger micro-batches are hardly faster
@@ -114,6 +115,7 @@ class MemoryPlan:
     """How a run trades time for memory."""
 
     tokens: int = ENOUGH_TOKENS  # in a micro-batch
+    chunk_tokens: int = CHUNK_TOKENS  # that one of the engine's blocks takes at a time
     checkpointed_blocks: frozenset[int] = frozenset()
     offloaded_layers: frozenset[int] = frozenset()  # whose weights are streamed in each pass
     disk_layers: frozenset[int] = frozenset()  # those of them that come from disk, not from host memory

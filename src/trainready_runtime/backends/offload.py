@@ -78,13 +78,15 @@ class OffloadedTensors:
         self.bytes = sum(size for _, size in self.storages)
         self.streams, self.on_device = streams, True
         self.pages: list[Tensor] = []
+        self._pieces: list[tuple[Tensor, Tensor]] = []  # from `_pairs`, which takes as long as queueing them
         self._copied: Any = None
 
     def send(self) -> None:
         """Starts the copy to the host, unless there is one already."""
         if not self.pages:
             self.pages = self.streams.pages(-(-self.bytes // PAGE_BYTES))
-            self._copied = self.streams.copy(self.streams.to_host, self._pairs())
+            self._pieces = self._pairs()
+            self._copied = self.streams.copy(self.streams.to_host, self._pieces)
 
     def release(self) -> None:
         """Frees the VRAM, once the host has a copy."""
@@ -100,7 +102,7 @@ class OffloadedTensors:
         if not self.on_device:
             for storage, size in self.storages:
                 storage.resize_(size)
-            pairs = [(own, page) for page, own in self._pairs()]
+            pairs = [(own, page) for page, own in self._pieces]
             self._copied = self.streams.copy(self.streams.to_device, pairs)
             self.on_device = True
 
@@ -115,7 +117,7 @@ class OffloadedTensors:
         self.fetch()
         self.wait()
         self.streams.free_pages += self.pages
-        self.pages = []
+        self.pages, self._pieces = [], []
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Pairs each slice of a host page with the bytes of a storage that it holds."""

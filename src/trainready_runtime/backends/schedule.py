@@ -13,11 +13,11 @@ def spread(count: int, among: int) -> set[int]:
     return {index * among // count for index in range(count)}
 
 
-def checkpointed_blocks(saved_bytes: Sequence[int], count: int) -> frozenset[int]:
-    """Picks the `count` blocks that save the most. Among equals, it spaces them evenly."""
+def checkpointed_blocks(gains: Sequence[float], count: int) -> frozenset[int]:
+    """Picks the `count` blocks whose checkpointing gains the most. Among equals, it spaces them evenly."""
     chosen: set[int] = set()
-    for size in sorted(set(saved_bytes), reverse=True):
-        equals = [block for block, own in enumerate(saved_bytes) if own == size]
+    for gain in sorted(set(gains), reverse=True):
+        equals = [block for block, own in enumerate(gains) if own == gain]
         wanted = min(count - len(chosen), len(equals))
         chosen.update(equals[index] for index in spread(wanted, len(equals)))
     return frozenset(chosen)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,25 @@ class Batch:
         }
         return replace(self, **moved)
 
+    def rows_of(self, examples: slice) -> slice:
+        """Returns the indices of these examples' tokens."""
+        return slice(sum(self.lengths[: examples.start]), sum(self.lengths[: examples.stop]))
+
+    def select(self, examples: slice) -> Batch:
+        """Returns some consecutive examples as a batch of their own, without waiting for the device."""
+        rows = self.rows_of(examples)
+        targets = slice(sum(self.target_counts[: examples.start]), sum(self.target_counts[: examples.stop]))
+        return Batch(
+            tokens=self.tokens[rows],
+            positions=self.positions[rows].clone(),  # Triton would compile again for an unaligned view
+            boundaries=self.boundaries[examples.start : examples.stop + 1] - rows.start,
+            predicting=self.predicting[targets] - rows.start,
+            targets=self.targets[targets],
+            lengths=self.lengths[examples],
+            target_counts=self.target_counts[examples],
+            images=self.images[examples],
+        )
+
 
 def pack(examples: Sequence[Example]) -> Batch:
     lengths = [int(np.flatnonzero(example.trained)[-1]) for example in examples]
@@ -57,6 +77,17 @@ def pack(examples: Sequence[Example]) -> Batch:
         target_counts=tuple(int(example.trained[1:].sum()) for example in examples),
         images=images if any(images) else (),
     )
+
+
+def consecutive_groups(lengths: Sequence[int], tokens: int) -> list[slice]:
+    """Groups a batch's examples, in their order, by up to `tokens`. A longer one stands alone."""
+    starts, filled = [0], 0
+    for index, length in enumerate(lengths):
+        if filled and filled + length > tokens:
+            starts.append(index)
+            filled = 0
+        filled += length
+    return [slice(*ends) for ends in pairwise([*starts, len(lengths)])]
 
 
 def continued(prompt: Sequence[int], completion: Sequence[int]) -> Example:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch import Tensor
 
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
 from trainready_runtime.ops.attention import Attention, Heads, HeadShape
-from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.batches import Batch, consecutive_groups
 from trainready_runtime.ops.cache import Cache
 from trainready_runtime.ops.image_attention import BidirectionalImages
+
+CHUNK_TOKENS = 4096  # enough for a matmul to reach its full rate
 
 RopeTables = tuple[Tensor, Tensor]  # cosines and sines, each [1, tokens, rotary_dim]
 
@@ -35,6 +38,18 @@ class Context:
     side: dict[str, Tensor] = field(default_factory=dict)  # tensors that blocks pass on by name
     side_grads: dict[str, Tensor] = field(default_factory=dict)  # summed over the blocks that consume them
     bidirectional: BidirectionalImages | None = None
+    chunk_tokens: int = CHUNK_TOKENS  # that a block takes at a time, which bounds its temporaries
+
+    @cached_property
+    def example_chunks(self) -> list[tuple[slice, Context]]:
+        """Lists the rows and the context of each chunk of whole examples. It is empty if one holds them all.
+
+        A chunk has side tensors of its own, so a producer and its consumers must all work in chunks.
+        """
+        if not self.batch or self.cache:
+            return []
+        chunks = consecutive_groups(self.batch.lengths, self.chunk_tokens)
+        return [self._chunk(examples) for examples in chunks] if len(chunks) > 1 else []
 
     def attend(self, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Computes attention in any of the three kinds of pass, and keeps the KV cache up to date."""
@@ -51,4 +66,19 @@ class Context:
 
     def shared_tensors(self) -> list[Tensor]:
         """Lists what several blocks read, and so must not be offloaded with one block's activations."""
-        return [*(table for tables in self.rope.values() for table in tables), *self.side.values()]
+        contexts = [self, *(own for _, own in self.example_chunks)]
+        side = [tensor for context in contexts for tensor in context.side.values()]
+        return [*(table for tables in self.rope.values() for table in tables), *side]
+
+    def _chunk(self, examples: slice) -> tuple[slice, Context]:
+        assert self.batch
+        rows, batch = self.batch.rows_of(examples), self.batch.select(examples)
+        return rows, replace(
+            self,
+            batch=batch,
+            positions=batch.positions,
+            rope={kind: (cos[:, rows], sin[:, rows]) for kind, (cos, sin) in self.rope.items()},
+            side={},
+            side_grads={},
+            bidirectional=self.bidirectional.within(rows) if self.bidirectional else None,
+        )

@@ -45,6 +45,12 @@ class BidirectionalImages:
     rule: ImageAttention
     runs: tuple[ImageRun, ...]
 
+    def within(self, rows: slice) -> BidirectionalImages | None:
+        """Returns the images of the examples that have these rows, counted from the first of them."""
+        own = (run for run in self.runs if rows.start <= run.start < rows.stop)
+        runs = tuple(ImageRun(*(index - rows.start for index in run)) for run in own)
+        return BidirectionalImages(self.rule, runs) if runs else None
+
     def correct(
         self, causal: Tensor, heads: Heads, q: Tensor, k: Tensor, v: Tensor, *, fused: bool
     ) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from trainready_kernels.matmul import add_matmul
 from trainready_runtime.ops.batches import Batch
 
 if TYPE_CHECKING:
@@ -222,8 +223,8 @@ class _SlicedAttention(torch.autograd.Function):
             queries = inputs.scaled_queries(q[part.queries])
             grad_out = inputs.by_kv_head(grad[part.queries]).flatten(1, 2)
             probabilities, grad_scores = inputs.softmax_backward(queries, part, grad_out, grad_sinks)
-            grad_v[:, part.keys].add_(_fp32_matmul(probabilities.mT, grad_out))
-            grad_k[:, part.keys].add_(_fp32_matmul(grad_scores.mT, queries))
+            _add_matmuls(grad_v[:, part.keys], probabilities.mT, grad_out)
+            _add_matmuls(grad_k[:, part.keys], grad_scores.mT, queries)
             _matmul_into(inputs.by_kv_head(grad_q[part.queries]), grad_scores, inputs.k[:, part.keys])
             del probabilities, grad_scores
         if ctx.heads.scale != 1:
@@ -240,6 +241,14 @@ def _matmul_into(target: Tensor, left: Tensor, right: Tensor) -> None:
         torch.bmm(left, right, out=target.flatten(1, 2))
     else:
         target.copy_(torch.bmm(left, right).view(target.shape))
+
+
+def _add_matmuls(totals: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds a batch of products to fp32 totals. With one KV head, the matmul itself adds."""
+    if len(totals) == 1:
+        add_matmul(totals[0], left[0], right[0])
+    else:
+        totals.add_(_fp32_matmul(left, right))
 
 
 def _fp32_matmul(left: Tensor, right: Tensor) -> Tensor:

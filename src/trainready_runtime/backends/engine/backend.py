@@ -159,7 +159,7 @@ class Engine:
         batch = batch.to(self.compute.device)
         rope = self.rope_tables(images.rope_positions if images else batch.positions)
         context = self.context(batch, batch.positions, rope)
-        context.adapters = adapters
+        context.adapters, context.chunk_tokens = adapters, self.plan.chunk_tokens
         hidden = self.spec.first_hidden(tokens, embeds, context, images)
         # A CUDA graph keeps the RoPE tables and the attention of its capture, which depend on all of this.
         shape = batch.lengths, adapters, images.layout if images else None

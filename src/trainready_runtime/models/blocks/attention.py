@@ -29,6 +29,8 @@ class SelfAttention(Mixer):
     to change what follows RoPE. To change what precedes it, a variant overrides `mix` and `dims`.
     """
 
+    chunked_by = "examples"
+
     def __init__(
         self,
         in_proj: Projection,

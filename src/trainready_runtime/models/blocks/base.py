@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from trainready_runtime.models.blocks.parts import Part
 from trainready_runtime.models.blocks.trace import trace
 from trainready_runtime.ops.attention import HeadShape
 from trainready_runtime.ops.context import Context
+
+Chunking = Literal["tokens", "examples", None]
 
 
 class Saved(Protocol):
@@ -34,7 +36,7 @@ class Block(ABC):
     consumes: Sequence[str] = ()  # the side tensors that it reads from `context.side`
     produces: Sequence[str] = ()  # and those that it writes there; a name has one producer
     head_shapes: Sequence[HeadShape] = ()  # with which it calls `context.attend`
-    chunk_tokens: int | None = None  # how many tokens it works on at a time, if not all
+    chunked_by: Chunking = None  # where it cuts the batch, to work on `context.chunk_tokens` at a time
     capturable = True  # False keeps the model out of CUDA graphs, as any wait for the GPU requires
 
     @abstractmethod

@@ -39,6 +39,8 @@ class GatedDeltaNet(Mixer):
     Only that output is saved. The backward pass runs the convolution and the rule again.
     """
 
+    chunked_by = "examples"
+
     def __init__(
         self,
         in_proj: Projection,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trainready_kernels import InplaceOps
 from trainready_kernels.adapters import Adapters
-from trainready_runtime.models.blocks.base import Block
+from trainready_runtime.models.blocks.base import Block, Chunking
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.parts import Norm, Part
 from trainready_runtime.models.blocks.projection import Projection
@@ -47,7 +47,7 @@ class Mixer(ABC):
     consumes: Sequence[str] = ()
     produces: Sequence[str] = ()
     head_shapes: Sequence[HeadShape] = ()
-    chunk_tokens: int | None = None  # only for a mixer that reads nothing but each token's own row
+    chunked_by: Chunking = None  # "tokens" is for a mixer that reads nothing but each token's own row
     capturable = True
 
     def __init__(self, in_proj: Projection, out_proj: Projection) -> None:
@@ -113,6 +113,7 @@ class _SavedChunk:
     """What the backward pass needs for some of the tokens."""
 
     rows: slice
+    context: Context
     inverse_rms: Tensor | None
     xa: Tensor  # x·Aᵀ of `out_proj`
     state: MixerState | None
@@ -141,7 +142,7 @@ class MixerBlock(Block):
         norms = [each for each in (norm, post_norm) if each]
         self.parts = [*norms, *mixer.parts, self.in_proj, self.out_proj]
         self.consumes, self.produces, self.head_shapes = mixer.consumes, mixer.produces, mixer.head_shapes
-        self.chunk_tokens, self.capturable = mixer.chunk_tokens, mixer.capturable
+        self.chunked_by, self.capturable = mixer.chunked_by, mixer.capturable
         # In the plain case, the residual is added by the matmul of `out_proj`.
         self._fuses_residual = norm is not None and post_norm is None and branch_scale == 1
 
@@ -170,17 +171,15 @@ class MixerBlock(Block):
     def forward(self, hidden: Tensor, context: Context, *, save: bool) -> tuple[Tensor, list[_SavedChunk]]:
         in_matrix, out_matrix = self.in_proj.matrix(), self.out_proj.matrix()
         out, saved = torch.empty_like(hidden), []
-        step = self.chunk_tokens or len(hidden)
-        for start in range(0, len(hidden), step):
-            rows = slice(start, start + step)
+        for rows, own in self._chunks(len(hidden), context):
             chunk_in, chunk_out = hidden[rows], out[rows]
             residual = chunk_out if self._fuses_residual else None
-            inverse_rms, state = self._start(in_matrix, chunk_in, context, residual, record=save)
+            inverse_rms, state = self._start(in_matrix, chunk_in, own, residual, record=save)
             x = self.out_proj.new_input(len(chunk_in))
-            xa = self.mixer.finish(state, context, self.out_proj.adapters(out_matrix), x)
+            xa = self.mixer.finish(state, own, self.out_proj.adapters(out_matrix), x)
             branch = torch.empty_like(chunk_out) if self.post_norm else chunk_out
             self.out_proj.forward(out_matrix, x, branch, adapters=context.adapters, add=residual)
-            saved.append(_SavedChunk(rows, inverse_rms, xa, state if save else None))
+            saved.append(_SavedChunk(rows, own, inverse_rms, xa, state if save else None))
             if not self._fuses_residual:
                 saved[-1].post_norm_inputs = self._add_residual(chunk_in, branch, chunk_out, context)
             del state, x, branch  # before the next chunk allocates its own
@@ -197,13 +196,13 @@ class MixerBlock(Block):
         while saved:
             chunk = saved.pop()
             chunk_in, grad_out, grad_hidden = hidden[chunk.rows], grad[chunk.rows], grad[chunk.rows, :dim]
-            state = chunk.state or self._start(in_matrix, chunk_in, context, None, record=True)[1]
+            state = chunk.state or self._start(in_matrix, chunk_in, chunk.context, None, record=True)[1]
             if not self._fuses_residual:
                 grad_out = self._branch_gradient(chunk, grad_out, context)
 
             lora_ops.lora_up_backward(out_adapters, grad_out, chunk.xa)
             grad_projected = self.mixer.backward(
-                state, context, out_matrix.backward(grad_out), in_adapters, out_adapters, grad_out
+                state, chunk.context, out_matrix.backward(grad_out), in_adapters, out_adapters, grad_out
             )
             x = in_matrix.backward(grad_projected)
             if self.norm:
@@ -215,6 +214,13 @@ class MixerBlock(Block):
                 x = chunk_in
             lora_ops.lora_down_backward(in_adapters, grad_projected, x)
             del state, grad_projected, x
+
+    def _chunks(self, tokens: int, context: Context) -> list[tuple[slice, Context]]:
+        """Lists the rows to work on at a time, each with its context."""
+        if self.chunked_by == "examples" and context.example_chunks:
+            return context.example_chunks
+        step = context.chunk_tokens if self.chunked_by == "tokens" else tokens
+        return [(slice(start, start + step), context) for start in range(0, tokens, step)]
 
     def _start(
         self, matrix: Matrix, hidden: Tensor, context: Context, residual_out: Tensor | None, *, record: bool

@@ -19,7 +19,7 @@ from trainready_runtime.ops.matrices import rank_padding
 class GatedMlp(Mixer):
     """`in_proj` gives gate and then up, from two linear layers or from one fused layer."""
 
-    chunk_tokens = 4096  # bounds the temporaries, which are the widest of the model
+    chunked_by = "tokens"
 
     def __init__(self, in_proj: Projection, out_proj: Projection, activation: str) -> None:
         if activation not in get_args(Activation):
