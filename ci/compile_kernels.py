@@ -195,11 +195,11 @@ def run_delta_net(dim: int, dtype: torch.dtype, length: int) -> None:
 def run_softmax(dtype: torch.dtype, length: int) -> None:
     from trainready_kernels import softmax
 
-    keys = length + -length % softmax.KEY_ALIGNMENT
-    scores, first_keys = torch.empty(1, 16 * length, keys, device=META), torch.arange(length, device=META)
-    mask = softmax.CausalMask(first_keys, slice(0, length), slice(0, keys))
-    softmax.causal_softmax(scores, mask, dtype)
-    softmax.causal_softmax_backward(scores, mask, scores, dtype)
+    for keys in length + -length % softmax.KEY_ALIGNMENT, softmax.LONG_ROW:
+        scores, first_keys = torch.empty(1, 16 * length, keys, device=META), torch.arange(length, device=META)
+        mask = softmax.CausalMask(first_keys, slice(0, length), slice(0, keys))
+        softmax.causal_softmax(scores, mask, dtype)
+        softmax.causal_softmax_backward(scores, mask, scores, dtype)
 
 
 def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype | None) -> None:

@@ -8,11 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from trainready_kernels import reference_passes
-from trainready_kernels.launch import TILE_ELEMENTS, Tile, ceil_div, launch
+from trainready_kernels.launch import Tile, ceil_div, launch
 
 _WORD_WEIGHTS = 8
-# Four usual tiles, since a thread loads only four bytes for each.
-_TILE = Tile(4 * TILE_ELEMENTS // _WORD_WEIGHTS, _WORD_WEIGHTS)
+_TILE = Tile.for_width(_WORD_WEIGHTS)
 
 
 @triton.jit

@@ -12,7 +12,9 @@ from torch import Tensor
 from trainready_kernels.launch import Tile, launch
 
 KEY_ALIGNMENT = 8  # the number of keys is a multiple of this, so that rows load as vectors
-_TILE = Tile(rows=1, columns=1024, warps=4)
+# Long rows get wide tiles. Fewer are then in flight at once, and the second pass finds them in the cache.
+LONG_ROW = 6144
+_TILE, _WIDE_TILE = Tile(rows=1, columns=1024, warps=4), Tile(rows=1, columns=8192)
 
 
 class CausalMask(NamedTuple):
@@ -50,8 +52,9 @@ def _causal_softmax(
             weighted = weighted * rescale + tl.sum(exponentials * grad, 0)
         largest = grown
 
-    for start in range(0, width, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)
+    # The second goes backwards, to begin with what was read last.
+    for done in range(0, width, COLUMNS):
+        columns = (width - 1) // COLUMNS * COLUMNS - done + tl.arange(0, COLUMNS)
         scores = _load_visible(scores_ptr + offset, columns, width, first, last, -float("inf"))
         probabilities = tl.exp(scores - largest) * (1 / total)
         tl.store(out_ptr + offset + columns, probabilities, columns < width)
@@ -94,4 +97,5 @@ def _launch(
     queries = mask.queries.stop - mask.queries.start
     places = mask.queries.start, queries, rows // queries, mask.keys.start, width // KEY_ALIGNMENT
     arguments = scores, grad, out, grad_scores, mask.first_keys, *places
-    launch(_causal_softmax, kv_heads * rows, _TILE, *arguments, ALIGNMENT=KEY_ALIGNMENT)
+    tile = _WIDE_TILE if width >= LONG_ROW else _TILE
+    launch(_causal_softmax, kv_heads * rows, tile, *arguments, ALIGNMENT=KEY_ALIGNMENT)

@@ -23,7 +23,7 @@ KERNELS = {
     "_dequantize",
 }
 FUSED = {"_fill_and_lora_down", "_add_partials", "_lora_up_backward", "_glu_lora_backward"}
-SOFTMAX = {"_causal_softmax"}  # four warps for each row of scores
+SOFTMAX = {"_causal_softmax"}  # four warps for a row of scores, unless it is long
 EXPERTS = {"_grouped_matmul", "_factor_gradient", "_copy_factor", "_expert_glu"}
 DELTA_NET = {
     "_conv",
@@ -56,7 +56,7 @@ def test_no_kernel_is_left_out():
         expected = KERNELS | SOFTMAX | FUSED | DELTA_NET | EXPERTS | fp8
         assert {kernel["name"] for kernel in target["kernels"]} == expected
         assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in KERNELS | fp8} == {512}
-        assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in SOFTMAX} == {128}
+        assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in SOFTMAX} == {128, 512}
 
 
 def test_exceeded_limits_and_an_unknown_target_fail():
