@@ -13,7 +13,7 @@ _SUSTAINED = 0.72  # of a lone matmul's rate: the power limit and the small kern
 _LINK_EFFICIENCY = 0.8  # a busy GPU slows the copies, and they cannot fill a pass from end to end
 _COPIES_SLOW_COMPUTE = 0.04
 # The GPU's idle time between kernels, as a share of the time to queue them.
-_GAPS, _GAPS_BESIDE_COPIES = 0.02, 0.1
+_GAPS, _GAPS_BESIDE_COPIES = 0.02, 0.05
 _PAGE_CACHE_SHARE = 0.8  # of the RAM that the run leaves free
 
 
@@ -68,7 +68,7 @@ class TimeModel:
             backward = max(backward, reading) + _COPIES_SLOW_COMPUTE * reading
 
         queueing = self._queueing_seconds(plan, checkpointing, streaming, tokens)
-        copies = not plan.cuda_graphs and (streaming.layers or plan.activation_budget is not None)
+        copies = streaming.layers or plan.activation_budget is not None
         on_gpu = forward + backward + (_GAPS_BESIDE_COPIES if copies else _GAPS) * queueing
         return on_gpu if plan.cuda_graphs else max(on_gpu, queueing)
 
