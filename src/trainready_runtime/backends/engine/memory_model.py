@@ -20,6 +20,7 @@ class BlockKind(NamedTuple):
     """What blocks of one kind need, once it is settled whether they are checkpointed."""
 
     chunked_by: Chunking
+    longest_chunk: int | None
     checkpointed: bool
     saved_bytes: int  # for each token of the micro-batch
     working_bytes: int  # for each token of a chunk
@@ -28,7 +29,7 @@ class BlockKind(NamedTuple):
     def chunk_tokens(self, tokens: int, wanted: int, longest: int) -> int:
         """Returns how many of a micro-batch's `tokens` the block takes at a time, at most."""
         most = {"tokens": wanted, "examples": max(wanted, longest), None: tokens}[self.chunked_by]
-        return min(tokens, most)
+        return min(tokens, most, self.longest_chunk or tokens)
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,9 @@ class MemoryModel:
 
         activation_budget, host_activations = None, 0
         if on_device < saved:
-            # The running block has the rest. The one that saves the most need not have the most temporaries.
-            activation_budget = on_device + working - with_saved
+            activation_budget = on_device - largest  # the running block has the rest
+            # A copy needs room to overlap. It gets what the largest block leaves of the temporaries' space.
+            activation_budget = max(activation_budget, min(on_device + working - with_saved, 2 * largest))
             host_activations = saved - on_device + largest  # with those on their way
         on_disk = self._least_on_disk(streaming, budget.host - host_reserve - host_activations)
         host_weights = streaming.offloaded_bytes - on_disk.bytes + min(host_buffer, on_disk.buffer_bytes)
@@ -187,7 +189,8 @@ class MemoryModel:
         for index, (block, cost) in enumerate(self.costs.items()):
             recomputed = cost.saved_bytes if index in chosen else 0
             saved, working = cost.input_bytes + cost.saved_bytes - recomputed, cost.working_bytes + recomputed
-            kinds.append(BlockKind(block.chunked_by, index in chosen, saved, working, cost.unpacked_bytes))
+            chunking = block.chunked_by, block.longest_chunk
+            kinds.append(BlockKind(*chunking, index in chosen, saved, working, cost.unpacked_bytes))
         sizes, costs = [kind.saved_bytes for kind in kinds], list(self.costs.values())
         recompute_flops = sum(costs[index].recompute_flops for index in chosen)
         return Checkpointing(chosen, sum(sizes), max(sizes), recompute_flops, Counter(kinds))

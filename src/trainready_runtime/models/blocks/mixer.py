@@ -48,6 +48,7 @@ class Mixer(ABC):
     produces: Sequence[str] = ()
     head_shapes: Sequence[HeadShape] = ()
     chunked_by: Chunking = None  # "tokens" is for a mixer that reads nothing but each token's own row
+    longest_chunk: int | None = None
     capturable = True
 
     def __init__(self, in_proj: Projection, out_proj: Projection) -> None:
@@ -142,7 +143,8 @@ class MixerBlock(Block):
         norms = [each for each in (norm, post_norm) if each]
         self.parts = [*norms, *mixer.parts, self.in_proj, self.out_proj]
         self.consumes, self.produces, self.head_shapes = mixer.consumes, mixer.produces, mixer.head_shapes
-        self.chunked_by, self.capturable = mixer.chunked_by, mixer.capturable
+        self.chunked_by, self.longest_chunk = mixer.chunked_by, mixer.longest_chunk
+        self.capturable = mixer.capturable
         # In the plain case, the residual is added by the matmul of `out_proj`.
         self._fuses_residual = norm is not None and post_norm is None and branch_scale == 1
 
@@ -219,7 +221,9 @@ class MixerBlock(Block):
         """Lists the rows to work on at a time, each with its context."""
         if self.chunked_by == "examples" and context.example_chunks:
             return context.example_chunks
-        step = context.chunk_tokens if self.chunked_by == "tokens" else tokens
+        step = tokens
+        if self.chunked_by == "tokens":
+            step = min(context.chunk_tokens, self.longest_chunk or tokens)
         return [(slice(start, start + step), context) for start in range(0, tokens, step)]
 
     def _start(

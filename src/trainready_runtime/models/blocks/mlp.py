@@ -12,8 +12,10 @@ from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.mixer import Mixer, MixerState
 from trainready_runtime.models.blocks.parts import Unsupported
 from trainready_runtime.models.blocks.projection import Projection
-from trainready_runtime.ops.context import Context
+from trainready_runtime.ops.context import CHUNK_TOKENS, Context
 from trainready_runtime.ops.matrices import rank_padding
+
+_SMALL_WEIGHTS = 2**26  # of gate and up together
 
 
 class GatedMlp(Mixer):
@@ -27,6 +29,10 @@ class GatedMlp(Mixer):
         super().__init__(in_proj, out_proj)
         self.activation = cast(Activation, activation)
         self.dims = [out_proj.inputs, out_proj.inputs]
+        # Large temporaries fragment VRAM. Only a small MLP, which is done before the host has queued the
+        # next chunk, gains from them.
+        is_small = in_proj.inputs * in_proj.outputs < _SMALL_WEIGHTS
+        self.longest_chunk = 2 * CHUNK_TOKENS if is_small else CHUNK_TOKENS
 
     def cost(self, sizing: Sizing) -> Cost:
         padding = rank_padding(len(self.in_proj.modules) * sizing.rank)
