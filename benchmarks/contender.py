@@ -17,6 +17,7 @@ import psutil
 from benchmarks.tables import Json
 
 SCRIPT = Path(__file__).with_name("peers.py")
+_NICEST = 19
 
 
 class ContenderFailed(Exception):
@@ -63,6 +64,11 @@ class Contender:
             yield
         finally:
             timer.cancel()
+
+    def lower_priority(self) -> None:
+        """Lets other processes have the CPU first. Children that start later inherit this."""
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(self.child.pid).nice(getattr(psutil, "IDLE_PRIORITY_CLASS", _NICEST))
 
     def pause(self) -> None:
         self.pauses.append((time.time(), float("inf")))

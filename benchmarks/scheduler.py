@@ -47,16 +47,26 @@ class Turn:
 class Scheduler:
     """Runs trainready's turns one at a time, while up to `peers` other trainers warm up.
 
-    A random model is written when the disk has room for it, and deleted after its last turn.
+    A random model is written when one of the folders has room for it, and deleted after its last turn.
+    `own_options` are settings for all of trainready's turns, unless a table has its own.
     """
 
-    def __init__(self, turns: list[Turn], folder: Path, peers: int, timeout: float, peer_python: str) -> None:
-        self.waiting, self.folder, self.peers, self.timeout = list(turns), folder, peers, timeout
-        self.peer_python = peer_python
+    def __init__(
+        self,
+        turns: list[Turn],
+        folders: list[Path],
+        peers: int,
+        timeout: float,
+        peer_python: str,
+        own_options: Json,
+    ) -> None:
+        self.waiting, self.folder, self.peers, self.timeout = list(turns), folders[0], peers, timeout
+        self.peer_python, self.own_options = peer_python, own_options
         self.active: dict[Future[Json], Turn] = {}
         self.results: dict[Turn, Json] = {}
         self.models: dict[str, Future[None]] = {}  # those on disk, or being written
-        self.disk_gib = shutil.disk_usage(folder).free / GIB
+        self.model_folders: dict[str, Path] = {}
+        self.free_gib = {folder: shutil.disk_usage(folder).free / GIB for folder in folders}
         self.processes: set[Contender] = set()
         self.timing = threading.Lock()  # no process starts or ends while another is timed
         self.own_turn = threading.Lock()
@@ -78,17 +88,20 @@ class Scheduler:
 
     def _start_what_can_start(self, threads: ThreadPoolExecutor) -> None:
         for turn in list(self.waiting):
-            if turn.shape not in self.models and self._has_room(turn.shape):
+            if turn.shape not in self.models and (folder := self._folder_with_room(turn.shape)):
+                self.model_folders[turn.shape] = folder / turn.shape
+                self.free_gib[folder] -= MODEL_GIB[turn.shape]
                 tables = {each.table for each in self.waiting if each.shape == turn.shape}
                 self.models[turn.shape] = threads.submit(self._write_model, tables, turn.backend)
             if turn.shape in self.models and self._may_start(turn):
                 self.waiting.remove(turn)
                 self.active[threads.submit(self._take, turn)] = turn
 
-    def _has_room(self, shape: str) -> bool:
-        if not self.models:
-            return True
-        return bool(self.peers) and sum(MODEL_GIB[each] for each in (*self.models, shape)) < self.disk_gib
+    def _folder_with_room(self, shape: str) -> Path | None:
+        roomy = next((folder for folder, gib in self.free_gib.items() if gib > MODEL_GIB[shape]), None)
+        if not self.models:  # waiting would free nothing
+            return roomy or self.folder
+        return roomy if self.peers else None
 
     def _may_start(self, turn: Turn) -> bool:
         active = list(self.active.values())
@@ -104,11 +117,13 @@ class Scheduler:
     def _delete_if_unused(self, shape: str) -> None:
         if all(turn.shape != shape for turn in (*self.waiting, *self.active.values())):
             del self.models[shape]
-            shutil.rmtree(self.folder / shape, ignore_errors=True)
+            model = self.model_folders.pop(shape)
+            shutil.rmtree(model, ignore_errors=True)
+            self.free_gib[model.parent] += MODEL_GIB[shape]
 
     def _request(self, name: str) -> Json:
         table = TABLES[name]
-        places = {"model": str(self.folder / table.shape), "file": str(self.folder / f"{name}.jsonl")}
+        places = {"model": str(self.model_folders[table.shape]), "file": str(self.folder / f"{name}.jsonl")}
         return vars(table) | places | {"contenders": None}
 
     def _write_model(self, tables: set[str], backend: str) -> None:
@@ -126,10 +141,14 @@ class Scheduler:
             options = {"max_memory": self.results.get(turn.peer, {}).get("peak_memory_bytes")}
             if not options["max_memory"]:
                 return {"failed": "its peer gave no peak to keep within"}
+        if turn.kind == "ours":
+            options = self.own_options | options
         # Our first run on each shape starts with an empty Triton cache. The peers share theirs.
         cache = turn.shape if turn.kind == "ours" else "peers"
         try:
             with self._process(turn.kind, turn.backend, cache) as contender:
+                if self.peers and turn.kind != "ours":  # so that its compiling does not slow our start
+                    contender.lower_priority()
                 self.models[turn.shape].result()
                 with self.own_turn if turn.kind == "ours" else nullcontext():
                     return self._warm_up_and_time(contender, self._request(turn.table) | {"options": options})

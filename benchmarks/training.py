@@ -13,6 +13,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.scheduler import Scheduler, Turn
@@ -54,7 +55,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--backend", default="cuda", choices=("cuda", "rocm"), help="for all tables but cpu")
     parser.add_argument("--only", action="append", help="a contender's name; may be repeated")
     parser.add_argument(
-        "--folder", type=Path, help="on the disk for the random models; by default a temporary one"
+        "--folder",
+        type=Path,
+        action="append",
+        help="on a disk for the random models; may be repeated; by default a temporary one",
+    )
+    parser.add_argument(
+        "--max-host-memory",
+        type=int,
+        metavar="GIB",
+        help="for trainready, whose plans otherwise depend on the RAM that the waiting peers leave",
     )
     parser.add_argument(
         "--json", type=argparse.FileType("a"), help="adds a line for each contender to this file"
@@ -72,7 +82,9 @@ def parse_arguments() -> argparse.Namespace:
 
     if arguments.background < 0:
         parser.error("--background cannot be negative")
-    if arguments.folder and not arguments.folder.is_dir():
+    if arguments.max_host_memory is not None and arguments.max_host_memory <= 0:
+        parser.error("--max-host-memory must be a positive number of GiB")
+    if not all(folder.is_dir() for folder in arguments.folder or ()):
         parser.error("--folder must name a folder that exists")
     if not 0 < arguments.timeout < 10**6:
         parser.error("--timeout must be a positive number of seconds, under a million")
@@ -93,9 +105,12 @@ def chosen_turns(arguments: argparse.Namespace) -> Iterator[Turn]:
 def main() -> int:
     arguments = parse_arguments()
     turns = list(chosen_turns(arguments))
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+    own_options = {"max_host_memory": arguments.max_host_memory * GIB} if arguments.max_host_memory else {}
+    with ExitStack() as stack:
+        temporary = [tempfile.TemporaryDirectory(dir=each) for each in arguments.folder or [None]]
+        folders = [Path(stack.enter_context(each)).resolve() for each in temporary]
         scheduler = Scheduler(
-            turns, Path(folder).resolve(), arguments.background, arguments.timeout, arguments.peer_python
+            turns, folders, arguments.background, arguments.timeout, arguments.peer_python, own_options
         )
         results = scheduler.results
         for turn in scheduler.run():
