@@ -18,28 +18,49 @@ from trainready_runtime.train.memory_planner import describe_model
 pytest.importorskip("triton")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("shape", "gib", "four_bit", "most_share"),
-    [
-        ("Llama-3.1-8B", 6, False, 0.9),
-        ("Gemma-4-12B", 8, False, 0.9),
-        ("Gemma-4-E2B", 4, False, 0.9),
-        ("Qwen3-30B-A3B", 12, True, 0.97),  # mostly adapters and their state, which need no reserve
-    ],
-)
-def test_a_capped_plan_covers_the_peak_with_little_to_spare(shape, gib, four_bit, most_share):
-    from tests.runtime.simulated_vram import simulate_step
-
-    config = SHAPES[shape].config()
-    model = meta_model(config)
+def workload(shape, longest=2048, four_bit=False):
+    model = meta_model(SHAPES[shape].config())
     spec, sizes = describe(model), describe_model(model, 0)
     with torch.device("meta"):
         adapters = lora.trained_parameters(lora.add_adapters(model, Settings())).values()
     sizes["trained_parameters"] = sum(each.numel() for each in adapters)
-    work = Workload(**sizes, spec=spec, longest=2048, step_tokens=16384, triton=True, four_bit=four_bit)
+    return Workload(**sizes, spec=spec, longest=longest, step_tokens=16384, triton=True, four_bit=four_bit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "gib", "longest", "four_bit", "most_share"),
+    [
+        ("Llama-3.1-8B", 6, 2048, False, 0.9),
+        ("Qwen3.5-9B", 6, 2048, False, 0.9),
+        ("Gemma-4-12B", 8, 2048, False, 0.9),
+        ("Gemma-4-12B", 8, 16384, True, 0.9),
+        ("Gemma-4-E2B", 4, 2048, False, 0.9),
+        ("Qwen3-30B-A3B", 12, 2048, True, 0.97),  # mostly adapters and their state, which need no reserve
+    ],
+)
+def test_a_capped_plan_covers_the_peak_with_little_to_spare(shape, gib, longest, four_bit, most_share):
+    from tests.runtime.simulated_vram import simulate_step
+
+    config, work = SHAPES[shape].config(), workload(shape, longest, four_bit)
     plan = plan_engine(work, replace(CARD, free=gib * GIB), None, None)
     assert plan.bytes <= gib * GIB
     allocations = simulate_step(config, plan, FLASH, work.longest, four_bit=four_bit)
     # The rest is for the libraries' workspaces and for fragmentation.
     assert 0.7 * plan.bytes < allocations.peak < most_share * gib * GIB, allocations.where
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "gib", "disk"), [("Qwen3.5-9B", 6, 0), ("Qwen3.5-27B", 12, 3e9)])
+def test_chunks_let_a_step_stream_the_weights_once(shape, gib, disk):
+    budget = replace(CARD, free=gib * GIB, host=32 * GIB, disk=disk, separate_host=True)
+    plan = plan_engine(workload(shape), budget, None, None)
+    assert plan.bytes <= budget.free and plan.chunk_tokens < plan.tokens == 16384
+
+
+@pytest.mark.slow
+def test_full_attention_over_a_long_row_is_the_last_to_be_recomputed():
+    work = workload("Gemma-4-12B", 16384, four_bit=True)
+    plan = plan_engine(work, replace(CARD, free=8 * GIB), None, None)
+    kept = [block for index, block in enumerate(work.spec.blocks) if index not in plan.checkpointed_blocks]
+    assert [block.head_shapes[0].dim for block in kept] == [512] * 8

@@ -66,7 +66,7 @@ def test_bf16_is_as_close_to_fp32_as_pefts_own():
 @pytest.mark.slow
 @pytest.mark.usefixtures("graphs")
 def test_cuda_graphs_change_nothing():
-    assert_graphs_change_nothing(model_of(NAME), MemoryPlan())
+    assert_graphs_change_nothing(model_of(NAME), MemoryPlan(chunk_tokens=30))
 
 
 def test_another_activation_takes_the_generic_path():

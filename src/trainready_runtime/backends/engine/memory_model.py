@@ -14,6 +14,7 @@ from trainready_runtime.models.blocks.cost import Cost, Sizing
 
 # A memory cap limits what torch has reserved, which is more than its tensors take.
 _ACTIVATION_OVERHEAD, _STREAMING_OVERHEAD, _GRAPHS_BYTES = 0.08, 0.025, 256 * 2**20
+_ROOM_FOR_A_COPY = 1.5  # times the activations of the block that saves the most
 
 
 class BlockKind(NamedTuple):
@@ -162,7 +163,8 @@ class MemoryModel:
         if on_device < saved:
             activation_budget = on_device - largest  # the running block has the rest
             # A copy needs room to overlap. It gets what the largest block leaves of the temporaries' space.
-            activation_budget = max(activation_budget, min(on_device + working - with_saved, 2 * largest))
+            enough = int(_ROOM_FOR_A_COPY * largest)
+            activation_budget = max(activation_budget, min(on_device + working - with_saved, enough))
             host_activations = saved - on_device + largest  # with those on their way
         on_disk = self._least_on_disk(streaming, budget.host - host_reserve - host_activations)
         host_weights = streaming.offloaded_bytes - on_disk.bytes + min(host_buffer, on_disk.buffer_bytes)
