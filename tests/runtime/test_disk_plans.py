@@ -1,5 +1,6 @@
 """When the planner leaves weights on disk, and whole runs that do."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from trainready_runtime.backends import memory, offload
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.train import memory_planner
+from trainready_runtime.train.builder import ModelBuilder
 from trainready_runtime.train.setup import plan_inference
 
 # A consumer card with an NVMe drive.
@@ -127,6 +129,7 @@ def test_eval_within_a_host_limit_reads_from_disk_and_gives_the_same_losses(deep
 
     def losses(**options):
         report = report_of(deep, deep.folder / "tuned", list(sums(12))[8:], **options)
+        assert any("from disk" in warning for warning in report["warnings"]) == bool(options)
         return report["base"]["loss"], report["tuned"]["loss"]
 
     monkeypatch.setattr("trainready_runtime.evaluation.scoring.plan_inference", recorded)
@@ -137,7 +140,22 @@ def test_eval_within_a_host_limit_reads_from_disk_and_gives_the_same_losses(deep
 
     with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
         losses(max_host_memory=2**20)
-    assert caught.value.hint.startswith("raise `--max-host-memory`")
+    advised = float(re.match(r"raise `--max-host-memory` to ([\d.]+)GiB", caught.value.hint)[1])
+    assert report_of(deep, deep.folder / "tuned", list(sums(12))[8:], max_host_memory=int(advised * GIB))
+
+
+def test_what_the_first_model_leaves_in_memory_does_not_get_the_second_refused(deep, monkeypatch):
+    monkeypatch.setattr("tests.runtime.test_evaluation.DEVICE", "cpu")
+    deep.train("tuned", max_steps=1, max_length=64, batch_size=2, rank=2)
+    load = ModelBuilder.load
+
+    def load_and_grow(builder, **options):
+        monkeypatch.setattr(devices, "process_memory_bytes", lambda: GIB)
+        return load(builder, **options)
+
+    monkeypatch.setattr(ModelBuilder, "load", load_and_grow)
+    report = report_of(deep, deep.folder / "tuned", list(sums(12))[8:], max_host_memory=GIB)
+    assert report["base"]["loss"] > 0
 
 
 def test_weights_that_need_scratch_space_are_named_and_refused_without_it(deep, monkeypatch):

@@ -109,9 +109,10 @@ def _evaluate(
     answered = prompts if rewards else min(prompts, request["samples"])
     end_tokens = tuple(dict.fromkeys([*held_out.corpora[-1].end_tokens, *end_tokens_of(trained)]))
     scorer = Scorer(held_out, answered, end_tokens, hardware, warnings, scratch)
-    tuned_outputs = scorer.run(tuned, "tuned")
+    tuned_plan, base_plan = scorer.plan(tuned), scorer.plan(base)
+    tuned_outputs = scorer.run(*tuned_plan, "tuned")
     after = _measures(held_out, tuned_outputs, tokenizer, rewards)
-    base_outputs = scorer.run(base, "base")
+    base_outputs = scorer.run(*base_plan, "base")
     before = _measures(held_out, base_outputs, tokenizer, rewards)
 
     rows = len(np.unique(held_out.corpora[0].groups))

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from trainready_runtime.backends.base import Backend, Sampling
-from trainready_runtime.core.devices import release_memory
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.core.devices import release_memory, trim_host_memory
 from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.evaluation import Subject
 from trainready_runtime.core.settings import Settings
@@ -20,6 +21,7 @@ from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.evaluation.held_out import HeldOut
 from trainready_runtime.models import earlier_adapter
 from trainready_runtime.models.hub import fetch_weights, find_model
+from trainready_runtime.train.builder import ModelBuilder
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
 from trainready_runtime.train.objectives.base import batch_of
@@ -73,19 +75,23 @@ class Scorer:
     callbacks: Callbacks
     scratch: Path
 
-    def run(self, model: ModelPlan, label: str) -> Outputs:
-        try:
-            return self._run(model, label)
-        finally:
-            gc.collect()
-            release_memory(self.hardware.world.device)
-
-    def _run(self, model: ModelPlan, label: str) -> Outputs:
+    def plan(self, model: ModelPlan) -> tuple[ModelBuilder, MemoryPlan]:
+        """Raises if the model cannot fit. Plan both models first, so that no refusal comes after scoring."""
         settings = replace(model.settings, method="grpo" if self.answered else "lora")
         rows = [Rows(corpus, np.arange(len(corpus))) for corpus in self.held_out.corpora]
         data = Data(rows[0], rows[-1])
         fetch_weights(model.files, self.callbacks.on_progress)
-        builder, memory = plan_inference(settings, self.hardware, model, data, self.callbacks, self.scratch)
+        return plan_inference(settings, self.hardware, model, data, self.callbacks, self.scratch)
+
+    def run(self, builder: ModelBuilder, memory: MemoryPlan, label: str) -> Outputs:
+        try:
+            return self._run(builder, memory, label)
+        finally:
+            gc.collect()
+            release_memory(self.hardware.world.device)
+            trim_host_memory()
+
+    def _run(self, builder: ModelBuilder, memory: MemoryPlan, label: str) -> Outputs:
         self.callbacks.on_progress(f"loading the {label} model")
         loaded = builder.load(on_host=bool(memory.offloaded_layers))
         backend = builder.build_backend(loaded, memory, self.hardware.world)
@@ -95,7 +101,7 @@ class Scorer:
                 cause = f"the {label} model's loss is not finite in {builder.precision}"
                 hint = "try `--precision fp32`; if that fails too, its weights have diverged"
                 raise Failure(cause, blame="input", hint=hint)
-            sampling = Sampling(settings.max_new_tokens, 0.0, self.end_tokens)
+            sampling = Sampling(builder.settings.max_new_tokens, 0.0, self.end_tokens)
             return Outputs(losses, tokens, self._answers(backend, sampling, memory.generated_rows, label))
 
     def _losses(

@@ -40,6 +40,11 @@ def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
     return f"{rounding(round(count / 2**30 * 10**places, 4)) / 10**places:.{places}f} GiB"
 
 
+def enough_for(plan: MemoryPlan) -> str:
+    """Returns a limit that the plan will keep to in another run, as an option takes it."""
+    return gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
+
+
 def measure_budget(
     compute: Compute,
     world: World,
@@ -292,7 +297,7 @@ class MemoryPlanner:
         if ways:
             return "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
         cap, host_cap = self.settings.max_memory, self.settings.max_host_memory
-        enough = gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
+        enough = enough_for(plan)
         steps = []
         if cap and cap <= plan.bytes:
             steps.append(f"raise `--max-memory` to {enough}")

@@ -28,6 +28,7 @@ from trainready_runtime.train.distributed import World
 from trainready_runtime.train.fp8 import require_fp8
 from trainready_runtime.train.memory_planner import (
     MemoryPlanner,
+    enough_for,
     measure_budget,
     with_measured_disk,
     with_nominal_disk,
@@ -61,13 +62,19 @@ def plan_inference(
     if not strategies.fits(max_length):
         strategies.allow_disk(max_length, False, scratch)
     backend, planner = strategies.choose(max_length)
-    if not planner.fits():
-        more = f"raise `{planner.limiting_flag}`" if planner.limiting_flag else "close other programs"
+    memory = planner.plan()
+    if memory.bytes > planner.budget.free:
+        flag = planner.limiting_flag
+        more = f"raise `{flag}` to {enough_for(memory)}" if flag else "close other programs"
         hint = f"{more}, or score shorter rows with `--max-length N`"
         if settings.method == "grpo":
             hint += "; with `--samples 0` and no reward, nothing is generated and weights can be offloaded"
         raise Failure(planner.refusal().cause, blame="machine", hint=hint)
-    return make_builder(strategies, backend, planner, callbacks, scratch), planner.plan()
+    if memory.disk_layers:
+        callbacks.on_notice(
+            "the model does not fit in memory, so each pass reads some of its weights from disk"
+        )
+    return make_builder(strategies, backend, planner, callbacks, scratch), memory
 
 
 class Strategies:
