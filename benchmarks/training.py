@@ -61,10 +61,10 @@ def parse_arguments() -> argparse.Namespace:
         help="on a disk for the random models; may be repeated; by default a temporary one",
     )
     parser.add_argument(
-        "--max-host-memory",
+        "--host-gib",
         type=int,
-        metavar="GIB",
-        help="for trainready, whose plans otherwise depend on the RAM that the waiting peers leave",
+        metavar="N",
+        help="trainready's --max-host-memory; without it, plans depend on the RAM that the peers leave",
     )
     parser.add_argument(
         "--json", type=argparse.FileType("a"), help="adds a line for each contender to this file"
@@ -82,8 +82,8 @@ def parse_arguments() -> argparse.Namespace:
 
     if arguments.background < 0:
         parser.error("--background cannot be negative")
-    if arguments.max_host_memory is not None and arguments.max_host_memory <= 0:
-        parser.error("--max-host-memory must be a positive number of GiB")
+    if arguments.host_gib is not None and arguments.host_gib <= 0:
+        parser.error("--host-gib must be positive")
     if not all(folder.is_dir() for folder in arguments.folder or ()):
         parser.error("--folder must name a folder that exists")
     if not 0 < arguments.timeout < 10**6:
@@ -105,7 +105,7 @@ def chosen_turns(arguments: argparse.Namespace) -> Iterator[Turn]:
 def main() -> int:
     arguments = parse_arguments()
     turns = list(chosen_turns(arguments))
-    own_options = {"max_host_memory": arguments.max_host_memory * GIB} if arguments.max_host_memory else {}
+    own_options = {"max_host_memory": arguments.host_gib * GIB} if arguments.host_gib else {}
     with ExitStack() as stack:
         temporary = [tempfile.TemporaryDirectory(dir=each) for each in arguments.folder or [None]]
         folders = [Path(stack.enter_context(each)).resolve() for each in temporary]
