@@ -38,5 +38,6 @@ def dequantize(packed: Tensor, scales: Tensor, code: Tensor, out: Tensor) -> Non
         return
     words = packed.flatten().view(torch.int32)
     arguments = words, scales, code, out, len(words), out.stride(0)
-    sizes = {"BLOCK_WORDS": block // _WORD_WEIGHTS, "ROW_WORDS": out.shape[1] // _WORD_WEIGHTS}
-    launch(_dequantize, ceil_div(len(words), _TILE.rows), _TILE, *arguments, **sizes)
+    block_words, row_words = block // _WORD_WEIGHTS, out.shape[1] // _WORD_WEIGHTS
+    programs = ceil_div(len(words), _TILE.rows)
+    launch(_dequantize, programs, _TILE, *arguments, BLOCK_WORDS=block_words, ROW_WORDS=row_words)
