@@ -117,6 +117,14 @@ def test_advice_names_only_what_would_fit():
     assert "smaller model" in planner(1, budget=unified).refusal().hint
 
 
+def test_advice_adds_another_method_only_if_that_keeps_longer_rows():
+    def hint(free):
+        return planner(free, budget=replace(CARD, link=0.0, host=0), longest=2**17).refusal().hint
+
+    assert hint(60) == "this would fit: `--max-length 65536`"
+    assert hint(20) == "this would fit: `--max-length 4096`, or `--method qlora --max-length 16384`"
+
+
 def test_the_8_bit_optimizer_is_advised_for_adapters_on_many_experts():
     many = {"trained_parameters": 700_000_000, "adapted_expert_parameters": 10**9}
     assert "`--optimizer adamw-8bit`" in planner(11, four_bit=True, **many).refusal().hint

@@ -341,8 +341,11 @@ class MemoryPlanner:
                     (f"{flags} --max-length {length}".strip(), changed(**changes, longest=pair * length))
                 )
             mildest = next((each for each in tries if each[1].fits()), None)
-            if mildest:
-                yield mildest
+            if not mildest:
+                continue
+            yield mildest
+            if not flags:  # a change of method is now worth naming only if it keeps longer rows
+                lengths = [length for length in lengths if pair * length > mildest[1].work.longest]
 
     def _methods(self) -> dict[str, dict[str, Any]]:
         """Maps the flags of each leaner method that is possible here to its changes of the workload."""
