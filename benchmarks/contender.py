@@ -88,7 +88,8 @@ class Contender:
 
     def close(self) -> None:
         self.kill()
-        self.child.wait()
+        self.child.communicate()  # also closes the pipes
+        self.log.close()
         self.folder.cleanup()
 
     def _for_all_processes(self, action: str) -> None:

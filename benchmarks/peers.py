@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainready_runtime.core import imports
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -307,4 +308,7 @@ def main(kind: str, backend: Any, started: str) -> None:
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])  # for the package `benchmarks`
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except Failure as failure:  # the table shows only the log's last line
+        sys.exit(f"{failure.cause}; {failure.hint}" if failure.hint else failure.cause)

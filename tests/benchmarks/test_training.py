@@ -1,13 +1,17 @@
 import math
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from benchmarks import peers, tables
+from benchmarks import peers, tables, training
+from benchmarks.contender import Contender, ContenderFailed
 from trainready_runtime.bench import shapes
+from trainready_runtime.core.errors import Failure
 from trainready_runtime.models.families import qwen3_5, qwen3_5_text
+from trainready_runtime.models.hub import find_model
 from trainready_runtime.models.loading import meta_model
 from trainready_runtime.models.spec import TINY
 
@@ -44,3 +48,16 @@ def test_the_rows_with_images_have_the_stated_length_and_train_on_the_engine(tmp
     result = peers.contend("ours", "cpu", request, first_step_ends.append)
     assert len(first_step_ends) == 1
     assert result["tokens"] == 1100 and "our own backward pass" in result["path"]
+
+
+@pytest.mark.slow
+def test_a_refused_run_gets_a_row_with_the_cause_and_the_next_step(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"text": "one row"}\n')
+    places = {"model": str(tmp_path / "absent"), "file": str(tmp_path / "rows.jsonl")}
+    with pytest.raises(Failure) as refusal:
+        find_model(places["model"], print)
+    ours = Contender(sys.executable, "ours", "cpu", tmp_path)
+    with closing(ours), pytest.raises(ContenderFailed) as failed:
+        ours.ask(vars(tables.TABLES["cpu"]) | places)
+    row = training.table_row("ours", {"failed": str(failed.value)}, {})
+    assert row == f"| ours | failed: {refusal.value.cause}; {refusal.value.hint} |"
