@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -30,8 +32,8 @@ class ConsoleReporter(Reporter):
     def working(self, text: str) -> Iterator[Callable[[str], None]]:
         self.say(text)
         if not sys.stderr.isatty():
-            lines = Throttle()
-            yield lambda detail: lines.print_if_due(lambda: detail)
+            with _newest_lines() as show:
+                yield show
             return
         from rich.console import Console
         from rich.text import Text
@@ -51,6 +53,26 @@ class ConsoleReporter(Reporter):
                 draw(name, count, sum(done.values()))
 
             yield advance
+
+
+@contextmanager
+def _newest_lines() -> Iterator[Callable[[str], None]]:
+    """Prints the newest line every few seconds, so a long step that reports only its start is named too."""
+    waiting: deque[str] = deque(maxlen=1)
+    done = threading.Event()
+
+    def print_newest() -> None:
+        while not done.wait(SECONDS_BETWEEN_LINES):
+            if waiting:
+                output.say(f"  {waiting.pop()}", sys.stderr)
+
+    thread = threading.Thread(target=print_newest, daemon=True)
+    thread.start()
+    try:
+        yield waiting.append
+    finally:
+        done.set()
+        thread.join()
 
 
 class Throttle:
