@@ -151,6 +151,11 @@ def test_a_bad_value_is_named(name, text, words):
     assert message.startswith(f"`{flag(name)}` ") and words in message
 
 
+@pytest.mark.parametrize("command", [["train"], ["eval", "run"]])
+def test_a_bad_value_points_to_the_help_of_its_command(command):
+    assert f"`trainready {command[0]} --help`" in refusal(app.run, [*command, "--max-memory", "0"])
+
+
 @given(
     st.integers(2, 999),
     st.sampled_from(["", " "]),

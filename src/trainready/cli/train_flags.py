@@ -49,8 +49,9 @@ def with_some_training_options(helps: Mapping[str, str]) -> Callable[[Subcommand
 def given_options(context: Context) -> Values:
     """Returns the validated values of the flags that the user passed."""
     given = context.meta.get(GIVEN, {})
+    hint = f"`trainready {context.info_name} --help` lists the options"
     return {
-        name: value if isinstance(value, bool) else checked(SPECS[name], value, f"`{flag(name)}`")
+        name: value if isinstance(value, bool) else checked(SPECS[name], value, f"`{flag(name)}`", hint)
         for name, value in given.items()
     }
 
