@@ -14,9 +14,9 @@ from tests.runtime.test_memory import CARD, GIB, planner
 from trainready_runtime.backends import memory, offload
 from trainready_runtime.core import devices
 from trainready_runtime.core.errors import Failure
+from trainready_runtime.evaluation.planning import plan_inference
 from trainready_runtime.train import memory_planner
 from trainready_runtime.train.builder import ModelBuilder
-from trainready_runtime.train.setup import plan_inference
 
 # A consumer card with an NVMe drive.
 DESKTOP = replace(
@@ -102,6 +102,15 @@ def test_a_limit_that_not_even_disk_can_meet_is_named(deep):
     assert caught.value.hint.startswith("raise `--max-host-memory` to 0.")
 
 
+def test_two_low_limits_are_both_named_with_a_size_that_fits(deep):
+    with pytest.raises(Failure) as caught:
+        deep.train(max_memory=2**20, max_host_memory=2**21)
+    size = re.match(r"raise `--max-memory` and `--max-host-memory` to ([\d.]+)GiB", caught.value.hint)[1]
+    limit = int(float(size) * GIB)
+    plan = deep.train(dry_run=True, max_memory=limit, max_host_memory=limit).plan
+    assert sum(plan["memory"].values()) <= limit
+
+
 def test_a_run_that_only_its_dropout_keeps_from_disk_is_told_so(deep):
     options = {"max_length": 64, "batch_size": 2, "rank": 2}
     needs = [least_in_memory(deep, dropout=dropout, **options) for dropout in (0.0, 0.05)]
@@ -140,8 +149,37 @@ def test_eval_within_a_host_limit_reads_from_disk_and_gives_the_same_losses(deep
 
     with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
         losses(max_host_memory=2**20)
+    assert caught.value.blame == "input"
     advised = float(re.match(r"raise `--max-host-memory` to ([\d.]+)GiB", caught.value.hint)[1])
     assert report_of(deep, deep.folder / "tuned", list(sums(12))[8:], max_host_memory=int(advised * GIB))
+
+
+@pytest.mark.slow
+def test_eval_advises_only_options_that_then_fit(deep, monkeypatch):
+    monkeypatch.setattr("tests.runtime.test_evaluation.DEVICE", "cpu")
+    deep.train("tuned", max_steps=1, max_length=64, batch_size=2, rank=2)
+    short = list(sums(12))[8:]
+    long = [{"prompt": "1 + 1", "completion": "2 " * 900}, *short]
+
+    def evaluate(rows, **options):
+        return report_of(deep, deep.folder / "tuned", rows, **options)
+
+    def hint(rows, **options):
+        with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
+            evaluate(rows, **options)
+        return caught.value.hint
+
+    hopeless = hint(long, samples=2, max_host_memory=2**20)
+    assert "--samples" not in hopeless and "--max-length" not in hopeless
+
+    limit = least_in_memory(deep, max_length=64, batch_size=2, rank=2) - 2**20
+    assert hint(short, samples=2, max_host_memory=limit).startswith("this would fit: `--samples 0`; or raise")
+    assert evaluate(short, max_host_memory=limit)["rows"] == 4
+
+    advice = hint(long, samples=2, max_host_memory=2 * limit)
+    length = int(re.match(r"this would fit: `--samples 0 --max-length (\d+)`", advice)[1])
+    assert evaluate(long, max_host_memory=2 * limit, max_length=length)["rows"] == 5
+    assert hint(long, max_host_memory=2 * limit, max_length=length + 128)
 
 
 def test_what_the_first_model_leaves_in_memory_does_not_get_the_second_refused(deep, monkeypatch):

@@ -141,6 +141,23 @@ def test_a_refusal_tells_the_need_from_the_cap_and_names_a_cap_that_fits():
     assert capped(int(float(re.search(r"to ([\d.]+)GiB", refusal.hint)[1]) * GIB)).fits()
 
 
+def test_a_higher_cap_is_advised_as_enough_only_if_the_card_has_that_memory():
+    def hint(cap, card):
+        budget = replace(CARD, link=0.0, host=0, uncapped=card * GIB)
+        return planner(cap, budget=budget, asked=Settings(max_memory=cap * GIB)).refusal().hint
+
+    assert hint(12, card=24).startswith("this would fit: `--method qlora`; or raise `--max-memory` to 1")
+    assert hint(12, card=13) == "this would fit: `--method qlora`"
+    assert "close other programs" not in hint(1, card=24)
+    assert "GiB and close other programs" in hint(1, card=13)
+
+
+def test_the_way_around_the_disk_says_that_it_changes_the_result(tmp_path):
+    from_disk = planner(12, budget=replace(CARD, link=0.0, host=0, disk=3e9))
+    notice = from_disk.disk_notice(from_disk.plan(), tmp_path)
+    assert notice.endswith("`--method qlora` would fit without that, but changes the result")
+
+
 def test_unified_memory_is_what_the_host_has_free(monkeypatch):
     class Gpu:
         total_memory = 4 * GIB

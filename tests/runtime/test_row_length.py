@@ -71,7 +71,7 @@ def test_an_outlier_that_memory_cannot_hold_is_cut_and_a_resumed_run_keeps_that_
 
 def test_many_rows_that_memory_cannot_hold_stop_the_run(roomy):
     data = roomy.data([*sums(10), *long_rows(2, 100_000)])
-    with pytest.raises(Failure, match="needs at least") as caught:
+    with pytest.raises(Failure, match="is estimated to need") as caught:
         roomy.train(data=data, max_memory=520 * 2**20)
     assert "--max-length" in caught.value.hint
 

@@ -84,7 +84,9 @@ class DeviceBudget:
     """The memory and the speeds that one process has to work with."""
 
     free: int
-    separate_host: bool = False  # whether host memory is other memory than the device's
+    uncapped: int = 0  # what `free` would be without the user's limits
+    separate_host: bool = False  # whether there is other memory than the device's to offload to
+    in_host_memory: bool = False  # whether the device's memory is the host's
     used: int = 0  # already, by the libraries
     host: int = 0  # bytes available for offloading
     strict_host: bool = False  # no plan may go past `host`, even a little

@@ -98,7 +98,7 @@ class Settings:
     precision: Literal["bf16", "fp16", "fp32"] | None = option(None, MEMORY, "The compute precision. Default: the one that passed verification.")
     four_bit: bool = option(False, MEMORY, "With dpo, kto, orpo or grpo: quantize the frozen weights to NF4, as qlora does.", fixed=True)
     fp8: bool = option(False, MEMORY, "Run matmuls in FP8 on GPUs that support it: faster, and less precise.")
-    max_memory: int | None = option(None, MEMORY, "A VRAM limit for each GPU, such as 6GiB. Activations and weights are offloaded as needed.", "SIZE", least=2**20, most=2**50, local=True)
+    max_memory: int | None = option(None, MEMORY, "A VRAM limit for each GPU, or on a CPU a RAM limit, such as 6GiB. Activations and weights are offloaded as needed.", "SIZE", least=2**20, most=2**50, local=True)
     max_host_memory: int | None = option(None, MEMORY, "A RAM limit for each process, such as 24GiB. Weights that fit nowhere else are read from disk. Default: offload to half of the free RAM.", "SIZE", least=2**20, most=2**50, local=True)
     micro_batch_tokens: int | None = option(None, MEMORY, "The maximum tokens in one micro-batch of gradient accumulation, but at least one row. Default: what fits.", "N", least=1, most=2**24, local=True)
     recompute: bool | None = option(None, MEMORY, "Force gradient checkpointing on or off. Default: only as much as is needed to fit.", local=True)

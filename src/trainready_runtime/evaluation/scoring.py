@@ -19,14 +19,14 @@ from trainready_runtime.core.evaluation import Subject
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.corpus import Corpus
 from trainready_runtime.evaluation.held_out import HeldOut
+from trainready_runtime.evaluation.planning import plan_inference
 from trainready_runtime.models import earlier_adapter
 from trainready_runtime.models.hub import fetch_weights, find_model
 from trainready_runtime.train.builder import ModelBuilder
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.model_plan import ModelPlan, plan_model
 from trainready_runtime.train.objectives.base import batch_of
-from trainready_runtime.train.rows import Data, Rows
-from trainready_runtime.train.setup import Hardware, plan_inference
+from trainready_runtime.train.setup import Hardware
 
 _ROWS_AT_A_TIME = 32
 
@@ -77,11 +77,8 @@ class Scorer:
 
     def plan(self, model: ModelPlan) -> tuple[ModelBuilder, MemoryPlan]:
         """Raises if the model cannot fit. Plan both models first, so that no refusal comes after scoring."""
-        settings = replace(model.settings, method="grpo" if self.answered else "lora")
-        rows = [Rows(corpus, np.arange(len(corpus))) for corpus in self.held_out.corpora]
-        data = Data(rows[0], rows[-1])
         fetch_weights(model.files, self.callbacks.on_progress)
-        return plan_inference(settings, self.hardware, model, data, self.callbacks, self.scratch)
+        return plan_inference(model, self.held_out, self.hardware, self.callbacks, self.scratch)
 
     def run(self, builder: ModelBuilder, memory: MemoryPlan, label: str) -> Outputs:
         try:

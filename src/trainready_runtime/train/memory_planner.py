@@ -40,11 +40,6 @@ def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
     return f"{rounding(round(count / 2**30 * 10**places, 4)) / 10**places:.{places}f} GiB"
 
 
-def enough_for(plan: MemoryPlan) -> str:
-    """Returns a limit that the plan will keep to in another run, as an option takes it."""
-    return gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
-
-
 def measure_budget(
     compute: Compute,
     world: World,
@@ -77,12 +72,16 @@ def measure_budget(
     free = int(_HEADROOM * devices.free_memory_bytes(device, unified=unified))
     if device.type == "cpu":  # the processes of a machine share its RAM
         free //= world.local_size
+    budget = replace(budget, uncapped=free, in_host_memory=device.type in ("cpu", "mps") or unified)
     free = min(free, cap or free)
-    if device.type in ("cpu", "mps") or unified:  # the device's memory is the host's
+    if budget.in_host_memory:
         free = min(free, host_cap or free)
     budgets: list[DeviceBudget] = world.gather(replace(budget, free=free))
     return replace(
-        budgets[0], free=min(each.free for each in budgets), host=min(each.host for each in budgets)
+        budgets[0],
+        free=min(each.free for each in budgets),
+        uncapped=min(each.uncapped for each in budgets),
+        host=min(each.host for each in budgets),
     )
 
 
@@ -270,21 +269,29 @@ class MemoryPlanner:
         flag = self.limiting_flag
         limit = f"`{flag}` allows" if flag else "there are"
         needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.budget.free, math.floor)
-        cause = f"this run needs at least {needed} of {self.budget.name}, and {limit} {free}"
+        cause = f"this run is estimated to need {needed} of {self.budget.name}, and {limit} {free}"
         return Failure(cause, blame="input" if flag else "machine", hint=self.advice(plan))
 
-    def disk_notice(self, plan: MemoryPlan, scratch: Path) -> str:
-        """Says what reading weights from disk costs, and which options would avoid it."""
+    def disk_cost(self, plan: MemoryPlan, scratch: Path, *, passes: str) -> str:
+        """Says what reading weights from disk costs."""
         size, rate = gibibytes(plan.disk_bytes), self.budget.disk / 1e9
-        notice = (
-            f"the model does not fit in memory, so each forward and each backward pass reads "
+        cost = (
+            f"the model does not fit in memory, so {passes} reads "
             f"{size} of its weights from disk; the drive reads about {rate:.1f} GB/s"
         )
         if written := self.scratch_bytes(plan):
-            notice += f"; {gibibytes(written)} are first written to {scratch.parent}"
+            cost += f"; {gibibytes(written)} are first written to {scratch.parent}"
+        return cost
+
+    def disk_notice(self, plan: MemoryPlan, scratch: Path) -> str:
+        """Says what training from disk costs, and which options would avoid it."""
+        cost = self.disk_cost(plan, scratch, passes="each forward and each backward pass")
         in_memory = replace(self, budget=replace(self.budget, disk=0.0))
-        ways = [flags for flags, other in in_memory._alternatives(plan) if other.fits()]
-        return f"{notice}; `{ways[0]}` would fit without that" if ways else notice
+        way = next((flags for flags, other in in_memory._alternatives(plan) if other.fits()), None)
+        if way is None:
+            return cost
+        price = "" if way == "--recompute" else ", but changes the result"
+        return f"{cost}; `{way}` would fit without that{price}"
 
     def scratch_bytes(self, plan: MemoryPlan) -> int:
         """Returns how much of the streamed weights must be written to the scratch folder."""
@@ -295,20 +302,33 @@ class MemoryPlanner:
         """Suggests changes of options, but only ones that are expected to fit."""
         ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
         if ways:
-            return "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
-        cap, host_cap = self.settings.max_memory, self.settings.max_host_memory
-        enough = enough_for(plan)
-        steps = []
-        if cap and cap <= plan.bytes:
-            steps.append(f"raise `--max-memory` to {enough}")
-        if host_cap == self.budget.free:  # the device's memory is the host's
-            steps.append(f"raise `--max-host-memory` to {enough}")
-        steps = steps or ["close other programs that hold memory"]
+            advice = "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
+            only_capped = self._low_caps(plan) and plan.bytes <= self.budget.uncapped
+            return f"{advice}; or {self.more_memory(plan)}" if only_capped else advice
+        steps = [self.more_memory(plan)]
         if self.work.vision and not self.resumed:
             steps.append("lower `--image-size`")
-        if host_cap and host_cap != self.budget.free:
-            steps.append("raise `--max-host-memory`")
-        return f"{', '.join(steps)}, or take a smaller model"
+        return ", or ".join([*steps, "take a smaller model"])
+
+    def more_memory(self, plan: MemoryPlan) -> str:
+        """Says how to give the plan the memory that it needs."""
+        steps = []
+        if caps := self._low_caps(plan):
+            enough = gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
+            steps.append(f"raise {' and '.join(f'`{flag}`' for flag in caps)} to {enough}")
+        if not caps or plan.bytes > self.budget.uncapped:
+            steps.append("close other programs that hold memory")
+        advice = " and ".join(steps)
+        if self.budget.strict_host:  # with more RAM, more can be offloaded
+            advice += ", or raise `--max-host-memory`"
+        return advice
+
+    def _low_caps(self, plan: MemoryPlan) -> list[str]:
+        """Lists the options whose limits may be too low for the plan in another run."""
+        caps = {"--max-memory": self.settings.max_memory}
+        if self.budget.in_host_memory:
+            caps["--max-host-memory"] = self.settings.max_host_memory
+        return [flag for flag, cap in caps.items() if cap and cap < plan.bytes + _VARIATION]
 
     def _alternatives(self, plan: MemoryPlan) -> Iterator[tuple[str, MemoryPlanner]]:
         """Yields the flags of each leaner way to run, with the planner that those flags would give."""

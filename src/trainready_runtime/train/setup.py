@@ -11,7 +11,6 @@ import torch
 
 from trainready_runtime.backends.engine.autotune import choose_lora_ops
 from trainready_runtime.backends.images.inputs import ImageSource
-from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core import devices
 from trainready_runtime.core.devices import DTYPE_NAMES, Compute
 from trainready_runtime.core.errors import Failure
@@ -28,7 +27,6 @@ from trainready_runtime.train.distributed import World
 from trainready_runtime.train.fp8 import require_fp8
 from trainready_runtime.train.memory_planner import (
     MemoryPlanner,
-    enough_for,
     measure_budget,
     with_measured_disk,
     with_nominal_disk,
@@ -49,32 +47,6 @@ class Hardware:
     @property
     def has_triton(self) -> bool:
         return self.world.device.type not in ("cpu", "mps") and "triton" not in self.disabled
-
-
-def plan_inference(
-    settings: Settings, hardware: Hardware, model: ModelPlan, data: Data, callbacks: Callbacks, scratch: Path
-) -> tuple[ModelBuilder, MemoryPlan]:
-    """Plans forward passes over `data`, and for `grpo` generation too. It takes training's plan for that."""
-    max_length = max(int(corpus.lengths.max()) for corpus in data.corpora) + settings.max_new_tokens
-    if data.processor:
-        model = model.with_images()
-    strategies = Strategies(settings, hardware, model, data, resumed=False)
-    if not strategies.fits(max_length):
-        strategies.allow_disk(max_length, False, scratch)
-    backend, planner = strategies.choose(max_length)
-    memory = planner.plan()
-    if memory.bytes > planner.budget.free:
-        flag = planner.limiting_flag
-        more = f"raise `{flag}` to {enough_for(memory)}" if flag else "close other programs"
-        hint = f"{more}, or score shorter rows with `--max-length N`"
-        if settings.method == "grpo":
-            hint += "; with `--samples 0` and no reward, nothing is generated and weights can be offloaded"
-        raise Failure(planner.refusal().cause, blame="machine", hint=hint)
-    if memory.disk_layers:
-        callbacks.on_notice(
-            "the model does not fit in memory, so each pass reads some of its weights from disk"
-        )
-    return make_builder(strategies, backend, planner, callbacks, scratch), memory
 
 
 class Strategies:

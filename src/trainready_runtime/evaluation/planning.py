@@ -1,0 +1,72 @@
+"""Plans the memory for evaluating one model, and gives advice when it does not fit."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trainready_runtime.backends.memory import MemoryPlan
+from trainready_runtime.core.errors import Failure
+from trainready_runtime.data.corpus import Corpus
+from trainready_runtime.evaluation.held_out import HeldOut
+from trainready_runtime.train import row_length
+from trainready_runtime.train.builder import ModelBuilder
+from trainready_runtime.train.callbacks import Callbacks
+from trainready_runtime.train.memory_planner import with_nominal_disk
+from trainready_runtime.train.model_plan import ModelPlan
+from trainready_runtime.train.rows import Data, Rows
+from trainready_runtime.train.setup import Hardware, Strategies, make_builder
+
+
+def plan_inference(
+    model: ModelPlan, held_out: HeldOut, hardware: Hardware, callbacks: Callbacks, scratch: Path
+) -> tuple[ModelBuilder, MemoryPlan]:
+    """Plans scoring the rows and answering the prompts. It takes training's plan for that."""
+    strategies = _strategies(model, held_out, hardware)
+    max_length = max(int(corpus.lengths.max()) for corpus in held_out.corpora) + model.settings.max_new_tokens
+    if not strategies.fits(max_length):
+        strategies.allow_disk(max_length, False, scratch)
+    backend, planner = strategies.choose(max_length)
+    memory = planner.plan()
+    if memory.bytes > planner.budget.free:
+        refusal, hint = planner.refusal(), planner.more_memory(memory)
+        if way := _leaner_way(model, held_out, hardware):
+            hint = f"this would fit: {way}; or {hint}"
+        raise Failure(refusal.cause, blame=refusal.blame, hint=hint)
+    if memory.disk_layers:
+        callbacks.on_notice(planner.disk_cost(memory, scratch, passes="each pass"))
+    return make_builder(strategies, backend, planner, callbacks, scratch), memory
+
+
+def _strategies(model: ModelPlan, held_out: HeldOut, hardware: Hardware) -> Strategies:
+    settings = replace(model.settings, method="lora" if held_out.prompts is None else "grpo")
+    data = Data(_all_rows(held_out.corpora[0]), _all_rows(held_out.corpora[-1]))
+    if data.processor:
+        model = model.with_images()
+    return Strategies(settings, hardware, model, data, resumed=False)
+
+
+def _all_rows(corpus: Corpus) -> Rows:
+    return Rows(corpus, np.arange(len(corpus)))
+
+
+def _leaner_way(model: ModelPlan, held_out: HeldOut, hardware: Hardware) -> str | None:
+    """Returns the options with which at least the loss could be measured, if there are any."""
+    corpus = held_out.scored
+    if corpus is None:
+        return None
+    scoring = _strategies(model, HeldOut(corpus, None), hardware)
+    scoring.budget = with_nominal_disk(scoring.budget)
+    flags = [] if held_out.prompts is None else ["--samples 0"]
+    if not scoring.fits(int(corpus.lengths.max())):
+        examples = len(corpus[0].examples)  # a pair has two, and the limit is on each
+        limit = row_length.longest_that_fits(corpus.longest_row, lambda each: scoring.fits(examples * each))
+        if limit is None or corpus.processor:  # an image cannot be cut
+            return None
+        flags.append(f"--max-length {limit}")
+    if not flags:
+        return None
+    way = f"`{' '.join(flags)}`"
+    return f"{way} without `--reward`" if model.settings.reward else way
