@@ -138,7 +138,7 @@ def test_eval_within_a_host_limit_reads_from_disk_and_gives_the_same_losses(deep
 
     def losses(**options):
         report = report_of(deep, deep.folder / "tuned", list(sums(12))[8:], **options)
-        assert any("from disk" in warning for warning in report["warnings"]) == bool(options)
+        assert sum("from disk" in warning for warning in report["warnings"]) == bool(options)
         return report["base"]["loss"], report["tuned"]["loss"]
 
     monkeypatch.setattr("trainready_runtime.evaluation.scoring.plan_inference", recorded)

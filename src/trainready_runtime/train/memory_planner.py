@@ -274,11 +274,8 @@ class MemoryPlanner:
 
     def disk_cost(self, plan: MemoryPlan, scratch: Path, *, passes: str) -> str:
         """Says what reading weights from disk costs."""
-        size, rate = gibibytes(plan.disk_bytes), self.budget.disk / 1e9
-        cost = (
-            f"the model does not fit in memory, so {passes} reads "
-            f"{size} of its weights from disk; the drive reads about {rate:.1f} GB/s"
-        )
+        size = gibibytes(plan.disk_bytes)
+        cost = f"the model does not fit in memory, so {passes} reads {size} of its weights from disk"
         if written := self.scratch_bytes(plan):
             cost += f"; {gibibytes(written)} are first written to {scratch.parent}"
         return cost
@@ -286,6 +283,7 @@ class MemoryPlanner:
     def disk_notice(self, plan: MemoryPlan, scratch: Path) -> str:
         """Says what training from disk costs, and which options would avoid it."""
         cost = self.disk_cost(plan, scratch, passes="each forward and each backward pass")
+        cost += f"; the drive reads about {self.budget.disk / 1e9:.1f} GB/s"
         in_memory = replace(self, budget=replace(self.budget, disk=0.0))
         way = next((flags for flags, other in in_memory._alternatives(plan) if other.fits()), None)
         if way is None:
