@@ -13,7 +13,7 @@ from .prefix import POWERSHELL_FOLDER, PYTHON_FOLDER, PYTHON_VERSION, Prefix
 HERE = Path(__file__).parent
 COMPILER = "x86_64-w64-mingw32-gcc"
 TOOLS = {
-    "wine": "apt-get install wine wine64",
+    "wine": "apt-get install wine wine64 wine64-preloader",
     COMPILER: "apt-get install gcc-mingw-w64-x86-64-win32",
     "micromamba": "see https://mamba.readthedocs.io",
 }
