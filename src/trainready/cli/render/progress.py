@@ -75,25 +75,13 @@ def _newest_lines() -> Iterator[Callable[[str], None]]:
         thread.join()
 
 
-class Throttle:
-    """Prints at most one line every few seconds."""
-
-    def __init__(self) -> None:
-        self.last = time.monotonic()
-
-    def print_if_due(self, line: Callable[[], str]) -> None:
-        if time.monotonic() - self.last > SECONDS_BETWEEN_LINES:
-            self.last = time.monotonic()
-            output.say(f"  {line()}", sys.stderr)
-
-
 Draw = Callable[[str, int, int], None]
 """Is called with a file's name, its downloaded bytes, and the downloaded bytes of all files."""
 
 
 @contextmanager
 def _rate_lines(sizes: Mapping[str, int | None], total: int) -> Iterator[Draw]:
-    lines, started = Throttle(), time.monotonic()
+    started = last_line = time.monotonic()
     resumed: dict[str, int] = {}  # bytes from an earlier run do not count towards the rate
 
     def line(done: int) -> str:
@@ -102,8 +90,11 @@ def _rate_lines(sizes: Mapping[str, int | None], total: int) -> Iterator[Draw]:
         return f"{download_size(done)} of {download_size(total)}, {rate / 1e6:.1f} MB/s, {left:.0f} s left"
 
     def draw(name: str, count: int, done: int) -> None:
+        nonlocal last_line
         resumed.setdefault(name, count)
-        lines.print_if_due(lambda: line(done))
+        if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            output.say(f"  {line(done)}", sys.stderr)
 
     yield draw
 
