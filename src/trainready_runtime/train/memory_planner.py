@@ -263,14 +263,14 @@ class MemoryPlanner:
         cause = f"memory ran out at {failed.tokens} tokens at a time, with {free} to work in"
         return Failure(cause, blame="machine", hint=short.advice(failed))
 
-    def refusal(self) -> Failure:
-        """Returns the error for a run that is not expected to fit."""
+    def refusal(self, hint: str | None = None) -> Failure:
+        """Returns the error for a run that is not expected to fit. By default it advises on training."""
         plan = self.plan()
         flag = self.limiting_flag
         limit = f"`{flag}` allows" if flag else "there are"
         needed, free = gibibytes(plan.bytes, math.ceil), gibibytes(self.budget.free, math.floor)
         cause = f"this run is estimated to need {needed} of {self.budget.name}, and {limit} {free}"
-        return Failure(cause, blame="input" if flag else "machine", hint=self.advice(plan))
+        return Failure(cause, blame="input" if flag else "machine", hint=hint or self.advice(plan))
 
     def disk_cost(self, plan: MemoryPlan, scratch: Path, *, passes: str) -> str:
         """Says what reading weights from disk costs."""
@@ -288,8 +288,8 @@ class MemoryPlanner:
         way = next((flags for flags, other in in_memory._alternatives(plan) if other.fits()), None)
         if way is None:
             return cost
-        price = "" if way == "--recompute" else ", but changes the result"
-        return f"{cost}; `{way}` would fit without that{price}"
+        caveat = "" if way == "--recompute" else ", but changes the result"
+        return f"{cost}; `{way}` would fit without that{caveat}"
 
     def scratch_bytes(self, plan: MemoryPlan) -> int:
         """Returns how much of the streamed weights must be written to the scratch folder."""
@@ -301,8 +301,8 @@ class MemoryPlanner:
         ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
         if ways:
             advice = "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
-            only_capped = self._low_caps(plan) and plan.bytes <= self.budget.uncapped
-            return f"{advice}; or {self.more_memory(plan)}" if only_capped else advice
+            higher_caps_suffice = self._low_caps(plan) and plan.bytes <= self.budget.uncapped
+            return f"{advice}; or {self.more_memory(plan)}" if higher_caps_suffice else advice
         steps = [self.more_memory(plan)]
         if self.work.vision and not self.resumed:
             steps.append("lower `--image-size`")
@@ -313,7 +313,8 @@ class MemoryPlanner:
         steps = []
         if caps := self._low_caps(plan):
             enough = gibibytes(plan.bytes + _VARIATION, math.ceil).replace(" ", "")
-            steps.append(f"raise {' and '.join(f'`{flag}`' for flag in caps)} to {enough}")
+            flags = " and ".join(f"`{flag}`" for flag in caps)
+            steps.append(f"raise {flags} to {enough}")
         if not caps or plan.bytes > self.budget.uncapped:
             steps.append("close other programs that hold memory")
         advice = " and ".join(steps)
@@ -322,7 +323,7 @@ class MemoryPlanner:
         return advice
 
     def _low_caps(self, plan: MemoryPlan) -> list[str]:
-        """Lists the options whose limits may be too low for the plan in another run."""
+        """Lists the memory options that are set below the plan's size, allowing for its variation."""
         caps = {"--max-memory": self.settings.max_memory}
         if self.budget.in_host_memory:
             caps["--max-host-memory"] = self.settings.max_host_memory

@@ -32,6 +32,10 @@ class Rows:
     corpus: Corpus
     indexes: Indexes
 
+    @classmethod
+    def all_of(cls, corpus: Corpus) -> Rows:
+        return cls(corpus, np.arange(len(corpus)))
+
     def __len__(self) -> int:
         return len(self.indexes)
 
@@ -88,7 +92,7 @@ class Reader:
             return Data(Rows(corpus, trained), Rows(corpus, held_out), mix)
         other = self._corpus(self.settings.validation_data, max_length, image_size, validation=True)
         _refuse_grpo_images(self.settings, other)
-        return Data(Rows(corpus, trained), Rows(other, np.arange(len(other))), mix)
+        return Data(Rows(corpus, trained), Rows.all_of(other), mix)
 
     @property
     def _resumed_image_size(self) -> int | None:
