@@ -22,8 +22,12 @@ PASSED_ON = "trainready.passed_on"  # the key in the context's `meta`
 
 def usage_error(message: str, *subcommand: str, guess: str | None = None) -> BadInput:
     question = f"did you mean `{guess}`? " if guess else ""
+    return BadInput(message, hint=(question, help_hint(*subcommand)))
+
+
+def help_hint(*subcommand: str) -> Hint:
     contents = "options" if subcommand else "commands"
-    return BadInput(message, hint=(question, Command(*subcommand, "--help"), f" lists the {contents}"))
+    return Command(*subcommand, "--help"), f" lists the {contents}"
 
 
 def _describe(error: typer.TyperException) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from typer.core import TyperOption
 
-from trainready.cli.subcommand import Subcommand
+from trainready.cli.subcommand import Subcommand, help_hint
 from trainready.train.options import (
     ALIASES,
     SPECS,
@@ -49,7 +49,7 @@ def with_some_training_options(helps: Mapping[str, str]) -> Callable[[Subcommand
 def given_options(context: Context) -> Values:
     """Returns the validated values of the flags that the user passed."""
     given = context.meta.get(GIVEN, {})
-    hint = f"`trainready {context.info_name} --help` lists the options"
+    hint = help_hint(str(context.info_name))
     return {
         name: value if isinstance(value, bool) else checked(SPECS[name], value, f"`{flag(name)}`", hint)
         for name, value in given.items()

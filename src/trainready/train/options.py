@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from msgspec import Struct
 
-from trainready.core.errors import BadInput
+from trainready.core.errors import BadInput, Hint
 from trainready.train import external_names
 from trainready_runtime.core.settings import Option, Settings, Sources, option
 
@@ -132,7 +132,7 @@ def spec_of(key: str, where: str, hint: str = f"the keys are the flags, with no 
     raise BadInput(f"{where}: there is no option `{shown(key)}`", hint=hint)
 
 
-def checked(spec: Spec, raw: Raw, label: str, hint: str = HELP) -> object:
+def checked(spec: Spec, raw: Raw, label: str, hint: Hint = HELP) -> object:
     """Returns the parsed and validated value. Errors start with `label`: a flag, or a file's line and key."""
     try:
         if spec.many:
