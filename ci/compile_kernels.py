@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from trainready_kernels import Activation, HeadNorm, triton_operations
+from trainready_kernels import Activation, HeadNorm, Residual, triton_operations
 from trainready_kernels.delta_net import DeltaHeads, Packing
 from trainready_kernels.delta_net.layer import DeltaNetLayer
 from trainready_kernels.experts import ClampedGlu, ExpertAdapter, ExpertLinear, routed_experts
@@ -154,6 +154,9 @@ def run_operations(model: Model, dtype: torch.dtype, length: int, target: str) -
         if model.delta_net_head:
             run_delta_net(model.delta_net_head, dtype, length)
         run_softmax(dtype, length)
+        if has_matrix_units(target) and dtype.itemsize == 2:
+            run_score_gradient(dtype, length)
+            run_window_gradient(dtype, length)
     if model.expert_dims and has_matrix_units(target) and dtype.itemsize == 2:
         run_experts(*model.expert_dims, dtype, length)
 
@@ -198,8 +201,28 @@ def run_softmax(dtype: torch.dtype, length: int) -> None:
     for keys in length + -length % softmax.KEY_ALIGNMENT, softmax.LONG_ROW:
         scores, first_keys = torch.empty(1, 16 * length, keys, device=META), torch.arange(length, device=META)
         mask = softmax.CausalMask(first_keys, slice(0, length), slice(0, keys))
-        softmax.causal_softmax(scores, mask, dtype)
+        softmax.causal_softmax(scores, mask, dtype, scores.new_empty(length, 16))
         softmax.causal_softmax_backward(scores, mask, scores, dtype)
+
+
+def run_score_gradient(dtype: torch.dtype, length: int) -> None:
+    """Runs the heads of Gemma 4 12B's layers without a window."""
+    from trainready_kernels import score_gradient, softmax
+
+    keys = length + -length % softmax.KEY_ALIGNMENT
+    q, k = (torch.empty(size, dtype=dtype, device=META) for size in ((length, 16, 512), (keys, 1, 512)))
+    mask = softmax.CausalMask(torch.arange(length, device=META), slice(0, length), slice(0, keys))
+    dots, rows = score_gradient.output_dots(q, q), q.view(1, -1, 512)
+    score_gradient.score_gradient(rows, rows, k, k, score_gradient.RowSums(dots, dots), mask)
+
+
+def run_window_gradient(dtype: torch.dtype, length: int) -> None:
+    """Runs the heads of its layers with a window."""
+    from trainready_kernels.window_gradient import Window, window_gradient
+
+    q, k = (torch.empty(length, heads, 256, dtype=dtype, device=META) for heads in (16, 8))
+    window = Window(torch.arange(length, device=META), 1024, 1.0)
+    window_gradient(q, k, k, q, torch.empty(16, length, device=META), q, window, 4)
 
 
 def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype | None) -> None:
@@ -212,6 +235,7 @@ def run_passes(model: Model, dtype: torch.dtype, length: int, fp8: torch.dtype |
     hidden, wide = matrix(model.hidden), matrix(model.intermediate)
     weight = hidden.new_empty(model.hidden)
     passes.norm_backward(hidden, weight, passes.norm(hidden, weight, 1e-5, hidden, hidden), hidden, hidden)
+    passes.norm_and_add(hidden, weight, 1e-5, hidden, Residual(hidden, 1.0, 0.5))
     passes.glu_backward(wide, wide, model.activation, wide)
     passes.copy(hidden, hidden)
     for dim in model.head, 4 * model.head:

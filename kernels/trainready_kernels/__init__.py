@@ -44,6 +44,15 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
+class Residual:
+    """The connection `(hidden + branch * branch_scale) * output_scale`."""
+
+    hidden: Tensor
+    branch_scale: float
+    output_scale: float
+
+
+@dataclass(frozen=True)
 class InplaceOps:
     """The operations for a handwritten backward pass: no autograd and no argument checks.
 
@@ -52,6 +61,7 @@ class InplaceOps:
     """
 
     norm: Callable[[Tensor, Tensor, float, Tensor, Tensor | None], Tensor]
+    norm_and_add: Callable[[Tensor, Tensor, float, Tensor, Residual], Tensor]
     norm_backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     norm_gradient: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     head_norm: Callable[[Tensor, HeadNorm, Tensor], None]
@@ -99,12 +109,13 @@ def triton_operations() -> Operations:
     from trainready_kernels.four_bit import dequantize
     from trainready_kernels.fp8 import quantize
     from trainready_kernels.head_norm import head_norm, head_norm_backward
-    from trainready_kernels.rms_norm import norm, norm_backward, norm_gradient, rms_norm
+    from trainready_kernels.rms_norm import norm, norm_and_add, norm_backward, norm_gradient, rms_norm
     from trainready_kernels.rope import rope, rotate
     from trainready_kernels.swiglu import glu, glu_backward, swiglu
 
     passes = InplaceOps(
         norm,
+        norm_and_add,
         norm_backward,
         norm_gradient,
         head_norm,

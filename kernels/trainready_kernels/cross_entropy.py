@@ -12,6 +12,8 @@ from torch import Tensor
 from trainready_kernels.chunked_loss import chunked_loss
 from trainready_kernels.launch import Tile, ceil_div, launch
 
+_SAFE_CAP = tl.constexpr(32.0)  # exp(-2 * cap) is still a normal fp32 number
+
 
 @triton.jit(do_not_specialize=["row_count"], do_not_specialize_on_alignment=["labels_ptr"])
 def _cross_entropy_rows(
@@ -26,16 +28,26 @@ def _cross_entropy_rows(
     row_ptrs = logits_ptr + rows * VOCABULARY
     target = _load_capped(row_ptrs + labels, counted, SOFTCAP)
 
-    # One pass finds the largest logit and the sum of exponentials, rescaling the sum as the maximum grows.
-    largest = target
-    total = tl.zeros((ROWS, 1), tl.float32)
-    for start in range(0, VOCABULARY, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)[None, :]
-        logits = _load_capped(row_ptrs + columns, counted & (columns < VOCABULARY), SOFTCAP)
-        logits = tl.where(columns < VOCABULARY, logits, -float("inf"))
-        grown = tl.maximum(largest, tl.max(logits, 1)[:, None])
-        total = total * tl.exp(largest - grown) + tl.sum(tl.exp(logits - grown), 1)[:, None]
-        largest = grown
+    if SOFTCAP > 0 and SOFTCAP <= _SAFE_CAP:
+        # The cap stands in for the largest logit, so that the threads need to meet only once.
+        largest = tl.full((ROWS, 1), SOFTCAP, tl.float32)
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, VOCABULARY, COLUMNS):
+            columns = start + tl.arange(0, COLUMNS)[None, :]
+            logits = _load_capped(row_ptrs + columns, counted & (columns < VOCABULARY), SOFTCAP)
+            sums += tl.where(columns < VOCABULARY, tl.exp(logits - SOFTCAP), 0.0)
+        total = tl.sum(sums, 1)[:, None]
+    else:
+        # One pass finds the largest logit and the sum of exponentials, which it rescales as that grows.
+        largest = target
+        total = tl.zeros((ROWS, 1), tl.float32)
+        for start in range(0, VOCABULARY, COLUMNS):
+            columns = start + tl.arange(0, COLUMNS)[None, :]
+            logits = _load_capped(row_ptrs + columns, counted & (columns < VOCABULARY), SOFTCAP)
+            logits = tl.where(columns < VOCABULARY, logits, -float("inf"))
+            grown = tl.maximum(largest, tl.max(logits, 1)[:, None])
+            total = total * tl.exp(largest - grown) + tl.sum(tl.exp(logits - grown), 1)[:, None]
+            largest = grown
     tl.store(losses_ptr + rows, tl.where(counted, largest - target + tl.log(total), 0.0), live)
 
     if GRADIENT:
@@ -47,7 +59,7 @@ def _cross_entropy_rows(
             probabilities = tl.exp(tl.where(columns < VOCABULARY, logits - largest, 0.0)) * (1 / total)
             gradient = tl.where(columns == labels, probabilities - 1, probabilities)
             if SOFTCAP > 0:
-                gradient *= 1 - (logits / SOFTCAP) * (logits / SOFTCAP)
+                gradient *= 1 - logits * logits * SOFTCAP**-2
             tl.store(row_ptrs + columns, gradient * scale, live & (columns < VOCABULARY))
 
 

@@ -7,7 +7,7 @@ The adapters' gradients need that result, and this way it does not have to be sa
 import torch
 from torch import Tensor
 
-from trainready_kernels import Activation, HeadNorm
+from trainready_kernels import Activation, HeadNorm, Residual
 from trainready_kernels.reference import activate
 
 
@@ -18,6 +18,15 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tenso
     wide = x.float()
     inverse_rms = torch.rsqrt(wide.square().mean(1) + eps)
     out.copy_((wide * inverse_rms[:, None]).to(x.dtype) * weight)
+    return inverse_rms
+
+
+def norm_and_add(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Residual) -> Tensor:
+    """Does `norm`, and adds the result to the residual as its branch."""
+    inverse_rms = norm(x, weight, eps, out, None)
+    torch.add(residual.hidden, out, alpha=residual.branch_scale, out=out)
+    if residual.output_scale != 1:
+        out *= residual.output_scale
     return inverse_rms
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from trainready_kernels import Residual
 from trainready_kernels.arguments import check_rms_norm
 from trainready_kernels.launch import Tile, as_rows, ceil_div, launch
 
@@ -21,8 +22,9 @@ _SUM_COLUMNS = 128
 @triton.jit(do_not_specialize=["row_count"])
 def _rms_norm_forward(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, out_ptr: tl.tensor, residual_out_ptr: tl.tensor,
-    inverse_rms_ptr: tl.tensor, row_count: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor,
-    eps: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    residual_ptr: tl.tensor, inverse_rms_ptr: tl.tensor, row_count: tl.tensor, x_stride: tl.tensor,
+    out_stride: tl.tensor, eps: tl.tensor, branch_scale: tl.tensor, output_scale: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live = rows < row_count
@@ -43,8 +45,11 @@ def _rms_norm_forward(
         if residual_out_ptr is not None:
             tl.store(residual_out_ptr + rows * WIDTH + columns, x, inside)
         # Llama rounds before it scales.
-        normalised = (x * inverse_rms).to(x_ptr.dtype.element_ty).to(tl.float32)
-        tl.store(out_ptr + rows * out_stride + columns, normalised * weight, inside)
+        out = (x * inverse_rms).to(x_ptr.dtype.element_ty).to(tl.float32) * weight
+        if residual_ptr is not None:
+            residual = tl.load(residual_ptr + rows * WIDTH + columns, inside, 0.0).to(tl.float32)
+            out = (residual + out * branch_scale) * output_scale
+        tl.store(out_ptr + rows * out_stride + columns, out, inside)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -106,10 +111,25 @@ def _rms_norm_weight_gradient(
 
 
 def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tensor | None) -> Tensor:
+    return _launch_forward(x, weight, eps, out, residual_out, None)
+
+
+def norm_and_add(x: Tensor, weight: Tensor, eps: float, out: Tensor, residual: Residual) -> Tensor:
+    return _launch_forward(x, weight, eps, out, None, residual)
+
+
+def _launch_forward(
+    x: Tensor, weight: Tensor, eps: float, out: Tensor, residual_out: Tensor | None, residual: Residual | None
+) -> Tensor:
     row_count, width = x.shape
     inverse_rms = x.new_empty(row_count, dtype=torch.float32)
     tile = Tile.for_width(width)
-    arguments = x, weight, out, residual_out, inverse_rms, row_count, x.stride(0), out.stride(0), eps
+    hidden, scales = None, (1.0, 1.0)
+    if residual:
+        hidden = residual.hidden.contiguous()
+        scales = float(residual.branch_scale), float(residual.output_scale)
+    tensors = x, weight, out, residual_out, hidden, inverse_rms
+    arguments = *tensors, row_count, x.stride(0), out.stride(0), eps, *scales
     launch(_rms_norm_forward, ceil_div(row_count, tile.rows), tile, *arguments, WIDTH=width)
     return inverse_rms
 

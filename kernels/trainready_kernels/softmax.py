@@ -25,12 +25,12 @@ class CausalMask(NamedTuple):
     keys: slice
 
 
-@triton.jit(do_not_specialize=["query_start", "queries", "group", "key_start", "key_groups"])
+@triton.jit(do_not_specialize=["query_start", "queries", "group", "kv_heads", "key_start", "key_groups"])
 def _causal_softmax(
     scores_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, grad_scores_ptr: tl.tensor,
-    first_keys_ptr: tl.tensor, query_start: tl.tensor, queries: tl.tensor, group: tl.tensor,
-    key_start: tl.tensor, key_groups: tl.tensor, ALIGNMENT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    log_sums_ptr: tl.tensor, first_keys_ptr: tl.tensor, query_start: tl.tensor, queries: tl.tensor,
+    group: tl.tensor, kv_heads: tl.tensor, key_start: tl.tensor, key_groups: tl.tensor,
+    ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one row's probabilities, and also the scores' gradient if it is given theirs."""
     row, width = tl.program_id(0), key_groups * ALIGNMENT
@@ -51,6 +51,9 @@ def _causal_softmax(
             grad = _load_visible(grad_ptr + offset, columns, width, first, last, 0.0)
             weighted = weighted * rescale + tl.sum(exponentials * grad, 0)
         largest = grown
+    if log_sums_ptr is not None:
+        head = row // (queries * group) * group + row % group
+        tl.store(log_sums_ptr + query * kv_heads * group + head, largest + tl.log(total))
 
     # The second goes backwards, to begin with what was read last.
     for done in range(0, width, COLUMNS):
@@ -73,10 +76,13 @@ def _load_visible(
     return tl.where((columns >= first) & (columns <= last), values, hidden)
 
 
-def causal_softmax(scores: Tensor, mask: CausalMask, dtype: torch.dtype) -> Tensor:
-    """Returns the probabilities of contiguous fp32 scores [kv_heads, queries * heads of a group, keys]."""
+def causal_softmax(scores: Tensor, mask: CausalMask, dtype: torch.dtype, log_sums: Tensor) -> Tensor:
+    """Returns the probabilities of contiguous fp32 scores [kv_heads, queries * heads of a group, keys].
+
+    It writes each query's log-sum-exp into its row of `log_sums`, which is fp32 [tokens, heads].
+    """
     probabilities = torch.empty_like(scores, dtype=dtype)
-    _launch(scores, mask, None, probabilities, None)
+    _launch(scores, mask, None, probabilities, None, log_sums)
     return probabilities
 
 
@@ -85,17 +91,22 @@ def causal_softmax_backward(
 ) -> tuple[Tensor, Tensor]:
     """Returns the probabilities and the scores' gradient. `grad` is the probabilities', like `scores`."""
     probabilities, grad_scores = (torch.empty_like(scores, dtype=dtype) for _ in range(2))
-    _launch(scores, mask, grad, probabilities, grad_scores)
+    _launch(scores, mask, grad, probabilities, grad_scores, None)
     return probabilities, grad_scores
 
 
 def _launch(
-    scores: Tensor, mask: CausalMask, grad: Tensor | None, out: Tensor, grad_scores: Tensor | None
+    scores: Tensor,
+    mask: CausalMask,
+    grad: Tensor | None,
+    out: Tensor,
+    grad_scores: Tensor | None,
+    log_sums: Tensor | None,
 ) -> None:
     kv_heads, rows, width = scores.shape
     assert width % KEY_ALIGNMENT == 0
     queries = mask.queries.stop - mask.queries.start
-    places = mask.queries.start, queries, rows // queries, mask.keys.start, width // KEY_ALIGNMENT
-    arguments = scores, grad, out, grad_scores, mask.first_keys, *places
+    places = mask.queries.start, queries, rows // queries, kv_heads, mask.keys.start, width // KEY_ALIGNMENT
+    arguments = scores, grad, out, grad_scores, log_sums, mask.first_keys, *places
     tile = _WIDE_TILE if width >= LONG_ROW else _TILE
     launch(_causal_softmax, kv_heads * rows, tile, *arguments, ALIGNMENT=KEY_ALIGNMENT)

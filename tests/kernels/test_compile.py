@@ -24,6 +24,7 @@ KERNELS = {
 }
 FUSED = {"_fill_and_lora_down", "_add_partials", "_lora_up_backward", "_glu_lora_backward"}
 SOFTMAX = {"_causal_softmax"}  # four warps for a row of scores, unless it is long
+SCORES = {"_output_dots", "_score_gradient", "_band_gradient", "_band_product"}
 EXPERTS = {"_grouped_matmul", "_factor_gradient", "_copy_factor", "_expert_glu"}
 DELTA_NET = {
     "_conv",
@@ -53,7 +54,7 @@ def test_no_kernel_is_left_out():
     assert status == 0
     for name, target in targets.items():
         fp8 = set() if name == "gfx1100" else {"_quantize_rows"}
-        expected = KERNELS | SOFTMAX | FUSED | DELTA_NET | EXPERTS | fp8
+        expected = KERNELS | SOFTMAX | SCORES | FUSED | DELTA_NET | EXPERTS | fp8
         assert {kernel["name"] for kernel in target["kernels"]} == expected
         assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in KERNELS | fp8} == {512}
         assert {kernel["threads"] for kernel in target["kernels"] if kernel["name"] in SOFTMAX} == {128, 512}

@@ -177,3 +177,19 @@ def test_each_rows_loss_under_a_softcap(operations):
     assert_matches(actual, expected, [trainable(6, 16)], torch.float32)
     with pytest.raises(ValueError, match="needs a frozen weight"):
         operations.linear_cross_entropy(torch.ones(6, 16), weight.requires_grad_(), labels, per_row=True)
+
+
+@pytest.mark.parametrize("softcap", [30.0, 32.0, 60.0])
+def test_logits_at_either_end_of_the_softcap(operations, softcap):
+    """In the first row all logits are at the lower end, where too large a cap would underflow their sum."""
+
+    def expected(hidden):
+        logits = softcap * torch.tanh(hidden @ weight.double().T / softcap)
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+
+    def actual(hidden):
+        return operations.linear_cross_entropy(hidden, weight, labels, softcap=softcap, per_row=True)
+
+    weight, labels = 1 + torch.rand(101, 1), torch.tensor([5, 0, 100, 7])
+    hidden = torch.tensor([[-1000.0], [1000.0], [-20.0], [20.0]], requires_grad=True)
+    assert_matches(actual, expected, [hidden], torch.float32)

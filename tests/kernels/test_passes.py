@@ -6,7 +6,7 @@ import torch
 from tests.kernels import exact
 from tests.kernels.exact import TOLERANCE, assert_close
 from tests.kernels.mode import EMULATED_GPU, INTERPRETED
-from trainready_kernels import HeadNorm, reference_passes
+from trainready_kernels import HeadNorm, Residual, reference_passes
 from trainready_runtime.ops.matrices import fp8_dtype
 
 MARK = 7.0
@@ -45,6 +45,16 @@ def test_norm(operations, dtype, among_marks, width):
     (gradient,) = torch.autograd.grad(expected, exact_x, exact_grad)
     assert_close(alone, gradient, TOLERANCE[dtype])
     assert_close(total, before + gradient, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("width", [37, 4100])
+def test_norm_and_add(operations, dtype, among_marks, width):
+    x, out, hidden = (among_marks(torch.randn(5, width).to(dtype)) for _ in range(3))
+    weight = (1 + torch.randn(width) / 4).to(dtype)
+    inverse_rms = operations.passes.norm_and_add(x, weight, 0.01, out, Residual(hidden, 0.3, 1.7))
+    expected = (hidden.double() + 0.3 * exact.rms_norm(x.double(), weight.double(), 0.01)) * 1.7
+    assert_close(out, expected, TOLERANCE[dtype])
+    assert_close(inverse_rms, (x.double().square().mean(1) + 0.01).rsqrt(), TOLERANCE[torch.float32])
 
 
 @pytest.mark.parametrize(("dim", "plain"), [(12, False), (512, False), (256, True)])

@@ -26,7 +26,11 @@ def test_causal_softmax(kernels, dtype, queries, keys, first_keys):
 
     scores, grad = (x.masked_fill(hidden, torch.nan) for x in (scores, grad))
     probabilities, grad_scores = causal_softmax_backward(scores, mask, grad, dtype)
-    assert_close(causal_softmax(scores, mask, dtype), expected, TOLERANCE[dtype])
+    log_sums = torch.zeros(queries.stop, 4)
+    assert_close(causal_softmax(scores, mask, dtype, log_sums), expected, TOLERANCE[dtype])
+    by_query = exact_scores.masked_fill(hidden, -torch.inf).logsumexp(2).view(2, 3, 2).transpose(0, 1)
+    assert_close(log_sums[queries], by_query.flatten(1), TOLERANCE[torch.float32])
+    assert not log_sums[: queries.start].any()
     assert_close(probabilities, expected, TOLERANCE[dtype])
     assert_close(grad_scores, expected_grad, TOLERANCE[dtype])
     assert not probabilities[:, hidden].any() and not grad_scores[:, hidden].any()

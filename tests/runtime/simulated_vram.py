@@ -22,7 +22,7 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.models import lora
 from trainready_runtime.models.blocks import experts
 from trainready_runtime.models.loading import meta_model
-from trainready_runtime.ops import sliced_attention
+from trainready_runtime.ops import slice_softmax
 from trainready_runtime.ops.batches import continued, pack
 
 aten = torch.ops.aten
@@ -92,7 +92,7 @@ def counted_allocations():
         patch.object(torch.UntypedStorage, "resize_", counted_resize),
         patch.object(offload.CopyStreams, "pages", lambda _, count: [None] * count),
         patch.object(offload.OffloadedTensors, "_pairs", lambda _: []),
-        patch.object(sliced_attention, "_multiplies_into_fp32", lambda *_: True),
+        patch.object(slice_softmax, "_multiplies_into_fp32", lambda *_: True),
         patch.object(experts, "architecture", lambda _: "sm_90"),
         allocations,
     ):

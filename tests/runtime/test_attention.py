@@ -1,16 +1,20 @@
 """Attention on packed examples against its definition, with whichever kernels this device gets."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from tests.runtime.tiny import FP32
 from tests.support.triton_mode import HAS_TRITON, choose_triton_mode
 from trainready_runtime.core.devices import Compute
-from trainready_runtime.ops import sliced_attention
+from trainready_runtime.ops import slice_softmax
 from trainready_runtime.ops.attention import AttentionKernels, Heads, HeadShape
 from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.ops.batches import continued, pack
 from trainready_runtime.ops.cache import Cache
+from trainready_runtime.ops.slice_softmax import FusedScoreGradient, SliceSoftmax, TritonSoftmax
+from trainready_runtime.ops.slices import slices
 
 DEVICE = FP32.device
 
@@ -57,23 +61,25 @@ def worst_error(attention, lengths, heads, inputs):
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (11, None), (40, 2.0)])
 @pytest.mark.parametrize("lengths", [[5], [64], [77, 1, 3, 30, 50]])
 def test_slices_give_the_definition(lengths, window, softcap, sinks, monkeypatch):
-    monkeypatch.setattr(sliced_attention, "SHORTEST_SLICE", 8)
-    monkeypatch.setattr(sliced_attention, "LONGEST_SLICE", 32)
+    monkeypatch.setattr(slice_softmax, "SHORTEST_SLICE", 8)
+    monkeypatch.setattr(slice_softmax, "LONGEST_SLICE", 32)
     inputs = inputs_of(sum(lengths), HeadShape(6, 2, 8), sinks)
     assert worst_error(AttentionKernels(fused=False), lengths, Heads(0, 0.4, window, softcap), inputs) < 1e-5
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 @pytest.mark.parametrize(("kv_heads", "window"), [(1, None), (2, 11)])
-def test_slices_with_the_triton_softmax_give_it(kv_heads, window, monkeypatch):
+@pytest.mark.parametrize(
+    ("softmax", "dtype", "tolerance"),
+    [(TritonSoftmax, torch.float32, 1e-5), (FusedScoreGradient, torch.float16, 2e-3)],
+)
+def test_slices_with_the_triton_kernels_give_it(softmax, dtype, tolerance, kv_heads, window, monkeypatch):
     choose_triton_mode(monkeypatch)
-    monkeypatch.setattr(sliced_attention, "SHORTEST_SLICE", 8)
-    monkeypatch.setattr(sliced_attention, "LONGEST_SLICE", 16)
-    kernels, inputs = (
-        AttentionKernels(fused=False, triton_softmax=True),
-        inputs_of(37, HeadShape(2, kv_heads, 8), False),
-    )
-    assert worst_error(kernels, [21, 1, 15], Heads(0, 0.4, window), inputs) < 1e-5
+    monkeypatch.setattr(slice_softmax, "SHORTEST_SLICE", 8)
+    monkeypatch.setattr(slice_softmax, "LONGEST_SLICE", 16)
+    kernels = AttentionKernels(fused=False, slice_softmax=softmax)
+    inputs = inputs_of(37, HeadShape(4, kv_heads, 32), False, dtype)
+    assert worst_error(kernels, [21, 1, 15], Heads(0, 0.2, window), inputs) < tolerance
 
 
 @pytest.mark.parametrize(
@@ -88,17 +94,27 @@ def test_slices_with_the_triton_softmax_give_it(kv_heads, window, monkeypatch):
 )
 def test_the_chosen_kernels_give_it_in_bf16(shape, window, sinks):
     attention = choose_attention(Compute(DEVICE, torch.bfloat16, fused_attention=True), [shape], triton=True)
-    assert attention.kernels(shape).triton_softmax == (DEVICE.type == "cuda" and shape.dim > 256)
+    uses_triton = attention.kernels(shape).slice_softmax is not SliceSoftmax
+    assert uses_triton == (DEVICE.type == "cuda" and shape.dim > 256)
     lengths = [150, 3, 77] if DEVICE.type == "cpu" else [1031, 3, 700]
     inputs = inputs_of(sum(lengths), shape, sinks, torch.bfloat16)
-    assert worst_error(attention, lengths, Heads(0, shape.dim**-0.5, window), inputs) < 2**-6
+    heads = Heads(0, shape.dim**-0.5, window)
+    assert worst_error(attention, lengths, heads, inputs) < 2**-6
+
+    kept = []
+    with torch.no_grad():
+        first = attention(batch_of(lengths), heads, *inputs, kept=kept)
+    assert bool(kept) == attention.kernels(shape).can_keep_output(heads, shape.dim, max(lengths), sinks=sinks)
+    assert worst_error(partial(attention, kept=kept), lengths, heads, inputs) < 2**-6
+    if kept:
+        assert attention(batch_of(lengths), heads, *inputs, kept=kept).data_ptr() == first.data_ptr()
 
 
 @pytest.mark.parametrize("lengths", [[16384], [2047] * 8, [3, 9000, 1, 500], [100] * 50])
 def test_no_slice_has_more_scores_than_the_plan_counts(lengths):
-    for part in sliced_attention.slices(lengths, None):
+    for part in slices(lengths, None, 128, 512):
         queries, keys = (each.stop - each.start for each in (part.queries, part.keys))
-        assert queries * keys <= sliced_attention.SHORTEST_SLICE * (sum(lengths) + 8)
+        assert queries * keys <= 128 * (sum(lengths) + 8)
 
 
 @pytest.mark.parametrize(("dim", "sinks"), [(8, False), (8, True), (512, False)])

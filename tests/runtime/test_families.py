@@ -64,7 +64,10 @@ def test_checkpointing_and_offloading_change_nothing(name, monkeypatch):
     blocks = frozenset(range(len(describe(model.get_base_model()).blocks)))
     everything_offloaded = MemoryPlan(offloaded_layers=lean.offloaded_layers | {0}, activation_budget=0)
     all_checkpointed = replace(lean, checkpointed_blocks=blocks, activation_budget=None)
-    for plan in lean, replace(everything_offloaded, chunk_tokens=13), all_checkpointed:
+    keeping = replace(
+        lean, checkpointed_blocks=blocks, kept=dict.fromkeys(blocks, frozenset({"attention", "branch"}))
+    )
+    for plan in lean, replace(everything_offloaded, chunk_tokens=13), all_checkpointed, keeping:
         assert_matches_transformers("engine", model, plan=plan)
 
 

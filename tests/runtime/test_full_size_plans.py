@@ -62,5 +62,6 @@ def test_chunks_let_a_step_stream_the_weights_once(shape, gib, disk):
 def test_full_attention_over_a_long_row_is_the_last_to_be_recomputed():
     work = workload("Gemma-4-12B", 16384, four_bit=True)
     plan = plan_engine(work, replace(CARD, free=8 * GIB), None, None)
-    kept = [block for index, block in enumerate(work.spec.blocks) if index not in plan.checkpointed_blocks]
-    assert [block.head_shapes[0].dim for block in kept] == [512] * 8
+    recomputed = [index for index in plan.checkpointed_blocks if "attention" not in plan.kept[index]]
+    assert len(plan.checkpointed_blocks) > work.layers
+    assert 512 not in {shape.dim for index in recomputed for shape in work.spec.blocks[index].head_shapes}

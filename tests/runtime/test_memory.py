@@ -18,6 +18,7 @@ from trainready_runtime.core.settings import Settings
 from trainready_runtime.models.families import describe
 from trainready_runtime.models.loading import meta_model
 from trainready_runtime.ops.attention import Attention, AttentionKernels
+from trainready_runtime.ops.slice_softmax import FusedScoreGradient
 from trainready_runtime.train import setup
 from trainready_runtime.train.callbacks import Callbacks
 from trainready_runtime.train.memory_planner import MemoryPlanner, describe_model
@@ -32,7 +33,15 @@ LLAMA_8B = Workload(
     repetitive=True,
     triton=True,
 )
-FLASH = Attention(AttentionKernels(packed=True, packed_windows=True))
+FLASH = Attention(
+    AttentionKernels(
+        packed=True,
+        packed_windows=True,
+        packed_sinks=True,
+        banded_backward=True,
+        slice_softmax=FusedScoreGradient,
+    )
+)
 CARD = DeviceBudget(
     0, host=64 * GIB, flops=7e14, link=5e10, launch_seconds=2e-3, attention=FLASH, cuda_graphs=True
 )

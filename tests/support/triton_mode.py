@@ -26,3 +26,4 @@ if HAS_TRITON:
         triton_operations()
         importlib.import_module("trainready_kernels.fused_adapters")
         importlib.import_module("trainready_kernels.softmax")
+        importlib.import_module("trainready_kernels.window_gradient")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trainready_kernels.chunked_loss import LOGITS_BUDGET_BYTES, SCRATCH_BUDGET_BYTES, rows_within
 from trainready_runtime.backends import schedule
+from trainready_runtime.models.blocks.base import Keepable
 from trainready_runtime.models.spec import ModelSpec
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.context import CHUNK_TOKENS
@@ -119,6 +121,7 @@ class MemoryPlan:
     tokens: int = ENOUGH_TOKENS  # in a micro-batch
     chunk_tokens: int = CHUNK_TOKENS  # that one of the engine's blocks takes at a time
     checkpointed_blocks: frozenset[int] = frozenset()
+    kept: Mapping[int, frozenset[Keepable]] = field(default_factory=dict)  # by checkpointed block
     offloaded_layers: frozenset[int] = frozenset()  # whose weights are streamed in each pass
     disk_layers: frozenset[int] = frozenset()  # those of them that come from disk, not from host memory
     activation_budget: int | None = None  # bytes; activations beyond it are offloaded

@@ -13,11 +13,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.slice_softmax import SliceSoftmax
 from trainready_runtime.ops.sliced_attention import sliced_attention
 
 MAX_FUSED_DIM = 256  # for larger heads, PyTorch's fused attention is missing, or far slower than slices
+# The banded backward pass stores scores: of windows up to this size, and of so many tokens times KV heads.
+BANDED_DIM, LONGEST_BANDED_WINDOW, BANDED_TOKENS = 256, 1024, 16384
 
 Method = Literal["packed", "by example", "sliced"]
+
+KeptOutput = list[Tensor]
+"""Lets gradient checkpointing skip attention's forward kernel.
+
+The first call fills the empty list with its results, if its method can. A second call with the same inputs
+takes them from there.
+"""
 
 
 class HeadShape(NamedTuple):
@@ -48,8 +58,9 @@ class AttentionKernels:
     longest_fused: int | None = None  # a limit for devices on which that may keep all scores
     packed: bool = False  # FlashAttention over all examples of a batch at once
     packed_windows: bool = False  # the same, with a sliding window
-    packed_sinks: bool = False  # the same, with sinks
-    triton_softmax: bool = False  # between the matmuls of slices
+    packed_sinks: bool = False  # the same, with sinks, for which we call its backward kernel ourselves
+    banded_backward: bool = False  # our own backward pass for its windows
+    slice_softmax: type[SliceSoftmax] = SliceSoftmax  # what lies between the matmuls of slices
     cudnn_length: int | None = None  # cuDNN compiles for each length, so it serves only the commonest
 
     def method(self, heads: Heads, head_dim: int, longest: int, *, sinks: bool) -> Method:
@@ -63,15 +74,36 @@ class AttentionKernels:
             return "sliced"
         return "by example"
 
+    def is_banded(self, heads: Heads, longest: int) -> bool:
+        """Whether the method "packed" takes the banded backward pass for such a batch."""
+        window = heads.window_within(longest)
+        return self.banded_backward and window is not None and window <= LONGEST_BANDED_WINDOW
+
+    def can_keep_output(self, heads: Heads, head_dim: int, longest: int, *, sinks: bool) -> bool:
+        """Whether such a batch fills a `KeptOutput`. PyTorch's attention and cuDNN cannot."""
+        method = self.method(heads, head_dim, longest, sinks=sinks)
+        uses_cudnn = bool(self.cudnn_length) and not sinks and not heads.window_within(longest)
+        return method == "sliced" or (method == "packed" and self.packed_sinks and not uses_cudnn)
+
     def __call__(
-        self, batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+        self,
+        batch: Batch,
+        heads: Heads,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None = None,
+        *,
+        kept: KeptOutput | None = None,
     ) -> Tensor:
         longest = max(batch.lengths)
         method = self.method(heads, q.shape[2], longest, sinks=sinks is not None)
         if method == "sliced":
-            return sliced_attention(batch, heads, q, k, v, sinks, triton=self.triton_softmax)
-        if sinks is not None:
-            out: Tensor = _PackedWithSinks.apply(q, k, v, sinks, batch, heads)  # type: ignore[no-untyped-call]
+            return sliced_attention(batch, heads, q, k, v, sinks, softmax=self.slice_softmax, kept=kept)
+        keeps = kept is not None and self.can_keep_output(heads, q.shape[2], longest, sinks=False)
+        banded = self.is_banded(heads, longest)
+        if sinks is not None or keeps or banded:
+            out: Tensor = _Packed.apply(q, k, v, sinks, batch, heads, kept, banded)  # type: ignore[no-untyped-call]
             return out
         stackable = min(batch.lengths) == longest and not heads.window_within(longest)
         if stackable and longest == self.cudnn_length:
@@ -107,10 +139,19 @@ class Attention:
         return self.tuned.get(shape, self.default)
 
     def __call__(
-        self, batch: Batch, heads: Heads, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+        self,
+        batch: Batch,
+        heads: Heads,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None = None,
+        *,
+        kept: KeptOutput | None = None,
     ) -> Tensor:
         """`sinks` has a score for each query head, which joins every softmax but has no value."""
-        return self.kernels(HeadShape(q.shape[1], k.shape[1], q.shape[2]))(batch, heads, q, k, v, sinks)
+        kernels = self.kernels(HeadShape(q.shape[1], k.shape[1], q.shape[2]))
+        return kernels(batch, heads, q, k, v, sinks, kept=kept)
 
 
 def _stacked(q: Tensor, k: Tensor, v: Tensor, length: int, scale: float, *, gqa: bool) -> Tensor:
@@ -145,36 +186,64 @@ def _flash_options(batch: Batch, heads: Heads) -> dict[str, Any]:
     return {"scale": heads.scale, **sides}
 
 
-class _PackedWithSinks(torch.autograd.Function):
-    """Adds sinks to FlashAttention, which knows nothing of them.
+def _packed_with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batch: Batch, heads: Heads
+) -> list[Tensor]:
+    """Like `_packed`, with sinks, of which FlashAttention knows nothing.
 
     A sink only enlarges the softmax's denominator. So the output is scaled down afterwards, and the backward
     kernel, which derives the probabilities from the log-sum-exp, is given the enlarged one.
     """
+    out, log_sum, *dropout_state = _packed(q, k, v, batch, heads)
+    if sinks is None:
+        return [out, log_sum, *dropout_state]
+    if log_sum.shape != (q.shape[1], len(q)):
+        raise RuntimeError("this FlashAttention returns its log-sum-exp in another layout")
+    with_sinks = torch.logaddexp(log_sum, sinks.float()[:, None])
+    out *= (log_sum - with_sinks).exp_().T[..., None]
+    return [out, with_sinks, *dropout_state]
+
+
+class _Packed(torch.autograd.Function):
+    """FlashAttention with sinks, a `KeptOutput` or the banded backward pass."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, batch: Batch, heads: Heads
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        batch: Batch,
+        heads: Heads,
+        kept: KeptOutput | None,
+        banded: bool,
     ) -> Tensor:
-        out, log_sum, *ctx.dropout_state = _packed(q, k, v, batch, heads)
-        if log_sum.shape != (q.shape[1], len(q)):
-            raise RuntimeError("this FlashAttention returns its log-sum-exp in another layout")
-        with_sinks = torch.logaddexp(log_sum, sinks.float()[:, None])
-        out *= (log_sum - with_sinks).exp_().T[..., None]
-        ctx.save_for_backward(q, k, v, sinks, out, with_sinks)
-        ctx.batch, ctx.heads = batch, heads
+        results = [] if kept is None else kept
+        if not results:
+            results += _packed_with_sinks(q, k, v, sinks, batch, heads)
+        out, log_sum, *ctx.dropout_state = (each.detach() for each in results)
+        ctx.save_for_backward(q, k, v, sinks, out, log_sum)
+        ctx.batch, ctx.heads, ctx.banded = batch, heads, banded
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, log_sum = ctx.saved_tensors
-        arguments = *_causal_examples(ctx.batch), *ctx.dropout_state
-        grads = torch.ops.aten._flash_attention_backward(
-            grad.contiguous(), q, k, v, out, log_sum, *arguments, **_flash_options(ctx.batch, ctx.heads)
-        )
+        if ctx.banded:
+            from trainready_kernels.window_gradient import Window, window_gradient
+
+            window = Window(ctx.batch.positions, ctx.heads.window, ctx.heads.scale)
+            kv_heads = min(max(BANDED_TOKENS // len(q), 1), k.shape[1])
+            grads = window_gradient(q, k, v, out, log_sum, grad, window, kv_heads)
+        else:
+            arguments = *_causal_examples(ctx.batch), *ctx.dropout_state
+            grads = torch.ops.aten._flash_attention_backward(
+                grad.contiguous(), q, k, v, out, log_sum, *arguments, **_flash_options(ctx.batch, ctx.heads)
+            )
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             sink_probabilities = (sinks.float()[:, None] - log_sum).exp_()
             grad_sinks = -(sink_probabilities.T * (grad.float() * out).sum(2)).sum(0).to(sinks.dtype)
-        return *grads, grad_sinks, None, None
+        return *grads, grad_sinks, None, None, None, None

@@ -12,13 +12,23 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainready_runtime.core.devices import Compute, seconds_of
-from trainready_runtime.ops.attention import MAX_FUSED_DIM, Attention, AttentionKernels, Heads, HeadShape
+from trainready_kernels.matmul import has_matrix_units
+from trainready_runtime.core.devices import Compute, architecture, seconds_of
+from trainready_runtime.ops.attention import (
+    BANDED_DIM,
+    LONGEST_BANDED_WINDOW,
+    MAX_FUSED_DIM,
+    Attention,
+    AttentionKernels,
+    Heads,
+    HeadShape,
+)
 from trainready_runtime.ops.batches import continued, pack
+from trainready_runtime.ops.slice_softmax import FusedScoreGradient, SliceSoftmax, TritonSoftmax
 
 _TOLERANCE = 2.0**-5  # both sides round to 16 bits; attention to a wrong token is off by over 0.1
 _CHECKED_LENGTHS, _CHECKED_WINDOW = (77, 3, 150), 20
-_TIMED_TOKENS = 4096
+_TIMED_TOKENS, _TIMED_SLICED_TOKENS = 4096, 2048
 _LONGEST_UNCHECKED = 2048  # where PyTorch's attention may keep all scores, as it does on Metal
 
 
@@ -42,9 +52,8 @@ def _choose_kernels(
         case = _Case(compute, shape, _CHECKED_LENGTHS, window, sinks=sinks)
         return case.agrees(kernels, AttentionKernels(fused=False))
 
-    sliced = AttentionKernels(fused=False, triton_softmax=triton)
     if shape.dim > MAX_FUSED_DIM:
-        return AttentionKernels(triton_softmax=triton and is_right(sliced))
+        return AttentionKernels(slice_softmax=_choose_softmax(compute, shape) if triton else SliceSoftmax)
     chosen = AttentionKernels(packed=True)
     if is_right(chosen):
         if is_right(windowed := replace(chosen, packed_windows=True), _CHECKED_WINDOW):
@@ -57,14 +66,43 @@ def _choose_kernels(
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]), catch_warnings():
             simplefilter("ignore")  # it warns of each kernel that it cannot use
             chosen = AttentionKernels(fused=is_right(AttentionKernels()))
+    if triton and chosen.packed_windows and shape.dim == BANDED_DIM:
+        chosen = _with_banded_backward(compute, shape, chosen)
     if triton and not chosen.packed_windows:  # some layers may need slices
-        chosen = replace(chosen, triton_softmax=is_right(sliced, _CHECKED_WINDOW))
+        chosen = replace(chosen, slice_softmax=_choose_softmax(compute, shape))
     if common_length and chosen.fused and not torch.version.hip:
         length = min(common_length, _TIMED_TOKENS)
         case, cudnn = _Case(compute, shape, [length]), replace(chosen, cudnn_length=length)
         if case.agrees(cudnn, chosen) and case.seconds(cudnn) < case.seconds(chosen):
             chosen = replace(chosen, cudnn_length=common_length)
     return chosen
+
+
+def _with_banded_backward(compute: Compute, shape: HeadShape, flash: AttentionKernels) -> AttentionKernels:
+    if not has_matrix_units(architecture(compute.device)):
+        return flash
+    window, banded = LONGEST_BANDED_WINDOW, replace(flash, banded_backward=True)
+    case = _Case(compute, shape, [2 * window - 1, *_CHECKED_LENGTHS], window)
+    return banded if case.agrees(banded, flash) and case.seconds(banded) < case.seconds(flash) else flash
+
+
+def _choose_softmax(compute: Compute, shape: HeadShape) -> type[SliceSoftmax]:
+    from trainready_kernels import score_gradient
+
+    def sliced(softmax: type[SliceSoftmax]) -> AttentionKernels:
+        return AttentionKernels(fused=False, slice_softmax=softmax)
+
+    checked = _Case(compute, shape, _CHECKED_LENGTHS, _CHECKED_WINDOW)
+    plain, triton, fused = map(sliced, (SliceSoftmax, TritonSoftmax, FusedScoreGradient))
+    if not checked.agrees(triton, plain):
+        return SliceSoftmax
+    can_fuse = score_gradient.takes(compute.dtype, shape.dim) and has_matrix_units(
+        architecture(compute.device)
+    )
+    if not can_fuse or not checked.agrees(fused, plain):
+        return TritonSoftmax
+    timed = _Case(compute, shape, [_TIMED_SLICED_TOKENS])
+    return FusedScoreGradient if timed.seconds(fused) < timed.seconds(triton) else TritonSoftmax
 
 
 def cudnn_suits_tower(compute: Compute, heads: int, dim: int, patches: int) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainready_runtime.ops.attention import MAX_FUSED_DIM, Heads
-from trainready_runtime.ops.sliced_attention import probabilities_of, scores_of
+from trainready_runtime.ops.slice_softmax import probabilities_of, scores_of
 
 _MASK_ALIGNMENT = 16
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
-from trainready_runtime.ops.attention import Attention, Heads, HeadShape
+from trainready_runtime.ops.attention import Attention, Heads, HeadShape, KeptOutput
 from trainready_runtime.ops.batches import Batch, consecutive_groups
 from trainready_runtime.ops.cache import Cache
 from trainready_runtime.ops.image_attention import BidirectionalImages
@@ -39,6 +39,7 @@ class Context:
     side_grads: dict[str, Tensor] = field(default_factory=dict)  # summed over the blocks that consume them
     bidirectional: BidirectionalImages | None = None
     chunk_tokens: int = CHUNK_TOKENS  # that a block takes at a time, which bounds its temporaries
+    kept_attention: KeptOutput | None = None  # of the one checkpointed block that got this context
 
     @cached_property
     def example_chunks(self) -> list[tuple[slice, Context]]:
@@ -58,7 +59,7 @@ class Context:
             if not self.batch:
                 return self.cache.attend(heads, q, keys, values, sinks, fused=self.attention.default.fused)
         assert self.batch
-        out = self.attention(self.batch, heads, q, k, v, sinks)
+        out = self.attention(self.batch, heads, q, k, v, sinks, kept=self.kept_attention)
         if not self.bidirectional:
             return out
         fused = self.attention.kernels(HeadShape(q.shape[1], k.shape[1], q.shape[2])).fused

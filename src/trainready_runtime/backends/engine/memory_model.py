@@ -2,46 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 from trainready_runtime.backends import disk, memory, offload, schedule
+from trainready_runtime.backends.engine.checkpointing import Checkpointing, CheckpointingChoices
 from trainready_runtime.backends.memory import DeviceBudget, MemoryPlan, Workload
-from trainready_runtime.models.blocks.base import Chunking
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 
 # A memory cap limits what torch has reserved, which is more than its tensors take.
 _ACTIVATION_OVERHEAD, _STREAMING_OVERHEAD, _GRAPHS_BYTES = 0.08, 0.025, 256 * 2**20
 _ROOM_FOR_A_COPY = 1.5  # times the activations of the block that saves the most
-
-
-class BlockKind(NamedTuple):
-    """What blocks of one kind need, once it is settled whether they are checkpointed."""
-
-    chunked_by: Chunking
-    longest_chunk: int | None
-    checkpointed: bool
-    saved_bytes: int  # for each token of the micro-batch
-    working_bytes: int  # for each token of a chunk
-    unpacked_bytes: int
-
-    def chunk_tokens(self, tokens: int, wanted: int, longest: int) -> int:
-        """Returns how many of a micro-batch's `tokens` the block takes at a time, at most."""
-        most = {"tokens": wanted, "examples": max(wanted, longest), None: tokens}[self.chunked_by]
-        return min(tokens, most, self.longest_chunk or tokens)
-
-
-@dataclass(frozen=True)
-class Checkpointing:
-    """One choice of blocks to checkpoint, with its consequences for each token."""
-
-    blocks: frozenset[int]
-    saved_bytes: int  # over all blocks
-    largest_saved_bytes: int  # of one block
-    recompute_flops: int
-    kinds: Counter[BlockKind]
 
 
 class _DiskShare(NamedTuple):
@@ -82,24 +53,11 @@ class MemoryModel:
             image_attention=self.spec.vision.attention if work.vision and self.spec.vision else None,
         )
         self.costs = {block: block.cost(sizing) for block in self.spec.blocks}
+        self.checkpointings = CheckpointingChoices(self.spec.blocks, sizing)
         side_inputs = self.spec.side_inputs.cost(sizing) if self.spec.side_inputs else Cost()
         self.total = sum(self.costs.values(), side_inputs)
         capturable = all(block.capturable for block in self.spec.blocks)
         self.allows_graphs = budget.cuda_graphs and work.repetitive and capturable
-
-    def checkpointings(self, counts: list[int], *, with_whole_kinds: bool) -> list[Checkpointing]:
-        """Begins either with the blocks that save the most, or with those that are cheapest to recompute.
-
-        `with_whole_kinds` adds the counts at which the last block of one kind has been taken.
-        """
-        sizes = [cost.saved_bytes for cost in self.costs.values()]
-        per_flop = [cost.saved_bytes / max(cost.recompute_flops, 1) for cost in self.costs.values()]
-        choices = []
-        for gains in sizes, per_flop:
-            whole_kinds = accumulate(count for _, count in sorted(Counter(gains).items(), reverse=True))
-            own_counts = sorted({*counts, *whole_kinds}) if with_whole_kinds else counts
-            choices += [schedule.checkpointed_blocks(gains, count) for count in own_counts]
-        return [self._checkpointing(chosen) for chosen in dict.fromkeys(choices)]
 
     def streaming(self, count: int) -> Streaming:
         layers = schedule.offloaded_layers(len(self.spec.layers), count)
@@ -172,6 +130,7 @@ class MemoryModel:
             tokens=tokens,
             chunk_tokens=chunk_tokens,
             checkpointed_blocks=checkpointing.blocks,
+            kept=checkpointing.kept,
             offloaded_layers=streaming.layers,
             disk_layers=on_disk.layers,
             activation_budget=activation_budget,
@@ -185,17 +144,6 @@ class MemoryModel:
             scratch_bytes=on_disk.scratch_bytes,
             parts=parts,
         )
-
-    def _checkpointing(self, chosen: frozenset[int]) -> Checkpointing:
-        kinds = []
-        for index, (block, cost) in enumerate(self.costs.items()):
-            recomputed = cost.saved_bytes if index in chosen else 0
-            saved, working = cost.input_bytes + cost.saved_bytes - recomputed, cost.working_bytes + recomputed
-            chunking = block.chunked_by, block.longest_chunk
-            kinds.append(BlockKind(*chunking, index in chosen, saved, working, cost.unpacked_bytes))
-        sizes, costs = [kind.saved_bytes for kind in kinds], list(self.costs.values())
-        recompute_flops = sum(costs[index].recompute_flops for index in chosen)
-        return Checkpointing(chosen, sum(sizes), max(sizes), recompute_flops, Counter(kinds))
 
     def _disk_share(self, layers: frozenset[int]) -> _DiskShare:
         costs = [self.costs[block] for layer in layers for block in self.spec.layers[layer].blocks]
@@ -229,7 +177,7 @@ class MemoryModel:
         in_block = with_saved = 0
         for kind in checkpointing.kinds:
             chunk = kind.chunk_tokens(tokens, chunk_tokens, work.longest)
-            own = chunk * kind.working_bytes + kind.unpacked_bytes + hidden_and_gradient
+            own = chunk * kind.working_bytes + kind.temporary_bytes + hidden_and_gradient
             in_block, with_saved = max(in_block, own), max(with_saved, own + tokens * kind.saved_bytes)
         in_loss = memory.loss_bytes(work, tokens, loss_rows)
         if work.trains_token_rows:  # their gradient saves the head's input in fp32

@@ -106,7 +106,8 @@ class Stack:
         on_device: list[OffloadedTensors] = []
         for index in self._with_weights(range(len(self.blocks))):
             block = self.blocks[index]
-            out, saved = block.forward(hidden, context, save=index not in self.plan.checkpointed_blocks)
+            save, keep = index not in self.plan.checkpointed_blocks, self.plan.kept.get(index, ())
+            out, saved = block.forward(hidden, context, save=save, keep=keep)
             pending.append(Pending(hidden, saved))
             if budget is not None:
                 activations = pending[-1].offloaded = self._activations(block, pending[-1], out, context)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from trainready_runtime.backends.engine.memory_model import Checkpointing, MemoryModel, Streaming
+from trainready_runtime.backends.engine.checkpointing import Checkpointing
+from trainready_runtime.backends.engine.memory_model import MemoryModel, Streaming
 from trainready_runtime.backends.memory import MemoryPlan
 
 # Reading a weight takes as long as computing this many tokens with it; so does unpacking it from 4 bits.
-_READING_TOKENS, _UNPACKING_TOKENS = 32, 450
+_READING_TOKENS, _UNPACKING_TOKENS = 32, 250
 _SUSTAINED = 0.72  # of a lone matmul's rate: the power limit and the small kernels take the rest
 _LINK_EFFICIENCY = 0.8  # a busy GPU slows the copies, and they cannot fill a pass from end to end
 _COPIES_SLOW_COMPUTE = 0.04
@@ -108,5 +109,5 @@ class TimeModel:
             launches += 0.7 * self.blocks
         for kind, count in checkpointing.kinds.items():
             chunks = math.ceil(tokens / kind.chunk_tokens(tokens, plan.chunk_tokens, self.work.longest))
-            launches += count * chunks * (1.5 if kind.checkpointed else 1.0)
+            launches += count * chunks * (1.5 + 0.1 * kind.not_kept if kind.checkpointed else 1.0)
         return launches * self.budget.launch_seconds

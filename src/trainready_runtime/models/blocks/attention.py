@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from trainready_kernels import HeadNorm
+from trainready_runtime.models.blocks.base import Keepable
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.head_norms import HeadSource, normalized_heads
 from trainready_runtime.models.blocks.mixer import Mixer, split_projected
 from trainready_runtime.models.blocks.parts import Norm, Weight
 from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.ops import sliced_attention
-from trainready_runtime.ops.attention import Heads, HeadShape
+from trainready_runtime.ops.attention import BANDED_TOKENS, Heads, HeadShape
 from trainready_runtime.ops.context import Context
+from trainready_runtime.ops.slice_softmax import SliceSoftmax
 
 DEFAULT_ROPE = "default"
 # A GPU computes about so many FLOPs while it moves a score through VRAM.
@@ -69,6 +71,13 @@ class SelfAttention(Mixer):
         )
         return own + self._kernel_cost(sizing)
 
+    def keepable(self, sizing: Sizing) -> dict[Keepable, Cost]:
+        shape, kernels = self.shape, sizing.attention.kernels(self.shape)
+        if not kernels.can_keep_output(self.heads, shape.dim, sizing.longest, sinks=self.sinks is not None):
+            return {}
+        output, flops = sizing.itemsize * shape.query_heads * shape.dim, self._kernel_cost(sizing).mixer_flops
+        return {"attention": Cost(saved_bytes=output, recompute_flops=flops)}
+
     def _kernel_cost(self, sizing: Sizing) -> Cost:
         """Returns what attention costs beyond its inputs and its output, with the kernels that will run."""
         shape, heads, itemsize = self.shape, self.heads, sizing.itemsize
@@ -82,15 +91,23 @@ class SelfAttention(Mixer):
             scores = sliced_attention.working_bytes(shape.query_heads, itemsize, softcap=bool(heads.softcap))
             # The gradients of the output and of q, padded copies of k and v, and their fp32 gradients.
             gradients = itemsize * 2 * (queries + keys) + 4 * 3 * keys
-            moving = _WITH_TRITON_SOFTMAX if kernels.triton_softmax else _FLOPS_OF_A_STORED_SCORE
+            moving = (
+                _FLOPS_OF_A_STORED_SCORE if kernels.slice_softmax is SliceSoftmax else _WITH_TRITON_SOFTMAX
+            )
             return Cost(
                 working_bytes=gradients + max(scores, grad_projected),  # the scores are freed first
                 mixer_flops=mean_keys * shape.query_heads * (4 * shape.dim + moving),
             )
+        working, band = itemsize * 5 * queries + grad_projected, 0
+        if kernels.is_banded(heads, sizing.longest):
+            # Two bands for a KV head, each up to two tiles wider than the window.
+            band = 2 * itemsize * (window + 256) * shape.query_heads // shape.kv_heads
+            working = max(working, itemsize * 2 * (queries + keys) + band)
         return Cost(
             # PyTorch's attention saves k and v repeated, and an output of its own.
             saved_bytes=itemsize * 3 * queries if method == "by example" else 0,
-            working_bytes=itemsize * 5 * queries + grad_projected,
+            working_bytes=working,
+            temporary_bytes=band * BANDED_TOKENS if shape.kv_heads > 1 else 0,
             mixer_flops=6 * queries * mean_keys,  # 4 by count; attention reaches 2/3 of a matmul's rate
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, Protocol
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from trainready_runtime.ops.attention import HeadShape
 from trainready_runtime.ops.context import Context
 
 Chunking = Literal["tokens", "examples", None]
+Keepable = Literal["attention", "branch"]  # attention's output, and the input of a norm that ends the block
 
 
 class Saved(Protocol):
@@ -43,12 +44,21 @@ class Block(ABC):
     @abstractmethod
     def cost(self, sizing: Sizing) -> Cost: ...
 
+    def keepable(self, sizing: Sizing) -> dict[Keepable, Cost]:
+        """Lists what the block can keep although it is checkpointed.
+
+        Each has its share of the block's `saved_bytes` and `recompute_flops`.
+        """
+        return {}
+
     @abstractmethod
     def compute(self, hidden: Tensor, context: Context) -> Tensor:
         """Returns the block's output as a new tensor, with differentiable operations only."""
 
-    def forward(self, hidden: Tensor, context: Context, *, save: bool) -> tuple[Tensor, Sequence[Saved]]:
-        """Runs the block in the engine. Without `save`, `backward` recomputes what it needs."""
+    def forward(
+        self, hidden: Tensor, context: Context, *, save: bool, keep: Collection[Keepable] = ()
+    ) -> tuple[Tensor, Sequence[Saved]]:
+        """Runs the block in the engine. Without `save`, `backward` recomputes all but `keep`."""
         source = hidden.detach().requires_grad_(save)
         graph = trace(
             lambda own: self.compute(source, own), source, context, self.consumes, self.produces, record=save

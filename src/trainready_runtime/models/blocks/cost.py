@@ -32,7 +32,7 @@ class Cost:
     weight_bytes: int = 0
     scratch_bytes: int = 0  # those of them that cannot be read from the checkpoint again
     host_bytes: int = 0  # weights that always stay in host memory
-    unpacked_bytes: int = 0  # 16-bit copies of 4-bit weights, which exist while the block runs
+    temporary_bytes: int = 0  # exist while the block runs, such as 16-bit copies of 4-bit weights
 
     # Bytes for each token:
     input_bytes: int = 0  # saved for backward even under gradient checkpointing

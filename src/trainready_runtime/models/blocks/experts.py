@@ -110,7 +110,7 @@ class Experts(Part):
             weights=weights,
             weight_bytes=weight_bytes,
             scratch_bytes=weight_bytes,
-            unpacked_bytes=sizing.itemsize * unpacked + 4 * adapters,  # with the adapters' new gradients
+            temporary_bytes=sizing.itemsize * unpacked + 4 * adapters,  # with the adapters' new gradients
             saved_bytes=sizing.itemsize * (hidden + self.top_k * 2 * (inner + rank)),
             resident_bytes=self.top_k * _INDEX_BYTES,
             working_bytes=sizing.itemsize * (self.top_k * max(hidden + inner, 2 * inner) + hidden),

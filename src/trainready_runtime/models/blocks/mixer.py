@@ -6,22 +6,22 @@ Attention and the MLP are both such blocks, and differ only in their mixer.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainready_kernels import InplaceOps
+from trainready_kernels import InplaceOps, Residual
 from trainready_kernels.adapters import Adapters
-from trainready_runtime.models.blocks.base import Block, Chunking
+from trainready_runtime.models.blocks.base import Block, Chunking, Keepable
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.parts import Norm, Part
 from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.models.blocks.trace import Trace, trace
-from trainready_runtime.ops.attention import HeadShape
+from trainready_runtime.ops.attention import HeadShape, KeptOutput
 from trainready_runtime.ops.context import Context, RopeTables
 from trainready_runtime.ops.matrices import Matrix
 
@@ -58,6 +58,10 @@ class Mixer(ABC):
     @abstractmethod
     def cost(self, sizing: Sizing) -> Cost:
         """Returns the mixer's own cost, with the output of `in_proj` but without the projections."""
+
+    def keepable(self, sizing: Sizing) -> dict[Keepable, Cost]:
+        """Means what it means in `Block`. Only a mixer that attends exactly once may name "attention"."""
+        return {}
 
     @abstractmethod
     def mix(self, context: Context, *projected: Tensor) -> Tensor:
@@ -118,11 +122,15 @@ class _SavedChunk:
     inverse_rms: Tensor | None
     xa: Tensor  # x·Aᵀ of `out_proj`
     state: MixerState | None
-    post_norm_inputs: list[Tensor] = field(default_factory=list)
+    attention: KeptOutput | None
+    branch: Tensor | None = None  # the input of `post_norm`
+    branch_inverse_rms: Tensor | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*(self.state.tensors if self.state else ()), *self.post_norm_inputs]
+        kept = [*(self.attention or ()), self.branch]
+        large = [each for each in kept if each is not None and each.ndim > 1]
+        return [*(self.state.tensors if self.state else ()), *large]
 
 
 class MixerBlock(Block):
@@ -156,10 +164,14 @@ class MixerBlock(Block):
     def cost(self, sizing: Sizing) -> Cost:
         in_proj, mixer = self.in_proj.cost(sizing), self.mixer.cost(sizing)
         own = Cost(
-            input_bytes=sizing.itemsize * self.in_proj.inputs * (2 if self.post_norm else 1),
+            input_bytes=sizing.itemsize * self.in_proj.inputs,
             recompute_flops=in_proj.matmul_flops + mixer.mixer_flops,
         )
-        return own + in_proj + mixer + self.out_proj.cost(sizing)
+        return own + in_proj + mixer + self.out_proj.cost(sizing) + self._branch_cost(sizing)
+
+    def keepable(self, sizing: Sizing) -> dict[Keepable, Cost]:
+        own: dict[Keepable, Cost] = {"branch": self._branch_cost(sizing)} if self.post_norm else {}
+        return own | self.mixer.keepable(sizing)
 
     def compute(self, hidden: Tensor, context: Context) -> Tensor:
         x = self.norm(hidden, context) if self.norm else hidden
@@ -170,22 +182,29 @@ class MixerBlock(Block):
         out = torch.add(hidden, branch, alpha=self.branch_scale)
         return out if self.output_scale == 1 else out * self.output_scale
 
-    def forward(self, hidden: Tensor, context: Context, *, save: bool) -> tuple[Tensor, list[_SavedChunk]]:
+    def forward(
+        self, hidden: Tensor, context: Context, *, save: bool, keep: Collection[Keepable] = ()
+    ) -> tuple[Tensor, list[_SavedChunk]]:
         in_matrix, out_matrix = self.in_proj.matrix(), self.out_proj.matrix()
         out, saved = torch.empty_like(hidden), []
         for rows, own in self._chunks(len(hidden), context):
             chunk_in, chunk_out = hidden[rows], out[rows]
             residual = chunk_out if self._fuses_residual else None
-            inverse_rms, state = self._start(in_matrix, chunk_in, own, residual, record=save)
+            attention: KeptOutput | None = [] if "attention" in keep else None
+            inverse_rms, state = self._start(
+                in_matrix, chunk_in, _keeping(own, attention), residual, record=save
+            )
             x = self.out_proj.new_input(len(chunk_in))
             xa = self.mixer.finish(state, own, self.out_proj.adapters(out_matrix), x)
             branch = torch.empty_like(chunk_out) if self.post_norm else chunk_out
             self.out_proj.forward(out_matrix, x, branch, adapters=context.adapters, add=residual)
-            saved.append(_SavedChunk(rows, own, inverse_rms, xa, state if save else None))
+            saved.append(_SavedChunk(rows, own, inverse_rms, xa, state if save else None, attention))
             if not self._fuses_residual:
-                saved[-1].post_norm_inputs = self._add_residual(chunk_in, branch, chunk_out, context)
+                saved[-1].branch_inverse_rms = self._add_residual(chunk_in, branch, chunk_out, context)
+            if self.post_norm and (save or "branch" in keep):
+                saved[-1].branch = branch
             del state, x, branch  # before the next chunk allocates its own
-        if self.output_scale != 1:
+        if self.output_scale != 1 and not self.post_norm:
             out *= self.output_scale
         return out, saved
 
@@ -198,7 +217,7 @@ class MixerBlock(Block):
         while saved:
             chunk = saved.pop()
             chunk_in, grad_out, grad_hidden = hidden[chunk.rows], grad[chunk.rows], grad[chunk.rows, :dim]
-            state = chunk.state or self._start(in_matrix, chunk_in, chunk.context, None, record=True)[1]
+            state = chunk.state or self._recompute(chunk, chunk_in, in_matrix, out_matrix)
             if not self._fuses_residual:
                 grad_out = self._branch_gradient(chunk, grad_out, context)
 
@@ -216,6 +235,13 @@ class MixerBlock(Block):
                 x = chunk_in
             lora_ops.lora_down_backward(in_adapters, grad_projected, x)
             del state, grad_projected, x
+
+    def _branch_cost(self, sizing: Sizing) -> Cost:
+        """Returns the cost of the input of `post_norm`. Without that norm, backward needs no branch."""
+        if not self.post_norm:
+            return Cost()
+        flops = self.out_proj.cost(sizing).matmul_flops
+        return Cost(saved_bytes=sizing.itemsize * self.out_proj.outputs, recompute_flops=flops)
 
     def _chunks(self, tokens: int, context: Context) -> list[tuple[slice, Context]]:
         """Lists the rows to work on at a time, each with its context."""
@@ -242,25 +268,42 @@ class MixerBlock(Block):
         self.in_proj.forward(matrix, x, projected, adapters=context.adapters)
         return inverse_rms, self.mixer.start(xa, projected, context, record=record)
 
-    def _add_residual(self, hidden: Tensor, branch: Tensor, out: Tensor, context: Context) -> list[Tensor]:
-        """Writes the block's output, given that of `out_proj`. Returns what `post_norm` must save."""
-        saved = []
+    def _recompute(
+        self, chunk: _SavedChunk, hidden: Tensor, in_matrix: Matrix, out_matrix: Matrix
+    ) -> MixerState:
+        """Returns a checkpointed chunk's state, and restores its branch if that is needed."""
+        context = chunk.context
+        _, state = self._start(in_matrix, hidden, _keeping(context, chunk.attention), None, record=True)
+        if self.post_norm and chunk.branch is None:
+            x, chunk.branch = self.out_proj.new_input(len(hidden)), torch.empty_like(hidden)
+            self.mixer.finish(state, context, self.out_proj.adapters(out_matrix), x)
+            self.out_proj.forward(out_matrix, x, chunk.branch, adapters=context.adapters)
+        return state
+
+    def _add_residual(self, hidden: Tensor, branch: Tensor, out: Tensor, context: Context) -> Tensor | None:
+        """Writes the sum into `out`. With `post_norm`, it also scales that, and returns the norm's 1/RMS."""
         if norm := self.post_norm:
-            saved = [branch, context.operations.passes.norm(branch, norm.weight, norm.eps, out, None)]
-        torch.add(hidden, out, alpha=self.branch_scale, out=out)
-        return saved
+            residual = Residual(hidden, self.branch_scale, self.output_scale)
+            return context.operations.passes.norm_and_add(branch, norm.weight, norm.eps, out, residual)
+        torch.add(hidden, branch, alpha=self.branch_scale, out=out)
+        return None
 
     def _branch_gradient(self, chunk: _SavedChunk, grad: Tensor, context: Context) -> Tensor:
         """Returns the padded gradient of the output of `out_proj`."""
         if not self.post_norm:
             return grad * self.branch_scale
-        branch, inverse_rms = chunk.post_norm_inputs
+        branch, inverse_rms = chunk.branch, chunk.branch_inverse_rms
+        assert branch is not None and inverse_rms is not None
         result, dim, weight = torch.empty_like(grad), branch.shape[1], self.post_norm.weight
         if self.branch_scale != 1:
             weight = weight.float() * self.branch_scale
         context.operations.passes.norm_gradient(branch, weight, inverse_rms, grad[:, :dim], result[:, :dim])
         result[:, dim:].zero_()
         return result
+
+
+def _keeping(context: Context, attention: KeptOutput | None) -> Context:
+    return context if attention is None else replace(context, kept_attention=attention)
 
 
 def split_projected(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from trainready_runtime.models.blocks.base import Block
+from trainready_runtime.models.blocks.base import Block, Keepable
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.experts import Experts, Router
 from trainready_runtime.models.blocks.mlp import GatedMlp
@@ -84,7 +85,9 @@ class MixtureBlock(Block):
     def compute(self, hidden: Tensor, context: Context) -> Tensor:
         return self._add_branch(hidden, self.norm(hidden, context), context)
 
-    def forward(self, hidden: Tensor, context: Context, *, save: bool) -> tuple[Tensor, list[_Saved]]:
+    def forward(
+        self, hidden: Tensor, context: Context, *, save: bool, keep: Collection[Keepable] = ()
+    ) -> tuple[Tensor, list[_Saved]]:
         """Leaves the norm and the residual out of the graph, where they would save and copy more."""
         x = torch.empty_like(hidden)
         inverse_rms = context.operations.passes.norm(hidden, self.norm.weight, self.norm.eps, x, None)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.utils.checkpoint import checkpoint
 
 from trainready_kernels import Activation
 from trainready_runtime.models.blocks.cost import Cost, Sizing
@@ -68,15 +70,26 @@ class PerLayerInputs(SideInputs):
 
     def cost(self, sizing: Sizing) -> Cost:
         # The table counts nowhere: its pages are the system's file cache.
-        # Resident are the projection's input and output, and the result. Each layer's gradient arrives
-        # only when that layer has freed its own x·Aᵀ, which is larger.
-        resident = self.projection.inputs + 2 * self.projection.outputs
+        # Resident are the projection's input and the result. Each layer's gradient arrives only when that
+        # layer has freed its own x·Aᵀ, which is larger.
+        resident = self.projection.inputs + self.projection.outputs
         return self.projection.cost(sizing) + Cost(resident_bytes=sizing.itemsize * resident)
 
     def compute(self, tokens: Tensor, embeds: Tensor, context: Context) -> dict[str, Tensor]:
         by_layer = len(tokens), self.layers, -1
-        # A copy, because the engine may offload `embeds`, which is also the first block's input.
-        projected = self.norm(self.projection(embeds.clone(), context).view(by_layer), context)
+        bare = replace(
+            context, side={}
+        )  # the graph holds it, and so must not hold its own outputs through it
+
+        def project(x: Tensor) -> Tensor:
+            return self.norm(self.projection(x, bare).view(by_layer), bare)
+
+        if self.projection.loaded:
+            # Checkpointed, since the norm's input would be in VRAM throughout. The copy is needed because the
+            # engine may offload `embeds`, which is also the first block's input.
+            projected = checkpoint(project, embeds.clone(), use_reentrant=False, preserve_rng_state=False)
+        else:
+            projected = project(embeds)
         inputs = torch.add(projected, self.table(tokens, projected).view(by_layer), alpha=self.table_scale)
         return {_side_name(layer): each for layer, each in enumerate(inputs.mul_(self.scale).unbind(1))}
 

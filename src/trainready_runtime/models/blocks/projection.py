@@ -58,7 +58,7 @@ class Projection(Part):
             weights=weights,
             weight_bytes=weight_bytes,
             scratch_bytes=weight_bytes if sizing.four_bit else 0,
-            unpacked_bytes=weights * sizing.itemsize if sizing.four_bit else 0,
+            temporary_bytes=weights * sizing.itemsize if sizing.four_bit else 0,
             resident_bytes=padding * sizing.itemsize,  # x·Aᵀ
             matmul_flops=2 * weights,
         )

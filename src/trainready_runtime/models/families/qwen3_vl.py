@@ -6,7 +6,7 @@ rows and columns, and the text after it goes on from the larger of the two.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from trainready_kernels import Operations
 from trainready_runtime.core.devices import Compute
 from trainready_runtime.models import gguf_qwen_vision, qwen_tower
 from trainready_runtime.models.blocks.attention import DEFAULT_ROPE
-from trainready_runtime.models.blocks.base import Block
+from trainready_runtime.models.blocks.base import Block, Keepable
 from trainready_runtime.models.blocks.mixer import Mixer, MixerBlock
 from trainready_runtime.models.blocks.parts import Norm
 from trainready_runtime.models.families import llama
@@ -85,8 +85,10 @@ class DeepstackMlp(MixerBlock):
         out = super().compute(hidden, context)
         return out + context.side[self.side_name] if self.side_name in context.side else out
 
-    def forward(self, hidden: Tensor, context: Context, *, save: bool) -> tuple[Tensor, Any]:
-        out, saved = super().forward(hidden, context, save=save)
+    def forward(
+        self, hidden: Tensor, context: Context, *, save: bool, keep: Collection[Keepable] = ()
+    ) -> tuple[Tensor, Any]:
+        out, saved = super().forward(hidden, context, save=save, keep=keep)
         if self.side_name in context.side:
             out += context.side[self.side_name].detach()
         return out, saved
