@@ -99,6 +99,13 @@ def bit_comparison(waves: Waves, instruction: Instruction) -> None:
     waves.set_scc((value >> (bit & 31)) & 1 == int(instruction.operation[-1]))
 
 
+@executes("s_bitset[01]_b32")
+def set_bit(waves: Waves, instruction: Instruction) -> None:
+    value, bit = map(waves.read, instruction.operands)
+    mask = np.ones_like(value) << (bit & 31)
+    waves.write(instruction.operands[0], value | mask if instruction.operation[-1] == "1" else value & ~mask)
+
+
 @executes("s_cselect_b(32|64)")
 def select(waves: Waves, instruction: Instruction) -> None:
     result, if_set, if_clear = instruction.operands

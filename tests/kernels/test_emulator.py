@@ -49,6 +49,7 @@ def run(body, target="gfx1100", waves=1, grid=(1,)):
         ("v_bfe_u32 v1, 0x60, 4, 3", 6),
         ("s_bfe_u32 s6, 0xabcd, 0x80004; v_mov_b32 v1, s6", 0xBC),
         ("v_mov_b32 v2, 0x80332211; v_perm_b32 v1, 0x44, v2, 0x090c0401", 0xFF004422),
+        ("s_mov_b32 s6, 5; s_bitset1_b32 s6, 35; s_bitset0_b32 s6, 0; v_mov_b32 v1, s6", 12),
         ("v_mul_hi_i32 v1, -2, 3", 0xFFFFFFFF),
         ("v_mul_hi_u32 v1, -2, 3", 2),
         ("v_mul_u32_u24 v1, 0x1000002, 3", 6),

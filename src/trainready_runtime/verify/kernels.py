@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trainready_kernels import HeadNorm, Operations, reference_operations, triton_operations
+from trainready_kernels import HeadNorm, Operations, Residual, reference_operations, triton_operations
 from trainready_kernels.chunked_loss import IGNORED_LABEL
 from trainready_runtime.core import compilers
 from trainready_runtime.core.errors import Failure, as_failure
@@ -28,9 +28,16 @@ Case = tuple[Callable[[Operations], Operation], dict[str, Tensor], list[Tensor]]
 
 
 def _rms_norm(rows: int) -> Case:
+    """The norm runs alone, and then fused with a residual connection as in Gemma."""
+
+    def run(ops: Operations, x: Tensor, weight: Tensor, hidden: Tensor) -> Tensor:
+        alone, added = ops.rms_norm(x, weight, 1e-2), torch.empty_like(hidden)
+        ops.passes.norm_and_add(x.detach(), weight.detach(), 1e-2, added, Residual(hidden, 1.5, 0.5))
+        return torch.stack([alone, added])
+
     # The inputs are small, so that a kernel that ignores eps fails.
     inputs = {"x": torch.randn(rows, 208) / 8, "weight": 1 + torch.randn(208) / 2}
-    return lambda ops: lambda x, weight: ops.rms_norm(x, weight, 1e-2), inputs, []
+    return lambda ops: partial(run, ops), inputs, [torch.randn(rows, 208)]
 
 
 def _rope(rows: int) -> Case:
