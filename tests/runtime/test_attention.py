@@ -1,5 +1,6 @@
 """Attention on packed examples against its definition, with whichever kernels this device gets."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -108,6 +109,16 @@ def test_the_chosen_kernels_give_it_in_bf16(shape, window, sinks):
     assert worst_error(partial(attention, kept=kept), lengths, heads, inputs) < 2**-6
     if kept:
         assert attention(batch_of(lengths), heads, *inputs, kept=kept).data_ptr() == first.data_ptr()
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize(("kv_heads", "sinks"), [(1, False), (3, True)])
+def test_the_banded_backward_pass_gives_it_after_flash_attention(kv_heads, sinks, monkeypatch):
+    monkeypatch.setattr("trainready_runtime.ops.attention.BANDED_TOKENS", 4000)
+    shape, compute = HeadShape(6, kv_heads, 256), Compute(DEVICE, torch.bfloat16, fused_attention=True)
+    kernels = replace(choose_attention(compute, [shape], triton=True).kernels(shape), banded_window=300)
+    inputs = inputs_of(1734, shape, sinks, torch.bfloat16)
+    assert worst_error(kernels, [1031, 3, 700], Heads(0, 1 / 16, 300), inputs) < 2**-6
 
 
 @pytest.mark.parametrize("lengths", [[16384], [2047] * 8, [3, 9000, 1, 500], [100] * 50])

@@ -59,6 +59,13 @@ def test_chunks_let_a_step_stream_the_weights_once(shape, gib, disk):
 
 
 @pytest.mark.slow
+def test_the_leanest_plan_saves_only_each_blocks_input():
+    work = workload("Gemma-4-12B")
+    plan = plan_engine(work, replace(CARD, link=0), None, None)
+    assert plan.saved_token_bytes == work.blocks * work.hidden * work.itemsize
+
+
+@pytest.mark.slow
 def test_full_attention_over_a_long_row_is_the_last_to_be_recomputed():
     work = workload("Gemma-4-12B", 16384, four_bit=True)
     plan = plan_engine(work, replace(CARD, free=8 * GIB), None, None)

@@ -1,6 +1,9 @@
 """What is particular to Gemma 4. test_families.py compares it with transformers, as it does every family."""
 
 import math
+import weakref
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from tests.runtime.cuda_graphs import assert_graphs_change_nothing, graphs  # no
 from tests.runtime.jobs import save_tiny_model, sums
 from tests.runtime.test_preferences import DIGITS
 from tests.runtime.tiny import (
+    BATCH,
     FP32,
     assert_matches_transformers,
     config_of,
@@ -26,10 +30,12 @@ from trainready_runtime.backends.engine.backend import Engine
 from trainready_runtime.backends.memory import MemoryPlan
 from trainready_runtime.core.settings import Settings
 from trainready_runtime.data.examples import Row
+from trainready_runtime.models.blocks.mixer import Mixer
 from trainready_runtime.models.families import find_spec
 from trainready_runtime.models.families.gemma4_text import TINY_PER_LAYER
 from trainready_runtime.models.loading import load_model, meta_model
 from trainready_runtime.models.lora import add_adapters, trained_parameters
+from trainready_runtime.ops import attention, sliced_attention
 from trainready_runtime.ops.attention import Attention
 from trainready_runtime.ops.batches import continued
 from trainready_runtime.train.objectives.base import batch_of
@@ -59,6 +65,45 @@ def test_heads_of_512_and_layer_scalars_on_examples_that_span_slices(name, backe
     actual, expected = backend.losses(batch_of(rows)), transformers_loss(model, rows)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
     assert worst_error(gradients(actual, parameters), gradients(expected, trained_parameters(model))) < 1e-3
+
+
+@pytest.mark.parametrize("name", [PER_LAYER, DENSE])
+def test_kept_outputs_spare_their_recomputation_and_change_nothing(name, monkeypatch):
+    """At the real heads' sizes and in bf16, so that a GPU uses the kernels that it trains with."""
+    model = model_of(name, head_dim=256, global_head_dim=512)
+    lean, compute = lean_plan(model), replace(FP32, dtype=torch.bfloat16)
+    calls = Counter()
+
+    def count(owner, attribute, label):
+        real = getattr(owner, attribute)
+        monkeypatch.setattr(owner, attribute, lambda *each: calls.update([label]) or real(*each))
+
+    count(sliced_attention, "_attend", "attention")
+    count(attention, "_packed", "attention")
+    count(Mixer, "finish", "branch")
+
+    def run(**changes):
+        backend, parameters = network_of("engine", model, compute, replace(lean, **changes))
+        loss = backend.losses(BATCH)
+        calls.clear()
+        return gradients(loss, parameters), set(calls)
+
+    expected, recomputed = run(checkpointed_blocks=frozenset())
+    assert not recomputed
+    for keep in {"attention", "branch"}, {"attention"}, {"branch"}, set():
+        actual, recomputed = run(kept=dict.fromkeys(lean.checkpointed_blocks, keep))
+        assert recomputed == {"attention", "branch"} - keep
+        assert worst_error(actual, expected) < 2**-6
+
+
+def test_a_pass_without_backward_leaves_no_side_tensors_behind():
+    backend, _ = network_of("engine", model_of(PER_LAYER))
+    tokens = BATCH.tokens.to(FP32.device)
+    context = backend.context(BATCH, BATCH.positions, {})
+    backend.spec.first_hidden(BATCH.tokens, backend.embed(tokens), context)
+    side = weakref.ref(next(iter(context.side.values())))
+    del context
+    assert side() is None
 
 
 @pytest.mark.parametrize("targets", [("k_proj",), ("per_layer_model_projection",)], ids=",".join)

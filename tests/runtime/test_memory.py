@@ -38,7 +38,7 @@ FLASH = Attention(
         packed=True,
         packed_windows=True,
         packed_sinks=True,
-        banded_backward=True,
+        banded_window=1024,
         slice_softmax=FusedScoreGradient,
     )
 )

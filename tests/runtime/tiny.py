@@ -62,7 +62,7 @@ def network_of(backend_name, model, compute=FP32, plan=MemoryPlan(), images=None
         backend = HFBackend(own.to(compute.device), compute, operations, images)
     else:
         spec = describe(own.get_base_model() if isinstance(own, PeftModel) else own)
-        attention = choose_attention(compute, spec.head_shapes, triton=True)
+        attention = choose_attention(compute, spec.head_shapes, triton=True, window=spec.window)
         if backend_name == "patched":
             backend = PatchedHFBackend(own.to(compute.device), compute, operations, attention, images)
         else:

@@ -98,7 +98,7 @@ class Runner:
         operations = choose_operations(device, disabled)
         common_length = lengths[0] if len(set(lengths)) == 1 else None
         attention = choose_attention(
-            compute, spec.head_shapes, common_length, triton="triton" not in disabled
+            compute, spec.head_shapes, common_length, triton="triton" not in disabled, window=spec.window
         )
         budget = measure_budget(
             compute,

@@ -94,6 +94,11 @@ class ModelSpec:
     def head_shapes(self) -> set[HeadShape]:
         return {shape for block in self.blocks for shape in block.head_shapes}
 
+    @property
+    def window(self) -> int | None:
+        """The largest sliding window of any block."""
+        return max((block.window for block in self.blocks if block.window), default=None)
+
     def parameters(self) -> set[Parameter]:
         """Returns every parameter that the spec accounts for."""
         in_parts = (parameter for part in self.parts for parameter in part.parameters())

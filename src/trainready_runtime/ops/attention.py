@@ -17,8 +17,9 @@ from trainready_runtime.ops.slice_softmax import SliceSoftmax
 from trainready_runtime.ops.sliced_attention import sliced_attention
 
 MAX_FUSED_DIM = 256  # for larger heads, PyTorch's fused attention is missing, or far slower than slices
-# The banded backward pass stores scores: of windows up to this size, and of so many tokens times KV heads.
-BANDED_DIM, LONGEST_BANDED_WINDOW, BANDED_TOKENS = 256, 1024, 16384
+BANDED_TOKENS = (
+    16384  # times KV heads, at a time; with fewer, the banded backward pass cannot fill a large GPU
+)
 
 Method = Literal["packed", "by example", "sliced"]
 
@@ -59,7 +60,7 @@ class AttentionKernels:
     packed: bool = False  # FlashAttention over all examples of a batch at once
     packed_windows: bool = False  # the same, with a sliding window
     packed_sinks: bool = False  # the same, with sinks, for which we call its backward kernel ourselves
-    banded_backward: bool = False  # our own backward pass for its windows
+    banded_window: int | None = None  # with this window, its backward pass is our banded one
     slice_softmax: type[SliceSoftmax] = SliceSoftmax  # what lies between the matmuls of slices
     cudnn_length: int | None = None  # cuDNN compiles for each length, so it serves only the commonest
 
@@ -76,8 +77,7 @@ class AttentionKernels:
 
     def is_banded(self, heads: Heads, longest: int) -> bool:
         """Whether the method "packed" takes the banded backward pass for such a batch."""
-        window = heads.window_within(longest)
-        return self.banded_backward and window is not None and window <= LONGEST_BANDED_WINDOW
+        return self.banded_window is not None and heads.window_within(longest) == self.banded_window
 
     def can_keep_output(self, heads: Heads, head_dim: int, longest: int, *, sinks: bool) -> bool:
         """Whether such a batch fills a `KeptOutput`. PyTorch's attention and cuDNN cannot."""

@@ -14,35 +14,38 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from trainready_kernels.matmul import has_matrix_units
 from trainready_runtime.core.devices import Compute, architecture, seconds_of
-from trainready_runtime.ops.attention import (
-    BANDED_DIM,
-    LONGEST_BANDED_WINDOW,
-    MAX_FUSED_DIM,
-    Attention,
-    AttentionKernels,
-    Heads,
-    HeadShape,
-)
+from trainready_runtime.ops.attention import MAX_FUSED_DIM, Attention, AttentionKernels, Heads, HeadShape
 from trainready_runtime.ops.batches import continued, pack
 from trainready_runtime.ops.slice_softmax import FusedScoreGradient, SliceSoftmax, TritonSoftmax
 
 _TOLERANCE = 2.0**-5  # both sides round to 16 bits; attention to a wrong token is off by over 0.1
 _CHECKED_LENGTHS, _CHECKED_WINDOW = (77, 3, 150), 20
-_TIMED_TOKENS, _TIMED_SLICED_TOKENS = 4096, 2048
+_TIMED_TOKENS, _TIMED_SCORES_TOKENS = 4096, 2048
+# FlashAttention's backward pass is slow at this size of head. The banded one stores a window's scores.
+_BANDED_DIM, _LONGEST_BANDED_WINDOW = 256, 1024
 _LONGEST_UNCHECKED = 2048  # where PyTorch's attention may keep all scores, as it does on Metal
 
 
 def choose_attention(
-    compute: Compute, shapes: Iterable[HeadShape], common_length: int | None = None, *, triton: bool
+    compute: Compute,
+    shapes: Iterable[HeadShape],
+    common_length: int | None = None,
+    *,
+    triton: bool,
+    window: int | None = None,
 ) -> Attention:
-    """Autotunes each distinct shape of heads. `common_length` is the length that most examples have."""
+    """Autotunes each distinct shape of heads. `common_length` is the length that most examples have.
+
+    `window` is the sliding window, if the model has one that some example exceeds.
+    """
     if not compute.fused_attention or compute.device.type == "cpu":
         return Attention(AttentionKernels(compute.fused_attention))
     if compute.device.type != "cuda" or compute.dtype == torch.float32:
         return Attention(AttentionKernels(longest_fused=_LONGEST_UNCHECKED))
-    return Attention(
-        tuned={shape: _choose_kernels(compute, shape, common_length, triton) for shape in set(shapes)}
-    )
+    tuned = {shape: _choose_kernels(compute, shape, common_length, triton) for shape in set(shapes)}
+    if triton and window and window <= _LONGEST_BANDED_WINDOW:
+        tuned = {shape: _with_banded_backward(compute, shape, own, window) for shape, own in tuned.items()}
+    return Attention(tuned=tuned)
 
 
 def _choose_kernels(
@@ -66,8 +69,6 @@ def _choose_kernels(
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]), catch_warnings():
             simplefilter("ignore")  # it warns of each kernel that it cannot use
             chosen = AttentionKernels(fused=is_right(AttentionKernels()))
-    if triton and chosen.packed_windows and shape.dim == BANDED_DIM:
-        chosen = _with_banded_backward(compute, shape, chosen)
     if triton and not chosen.packed_windows:  # some layers may need slices
         chosen = replace(chosen, slice_softmax=_choose_softmax(compute, shape))
     if common_length and chosen.fused and not torch.version.hip:
@@ -78,11 +79,17 @@ def _choose_kernels(
     return chosen
 
 
-def _with_banded_backward(compute: Compute, shape: HeadShape, flash: AttentionKernels) -> AttentionKernels:
-    if not has_matrix_units(architecture(compute.device)):
+def _with_banded_backward(
+    compute: Compute, shape: HeadShape, flash: AttentionKernels, window: int
+) -> AttentionKernels:
+    if (
+        shape.dim != _BANDED_DIM
+        or not flash.packed_windows
+        or not has_matrix_units(architecture(compute.device))
+    ):
         return flash
-    window, banded = LONGEST_BANDED_WINDOW, replace(flash, banded_backward=True)
-    case = _Case(compute, shape, [2 * window - 1, *_CHECKED_LENGTHS], window)
+    banded = replace(flash, banded_window=window)
+    case = _Case(compute, shape, [_TIMED_SCORES_TOKENS, *_CHECKED_LENGTHS], window)
     return banded if case.agrees(banded, flash) and case.seconds(banded) < case.seconds(flash) else flash
 
 
@@ -101,7 +108,7 @@ def _choose_softmax(compute: Compute, shape: HeadShape) -> type[SliceSoftmax]:
     )
     if not can_fuse or not checked.agrees(fused, plain):
         return TritonSoftmax
-    timed = _Case(compute, shape, [_TIMED_SLICED_TOKENS])
+    timed = _Case(compute, shape, [_TIMED_SCORES_TOKENS])
     return FusedScoreGradient if timed.seconds(fused) < timed.seconds(triton) else TritonSoftmax
 
 

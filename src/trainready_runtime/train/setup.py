@@ -174,10 +174,10 @@ def _choose_dtype(settings: Settings, hardware: Hardware) -> torch.dtype:
 def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows, triton: bool) -> Attention:
     if not model.spec:
         return Attention()
-    usual_length = None
-    if share_of_longest(rows, model.settings) > 0.5:
-        usual_length = int(rows.lengths.max()) - 1  # an example's last token is a label, never an input
-    return choose_attention(compute, model.spec.head_shapes, usual_length, triton=triton)
+    longest = int(rows.lengths.max()) - 1  # an example's last token is a label, never an input
+    usual_length = longest if share_of_longest(rows, model.settings) > 0.5 else None
+    window = model.spec.window if (model.spec.window or 0) < longest else None
+    return choose_attention(compute, model.spec.head_shapes, usual_length, triton=triton, window=window)
 
 
 def make_builder(

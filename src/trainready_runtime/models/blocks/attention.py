@@ -48,7 +48,7 @@ class SelfAttention(Mixer):
         super().__init__(in_proj, out_proj)
         self.shape, self.heads, self.rope, self.q_norm, self.k_norm = shape, heads, rope, q_norm, k_norm
         self.dims = [count * shape.dim for count in (shape.query_heads, shape.kv_heads, shape.kv_heads)]
-        self.head_shapes = [shape]
+        self.head_shapes, self.window = [shape], heads.window
         self.sinks = sinks
         self.parts = [part for part in (q_norm, k_norm, sinks) if part]
 

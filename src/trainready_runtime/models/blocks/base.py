@@ -37,6 +37,7 @@ class Block(ABC):
     consumes: Sequence[str] = ()  # the side tensors that it reads from `context.side`
     produces: Sequence[str] = ()  # and those that it writes there; a name has one producer
     head_shapes: Sequence[HeadShape] = ()  # with which it calls `context.attend`
+    window: int | None = None  # of that attention
     chunked_by: Chunking = None  # where it cuts the batch, to work on `context.chunk_tokens` at a time
     longest_chunk: int | None = None  # its own limit on that, if it cuts by tokens
     capturable = True  # False keeps the model out of CUDA graphs, as any wait for the GPU requires

@@ -47,6 +47,7 @@ class Mixer(ABC):
     consumes: Sequence[str] = ()
     produces: Sequence[str] = ()
     head_shapes: Sequence[HeadShape] = ()
+    window: int | None = None
     chunked_by: Chunking = None  # "tokens" is for a mixer that reads nothing but each token's own row
     longest_chunk: int | None = None
     capturable = True
@@ -152,7 +153,7 @@ class MixerBlock(Block):
         self.parts = [*norms, *mixer.parts, self.in_proj, self.out_proj]
         self.consumes, self.produces, self.head_shapes = mixer.consumes, mixer.produces, mixer.head_shapes
         self.chunked_by, self.longest_chunk = mixer.chunked_by, mixer.longest_chunk
-        self.capturable = mixer.capturable
+        self.capturable, self.window = mixer.capturable, mixer.window
         # In the plain case, the residual is added by the matmul of `out_proj`.
         self._fuses_residual = norm is not None and post_norm is None and branch_scale == 1
 
