@@ -15,12 +15,13 @@ from torch import Tensor
 
 from trainready_kernels import Activation
 from trainready_kernels.adapters import Adapters, LoraOps
-from trainready_kernels.launch import LARGE_SHARED_MEMORY, Tile, ceil_div, launch, shared_memory_bytes
+from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_bytes
 from trainready_kernels.matmul import has_matrix_units
 from trainready_kernels.swiglu import value_and_slope
 
 MAX_RANK = 32  # beyond it the sums no longer fit in registers
 _STRIP_COLUMNS, _STRIP_ROWS = 512, 256  # a program's share of a matrix, forward and backward
+_LARGE_SHARED_MEMORY = 160 * 2**10
 # Each pair is a default tile, and one tuned on Hopper for a low rank and much shared memory.
 _FORWARD = Tile(64, 64, warps=4, stages=2), Tile(64, 64, warps=4, stages=3)
 _BACKWARD = Tile(32, 64, warps=4, stages=2), Tile(64, 128, warps=4, stages=3)
@@ -245,7 +246,7 @@ def _over_strips(
 
 def _choose_tile(tiles: tuple[Tile, Tile], tensor: Tensor, rank: int) -> Tile:
     default, tuned = tiles
-    return tuned if rank <= 16 and shared_memory_bytes(tensor.device) > LARGE_SHARED_MEMORY else default
+    return tuned if rank <= 16 and shared_memory_bytes(tensor.device) > _LARGE_SHARED_MEMORY else default
 
 
 def _lanes(rank: int) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trainready_kernels import expert_glu
 from trainready_kernels.experts import RANK_STEP, ExpertOps, LowRank, Rows
-from trainready_kernels.launch import Tile, ceil_div, launch, shared_memory_bytes
+from trainready_kernels.launch import HOPPER_SHARED_BYTES, Tile, ceil_div, launch, shared_memory_bytes
 
 
 class MatmulTile(NamedTuple):
@@ -41,7 +41,6 @@ LARGE = Tiles(
     factor_gradient=Tile(128, 64, warps=4, stages=3),
 )
 _COPY = Tile(32, 64, warps=4)
-_LARGE_SHARED_BYTES = 200 * 2**10
 
 
 @triton.jit(do_not_specialize=["starts_ptr", "experts"])
@@ -191,7 +190,7 @@ def copy_factor(source: Tensor, target: Tensor) -> None:
 
 
 def _tiles(like: Tensor) -> Tiles:
-    if like.itemsize == 2 and shared_memory_bytes(like.device) > _LARGE_SHARED_BYTES:
+    if like.itemsize == 2 and shared_memory_bytes(like.device) > HOPPER_SHARED_BYTES:
         return LARGE
     return MODEST
 

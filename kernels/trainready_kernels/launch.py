@@ -19,7 +19,7 @@ THREADS = 512
 TILE_ELEMENTS = 8 * THREADS
 # Narrow tiles leave few idle threads at widths such as 14,336, which is 3.5 times 4,096.
 NARROW_COLUMNS = 512
-LARGE_SHARED_MEMORY = 160 * 2**10  # GPUs with more get the tiles that were tuned on Hopper
+HOPPER_SHARED_BYTES = 200 * 2**10  # a GPU with more shared memory gets the matmul tiles tuned on Hopper
 
 
 @dataclass(frozen=True)

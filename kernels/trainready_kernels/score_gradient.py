@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainready_kernels.launch import LARGE_SHARED_MEMORY, Tile, ceil_div, launch, shared_memory_bytes
+from trainready_kernels.launch import HOPPER_SHARED_BYTES, Tile, ceil_div, launch, shared_memory_bytes
 from trainready_kernels.softmax import KEY_ALIGNMENT, CausalMask
 
 _DEFAULT_TILE, _HOPPER_TILE = Tile(64, 32, warps=4, stages=2), Tile(128, 128, warps=8, stages=4)
@@ -117,7 +117,7 @@ def score_gradient(
     (kv_heads, rows, dim), width = queries.shape, len(k)
     assert width % KEY_ALIGNMENT == 0 and k.numel() < 2**31
     probabilities, grad_scores = (queries.new_empty(kv_heads, rows, width) for _ in range(2))
-    tile = _HOPPER_TILE if shared_memory_bytes(k.device) > LARGE_SHARED_MEMORY else _DEFAULT_TILE
+    tile = _HOPPER_TILE if shared_memory_bytes(k.device) > HOPPER_SHARED_BYTES else _DEFAULT_TILE
     launch(
         _score_gradient, kv_heads * ceil_div(rows, tile.rows) * ceil_div(width, tile.columns), tile,
         queries.contiguous(), grad.contiguous(), k.contiguous(), v.contiguous(), *sums, mask.first_keys,

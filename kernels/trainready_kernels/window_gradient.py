@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainready_kernels.launch import (
-    LARGE_SHARED_MEMORY,
+    HOPPER_SHARED_BYTES,
     Tile,
     as_rows,
     ceil_div,
@@ -139,7 +139,7 @@ def window_gradient(
     KV heads at a time.
     """
     (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
-    tiles = _HOPPER if shared_memory_bytes(q.device) > LARGE_SHARED_MEMORY else _DEFAULT
+    tiles = _HOPPER if shared_memory_bytes(q.device) > HOPPER_SHARED_BYTES else _DEFAULT
     assert dim % tiles.product.columns == 0
     side, group, grad = tiles.scores.rows, heads // kv_heads, grad.contiguous()
     blocks, span = ceil_div(tokens, side), 1 + ceil_div(window.size - 1, side)
