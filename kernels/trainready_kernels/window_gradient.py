@@ -140,7 +140,7 @@ def window_gradient(
     """
     (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
     tiles = _HOPPER if shared_memory_bytes(q.device) > HOPPER_SHARED_BYTES else _DEFAULT
-    assert dim % tiles.product.columns == 0
+    assert dim % tiles.product.columns == 0 and log_sums.shape == (heads, tokens)
     side, group, grad = tiles.scores.rows, heads // kv_heads, grad.contiguous()
     blocks, span = ceil_div(tokens, side), 1 + ceil_div(window.size - 1, side)
     probabilities, grad_scores = q.new_empty(2, at_once * group, blocks, span, side, side)

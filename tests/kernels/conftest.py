@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.mode import EMULATED_GPU
+from tests.kernels.mode import EMULATED_GPU, INTERPRETED
 from tests.support.triton_mode import DEVICE, HAS_TRITON, choose_triton_mode
 from trainready_kernels import reference_operations, triton_operations
 
@@ -23,6 +23,14 @@ def operations(request):
 @pytest.fixture(params=["float32", "bfloat16", "float16"])
 def dtype(request):
     return getattr(torch, request.param)
+
+
+@pytest.fixture(params=["own tiles", "Hopper's tiles"] if INTERPRETED else ["own tiles"])
+def attention_tiles(request, kernels, monkeypatch):
+    """The interpreter can also run the tiles of the largest GPUs."""
+    if request.param != "own tiles":
+        for module in "score_gradient", "window_gradient":
+            monkeypatch.setattr(f"trainready_kernels.{module}.shared_memory_bytes", lambda _: 2**20)
 
 
 @pytest.fixture(autouse=True)

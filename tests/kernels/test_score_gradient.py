@@ -17,7 +17,7 @@ DTYPES = [torch.float16] if INTERPRETED else [torch.float16, torch.bfloat16]
         (1, 1, slice(130, 270), slice(0, 272), 2),  # whole tiles are hidden, on either side
     ],
 )
-def test_score_gradient(kernels, kind, kv_heads, group, queries, keys, window):
+def test_score_gradient(attention_tiles, kind, kv_heads, group, queries, keys, window):
     from trainready_kernels.score_gradient import RowSums, output_dots, score_gradient
     from trainready_kernels.softmax import CausalMask
 

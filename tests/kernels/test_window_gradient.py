@@ -14,10 +14,10 @@ DTYPES = [torch.float16] if INTERPRETED else [torch.bfloat16] + [torch.float16] 
     [
         ([5], 2, 3, 2),
         ([66, 1, 70], 66, 1, 1),
-        *[([128, 300, 3], size, 2, 2) for size in (129, 130) if not EMULATED_GPU],  # too slow there
+        *[([128, 300, 3], size, 1, 2) for size in (129, 130) if not EMULATED_GPU],  # too slow there
     ],
 )
-def test_window_gradient(kernels, kind, lengths, size, kv_heads, group):
+def test_window_gradient(attention_tiles, kind, lengths, size, kv_heads, group):
     from trainready_kernels.window_gradient import Window, window_gradient
 
     positions, counts = (

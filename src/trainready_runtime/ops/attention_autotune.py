@@ -74,7 +74,7 @@ def _choose_kernels(
     if common_length and chosen.fused and not torch.version.hip:
         length = min(common_length, _TIMED_TOKENS)
         case, cudnn = _Case(compute, shape, [length]), replace(chosen, cudnn_length=length)
-        if case.agrees(cudnn, chosen) and case.seconds(cudnn) < case.seconds(chosen):
+        if case.gains(cudnn, chosen):
             chosen = replace(chosen, cudnn_length=common_length)
     return chosen
 
@@ -90,7 +90,7 @@ def _with_banded_backward(
         return flash
     banded = replace(flash, banded_window=window)
     case = _Case(compute, shape, [_TIMED_SCORES_TOKENS, *_CHECKED_LENGTHS], window)
-    return banded if case.agrees(banded, flash) and case.seconds(banded) < case.seconds(flash) else flash
+    return banded if case.gains(banded, flash) else flash
 
 
 def _choose_softmax(compute: Compute, shape: HeadShape) -> type[SliceSoftmax]:
@@ -109,7 +109,7 @@ def _choose_softmax(compute: Compute, shape: HeadShape) -> type[SliceSoftmax]:
     if not can_fuse or not checked.agrees(fused, plain):
         return TritonSoftmax
     timed = _Case(compute, shape, [_TIMED_SCORES_TOKENS])
-    return FusedScoreGradient if timed.seconds(fused) < timed.seconds(triton) else TritonSoftmax
+    return FusedScoreGradient if timed.gains(fused, triton) else TritonSoftmax
 
 
 def cudnn_suits_tower(compute: Compute, heads: int, dim: int, patches: int) -> bool:
@@ -177,6 +177,10 @@ class _Case:
         except Exception:  # Triton raises classes of its own
             return False
         return all(_is_close(*pair) for pair in pairs)
+
+    def gains(self, tried: AttentionKernels, trusted: AttentionKernels) -> bool:
+        """Whether `tried` agrees with `trusted`, and is faster."""
+        return self.agrees(tried, trusted) and self.seconds(tried) < self.seconds(trusted)
 
     def seconds(self, kernels: AttentionKernels) -> float:
         return seconds_of(lambda: self.run(kernels), self.grad_out.device)

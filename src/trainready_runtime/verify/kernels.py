@@ -63,14 +63,16 @@ def _swiglu(rows: int) -> Case:
 
 
 def _linear_cross_entropy(rows: int) -> Case:
+    """The loss is summed once as it is, and once with capped logits as in Gemma."""
+
+    def run(ops: Operations, *arguments: Tensor) -> Tensor:
+        loss = partial(ops.linear_cross_entropy, *arguments, chunk_rows=rows // 2 + 1)
+        return loss() + loss(softcap=3.0)
+
     labels = torch.randint(1003, (rows,))
     labels[::4] = IGNORED_LABEL
     inputs = {"hidden": torch.randn(rows, 80), "weight": torch.randn(1003, 80) / 8}
-    return (
-        lambda ops: lambda *args: ops.linear_cross_entropy(*args, chunk_rows=rows // 2 + 1),
-        inputs,
-        [labels],
-    )
+    return lambda ops: partial(run, ops), inputs, [labels]
 
 
 CASES = {
