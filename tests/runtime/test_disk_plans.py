@@ -126,6 +126,20 @@ def test_a_run_that_only_its_dropout_keeps_from_disk_is_told_so(deep):
 
 
 @pytest.mark.slow
+def test_full_fine_tuning_is_told_of_lora_where_that_fits_only_from_disk(deep):
+    options = {"max_length": 64, "batch_size": 2, "rank": 2}
+    options["max_host_memory"] = least_in_memory(deep, **options) - 2**19
+    with pytest.raises(Failure) as caught:
+        deep.train(method="full", **options)
+    assert "`--method lora`" in caught.value.hint
+    assert deep.train(dry_run=True, **options).plan["disk_bytes"]
+
+    with pytest.raises(Failure) as caught:
+        deep.train(method="full", **options | {"max_host_memory": 2**20})
+    assert "--method" not in caught.value.hint
+
+
+@pytest.mark.slow
 def test_eval_within_a_host_limit_reads_from_disk_and_gives_the_same_losses(deep, monkeypatch):
     monkeypatch.setattr("tests.runtime.test_evaluation.DEVICE", "cpu")
     deep.train("tuned", max_steps=2, max_length=64, batch_size=2, rank=2)
@@ -199,7 +213,7 @@ def test_what_the_first_model_leaves_in_memory_does_not_get_the_second_refused(d
 def test_weights_that_need_scratch_space_are_named_and_refused_without_it(deep, monkeypatch):
     options = {"method": "qlora", "max_length": 64, "batch_size": 2, "rank": 2}
     options["max_host_memory"] = least_in_memory(deep, **options) - 2**19
-    assert "GiB are first written to" in deep.train(dry_run=True, **options).notices[0]
+    assert "MiB are first written to" in deep.train(dry_run=True, **options).notices[0]
     usage = shutil.disk_usage(deep.folder)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
     with pytest.raises(Failure, match=r"read from disk need .* MB in .*, which has 0.1 MB free") as caught:

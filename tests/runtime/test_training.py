@@ -309,7 +309,7 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(place):
         ({"max_length": 5000}, "only 2048 positions", "--max-length 2048"),
         ({"validation": 21}, "all 21 rows", "--validation 0.1"),
         ({"method": "qlora", "disabled": {"four_bit": "it crashes"}}, "it crashes", "doctor"),
-        ({"max_memory": 2**20}, "`--max-memory` allows 0.00 GiB", "raise `--max-memory` to "),
+        ({"max_memory": 2**20}, "`--max-memory` allows 1 MiB", "raise `--max-memory` to "),
         ({"fp8": True, "precision": "fp32"}, "needs bf16, and this run would be in fp32", "--no-fp8"),
         ({"fp8": True, "targets": ("embed_tokens",)}, "needs a model with a fast path", "--no-fp8"),
     ],

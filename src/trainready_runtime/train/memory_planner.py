@@ -36,6 +36,8 @@ _HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
 
 
 def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
+    if count < 0.1 * 2**30:
+        return f"{rounding(count / 2**20)} MiB"
     places = 2 if count < 10 * 2**30 else 1
     return f"{rounding(round(count / 2**30 * 10**places, 4)) / 10**places:.{places}f} GiB"
 
@@ -221,6 +223,7 @@ class MemoryPlanner:
     resumed: bool = False
     # The planner that `--dropout 0` would give, if that would move the run to the engine.
     without_dropout: MemoryPlanner | None = None
+    lora_has_engine: bool = False  # in full fine-tuning: whether `--method lora` would move the run there
 
     @property
     def can_read_from_disk(self) -> bool:
@@ -298,7 +301,7 @@ class MemoryPlanner:
 
     def advice(self, plan: MemoryPlan) -> str:
         """Suggests changes of options, but only ones that are expected to fit."""
-        ways = [flags for flags, other in self._alternatives(plan) if other.fits()]
+        ways = list(dict.fromkeys(flags for flags, other in self._alternatives(plan) if other.fits()))
         if ways:
             advice = "this would fit: " + ", or ".join(f"`{way}`" for way in ways[:3])
             higher_caps_suffice = self._low_caps(plan) and plan.bytes <= self.budget.uncapped
@@ -353,7 +356,8 @@ class MemoryPlanner:
         lengths = [2**power for power in range(20, 6, -1) if pair * 2**power < work.longest]
         if work.vision:  # an image cannot be cut, and the answer comes after it
             lengths = []
-        for flags, changes in self._methods().items():
+        methods = self._methods()
+        for flags, changes in methods.items():
             tries = [(flags, changed(**changes))] if flags else []
             for length in lengths:
                 tries.append(
@@ -365,6 +369,9 @@ class MemoryPlanner:
             yield mildest
             if not flags:  # a change of method is now worth naming only if it keeps longer rows
                 lengths = [length for length in lengths if pair * length > mildest[1].work.longest]
+        if self.lora_has_engine:  # which needs far less than autograd, and can read weights from disk
+            lora = changed(**methods["--method lora"])
+            yield "--method lora", replace(lora, budget=with_nominal_disk(self.budget), engine=True)
 
     def _methods(self) -> dict[str, dict[str, Any]]:
         """Maps the flags of each leaner method that is possible here to its changes of the workload."""

@@ -131,6 +131,9 @@ class Strategies:
             planner = replace(
                 planner, without_dropout=self._planner(no_dropout, "engine", max_length, shards)
             )
+        if settings.method == "full" and shards == 1:
+            with_lora = choose_backend(model.spec, replace(settings, method="lora"), device)
+            planner = replace(planner, lora_has_engine=with_lora == "engine")
         return backend, planner
 
     def _planner(
