@@ -17,7 +17,12 @@ from trainready_runtime.train.setup import Hardware, Strategies, make_builder
 
 
 def plan_inference(
-    model: ModelPlan, held_out: HeldOut, hardware: Hardware, callbacks: Callbacks, scratch: Path
+    model: ModelPlan,
+    held_out: HeldOut,
+    hardware: Hardware,
+    callbacks: Callbacks,
+    scratch: Path,
+    tell_of_disk: bool,
 ) -> tuple[ModelBuilder, MemoryPlan]:
     """Plans the memory for scoring the rows and answering the prompts, with training's planner."""
     strategies = _strategies(model, held_out, hardware)
@@ -31,7 +36,7 @@ def plan_inference(
         if options := _options_that_fit(model, held_out, hardware):
             hint = f"this would fit: {options}; or {hint}"
         raise planner.refusal(hint)
-    if memory.disk_layers:
+    if memory.disk_layers and tell_of_disk:
         callbacks.on_notice(planner.disk_cost(memory, scratch, passes="each pass"))
     return make_builder(strategies, backend, planner, callbacks, scratch), memory
 

@@ -109,7 +109,8 @@ def _evaluate(
     answered = prompts if rewards else min(prompts, request["samples"])
     end_tokens = tuple(dict.fromkeys([*held_out.corpora[-1].end_tokens, *end_tokens_of(trained)]))
     scorer = Scorer(held_out, answered, end_tokens, hardware, warnings, scratch)
-    tuned_plan, base_plan = scorer.plan(tuned), scorer.plan(base)
+    tuned_plan = scorer.plan(tuned)
+    base_plan = scorer.plan(base, tell_of_disk=not tuned_plan[1].disk_layers)  # once is enough
     tuned_outputs = scorer.run(*tuned_plan, "tuned")
     after = _measures(held_out, tuned_outputs, tokenizer, rewards)
     base_outputs = scorer.run(*base_plan, "base")

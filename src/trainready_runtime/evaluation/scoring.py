@@ -75,10 +75,10 @@ class Scorer:
     callbacks: Callbacks
     scratch: Path
 
-    def plan(self, model: ModelPlan) -> tuple[ModelBuilder, MemoryPlan]:
+    def plan(self, model: ModelPlan, *, tell_of_disk: bool = True) -> tuple[ModelBuilder, MemoryPlan]:
         """Raises if the model cannot fit. Plan both models first, so that no refusal comes after scoring."""
         fetch_weights(model.files, self.callbacks.on_progress)
-        return plan_inference(model, self.held_out, self.hardware, self.callbacks, self.scratch)
+        return plan_inference(model, self.held_out, self.hardware, self.callbacks, self.scratch, tell_of_disk)
 
     def run(self, builder: ModelBuilder, memory: MemoryPlan, label: str) -> Outputs:
         try:
