@@ -217,7 +217,7 @@ def run_score_gradient(dtype: torch.dtype, length: int) -> None:
 
 
 def run_window_gradient(dtype: torch.dtype, length: int) -> None:
-    """Runs the heads of its layers with a window."""
+    """Runs the heads of Gemma 4 12B's layers with a window."""
     from trainready_kernels.window_gradient import Window, window_gradient
 
     q, k = (torch.empty(length, heads, 256, dtype=dtype, device=META) for heads in (16, 8))

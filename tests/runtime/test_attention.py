@@ -15,7 +15,7 @@ from trainready_runtime.ops.attention_autotune import choose_attention
 from trainready_runtime.ops.batches import continued, pack
 from trainready_runtime.ops.cache import Cache
 from trainready_runtime.ops.slice_softmax import FusedScoreGradient, SliceSoftmax, TritonSoftmax
-from trainready_runtime.ops.slices import slices
+from trainready_runtime.ops.slices import LONGEST_SLICE, SHORTEST_SLICE, slices
 
 DEVICE = FP32.device
 
@@ -123,9 +123,9 @@ def test_the_banded_backward_pass_gives_it_after_flash_attention(kv_heads, sinks
 
 @pytest.mark.parametrize("lengths", [[16384], [2047] * 8, [3, 9000, 1, 500], [100] * 50])
 def test_no_slice_has_more_scores_than_the_plan_counts(lengths):
-    for part in slices(lengths, None, 128, 512):
+    for part in slices(lengths, None, SHORTEST_SLICE, LONGEST_SLICE):
         queries, keys = (each.stop - each.start for each in (part.queries, part.keys))
-        assert queries * keys <= 128 * (sum(lengths) + 8)
+        assert queries * keys <= SHORTEST_SLICE * (sum(lengths) + 8)
 
 
 @pytest.mark.parametrize(("dim", "sinks"), [(8, False), (8, True), (512, False)])

@@ -94,7 +94,9 @@ def test_the_fused_score_gradient_is_chosen_only_if_right_and_faster(ours_is_fas
 def test_the_banded_pass_is_tried_for_short_windows_on_heads_of_256(window, triton, expected, monkeypatch):
     monkeypatch.setattr(attention_autotune, "architecture", lambda _: "sm_90")
     monkeypatch.setattr(attention_autotune, "_choose_kernels", lambda *_: FLASH)
-    monkeypatch.setattr(attention_autotune, "_Case", lambda *_: SimpleNamespace(gains=lambda *_: True))
+    monkeypatch.setattr(
+        attention_autotune, "_Case", lambda *_: SimpleNamespace(agrees_and_is_faster=lambda *_: True)
+    )
     gpu, narrow = Compute(torch.device("cuda"), torch.bfloat16, fused_attention=True), HeadShape(2, 1, 128)
     chosen = attention_autotune.choose_attention(gpu, [SHAPE, narrow], triton=triton, window=window)
     assert (chosen.kernels(SHAPE).banded_window, chosen.kernels(narrow).banded_window) == (expected, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,22 +14,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.kept_output import KeptOutput, kept_or_computed
 from trainready_runtime.ops.slice_softmax import SliceSoftmax
 from trainready_runtime.ops.sliced_attention import sliced_attention
 
 MAX_FUSED_DIM = 256  # for larger heads, PyTorch's fused attention is missing, or far slower than slices
-BANDED_TOKENS = (
-    16384  # times KV heads, at a time; with fewer, the banded backward pass cannot fill a large GPU
-)
+# The banded backward pass takes this many tokens times KV heads at once. Fewer leave a large GPU partly idle.
+BANDED_TOKENS = 16384
 
 Method = Literal["packed", "by example", "sliced"]
-
-KeptOutput = list[Tensor]
-"""Lets gradient checkpointing skip attention's forward kernel.
-
-The first call fills the empty list with its results, if its method can. A second call with the same inputs
-takes them from there.
-"""
 
 
 class HeadShape(NamedTuple):
@@ -219,10 +213,8 @@ class _Packed(torch.autograd.Function):
         kept: KeptOutput | None,
         banded: bool,
     ) -> Tensor:
-        results = [] if kept is None else kept
-        if not results:
-            results += _packed_with_sinks(q, k, v, sinks, batch, heads)
-        out, log_sum, *ctx.dropout_state = (each.detach() for each in results)
+        attend = partial(_packed_with_sinks, q, k, v, sinks, batch, heads)
+        out, log_sum, *ctx.dropout_state = kept_or_computed(kept, attend)
         ctx.save_for_backward(q, k, v, sinks, out, log_sum)
         ctx.batch, ctx.heads, ctx.banded = batch, heads, banded
         return out

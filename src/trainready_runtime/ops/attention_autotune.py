@@ -74,7 +74,7 @@ def _choose_kernels(
     if common_length and chosen.fused and not torch.version.hip:
         length = min(common_length, _TIMED_TOKENS)
         case, cudnn = _Case(compute, shape, [length]), replace(chosen, cudnn_length=length)
-        if case.gains(cudnn, chosen):
+        if case.agrees_and_is_faster(cudnn, chosen):
             chosen = replace(chosen, cudnn_length=common_length)
     return chosen
 
@@ -90,10 +90,11 @@ def _with_banded_backward(
         return flash
     banded = replace(flash, banded_window=window)
     case = _Case(compute, shape, [_TIMED_SCORES_TOKENS, *_CHECKED_LENGTHS], window)
-    return banded if case.gains(banded, flash) else flash
+    return banded if case.agrees_and_is_faster(banded, flash) else flash
 
 
 def _choose_softmax(compute: Compute, shape: HeadShape) -> type[SliceSoftmax]:
+    """Returns the fastest softmax for slices among those that agree with PyTorch's."""
     from trainready_kernels import score_gradient
 
     def sliced(softmax: type[SliceSoftmax]) -> AttentionKernels:
@@ -103,13 +104,12 @@ def _choose_softmax(compute: Compute, shape: HeadShape) -> type[SliceSoftmax]:
     plain, triton, fused = map(sliced, (SliceSoftmax, TritonSoftmax, FusedScoreGradient))
     if not checked.agrees(triton, plain):
         return SliceSoftmax
-    can_fuse = score_gradient.takes(compute.dtype, shape.dim) and has_matrix_units(
-        architecture(compute.device)
-    )
+    matrix_units = has_matrix_units(architecture(compute.device))
+    can_fuse = matrix_units and score_gradient.takes(compute.dtype, shape.dim)
     if not can_fuse or not checked.agrees(fused, plain):
         return TritonSoftmax
     timed = _Case(compute, shape, [_TIMED_SCORES_TOKENS])
-    return FusedScoreGradient if timed.gains(fused, triton) else TritonSoftmax
+    return FusedScoreGradient if timed.agrees_and_is_faster(fused, triton) else TritonSoftmax
 
 
 def cudnn_suits_tower(compute: Compute, heads: int, dim: int, patches: int) -> bool:
@@ -178,8 +178,7 @@ class _Case:
             return False
         return all(_is_close(*pair) for pair in pairs)
 
-    def gains(self, tried: AttentionKernels, trusted: AttentionKernels) -> bool:
-        """Whether `tried` agrees with `trusted`, and is faster."""
+    def agrees_and_is_faster(self, tried: AttentionKernels, trusted: AttentionKernels) -> bool:
         return self.agrees(tried, trusted) and self.seconds(tried) < self.seconds(trusted)
 
     def seconds(self, kernels: AttentionKernels) -> float:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from trainready_kernels import Operations
 from trainready_kernels.adapters import LoraOps
-from trainready_runtime.ops.attention import Attention, Heads, HeadShape, KeptOutput
+from trainready_runtime.ops.attention import Attention, Heads, HeadShape
 from trainready_runtime.ops.batches import Batch, consecutive_groups
 from trainready_runtime.ops.cache import Cache
 from trainready_runtime.ops.image_attention import BidirectionalImages
+from trainready_runtime.ops.kept_output import KeptOutput
 
 CHUNK_TOKENS = 4096  # enough for a matmul to reach its full rate
 

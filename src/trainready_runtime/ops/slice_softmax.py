@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trainready_kernels.softmax import CausalMask
     from trainready_runtime.ops.attention import Heads
 
-_FEW_HEADS = 8  # with these, a GPU finishes a slice before the host has queued the next
+_FEW_HEADS = 8  # with no more query heads, launches are the bottleneck, so slices are made longer
 
 
 def scores_of(q: Tensor, k: Tensor, softcap: float | None) -> Tensor:

@@ -6,6 +6,7 @@ heads that share a KV head become rows of one matmul, and a slice may span examp
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,11 +15,12 @@ from torch.autograd.function import once_differentiable
 
 from trainready_kernels.matmul import add_matmul
 from trainready_runtime.ops.batches import Batch
+from trainready_runtime.ops.kept_output import KeptOutput, kept_or_computed
 from trainready_runtime.ops.slice_softmax import SliceSoftmax, fp32_matmul
 from trainready_runtime.ops.slices import SHORTEST_SLICE
 
 if TYPE_CHECKING:
-    from trainready_runtime.ops.attention import Heads, KeptOutput
+    from trainready_runtime.ops.attention import Heads
 
 
 def working_bytes(query_heads: int, itemsize: int, *, softcap: bool) -> int:
@@ -60,11 +62,7 @@ class _SlicedAttention(torch.autograd.Function):
         kind: type[SliceSoftmax],
         kept: KeptOutput | None,
     ) -> Tensor:
-        results = [] if kept is None else kept
-        if not results:
-            results += q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-            _attend(q, kind(k, v, sinks, batch, heads, results[1]), results[0])
-        out, log_sums = results[0].detach(), results[1]
+        out, log_sums = kept_or_computed(kept, partial(_attend, q, k, v, sinks, batch, heads, kind))
         ctx.save_for_backward(q, k, v, sinks, out, log_sums)
         ctx.batch, ctx.heads, ctx.kind = batch, heads, kind
         return out
@@ -94,11 +92,23 @@ class _SlicedAttention(torch.autograd.Function):
         return grad_q, grad_k, grad_v, grad_sinks, None, None, None, None
 
 
-def _attend(q: Tensor, inputs: SliceSoftmax, out: Tensor) -> None:
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    batch: Batch,
+    heads: Heads,
+    kind: type[SliceSoftmax],
+) -> list[Tensor]:
+    """Returns the output, and each query's log-sum-exp if `kind` writes that."""
+    out, log_sums = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+    inputs = kind(k, v, sinks, batch, heads, log_sums)
     for part in inputs.slices():
         probabilities = inputs.probabilities(inputs.scaled_queries(q[part.queries]), part)
         _matmul_into(inputs.by_kv_head(out[part.queries]), probabilities, inputs.v[:, part.keys])
         del probabilities  # before the next slice allocates its own
+    return [out, log_sums]
 
 
 def _matmul_into(target: Tensor, left: Tensor, right: Tensor) -> None:

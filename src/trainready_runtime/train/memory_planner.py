@@ -36,6 +36,7 @@ _HEADROOM = 0.96  # for the driver's own needs, which grow as kernels load
 
 
 def gibibytes(count: int, rounding: Callable[[float], int] = round) -> str:
+    """Formats bytes in GiB, or in MiB where that would show hardly a digit."""
     if count < 0.1 * 2**30:
         return f"{rounding(count / 2**20)} MiB"
     places = 2 if count < 10 * 2**30 else 1

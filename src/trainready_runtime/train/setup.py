@@ -179,7 +179,9 @@ def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows, triton: bo
         return Attention()
     longest = int(rows.lengths.max()) - 1  # an example's last token is a label, never an input
     usual_length = longest if share_of_longest(rows, model.settings) > 0.5 else None
-    window = model.spec.window if (model.spec.window or 0) < longest else None
+    window = model.spec.window
+    if window and window >= longest:  # it hides nothing
+        window = None
     return choose_attention(compute, model.spec.head_shapes, usual_length, triton=triton, window=window)
 
 

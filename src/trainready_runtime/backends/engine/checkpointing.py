@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from trainready_runtime.models.blocks.base import Block, Chunking, Keepable
 from trainready_runtime.models.blocks.cost import Cost, Sizing
 
 Kept = Mapping[int, frozenset[Keepable]]
-"""Has an entry for each checkpointed block."""
+"""Maps the index of each checkpointed block to the activations that it keeps nevertheless."""
 
 _USUALLY_KEPT: frozenset[Keepable] = frozenset({"branch"})
 
@@ -48,14 +48,14 @@ class Checkpointing:
 
 
 class CheckpointingChoices:
-    def __init__(self, blocks: Sequence[Block], sizing: Sizing) -> None:
-        self.blocks = blocks
-        self.costs = [block.cost(sizing) for block in blocks]
-        self.keepable = [block.keepable(sizing) for block in blocks]
+    def __init__(self, costs: Mapping[Block, Cost], sizing: Sizing) -> None:
+        self.blocks, self.costs = list(costs), list(costs.values())
+        self.keepable = [block.keepable(sizing) for block in self.blocks]
 
-    def within(self, counts: list[int], *, with_whole_kinds: bool) -> list[Checkpointing]:
-        """Begins either with the blocks that save the most, or with those that are cheapest to recompute.
+    def for_counts(self, counts: list[int], *, with_whole_kinds: bool) -> list[Checkpointing]:
+        """Lists the ways to checkpoint each of these numbers of blocks.
 
+        It begins either with the blocks that save the most, or with those that are cheapest to recompute.
         `with_whole_kinds` adds the counts at which the last block of one kind has been taken.
         """
         usual = [_USUALLY_KEPT.intersection(own) for own in self.keepable]
@@ -69,7 +69,7 @@ class CheckpointingChoices:
             block_sets += [schedule.checkpointed_blocks(gains, count) for count in own_counts]
         choices: list[Kept] = [{index: usual[index] for index in each} for each in dict.fromkeys(block_sets)]
         if len(self.blocks) in counts:
-            choices += [kept for kept in self._keeping_ever_more() if kept not in choices]
+            choices += [kept for kept in self._with_all_checkpointed() if kept not in choices]
         return [self.of(kept) for kept in choices]
 
     def of(self, kept: Kept) -> Checkpointing:
@@ -93,8 +93,8 @@ class CheckpointingChoices:
         sizes = [kind.saved_bytes for kind in kinds]
         return Checkpointing(frozenset(kept), kept, sum(sizes), max(sizes), flops, Counter(kinds))
 
-    def _keeping_ever_more(self) -> list[Kept]:
-        """Checkpoints every block, and keeps first what takes the most FLOPs a byte to recompute."""
+    def _with_all_checkpointed(self) -> list[Kept]:
+        """Lists what the blocks can then keep, from nothing to all, by the FLOPs spared for each byte."""
         rates = {_flops_a_byte(cost) for own in self.keepable for cost in own.values()}
         return [
             {

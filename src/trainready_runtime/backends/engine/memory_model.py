@@ -53,7 +53,7 @@ class MemoryModel:
             image_attention=self.spec.vision.attention if work.vision and self.spec.vision else None,
         )
         self.costs = {block: block.cost(sizing) for block in self.spec.blocks}
-        self.checkpointings = CheckpointingChoices(self.spec.blocks, sizing)
+        self.checkpointings = CheckpointingChoices(self.costs, sizing)
         side_inputs = self.spec.side_inputs.cost(sizing) if self.spec.side_inputs else Cost()
         self.total = sum(self.costs.values(), side_inputs)
         capturable = all(block.capturable for block in self.spec.blocks)

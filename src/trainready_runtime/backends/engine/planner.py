@@ -39,7 +39,9 @@ def plan_engine(
     offloaded_counts = [*range(0, work.layers, stride), work.layers] if budget.link or budget.disk else [0]
     if work.resident_weights:
         offloaded_counts = [0]
-    checkpointings = model.checkpointings.within(checkpointed_counts, with_whole_kinds=checkpointing is None)
+    checkpointings = model.checkpointings.for_counts(
+        checkpointed_counts, with_whole_kinds=checkpointing is None
+    )
     streamings = [model.streaming(count) for count in offloaded_counts]
     loss_rows = memory.loss_rows(work), memory.loss_rows(work, _FEW_LOGITS_BYTES)
     times = TimeModel(model)

@@ -21,8 +21,9 @@ from trainready_runtime.models.blocks.cost import Cost, Sizing
 from trainready_runtime.models.blocks.parts import Norm, Part
 from trainready_runtime.models.blocks.projection import Projection
 from trainready_runtime.models.blocks.trace import Trace, trace
-from trainready_runtime.ops.attention import HeadShape, KeptOutput
+from trainready_runtime.ops.attention import HeadShape
 from trainready_runtime.ops.context import Context, RopeTables
+from trainready_runtime.ops.kept_output import KeptOutput
 from trainready_runtime.ops.matrices import Matrix
 
 
@@ -304,6 +305,7 @@ class MixerBlock(Block):
 
 
 def _keeping(context: Context, attention: KeptOutput | None) -> Context:
+    """Returns a context whose `attend` fills or reads `attention`."""
     return context if attention is None else replace(context, kept_attention=attention)
 
 

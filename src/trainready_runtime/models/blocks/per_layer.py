@@ -77,12 +77,11 @@ class PerLayerInputs(SideInputs):
 
     def compute(self, tokens: Tensor, embeds: Tensor, context: Context) -> dict[str, Tensor]:
         by_layer = len(tokens), self.layers, -1
-        bare = replace(
-            context, side={}
-        )  # the graph holds it, and so must not hold its own outputs through it
+        # The checkpoint keeps `project` alive. Through `context.side`, that would make a reference cycle.
+        without_side = replace(context, side={})
 
         def project(x: Tensor) -> Tensor:
-            return self.norm(self.projection(x, bare).view(by_layer), bare)
+            return self.norm(self.projection(x, without_side).view(by_layer), without_side)
 
         if self.projection.loaded:
             # Checkpointed, since the norm's input would be in VRAM throughout. The copy is needed because the
