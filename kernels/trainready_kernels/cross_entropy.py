@@ -29,7 +29,7 @@ def _cross_entropy_rows(
     target = _load_capped(row_ptrs + labels, counted, SOFTCAP)
 
     if SOFTCAP > 0 and SOFTCAP <= _SAFE_CAP:
-        # The cap stands in for the largest logit, so that the threads need to meet only once.
+        # The cap stands in for the largest logit, so each row takes one reduction and not two a tile.
         largest = tl.full((ROWS, 1), SOFTCAP, tl.float32)
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, VOCABULARY, COLUMNS):

@@ -89,44 +89,68 @@ def _band_gradient(
         tl.store(grad_scores_ptr + start + places, probabilities * (grad - dots[:, None]))
 
 
+@triton.jit
+def _own_product(
+    tokens: tl.tensor, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns this program's head among those of the launch, its block of tokens, and its dimensions."""
+    program, blocks, parts = tl.program_id(0), tl.cdiv(tokens, ROWS), DIM // COLUMNS
+    columns = program % parts * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return program // (parts * blocks), program // parts % blocks, columns
+
+
 @triton.jit(do_not_specialize=["tokens", "first_head"])
-def _band_product(
-    band_ptr: tl.tensor, x_ptr: tl.tensor, out_ptr: tl.tensor, positions_ptr: tl.tensor, tokens: tl.tensor,
-    first_head: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
-    TRANSPOSED: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    SPAN: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+def _band_times_keys(
+    band_ptr: tl.tensor, k_ptr: tl.tensor, out_ptr: tl.tensor, positions_ptr: tl.tensor, tokens: tl.tensor,
+    first_head: tl.tensor, k_stride: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
+    GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Multiplies the band by x of the keys. Transposed, x is of the queries, and a group's heads add up."""
-    blocks, parts = tl.cdiv(tokens, ROWS), DIM // COLUMNS
-    columns = tl.program_id(0) % parts * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    block, own_head = tl.program_id(0) // parts % blocks, tl.program_id(0) // (parts * blocks)
+    """Writes band·k for one block of queries of one head."""
+    band_head, block, columns = _own_product(tokens, DIM, ROWS, COLUMNS)
+    head, blocks, steps_in_tile = first_head + band_head, tl.cdiv(tokens, ROWS), ROWS // DEPTH
     rows, depths = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
-    if TRANSPOSED:
-        out_head, places, tiles = first_head // GROUP + own_head, depths * ROWS + rows, 0
-        for later in range(SPAN):  # counts the blocks of queries that see some of these keys
-            query = (block + later) * ROWS
-            first_key = _first_keys(positions_ptr, tl.minimum(query, tokens - 1), WINDOW)
-            tiles += ((query < tokens) & (first_key < (block + 1) * ROWS)).to(tl.int32)
-        steps = tiles * (ROWS // DEPTH) * GROUP
-    else:
-        out_head, places = first_head + own_head, rows * ROWS + depths
-        steps = (block + 1 - _first_keys(positions_ptr, block * ROWS, WINDOW) // ROWS) * (ROWS // DEPTH)
+    key_blocks = block + 1 - _first_keys(positions_ptr, block * ROWS, WINDOW) // ROWS
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(steps):
-        within = step % (ROWS // DEPTH) * DEPTH
-        if TRANSPOSED:
-            head, back = own_head * GROUP + step // (ROWS // DEPTH) % GROUP, step // (ROWS // DEPTH * GROUP)
-            tile, start = (head * blocks + block + back) * SPAN + back, within * ROWS
-            x_head, first = first_head + head, (block + back) * ROWS + within
-        else:
-            back = step // (ROWS // DEPTH)
-            tile, start = (own_head * blocks + block) * SPAN + back, within
-            x_head, first = out_head // GROUP, (block - back) * ROWS + within
-        band = tl.load(band_ptr + tile.to(tl.int64) * (ROWS * ROWS) + start + places)
-        x_rows = _head_rows(x_ptr, first, x_head, x_stride, tokens, DIM, DEPTH)
+    for step in range(key_blocks * steps_in_tile):  # one flat loop, so that Triton pipelines all loads
+        back, key = step // steps_in_tile, step % steps_in_tile * DEPTH
+        tile = (band_head * blocks + block) * SPAN + back
+        band = tl.load(band_ptr + tile.to(tl.int64) * (ROWS * ROWS) + key + (rows * ROWS + depths))
+        k_rows = _head_rows(k_ptr, (block - back) * ROWS + key, head // GROUP, k_stride, tokens, DIM, DEPTH)
+        total = tl.dot(band, tl.load(k_rows[:, None] + columns), total)
+    out_rows = _head_rows(out_ptr, block * ROWS, head, out_stride, tokens, DIM, ROWS)
+    tl.store(out_rows[:, None] + columns, total * scale, block * ROWS + rows < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens", "first_head"])
+def _band_times_queries(
+    band_ptr: tl.tensor, x_ptr: tl.tensor, out_ptr: tl.tensor, positions_ptr: tl.tensor, tokens: tl.tensor,
+    first_head: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor, scale: tl.tensor,
+    GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes bandᵀ·x for one block of keys, summed over a group of heads. x is q or the output's gradient."""
+    band_kv_head, block, columns = _own_product(tokens, DIM, ROWS, COLUMNS)
+    blocks, steps_in_tile = tl.cdiv(tokens, ROWS), ROWS // DEPTH
+    rows, depths = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    query_blocks = 0  # that see some of these keys
+    for later in range(SPAN):
+        first_query = (block + later) * ROWS
+        first_key = _first_keys(positions_ptr, tl.minimum(first_query, tokens - 1), WINDOW)
+        query_blocks += ((first_query < tokens) & (first_key < (block + 1) * ROWS)).to(tl.int32)
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(query_blocks * GROUP * steps_in_tile):
+        ahead, query = step // (GROUP * steps_in_tile), step % steps_in_tile * DEPTH
+        band_head = band_kv_head * GROUP + step // steps_in_tile % GROUP
+        tile = (band_head * blocks + block + ahead) * SPAN + ahead
+        band = tl.load(band_ptr + tile.to(tl.int64) * (ROWS * ROWS) + query * ROWS + (depths * ROWS + rows))
+        first = (block + ahead) * ROWS + query
+        x_rows = _head_rows(x_ptr, first, first_head + band_head, x_stride, tokens, DIM, DEPTH)
         total = tl.dot(band, tl.load(x_rows[:, None] + columns), total)
-    out_rows = _head_rows(out_ptr, block * ROWS, out_head, out_stride, tokens, DIM, ROWS)
+    kv_head = first_head // GROUP + band_kv_head
+    out_rows = _head_rows(out_ptr, block * ROWS, kv_head, out_stride, tokens, DIM, ROWS)
     tl.store(out_rows[:, None] + columns, total * scale, block * ROWS + rows < tokens)
 
 
@@ -148,10 +172,10 @@ def window_gradient(
     q, k, v = (as_rows(x.flatten(1)) for x in (q, k, v))
     sums = log_sums.contiguous(), output_dots(out, grad)
     sizes = {"GROUP": group, "DIM": dim, "WINDOW": window.size, "SPAN": span}
-    products = (
-        (grad_scores, k, grad_q, window.scale),
-        (grad_scores, q, grad_k, window.scale),
-        (probabilities, grad, grad_v, 1),
+    products = (  # each ends with how many heads its result has for a KV head
+        (_band_times_keys, grad_scores, k, grad_q, window.scale, group),
+        (_band_times_queries, grad_scores, q, grad_k, window.scale, 1),
+        (_band_times_queries, probabilities, grad, grad_v, 1, 1),
     )
     for start in range(0, kv_heads, at_once):
         count, places = min(at_once, kv_heads - start), (tokens, start * group)
@@ -160,12 +184,10 @@ def window_gradient(
             q, grad, k, v, *sums, window.positions, probabilities, grad_scores, *places,
             q.stride(0), k.stride(0), v.stride(0), float(window.scale), HEADS=heads, DEPTH=DEPTH, **sizes,
         )  # fmt: skip
-        for band, x, result, factor in products:
-            transposed = result is not grad_q
-            programs = count * (1 if transposed else group) * blocks * (dim // tiles.product.columns)
+        for kernel, band, x, result, factor, result_heads in products:
             launch(
-                _band_product, programs, tiles.product,
+                kernel, count * result_heads * blocks * (dim // tiles.product.columns), tiles.product,
                 band, x, result, window.positions, *places, x.stride(0), result.stride(0), float(factor),
-                TRANSPOSED=transposed, DEPTH=tiles.depth, **sizes,
+                DEPTH=tiles.depth, **sizes,
             )  # fmt: skip
     return grad_q, grad_k, grad_v

@@ -24,7 +24,7 @@ KERNELS = {
 }
 FUSED = {"_fill_and_lora_down", "_add_partials", "_lora_up_backward", "_glu_lora_backward"}
 SOFTMAX = {"_causal_softmax"}  # four warps for a row of scores, unless it is long
-SCORES = {"_output_dots", "_score_gradient", "_band_gradient", "_band_product"}
+SCORES = {"_output_dots", "_score_gradient", "_band_gradient", "_band_times_keys", "_band_times_queries"}
 EXPERTS = {"_grouped_matmul", "_factor_gradient", "_copy_factor", "_expert_glu"}
 DELTA_NET = {
     "_conv",
