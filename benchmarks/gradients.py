@@ -51,9 +51,21 @@ def peft_loss(model: Any, tokens: list[int], compute: Compute) -> torch.Tensor:
     return loss
 
 
+def soften_attention(model: Any) -> None:
+    """Shrinks the keys where attention does not scale its scores down, as in Gemma 4.
+
+    With random weights those scores reach 50, and rounding alone makes any bf16 gradient as wrong as noise.
+    """
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and getattr(module, "k_norm", None):
+            module.k_norm.weight.data = module.k_norm.weight.data / 16  # exact in bf16
+
+
 def gradient(folder: Path, tokens: list[int], compute: Compute, *, ours: bool) -> torch.Tensor:
     """Returns the gradients of all adapters as one vector."""
-    model = add_adapters(load_model(folder, compute, as_stored=ours), Settings())
+    model = load_model(folder, compute, as_stored=ours)
+    soften_attention(model)
+    model = add_adapters(model, Settings())
     parameters = trained_parameters(model)
     torch.manual_seed(0)
     for name, parameter in parameters.items():

@@ -190,6 +190,7 @@ def test_logits_at_either_end_of_the_softcap(operations, softcap):
     def actual(hidden):
         return operations.linear_cross_entropy(hidden, weight, labels, softcap=softcap, per_row=True)
 
-    weight, labels = 1 + torch.rand(101, 1), torch.tensor([5, 0, 100, 7])
+    # Each label is far from its row's likeliest token. Otherwise the gradient is a difference of near equals.
+    weight, labels = torch.linspace(1, 2, 101)[:, None], torch.tensor([5, 0, 100, 0])
     hidden = torch.tensor([[-1000.0], [1000.0], [-20.0], [20.0]], requires_grad=True)
     assert_matches(actual, expected, [hidden], torch.float32)

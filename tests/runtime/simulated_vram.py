@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import KernelInterface
 
-from trainready_kernels import triton_operations
+from trainready_kernels import launch, triton_operations
 from trainready_kernels.fused_adapters import FusedLoraOps
 from trainready_runtime.backends import offload
 from trainready_runtime.backends.engine.backend import Engine
@@ -89,6 +89,8 @@ def counted_allocations():
 
     with (
         patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
+        patch.object(launch, "_refuse_cpu", lambda _: None),  # beside a GPU, the kernels are not interpreted
+        patch.object(launch, "_warp_size", lambda _: 32),
         patch.object(torch.UntypedStorage, "resize_", counted_resize),
         patch.object(offload.CopyStreams, "pages", lambda _, count: [None] * count),
         patch.object(offload.OffloadedTensors, "_pairs", lambda _: []),
