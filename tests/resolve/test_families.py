@@ -229,3 +229,9 @@ def test_a_request_that_nothing_meets_is_refused(asked):
 def test_gpus_that_are_absent_or_of_two_vendors_are_bad_input(asked):
     with pytest.raises(BadInput, match="--gpu"):
         plan_of(MIXED, **asked)
+
+
+@pytest.mark.parametrize(("torch", "interprets"), [("2.9", False), ("2.11", False), ("2.12", True)])
+def test_a_cpu_build_checks_the_kernels_only_where_the_interpreter_works(torch, interprets):
+    best = plan_of(linux(), torch=torch).candidates[0]
+    assert ("triton" not in best.disabled) == interprets
