@@ -198,7 +198,8 @@ def run_delta_net(dim: int, dtype: torch.dtype, length: int) -> None:
 def run_softmax(dtype: torch.dtype, length: int) -> None:
     from trainready_kernels import softmax
 
-    for keys in length + -length % softmax.KEY_ALIGNMENT, softmax.LONG_ROW:
+    widths = [tile.columns for tile in softmax.WHOLE_ROW_TILES]
+    for keys in length + -length % softmax.KEY_ALIGNMENT, *widths, 2 * max(widths):
         scores, first_keys = torch.empty(1, 16 * length, keys, device=META), torch.arange(length, device=META)
         mask = softmax.CausalMask(first_keys, slice(0, length), slice(0, keys))
         softmax.causal_softmax(scores, mask, dtype, scores.new_empty(length, 16))

@@ -15,6 +15,8 @@ KEY_ALIGNMENT = 8  # the number of keys is a multiple of this, so that rows load
 # Long rows get wide tiles. Fewer are then in flight at once, and the second pass finds them in the cache.
 LONG_ROW = 6144
 _TILE, _WIDE_TILE = Tile(rows=1, columns=1024, warps=4), Tile(rows=1, columns=8192)
+# The forward pass takes a whole row at once, if one of these is wide enough.
+WHOLE_ROW_TILES = Tile(rows=1, columns=2048, warps=4), Tile(rows=1, columns=8192), Tile(rows=1, columns=16384)
 
 
 class CausalMask(NamedTuple):
@@ -30,7 +32,7 @@ def _causal_softmax(
     scores_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, grad_scores_ptr: tl.tensor,
     log_sums_ptr: tl.tensor, first_keys_ptr: tl.tensor, query_start: tl.tensor, queries: tl.tensor,
     group: tl.tensor, kv_heads: tl.tensor, key_start: tl.tensor, key_groups: tl.tensor,
-    ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ALIGNMENT: tl.constexpr, WHOLE_ROW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes one row's probabilities, and also the scores' gradient if it is given theirs."""
     row, width = tl.program_id(0), key_groups * ALIGNMENT
@@ -38,6 +40,28 @@ def _causal_softmax(
     first, last = tl.load(first_keys_ptr + query).to(tl.int32) - key_start, query - key_start
     offset = row.to(tl.int64) * width
 
+    if WHOLE_ROW:
+        columns = tl.arange(0, COLUMNS)
+        scores = _load_visible(scores_ptr + offset, columns, width, first, last, -float("inf"))
+        largest = tl.max(scores, 0)
+        exponentials = tl.exp(scores - largest)
+        total = tl.sum(exponentials, 0)
+        tl.store(out_ptr + offset + columns, exponentials * (1 / total), columns < width)
+    else:
+        largest, total = _two_passes(
+            scores_ptr, grad_ptr, out_ptr, grad_scores_ptr, offset, width, first, last, COLUMNS
+        )
+    if log_sums_ptr is not None:
+        head = row // (queries * group) * group + row % group
+        tl.store(log_sums_ptr + query * kv_heads * group + head, largest + tl.log(total))
+
+
+@triton.jit
+def _two_passes(
+    scores_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, grad_scores_ptr: tl.tensor,
+    offset: tl.tensor, width: tl.tensor, first: tl.tensor, last: tl.tensor, COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Writes a row's results a tile at a time. Returns its largest score, and the sum of exponentials."""
     # One pass finds the largest score and the sums, rescaling them as the maximum grows.
     largest = tl.load(scores_ptr + offset + last)
     total, weighted = 0.0, 0.0
@@ -51,9 +75,6 @@ def _causal_softmax(
             grad = _load_visible(grad_ptr + offset, columns, width, first, last, 0.0)
             weighted = weighted * rescale + tl.sum(exponentials * grad, 0)
         largest = grown
-    if log_sums_ptr is not None:
-        head = row // (queries * group) * group + row % group
-        tl.store(log_sums_ptr + query * kv_heads * group + head, largest + tl.log(total))
 
     # The second goes backwards, to begin with what was read last.
     for done in range(0, width, COLUMNS):
@@ -65,6 +86,7 @@ def _causal_softmax(
             grad = _load_visible(grad_ptr + offset, columns, width, first, last, 0.0)
             grad_scores = probabilities * (grad - weighted / total)
             tl.store(grad_scores_ptr + offset + columns, grad_scores, columns < width)
+    return largest, total
 
 
 @triton.jit
@@ -108,5 +130,6 @@ def _launch(
     queries = mask.queries.stop - mask.queries.start
     places = mask.queries.start, queries, rows // queries, kv_heads, mask.keys.start, width // KEY_ALIGNMENT
     arguments = scores, grad, out, grad_scores, log_sums, mask.first_keys, *places
-    tile = _WIDE_TILE if width >= LONG_ROW else _TILE
-    launch(_causal_softmax, kv_heads * rows, tile, *arguments, ALIGNMENT=KEY_ALIGNMENT)
+    whole = next((tile for tile in WHOLE_ROW_TILES if tile.columns >= width and grad is None), None)
+    tile = whole or (_WIDE_TILE if width >= LONG_ROW else _TILE)
+    launch(_causal_softmax, kv_heads * rows, tile, *arguments, ALIGNMENT=KEY_ALIGNMENT, WHOLE_ROW=bool(whole))

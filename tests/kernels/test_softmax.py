@@ -10,6 +10,7 @@ from tests.kernels.exact import TOLERANCE, assert_close
         (slice(0, 3), slice(0, 8), [0, 0, 2]),
         (slice(2106, 2109), slice(8, 2112), [11, 1500, 2108]),  # whole blocks of columns are hidden
         (slice(8300, 8303), slice(0, 8304), [0, 8200, 8302]),  # the tile of long rows
+        (slice(16390, 16393), slice(0, 16400), [0, 8200, 16392]),  # too long to be held whole
     ],
 )
 def test_causal_softmax(kernels, dtype, queries, keys, first_keys):
