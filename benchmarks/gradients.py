@@ -36,7 +36,14 @@ def engine_loss(model: Any, tokens: list[int], compute: Compute) -> torch.Tensor
     )
     predicted_tokens = len(tokens) - 1
     lora_ops = choose_lora_ops(compute, operations.passes, work)
-    attention = choose_attention(compute, spec.head_shapes, predicted_tokens, triton=True, window=spec.window)
+    attention = choose_attention(
+        compute,
+        spec.head_shapes,
+        predicted_tokens,
+        triton=True,
+        window=spec.window,
+        always_windowed=spec.always_windowed,
+    )
     print(f"fused LoRA matmuls: {lora_ops.fused}; cuDNN's attention: {attention.uses_cudnn}")
     engine = Engine(model, compute, operations, attention, MemoryPlan(), lora_ops=lora_ops)
     batch = pack([continued(tokens[:1], tokens[1:])])

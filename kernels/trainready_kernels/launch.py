@@ -4,7 +4,10 @@
 
 import functools
 import math
-from contextlib import nullcontext
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +23,8 @@ TILE_ELEMENTS = 8 * THREADS
 # Narrow tiles leave few idle threads at widths such as 14,336, which is 3.5 times 4,096.
 NARROW_COLUMNS = 512
 HOPPER_SHARED_BYTES = 200 * 2**10  # a GPU with more shared memory gets the matmul tiles tuned on Hopper
+_COMPILER_THREADS = 8
+_only_compiling = ContextVar("only_compiling", default=False)
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,32 @@ def launch(
             options = {"num_warps": tile.warps or THREADS // _warp_size(device), "enable_fp_fusion": True}
             if tile.stages:
                 options["num_stages"] = tile.stages
-        kernel[(programs,)](first, *arguments, ROWS=tile.rows, COLUMNS=tile.columns, **constants, **options)
+        constants |= {"ROWS": tile.rows, "COLUMNS": tile.columns, **options}
+        if not _only_compiling.get():
+            kernel[(programs,)](first, *arguments, **constants)
+        elif compiled:
+            kernel.warmup(first, *arguments, grid=(programs,), **constants)
+
+
+def precompile(work: Callable[[], object]) -> None:
+    """Compiles the kernels that `work` launches, side by side. None of them runs, so the results are garbage.
+
+    This only saves time. A kernel that fails here is compiled again at its launch, which raises the error.
+    """
+    if not hasattr(triton, "AsyncCompileMode"):  # new in Triton 3.5
+        return
+
+    def compile_all() -> None:
+        _only_compiling.set(True)
+        with (
+            suppress(Exception),
+            ThreadPoolExecutor(_COMPILER_THREADS) as threads,
+            triton.AsyncCompileMode(threads),
+            torch.autograd.set_multithreading_enabled(False),  # autograd's own thread has another context
+        ):
+            work()
+
+    copy_context().run(compile_all)  # which also discards the mode that Triton leaves on after an error
 
 
 def _refuse_cpu(device: torch.device) -> None:

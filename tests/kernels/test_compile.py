@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -97,3 +98,28 @@ def test_each_target_is_compiled_as_its_plan_would_have_it():
     ways = {target: way for way, targets in planned(TARGETS).items() for target in targets}
     assert ways["gfx1030"] == ("3.8", "fp16")
     assert {dtype for target, (_, dtype) in ways.items() if target != "gfx1030"} == {"bf16"}
+
+
+def test_precompiled_kernels_do_not_run_and_are_not_compiled_again(tmp_path):
+    code = """
+import torch, triton
+from ci.compile_kernels import AbsentGpu, run_window_gradient
+from trainready_kernels import launch
+
+triton.runtime.driver.set_active(AbsentGpu("gfx1100"))  # which cannot run a kernel
+compile_kernel, compiled = triton.compile, []
+triton.compiler.compile = lambda *arguments, **options: (
+    compiled.append(arguments[0].name) or compile_kernel(*arguments, **options)
+)
+launch.precompile(lambda: 1 / 0)  # an error must leave nothing switched on
+for _ in range(2):
+    launch.precompile(lambda: run_window_gradient(torch.bfloat16, 2048))
+print(*compiled)
+try:
+    run_window_gradient(torch.bfloat16, 2048)
+except Exception:
+    print("launched")
+"""
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env, text=True)
+    assert sorted(printed.split()) == sorted([*SCORES - {"_score_gradient"}, "launched"])

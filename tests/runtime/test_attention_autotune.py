@@ -7,7 +7,10 @@ import torch
 
 from tests.runtime.test_attention import DEVICE, inputs_of, worst_error
 from tests.support.triton_mode import HAS_TRITON, choose_triton_mode
+from trainready_runtime.bench.shapes import SHAPES
 from trainready_runtime.core.devices import Compute
+from trainready_runtime.models.families import describe
+from trainready_runtime.models.loading import meta_model
 from trainready_runtime.ops import attention, attention_autotune
 from trainready_runtime.ops.attention import AttentionKernels, Heads, HeadShape
 from trainready_runtime.ops.slice_softmax import FusedScoreGradient, TritonSoftmax
@@ -94,9 +97,22 @@ def test_the_fused_score_gradient_is_chosen_only_if_right_and_faster(ours_is_fas
 def test_the_banded_pass_is_tried_for_short_windows_on_heads_of_256(window, triton, expected, monkeypatch):
     monkeypatch.setattr(attention_autotune, "architecture", lambda _: "sm_90")
     monkeypatch.setattr(attention_autotune, "_choose_kernels", lambda *_: FLASH)
-    monkeypatch.setattr(
-        attention_autotune, "_Case", lambda *_: SimpleNamespace(agrees_and_is_faster=lambda *_: True)
-    )
+    agreeable = SimpleNamespace(precompile=lambda *_: None, agrees_and_is_faster=lambda *_: True)
+    monkeypatch.setattr(attention_autotune, "_Case", lambda *_: agreeable)
     gpu, narrow = Compute(torch.device("cuda"), torch.bfloat16, fused_attention=True), HeadShape(2, 1, 128)
     chosen = attention_autotune.choose_attention(gpu, [SHAPE, narrow], triton=triton, window=window)
     assert (chosen.kernels(SHAPE).banded_window, chosen.kernels(narrow).banded_window) == (expected, None)
+
+
+@pytest.mark.parametrize(("length", "uses_cudnn"), [(512, True), (513, False)])
+def test_cudnn_is_not_tried_where_a_window_rules_it_out(length, uses_cudnn, monkeypatch):
+    agreeable = SimpleNamespace(agrees=lambda *_: True, agrees_and_is_faster=lambda *_: True)
+    monkeypatch.setattr(attention_autotune, "_Case", lambda *_, **__: agreeable)
+    monkeypatch.setattr(torch.version, "hip", None)
+    spec = describe(meta_model(SHAPES["Gemma-4-12B-6-layers"].config()))
+    assert spec.always_windowed == {HeadShape(16, 8, 256)}
+    gpu = Compute(torch.device("cuda"), torch.bfloat16, fused_attention=True)
+    chosen = attention_autotune.choose_attention(
+        gpu, spec.head_shapes, length, triton=False, window=512, always_windowed=spec.always_windowed
+    )
+    assert chosen.uses_cudnn == uses_cudnn

@@ -98,7 +98,12 @@ class Runner:
         operations = choose_operations(device, disabled)
         common_length = lengths[0] if len(set(lengths)) == 1 else None
         attention = choose_attention(
-            compute, spec.head_shapes, common_length, triton="triton" not in disabled, window=spec.window
+            compute,
+            spec.head_shapes,
+            common_length,
+            triton="triton" not in disabled,
+            window=spec.window,
+            always_windowed=spec.always_windowed,
         )
         budget = measure_budget(
             compute,

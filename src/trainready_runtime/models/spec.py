@@ -95,6 +95,12 @@ class ModelSpec:
         return {shape for block in self.blocks for shape in block.head_shapes}
 
     @property
+    def always_windowed(self) -> set[HeadShape]:
+        """The shapes of heads that only blocks with a sliding window have."""
+        unwindowed = (block for block in self.blocks if not block.window)
+        return self.head_shapes - {shape for block in unwindowed for shape in block.head_shapes}
+
+    @property
     def window(self) -> int | None:
         """The largest sliding window of any block."""
         return max((block.window for block in self.blocks if block.window), default=None)

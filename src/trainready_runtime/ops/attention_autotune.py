@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from warnings import catch_warnings, simplefilter
@@ -33,16 +33,22 @@ def choose_attention(
     *,
     triton: bool,
     window: int | None = None,
+    always_windowed: Collection[HeadShape] = (),
 ) -> Attention:
     """Autotunes each distinct shape of heads. `common_length` is the length that most examples have.
 
-    `window` is the sliding window, if the model has one that some example exceeds.
+    `window` is the sliding window, if the model has one that some example exceeds. The shapes in
+    `always_windowed` never attend without one.
     """
     if not compute.fused_attention or compute.device.type == "cpu":
         return Attention(AttentionKernels(compute.fused_attention))
     if compute.device.type != "cuda" or compute.dtype == torch.float32:
         return Attention(AttentionKernels(longest_fused=_LONGEST_UNCHECKED))
-    tuned = {shape: _choose_kernels(compute, shape, common_length, triton) for shape in set(shapes)}
+    without_cudnn = always_windowed if window and window < (common_length or 0) else ()
+    tuned = {
+        shape: _choose_kernels(compute, shape, None if shape in without_cudnn else common_length, triton)
+        for shape in set(shapes)
+    }
     if triton and window and window <= _LONGEST_BANDED_WINDOW:
         tuned = {shape: _with_banded_backward(compute, shape, own, window) for shape, own in tuned.items()}
     return Attention(tuned=tuned)
@@ -90,6 +96,7 @@ def _with_banded_backward(
         return flash
     banded = replace(flash, banded_window=window)
     case = _Case(compute, shape, [_TIMED_SCORES_TOKENS, *_CHECKED_LENGTHS], window)
+    case.precompile(banded)
     return banded if case.agrees_and_is_faster(banded, flash) else flash
 
 
@@ -102,10 +109,12 @@ def _choose_softmax(compute: Compute, shape: HeadShape) -> type[SliceSoftmax]:
 
     checked = _Case(compute, shape, _CHECKED_LENGTHS, _CHECKED_WINDOW)
     plain, triton, fused = map(sliced, (SliceSoftmax, TritonSoftmax, FusedScoreGradient))
-    if not checked.agrees(triton, plain):
-        return SliceSoftmax
     matrix_units = has_matrix_units(architecture(compute.device))
     can_fuse = matrix_units and score_gradient.takes(compute.dtype, shape.dim)
+    if can_fuse:
+        checked.precompile(fused, triton)
+    if not checked.agrees(triton, plain):
+        return SliceSoftmax
     if not can_fuse or not checked.agrees(fused, plain):
         return TritonSoftmax
     timed = _Case(compute, shape, [_TIMED_SCORES_TOKENS])
@@ -170,6 +179,11 @@ class _Case:
     def run(self, kernels: AttentionKernels) -> list[Tensor]:
         out = kernels(self.batch, self.heads, *self.inputs)
         return [out.detach(), *torch.autograd.grad(out, self.inputs, self.grad_out)]
+
+    def precompile(self, *choices: AttentionKernels) -> None:
+        from trainready_kernels.launch import precompile
+
+        precompile(lambda: [self.run(kernels) for kernels in choices])
 
     def agrees(self, tried: AttentionKernels, trusted: AttentionKernels) -> bool:
         try:

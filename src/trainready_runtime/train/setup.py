@@ -182,7 +182,14 @@ def _choose_attention(compute: Compute, model: ModelPlan, rows: Rows, triton: bo
     window = model.spec.window
     if window and window >= longest:  # it hides nothing
         window = None
-    return choose_attention(compute, model.spec.head_shapes, usual_length, triton=triton, window=window)
+    return choose_attention(
+        compute,
+        model.spec.head_shapes,
+        usual_length,
+        triton=triton,
+        window=window,
+        always_windowed=model.spec.always_windowed,
+    )
 
 
 def make_builder(

@@ -30,6 +30,7 @@ def choose_lora_ops(compute: Compute, passes: InplaceOps, work: Workload) -> Lor
     if not work.triton or not work.spec:
         return plain
     from trainready_kernels.fused_adapters import FusedLoraOps, can_fuse
+    from trainready_kernels.launch import precompile
 
     projections = [part for part in work.spec.parts if isinstance(part, Projection)]
     dims = {dim for projection in projections for dim in (projection.inputs, *projection.dims)}
@@ -37,7 +38,14 @@ def choose_lora_ops(compute: Compute, passes: InplaceOps, work: Workload) -> Lor
     if not cases or not can_fuse(architecture(device), compute.dtype, work.rank, dims):
         return plain
     fused = FusedLoraOps(passes)
+
+    def run_all() -> None:
+        for make, run in cases:
+            run(make(), fused)
+            run(make(), plain)
+
     try:
+        precompile(run_all)
         agrees = all(
             (tried - trusted).float().norm() <= _TOLERANCE * trusted.float().norm()
             for make, run in cases
