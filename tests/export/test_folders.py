@@ -21,6 +21,7 @@ from tests.export.parts import VOCABULARY, edit_json, listing, logits, save_adap
 from tests.runtime.image_models import save_image_model
 from tests.support.four_bit import save_packed_and_rounded
 from trainready.core.errors import BadInput
+from trainready.export.parity import Deviates
 from trainready.llamacpp import provide
 from trainready_runtime.export import adapters, folders
 
@@ -53,6 +54,15 @@ def test_a_merged_model_computes_what_peft_does(name, exported, base, tmp_path):
     expected = logits(base, tuned, ADAPTERS[name].get("tokens"))
     torch.testing.assert_close(logits(result.output), expected, atol=1e-4, rtol=0)
     assert ["held in memory" in warning for warning in result.warnings] == [True] * (name == "DoRA")
+
+
+@pytest.mark.parametrize(("kind", "hint"), [("bf16", "`--format adapter` rounds nothing"), ("f32", "report")])
+def test_a_wrong_merge_is_not_told_to_merge(kind, hint, exported, base, tmp_path, monkeypatch):
+    tuned = save_adapter(tmp_path / "tuned", base)
+    monkeypatch.setattr(adapters.Pair, "added_to", lambda _, weight: 2 * weight.load())
+    with pytest.raises(Deviates) as caught:
+        exported(tuned, "merged", kind=kind)
+    assert hint in caught.value.hint and "merged" not in caught.value.hint
 
 
 def test_gpt2s_transposed_matrices_under_other_names(exported, tmp_path):

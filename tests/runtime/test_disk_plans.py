@@ -95,6 +95,16 @@ def test_a_run_from_disk_has_the_losses_of_a_run_in_memory_and_resumes(deep, met
     assert deep.losses() == pytest.approx(deep.losses("resident"), rel=1e-5)
 
 
+def test_the_bytes_read_follow_the_checkpoints_dtype_and_not_the_runs(deep):
+    def read_for_a_layer(precision):
+        options = {"max_length": 64, "batch_size": 2, "rank": 2, "precision": precision}
+        options["max_host_memory"] = least_in_memory(deep, **options) - 2**19
+        plan = deep.train(dry_run=True, **options).plan
+        return plan["disk_bytes"] / int(re.search(r"(\d+) of 12 layers are read", plan["memory_strategy"])[1])
+
+    assert read_for_a_layer("fp32") == read_for_a_layer("bf16")
+
+
 def test_a_limit_that_not_even_disk_can_meet_is_named(deep):
     with pytest.raises(Failure, match="`--max-host-memory` allows") as caught:
         deep.train(max_host_memory=2**20)

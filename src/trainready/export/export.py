@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from trainready.core import receipts
-from trainready.core.errors import TrainreadyError
+from trainready.core.errors import REPORT_IT, TrainreadyError
 from trainready.core.home import Home
 from trainready.core.reporter import Reporter
 from trainready.core.text import download_size
@@ -113,6 +113,15 @@ def _write_folder(job: Job) -> None:
         shutil.rmtree(job.staged)
         job.type = "f32"
         _write_folder(job)
+    except parity.Deviates as error:
+        raise parity.Deviates(error.message, details=error.details, hint=_folder_hint(job)) from None
+
+
+def _folder_hint(job: Job) -> str:
+    if job.request.format == "adapter" or job.type == "f32":  # nothing was rounded
+        return REPORT_IT
+    hint = "`--type f32` rounds less"
+    return f"{hint}; `--format adapter` rounds nothing" if job.request.source.parts["adapter"] else hint
 
 
 def _check_folder(job: Job) -> None:

@@ -47,6 +47,7 @@ class Workload:
     usual_step_tokens: int = 0  # what five steps in six stay within; 0 means `step_tokens`
     spec: ModelSpec | None = field(default=None, repr=False)  # None on the generic path
     itemsize: int = 2
+    stored_itemsize: int | None = None  # of the weights in the checkpoint, where it says
     rank: int = 16
     four_bit: bool = False
     plain_experts: bool = False  # routed experts stay in 16 bits, even with `four_bit`
@@ -74,6 +75,10 @@ class Workload:
     def updated_parameters(self) -> int:
         """Counts the parameters that the optimizer changes."""
         return self.trained_parameters or self.parameters - self.tower_parameters
+
+    @property
+    def checkpoint_itemsize(self) -> int:
+        return self.stored_itemsize or self.itemsize
 
     @property
     def blocks(self) -> int:

@@ -16,7 +16,7 @@ from trainready_runtime.core.errors import Failure
 from trainready_runtime.models.weights import shard_files
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_HINT = "leave the model's files in place while it trains; `--resume` continues from the last checkpoint"
+_HINT = "leave the model's files in place until the run ends"
 
 
 @dataclass(frozen=True)

@@ -297,8 +297,8 @@ class MemoryPlanner:
 
     def scratch_bytes(self, plan: MemoryPlan) -> int:
         """Returns how much of the streamed weights must be written to the scratch folder."""
-        in_checkpoint = plan.disk_bytes - plan.scratch_bytes
-        return plan.scratch_bytes + (in_checkpoint // 2 if self.settings.fp8 else 0)
+        in_checkpoint = (plan.disk_bytes - plan.scratch_bytes) // self.work.checkpoint_itemsize
+        return plan.scratch_bytes + (in_checkpoint if self.settings.fp8 else 0)
 
     def advice(self, plan: MemoryPlan) -> str:
         """Suggests changes of options, but only ones that are expected to fit."""

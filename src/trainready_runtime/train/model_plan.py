@@ -217,6 +217,7 @@ def plan_model(
     with model_load_errors(files.name):
         config = load_config(files.folder, trust_remote_code=trust)
     four_bit = quantization.choose_four_bit(settings, config, disabled)
+    stored_itemsize = getattr(config.dtype, "itemsize", None)
     text_only, stored = False, None
     if checkpoint:
         try:
@@ -234,7 +235,8 @@ def plan_model(
 
     structure = structure_of(model)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    sizes = describe_model(model, 0) | {"has_bitsandbytes": "four_bit" not in disabled}
+    sizes = describe_model(model, 0)
+    sizes |= {"has_bitsandbytes": "four_bit" not in disabled, "stored_itemsize": stored_itemsize}
     model_class = class_name(model)
     spec, why_generic, check_notice = _checked_spec(model)
     trained_modules: list[str] = []

@@ -29,7 +29,8 @@ INVITATION = "Attach it to an issue where you got trainready, and the support ta
 def command(
     *,
     family: Annotated[
-        BenchFamily, typer.Option(help="The kind of model to time. moe is a mixture of experts.")
+        BenchFamily,
+        typer.Option(case_sensitive=False, help="The kind of model to time. moe is a mixture of experts."),
     ] = "llama",
     file: Annotated[
         Path | None,

@@ -19,7 +19,8 @@ class _DiskShare(NamedTuple):
     """One choice of offloaded layers that stay on disk."""
 
     layers: frozenset[int]
-    bytes: int
+    bytes: int  # in memory
+    read_bytes: int  # differs where the checkpoint has another dtype than the run
     buffer_bytes: int  # of the host pages that they are read through
     scratch_bytes: int
 
@@ -140,15 +141,21 @@ class MemoryModel:
             loss_rows=loss_rows,
             cuda_graphs=graphs,
             host_bytes=host_tables + host_weights + host_activations,
-            disk_bytes=on_disk.bytes,
+            disk_bytes=on_disk.read_bytes,
             scratch_bytes=on_disk.scratch_bytes,
             parts=parts,
         )
 
     def _disk_share(self, layers: frozenset[int]) -> _DiskShare:
         costs = [self.costs[block] for layer in layers for block in self.spec.layers[layer].blocks]
-        sizes, scratch = [cost.weight_bytes for cost in costs], sum(cost.scratch_bytes for cost in costs)
-        return _DiskShare(layers, sum(sizes), disk.buffer_bytes(sizes), scratch)
+        in_memory = sum(cost.weight_bytes for cost in costs)
+        scratch = sum(cost.scratch_bytes for cost in costs)
+        read = [self._read_bytes(cost) for cost in costs]
+        return _DiskShare(layers, in_memory, sum(read), disk.buffer_bytes(read), scratch)
+
+    def _read_bytes(self, cost: Cost) -> int:
+        in_checkpoint = (cost.weight_bytes - cost.scratch_bytes) // self.work.itemsize
+        return cost.scratch_bytes + in_checkpoint * self.work.checkpoint_itemsize
 
     def _least_on_disk(self, streaming: Streaming, host: int) -> _DiskShare:
         """Leaves on disk the layers that `host` bytes cannot hold, or all if host memory is of no use."""
