@@ -199,9 +199,10 @@ def run_softmax(dtype: torch.dtype, length: int) -> None:
     from trainready_kernels import softmax
 
     widths = [tile.columns for tile in softmax.WHOLE_ROW_TILES]
+    queries = min(length, 256)  # a slice of them; AMD compiles another kernel for scores of 2 GiB
     for keys in length + -length % softmax.KEY_ALIGNMENT, *widths, 2 * max(widths):
-        scores, first_keys = torch.empty(1, 16 * length, keys, device=META), torch.arange(length, device=META)
-        mask = softmax.CausalMask(first_keys, slice(0, length), slice(0, keys))
+        scores = torch.empty(1, 16 * queries, keys, device=META)
+        mask = softmax.CausalMask(torch.arange(length, device=META), slice(0, queries), slice(0, keys))
         softmax.causal_softmax(scores, mask, dtype, scores.new_empty(length, 16))
         softmax.causal_softmax_backward(scores, mask, scores, dtype)
 
