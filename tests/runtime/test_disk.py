@@ -145,7 +145,8 @@ def test_a_checkpoint_that_changes_during_the_run_stops_it(tmp_path, fault):
         file.unlink()
     with pytest.raises(Failure, match=r"model\.safetensors") as caught:
         engine.losses(BATCH)
-    assert "`--resume`" in caught.value.hint
+    # `train` adds its own command to resume with, and `eval` has none.
+    assert caught.value.hint == "leave the model's files in place until the run ends"
 
 
 def test_the_drive_is_measured_before_the_weights_are_there_and_nothing_is_left(tmp_path, monkeypatch):
